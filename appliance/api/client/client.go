@@ -1,0 +1,170 @@
+// Package client talks to a Berth daemon's control API: its objects and its other routes. It builds everywhere.
+package client
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	objects "sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+)
+
+// Client is a connection to one daemon. An error from the daemon is a Kubernetes status error.
+type Client struct {
+	// WithWatch reads and writes objects.
+	objects.WithWatch
+
+	http *http.Client
+	base string
+}
+
+// New returns a client for the daemon that a kubeconfig file names. It dials nothing.
+func New(kubeconfig string) (*Client, error) {
+	cfg, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
+	if err != nil {
+		return nil, fmt.Errorf("read the kubeconfig: %w", err)
+	}
+	cfg.QPS = -1
+	httpClient, err := rest.HTTPClientFor(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("use %s: %w", kubeconfig, err)
+	}
+	// The kinds are known, which saves each command the round trips of discovery.
+	mapper := meta.NewDefaultRESTMapper(nil)
+	mapper.Add(schema.GroupVersionKind{Group: api.Group, Version: api.Version, Kind: "Cluster"}, meta.RESTScopeNamespace)
+	typed, err := objects.NewWithWatch(cfg, objects.Options{HTTPClient: httpClient, Scheme: api.NewScheme(), Mapper: mapper})
+	if err != nil {
+		return nil, fmt.Errorf("use %s: %w", kubeconfig, err)
+	}
+	return &Client{WithWatch: typed, http: httpClient, base: strings.TrimSuffix(cfg.Host, "/") + api.RoutePrefix}, nil
+}
+
+// Daemon returns the daemon's status.
+func (c *Client) Daemon(ctx context.Context) (api.Status, error) {
+	return call[api.Status](ctx, c, http.MethodGet, "/status", nil)
+}
+
+// ApplyConfig hands the daemon a configuration file's contents.
+func (c *Client) ApplyConfig(ctx context.Context, file []byte) (api.ConfigResult, error) {
+	return call[api.ConfigResult](ctx, c, http.MethodPut, "/config", file)
+}
+
+// AdminKubeconfig returns a kubeconfig for the control API itself, which reaches the daemon at host.
+func (c *Client) AdminKubeconfig(ctx context.Context, host string) (api.Kubeconfig, error) {
+	return call[api.Kubeconfig](ctx, c, http.MethodPost, "/kubeconfig?"+url.Values{"host": {host}}.Encode(), nil)
+}
+
+// InstallKubernetes has the daemon find or fetch a Kubernetes version, and reports the progress of a fetch.
+func (c *Client) InstallKubernetes(ctx context.Context, version string, report func(api.Progress)) error {
+	body, err := c.open(ctx, http.MethodPut, "/kubernetes/"+url.PathEscape(version), nil)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	for lines := json.NewDecoder(body); ; {
+		var progress api.Progress
+		switch err := lines.Decode(&progress); {
+		case err != nil:
+			return fmt.Errorf("follow the download: %w", err)
+		case progress.Error != "":
+			return errors.New(progress.Error)
+		case progress.Finished:
+			return nil
+		}
+		report(progress)
+	}
+}
+
+// Kubeconfig issues a new credential for a cluster.
+func (c *Client) Kubeconfig(ctx context.Context, cluster *api.Cluster, request api.KubeconfigRequest) (api.Kubeconfig, error) {
+	body, err := json.Marshal(request)
+	if err != nil {
+		return api.Kubeconfig{}, err
+	}
+	return call[api.Kubeconfig](ctx, c, http.MethodPost, clusterPath(cluster)+"/credentials", body)
+}
+
+// Credentials lists a cluster's credentials, revoked ones too.
+func (c *Client) Credentials(ctx context.Context, cluster *api.Cluster) (api.CredentialList, error) {
+	return call[api.CredentialList](ctx, c, http.MethodGet, clusterPath(cluster)+"/credentials", nil)
+}
+
+// Revoke ends a credential and the requests that are open under it.
+func (c *Client) Revoke(ctx context.Context, cluster *api.Cluster, serial string) (api.Credential, error) {
+	return call[api.Credential](ctx, c, http.MethodDelete, clusterPath(cluster)+"/credentials/"+url.PathEscape(serial), nil)
+}
+
+// Repair restores a cluster's identity files from the vault and clears its halt.
+func (c *Client) Repair(ctx context.Context, cluster *api.Cluster) error {
+	_, err := call[struct{}](ctx, c, http.MethodPost, clusterPath(cluster)+"/repair", nil)
+	return err
+}
+
+// Sleep asks a cluster to sleep now. It fails if the cluster has work to do.
+func (c *Client) Sleep(ctx context.Context, cluster *api.Cluster) error {
+	_, err := call[struct{}](ctx, c, http.MethodPost, clusterPath(cluster)+"/sleep", nil)
+	return err
+}
+
+// RevokeIdentity shuts an account out of all its clusters, for good.
+func (c *Client) RevokeIdentity(ctx context.Context, did string) error {
+	_, err := call[struct{}](ctx, c, http.MethodPut, "/denies/"+url.PathEscape(did), nil)
+	return err
+}
+
+// Logs opens a member's log. It starts at the last tail lines, or at the beginning if tail is negative.
+func (c *Client) Logs(ctx context.Context, cluster *api.Cluster, member string, tail int, follow bool) (io.ReadCloser, error) {
+	path := fmt.Sprintf("%s/logs/%s?tail=%d&follow=%t", clusterPath(cluster), url.PathEscape(member), tail, follow)
+	return c.open(ctx, http.MethodGet, path, nil)
+}
+
+func clusterPath(cluster *api.Cluster) string {
+	return "/namespaces/" + url.PathEscape(cluster.Namespace) + "/clusters/" + url.PathEscape(cluster.Name)
+}
+
+func call[T any](ctx context.Context, c *Client, method, path string, request []byte) (T, error) {
+	var answer T
+	body, err := c.open(ctx, method, path, request)
+	if err != nil {
+		return answer, err
+	}
+	defer body.Close()
+	if err := json.NewDecoder(body).Decode(&answer); err != nil {
+		return answer, fmt.Errorf("read the daemon's answer: %w", err)
+	}
+	return answer, nil
+}
+
+func (c *Client) open(ctx context.Context, method, path string, body []byte) (io.ReadCloser, error) {
+	request, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	response, err := c.http.Do(request)
+	if err != nil {
+		return nil, err
+	}
+	if response.StatusCode == http.StatusOK {
+		return response.Body, nil
+	}
+	defer response.Body.Close()
+	var status metav1.Status
+	if json.NewDecoder(response.Body).Decode(&status) != nil || status.Message == "" {
+		return nil, fmt.Errorf("%s answered %s: is this a Berth daemon?", request.URL.Host, response.Status)
+	}
+	return nil, &apierrors.StatusError{ErrStatus: status}
+}

@@ -1,0 +1,214 @@
+package api
+
+import (
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// Cluster is one hosted Kubernetes control plane.
+//
+// +kubebuilder:object:root=true
+// +kubebuilder:subresource:status
+// +kubebuilder:printcolumn:name="Phase",type=string,JSONPath=".status.phase"
+// +kubebuilder:printcolumn:name="Version",type=string,JSONPath=".status.version"
+// +kubebuilder:printcolumn:name="URL",type=string,JSONPath=".status.URL"
+// +kubebuilder:printcolumn:name="Reason",type=string,JSONPath=".status.conditions[?(@.type==\"Ready\")].reason",priority=1
+// +kubebuilder:printcolumn:name="Age",type=date,JSONPath=".metadata.creationTimestamp"
+// +kubebuilder:validation:XValidation:rule="self.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')",message="a cluster's name is at most 63 lowercase letters, digits and dashes, and starts and ends with a letter or digit"
+type Cluster struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata,omitzero"`
+
+	// +kubebuilder:default={}
+	// +optional
+	Spec ClusterSpec `json:"spec"`
+	// +optional
+	Status ClusterStatus `json:"status,omitzero"`
+}
+
+// ClusterList is a list of clusters.
+//
+// +kubebuilder:object:root=true
+type ClusterList struct {
+	metav1.TypeMeta `json:",inline"`
+	metav1.ListMeta `json:"metadata,omitzero"`
+
+	Items []Cluster `json:"items"`
+}
+
+// ClusterSpec is what is wanted of a cluster.
+//
+// +kubebuilder:validation:XValidation:rule="has(self.account) == has(oldSelf.account) && (!has(self.account) || self.account == oldSelf.account)",message="a cluster's account cannot change"
+type ClusterSpec struct {
+	// Account is the owner's DID. Without one the cluster is the operator's.
+	// +kubebuilder:validation:MaxLength=155
+	// +kubebuilder:validation:Pattern=`^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$`
+	// +optional
+	Account string `json:"account,omitempty"`
+	// Running says whether the control plane should be up. A cluster that is not running keeps its data.
+	// +kubebuilder:default=true
+	// +optional
+	Running *bool `json:"running,omitempty"`
+	// Version is the Kubernetes version of the first start, such as 1.34.3. Empty means the appliance's default.
+	// +kubebuilder:validation:MaxLength=16
+	// +kubebuilder:validation:Pattern=`^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$`
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="a cluster's version cannot change"
+	// +optional
+	Version string `json:"version,omitempty"`
+	// SleepAfter is how long the cluster may be idle before its members stop. Unset, it never sleeps.
+	// +kubebuilder:validation:Type=string
+	// +kubebuilder:validation:MaxLength=32
+	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('1s')",message="expected a duration of at least 1s, such as 10m"
+	// +optional
+	SleepAfter *metav1.Duration `json:"sleepAfter,omitempty"`
+	// DeleteAfter is how long after its creation the cluster is deleted, whatever its phase.
+	// +kubebuilder:validation:Type=string
+	// +kubebuilder:validation:MaxLength=32
+	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('1s')",message="expected a duration of at least 1s, such as 2h"
+	// +optional
+	DeleteAfter *metav1.Duration `json:"deleteAfter,omitempty"`
+	// StartRequests counts requests to start. Raising it wakes a sleeping cluster and retries one that timed out.
+	// +optional
+	StartRequests int64 `json:"startRequests,omitempty"`
+}
+
+// ClusterStatus is what was observed of a cluster.
+type ClusterStatus struct {
+	// +optional
+	Phase Phase `json:"phase,omitempty"`
+	// URL is the HTTPS address of the cluster's front.
+	// +optional
+	URL string `json:"URL,omitempty"`
+	// +optional
+	Front FrontStatus `json:"front,omitzero"`
+	// Instance is the id that the cluster's database, keys and leases are bound to. A re-created cluster has another.
+	// +kubebuilder:validation:Pattern=`^[0-9a-f]{16}$`
+	// +optional
+	Instance string `json:"instance,omitempty"`
+	// Appliance is the id of the appliance that reconciles the cluster.
+	// +optional
+	Appliance string `json:"appliance,omitempty"`
+	// Slot names the active set of members.
+	// +kubebuilder:validation:Enum=a;b
+	// +optional
+	Slot string `json:"slot,omitempty"`
+	// Version is the active slot's Kubernetes version.
+	// +kubebuilder:validation:Pattern=`^[0-9]+\.[0-9]+\.[0-9]+$`
+	// +optional
+	Version string `json:"version,omitempty"`
+	// Subnet is the subnet of the cluster's network namespace.
+	// +optional
+	Subnet string `json:"subnet,omitempty"`
+	// Members lists the control plane's running processes.
+	// +listType=map
+	// +listMapKey=name
+	// +optional
+	Members []MemberStatus `json:"members,omitempty"`
+	// WakeAt is when a sleeping cluster wakes for its next CronJob.
+	// +optional
+	WakeAt *metav1.Time `json:"wakeAt,omitempty"`
+	// NodeExpiry is the Unix time at which the first node's session ends. Zero means never; absent means unknown.
+	// +optional
+	NodeExpiry *int64 `json:"nodeExpiry,omitempty"`
+	// +listType=map
+	// +listMapKey=type
+	// +optional
+	Conditions []metav1.Condition `json:"conditions,omitempty"`
+}
+
+// FrontStatus describes the listener ahead of a cluster's apiserver.
+type FrontStatus struct {
+	// Address is where the front listens on the host.
+	Address string `json:"address"`
+	// Port is leased to the cluster for as long as it exists.
+	Port int32 `json:"port"`
+	// Ready says whether requests are passed on at once.
+	Ready bool `json:"ready"`
+}
+
+// MemberStatus describes one process of a control plane.
+type MemberStatus struct {
+	Name string `json:"name"`
+	// PID is the process id on the appliance.
+	PID int32 `json:"pid"`
+}
+
+// Phase sums up a cluster's state.
+//
+// +kubebuilder:validation:Enum=Initializing;Ready;Sleeping;Unavailable;Draining
+type Phase string
+
+// The phases of a cluster.
+const (
+	PhaseInitializing Phase = "Initializing"
+	PhaseReady        Phase = "Ready"
+	PhaseSleeping     Phase = "Sleeping"
+	PhaseUnavailable  Phase = "Unavailable"
+	PhaseDraining     Phase = "Draining"
+)
+
+// The types of a cluster's conditions.
+const (
+	ConditionReady                      = "Ready"
+	ConditionReachable                  = "Reachable"
+	ConditionTenantPathShut             = "TenantPathShut"
+	ConditionTeardownBlocked            = "TeardownBlocked"
+	ConditionRevocationPending          = "RevocationPending"
+	ConditionIdentityVerificationFailed = "IdentityVerificationFailed"
+	ConditionTenantBootstrapped         = "TenantBootstrapped"
+)
+
+// The reasons of the Ready condition.
+const (
+	ReasonServing                    = "ProcessGroupServing"
+	ReasonInitializing               = "Initializing"
+	ReasonMembersUnhealthy           = "MembersUnhealthy"
+	ReasonAwaitRevocationSettled     = "AwaitRevocationSettled"
+	ReasonInitTimeout                = "InitTimeout"
+	ReasonIdentityVerificationFailed = "IdentityVerificationFailed"
+	ReasonSleeping                   = "Sleeping"
+	ReasonAwaitTenantPathShut        = "AwaitTenantPathShut"
+	ReasonStopped                    = "Stopped"
+	ReasonDraining                   = "Draining"
+)
+
+// The reasons of the TeardownBlocked condition.
+const (
+	ReasonSessionCapRefuses   = "SessionCapRefuses"
+	ReasonTeardownGateTimeout = "TeardownGateTimeout"
+	ReasonTeardownStepFailing = "TeardownStepFailing"
+)
+
+// IsRunning reports whether the spec asks for the control plane to be up.
+func (c *Cluster) IsRunning() bool { return c.Spec.Running == nil || *c.Spec.Running }
+
+// Subject returns the name under which the cluster's owner is known to it.
+func (c *Cluster) Subject() string {
+	if c.Spec.Account == "" {
+		return OperatorSubject
+	}
+	return c.Spec.Account
+}
+
+// Condition returns the condition of the given type, or the zero value if there is none.
+func (c *Cluster) Condition(conditionType string) metav1.Condition {
+	if found := meta.FindStatusCondition(c.Status.Conditions, conditionType); found != nil {
+		return *found
+	}
+	return metav1.Condition{}
+}
+
+// Problem returns what an operator should look into, or "" if all is well.
+func (c *Cluster) Problem() string {
+	if blocked := c.Condition(ConditionTeardownBlocked); blocked.Status == metav1.ConditionTrue {
+		return blocked.Message
+	}
+	switch ready := c.Condition(ConditionReady); ready.Reason {
+	case ReasonInitTimeout, ReasonIdentityVerificationFailed, ReasonMembersUnhealthy:
+		return ready.Message
+	}
+	if bootstrapped := c.Condition(ConditionTenantBootstrapped); bootstrapped.Status == metav1.ConditionFalse {
+		return bootstrapped.Message
+	}
+	return ""
+}

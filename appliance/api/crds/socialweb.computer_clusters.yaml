@@ -1,0 +1,259 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    controller-gen.kubebuilder.io/version: v0.23.0
+  name: clusters.socialweb.computer
+spec:
+  group: socialweb.computer
+  names:
+    kind: Cluster
+    listKind: ClusterList
+    plural: clusters
+    singular: cluster
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.version
+      name: Version
+      type: string
+    - jsonPath: .status.URL
+      name: URL
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Cluster is one hosted Kubernetes control plane.
+        properties:
+          apiVersion:
+            description: |-
+              APIVersion defines the versioned schema of this representation of an object.
+              Servers should convert recognized schemas to the latest internal value, and
+              may reject unrecognized values.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources
+            type: string
+          kind:
+            description: |-
+              Kind is a string value representing the REST resource this object represents.
+              Servers may infer this from the endpoint the client submits requests to.
+              Cannot be updated.
+              In CamelCase.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds
+            type: string
+          metadata:
+            type: object
+          spec:
+            default: {}
+            description: ClusterSpec is what is wanted of a cluster.
+            properties:
+              account:
+                description: Account is the owner's DID. Without one the cluster is
+                  the operator's.
+                maxLength: 155
+                pattern: ^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$
+                type: string
+              deleteAfter:
+                description: DeleteAfter is how long after its creation the cluster
+                  is deleted, whatever its phase.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: expected a duration of at least 1s, such as 2h
+                  rule: duration(self) >= duration('1s')
+              running:
+                default: true
+                description: Running says whether the control plane should be up.
+                  A cluster that is not running keeps its data.
+                type: boolean
+              sleepAfter:
+                description: SleepAfter is how long the cluster may be idle before
+                  its members stop. Unset, it never sleeps.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: expected a duration of at least 1s, such as 10m
+                  rule: duration(self) >= duration('1s')
+              startRequests:
+                description: StartRequests counts requests to start. Raising it wakes
+                  a sleeping cluster and retries one that timed out.
+                format: int64
+                type: integer
+              version:
+                description: Version is the Kubernetes version of the first start,
+                  such as 1.34.3. Empty means the appliance's default.
+                maxLength: 16
+                pattern: ^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$
+                type: string
+                x-kubernetes-validations:
+                - message: a cluster's version cannot change
+                  rule: self == oldSelf
+            type: object
+            x-kubernetes-validations:
+            - message: a cluster's account cannot change
+              rule: has(self.account) == has(oldSelf.account) && (!has(self.account)
+                || self.account == oldSelf.account)
+          status:
+            description: ClusterStatus is what was observed of a cluster.
+            properties:
+              URL:
+                description: URL is the HTTPS address of the cluster's front.
+                type: string
+              appliance:
+                description: Appliance is the id of the appliance that reconciles
+                  the cluster.
+                type: string
+              conditions:
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: |-
+                        lastTransitionTime is the last time the condition transitioned from one status to another.
+                        This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: |-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      maxLength: 32768
+                      type: string
+                    observedGeneration:
+                      description: |-
+                        observedGeneration represents the .metadata.generation that the condition was set based upon.
+                        For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date
+                        with respect to the current state of the instance.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    reason:
+                      description: |-
+                        reason contains a programmatic identifier indicating the reason for the condition's last transition.
+                        Producers of specific condition types may define expected values and meanings for this field,
+                        and whether the values are considered a guaranteed API.
+                        The value should be a CamelCase string.
+                        This field may not be empty.
+                      maxLength: 1024
+                      minLength: 1
+                      pattern: ^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      maxLength: 316
+                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              front:
+                description: FrontStatus describes the listener ahead of a cluster's
+                  apiserver.
+                properties:
+                  address:
+                    description: Address is where the front listens on the host.
+                    type: string
+                  port:
+                    description: Port is leased to the cluster for as long as it exists.
+                    format: int32
+                    type: integer
+                  ready:
+                    description: Ready says whether requests are passed on at once.
+                    type: boolean
+                required:
+                - address
+                - port
+                - ready
+                type: object
+              instance:
+                description: Instance is the id that the cluster's database, keys
+                  and leases are bound to. A re-created cluster has another.
+                pattern: ^[0-9a-f]{16}$
+                type: string
+              members:
+                description: Members lists the control plane's running processes.
+                items:
+                  description: MemberStatus describes one process of a control plane.
+                  properties:
+                    name:
+                      type: string
+                    pid:
+                      description: PID is the process id on the appliance.
+                      format: int32
+                      type: integer
+                  required:
+                  - name
+                  - pid
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              nodeExpiry:
+                description: NodeExpiry is the Unix time at which the first node's
+                  session ends. Zero means never; absent means unknown.
+                format: int64
+                type: integer
+              phase:
+                description: Phase sums up a cluster's state.
+                enum:
+                - Initializing
+                - Ready
+                - Sleeping
+                - Unavailable
+                - Draining
+                type: string
+              slot:
+                description: Slot names the active set of members.
+                enum:
+                - a
+                - b
+                type: string
+              subnet:
+                description: Subnet is the subnet of the cluster's network namespace.
+                type: string
+              version:
+                description: Version is the active slot's Kubernetes version.
+                pattern: ^[0-9]+\.[0-9]+\.[0-9]+$
+                type: string
+              wakeAt:
+                description: WakeAt is when a sleeping cluster wakes for its next
+                  CronJob.
+                format: date-time
+                type: string
+            type: object
+        type: object
+        x-kubernetes-validations:
+        - message: a cluster's name is at most 63 lowercase letters, digits and dashes,
+            and starts and ends with a letter or digit
+          rule: self.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,57 @@
+package api
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"regexp"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+const (
+	// OperatorNamespace holds the operator's own objects.
+	OperatorNamespace = "default"
+	// OperatorSubject owns a cluster that has no account.
+	OperatorSubject = "berth:operator"
+	// OperatorLabel marks a cluster that the operator made for an account, and so may name without its owner.
+	OperatorLabel = Group + "/made-by-operator"
+
+	// maxDID keeps the owner's ServiceAccount name, which is the DID in base32, within Kubernetes' 253 characters.
+	maxDID = 155
+)
+
+// Namespace returns the namespace of an account's objects. The empty account is the operator's.
+func Namespace(account string) string {
+	if account == "" || account == OperatorSubject {
+		return OperatorNamespace
+	}
+	sum := sha256.Sum256([]byte(account))
+	return "account-" + hex.EncodeToString(sum[:16])
+}
+
+// CheckName returns an error unless name can be a cluster's.
+func CheckName(name string) error {
+	if len(validation.IsDNS1123Label(name)) > 0 {
+		return fmt.Errorf("%.80q is not a cluster name: use 1 to 63 lowercase letters, digits and dashes, with a letter or digit at each end", name)
+	}
+	return nil
+}
+
+// CheckDID returns an error unless did can be an account's.
+func CheckDID(did string) error {
+	if ok, _ := regexp.MatchString(`^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$`, did); !ok || len(did) > maxDID {
+		return fmt.Errorf("%.80q is not a DID of at most %d characters: write it like did:web:example.org", did, maxDID)
+	}
+	return nil
+}
+
+// ParseVersion returns a Kubernetes version in the form that objects carry, without a leading v.
+func ParseVersion(version string) (string, error) {
+	plain := strings.TrimPrefix(strings.ToLower(version), "v")
+	if ok, _ := regexp.MatchString(`^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$`, plain); !ok {
+		return "", fmt.Errorf("%.40q is not a Kubernetes version that Berth runs: give all three numbers of 1.33.0 or later, such as 1.34.3", version)
+	}
+	return plain, nil
+}

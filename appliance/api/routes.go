@@ -1,0 +1,97 @@
+package api
+
+import "time"
+
+// RoutePrefix starts every route that is not an object. docs/api.md lists them.
+const RoutePrefix = "/berth/v1"
+
+// Status describes a running daemon.
+//
+// +kubebuilder:object:generate=false
+type Status struct {
+	// Ready is true once the daemon has started and while its database and vault answer.
+	Ready     bool      `json:"ready"`
+	Version   string    `json:"version"`
+	Appliance string    `json:"appliance"`
+	PID       int       `json:"pid"`
+	StartedAt time.Time `json:"startedAt"`
+	// Range is the network that the clusters' subnets are cut from.
+	Range string `json:"range"`
+	// Ports is the range that the fronts' ports are leased from.
+	Ports    string        `json:"ports"`
+	Checks   []Check       `json:"checks"`
+	Clusters map[Phase]int `json:"clusters"`
+	// Alerts says in plain words what is wrong with single clusters.
+	Alerts []string `json:"alerts,omitempty"`
+}
+
+// Check is the result of looking at one part of the daemon or its host.
+//
+// +kubebuilder:object:generate=false
+type Check struct {
+	Name string `json:"name"`
+	OK   bool   `json:"ok"`
+	// Detail says what was found, or what is wrong and how to mend it.
+	Detail string `json:"detail"`
+}
+
+// KubeconfigRequest asks for a new credential.
+//
+// +kubebuilder:object:generate=false
+type KubeconfigRequest struct {
+	// TTLSeconds is the credential's lifetime, at least 60. Zero lasts until it is revoked.
+	TTLSeconds int64 `json:"ttlSeconds"`
+}
+
+// Kubeconfig is a credential with its private key, which Berth returns once and does not keep.
+//
+// +kubebuilder:object:generate=false
+type Kubeconfig struct {
+	Serial     string `json:"serial"`
+	Kubeconfig string `json:"kubeconfig"`
+}
+
+// Credential is the record of one kubeconfig.
+//
+// +kubebuilder:object:generate=false
+type Credential struct {
+	Serial    string    `json:"serial"`
+	Subject   string    `json:"subject"`
+	CreatedAt time.Time `json:"createdAt"`
+	// NotAfter is absent for a credential that lasts until it is revoked.
+	NotAfter  *time.Time `json:"notAfter,omitempty"`
+	Revoked   bool       `json:"revoked"`
+	RevokedAt *time.Time `json:"revokedAt,omitempty"`
+}
+
+// CredentialList is a cluster's credentials, oldest first.
+//
+// +kubebuilder:object:generate=false
+type CredentialList struct {
+	Items []Credential `json:"items"`
+}
+
+// ConfigResult says what applying a configuration did.
+//
+// +kubebuilder:object:generate=false
+type ConfigResult struct {
+	// Applied lists the changed settings that are now in force.
+	Applied []string `json:"applied"`
+	// NeedRestart lists the changed settings that the daemon takes at its next start.
+	NeedRestart []string `json:"needRestart"`
+	// StartupFile is the file that the daemon was started with. It wins again at the next start.
+	StartupFile string `json:"startupFile,omitempty"`
+}
+
+// Progress is one line in the answer of a route that takes long.
+//
+// +kubebuilder:object:generate=false
+type Progress struct {
+	Step string `json:"step,omitempty"`
+	// Done and Total count bytes. Total is zero where it is not known.
+	Done  int64 `json:"done,omitempty"`
+	Total int64 `json:"total,omitempty"`
+	// Finished marks the last line, and Error says why the work failed if it did.
+	Finished bool   `json:"finished,omitempty"`
+	Error    string `json:"error,omitempty"`
+}
