@@ -23,6 +23,41 @@ type Config struct {
 	Network      Network      `json:"network,omitzero"`
 	Limits       Limits       `json:"limits"`
 	Certificates Certificates `json:"certificates"`
+	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the disk that it booted from.
+	DataDisk Disk `json:"dataDisk,omitzero"`
+	// Install is a disk that the image copies itself to.
+	Install Disk `json:"install,omitzero"`
+	Machine
+}
+
+// Machine holds the settings that have cloud-init's names. In a cloud-config they stand beside "berth:",
+// not under it. Only the image acts on them.
+type Machine struct {
+	// Hostname is one label, without a domain.
+	Hostname string `json:"hostname,omitempty"`
+	FQDN     string `json:"fqdn,omitempty"`
+	// SSHAuthorizedKeys may run Berth's command line. Each is a checked line of authorized_keys without options.
+	SSHAuthorizedKeys []string `json:"ssh_authorized_keys,omitempty"`
+	NTP               NTP      `json:"ntp,omitzero"`
+}
+
+// NTP says where the time comes from. With no server or pool, that is what DHCP announces, or else a public pool.
+type NTP struct {
+	// Enabled is nil unless it is false.
+	Enabled *bool    `json:"enabled,omitempty"`
+	Servers []string `json:"servers,omitempty"`
+	Pools   []string `json:"pools,omitempty"`
+}
+
+// Off reports whether the machine must not ask any server for the time.
+func (n NTP) Off() bool { return n.Enabled != nil && !*n.Enabled }
+
+// Disk names a whole disk.
+type Disk struct {
+	// Device is a path under /dev.
+	Device string `json:"device,omitempty"`
+	// Wipe allows Berth to erase a disk that holds something else.
+	Wipe bool `json:"wipe,omitempty"`
 }
 
 // Cluster is a cluster that the configuration asks for.

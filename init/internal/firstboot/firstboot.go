@@ -1,0 +1,60 @@
+// Package firstboot finds a machine's cloud-init seed, reads it, and keeps the last one that was good.
+//
+// PID 1 uses it in three steps:
+//
+//	seed, err := firstboot.Find(host)   // local disks and firmware only
+//	data, err := seed.Read(ctx, online) // calls online if it needs the network
+//	outcome := firstboot.Settle(dir, data, err)
+package firstboot
+
+import (
+	"context"
+	"errors"
+
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/config/netconfig"
+)
+
+// ErrNoSeed means that nothing offers first-boot data. A disk that is slow to appear still may.
+var ErrNoSeed = errors.New("no first-boot data was found: add a #cloud-config with `berth image seed`, or attach a disk labelled cidata")
+
+// Host says where to look.
+type Host struct {
+	// Root holds proc, sys and dev. Empty means "/".
+	Root string
+	// BootDisk is the kernel's name for the disk that the image runs from, such as "vda". Of the partitions
+	// named berth-seed, only that disk's counts. Empty means any.
+	BootDisk string
+}
+
+// Seed is first-boot data that was found and is not yet read.
+type Seed struct {
+	// Source says in words where the data is.
+	Source string
+	// Device is the disk or partition that holds it, such as /dev/vdb. It is empty for a URL.
+	Device string
+}
+
+// Data is what a seed says.
+type Data struct {
+	Source string
+	// Config is never nil. The host name and the keys of meta-data are merged into it.
+	Config *config.Config
+	// Network is nil if the seed has no network-config.
+	Network  *netconfig.Config
+	Warnings []string
+}
+
+// Online brings the network up as the seed's local part asks, where nil is the default, and waits for it.
+type Online func(ctx context.Context, network *netconfig.Config) error
+
+// Find returns the seed that takes precedence, or ErrNoSeed. It uses no network, mounts nothing and does not wait
+// for disks, so it can be called again when one appears.
+func Find(host Host) (*Seed, error) { return nil, ErrNoSeed }
+
+// Read parses the seed. Before the first URL that it has to fetch, it calls online, once. It then tries
+// a server that does not answer again until ctx ends, so give it a deadline.
+func (s *Seed) Read(ctx context.Context, online Online) (*Data, error) { return nil, ErrNoSeed }
+
+// Files returns a NoCloud seed's files by name, with the same meaning as this seed, for copying to another disk.
+func (s *Seed) Files() map[string][]byte { return nil }

@@ -1,0 +1,123 @@
+package firstboot
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/config/netconfig"
+)
+
+const (
+	storeFile   = "last-good.json"
+	storeFormat = 1
+)
+
+// stored is the format of storeFile.
+type stored struct {
+	Format  int               `json:"format"`
+	Source  string            `json:"source"`
+	Config  json.RawMessage   `json:"config"`
+	Network *netconfig.Config `json:"network,omitempty"`
+}
+
+// Outcome is what the machine runs with.
+type Outcome struct {
+	// Data is the seed's, or else the last good one, or else the defaults.
+	Data
+	// Changed means that the seed was good, and is the first or differs from the last good one.
+	Changed bool
+	// Problem is one message for the console, or empty.
+	Problem string
+}
+
+// Settle takes the result of Find and Read. It keeps good data in dir, and falls back on that after an error.
+// A seed that was taken away from a configured machine is no problem.
+func Settle(dir string, data *Data, readErr error) Outcome {
+	if readErr == nil {
+		changed, err := save(dir, data)
+		outcome := Outcome{Data: *data, Changed: changed}
+		if err != nil {
+			outcome.Problem = fmt.Sprintf("The configuration is in use, but could not be kept for the next boot: %v.", err)
+		}
+		return outcome
+	}
+	last, err := LastGood(dir)
+	switch {
+	case err == nil && errors.Is(readErr, ErrNoSeed):
+		return Outcome{Data: *last}
+	case err == nil:
+		return Outcome{Data: *last, Problem: fmt.Sprintf("The last good configuration is in use, because the new one is not usable: %v.", readErr)}
+	case !errors.Is(err, fs.ErrNotExist):
+		readErr = fmt.Errorf("%w; and %w", readErr, err)
+	}
+	return Outcome{
+		Data:    Data{Source: "the defaults", Config: config.Default()},
+		Problem: fmt.Sprintf("This machine is not configured: %v.", readErr),
+	}
+}
+
+// LastGood returns what Settle last kept in dir, or an error that wraps fs.ErrNotExist.
+func LastGood(dir string) (*Data, error) {
+	text, err := os.ReadFile(filepath.Join(dir, storeFile))
+	if err != nil {
+		return nil, fmt.Errorf("read the last good configuration: %w", err)
+	}
+	var kept stored
+	err = json.Unmarshal(text, &kept)
+	if kept.Format > storeFormat {
+		return nil, fmt.Errorf("the last good configuration has format %d and this Berth reads %d: boot the newer image, or supply a seed", kept.Format, storeFormat)
+	}
+	if err == nil && (kept.Format != storeFormat || len(kept.Config) == 0) {
+		err = errors.New("it has no format or no settings")
+	}
+	var cfg *config.Config
+	if err == nil {
+		cfg, err = config.Parse(kept.Config)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the last good configuration is damaged: %w", err)
+	}
+	return &Data{Source: kept.Source, Config: cfg, Network: kept.Network}, nil
+}
+
+// save compares what the data means, so neither a new comment nor another source is a change.
+func save(dir string, data *Data) (changed bool, err error) {
+	text, err := encode(data.Source, data)
+	if err != nil {
+		return true, err
+	}
+	if last, err := LastGood(dir); err == nil {
+		if before, err := encode(data.Source, last); err == nil && bytes.Equal(before, text) {
+			return false, nil
+		}
+	}
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return true, err
+	}
+	if err := renameio.WriteFile(filepath.Join(dir, storeFile), text, 0o600, renameio.WithTempDir(dir)); err != nil {
+		return true, err
+	}
+	// The seed may be pulled out next, so the rename has to survive a power cut too.
+	folder, err := os.Open(dir)
+	if err != nil {
+		return true, err
+	}
+	defer folder.Close()
+	return true, folder.Sync()
+}
+
+func encode(source string, data *Data) ([]byte, error) {
+	cfg, err := json.Marshal(data.Config)
+	if err != nil {
+		return nil, err
+	}
+	return json.MarshalIndent(stored{Format: storeFormat, Source: source, Config: cfg, Network: data.Network}, "", "  ")
+}
