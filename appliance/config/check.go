@@ -18,6 +18,12 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
+// settingError is a fault in one setting.
+type settingError struct {
+	path string
+	err  error
+}
+
 // A checker keeps the first fault that it is shown.
 type checker struct{ fault *settingError }
 
@@ -69,7 +75,14 @@ func (cfg *Config) check() *settingError {
 	c.require(cfg.Limits.CPUs >= 0.1 && cfg.Limits.CPUs <= 1024, "limits.cpus", "expected 0.1 to 1024")
 	c.require(cfg.Limits.Processes >= 128 && cfg.Limits.Processes <= 1<<20, "limits.processes", "expected 128 to 1048576; threads count too")
 	c.require(time.Duration(cfg.Certificates.Lifetime) >= time.Minute, "certificates.lifetime", "expected at least 1m")
+	c.disk("dataDisk", cfg.DataDisk)
+	c.disk("install", cfg.Install)
 	return c.fault
+}
+
+func (c *checker) disk(setting string, d Disk) {
+	c.require(d == Disk{} || strings.HasPrefix(d.Device, "/dev/") && path.Clean(d.Device) == d.Device, setting+".device",
+		"name a whole disk, such as /dev/nvme0n1")
 }
 
 // CheckListen returns an error unless address has the form HOST:PORT.

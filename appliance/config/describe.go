@@ -8,7 +8,7 @@ import (
 // Describe reads a file as Load does, and returns the effective configuration as indented JSON that ends in a
 // newline, with secrets redacted. There is a warning for each key and part that Berth will not act on.
 func Describe(path string) (effective []byte, warnings []string, err error) {
-	cfg, err := Load(path)
+	cfg, warnings, err := load(path)
 	if err != nil {
 		return nil, nil, err
 	}

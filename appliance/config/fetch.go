@@ -1,0 +1,96 @@
+package config
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/berth/berth/appliance/config/internal/userdata"
+)
+
+const fetchTimeout = 30 * time.Second
+
+// ErrUnavailable marks a failure of Fetch that may pass: the server did not answer, or said that it is in trouble.
+var ErrUnavailable = errors.New("the server is not available")
+
+// Fetch gets up to MaxSize bytes from an http, https or file URL, or an absolute path. If nothing is there, the error
+// wraps fs.ErrNotExist. Errors leave out the URL's user, password and query.
+func Fetch(ctx context.Context, address string) ([]byte, error) {
+	if filepath.IsAbs(address) {
+		return fetchFile(address)
+	}
+	u, err := url.Parse(address)
+	switch {
+	case err == nil && u.Scheme == "file":
+		// On Windows the path is /C:/folder.
+		if path := strings.TrimPrefix(u.Path, "/"); filepath.IsAbs(path) {
+			return fetchFile(path)
+		}
+		return fetchFile(u.Path)
+	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https":
+		return nil, errors.New("expected a URL that starts with http://, https:// or file://")
+	}
+	data, err := fetchWeb(ctx, address)
+	if err != nil {
+		return nil, fmt.Errorf("fetch %s: %w", userdata.Redact(address), err)
+	}
+	return data, nil
+}
+
+func fetchFile(path string) ([]byte, error) {
+	// Opening a pipe or reading a terminal would wait for ever.
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a file", path)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return readAll(file)
+}
+
+func fetchWeb(ctx context.Context, address string) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
+	if err != nil {
+		return nil, errors.Unwrap(err)
+	}
+	request.Close = true
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		// The outermost error repeats the whole URL.
+		return nil, fmt.Errorf("%w: %w", ErrUnavailable, errors.Unwrap(err))
+	}
+	defer response.Body.Close()
+	switch status := response.StatusCode; {
+	case status == http.StatusNotFound:
+		return nil, fmt.Errorf("%w (HTTP status 404)", fs.ErrNotExist)
+	case status >= 500 || status == http.StatusTooManyRequests:
+		return nil, fmt.Errorf("%w (HTTP status %d)", ErrUnavailable, status)
+	case status >= 300:
+		return nil, fmt.Errorf("%w (HTTP status %d)", fs.ErrPermission, status)
+	}
+	data, err := readAll(response.Body)
+	if err != nil && !errors.Is(err, userdata.ErrTooLarge) {
+		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	return data, err
+}
+
+func readAll(r io.Reader) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(r, MaxSize+1))
+	if len(data) > MaxSize {
+		return nil, userdata.ErrTooLarge
+	}
+	return data, err
+}
