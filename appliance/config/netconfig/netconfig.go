@@ -4,7 +4,11 @@ package netconfig
 
 import "net/netip"
 
-// Config is a machine's network. A nil *Config asks for DHCPv4 and IPv6 autoconfiguration on every card.
+// ReservedPrefix starts the names of the links that the daemon makes for its tenants.
+const ReservedPrefix = "bt"
+
+// Config is a machine's network. One that is nil or has no links asks for DHCPv4 and IPv6 autoconfiguration
+// on every card.
 type Config struct {
 	// Links come in an order in which they can be made: a bond or VLAN follows what it is built on.
 	Links []Link `json:"links,omitempty"`

@@ -1,0 +1,179 @@
+package netconfig
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/berth/berth/appliance/config/internal/yamltree"
+)
+
+const (
+	maxSize  = 1 << 20
+	maxLinks = 256
+)
+
+// Parse reads a network-config file. It returns a nil Config for one that asks for nothing, and a warning for
+// each key that Berth will not act on.
+func Parse(data []byte) (*Config, []string, error) {
+	return parse(data, func(p *parser, root *yamltree.Node) error {
+		if inner := root.Get("network"); inner.Kind != yamltree.Null {
+			root = inner
+		}
+		switch version := root.Take("version"); {
+		case root.Get("config").Text == "disabled":
+			p.warn(root.At, "config: disabled leaves the default, which is DHCP on every card")
+			return nil
+		case version.Text == "1":
+			return p.version1(root)
+		case version.Text == "2":
+			return p.version2(root)
+		default:
+			return version.At.Errorf(`expected "version: 1" or "version: 2"`)
+		}
+	})
+}
+
+// A parser collects what one file says.
+type parser struct {
+	cfg      Config
+	places   map[string]yamltree.Place // of links, by ID
+	warnings []string
+}
+
+func parse(data []byte, format func(*parser, *yamltree.Node) error) (*Config, []string, error) {
+	if len(data) > maxSize {
+		return nil, nil, fmt.Errorf("the network settings are larger than %d MiB", maxSize>>20)
+	}
+	root, err := yamltree.Parse(data, "")
+	if err != nil || root.Kind == yamltree.Null {
+		return nil, nil, err
+	}
+	p := parser{places: map[string]yamltree.Place{}}
+	if err := format(&p, root); err != nil {
+		return nil, nil, err
+	}
+	if err := p.order(); err != nil {
+		return nil, nil, err
+	}
+	if len(p.cfg.Links)+len(p.cfg.Routes)+len(p.cfg.DNS.Servers)+len(p.cfg.DNS.Search) == 0 {
+		return nil, p.warnings, nil
+	}
+	return &p.cfg, p.warnings, nil
+}
+
+func (p *parser) warn(at yamltree.Place, format string, args ...any) {
+	if len(p.warnings) < 100 {
+		p.warnings = append(p.warnings, at.Say(format, args...))
+	}
+}
+
+// decode warns of unknown keys. A misspelt one is an error, since it would leave the machine out of reach.
+func (p *parser) decode(node *yamltree.Node, into any, name string) error {
+	var typo error
+	decoder := yamltree.Decoder{Unknown: func(at yamltree.Place, setting, nearest string) {
+		key := setting[strings.LastIndex(setting, ".")+1:]
+		if _, edits := yamltree.Nearest(key, []string{nearest}); edits <= min(2, len(nearest)/4) {
+			typo = cmp.Or(typo, at.Errorf("%s: unknown key; the nearest known key is %q", setting, nearest))
+		}
+		p.warn(at, "%s is ignored: Berth does not act on it", setting)
+	}}
+	err := decoder.Decode(node, into, name)
+	return cmp.Or(err, typo)
+}
+
+func (p *parser) add(at yamltree.Place, link Link) error {
+	if len(p.cfg.Links) == maxLinks {
+		return at.Errorf("there are more than %d links", maxLinks)
+	}
+	if first, ok := p.places[link.ID]; ok {
+		return at.Errorf("%.32q is already defined on line %d", link.ID, first.Line)
+	}
+	if err := link.check(); err != nil {
+		return at.Errorf("%.32q: %w", link.ID, err)
+	}
+	p.places[link.ID] = at
+	p.cfg.Links = append(p.cfg.Links, link)
+	return nil
+}
+
+func (l *Link) check() error {
+	name := l.Rename
+	if !l.IsCard() {
+		name = l.ID
+	}
+	_, nameErr := path.Match(l.Match.Name, "")
+	_, driverErr := path.Match(l.Match.Driver, "")
+	switch {
+	case l.ID == "" || !yamltree.Printable(l.ID):
+		return errors.New("a link needs a name")
+	case len(name) > 15 || strings.ContainsAny(name, "/:% ") || slices.Contains([]string{".", "..", "lo", "all", "default"}, name):
+		return fmt.Errorf("%.32q cannot name a link: use up to 15 letters, digits, dots and dashes", name)
+	case strings.HasPrefix(name, ReservedPrefix):
+		return fmt.Errorf("names that start with %q are Berth's own: choose another", ReservedPrefix)
+	case nameErr != nil || driverErr != nil:
+		return errors.New("the pattern under match is malformed: close each [ with ]")
+	case l.MTU != 0 && (l.MTU < 68 || l.MTU > 65535):
+		return errors.New("expected an mtu from 68 to 65535")
+	case l.VLAN != nil && (l.VLAN.Tag < 0 || l.VLAN.Tag > 4094):
+		return errors.New("expected a VLAN id from 0 to 4094")
+	case l.Bond != nil && l.Bond.Primary != "" && !slices.Contains(l.Bond.Members, l.Bond.Primary):
+		return fmt.Errorf("the primary %.32q is not one of the bond's interfaces", l.Bond.Primary)
+	}
+	return nil
+}
+
+// IsCard reports whether l selects cards, as opposed to making a link.
+func (l *Link) IsCard() bool { return l.Bond == nil && l.VLAN == nil }
+
+// needs returns the IDs of the links that l is built on.
+func (l *Link) needs() []string {
+	switch {
+	case l.Bond != nil:
+		return l.Bond.Members
+	case l.VLAN != nil:
+		return []string{l.VLAN.Parent}
+	}
+	return nil
+}
+
+// order checks the references between links, and puts each after those that it needs.
+func (p *parser) order() error {
+	bonded := map[string]string{}
+	for _, link := range p.cfg.Links {
+		for _, id := range link.needs() {
+			if _, ok := p.places[id]; !ok {
+				return p.places[link.ID].Errorf("%q is built on %.32q, which is not defined: add it", link.ID, id)
+			}
+			if link.Bond == nil {
+				continue
+			}
+			if other, ok := bonded[id]; ok {
+				return p.places[link.ID].Errorf("%q is already in %q: a card can be in one bond, once", id, other)
+			}
+			bonded[id] = link.ID
+		}
+	}
+	waiting, placed := p.cfg.Links, map[string]bool{}
+	for p.cfg.Links = nil; len(waiting) > 0; {
+		next := slices.IndexFunc(waiting, func(link Link) bool {
+			return !slices.ContainsFunc(link.needs(), func(id string) bool { return !placed[id] })
+		})
+		if next < 0 {
+			return p.places[waiting[0].ID].Errorf("%q is built on links that are built on each other", waiting[0].ID)
+		}
+		placed[waiting[next].ID] = true
+		p.cfg.Links = append(p.cfg.Links, waiting[next])
+		waiting = slices.Delete(waiting, next, next+1)
+	}
+	return nil
+}
+
+const noDHCPv6 = "Berth has no DHCPv6 client, and uses IPv6 autoconfiguration instead"
+
+func unsupported(at yamltree.Place, what string) error {
+	return at.Errorf("Berth does not set up %.32q: use cards, bonds and VLANs", what)
+}
