@@ -1,0 +1,72 @@
+//go:build linux
+
+package netns
+
+import (
+	"fmt"
+	"net"
+
+	"github.com/miekg/dns"
+	"golang.org/x/net/netutil"
+	"golang.org/x/time/rate"
+)
+
+// ResolverAddress is where programs in a tenant's namespace find DNS.
+const ResolverAddress = "127.0.0.1"
+
+// A resolver passes a tenant's questions to the host's name servers, which are usually behind the fence.
+// Its sockets are inside the namespace, so the fence needs no opening for it.
+type resolver struct {
+	udp   net.PacketConn
+	tcp   net.Listener
+	limit *rate.Limiter
+}
+
+func startResolver(ns *Namespace) (*resolver, error) {
+	r := &resolver{limit: rate.NewLimiter(100, 200)}
+	err := ns.Do(func() (err error) {
+		if r.udp, err = net.ListenPacket("udp4", ResolverAddress+":53"); err != nil {
+			return err
+		}
+		if r.tcp, err = net.Listen("tcp4", ResolverAddress+":53"); err != nil {
+			r.udp.Close()
+		}
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("serve DNS in the namespace: %w", err)
+	}
+	for _, server := range []*dns.Server{
+		{PacketConn: r.udp, Handler: r, UDPSize: dns.DefaultMsgSize},
+		{Listener: netutil.LimitListener(r.tcp, 16), Handler: r},
+	} {
+		go server.ActivateAndServe() //nolint:errcheck // it returns only when its socket is closed
+	}
+	return r, nil
+}
+
+func (r *resolver) ServeDNS(w dns.ResponseWriter, question *dns.Msg) {
+	_ = w.WriteMsg(r.answer(w.LocalAddr().Network(), question))
+}
+
+func (r *resolver) answer(network string, question *dns.Msg) *dns.Msg {
+	if !r.limit.Allow() {
+		return new(dns.Msg).SetRcode(question, dns.RcodeRefused)
+	}
+	// The file is read each time because DHCP may rewrite it.
+	if host, err := dns.ClientConfigFromFile("/etc/resolv.conf"); err == nil {
+		client := dns.Client{Net: network}
+		for _, server := range host.Servers {
+			if answer, _, err := client.Exchange(question, net.JoinHostPort(server, host.Port)); err == nil {
+				answer.Compress = true
+				return answer
+			}
+		}
+	}
+	return new(dns.Msg).SetRcode(question, dns.RcodeServerFailure)
+}
+
+func (r *resolver) close() {
+	r.udp.Close()
+	r.tcp.Close()
+}

@@ -1,0 +1,20 @@
+package netns
+
+import (
+	"encoding/binary"
+	"fmt"
+	"net/netip"
+)
+
+// subnetBits is small, so that a /16 holds 4096 tenants.
+const subnetBits = 28
+
+// Subnet returns the index-th subnet of a range.
+func Subnet(within netip.Prefix, index int) (netip.Prefix, error) {
+	if room := 1 << (subnetBits - within.Bits()); index >= room {
+		return netip.Prefix{}, fmt.Errorf("the range %s has room for %d clusters: delete one, or widen network.range", within, room)
+	}
+	address := within.Addr().As4()
+	binary.BigEndian.PutUint32(address[:], binary.BigEndian.Uint32(address[:])+uint32(index)<<(32-subnetBits))
+	return netip.PrefixFrom(netip.AddrFrom4(address), subnetBits), nil
+}
