@@ -67,6 +67,18 @@ type ClusterSpec struct {
 	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('1s')",message="expected a duration of at least 1s, such as 2h"
 	// +optional
 	DeleteAfter *metav1.Duration `json:"deleteAfter,omitempty"`
+	// ServiceAccountIssuer is the issuer of ServiceAccount tokens, from the next start on.
+	// +kubebuilder:validation:MaxLength=256
+	// +kubebuilder:validation:Pattern=`^https://[a-zA-Z0-9][-a-zA-Z0-9._~:/]*$`
+	// +optional
+	ServiceAccountIssuer string `json:"serviceAccountIssuer,omitempty"`
+	// APIAudiences are the audiences that the apiserver accepts in a token, from the next start on. Empty means the issuer.
+	// +kubebuilder:validation:MaxItems=16
+	// +kubebuilder:validation:items:MaxLength=256
+	// +kubebuilder:validation:items:Pattern=`^[-a-zA-Z0-9._~:/]+$`
+	// +listType=atomic
+	// +optional
+	APIAudiences []string `json:"apiAudiences,omitempty"`
 	// StartRequests counts requests to start. Raising it wakes a sleeping cluster and retries one that timed out.
 	// +optional
 	StartRequests int64 `json:"startRequests,omitempty"`

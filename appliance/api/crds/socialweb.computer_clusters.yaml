@@ -63,6 +63,16 @@ spec:
                 maxLength: 155
                 pattern: ^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$
                 type: string
+              apiAudiences:
+                description: APIAudiences are the audiences that the apiserver accepts
+                  in a token, from the next start on. Empty means the issuer.
+                items:
+                  maxLength: 256
+                  pattern: ^[-a-zA-Z0-9._~:/]+$
+                  type: string
+                maxItems: 16
+                type: array
+                x-kubernetes-list-type: atomic
               deleteAfter:
                 description: DeleteAfter is how long after its creation the cluster
                   is deleted, whatever its phase.
@@ -76,6 +86,12 @@ spec:
                 description: Running says whether the control plane should be up.
                   A cluster that is not running keeps its data.
                 type: boolean
+              serviceAccountIssuer:
+                description: ServiceAccountIssuer is the issuer of ServiceAccount
+                  tokens, from the next start on.
+                maxLength: 256
+                pattern: ^https://[a-zA-Z0-9][-a-zA-Z0-9._~:/]*$
+                type: string
               sleepAfter:
                 description: SleepAfter is how long the cluster may be idle before
                   its members stop. Unset, it never sleeps.

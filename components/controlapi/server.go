@@ -1,0 +1,146 @@
+// Package controlapi embeds the Kubernetes server for custom resources. It has no core types: what is not an
+// object is a route on the same server, behind the same authentication.
+package controlapi
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"k8s.io/apiextensions-apiserver/pkg/apiserver"
+	"k8s.io/apiextensions-apiserver/pkg/cmd/server/options"
+	generatedopenapi "k8s.io/apiextensions-apiserver/pkg/generated/openapi"
+	certauth "k8s.io/apiserver/pkg/authentication/request/x509"
+	openapinamer "k8s.io/apiserver/pkg/endpoints/openapi"
+	"k8s.io/apiserver/pkg/endpoints/request"
+	genericserver "k8s.io/apiserver/pkg/server"
+	"k8s.io/apiserver/pkg/server/healthz"
+	"k8s.io/apiserver/pkg/util/openapi"
+	"k8s.io/apiserver/pkg/util/webhook"
+	"k8s.io/client-go/rest"
+
+	"github.com/berth/berth/components/pki"
+)
+
+// Options describe the server.
+type Options struct {
+	Listener net.Listener
+	// StoreSocket is the unix socket of the etcd API that keeps the objects.
+	StoreSocket string
+	// Certificate is the server's. Its CA also signs the clients.
+	Certificate *pki.Serving
+	// Routes serves every path under RoutePrefix. Its requests may last.
+	RoutePrefix string
+	Routes      http.Handler
+	Metrics     http.Handler
+	// Ready is part of /readyz.
+	Ready func(context.Context) error
+}
+
+// Server is a running control API.
+type Server struct {
+	// Loopback is the daemon's own way in, with every right.
+	Loopback *rest.Config
+
+	certificate *servingCertificate
+	cancel      context.CancelFunc
+	done        chan struct{}
+	err         error
+}
+
+// Start serves the API until Close.
+func Start(ctx context.Context, o Options) (*Server, error) {
+	certificate := &servingCertificate{Serving: o.Certificate}
+	cfg, err := configure(o, certificate)
+	if err != nil {
+		return nil, fmt.Errorf("configure the control API: %w", err)
+	}
+	completed := cfg.Complete()
+	// Complete turns discovery off, expecting an aggregator in front.
+	completed.GenericConfig.EnableDiscovery = true
+	built, err := completed.New(genericserver.NewEmptyDelegate())
+	if err != nil {
+		return nil, fmt.Errorf("build the control API: %w", err)
+	}
+	generic := built.GenericAPIServer
+	generic.Handler.NonGoRestfulMux.HandlePrefix(o.RoutePrefix+"/", o.Routes)
+	generic.Handler.NonGoRestfulMux.Handle(metricsPath, o.Metrics)
+	generic.ShutdownTimeout = 2 * time.Second
+
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	s := &Server{Loopback: rest.CopyConfig(generic.LoopbackClientConfig), certificate: certificate, cancel: cancel, done: make(chan struct{})}
+	prepared := generic.PrepareRun()
+	go func() {
+		defer close(s.done)
+		s.err = prepared.RunWithContext(ctx)
+	}()
+	return s, nil
+}
+
+func configure(o Options, certificate *servingCertificate) (*apiserver.Config, error) {
+	defaults := options.NewCustomResourceDefinitionsServerOptions(io.Discard, io.Discard)
+	recommended := defaults.RecommendedOptions
+	// These would all ask a kube-apiserver.
+	recommended.Authentication, recommended.Authorization, recommended.CoreAPI, recommended.Admission = nil, nil, nil, nil
+	recommended.Features.EnablePriorityAndFairness, recommended.Features.EnableProfiling = false, false
+	recommended.Etcd.StorageConfig.Transport.ServerList = []string{"unix://" + o.StoreSocket}
+	recommended.SecureServing.Listener = o.Listener
+	recommended.SecureServing.ServerCert.GeneratedCert = certificate
+	// Without one, the library looks for a default route, and the host need not have any.
+	defaults.ServerRunOptions.AdvertiseAddress = net.IPv4(127, 0, 0, 1)
+	defaults.ServerRunOptions.ShutdownWatchTerminationGracePeriod = time.Second
+	if err := defaults.Complete(); err != nil {
+		return nil, err
+	}
+
+	cfg := genericserver.NewRecommendedConfig(apiserver.Codecs)
+	err := errors.Join(
+		defaults.ServerRunOptions.ApplyTo(&cfg.Config),
+		recommended.ApplyTo(cfg),
+		defaults.APIEnablement.ApplyTo(&cfg.Config, apiserver.DefaultAPIResourceConfigSource(), apiserver.Scheme))
+	if err != nil {
+		return nil, err
+	}
+	if cfg.SecureServing.ClientCA, err = clientCA(o.Certificate.CA); err != nil {
+		return nil, err
+	}
+	verify := x509.VerifyOptions{Roots: o.Certificate.CA.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+	cfg.Authentication.Authenticator = certauth.New(verify, certauth.CommonNameUserConversion)
+	cfg.Authorization.Authorizer = newAuthorizer(o.RoutePrefix)
+	cfg.EnableMetrics = false
+	isWatch := cfg.LongRunningFunc
+	cfg.LongRunningFunc = func(r *http.Request, info *request.RequestInfo) bool {
+		return strings.HasPrefix(r.URL.Path, o.RoutePrefix+"/") || isWatch(r, info)
+	}
+	cfg.AddReadyzChecks(healthz.NamedCheck("berth", func(r *http.Request) error { return o.Ready(r.Context()) }))
+
+	definitions := openapi.GetOpenAPIDefinitionsWithoutDisabledFeatures(generatedopenapi.GetOpenAPIDefinitions)
+	namer := openapinamer.NewDefinitionNamer(apiserver.Scheme)
+	cfg.OpenAPIConfig = genericserver.DefaultOpenAPIConfig(definitions, namer)
+	cfg.OpenAPIV3Config = genericserver.DefaultOpenAPIV3Config(definitions, namer)
+	return &apiserver.Config{GenericConfig: cfg, ExtraConfig: apiserver.ExtraConfig{
+		CRDRESTOptionsGetter: options.NewCRDRESTOptionsGetter(*recommended.Etcd, cfg.ResourceTransformers, cfg.StorageObjectCountTracker),
+		ServiceResolver:      noServices{},
+		AuthResolverWrapper:  func(r webhook.AuthenticationInfoResolver) webhook.AuthenticationInfoResolver { return r },
+	}}, nil
+}
+
+type noServices struct{}
+
+func (noServices) ResolveEndpoint(string, string, int32) (*url.URL, error) {
+	return nil, errors.New("the control API has no Services")
+}
+
+// Close stops the server and waits for it.
+func (s *Server) Close() error {
+	s.cancel()
+	<-s.done
+	return s.err
+}

@@ -1,0 +1,196 @@
+//go:build linux
+
+package kine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"sync"
+	"time"
+
+	"github.com/k3s-io/kine/pkg/server"
+)
+
+const (
+	// streamPage is how many keys of a streamed list are in memory at once.
+	streamPage = 500
+	// compactBatch is how many revisions one transaction compacts.
+	compactBatch = 1000
+	// keptRevisions is how much history outlasts the compaction at a store's start.
+	keptRevisions = 1000
+)
+
+// backend implements server.Backend. Every read is pinned to a revision that was committed and published,
+// so it never sees a write that a watch has yet to be offered.
+type backend struct {
+	table   table
+	log     *slog.Logger
+	history *history
+	queue   chan *change
+	stopped chan struct{}
+
+	compacting sync.Mutex
+}
+
+func newBackend(t table, log *slog.Logger) *backend {
+	return &backend{table: t, log: log, queue: make(chan *change), stopped: make(chan struct{})}
+}
+
+func (b *backend) Start(ctx context.Context) error {
+	if err := b.table.pool.Migrate(ctx, "kine", schema); err != nil {
+		return err
+	}
+	current, compacted, err := b.table.revisions(ctx)
+	if err != nil {
+		return fmt.Errorf("read the store's revision: %w", err)
+	}
+	b.history = newHistory(current, compacted)
+	return nil
+}
+
+func (b *backend) CurrentRevision(context.Context) (int64, error) {
+	current, _ := b.history.revisions()
+	return current, nil
+}
+
+func (b *backend) DbSize(ctx context.Context) (int64, error) { return b.table.bytes(ctx) }
+
+// read runs a query as of a revision, where zero means the newest, and returns the newest.
+func (b *backend) read(revision int64, query func(at int64) error) (int64, error) {
+	for {
+		current, _ := b.history.revisions()
+		if revision > current {
+			return current, server.ErrFutureRev
+		}
+		at := cmp.Or(max(revision, 0), current)
+		err := query(at)
+		// Checking afterwards also catches a compaction that overtook the query.
+		if _, compacted := b.history.revisions(); at >= compacted {
+			return current, err
+		}
+		if revision > 0 {
+			return current, server.ErrCompacted
+		}
+	}
+}
+
+func (b *backend) Get(ctx context.Context, key string, revision int64, keysOnly bool) (int64, *server.KeyValue, error) {
+	var kv *server.KeyValue
+	current, err := b.read(revision, func(at int64) error {
+		heads, err := b.table.heads(ctx, []string{key}, at)
+		if kv = nil; len(heads) > 0 && heads[0].live() {
+			kv = heads[0].keyValue()
+		}
+		return err
+	})
+	if keysOnly && kv != nil {
+		kv.Value = nil
+	}
+	return current, kv, err
+}
+
+func (b *backend) List(ctx context.Context, key, end string, limit, revision int64, keysOnly bool) (int64, []*server.KeyValue, error) {
+	var rows []*row
+	current, err := b.read(revision, func(at int64) (err error) {
+		rows, err = b.table.list(ctx, key, end, at, max(limit, 0), keysOnly)
+		return err
+	})
+	if err != nil {
+		return current, nil, err
+	}
+	kvs := make([]*server.KeyValue, len(rows))
+	for i, r := range rows {
+		kvs[i] = r.keyValue()
+	}
+	return current, kvs, nil
+}
+
+// ListStream reads page by page, so that a slow client holds no connection.
+func (b *backend) ListStream(ctx context.Context, key, end string, limit, revision int64, keysOnly bool) server.ListResult {
+	current, _ := b.history.revisions()
+	kvs, errs := make(chan *server.KeyValue), make(chan error, 1)
+	from, to := bounds(key, end)
+	left := cmp.Or(max(limit, 0), math.MaxInt64)
+	go func() {
+		defer close(errs)
+		defer close(kvs)
+		for left > 0 {
+			_, page, err := b.List(ctx, cmp.Or(from, "\x00"), to, min(left, streamPage), cmp.Or(revision, current), keysOnly)
+			for _, kv := range page {
+				select {
+				case kvs <- kv:
+					from, left = kv.Key+"\x00", left-1
+				case <-ctx.Done():
+					err = ctx.Err()
+				}
+			}
+			if err != nil || len(page) < streamPage {
+				errs <- err
+				return
+			}
+		}
+	}()
+	return server.ListResult{CurrentRevision: current, KVc: kvs, Errorc: errs}
+}
+
+func (b *backend) Count(ctx context.Context, key, end string, revision int64) (current, count int64, err error) {
+	current, err = b.read(revision, func(at int64) (err error) {
+		count, err = b.table.count(ctx, key, end, at)
+		return err
+	})
+	return current, count, err
+}
+
+func (b *backend) Create(ctx context.Context, key string, value []byte, lease int64) (int64, error) {
+	done := b.submit(ctx, change{kind: create, key: key, value: value, lease: lease})
+	if done.err == nil && !done.applied {
+		done.err = server.ErrKeyExists
+	}
+	return done.revision, done.err
+}
+
+func (b *backend) Update(ctx context.Context, key string, value []byte, revision, lease int64) (int64, *server.KeyValue, bool, error) {
+	done := b.submit(ctx, change{kind: update, key: key, value: value, lease: lease, expected: revision})
+	return done.revision, done.kv, done.applied, done.err
+}
+
+func (b *backend) Delete(ctx context.Context, key string, revision int64) (int64, *server.KeyValue, bool, error) {
+	done := b.submit(ctx, change{kind: remove, key: key, expected: revision})
+	return done.revision, done.kv, done.applied, done.err
+}
+
+// Compact goes on from what the table records, so a pass that failed is made up for by the next.
+func (b *backend) Compact(ctx context.Context, revision int64) (int64, error) {
+	b.compacting.Lock()
+	defer b.compacting.Unlock()
+	current, err := b.history.forget(revision)
+	if err != nil {
+		return current, err
+	}
+	_, from, err := b.table.revisions(ctx)
+	for ; err == nil && from < revision; from += compactBatch {
+		err = b.table.compact(ctx, from, min(from+compactBatch, revision))
+	}
+	return current, err
+}
+
+// compactBacklog is for a cluster that sleeps too often for its apiserver's own compaction, every 5 minutes, to come round.
+func (b *backend) compactBacklog(ctx context.Context) {
+	current, compacted := b.history.revisions()
+	if current-compacted < 2*keptRevisions {
+		return
+	}
+	// Adopted members first get time to resume their watches.
+	select {
+	case <-ctx.Done():
+		return
+	case <-time.After(5 * time.Second):
+	}
+	if _, err := b.Compact(ctx, current-keptRevisions); err != nil && ctx.Err() == nil && !errors.Is(err, server.ErrCompacted) {
+		b.log.Warn("compaction failed; a later pass catches up", "err", err)
+	}
+}

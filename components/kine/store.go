@@ -1,0 +1,127 @@
+//go:build linux
+
+// Package kine serves the etcd API from a PostgreSQL database, in process, through kine's server.
+//
+// The table has kine's format, but the backend behind the server is Berth's own. Berth is a table's only
+// writer, so revisions are handed out in memory, concurrent writes share a commit, and watches are fed after
+// that commit without polling. Kine's SQL backend also ends the process when a compaction fails, which a
+// daemon with many tenants cannot allow.
+package kine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/k3s-io/kine/pkg/server"
+	"github.com/k3s-io/kine/pkg/ttl"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/keepalive"
+
+	"github.com/berth/berth/components/postgres"
+)
+
+const (
+	// etcdVersion tells the apiserver that watches report their progress on request.
+	etcdVersion      = "3.6.11"
+	progressInterval = 5 * time.Second
+	// maxRequest is etcd's own limit of 1.5 MiB, with room for the envelope.
+	maxRequest = 2 << 20
+)
+
+// Options describe a store.
+type Options struct {
+	Database postgres.Database
+	// Socket is the path of the unix socket, which only User can open.
+	Socket string
+	User   int
+	Log    *slog.Logger
+}
+
+// Store is one running etcd API.
+type Store struct {
+	backend *backend
+	grpc    *grpc.Server
+	cancel  context.CancelFunc
+	workers sync.WaitGroup
+}
+
+// Open serves a database on a unix socket until Close.
+func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, error) {
+	// Every query is written for one index. A young table has no statistics that would tell the planner so.
+	options.Database.Settings = map[string]string{"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
+	pool, err := on.Open(ctx, options.Database)
+	if err != nil {
+		return nil, err
+	}
+	b := newBackend(table{pool}, options.Log)
+	if err := b.Start(ctx); err != nil {
+		pool.Close()
+		return nil, err
+	}
+	listener, err := listen(options.Socket, options.User)
+	if err != nil {
+		pool.Close()
+		return nil, fmt.Errorf("open the store's socket: %w", err)
+	}
+
+	s := &Store{backend: b, grpc: grpc.NewServer(
+		grpc.MaxRecvMsgSize(maxRequest),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
+		grpc.UnaryInterceptor(guard{options.Log}.unary),
+		grpc.StreamInterceptor(guard{options.Log}.stream),
+	)}
+	server.New(b, "unix", progressInterval, etcdVersion).Register(s.grpc)
+	ctx, s.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	s.workers.Go(func() { b.write(ctx) })
+	s.workers.Go(func() { ttl.Run(ctx, b) })
+	s.workers.Go(func() { b.compactBacklog(ctx) })
+	s.workers.Go(func() {
+		if err := s.grpc.Serve(listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
+			options.Log.Error("the store stopped serving", "err", err)
+		}
+	})
+	return s, nil
+}
+
+func listen(path string, user int) (net.Listener, error) {
+	if err := os.RemoveAll(path); err != nil {
+		return nil, err
+	}
+	listener, err := net.Listen("unix", path)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(os.Chmod(path, 0o600), os.Chown(path, user, user)); err != nil {
+		listener.Close()
+		return nil, err
+	}
+	return listener, nil
+}
+
+// Revision returns the revision of the last committed write.
+func (s *Store) Revision() int64 {
+	revision, _ := s.backend.history.revisions()
+	return revision
+}
+
+// Erase deletes a key if it exists. It needs no apiserver, and one that is running sees it as any other deletion.
+func (s *Store) Erase(ctx context.Context, key string) error {
+	if _, _, _, err := s.backend.Delete(ctx, key, 0); err != nil {
+		return fmt.Errorf("erase %s: %w", key, err)
+	}
+	return nil
+}
+
+// Close stops serving and ends the store's connections.
+func (s *Store) Close() {
+	s.grpc.Stop()
+	s.cancel()
+	s.workers.Wait()
+	s.backend.table.pool.Close()
+}

@@ -1,0 +1,183 @@
+//go:build linux
+
+package kine
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"math"
+	"slices"
+
+	"github.com/jackc/pgerrcode"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/k3s-io/kine/pkg/server"
+)
+
+// One commit holds at most this many changes, and stops growing at this many bytes.
+const (
+	maxBatch      = 128
+	maxBatchBytes = 4 << 20
+)
+
+type changeKind int
+
+const (
+	create changeKind = iota
+	update
+	remove
+)
+
+// A change is a write that waits for the next commit.
+type change struct {
+	kind  changeKind
+	key   string
+	value []byte
+	lease int64
+	// expected is the revision that the key must have. A removal with zero takes any.
+	expected int64
+	done     chan outcome
+}
+
+type outcome struct {
+	revision int64
+	// kv is the key as written, or as it stands if the change did not apply.
+	kv      *server.KeyValue
+	applied bool
+	err     error
+}
+
+func (b *backend) submit(ctx context.Context, c change) outcome {
+	c.done = make(chan outcome, 1)
+	select {
+	case b.queue <- &c:
+	case <-b.stopped:
+		return outcome{err: context.Canceled}
+	case <-ctx.Done():
+		return outcome{err: ctx.Err()}
+	}
+	select {
+	case done := <-c.done:
+		return done
+	case <-ctx.Done():
+		return outcome{err: ctx.Err()}
+	}
+}
+
+// write is the table's only writer. Changes that arrive during one commit share the next.
+func (b *backend) write(ctx context.Context) {
+	defer close(b.stopped)
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case first := <-b.queue:
+			b.settle(ctx, b.gather(first))
+		}
+	}
+}
+
+func (b *backend) gather(first *change) []*change {
+	batch := []*change{first}
+	for size := len(first.value); len(batch) < maxBatch && size < maxBatchBytes; {
+		select {
+		case next := <-b.queue:
+			batch, size = append(batch, next), size+len(next.value)
+		default:
+			return batch
+		}
+	}
+	return batch
+}
+
+// settle answers each change. If the database refuses a batch, its changes go one by one, so that a bad one fails alone.
+func (b *backend) settle(ctx context.Context, batch []*change) {
+	outcomes, err := b.commit(ctx, batch)
+	for i, c := range batch {
+		switch {
+		case err == nil:
+			c.done <- outcomes[i]
+		case len(batch) > 1 && ctx.Err() == nil:
+			b.settle(ctx, batch[i:i+1])
+		default:
+			c.done <- outcome{err: err}
+		}
+	}
+}
+
+func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error) {
+	keys := make([]string, len(batch))
+	for i, c := range batch {
+		keys[i] = c.key
+	}
+	for {
+		revision, _ := b.history.revisions()
+		heads, err := b.table.heads(ctx, keys, revision)
+		if err != nil {
+			return nil, err
+		}
+		rows, outcomes := plan(batch, heads, revision)
+		if len(rows) == 0 {
+			return outcomes, nil
+		}
+		err = b.table.insert(ctx, rows)
+		if err == nil {
+			b.history.publish(rows)
+			return outcomes, nil
+		}
+		if refusal, ok := errors.AsType[*pgconn.PgError](err); !ok || refusal.Code != pgerrcode.UniqueViolation {
+			return nil, err
+		}
+		// The ids are taken: by an attempt of ours whose answer was lost, or by the last write of a daemon that died.
+		landed, readErr := b.table.between(ctx, revision, math.MaxInt64, maxBatch)
+		if readErr != nil || len(landed) == 0 {
+			return nil, errors.Join(err, readErr)
+		}
+		b.history.publish(landed)
+		if slices.EqualFunc(landed, rows, sameRow) {
+			return outcomes, nil
+		}
+	}
+}
+
+func sameRow(a, b *row) bool {
+	return a.id == b.id && a.name == b.name && a.deleted == b.deleted && a.prevRevision == b.prevRevision && bytes.Equal(a.value, b.value)
+}
+
+// plan applies changes in order to the keys' newest rows, and returns the rows that follow revision.
+func plan(batch []*change, heads []*row, revision int64) (rows []*row, outcomes []outcome) {
+	newest := make(map[string]*row, len(batch))
+	for _, head := range heads {
+		newest[head.name] = head
+	}
+	for _, c := range batch {
+		head := newest[c.key]
+		if !c.appliesTo(head) {
+			refused := outcome{revision: revision}
+			if head.live() {
+				refused.kv = head.keyValue()
+			}
+			outcomes = append(outcomes, refused)
+			continue
+		}
+		revision++
+		next := &row{id: revision, name: c.key, created: c.kind == create, deleted: c.kind == remove, lease: c.lease, value: c.value}
+		if head != nil {
+			next.prevRevision = head.id
+		}
+		if head.live() {
+			next.createRevision, next.oldValue = head.keyValue().CreateRevision, head.value
+		}
+		newest[c.key] = next
+		rows = append(rows, next)
+		outcomes = append(outcomes, outcome{revision: revision, kv: next.keyValue(), applied: true})
+	}
+	return rows, outcomes
+}
+
+func (c *change) appliesTo(head *row) bool {
+	if c.kind == create {
+		return !head.live()
+	}
+	return head.live() && (head.id == c.expected || c.kind == remove && c.expected == 0)
+}

@@ -1,0 +1,152 @@
+//go:build linux
+
+package kube
+
+import (
+	"context"
+	"encoding/base32"
+	"errors"
+	"fmt"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	admission "k8s.io/api/admissionregistration/v1"
+	discovery "k8s.io/api/discovery/v1"
+	rbac "k8s.io/api/rbac/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	admissionapply "k8s.io/client-go/applyconfigurations/admissionregistration/v1"
+	coreapply "k8s.io/client-go/applyconfigurations/core/v1"
+	discoveryapply "k8s.io/client-go/applyconfigurations/discovery/v1"
+	rbacapply "k8s.io/client-go/applyconfigurations/rbac/v1"
+)
+
+const (
+	usersNamespace = "users"
+	enforceLabel   = "pod-security.kubernetes.io/enforce"
+	warnLabel      = "pod-security.kubernetes.io/warn"
+	secretsPolicy  = "berth-users-secrets"
+)
+
+// Tenant is what a cluster's bootstrap depends on.
+type Tenant struct {
+	// Subject is the owner's name.
+	Subject string
+	// Revoked withholds the owner's ServiceAccount.
+	Revoked   bool
+	FrontPort int32
+}
+
+// ownerAccount returns the name of the owner's ServiceAccount.
+func ownerAccount(subject string) string {
+	return "did-" + strings.ToLower(base32.StdEncoding.WithPadding(base32.NoPadding).EncodeToString([]byte(subject)))
+}
+
+// OwnerAccountKey returns the store's key of the owner's ServiceAccount. Every token of it dies with that key.
+func OwnerAccountKey(subject string) string {
+	return "/registry/serviceaccounts/" + usersNamespace + "/" + ownerAccount(subject)
+}
+
+// Bootstrap hardens the cluster, reads the hardening back, and grants the owner their rights. It can be repeated.
+func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
+	options := metav1.ApplyOptions{FieldManager: "berth", Force: true}
+	core, admissions := a.client.CoreV1(), a.client.AdmissionregistrationV1()
+	var all errgroup.Group
+	all.Go(func() error { return a.harden(ctx, tenant, options) })
+	all.Go(func() error {
+		// The controller-manager would make it a moment later, but a first pod needs it at once.
+		return failed("make the default ServiceAccount")(core.ServiceAccounts("default").Apply(ctx, coreapply.ServiceAccount("default", "default"), options))
+	})
+	for _, binding := range bindings(tenant) {
+		all.Go(func() error {
+			return failed("bind " + *binding.Name)(a.client.RbacV1().ClusterRoleBindings().Apply(ctx, binding, options))
+		})
+	}
+	all.Go(func() error {
+		policy, binding := secretsRule()
+		return errors.Join(
+			failed("guard Secrets in users")(admissions.ValidatingAdmissionPolicies().Apply(ctx, policy, options)),
+			failed("guard Secrets in users")(admissions.ValidatingAdmissionPolicyBindings().Apply(ctx, binding, options)))
+	})
+	all.Go(func() error {
+		return failed("publish the apiserver's endpoint")(a.client.DiscoveryV1().EndpointSlices("default").Apply(ctx, endpoint(tenant.FrontPort), options))
+	})
+	return all.Wait()
+}
+
+// failed wraps the error of a call whose result is of no interest.
+func failed(step string) func(any, error) error {
+	return func(_ any, err error) error {
+		if err != nil {
+			return fmt.Errorf("%s: %w", step, err)
+		}
+		return nil
+	}
+}
+
+func (a *Access) harden(ctx context.Context, tenant Tenant, options metav1.ApplyOptions) error {
+	namespaces, accounts := a.client.CoreV1().Namespaces(), a.client.CoreV1().ServiceAccounts(usersNamespace)
+	labels := map[string]string{enforceLabel: "baseline", warnLabel: "restricted"}
+	if _, err := namespaces.Apply(ctx, coreapply.Namespace(usersNamespace).WithLabels(labels), options); err != nil {
+		return fmt.Errorf("harden namespace users: %w", err)
+	}
+	names := []string{"default"}
+	if !tenant.Revoked {
+		names = append(names, ownerAccount(tenant.Subject))
+	}
+	for _, name := range names {
+		if _, err := accounts.Apply(ctx, coreapply.ServiceAccount(name, usersNamespace).WithAutomountServiceAccountToken(false), options); err != nil {
+			return fmt.Errorf("make ServiceAccount users/%s: %w", name, err)
+		}
+	}
+
+	// A tenant's webhook may have changed what was written.
+	namespace, errNamespace := namespaces.Get(ctx, usersNamespace, metav1.GetOptions{})
+	account, errAccount := accounts.Get(ctx, "default", metav1.GetOptions{})
+	if err := errors.Join(errNamespace, errAccount); err != nil {
+		return fmt.Errorf("read the hardening back: %w", err)
+	}
+	for label, want := range labels {
+		if got := namespace.Labels[label]; got != want {
+			return fmt.Errorf("hardening is not in force: namespace users has %s=%q, not %q", label, got, want)
+		}
+	}
+	if mounts := account.AutomountServiceAccountToken; mounts == nil || *mounts {
+		return errors.New("hardening is not in force: ServiceAccount users/default mounts its token")
+	}
+	return nil
+}
+
+func bindings(tenant Tenant) []*rbacapply.ClusterRoleBindingApplyConfiguration {
+	bind := func(name, role string, subjects ...*rbacapply.SubjectApplyConfiguration) *rbacapply.ClusterRoleBindingApplyConfiguration {
+		return rbacapply.ClusterRoleBinding(name).WithSubjects(subjects...).
+			WithRoleRef(rbacapply.RoleRef().WithAPIGroup(rbac.GroupName).WithKind("ClusterRole").WithName(role))
+	}
+	return []*rbacapply.ClusterRoleBindingApplyConfiguration{
+		bind("berth:cluster-owners", "cluster-admin",
+			rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.GroupKind).WithName(OwnersGroup),
+			rbacapply.Subject().WithKind(rbac.ServiceAccountKind).WithNamespace(usersNamespace).WithName(ownerAccount(tenant.Subject))),
+		bind(kubeletClientName, "system:kubelet-api-admin",
+			rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.UserKind).WithName(kubeletClientName)),
+	}
+}
+
+func secretsRule() (*admissionapply.ValidatingAdmissionPolicyApplyConfiguration, *admissionapply.ValidatingAdmissionPolicyBindingApplyConfiguration) {
+	creations := admissionapply.NamedRuleWithOperations().WithAPIGroups("").WithAPIVersions("v1").WithResources("secrets").WithOperations(admission.Create)
+	policy := admissionapply.ValidatingAdmissionPolicy(secretsPolicy).WithSpec(admissionapply.ValidatingAdmissionPolicySpec().
+		WithMatchConstraints(admissionapply.MatchResources().WithResourceRules(creations)).
+		WithValidations(admissionapply.Validation().
+			WithExpression(fmt.Sprintf("request.namespace != %q || request.userInfo.username == %q", usersNamespace, adminName)).
+			WithMessage("only Berth creates Secrets in namespace users: use another namespace").
+			WithReason(metav1.StatusReasonForbidden)))
+	binding := admissionapply.ValidatingAdmissionPolicyBinding(secretsPolicy).WithSpec(admissionapply.ValidatingAdmissionPolicyBindingSpec().
+		WithPolicyName(secretsPolicy).WithValidationActions(admission.Deny))
+	return policy, binding
+}
+
+func endpoint(port int32) *discoveryapply.EndpointSliceApplyConfiguration {
+	return discoveryapply.EndpointSlice("kubernetes", "default").
+		WithLabels(map[string]string{discovery.LabelServiceName: "kubernetes"}).
+		WithAddressType(discovery.AddressTypeIPv4).
+		WithEndpoints(discoveryapply.Endpoint().WithAddresses(advertiseAddress).WithConditions(discoveryapply.EndpointConditions().WithReady(true))).
+		WithPorts(discoveryapply.EndpointPort().WithName("https").WithPort(port).WithProtocol("TCP"))
+}

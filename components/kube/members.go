@@ -1,0 +1,183 @@
+//go:build linux
+
+package kube
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"net"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/netns"
+)
+
+// Member names one program of a control plane.
+type Member string
+
+// The members, and Audit, which has a log but no process.
+const (
+	APIServer         Member = "kube-apiserver"
+	ControllerManager Member = "kube-controller-manager"
+	Scheduler         Member = "kube-scheduler"
+	Audit             Member = "audit"
+)
+
+// Members returns the members in the order in which they start.
+func Members() []Member { return []Member{APIServer, ControllerManager, Scheduler} }
+
+const (
+	// advertiseAddress is where pods find the apiserver. It is never routed: each node holds it on its own loopback.
+	advertiseAddress = "198.18.255.254"
+	serviceRange     = "10.43.0.0/16"
+	serviceAddress   = "10.43.0.1"
+	podRange         = "10.42.0.0/16"
+	defaultIssuer    = "https://kubernetes.default.svc.cluster.local"
+	loopback         = "127.0.0.1"
+
+	frontName         = "berth-front"
+	aggregatorName    = "berth-aggregator"
+	kubeletClientName = "berth:kubelet-client"
+)
+
+// InClusterNames are the names by which pods know the apiserver. The front's certificate carries them.
+func InClusterNames() []string {
+	return []string{advertiseAddress, serviceAddress, "kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"}
+}
+
+// Plane is one slot of a cluster's control plane.
+type Plane struct {
+	Files
+	Identity *Identity
+	Group    *process.Group
+	Network  *netns.Tenant
+	// StoreSocket is kine's. Its directory is shown to the apiserver, and must outlast a restart of the daemon.
+	StoreSocket string
+}
+
+// Launch is what a member's start depends on besides the plane.
+type Launch struct {
+	// Programs is the directory of the Kubernetes version.
+	Programs string
+	CPUs     float64
+	// Issuer and Audiences go into ServiceAccount tokens. Both may be empty.
+	Issuer    string
+	Audiences []string
+}
+
+// port is fixed, since each cluster has a namespace to itself. Slot b has its own so that both can run.
+func (f Files) port(member Member) int {
+	port := map[Member]int{APIServer: 6443, ControllerManager: 10257, Scheduler: 10259}[member]
+	if f.Slot == "b" {
+		port += 100
+	}
+	return port
+}
+
+func (f Files) portFlag(member Member) string { return fmt.Sprint("--secure-port=", f.port(member)) }
+
+// host is where a member listens. Only the apiserver can be reached from outside the namespace.
+func (p *Plane) host(member Member) string {
+	if member == APIServer {
+		return p.Network.Address.String()
+	}
+	return loopback
+}
+
+func (p *Plane) address(member Member) string {
+	return net.JoinHostPort(p.host(member), strconv.Itoa(p.port(member)))
+}
+
+// Adopt returns a member that outlived the previous daemon, or nil. The plane needs no network yet.
+func (p *Plane) Adopt(member Member) (*process.Process, error) {
+	return process.Adopt(p.Group, p.User, func(args []string) bool { return slices.Contains(args, p.portFlag(member)) })
+}
+
+// Start runs a member. Verify and WriteSlot come first.
+func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
+	program, err := filepath.EvalSymlinks(filepath.Join(launch.Programs, string(member)))
+	if err != nil {
+		return nil, fmt.Errorf("find %s: %w", member, err)
+	}
+	args := []string{
+		program, p.portFlag(member), "--bind-address=" + p.host(member), "--profiling=false",
+		"--tls-cert-file=" + p.slotFile(servingFile), "--tls-private-key-file=" + p.slotFile(servingFile),
+	}
+	mounts := []process.Mount{{Source: program}, {Source: p.identityFile("")}, {Source: p.slotFile("")}}
+	switch member {
+	case APIServer:
+		args = append(args, p.apiServerFlags(launch)...)
+		mounts = append(mounts, process.Mount{Source: filepath.Dir(p.StoreSocket)}, process.Mount{Source: filepath.Dir(p.Log(Audit)), Writable: true})
+	case ControllerManager:
+		args = append(args, p.controllerManagerFlags()...)
+	default:
+		args = append(args, "--config="+p.slotFile(schedulerFile))
+	}
+	return process.Start(process.Spec{
+		Args: args,
+		// A member cannot see its cgroup, and more threads than its quota only get it throttled.
+		Env:      []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(launch.CPUs)))))},
+		User:     p.User,
+		Hostname: "berth-" + p.Identity.Instance + "-" + p.Slot, // it names the apiserver's lease
+		Group:    p.Group,
+		Network:  p.Network.Namespace,
+		Mounts:   mounts,
+		Log:      p.Log(member),
+	})
+}
+
+func (p *Plane) apiServerFlags(launch Launch) []string {
+	issuer := cmp.Or(launch.Issuer, defaultIssuer)
+	return []string{
+		"--etcd-servers=unix://" + p.StoreSocket,
+		"--encryption-provider-config=" + p.identityFile(encryptionFile),
+		"--advertise-address=" + advertiseAddress,
+		"--endpoint-reconciler-type=none",
+		"--service-cluster-ip-range=" + serviceRange,
+		"--allow-privileged=true",
+		"--enable-admission-plugins=NodeRestriction",
+		"--authorization-mode=Node,RBAC",
+		"--anonymous-auth=false",
+		"--client-ca-file=" + p.identityFile(clientCAFile),
+		"--requestheader-client-ca-file=" + p.identityFile(frontProxyCAFile),
+		"--requestheader-allowed-names=" + frontName + "," + aggregatorName,
+		"--requestheader-username-headers=" + UserHeader,
+		"--requestheader-group-headers=" + GroupHeader,
+		"--requestheader-extra-headers-prefix=X-Remote-Extra-",
+		"--proxy-client-cert-file=" + p.slotFile(aggregatorFile),
+		"--proxy-client-key-file=" + p.slotFile(aggregatorFile),
+		"--kubelet-client-certificate=" + p.slotFile(kubeletClientFile),
+		"--kubelet-client-key=" + p.slotFile(kubeletClientFile),
+		"--kubelet-certificate-authority=" + p.identityFile(clientCAFile),
+		"--service-account-issuer=" + issuer,
+		"--api-audiences=" + cmp.Or(strings.Join(launch.Audiences, ","), issuer),
+		"--service-account-key-file=" + p.identityFile(serviceAccountFile),
+		"--service-account-signing-key-file=" + p.identityFile(serviceAccountFile),
+		"--audit-policy-file=" + p.slotFile(auditPolicyFile),
+		"--audit-log-path=" + p.Log(Audit),
+		"--audit-log-maxsize=100",
+		"--audit-log-maxbackup=1",
+	}
+}
+
+func (p *Plane) controllerManagerFlags() []string {
+	return []string{
+		"--kubeconfig=" + p.slotFile(kubeconfigFile(ControllerManager)),
+		// There is only one, and with an election it would exit whenever the store was away.
+		"--leader-elect=false",
+		"--use-service-account-credentials=true",
+		"--service-account-private-key-file=" + p.identityFile(serviceAccountFile),
+		"--root-ca-file=" + p.identityFile(serverCAFile),
+		"--cluster-signing-cert-file=" + p.identityFile(clientCAFile),
+		"--cluster-signing-key-file=" + p.identityFile(clientCAKeyFile),
+		"--allocate-node-cidrs=true",
+		"--cluster-cidr=" + podRange,
+		"--service-cluster-ip-range=" + serviceRange,
+		"--flex-volume-plugin-dir=/tmp/flexvolume",
+	}
+}

@@ -1,0 +1,103 @@
+//go:build linux
+
+package postgres
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+// reclaimInterval is how often a pool that waits for the budget asks another to give way.
+const reclaimInterval = 50 * time.Millisecond
+
+// A budget caps the connections of many pools together. Each open connection holds a token.
+type budget struct {
+	tokens chan struct{}
+
+	mu    sync.Mutex
+	pools map[*pgxpool.Pool]struct{}
+}
+
+func newBudget(connections int) *budget {
+	return &budget{tokens: make(chan struct{}, connections), pools: map[*pgxpool.Pool]struct{}{}}
+}
+
+// charge makes a pool with this configuration take a token for each connection.
+func (b *budget) charge(cfg *pgxpool.Config) {
+	cfg.BeforeConnect = func(ctx context.Context, _ *pgx.ConnConfig) error { return b.take(ctx) }
+	cfg.BeforeClose = func(*pgx.Conn) { <-b.tokens }
+	cfg.ConnConfig.Tracer = refund{b}
+}
+
+func (b *budget) join(pool *pgxpool.Pool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.pools[pool] = struct{}{}
+}
+
+func (b *budget) leave(pool *pgxpool.Pool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	delete(b.pools, pool)
+}
+
+func (b *budget) take(ctx context.Context) error {
+	waiting, done := context.WithCancel(ctx)
+	defer done()
+	// The reclaiming happens aside, so that this goroutine keeps its place in the channel's queue.
+	go func() {
+		for tick := time.Tick(reclaimInterval); ; {
+			select {
+			case <-waiting.Done():
+				return
+			case <-tick:
+				b.reclaim()
+			}
+		}
+	}()
+	select {
+	case b.tokens <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// reclaim makes the pool with the most connections close them: idle ones now, busy ones when their query ends.
+func (b *budget) reclaim() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	var largest *pgxpool.Pool
+	most := int32(0)
+	for pool := range b.pools {
+		if stat := pool.Stat(); stat.IdleConns()+stat.AcquiredConns() > most {
+			largest, most = pool, stat.IdleConns()+stat.AcquiredConns()
+		}
+	}
+	if largest != nil {
+		largest.Reset()
+	}
+}
+
+// refund returns the token of a connection that failed to open, which only a tracer is told of.
+type refund struct{ *budget }
+
+func (r refund) TraceConnectEnd(_ context.Context, data pgx.TraceConnectEndData) {
+	if data.Err != nil {
+		<-r.tokens
+	}
+}
+
+func (refund) TraceConnectStart(ctx context.Context, _ pgx.TraceConnectStartData) context.Context {
+	return ctx
+}
+
+func (refund) TraceQueryStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+	return ctx
+}
+
+func (refund) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}

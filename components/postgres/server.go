@@ -1,0 +1,210 @@
+//go:build linux
+
+// Package postgres runs one PostgreSQL server, or connects to an external one, and gives each tenant
+// a database that only its own role can open, within a shared budget of connections.
+package postgres
+
+import (
+	"context"
+	"crypto/hmac"
+	"crypto/pbkdf2"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+const (
+	adminConnections = 2
+	// reserved covers the connections outside the tenants' budget: Berth's own, and an operator's psql.
+	reserved = 20
+	// idleTimeout is short because each idle connection holds a few MiB in the server.
+	idleTimeout = 20 * time.Second
+)
+
+// ErrNoDatabase reports that a database which should exist does not.
+var ErrNoDatabase = errors.New("the database does not exist")
+
+// Server is a PostgreSQL server on which Berth may make roles and databases.
+type Server struct {
+	admin    *pgxpool.Pool
+	budget   *budget
+	embedded *embedded // nil for an external server
+}
+
+// Connect uses the external server at url. Tenants share at most budget connections.
+func Connect(ctx context.Context, url string, budget int) (*Server, error) {
+	cfg, err := pgxpool.ParseConfig(url)
+	if err != nil {
+		// The library's message quotes the URL.
+		return nil, errors.New("postgres.url cannot be used: check its host, port and options")
+	}
+	s, err := newServer(ctx, cfg, budget)
+	if err != nil {
+		return nil, err
+	}
+	var able bool
+	err = s.admin.QueryRow(ctx, `SELECT rolsuper OR (rolcreatedb AND rolcreaterole) FROM pg_roles WHERE rolname = current_user`).Scan(&able)
+	if err == nil && !able {
+		err = fmt.Errorf("its user lacks rights: run ALTER ROLE %s CREATEDB CREATEROLE", identifier(cfg.ConnConfig.User))
+	}
+	if err != nil {
+		s.admin.Close()
+		return nil, fmt.Errorf("use the server in postgres.url: %w", err)
+	}
+	return s, nil
+}
+
+func newServer(ctx context.Context, cfg *pgxpool.Config, budget int) (*Server, error) {
+	cfg.MaxConns, cfg.MinConns = adminConnections, 0
+	cfg.MaxConnIdleTime, cfg.HealthCheckPeriod = idleTimeout, idleTimeout/2
+	if cfg.ConnConfig.ConnectTimeout == 0 {
+		cfg.ConnConfig.ConnectTimeout = 15 * time.Second
+	}
+	// An external server's default must not weaken what an acknowledged write means.
+	cfg.ConnConfig.RuntimeParams["synchronous_commit"] = "on"
+	cfg.ConnConfig.RuntimeParams["application_name"] = "berth"
+	admin, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), cfg)
+	if err != nil {
+		return nil, fmt.Errorf("prepare connections to PostgreSQL: %w", err)
+	}
+	return &Server{admin: admin, budget: newBudget(budget)}, nil
+}
+
+// Version returns the server's version, and so shows that it answers.
+func (s *Server) Version(ctx context.Context) (string, error) {
+	var version string
+	if err := s.admin.QueryRow(ctx, `SHOW server_version`).Scan(&version); err != nil {
+		return "", fmt.Errorf("PostgreSQL does not answer: %w", err)
+	}
+	return version, nil
+}
+
+// Connections returns how many connections the tenants hold.
+func (s *Server) Connections() int { return len(s.budget.tokens) }
+
+// Close ends Berth's own connections and stops an embedded server.
+func (s *Server) Close() error {
+	s.admin.Close()
+	if s.embedded == nil {
+		return nil
+	}
+	return s.embedded.stop()
+}
+
+// Database describes a database and its role, which have the same name.
+type Database struct {
+	Name string
+	// Create allows making it. Without it, a missing database is ErrNoDatabase and never an empty new one.
+	Create      bool
+	Connections int
+	// Own exempts it from the budget, so that no tenant can starve Berth itself.
+	Own bool
+	// Settings are run-time parameters for each connection.
+	Settings map[string]string
+}
+
+// Pool is the connections to one database.
+type Pool struct {
+	*pgxpool.Pool
+	budget *budget
+}
+
+// Close ends the pool's connections.
+func (p *Pool) Close() {
+	p.budget.leave(p.Pool)
+	p.Pool.Close()
+}
+
+// Open returns a pool that logs in as the database's role. The role gets a new password each time,
+// which lives only in the pool.
+func (s *Server) Open(ctx context.Context, db Database) (*Pool, error) {
+	password := rand.Text()
+	if err := s.provide(ctx, db, password); err != nil {
+		return nil, fmt.Errorf("open database %s: %w", db.Name, err)
+	}
+	cfg := s.admin.Config()
+	cfg.ConnConfig.Database, cfg.ConnConfig.User, cfg.ConnConfig.Password = db.Name, db.Name, password
+	cfg.MaxConns = int32(db.Connections)
+	maps.Copy(cfg.ConnConfig.RuntimeParams, db.Settings)
+	if !db.Own {
+		s.budget.charge(cfg)
+	}
+	pool, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), cfg)
+	if err != nil {
+		return nil, fmt.Errorf("open database %s: %w", db.Name, err)
+	}
+	if !db.Own {
+		s.budget.join(pool)
+	}
+	return &Pool{Pool: pool, budget: s.budget}, nil
+}
+
+func (s *Server) provide(ctx context.Context, db Database, password string) error {
+	var hasRole, hasDatabase bool
+	err := s.admin.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_roles WHERE rolname = $1), EXISTS (SELECT FROM pg_database WHERE datname = $1)`,
+		db.Name).Scan(&hasRole, &hasDatabase)
+	if err != nil {
+		return err
+	}
+	if !hasDatabase && !db.Create {
+		return ErrNoDatabase
+	}
+	verifier, err := scramVerifier(password)
+	if err != nil {
+		return err
+	}
+	name := identifier(db.Name)
+	var statements []string
+	if !hasRole {
+		// Only a member of a role may give it a database.
+		statements = append(statements, "CREATE ROLE "+name+"; GRANT "+name+" TO CURRENT_USER")
+	}
+	if !hasDatabase {
+		statements = append(statements, "CREATE DATABASE "+name+" OWNER "+name+" TEMPLATE template0 ENCODING 'UTF8' LOCALE 'C'")
+	}
+	statements = append(statements, "REVOKE ALL ON DATABASE "+name+" FROM PUBLIC; ALTER ROLE "+name+" LOGIN PASSWORD '"+verifier+"'")
+	return s.execute(ctx, statements...)
+}
+
+// Drop removes a database and its role, if they exist.
+func (s *Server) Drop(ctx context.Context, name string) error {
+	if err := s.execute(ctx, "DROP DATABASE IF EXISTS "+identifier(name)+" WITH (FORCE)", "DROP ROLE IF EXISTS "+identifier(name)); err != nil {
+		return fmt.Errorf("drop database %s: %w", name, err)
+	}
+	return nil
+}
+
+func (s *Server) execute(ctx context.Context, statements ...string) error {
+	for _, statement := range statements {
+		if _, err := s.admin.Exec(ctx, statement); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func identifier(name string) string { return pgx.Identifier{name}.Sanitize() }
+
+// scramVerifier returns what PostgreSQL stores for a password (RFC 5803), so that no statement log sees the password.
+func scramVerifier(password string) (string, error) {
+	const iterations = 4096
+	salt := []byte(rand.Text())
+	salted, err := pbkdf2.Key(sha256.New, password, salt, iterations, sha256.Size)
+	if err != nil {
+		return "", err
+	}
+	key := func(label string) []byte {
+		mac := hmac.New(sha256.New, salted)
+		mac.Write([]byte(label))
+		return mac.Sum(nil)
+	}
+	stored, encode := sha256.Sum256(key("Client Key")), base64.StdEncoding.EncodeToString
+	return fmt.Sprintf("SCRAM-SHA-256$%d:%s$%s:%s", iterations, encode(salt), encode(stored[:]), encode(key("Server Key"))), nil
+}

@@ -1,0 +1,104 @@
+// Package programs finds the programs that Berth runs, and fetches those that the host lacks into a cache.
+//
+// The first source that has a program wins: a path in the configuration, the image's own copy, the cache,
+// the host's PostgreSQL, conda-forge when micromamba is on the PATH, and Kubernetes' official release.
+package programs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/gofrs/flock"
+)
+
+// ErrMissing reports a program that is not on this machine but might be fetched.
+var ErrMissing = errors.New("not installed")
+
+// Progress is told how a fetch is going. Total is zero where it is not known. Calls do not overlap.
+type Progress func(step string, done, total int64)
+
+// Cache is the directory that fetched programs are kept in. Appliances may share one.
+type Cache string
+
+// lock gives the caller the cache to itself, with an empty scratch directory, until it calls unlock.
+func (c Cache) lock(ctx context.Context) (scratch string, unlock func(), err error) {
+	if err := os.MkdirAll(string(c), 0o755); err != nil {
+		return "", nil, fmt.Errorf("make the cache: %w; run as root, or set BERTH_CACHE_DIR", err)
+	}
+	lock := flock.New(filepath.Join(string(c), "lock"))
+	if _, err := lock.TryLockContext(ctx, 200*time.Millisecond); err != nil {
+		return "", nil, fmt.Errorf("lock the cache: %w; run as root, or set BERTH_CACHE_DIR", err)
+	}
+	scratch = filepath.Join(string(c), "partial")
+	unlock = func() {
+		os.RemoveAll(scratch)
+		lock.Close()
+	}
+	if err := errors.Join(os.RemoveAll(scratch), os.Mkdir(scratch, 0o700)); err != nil {
+		unlock()
+		return "", nil, fmt.Errorf("prepare the cache: %w", err)
+	}
+	return scratch, unlock, nil
+}
+
+// conda installs packages from conda-forge under prefix. micromamba checks each against the channel's sha256.
+func conda(ctx context.Context, scratch, prefix, step string, report Progress, packages ...string) error {
+	micromamba, err := exec.LookPath("micromamba")
+	if err != nil {
+		return errors.New("micromamba is not on the PATH")
+	}
+	downloads := filepath.Join(scratch, "packages")
+	args := []string{"create", "--yes", "--quiet", "--prefix", prefix, "--override-channels", "--channel", "conda-forge"}
+	command := exec.CommandContext(ctx, micromamba, append(args, packages...)...)
+	command.Env = append(os.Environ(), "CONDA_PKGS_DIRS="+downloads, "MAMBA_ROOT_PREFIX="+filepath.Join(scratch, "root"), "MAMBA_REGISTER_ENVS=false")
+	finished := make(chan error, 1)
+	go func() {
+		output, err := command.CombinedOutput()
+		if err != nil {
+			words := strings.Join(strings.Fields(string(output)), " ")
+			err = fmt.Errorf("micromamba: %w: %.300s", err, words)
+		}
+		finished <- err
+	}()
+	for tick := time.Tick(250 * time.Millisecond); ; {
+		report(step, treeSize(downloads), 0)
+		select {
+		case err := <-finished:
+			return err
+		case <-tick:
+		}
+	}
+}
+
+func treeSize(dir string) (size int64) {
+	// Files come and go during the walk, and the sum is only for show.
+	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+		if info, err := os.Lstat(path); err == nil {
+			size += info.Size()
+		}
+		return nil
+	})
+	return size
+}
+
+// checkPrograms returns an error unless dir holds each name as a file that any user may run.
+func checkPrograms(dir string, names ...string) error {
+	for _, name := range names {
+		path := filepath.Join(dir, name)
+		info, err := os.Stat(path)
+		if err != nil {
+			return err
+		}
+		if !info.Mode().IsRegular() || info.Mode().Perm()&0o005 != 0o005 {
+			return fmt.Errorf("%s cannot be run by other users than its owner: run chmod 755 on it", path)
+		}
+	}
+	return nil
+}

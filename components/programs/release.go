@@ -1,0 +1,82 @@
+package programs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"time"
+)
+
+const (
+	maxProgram = 1 << 30
+	// silenceTimeout ends a download from which nothing arrives.
+	silenceTimeout = time.Minute
+)
+
+// downloadRelease fetches a version's programs into dir, each checked against its published sha256.
+func downloadRelease(ctx context.Context, site, version, dir string, report Progress) error {
+	for _, name := range fetched() {
+		address, err := url.JoinPath(site, "v"+version, "bin", "linux", runtime.GOARCH, name)
+		if err != nil {
+			return err
+		}
+		var published strings.Builder
+		if err := download(ctx, address+".sha256", &published, 1024, func(_, _ int64) {}); err != nil {
+			return err
+		}
+		file, err := os.Create(filepath.Join(dir, name))
+		if err != nil {
+			return err
+		}
+		err = download(ctx, address, file, maxProgram, func(done, total int64) { report(name+" "+version, done, total) })
+		if err := errors.Join(err, file.Close()); err != nil {
+			return err
+		}
+		got, err := sumOf(file.Name())
+		if err != nil {
+			return err
+		}
+		if want, _, _ := strings.Cut(strings.TrimSpace(published.String()), " "); !strings.EqualFold(got, want) {
+			return fmt.Errorf("%s has sha256 %s, but %.64q is published", address, got, want)
+		}
+	}
+	return nil
+}
+
+func download(ctx context.Context, address string, to io.Writer, limit int64, report func(done, total int64)) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	silence := time.AfterFunc(silenceTimeout, func() { cancel(fmt.Errorf("nothing arrived for %s", silenceTimeout)) })
+	defer silence.Stop()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
+	if err != nil {
+		return err
+	}
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return fmt.Errorf("%s answers %s", address, response.Status)
+	}
+	for done := int64(0); done <= limit; {
+		copied, err := io.CopyN(to, response.Body, min(256<<10, limit+1))
+		done += copied
+		silence.Reset(silenceTimeout)
+		report(done, max(response.ContentLength, 0))
+		if err == io.EOF { //nolint:errorlint // CopyN returns it as it is
+			return nil
+		} else if err != nil {
+			return fmt.Errorf("download %s: %w", address, err)
+		}
+	}
+	return fmt.Errorf("%s is larger than %d bytes", address, limit)
+}
