@@ -95,16 +95,24 @@ func (p *parser) add(at yamltree.Place, link Link) error {
 	if err := link.check(); err != nil {
 		return at.Errorf("%.32q: %w", link.ID, err)
 	}
+	if name := link.name(); name != "" && slices.ContainsFunc(p.cfg.Links, func(other Link) bool { return other.name() == name }) {
+		return at.Errorf("two links are given the name %q: change one", name)
+	}
 	p.places[link.ID] = at
 	p.cfg.Links = append(p.cfg.Links, link)
 	return nil
 }
 
-func (l *Link) check() error {
-	name := l.Rename
-	if !l.IsCard() {
-		name = l.ID
+// name returns the name that l gives to a link, if any.
+func (l *Link) name() string {
+	if l.IsCard() {
+		return l.Rename
 	}
+	return l.ID
+}
+
+func (l *Link) check() error {
+	name := l.name()
 	_, nameErr := path.Match(l.Match.Name, "")
 	_, driverErr := path.Match(l.Match.Driver, "")
 	switch {

@@ -1,0 +1,177 @@
+package seedfs
+
+import (
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path"
+	"slices"
+
+	"github.com/diskfs/go-diskfs/backend/file"
+	"github.com/diskfs/go-diskfs/filesystem"
+	"github.com/diskfs/go-diskfs/filesystem/fat12"
+	"github.com/diskfs/go-diskfs/filesystem/fat16"
+	"github.com/diskfs/go-diskfs/filesystem/fat32"
+)
+
+// maxTable is the allocation table of a 512 GiB disk.
+const maxTable = 64 << 20
+
+// fatHeader is what a boot sector says.
+type fatHeader struct {
+	bits                  int // of an entry in the table
+	tableStart, tableSize int64
+	label                 string
+}
+
+func readFATHeader(from io.ReaderAt) (h fatHeader, ok bool) {
+	b := make([]byte, 512)
+	if _, err := from.ReadAt(b, 0); err != nil {
+		return h, false
+	}
+	u16 := func(at int) int64 { return int64(binary.LittleEndian.Uint16(b[at:])) }
+	u32 := func(at int) int64 { return int64(binary.LittleEndian.Uint32(b[at:])) }
+	sector, perCluster, reserved, tables := u16(11), int64(b[13]), u16(14), int64(b[16])
+	if u16(510) != 0xaa55 || !slices.Contains([]int64{512, 1024, 2048, 4096}, sector) || perCluster == 0 || reserved == 0 || tables == 0 {
+		return h, false
+	}
+	h.tableStart, h.tableSize = reserved*sector, cmp.Or(u16(22), u32(36))*sector
+	clusters := (cmp.Or(u16(19), u32(32)) - reserved - tables*u16(22) - (u16(17)*32+sector-1)/sector) / perCluster
+	switch {
+	case u16(22) == 0:
+		h.bits, h.label = 32, string(b[71:82])
+	case clusters >= 4085:
+		h.bits, h.label = 16, string(b[43:54])
+	default:
+		h.bits, h.label = 12, string(b[43:54])
+	}
+	return h, true
+}
+
+func (v *Volume) openFAT(h fatHeader) (err error) {
+	if h.tableSize > maxTable {
+		return errors.New("it is too large for a seed")
+	}
+	table := make([]byte, h.tableSize)
+	if _, err := v.disk.ReadAt(table, h.tableStart); err != nil {
+		return err
+	}
+	if hasLoop(table, h.bits) {
+		return errors.New("a chain of clusters has no end")
+	}
+	var fsys filesystem.FileSystem
+	switch storage := file.New(v.disk, true); h.bits {
+	case 12:
+		fsys, err = fat12.Read(storage, v.disk.Size(), 0, 0)
+	case 16:
+		fsys, err = fat16.Read(storage, v.disk.Size(), 0, 0)
+	default:
+		fsys, err = fat32.Read(storage, v.disk.Size(), 0, 0)
+	}
+	if err != nil {
+		return err
+	}
+	// Windows writes a label into the root directory only.
+	v.fsys, v.Label = fsys, cmp.Or(cleanLabel(fsys.Label()), v.Label)
+	return nil
+}
+
+// hasLoop reports whether a chain of clusters comes back to itself. The library would follow it until memory ran out.
+func hasLoop(table []byte, bits int) bool {
+	count := len(table) * 8 / bits
+	next := func(cluster int) int {
+		var entry [4]byte
+		copy(entry[:], table[cluster*bits/8:])
+		return int(binary.LittleEndian.Uint32(entry[:]) >> (cluster * bits % 8) & (1<<min(bits, 28) - 1))
+	}
+	walk := make([]int32, count) // the first cluster of the walk that reached each one
+	for first := 2; first < count; first++ {
+		cluster := first
+		for cluster >= 2 && cluster < count && walk[cluster] == 0 {
+			walk[cluster], cluster = int32(first), next(cluster)
+		}
+		// In a full table the mark for a chain's end is an index too.
+		if cluster >= 2 && cluster < min(count, 1<<min(bits, 28)-9) && walk[cluster] == int32(first) {
+			return true
+		}
+	}
+	return false
+}
+
+// Write makes a FAT file system with the label CIDATA that holds files, by path, in size bytes of to from offset on.
+// It touches to only when the whole file system is ready.
+func Write(to io.WriterAt, offset, size int64, files map[string][]byte) error {
+	// Past this, room is of no use to a seed.
+	size = min(size, 128<<20)
+	image := memory{data: make([]byte, size)}
+	image.disk = &disk{SectionReader: io.NewSectionReader(&image, 0, size)}
+	fsys, err := fat16.Create(file.New(&image, false), size, 0, 512, Label, false)
+	if err != nil {
+		return fmt.Errorf("make the seed's file system: %w", err)
+	}
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		if err := writeFile(fsys, name, files[name]); err != nil {
+			return fmt.Errorf("put %s into a seed of %d MiB: %w", name, size>>20, err)
+		}
+	}
+	if _, err := to.WriteAt(image.data[:image.used], offset); err != nil {
+		return fmt.Errorf("write the seed: %w", err)
+	}
+	return erase(to, offset+image.used, image.data[image.used:])
+}
+
+// erase overwrites what an earlier seed, with its secrets, may have left. Where to can be read, it keeps holes.
+func erase(to io.WriterAt, offset int64, zeros []byte) error {
+	const step = 1 << 20
+	old := make([]byte, step)
+	for chunk := range slices.Chunk(zeros, step) {
+		clean := false
+		if from, ok := to.(io.ReaderAt); ok {
+			n, _ := from.ReadAt(old[:len(chunk)], offset)
+			clean = slices.Equal(old[:n], chunk)
+		}
+		if !clean {
+			if _, err := to.WriteAt(chunk, offset); err != nil {
+				return fmt.Errorf("erase the earlier seed: %w", err)
+			}
+		}
+		offset += int64(len(chunk))
+	}
+	return nil
+}
+
+func writeFile(fsys filesystem.FileSystem, name string, data []byte) error {
+	if dir := path.Dir(name); dir != "." {
+		if err := fsys.Mkdir(dir); err != nil {
+			return err
+		}
+	}
+	f, err := fsys.OpenFile(name, os.O_CREATE|os.O_RDWR)
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(data)
+	return errors.Join(err, f.Close())
+}
+
+// memory is a writable file for the library.
+type memory struct {
+	*disk
+	data []byte
+	used int64
+}
+
+func (m *memory) ReadAt(p []byte, offset int64) (int, error) { return copy(p, m.data[offset:]), nil }
+
+func (m *memory) WriteAt(p []byte, offset int64) (int, error) {
+	end := offset + int64(len(p))
+	if end > int64(len(m.data)) {
+		return 0, errors.New("there is no room")
+	}
+	m.used = max(m.used, end)
+	return copy(m.data[offset:], p), nil
+}
