@@ -8,8 +8,10 @@
 package firstboot
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
@@ -33,6 +35,10 @@ type Seed struct {
 	Source string
 	// Device is the disk or partition that holds it, such as /dev/vdb. It is empty for a URL.
 	Device string
+
+	files    map[string][]byte // of the disk, by path
+	boot     bootOptions
+	warnings []string
 }
 
 // Data is what a seed says.
@@ -50,11 +56,40 @@ type Online func(ctx context.Context, network *netconfig.Config) error
 
 // Find returns the seed that takes precedence, or ErrNoSeed. It uses no network, mounts nothing and does not wait
 // for disks, so it can be called again when one appears.
-func Find(host Host) (*Seed, error) { return nil, ErrNoSeed }
+//
+// First is a URL on the kernel's command line, then one in SMBIOS, a cidata disk, a ConfigDrive, and the image's own
+// partition. A URL's files replace those of the best disk, whose network-config is how the URL is reached.
+func Find(host Host) (*Seed, error) {
+	host.Root = cmp.Or(host.Root, "/")
+	boot := host.bootOptions()
+	seed, err := host.bestDisk()
+	switch {
+	case boot.url() == "":
+		if err != nil {
+			return nil, err
+		}
+	case err != nil:
+		seed = &Seed{Source: boot.source, files: map[string][]byte{}}
+		if !errors.Is(err, ErrNoSeed) {
+			seed.warnings = []string{err.Error()}
+		}
+	default:
+		seed.Source, seed.Device = boot.source, ""
+	}
+	seed.boot = boot
+	return seed, nil
+}
 
 // Read parses the seed. Before the first URL that it has to fetch, it calls online, once. It then tries
 // a server that does not answer again until ctx ends, so give it a deadline.
-func (s *Seed) Read(ctx context.Context, online Online) (*Data, error) { return nil, ErrNoSeed }
+func (s *Seed) Read(ctx context.Context, online Online) (*Data, error) {
+	r := reading{seed: s, data: Data{Source: s.Source}, fetcher: fetcher{online: online}}
+	if err := r.read(ctx); err != nil {
+		return nil, fmt.Errorf("%s: %w", s.Source, err)
+	}
+	return &r.data, nil
+}
 
-// Files returns a NoCloud seed's files by name, with the same meaning as this seed, for copying to another disk.
-func (s *Seed) Files() map[string][]byte { return nil }
+// Files returns the seed's files by path, for seedfs.Write to copy to the seed partition of another disk.
+// A URL's files are not among them: the copy fetches them too.
+func (s *Seed) Files() map[string][]byte { return s.files }

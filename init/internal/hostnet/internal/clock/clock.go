@@ -1,0 +1,222 @@
+// Package clock keeps the machine's clock: never before the build or the last saved time, and right when a
+// time server answers.
+package clock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/beevik/ntp"
+	"github.com/google/renameio/v2"
+)
+
+const (
+	pollInterval = 15 * time.Minute
+	firstRetry   = 2 * time.Second
+	lastRetry    = 64 * time.Second
+	queryTimeout = 3 * time.Second
+)
+
+// Clock is what a Keeper sets.
+type Clock interface {
+	Now() time.Time
+	// Adjust moves the clock. exact says that it is right afterwards.
+	Adjust(by time.Duration, exact bool) error
+}
+
+// A Keeper looks after one Clock. Its methods may be called from any goroutine.
+type Keeper struct {
+	clock   Clock
+	built   time.Time
+	log     *slog.Logger
+	changed chan struct{}
+	synced  chan struct{}
+
+	mu      sync.Mutex
+	servers []string
+	file    string
+	source  string
+	failure error
+}
+
+// New raises the clock to the build time.
+func New(clock Clock, built time.Time, log *slog.Logger) (*Keeper, error) {
+	k := &Keeper{clock: clock, built: built, log: log, changed: make(chan struct{}, 1), synced: make(chan struct{})}
+	return k, k.raise(built)
+}
+
+func (k *Keeper) raise(floor time.Time) error {
+	now := k.clock.Now()
+	if !now.Before(floor) {
+		return nil
+	}
+	k.log.Warn("the clock is behind a time that has passed, and is raised to it", "from", now, "to", floor)
+	return k.clock.Adjust(floor.Sub(now), false)
+}
+
+// Keep raises the clock to the time in file, unless a server has set it, and saves the time there from now on.
+func (k *Keeper) Keep(file string) error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.file = file
+	var saved time.Time
+	text, err := os.ReadFile(file)
+	if err == nil {
+		saved, err = time.Parse(time.RFC3339Nano, strings.TrimSpace(string(text)))
+	}
+	switch {
+	case err == nil && k.source == "":
+		if err := k.raise(saved); err != nil {
+			return err
+		}
+	case err != nil && !errors.Is(err, fs.ErrNotExist):
+		k.log.Warn("the saved time is unreadable, and is replaced", "error", err)
+	}
+	return k.save()
+}
+
+// Save writes the time to the file that Keep was given, if any.
+func (k *Keeper) Save() error {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.save()
+}
+
+func (k *Keeper) save() error {
+	if k.file == "" {
+		return nil
+	}
+	dir, text := filepath.Dir(k.file), k.clock.Now().UTC().Format(time.RFC3339Nano)+"\n"
+	err := os.MkdirAll(dir, 0o700)
+	if err == nil {
+		err = renameio.WriteFile(k.file, []byte(text), 0o600, renameio.WithTempDir(dir))
+	}
+	if err != nil {
+		return fmt.Errorf("save the time: %w", err)
+	}
+	return nil
+}
+
+// Use names the servers to ask, in order. With none, nothing is asked.
+func (k *Keeper) Use(servers []string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if slices.Equal(servers, k.servers) {
+		return
+	}
+	k.servers, k.failure = servers, nil
+	select {
+	case k.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Synced is closed when a server has first set the clock.
+func (k *Keeper) Synced() <-chan struct{} { return k.synced }
+
+// Status returns the server that last set the clock, and why the last attempt failed, if it did.
+func (k *Keeper) Status() (source string, failure error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.source, k.failure
+}
+
+// Run asks for the time and saves it until ctx ends.
+func (k *Keeper) Run(ctx context.Context) {
+	saves := time.NewTicker(time.Minute)
+	defer saves.Stop()
+	var next <-chan time.Time
+	for retry := firstRetry; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-saves.C:
+			if err := k.Save(); err != nil {
+				k.log.Warn("the clock's floor is not kept", "error", err)
+			}
+			continue
+		case <-k.changed:
+			retry = firstRetry
+		case <-next:
+		}
+		if k.poll(ctx) {
+			next, retry = time.After(pollInterval), firstRetry
+		} else {
+			next, retry = time.After(retry), min(2*retry, lastRetry)
+		}
+	}
+}
+
+// poll takes the time from the first server that gives one, and reports whether nothing is left to try again.
+func (k *Keeper) poll(ctx context.Context) bool {
+	k.mu.Lock()
+	servers := k.servers
+	k.mu.Unlock()
+	var first error
+	for _, server := range servers {
+		err := k.sync(ctx, server)
+		if err == nil {
+			return true
+		}
+		if first == nil {
+			first = fmt.Errorf("%s: %w", server, err)
+		}
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if slices.Equal(servers, k.servers) {
+		k.failure = first
+	}
+	return first == nil
+}
+
+func (k *Keeper) sync(ctx context.Context, server string) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*queryTimeout)
+	defer cancel()
+	answer, err := ntp.QueryWithOptions(server, ntp.QueryOptions{
+		Timeout:       queryTimeout,
+		GetSystemTime: k.clock.Now,
+		Dialer: func(_, address string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, "udp", address)
+			if err == nil {
+				context.AfterFunc(ctx, func() { conn.Close() })
+			}
+			return conn, err
+		},
+	})
+	if _, isDNS := errors.AsType[*net.DNSError](err); isDNS {
+		return errors.New("DNS gave no address for it")
+	} else if _, isNetwork := errors.AsType[*net.OpError](err); isNetwork {
+		return errors.New("it did not answer")
+	} else if err == nil {
+		err = answer.Validate()
+	}
+	if err != nil {
+		return fmt.Errorf("its answer is not usable: %w", err)
+	}
+	// The saved time is no floor for a server, or one boot with a clock in the future would stick for good.
+	if answer.Time.Before(k.built) {
+		return fmt.Errorf("it says %s, which is before this image was built", answer.Time.UTC().Format(time.DateOnly))
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if err := k.clock.Adjust(answer.ClockOffset, true); err != nil {
+		return err
+	}
+	if k.source == "" {
+		k.log.Info("the clock is set", "server", server, "by", answer.ClockOffset)
+		close(k.synced)
+	}
+	k.source, k.failure = server, nil
+	return nil
+}

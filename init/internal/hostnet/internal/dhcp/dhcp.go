@@ -1,0 +1,147 @@
+// Package dhcp gets a DHCPv4 lease for one link and keeps it. It changes nothing on the machine.
+package dhcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"time"
+
+	"github.com/insomniacslk/dhcp/dhcpv4"
+	"github.com/insomniacslk/dhcp/dhcpv4/nclient4"
+	"github.com/insomniacslk/dhcp/dhcpv4/server4"
+)
+
+// ErrNoAnswer means that no server answered.
+var ErrNoAnswer = errors.New("no DHCP server answered")
+
+var errRefused = errors.New("the DHCP server refused the address")
+
+// A Client speaks for one link.
+type Client struct {
+	Link     string
+	MAC      net.HardwareAddr
+	Hostname string
+}
+
+// Run calls report after each exchange, with the lease that then holds, if any, and the exchange's error. It returns
+// when ctx ends. A lease from before may be of another network, so it starts anew, and asks for that lease's address.
+func (c Client) Run(ctx context.Context, lease *Lease, report func(*Lease, error)) {
+	bound, pause := false, time.Second
+	for {
+		var next *Lease
+		var err error
+		if bound {
+			next, err = c.renew(ctx, lease)
+		} else {
+			next, err = c.acquire(ctx, lease)
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		var wait time.Duration
+		switch {
+		case err == nil:
+			lease, bound, pause = next, true, time.Second
+			wait = time.Until(lease.renew)
+		case errors.Is(err, errRefused) || lease == nil || lease.Expired() || !bound:
+			if lease != nil && (errors.Is(err, errRefused) || lease.Expired()) {
+				lease = nil
+			}
+			bound, wait, pause = false, pause+rand.N(pause), min(2*pause, 8*time.Second)
+		default:
+			wait = lease.retryAfter(time.Now())
+		}
+		report(lease, err)
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(wait):
+		}
+	}
+}
+
+func (c Client) modifiers() []dhcpv4.Modifier {
+	modifiers := []dhcpv4.Modifier{
+		dhcpv4.WithOption(dhcpv4.OptClientIdentifier(append([]byte{1}, c.MAC...))),
+		dhcpv4.WithRequestedOptions(dhcpv4.OptionSubnetMask, dhcpv4.OptionClasslessStaticRoute, dhcpv4.OptionRouter,
+			dhcpv4.OptionDomainName, dhcpv4.OptionDomainNameServer, dhcpv4.OptionDNSDomainSearchList,
+			dhcpv4.OptionInterfaceMTU, dhcpv4.OptionNTPServers),
+	}
+	if c.Hostname != "" {
+		modifiers = append(modifiers, dhcpv4.WithOption(dhcpv4.OptHostName(c.Hostname)))
+	}
+	return modifiers
+}
+
+// open makes a client that sends three times, after 0, 1 and 3 seconds. It takes conn over.
+func (c Client) open(conn net.PacketConn, err error) (*nclient4.Client, error) {
+	if err != nil {
+		return nil, fmt.Errorf("open a DHCP socket: %w", err)
+	}
+	return nclient4.NewWithConn(conn, c.MAC, nclient4.WithTimeout(time.Second), nclient4.WithRetry(3))
+}
+
+// acquire has a raw socket, which sees all of the link's traffic, for no longer than the exchange.
+func (c Client) acquire(ctx context.Context, before *Lease) (*Lease, error) {
+	client, err := c.open(nclient4.NewRawUDPConn(c.Link, nclient4.ClientPort))
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	discover := c.modifiers()
+	if before != nil {
+		discover = append(discover, dhcpv4.WithOption(dhcpv4.OptRequestedIPAddress(before.Address.Addr().AsSlice())))
+	}
+	offer, err := client.DiscoverOffer(ctx, discover...)
+	if err != nil {
+		return nil, translate(err)
+	}
+	asked := time.Now()
+	granted, err := client.RequestFromOffer(ctx, offer, c.modifiers()...)
+	if err != nil {
+		return nil, translate(err)
+	}
+	return newLease(granted.ACK, asked)
+}
+
+// renew asks the lease's own server, and after the rebinding time any. The library's Renew does neither: it sends
+// from 0.0.0.0 to everyone, and listens only to the first server.
+func (c Client) renew(ctx context.Context, lease *Lease) (*Lease, error) {
+	ctx, cancel := context.WithDeadline(ctx, lease.Expires)
+	defer cancel()
+	client, err := c.open(server4.NewIPv4UDPConn(c.Link, &net.UDPAddr{Port: nclient4.ClientPort}))
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	request, err := dhcpv4.New(append(c.modifiers(), dhcpv4.WithMessageType(dhcpv4.MessageTypeRequest),
+		dhcpv4.WithHwAddr(c.MAC), dhcpv4.WithClientIP(lease.Address.Addr().AsSlice()))...)
+	if err != nil {
+		return nil, fmt.Errorf("make a DHCP request: %w", err)
+	}
+	asked, server := time.Now(), &net.UDPAddr{IP: lease.server, Port: nclient4.ServerPort}
+	if lease.server == nil || !asked.Before(lease.rebind) {
+		server.IP = net.IPv4bcast
+	}
+	answer, err := client.SendAndRead(ctx, server, request, nclient4.IsMessageType(dhcpv4.MessageTypeAck, dhcpv4.MessageTypeNak))
+	if err != nil {
+		return nil, translate(err)
+	}
+	if answer.MessageType() == dhcpv4.MessageTypeNak {
+		return nil, errRefused
+	}
+	return newLease(answer, asked)
+}
+
+func translate(err error) error {
+	if _, refused := errors.AsType[*nclient4.ErrNak](err); refused {
+		return errRefused
+	}
+	if errors.Is(err, nclient4.ErrNoResponse) || errors.Is(err, context.DeadlineExceeded) {
+		return ErrNoAnswer
+	}
+	return err
+}

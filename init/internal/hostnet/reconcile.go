@@ -1,0 +1,168 @@
+package hostnet
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/google/renameio/v2"
+	"github.com/vishvananda/netlink"
+
+	"github.com/berth/berth/appliance/config/netconfig"
+)
+
+// A report is what one pass found.
+type report struct {
+	settings    *Settings
+	addresses   []netip.Addr
+	timeServers []string
+	problems    []string
+}
+
+// A reconciler brings the kernel to the settings. One goroutine uses it.
+type reconciler struct {
+	options Options
+	log     *slog.Logger
+	kernel  *kernelWatch
+	changed func()
+
+	cards    map[int]card
+	made     map[string]netlink.Link // bonds and VLANs as they were asked for, by name
+	ports    map[int]*port
+	resolver string // what resolv.conf holds
+	faults   []string
+	last     report
+}
+
+func newReconciler(options Options, kernel *kernelWatch, changed func()) *reconciler {
+	return &reconciler{
+		options: options, log: options.Log, kernel: kernel, changed: changed,
+		made: map[string]netlink.Link{}, ports: map[int]*port{},
+	}
+}
+
+// check notes a step that failed. The pass goes on, so that one link does not keep the others down.
+func (r *reconciler) check(err error, step string, args ...any) bool {
+	if err != nil {
+		r.faults = append(r.faults, fmt.Sprintf("Could not %s: %v.", fmt.Sprintf(step, args...), err))
+	}
+	return err == nil
+}
+
+// reconcile is safe to repeat, and changes nothing that is as it should be, since each change wakes it again.
+func (r *reconciler) reconcile(ctx context.Context, settings *Settings) (report, error) {
+	r.faults = nil
+	cards, err := r.listCards()
+	if err != nil {
+		return report{}, err
+	}
+	network, isDefault := withDefault(settings.Network)
+	indexes := r.arrange(network.Links, cards)
+	active := r.syncPorts(ctx, network, indexes, settings.Hostname)
+
+	seen, dns := report{settings: settings}, network.DNS
+	var announced []netip.Addr
+	for _, p := range active {
+		dns, announced = joinDNS(dns, p.want.dns), append(announced, p.want.timeServers...)
+		for _, prefix := range p.usable {
+			if p.carrier && !prefix.Addr().IsLinkLocalUnicast() {
+				seen.addresses = append(seen.addresses, prefix.Addr())
+			}
+		}
+	}
+	slices.SortStableFunc(seen.addresses, func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() })
+	r.writeResolvConf(resolvConf(dns))
+	if len(seen.addresses) > 0 {
+		seen.timeServers = timeServers(settings.NTP, announced)
+	}
+	seen.problems = r.faults
+	if len(seen.problems) == 0 {
+		seen.problems = diagnose(network.Links, isDefault, cards, indexes, active)
+	}
+	r.logChanges(seen)
+	return seen, nil
+}
+
+func (r *reconciler) listCards() ([]card, error) {
+	links, err := netlink.LinkList()
+	if err != nil {
+		return nil, err
+	}
+	var cards []card
+	present := map[int]card{}
+	for _, link := range links {
+		c, known := r.cards[link.Attrs().Index]
+		// A card that has a master when it appears is half of a pair that the kernel runs, as on Hyper-V.
+		if !isCard(link) || !known && link.Attrs().MasterIndex != 0 {
+			continue
+		}
+		if !known {
+			c = newCard("/sys", link.Attrs())
+		}
+		present[c.index], cards = c, append(cards, c)
+	}
+	r.cards = present
+	return cards, nil
+}
+
+// syncPorts gives each link its addresses, and takes them from those that are no longer in the settings.
+func (r *reconciler) syncPorts(ctx context.Context, network netconfig.Config, indexes map[string][]int, hostname string) (active []*port) {
+	members := bondMembers(network.Links)
+	for _, link := range network.Links {
+		for _, index := range indexes[link.ID] {
+			if members[link.ID] {
+				continue
+			}
+			if r.ports[index] == nil {
+				r.ports[index] = &port{index: index}
+			}
+			r.ports[index].link = link
+			active = append(active, r.ports[index])
+		}
+	}
+	for index, p := range r.ports {
+		if !slices.Contains(active, p) {
+			p.stop()
+			r.withdraw(p)
+			r.kernel.forget(index)
+			delete(r.ports, index)
+		}
+	}
+	routes := slices.Clone(network.Routes)
+	for _, p := range active {
+		r.syncPort(ctx, p, hostname, &routes)
+	}
+	for _, route := range routes {
+		if !slices.ContainsFunc(active, (*port).waiting) {
+			r.faults = append(r.faults, fmt.Sprintf("The route to %s is not in use: its gateway %s is in no network of this machine's.", route.To, route.Via))
+		}
+	}
+	return active
+}
+
+func (r *reconciler) writeResolvConf(text string) {
+	if file := r.options.ResolvConf; text != r.resolver &&
+		r.check(renameio.WriteFile(file, []byte(text), 0o644, renameio.WithTempDir(filepath.Dir(file)), renameio.IgnoreUmask()), "write %s", file) {
+		r.resolver = text
+	}
+}
+
+func (r *reconciler) logChanges(seen report) {
+	if !slices.Equal(seen.addresses, r.last.addresses) {
+		r.log.Info("the machine's addresses changed", "addresses", seen.addresses)
+	}
+	if len(r.faults) > 0 && !slices.Equal(seen.problems, r.last.problems) {
+		r.log.Warn("the network is not as configured", "cause", strings.Join(r.faults, " "))
+	}
+	r.last = seen
+}
+
+func (r *reconciler) stop() {
+	for _, p := range r.ports {
+		p.stop()
+	}
+}
