@@ -121,6 +121,8 @@ type Limits struct {
 	Memory    Bytes   `json:"memory"`
 	CPUs      float64 `json:"cpus"`
 	Processes int     `json:"processes"`
+	// StartTime is how long a cluster may be Initializing before it is parked. Each step gets a third of it.
+	StartTime Duration `json:"startTime"`
 }
 
 // Certificates governs the leaf certificates that Berth renews by itself.
@@ -133,7 +135,7 @@ func Default() *Config {
 	return &Config{
 		Kubernetes:   Kubernetes{Version: "1.34.3", ReleaseURL: "https://dl.k8s.io/release"},
 		Postgres:     Postgres{MaxConnections: 200, ClusterConnections: 4},
-		Limits:       Limits{Memory: 2 << 30, CPUs: 2, Processes: 512},
+		Limits:       Limits{Memory: 2 << 30, CPUs: 2, Processes: 512, StartTime: Duration(3 * time.Minute)},
 		Certificates: Certificates{Lifetime: Duration(30 * 24 * time.Hour)},
 	}
 }
