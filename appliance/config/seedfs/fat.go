@@ -1,6 +1,7 @@
 package seedfs
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/binary"
 	"errors"
@@ -102,41 +103,45 @@ func hasLoop(table []byte, bits int) bool {
 	return false
 }
 
-// Write makes a FAT file system with the label CIDATA that holds files, by path, in size bytes of to from offset on.
-// It touches to only when the whole file system is ready.
-func Write(to io.WriterAt, offset, size int64, files map[string][]byte) error {
-	// Past this, room is of no use to a seed.
+// Build returns a FAT file system with the label CIDATA that holds files, by path. It is size bytes long, or
+// 128 MiB if that is less: more room is of no use to a seed.
+func Build(size int64, files map[string][]byte) ([]byte, error) {
 	size = min(size, 128<<20)
 	image := memory{data: make([]byte, size)}
 	image.disk = &disk{SectionReader: io.NewSectionReader(&image, 0, size)}
 	fsys, err := fat16.Create(file.New(&image, false), size, 0, 512, Label, false)
 	if err != nil {
-		return fmt.Errorf("make the seed's file system: %w", err)
+		return nil, fmt.Errorf("make the seed's file system: %w", err)
 	}
 	for _, name := range slices.Sorted(maps.Keys(files)) {
 		if err := writeFile(fsys, name, files[name]); err != nil {
-			return fmt.Errorf("put %s into a seed of %d MiB: %w", name, size>>20, err)
+			return nil, fmt.Errorf("put %s into a seed of %d MiB: %w", name, size>>20, err)
 		}
 	}
-	if _, err := to.WriteAt(image.data[:image.used], offset); err != nil {
-		return fmt.Errorf("write the seed: %w", err)
+	// The library takes cluster 2 for the root directory, as FAT32 does. In FAT16 a disk check calls that damage.
+	h, _ := readFATHeader(&image)
+	for _, table := range []int64{h.tableStart, h.tableStart + h.tableSize} {
+		clear(image.data[table+4:][:2])
 	}
-	return erase(to, offset+image.used, image.data[image.used:])
+	return image.data, nil
 }
 
-// erase overwrites what an earlier seed, with its secrets, may have left. Where to can be read, it keeps holes.
-func erase(to io.WriterAt, offset int64, zeros []byte) error {
-	const step = 1 << 20
-	old := make([]byte, step)
-	for chunk := range slices.Chunk(zeros, step) {
-		clean := false
+// Write puts what Build returns into to, from offset on, so nothing is left of an earlier seed and its secrets.
+// It writes whole sectors. Where to can be read, it leaves out what is already there, so a sparse file stays so.
+func Write(to io.WriterAt, offset, size int64, files map[string][]byte) error {
+	image, err := Build(size, files)
+	if err != nil {
+		return err
+	}
+	old := make([]byte, 1<<20)
+	for chunk := range slices.Chunk(image, len(old)) {
+		known := 0
 		if from, ok := to.(io.ReaderAt); ok {
-			n, _ := from.ReadAt(old[:len(chunk)], offset)
-			clean = slices.Equal(old[:n], chunk)
+			known, _ = from.ReadAt(old[:len(chunk)], offset)
 		}
-		if !clean {
+		if !bytes.Equal(old[:known], chunk) {
 			if _, err := to.WriteAt(chunk, offset); err != nil {
-				return fmt.Errorf("erase the earlier seed: %w", err)
+				return fmt.Errorf("write the seed: %w", err)
 			}
 		}
 		offset += int64(len(chunk))
@@ -162,16 +167,13 @@ func writeFile(fsys filesystem.FileSystem, name string, data []byte) error {
 type memory struct {
 	*disk
 	data []byte
-	used int64
 }
 
 func (m *memory) ReadAt(p []byte, offset int64) (int, error) { return copy(p, m.data[offset:]), nil }
 
 func (m *memory) WriteAt(p []byte, offset int64) (int, error) {
-	end := offset + int64(len(p))
-	if end > int64(len(m.data)) {
+	if offset+int64(len(p)) > int64(len(m.data)) {
 		return 0, errors.New("there is no room")
 	}
-	m.used = max(m.used, end)
 	return copy(m.data[offset:], p), nil
 }

@@ -23,6 +23,13 @@ const (
 	Partition = "berth-seed"
 )
 
+// The files of a NoCloud seed.
+const (
+	UserData      = "user-data"
+	MetaData      = "meta-data"
+	NetworkConfig = "network-config"
+)
+
 // ErrUnknown means that a disk holds neither FAT nor ISO 9660.
 var ErrUnknown = errors.New("it holds no FAT or ISO 9660 file system")
 

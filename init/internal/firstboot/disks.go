@@ -17,9 +17,9 @@ import (
 
 // The files of a NoCloud seed and of a ConfigDrive.
 const (
-	userData      = "user-data"
-	metaData      = "meta-data"
-	networkConfig = "network-config"
+	userData      = seedfs.UserData
+	metaData      = seedfs.MetaData
+	networkConfig = seedfs.NetworkConfig
 	vendorData    = "vendor-data"
 
 	driveUserData    = "openstack/latest/user_data"
