@@ -1,0 +1,171 @@
+//go:build linux
+
+// Package boot is PID 1 of Berth's image. It brings the machine up, supervises `berth serve`, and takes the machine
+// down again. docs/image.md describes the sequence.
+//
+// No failure ends the process, since that would be a kernel panic. It becomes a problem on the console.
+package boot
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	stdlog "log"
+	"log/slog"
+	"os"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	"github.com/berth/berth/init/internal/console"
+	"github.com/berth/berth/init/internal/devices"
+	"github.com/berth/berth/init/internal/disk"
+	"github.com/berth/berth/init/internal/firstboot"
+	"github.com/berth/berth/init/internal/hostnet"
+	"github.com/berth/berth/init/internal/logbook"
+	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/init/internal/power"
+	"github.com/berth/berth/init/internal/reaper"
+	"github.com/berth/berth/init/internal/sshd"
+	"github.com/berth/berth/init/internal/storage"
+	"github.com/berth/berth/init/internal/supervise"
+)
+
+// A machine is all that PID 1 holds.
+type machine struct {
+	log    *slog.Logger
+	book   *logbook.Book
+	board  *board
+	reaper *reaper.Reaper
+	// down takes the first request to stop.
+	down chan way
+
+	// prepare sets these.
+	drivers *devices.Manager
+	power   *power.Monitor
+	console *console.Console
+	net     *hostnet.Manager
+
+	// start sets these, each before anything that reads it is started.
+	store *storage.Store
+	// seed is nil if the machine runs on its last good configuration.
+	seed *firstboot.Seed
+	ssh  *sshd.Server
+
+	// mu guards daemon, and disks is held while a command changes a disk.
+	mu, disks sync.Mutex
+	daemon    *supervise.Service
+}
+
+// IsInit reports whether this process is the image's init. The first process of a container is not.
+func IsInit() bool {
+	if os.Getpid() != 1 || os.Args[0] != paths.Init {
+		return false
+	}
+	_, err := os.Stat(paths.BuildTime)
+	return err == nil
+}
+
+// Run runs the machine, and never returns.
+func Run(version string) {
+	stdlog.SetOutput(io.Discard) // u-root narrates each step
+	m := &machine{book: &logbook.Book{}, board: newBoard(version), reaper: reaper.New(), down: make(chan way, 1)}
+	m.log = slog.New(slog.NewTextHandler(m.book, nil))
+	m.log.Info("Berth is starting", "version", version, uptime())
+	if err := m.prepare(); err != nil {
+		// There is no console yet, and nothing to take down. A reboot would only take the message away.
+		_ = os.WriteFile("/dev/kmsg", fmt.Appendf(nil, "<2>Berth cannot start: %v\n", err), 0)
+		for {
+			time.Sleep(time.Hour)
+		}
+	}
+
+	ctx, cancel := context.WithCancel(context.Background())
+	started := make(chan struct{})
+	go func() {
+		defer close(started)
+		if err := m.safely(func() error { return m.start(ctx) }); err != nil && ctx.Err() == nil {
+			m.board.setState("Stopped by a problem")
+			m.report(topicStart, sentence(err))
+		}
+	}()
+	way := <-m.down
+	cancel()
+	m.shutDown(way, started)
+}
+
+// start is the way up.
+func (m *machine) start(ctx context.Context) error {
+	if err := m.awaitDisks(ctx); err != nil {
+		return err
+	}
+	system, err := disk.Under(paths.Root)
+	if err != nil {
+		return err
+	}
+	m.store = &storage.Store{System: system, Path: paths.Data, Run: m.reaper.Run, Step: m.board.setState}
+	// The data comes before the seed, because it holds the last good configuration.
+	dataErr := m.store.Open(ctx)
+	m.reportData(dataErr)
+
+	outcome, err := m.configure(ctx)
+	if err != nil {
+		return err
+	}
+	cfg := outcome.Config
+	installing := m.mustInstall(cfg.Install)
+	if dataErr == nil && !installing {
+		dataErr = m.store.Provide(ctx, cfg.DataDisk, m.seedDevice())
+		m.reportData(dataErr)
+	}
+	if err := m.furnish(outcome); err != nil {
+		return err
+	}
+	if err := m.serveCommands(cfg); err != nil {
+		return err
+	}
+
+	switch {
+	case installing:
+		return m.installAndReboot(ctx, cfg.Install)
+	case !m.store.Mounted():
+		m.board.setState("Stopped by a problem")
+		return nil
+	}
+	return m.startDaemon(ctx, cfg)
+}
+
+// safely turns a panic into an error. What PID 1 reads at boot comes from outside, and would be there again at the next.
+func (m *machine) safely(step func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			m.log.Error("a step panicked", "cause", cause, "stack", string(debug.Stack()))
+			err = fmt.Errorf("an internal error occurred: %v", cause)
+		}
+	}()
+	return step()
+}
+
+// report puts a problem on the console and in the log, or with "" takes it off.
+func (m *machine) report(about topic, problem string) {
+	if m.board.setProblem(about, problem) {
+		m.log.Warn("the console's problem changed", "problem", cmp.Or(problem, "it is gone"))
+	}
+}
+
+func (m *machine) reportData(err error) {
+	if err != nil {
+		m.report(topicData, sentence(fmt.Errorf("the data partition: %w", err)))
+	}
+}
+
+// sleep returns early, and with an error, if ctx ends.
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(d):
+		return nil
+	}
+}

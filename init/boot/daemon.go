@@ -1,0 +1,168 @@
+//go:build linux
+
+package boot
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/init/internal/console"
+	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/init/internal/supervise"
+)
+
+const (
+	// clockWait is how long the first certificates wait for the right time.
+	clockWait   = 15 * time.Second
+	daemonGrace = 2 * time.Minute
+	// The daemon is asked for its state often while something is starting, and seldom after that.
+	busyPoll, idlePoll = time.Second, 5 * time.Second
+)
+
+func (m *machine) startDaemon(ctx context.Context, cfg *config.Config) error {
+	if err := handOver(cfg, paths.Config, paths.Handed); err != nil {
+		// On a full disk, the configuration from before keeps the clusters running.
+		if _, missing := os.Stat(paths.Config); missing != nil {
+			return err
+		}
+		m.report(topicSeed, sentence(err))
+	}
+	if _, err := os.Stat(paths.AdminKubeconfig); err != nil {
+		m.board.setState("Waiting for the time")
+		wait, cancel := context.WithTimeout(ctx, clockWait)
+		_ = m.net.WaitClock(wait) // the console says so, and the clock has its floor
+		cancel()
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	m.board.setState("Starting the daemon")
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.daemon = supervise.Start(supervise.Options{
+		Reaper: m.reaper, Args: func() []string { return daemonArgs(paths.Config) }, Env: environment(),
+		LogFile: paths.DaemonLog, Grace: daemonGrace, Log: m.log.With("program", "berth serve"),
+	})
+	go m.watchDaemon(ctx)
+	return nil
+}
+
+// service returns nil until the daemon is started.
+func (m *machine) service() *supervise.Service {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.daemon
+}
+
+// handOver writes the daemon's configuration only if the seed's has changed, so that `config apply` outlasts a reboot.
+// The record of that is written last: after a power cut in between, the next boot writes both again.
+func handOver(cfg *config.Config, file, record string) error {
+	text, err := json.MarshalIndent(cfg, "", "  ")
+	if err != nil {
+		return err
+	}
+	sum := fmt.Appendf(nil, "%x\n", sha256.Sum256(text))
+	handed, _ := os.ReadFile(record)
+	if _, err := os.Stat(file); err == nil && bytes.Equal(handed, sum) {
+		return nil
+	}
+	if err = os.MkdirAll(filepath.Dir(file), 0o700); err == nil {
+		err = writeDurably(file, text)
+	}
+	if err == nil {
+		err = writeDurably(record, sum)
+	}
+	if err != nil {
+		return fmt.Errorf("hand the configuration to the daemon: %w", err)
+	}
+	return nil
+}
+
+func writeDurably(path string, text []byte) error {
+	if err := renameio.WriteFile(path, text, 0o600); err != nil {
+		return err
+	}
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	return errors.Join(unix.Fsync(int(dir.Fd())), dir.Close())
+}
+
+// daemonArgs opens the control API to the network, since nobody works on this machine itself.
+func daemonArgs(file string) []string {
+	if cfg, err := config.Load(file); err == nil && cfg.Listen != "" {
+		return []string{paths.Berth, "serve"}
+	}
+	return []string{paths.Berth, "serve", "--listen", ":7443"}
+}
+
+// watchDaemon keeps the console's list of clusters fresh.
+func (m *machine) watchDaemon(ctx context.Context) {
+	var daemon *client.Client
+	for pause := busyPoll; sleep(ctx, pause) == nil; {
+		var seen daemonFacts
+		err := m.safely(func() (err error) {
+			if daemon == nil {
+				if daemon, err = client.New(paths.AdminKubeconfig); err != nil {
+					return err
+				}
+			}
+			seen, err = askDaemon(ctx, daemon)
+			return err
+		})
+		if err != nil {
+			daemon = nil // the next daemon may have another kubeconfig
+		}
+		before := m.board.read().daemon
+		for _, c := range seen.clusters {
+			if !slices.Contains(before.clusters, c) {
+				m.log.Info("a cluster changed", "cluster", c.Name, "phase", c.Phase, uptime())
+			}
+		}
+		m.board.update(func(f *facts) { f.daemon = seen })
+		starting := slices.ContainsFunc(seen.clusters, func(c console.Cluster) bool { return c.Phase == string(api.PhaseInitializing) })
+		if pause = idlePoll; starting || !seen.ready || !before.ready {
+			pause = busyPoll
+		}
+	}
+}
+
+func askDaemon(ctx context.Context, daemon *client.Client) (daemonFacts, error) {
+	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
+	defer cancel()
+	status, err := daemon.Daemon(ctx)
+	if err != nil {
+		return daemonFacts{}, err
+	}
+	seen := daemonFacts{ready: status.Ready}
+	for _, check := range status.Checks {
+		if !check.OK {
+			seen.problems = append(seen.problems, check.Name+": "+check.Detail)
+		}
+	}
+	seen.problems = append(seen.problems, status.Alerts...)
+	var list api.ClusterList
+	err = daemon.List(ctx, &list)
+	for _, c := range list.Items {
+		if c.Status.Phase == "" {
+			c.Status.Phase = api.PhaseInitializing
+		}
+		seen.clusters = append(seen.clusters, console.Cluster{Name: c.Name, Phase: string(c.Status.Phase), URL: c.Status.URL})
+	}
+	return seen, err
+}

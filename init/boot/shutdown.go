@@ -1,0 +1,102 @@
+//go:build linux
+
+package boot
+
+import (
+	"fmt"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/init/internal/disk"
+)
+
+const (
+	// downDeadline ends a shutdown that hangs, on a dead disk for one.
+	downDeadline = 6 * time.Minute
+	sshPatience  = 5 * time.Second
+	strayGrace   = 15 * time.Second
+)
+
+// A way is a request to take the machine down.
+type way struct {
+	reason string
+	reboot bool
+	// scrub is a partition to erase once it is unmounted.
+	scrub string
+}
+
+// stop returns at once. The first request wins.
+func (m *machine) stop(w way) {
+	select {
+	case m.down <- w:
+	default:
+	}
+}
+
+// shutDown is the only way down. It waits until started is closed, so that nothing is started behind its back.
+func (m *machine) shutDown(w way, started <-chan struct{}) {
+	command, doing := unix.LINUX_REBOOT_CMD_POWER_OFF, "Turning off"
+	if w.reboot {
+		command, doing = unix.LINUX_REBOOT_CMD_RESTART, "Restarting"
+	}
+	say := func(text string) { m.board.update(func(f *facts) { f.stopping = doing + ": " + text }) }
+	m.log.Info("the machine is going down", "reason", w.reason, "reboot", w.reboot)
+	say(w.reason)
+	m.console.Flush()
+
+	done := make(chan error, 1)
+	go func() {
+		<-started
+		done <- m.safely(func() error { return m.stopAll(w) })
+	}()
+	select {
+	case err := <-done:
+		if say("everything has stopped, and the data is safe"); err != nil {
+			say(err.Error())
+		}
+	case <-time.After(downDeadline):
+		say("something did not stop in time")
+	}
+	m.console.Flush()
+	if !w.reboot {
+		m.power.Disarm()
+	}
+	err := unix.Reboot(command)
+	_ = os.WriteFile("/dev/kmsg", fmt.Appendf(nil, "<2>Berth has stopped, but the machine stays on: %v\n", err), 0)
+	for {
+		time.Sleep(time.Hour)
+	}
+}
+
+func (m *machine) stopAll(w way) error {
+	if daemon := m.service(); daemon != nil {
+		daemon.Stop()
+	}
+	if m.ssh != nil {
+		m.ssh.Close(sshPatience)
+	}
+	// What is left are commands, and members whose daemon crashed.
+	for _, signal := range []unix.Signal{unix.SIGTERM, unix.SIGKILL} {
+		_ = unix.Kill(-1, signal) // it fails if there is nobody
+		for start := time.Now(); !m.reaper.Childless() && time.Since(start) < strayGrace; {
+			time.Sleep(20 * time.Millisecond)
+		}
+	}
+	// An installation ends with its command. The lock is never given back.
+	m.disks.Lock()
+	if err := m.net.Close(); err != nil {
+		m.log.Warn("the time was not saved", "error", err)
+	}
+	m.log.Info("everything has stopped", uptime())
+	m.book.Detach()
+	unix.Sync()
+	if m.store == nil {
+		return nil
+	}
+	if err := m.store.Close(); err != nil || w.scrub == "" {
+		return err
+	}
+	return disk.Scrub(w.scrub)
+}

@@ -1,0 +1,115 @@
+//go:build linux
+
+// Package control carries the `system` commands to PID 1, over a unix socket that only root can reach.
+//
+// A client sends one Request and reads replies until the last. Both ends are the same binary, so the format is not stored.
+package control
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"time"
+)
+
+// Action names what PID 1 is asked to do.
+type Action string
+
+// The actions.
+const (
+	Status        Action = "status"
+	Reboot        Action = "reboot"
+	PowerOff      Action = "poweroff"
+	Reset         Action = "reset"
+	Install       Action = "install"
+	RestartDaemon Action = "restart-daemon"
+)
+
+// Request is one command.
+type Request struct {
+	Action Action
+	// Target is the disk of an Install, or the host name that confirms a Reset.
+	Target string
+	// Force lets an Install erase the disk, and a RestartDaemon kill.
+	Force bool
+}
+
+// Progress is told how far the work is.
+type Progress func(percent int)
+
+// A Handler does what a Request asks, and returns words for the operator. Its context ends if the client goes away.
+type Handler func(ctx context.Context, request Request, progress Progress) (string, error)
+
+type reply struct {
+	Percent     int
+	Last        bool
+	Text, Error string
+}
+
+// Serve answers until the listener is closed.
+func Serve(listener net.Listener, handle Handler) {
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			time.Sleep(time.Second)
+			continue
+		}
+		go answer(conn, handle)
+	}
+}
+
+func answer(conn net.Conn, handle Handler) {
+	defer conn.Close()
+	var request Request
+	if json.NewDecoder(conn).Decode(&request) != nil {
+		return
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	go func() {
+		_, _ = io.Copy(io.Discard, conn)
+		cancel()
+	}()
+	// A write fails only if the client has gone, which cancels the work.
+	replies := json.NewEncoder(conn)
+	text, err := handle(ctx, request, func(percent int) { _ = replies.Encode(reply{Percent: percent}) })
+	last := reply{Last: true, Text: text}
+	if err != nil {
+		last.Error = err.Error()
+	}
+	_ = replies.Encode(last)
+}
+
+// Call sends a request to the socket and returns the answer. Progress may be nil.
+func Call(ctx context.Context, socket string, request Request, progress Progress) (string, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", errors.New("this command is for a machine that was booted from Berth's image: run it there, as `ssh berth@HOST system ...`")
+	} else if err != nil {
+		return "", fmt.Errorf("reach PID 1: %w", err)
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	if err := json.NewEncoder(conn).Encode(request); err != nil {
+		return "", fmt.Errorf("ask PID 1: %w", err)
+	}
+	for replies := json.NewDecoder(conn); ; {
+		var r reply
+		switch err := replies.Decode(&r); {
+		case err != nil:
+			return "", fmt.Errorf("read PID 1's answer: %w", err)
+		case r.Error != "":
+			return "", errors.New(r.Error)
+		case r.Last:
+			return r.Text, nil
+		case progress != nil:
+			progress(r.Percent)
+		}
+	}
+}

@@ -1,0 +1,116 @@
+//go:build linux
+
+// Package efi reads what systemd-boot says about this boot, and adds entries to the firmware's boot menu.
+package efi
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"unicode/utf16"
+
+	"github.com/google/uuid"
+	"github.com/u-root/u-root/pkg/efivarfs"
+)
+
+const (
+	loaderVendor = "4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
+	globalVendor = "8be4df61-93ca-11d2-aa0d-00e098032b8c"
+)
+
+// BootPartition returns the UUID of the ESP that the machine booted from, or "" if the loader did not say.
+func BootPartition() string { return strings.ToLower(loaderText("LoaderDevicePartUUID")) }
+
+func loaderText(name string) string {
+	vars, err := efivarfs.New()
+	if err != nil {
+		return ""
+	}
+	_, data, _ := vars.Get(variable(name, loaderVendor))
+	return strings.TrimRight(string(utf16.Decode(words(data))), "\x00")
+}
+
+// Entry is an item of the firmware's boot menu.
+type Entry struct {
+	Title string
+	// Partition, UUID, Start and Sectors describe the ESP.
+	Partition      uint32
+	UUID           uuid.UUID
+	Start, Sectors uint64
+	// Loader is the program's path in the ESP, with backslashes.
+	Loader string
+}
+
+// BootFirst puts an entry at the head of the boot order. It replaces one with the same title.
+func BootFirst(entry Entry) error {
+	vars, err := efivarfs.New()
+	if err != nil {
+		return err
+	}
+	const attributes = efivarfs.AttributeNonVolatile | efivarfs.AttributeBootserviceAccess | efivarfs.AttributeRuntimeAccess
+	var number uint16
+	slot := func() efivarfs.VariableDescriptor { return variable(fmt.Sprintf("Boot%04X", number), globalVendor) }
+	for ; ; number++ {
+		_, old, err := vars.Get(slot())
+		if errors.Is(err, efivarfs.ErrVarNotExist) || len(old) > 6 && bytes.HasPrefix(old[6:], text(entry.Title)) {
+			break
+		}
+		if err != nil {
+			return fmt.Errorf("read the boot menu: %w", err)
+		}
+	}
+	if err := vars.Set(slot(), attributes, entry.encode()); err != nil {
+		return fmt.Errorf("add to the boot menu: %w", err)
+	}
+	_, old, err := vars.Get(variable("BootOrder", globalVendor))
+	if err != nil && !errors.Is(err, efivarfs.ErrVarNotExist) {
+		return fmt.Errorf("read the boot order: %w", err)
+	}
+	others := slices.DeleteFunc(words(old), func(n uint16) bool { return n == number })
+	if err := vars.Set(variable("BootOrder", globalVendor), attributes, pack(number, others)); err != nil {
+		return fmt.Errorf("change the boot order: %w", err)
+	}
+	return nil
+}
+
+// encode returns an EFI_LOAD_OPTION whose device path has a hard drive node, a file node and the end node.
+func (e Entry) encode() []byte {
+	const active, media, hardDrive, filePath, gpt = uint32(1), uint8(4), uint8(1), uint8(4), uint8(2)
+	// The first three fields of a GUID are little-endian.
+	guid := e.UUID
+	slices.Reverse(guid[0:4])
+	slices.Reverse(guid[4:6])
+	slices.Reverse(guid[6:8])
+	file := text(e.Loader)
+	path := pack(
+		media, hardDrive, uint16(42), e.Partition, e.Start, e.Sectors, guid, gpt, gpt,
+		media, filePath, uint16(4+len(file)), file,
+		uint8(0x7f), uint8(0xff), uint16(4))
+	return pack(active, uint16(len(path)), text(e.Title), path)
+}
+
+func variable(name, vendor string) efivarfs.VariableDescriptor {
+	return efivarfs.VariableDescriptor{Name: name, GUID: uuid.MustParse(vendor)}
+}
+
+func text(s string) []byte { return pack(utf16.Encode([]rune(s + "\x00"))) }
+
+// pack joins values of fixed size, for which binary.Append cannot fail.
+func pack(values ...any) []byte {
+	var data []byte
+	for _, value := range values {
+		data, _ = binary.Append(data, binary.LittleEndian, value)
+	}
+	return data
+}
+
+func words(data []byte) []uint16 {
+	all := make([]uint16, len(data)/2)
+	for i := range all {
+		all[i] = binary.LittleEndian.Uint16(data[2*i:])
+	}
+	return all
+}

@@ -1,0 +1,136 @@
+//go:build linux
+
+// Package power watches the power button and keeps the hardware watchdogs from firing.
+package power
+
+import (
+	"encoding/binary"
+	"errors"
+	"io"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/u-root/u-root/pkg/watchdog"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	watchdogTimeout = 60 // seconds
+	keyPower        = 116
+)
+
+// A Monitor's methods may be called from any goroutine.
+type Monitor struct {
+	log     *slog.Logger
+	pressed func()
+
+	mu        sync.Mutex
+	open      map[string]bool
+	watchdogs []*watchdog.Watchdog
+}
+
+// New takes on the devices that are there, and calls pressed for each press of a power button.
+func New(log *slog.Logger, pressed func()) *Monitor {
+	m := &Monitor{log: log, pressed: pressed, open: map[string]bool{}}
+	for _, pattern := range []string{"/dev/input/event*", "/dev/watchdog*"} {
+		nodes, _ := filepath.Glob(pattern)
+		for _, node := range nodes {
+			m.Add(node)
+		}
+	}
+	return m
+}
+
+// Add takes on a new device node, if it is an input device or a watchdog.
+func (m *Monitor) Add(node string) {
+	var serve func(string) error
+	switch {
+	case strings.HasPrefix(node, "/dev/input/event"):
+		serve = m.listen
+	case strings.HasPrefix(node, "/dev/watchdog") && node != "/dev/watchdog": // which is watchdog0 again
+		serve = m.feed
+	default:
+		return
+	}
+	if !m.mark(node, true) {
+		return
+	}
+	go func() {
+		defer m.mark(node, false)
+		if err := serve(node); !errors.Is(err, unix.ENODEV) && !errors.Is(err, os.ErrClosed) {
+			m.log.Warn("a device failed", "device", node, "error", err)
+		}
+	}()
+}
+
+// mark records whether a node is open, and reports whether that is news.
+func (m *Monitor) mark(node string, open bool) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	was := m.open[node]
+	m.open[node] = open
+	return was != open
+}
+
+func (m *Monitor) listen(node string) error {
+	device, err := os.Open(node)
+	if err != nil {
+		return err
+	}
+	defer device.Close()
+	return presses(device, m.pressed)
+}
+
+// inputEvent is the kernel's struct input_event.
+type inputEvent struct {
+	Time       unix.Timeval
+	Type, Code uint16
+	Value      int32
+}
+
+func presses(events io.Reader, pressed func()) error {
+	for {
+		var event inputEvent
+		if err := binary.Read(events, binary.NativeEndian, &event); err != nil {
+			return err
+		}
+		if event.Type == unix.EV_KEY && event.Code == keyPower && event.Value == 1 {
+			pressed()
+		}
+	}
+}
+
+func (m *Monitor) feed(node string) error {
+	dog, err := watchdog.Open(node)
+	if err != nil {
+		return err
+	}
+	m.mu.Lock()
+	m.watchdogs = append(m.watchdogs, dog)
+	m.mu.Unlock()
+	// u-root's SetTimeout hands the kernel nanoseconds. A device that refuses keeps its own time-out.
+	_ = unix.IoctlSetPointerInt(int(dog.Fd()), unix.WDIOC_SETTIMEOUT, watchdogTimeout)
+	timeout, _ := dog.Timeout()
+	m.log.Info("the watchdog is armed", "device", node, "timeout", timeout)
+	for {
+		if err := dog.KeepAlive(); err != nil {
+			return err
+		}
+		time.Sleep(max(timeout/6, 250*time.Millisecond))
+	}
+}
+
+// Disarm stops the watchdogs, so that none starts a machine that was turned off.
+func (m *Monitor) Disarm() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, dog := range m.watchdogs {
+		if err := dog.MagicClose(); err != nil {
+			m.log.Warn("a watchdog did not stop", "error", err)
+		}
+	}
+}

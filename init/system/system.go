@@ -1,0 +1,128 @@
+//go:build linux
+
+// Package system holds the commands that exist for a machine that runs the image: `system` and `kubeconfig`.
+package system
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/berth/berth/init/internal/bundle"
+	"github.com/berth/berth/init/internal/control"
+	"github.com/berth/berth/init/internal/paths"
+)
+
+// Commands returns the commands, for the root of the command line.
+func Commands() []*cobra.Command {
+	system := &cobra.Command{
+		Use:   "system",
+		Short: "Manage a machine that runs Berth's image",
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	system.AddCommand(
+		plain(control.Status, "Print what the console shows"),
+		plain(control.Reboot, "Stop everything and restart the machine"),
+		plain(control.PowerOff, "Stop everything and turn the machine off"),
+		restartDaemon(), install(), reset(), supportBundle())
+	return []*cobra.Command{system, kubeconfig()}
+}
+
+func send(cmd *cobra.Command, request control.Request, progress control.Progress) error {
+	text, err := control.Call(cmd.Context(), paths.Socket, request, progress)
+	if err != nil {
+		return err
+	}
+	_, err = fmt.Fprintln(cmd.OutOrStdout(), text)
+	return err
+}
+
+func machineStatus(cmd *cobra.Command) (string, error) {
+	return control.Call(cmd.Context(), paths.Socket, control.Request{Action: control.Status}, nil)
+}
+
+func plain(action control.Action, short string) *cobra.Command {
+	return &cobra.Command{
+		Use:   string(action),
+		Short: short,
+		Args:  cobra.NoArgs,
+		RunE:  func(cmd *cobra.Command, _ []string) error { return send(cmd, control.Request{Action: action}, nil) },
+	}
+}
+
+func restartDaemon() *cobra.Command {
+	request := control.Request{Action: control.RestartDaemon}
+	cmd := plain(request.Action, "Restart the daemon, and the clusters with it")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return send(cmd, request, nil) }
+	cmd.Flags().BoolVar(&request.Force, "kill", false, "kill the daemon alone; the next one adopts the clusters' processes")
+	return cmd
+}
+
+func install() *cobra.Command {
+	request := control.Request{Action: control.Install}
+	cmd := &cobra.Command{
+		Use:     "install DISK",
+		Short:   "Copy the running image and its seed to a disk",
+		Example: "  ssh berth@HOST system install /dev/nvme0n1",
+		Args:    cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			request.Target = args[0]
+			next := 0
+			return send(cmd, request, func(percent int) {
+				if percent >= next {
+					next = percent/10*10 + 10
+					cmd.PrintErrf("Copying and reading back: %d%%\n", percent)
+				}
+			})
+		},
+	}
+	cmd.Flags().BoolVar(&request.Force, "wipe", false, "erase the disk even if it holds something")
+	return cmd
+}
+
+func reset() *cobra.Command {
+	return &cobra.Command{
+		Use:     "reset",
+		Short:   "Erase every cluster and key, and restart as at a first boot",
+		Example: "  echo HOSTNAME | ssh berth@HOST system reset",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if _, err := machineStatus(cmd); err != nil {
+				return err
+			}
+			name, err := os.Hostname()
+			if err != nil {
+				return err
+			}
+			cmd.PrintErrf("This erases every cluster and key on %s. Type the machine's name to go on: ", name)
+			typed, _ := bufio.NewReader(io.LimitReader(cmd.InOrStdin(), 256)).ReadString('\n')
+			return send(cmd, control.Request{Action: control.Reset, Target: strings.TrimSpace(typed)}, nil)
+		},
+	}
+}
+
+func supportBundle() *cobra.Command {
+	return &cobra.Command{
+		Use:     "support-bundle",
+		Short:   "Write logs and state, without secrets, to standard output as a .tar.gz",
+		Example: "  ssh berth@HOST system support-bundle > bundle.tar.gz",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			status, err := machineStatus(cmd)
+			if err != nil {
+				return err
+			}
+			if term.IsTerminal(int(os.Stdout.Fd())) {
+				return errors.New("the bundle is an archive: redirect it to a file, and run ssh without -t")
+			}
+			return bundle.Write(cmd.Context(), cmd.OutOrStdout(), status)
+		},
+	}
+}
