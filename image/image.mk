@@ -1,0 +1,37 @@
+# The bootable image and the tests that boot it. Both need root and a Debian host, and install their own tools.
+
+IMAGE_WORK := .tools/image
+VM_PACKAGES := cloud-image-utils dnsmasq-base iproute2 openssh-client ovmf qemu-system-x86
+VM_TEST := go test -tags vm -count=1 -timeout 60m -v ./tests/boot
+
+.PHONY: image test-vm bench-vm vm-tools
+
+# The second make sees whether `build` changed bin/berth.
+image: build
+	$(MAKE) out/berth.raw
+
+$(IMAGE_WORK)/debian.done: image/debian/mkosi.conf
+	image/build.sh debian
+	touch $@
+
+$(IMAGE_WORK)/picked.done: $(IMAGE_WORK)/debian.done image/pick.sh $(wildcard image/*.modules)
+	image/build.sh pick
+	touch $@
+
+# go build touches its output even when nothing changed, so the image depends on a checksum.
+$(IMAGE_WORK)/berth.sum: bin/berth
+	@mkdir -p $(@D)
+	@sha256sum --status --check $@ 2>/dev/null || sha256sum $< >$@
+
+out/berth.raw: $(IMAGE_WORK)/picked.done $(IMAGE_WORK)/berth.sum mkosi.conf image/build.sh \
+		$(shell find image/repart image/root init/initrd -type f)
+	image/build.sh disk
+
+vm-tools:
+	image/build.sh packages $(VM_PACKAGES)
+
+test-vm: image vm-tools
+	$(VM_TEST) -parallel 2
+
+bench-vm: image vm-tools
+	$(VM_TEST) -run '^$$' -bench . -benchtime 3x
