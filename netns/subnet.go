@@ -9,9 +9,12 @@ import (
 // subnetBits is small, so that a /16 holds 4096 tenants.
 const subnetBits = 28
 
+// Subnets returns how many subnets a range holds.
+func Subnets(within netip.Prefix) int { return 1 << (subnetBits - within.Bits()) }
+
 // Subnet returns the index-th subnet of a range.
 func Subnet(within netip.Prefix, index int) (netip.Prefix, error) {
-	if room := 1 << (subnetBits - within.Bits()); index >= room {
+	if room := Subnets(within); index >= room {
 		return netip.Prefix{}, fmt.Errorf("the range %s has room for %d clusters: delete one, or widen network.range", within, room)
 	}
 	address := within.Addr().As4()

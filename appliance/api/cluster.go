@@ -1,6 +1,8 @@
 package api
 
 import (
+	"cmp"
+
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
@@ -191,8 +193,20 @@ const (
 	ReasonTeardownStepFailing = "TeardownStepFailing"
 )
 
+// NewCluster returns a cluster as the operator makes it, for an account or, with an empty one, for themselves.
+func NewCluster(name, account string) *Cluster {
+	cluster := &Cluster{ObjectMeta: metav1.ObjectMeta{Name: name, Namespace: Namespace(account)}, Spec: ClusterSpec{Account: account}}
+	if account != "" {
+		cluster.Labels = map[string]string{OperatorLabel: "true"}
+	}
+	return cluster
+}
+
 // IsRunning reports whether the spec asks for the control plane to be up.
 func (c *Cluster) IsRunning() bool { return c.Spec.Running == nil || *c.Spec.Running }
+
+// Phase returns the cluster's phase, also before its first status is written.
+func (c *Cluster) Phase() Phase { return cmp.Or(c.Status.Phase, PhaseInitializing) }
 
 // Subject returns the name under which the cluster's owner is known to it.
 func (c *Cluster) Subject() string {

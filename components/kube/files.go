@@ -180,7 +180,7 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 		files[leaf.file] = pair.PEM()
 	}
 	for _, member := range []Member{ControllerManager, Scheduler} {
-		kubeconfig, err := pki.KubeconfigByFile("berth", "https://"+p.address(APIServer), id.ServerCA, p.slotFile(clientFile(member)))
+		kubeconfig, err := pki.Kubeconfig{Name: "berth", Server: "https://" + p.address(APIServer), ServerCA: id.ServerCA, ClientFile: p.slotFile(clientFile(member))}.Marshal()
 		if err != nil {
 			return err
 		}

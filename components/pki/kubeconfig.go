@@ -5,21 +5,29 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 )
 
-// Kubeconfig returns a file with everything inline, whose cluster, user and context all have the given name.
-func Kubeconfig(name, server string, serverCA, client *Pair) ([]byte, error) {
-	return kubeconfig(name, server, serverCA, &clientcmdapi.AuthInfo{ClientCertificateData: client.CertPEM(), ClientKeyData: KeyPEM(client.Key)})
+// Kubeconfig describes a file whose one cluster, user and context all have the same name.
+type Kubeconfig struct {
+	Name     string
+	Server   string
+	ServerCA *Pair
+	// ServerName is checked in the server's certificate in place of Server's host, if it is set.
+	ServerName string
+	// Client goes into the file. Without it, ClientFile names a certificate and key that are renewed on disk.
+	Client     *Pair
+	ClientFile string
 }
 
-// KubeconfigByFile is like Kubeconfig for a client whose certificate and key are renewed in a file.
-func KubeconfigByFile(name, server string, serverCA *Pair, clientFile string) ([]byte, error) {
-	return kubeconfig(name, server, serverCA, &clientcmdapi.AuthInfo{ClientCertificate: clientFile, ClientKey: clientFile})
-}
-
-func kubeconfig(name, server string, serverCA *Pair, user *clientcmdapi.AuthInfo) ([]byte, error) {
+// Marshal returns the file.
+func (k Kubeconfig) Marshal() ([]byte, error) {
+	user := &clientcmdapi.AuthInfo{ClientCertificate: k.ClientFile, ClientKey: k.ClientFile}
+	if k.Client != nil {
+		user = &clientcmdapi.AuthInfo{ClientCertificateData: k.Client.CertPEM(), ClientKeyData: KeyPEM(k.Client.Key)}
+	}
+	cluster := &clientcmdapi.Cluster{Server: k.Server, TLSServerName: k.ServerName, CertificateAuthorityData: k.ServerCA.CertPEM()}
 	return clientcmd.Write(clientcmdapi.Config{
-		Clusters:       map[string]*clientcmdapi.Cluster{name: {Server: server, CertificateAuthorityData: serverCA.CertPEM()}},
-		AuthInfos:      map[string]*clientcmdapi.AuthInfo{name: user},
-		Contexts:       map[string]*clientcmdapi.Context{name: {Cluster: name, AuthInfo: name}},
-		CurrentContext: name,
+		Clusters:       map[string]*clientcmdapi.Cluster{k.Name: cluster},
+		AuthInfos:      map[string]*clientcmdapi.AuthInfo{k.Name: user},
+		Contexts:       map[string]*clientcmdapi.Context{k.Name: {Cluster: k.Name, AuthInfo: k.Name}},
+		CurrentContext: k.Name,
 	})
 }

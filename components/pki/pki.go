@@ -49,6 +49,8 @@ type Leaf struct {
 	Groups   []string
 	Hosts    []string
 	NotAfter time.Time
+	// Timeless makes it valid from 1970, so that no wrong clock locks its holder out.
+	Timeless bool
 }
 
 // Issue returns a new key and its certificate, with a random serial.
@@ -60,6 +62,9 @@ func (ca *Pair) Issue(leaf Leaf) (*Pair, error) {
 		KeyUsage:              x509.KeyUsageDigitalSignature,
 		ExtKeyUsage:           []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
 		BasicConstraintsValid: true,
+	}
+	if leaf.Timeless {
+		template.NotBefore = time.Unix(0, 0)
 	}
 	for _, host := range leaf.Hosts {
 		template.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}

@@ -132,6 +132,14 @@ func (g *Group) Processes() ([]int, error) {
 	return pids, nil
 }
 
+// Populated reports whether a process is in the group or below it. A group that cannot be read may have one.
+func (g *Group) Populated() bool {
+	pids, errPIDs := g.Processes()
+	children, errChildren := g.Children()
+	return len(pids) > 0 || errPIDs != nil || errChildren != nil ||
+		slices.ContainsFunc(children, func(name string) bool { return g.Child(name).Populated() })
+}
+
 // Children names the groups directly below g.
 func (g *Group) Children() ([]string, error) {
 	entries, err := os.ReadDir(g.file("pids", ""))

@@ -1,0 +1,124 @@
+package cli
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
+	"github.com/berth/berth/appliance/internal/state"
+)
+
+const (
+	pollInterval = 100 * time.Millisecond
+	// answerTimeout bounds one request for a status or an object.
+	answerTimeout = 30 * time.Second
+	// launchGrace lets a command follow `berth serve &` at once.
+	launchGrace = time.Second
+	// startPatience is how long a command waits for a local daemon that is starting, perhaps with a download.
+	startPatience = 10 * time.Minute
+)
+
+// errNoDaemon reports that nothing holds the state directory.
+var errNoDaemon = errors.New("no daemon is running")
+
+// dial makes one attempt to reach the daemon. again is true if another might succeed with no help from the user.
+func (a *app) dial(ctx context.Context) (c *client.Client, status api.Status, again bool, err error) {
+	kubeconfig := a.kubeconfig
+	if kubeconfig == "" {
+		dir := state.Dir(a.stateDir)
+		switch running, err := dir.InUse(); {
+		case errors.Is(err, fs.ErrPermission):
+			return nil, status, false, fmt.Errorf("%s is root's: run this with sudo, or pass --kubeconfig", dir)
+		case err != nil:
+			return nil, status, false, fmt.Errorf("look for a daemon: %w", err)
+		case !running:
+			return nil, status, false, fmt.Errorf("%w on %s: start one with `berth serve`, or pass --state-dir or --kubeconfig", errNoDaemon, dir)
+		}
+		kubeconfig = dir.AdminKubeconfig()
+	}
+	if c, err = client.New(kubeconfig); err != nil {
+		_, missing := os.Stat(kubeconfig)
+		return nil, status, a.kubeconfig == "" && missing != nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	if status, err = c.Daemon(ctx); err != nil {
+		refused := apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err) || errors.As(err, new(*tls.CertificateVerificationError))
+		again = apierrors.IsServiceUnavailable(err) || a.kubeconfig == "" && !refused
+		return nil, status, again, fmt.Errorf("reach the daemon through %s: %w", kubeconfig, err)
+	}
+	return c, status, false, nil
+}
+
+// connect returns a client for the daemon, and waits for one that is starting.
+func (a *app) connect(cmd *cobra.Command) (*client.Client, api.Status, error) {
+	steps := stepper{cmd: cmd}
+	for began := time.Now(); ; {
+		c, status, again, err := a.dial(cmd.Context())
+		waited := time.Since(began)
+		if waiting := again && waited < startPatience || errors.Is(err, errNoDaemon) && waited < launchGrace; !waiting {
+			return c, status, err
+		}
+		if waited > launchGrace {
+			steps.show("waiting for the daemon to start")
+		}
+		if err := pause(cmd.Context()); err != nil {
+			return nil, status, err
+		}
+	}
+}
+
+func pause(ctx context.Context) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-time.After(pollInterval):
+		return nil
+	}
+}
+
+// waitFlags are --wait and its --timeout.
+type waitFlags struct {
+	wait    bool
+	timeout duration
+}
+
+func (w *waitFlags) add(cmd *cobra.Command, until string) {
+	w.timeout = duration(15 * time.Minute)
+	cmd.Flags().BoolVar(&w.wait, "wait", false, "wait until "+until)
+	cmd.Flags().Var(&w.timeout, "timeout", "how long --wait waits; 0 is without end")
+}
+
+// poll calls look until it is done or fails, and shows each new step. A timeout names the last one.
+func (w *waitFlags) poll(cmd *cobra.Command, look func(context.Context) (step string, done bool, err error)) error {
+	steps := stepper{cmd: cmd}
+	ctx := cmd.Context()
+	if w.timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, time.Duration(w.timeout))
+		defer cancel()
+	}
+	for {
+		step, done, err := look(ctx)
+		if done || err != nil {
+			return err
+		}
+		if ctx.Err() == nil || steps.last == "" {
+			steps.show(step)
+		}
+		if err := pause(ctx); errors.Is(err, context.DeadlineExceeded) {
+			return fmt.Errorf("gave up after %s, at this step: %s", time.Duration(w.timeout), steps.last)
+		} else if err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,160 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/daemon"
+	"github.com/berth/berth/appliance/internal/state"
+)
+
+// hostCommands act on this machine, not through a daemon.
+func (a *app) hostCommands() []*cobra.Command {
+	return []*cobra.Command{a.serveCommand(), a.doctorCommand(), group("deps", "Get the programs that Berth runs", a.installCommand())}
+}
+
+// onHost returns a command that takes --config, and runs with the options that all host commands share.
+func (a *app) onHost(use, short string, run func(*cobra.Command, daemon.Options) error) *cobra.Command {
+	options := daemon.Options{Version: a.version}
+	cmd := &cobra.Command{
+		Use: use, Short: short, Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if a.stateDir == "" {
+				return errors.New("--state-dir is empty: name a directory")
+			}
+			var errState, errCache error
+			options.StateDir, errState = filepath.Abs(a.stateDir)
+			options.CacheDir, errCache = filepath.Abs(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), state.DefaultCache))
+			if err := errors.Join(errState, errCache); err != nil {
+				return err
+			}
+			var bars downloads
+			defer bars.finish()
+			options.Progress = bars.report
+			return run(cmd, options)
+		},
+	}
+	cmd.Flags().StringVar(&options.ConfigFile, "config", "", "the configuration `file`, if not the one that was last in force")
+	return cmd
+}
+
+func (a *app) serveCommand() *cobra.Command {
+	var listen string
+	var debug bool
+	cmd := a.onHost("serve", "Run the daemon in the foreground", func(cmd *cobra.Command, options daemon.Options) error {
+		if listen != "" {
+			if err := config.CheckListen(listen); err != nil {
+				return fmt.Errorf("--listen: %w", err)
+			}
+		}
+		level := slog.LevelInfo
+		if debug {
+			level = slog.LevelDebug
+		}
+		options.Listen, options.Log = listen, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+		// A log whose reader has gone must not end the daemon.
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+		if err := reexecOnHangup(cmd.Context(), options); err != nil {
+			return err
+		}
+		return daemon.Serve(cmd.Context(), options)
+	})
+	cmd.Long = `Run the daemon in the foreground. It writes admin.kubeconfig into the state directory.
+
+SIGINT or SIGTERM stops all that it started, and keeps the data.
+SIGHUP executes the binary again, perhaps a newer one, and leaves the clusters running.`
+	cmd.Flags().StringVar(&listen, "listen", "", "the control API's `address`, such as :7443")
+	cmd.Flags().BoolVar(&debug, "debug", false, "also log what the embedded libraries say")
+	return cmd
+}
+
+func reexecOnHangup(ctx context.Context, options daemon.Options) error {
+	// The path is taken now: after an update, /proc/self/exe names a file that was deleted.
+	program, err := os.Executable()
+	if err != nil {
+		return fmt.Errorf("find this program: %w", err)
+	}
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+	go func() {
+		for range hangups {
+			if ctx.Err() == nil {
+				options.Log.Info("executing the binary again", "path", program)
+				options.Log.Error("carrying on with the running binary", "err", reexec(ctx, program, options.ConfigFile))
+			}
+		}
+	}()
+	return nil
+}
+
+// reexec returns only if the program does not run, or does not take the configuration.
+func reexec(ctx context.Context, program, configFile string) error {
+	trial := []string{"version"}
+	if configFile != "" {
+		trial = []string{"config", "check", "--", configFile}
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	if output, err := exec.CommandContext(ctx, program, trial...).CombinedOutput(); err != nil {
+		return fmt.Errorf("%w: %.500s", err, output)
+	}
+	return syscall.Exec(program, os.Args, os.Environ())
+}
+
+func (a *app) installCommand() *cobra.Command {
+	var version string
+	cmd := a.onHost("install", "Fetch what serve otherwise fetches at its first start", func(cmd *cobra.Command, options daemon.Options) (err error) {
+		if cmd.Flags().Changed("kubernetes") {
+			if version, err = api.ParseVersion(version); err != nil {
+				return err
+			}
+		}
+		found, err := daemon.Install(cmd.Context(), options, version)
+		if err != nil {
+			return err
+		}
+		t := table{{"kubernetes", found.Kubernetes}, {"postgres", cmp.Or(found.Postgres.Dir, "an external server")}}
+		return t.print(cmd.OutOrStdout())
+	})
+	cmd.Flags().StringVar(&version, "kubernetes", "", "the Kubernetes `version`, if not the configured one")
+	return cmd
+}
+
+func (a *app) doctorCommand() *cobra.Command {
+	var output format
+	cmd := a.onHost("doctor", "Say what this host lacks, and how to get it", func(cmd *cobra.Command, options daemon.Options) error {
+		checks := daemon.Doctor(cmd.Context(), options)
+		if _, status, _, err := a.dial(cmd.Context()); err == nil {
+			for _, check := range status.Checks {
+				if !slices.ContainsFunc(checks, func(known api.Check) bool { return known.Name == check.Name }) {
+					checks = append(checks, check)
+				}
+			}
+		}
+		var t table
+		t.addChecks(checks)
+		if err := output.print(cmd, checks, t); err != nil {
+			return err
+		}
+		if failed := len(slices.DeleteFunc(checks, func(check api.Check) bool { return check.OK })); failed > 0 {
+			return fmt.Errorf("%d of the checks failed", failed)
+		}
+		return nil
+	})
+	output.add(cmd)
+	return cmd
+}

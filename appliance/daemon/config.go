@@ -1,0 +1,115 @@
+//go:build linux
+
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"reflect"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
+)
+
+// stateReadable is false for a user other than root, who may still install programs or run the doctor.
+func (o Options) stateReadable() bool {
+	_, err := os.Stat(o.state().Config())
+	return !errors.Is(err, fs.ErrPermission)
+}
+
+// loadConfig returns the named file's configuration, or else the one that was last in force, or else the default.
+func (o Options) loadConfig() (*config.Config, error) {
+	if o.ConfigFile != "" {
+		return config.Load(o.ConfigFile)
+	}
+	if _, err := os.Stat(o.state().Config()); err != nil {
+		return config.Default(), nil //nolint:nilerr // taking the state directory says what is wrong with it
+	}
+	return config.Load(o.state().Config())
+}
+
+func (d *daemon) saveConfig(cfg *config.Config) error { return writeJSON(d.state().Config(), cfg) }
+
+func allowed(cfg *config.Config) (prefixes []netip.Prefix) {
+	for _, prefix := range cfg.Network.Allow {
+		prefixes = append(prefixes, prefix.Prefix)
+	}
+	return prefixes
+}
+
+// createConfigured makes the listed clusters that do not exist.
+func (d *daemon) createConfigured(ctx context.Context, cfg *config.Config) error {
+	for _, listed := range cfg.Clusters {
+		cluster := api.NewCluster(listed.Name, listed.Owner)
+		cluster.Spec.Version = listed.Version
+		if listed.SleepAfter != 0 {
+			cluster.Spec.SleepAfter = &metav1.Duration{Duration: time.Duration(listed.SleepAfter)}
+		}
+		if err := client.IgnoreAlreadyExists(d.objects.Create(ctx, cluster)); err != nil {
+			return fmt.Errorf("create cluster %s: %w", listed.Name, err)
+		}
+	}
+	return nil
+}
+
+// merge returns the configuration in force with the settings of next that can change live, and names what differs.
+func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
+	merged, result := *running, api.ConfigResult{Applied: []string{}, NeedRestart: []string{}}
+	apply(&result, "publicNames", &merged.PublicNames, next.PublicNames)
+	apply(&result, "clusters", &merged.Clusters, next.Clusters)
+	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
+	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
+	apply(&result, "limits", &merged.Limits, next.Limits)
+	apply(&result, "certificates", &merged.Certificates, next.Certificates)
+	for _, setting := range []struct {
+		name string
+		same bool
+	}{
+		{"listen", running.Listen == next.Listen},
+		{"postgres", running.Postgres == next.Postgres},
+		{"vault", running.Vault == next.Vault},
+		{"network.range", running.Network.Range == next.Network.Range},
+		{"network.ports", running.Network.Ports == next.Network.Ports},
+		{"network.bind", running.Network.Bind == next.Network.Bind},
+	} {
+		if !setting.same {
+			result.NeedRestart = append(result.NeedRestart, setting.name)
+		}
+	}
+	return &merged, result
+}
+
+func apply[T any](result *api.ConfigResult, name string, setting *T, next T) {
+	if !reflect.DeepEqual(*setting, next) {
+		*setting, result.Applied = next, append(result.Applied, name)
+	}
+}
+
+func (d *daemon) applyConfig(ctx context.Context, next *config.Config) (api.ConfigResult, error) {
+	d.applying.Lock()
+	defer d.applying.Unlock()
+	merged, result := merge(d.cfg.Load(), next)
+	result.StartupFile = d.ConfigFile
+	// What would stop the next start is refused now, while someone is there to read the reason.
+	if network, overlaps := d.fabric.Host().Overlap(next.Network.Range.Prefix); overlaps {
+		return result, fmt.Errorf("network.range %s overlaps the host's network %s: choose another", next.Network.Range, network)
+	}
+	if _, err := d.kubernetesSource(next).Install(ctx, next.Kubernetes.Version, func(string, int64, int64) {}); err != nil {
+		return result, err
+	}
+	if err := d.saveConfig(next); err != nil {
+		return result, err
+	}
+	d.cfg.Store(merged)
+	d.Log.Info("applied a configuration", "applied", result.Applied, "needRestart", result.NeedRestart)
+	defer d.refresh()
+	return result, errors.Join(d.fabric.Allow(allowed(merged)), d.createConfigured(ctx, merged))
+}

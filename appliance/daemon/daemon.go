@@ -1,0 +1,226 @@
+//go:build linux
+
+// Package daemon is `berth serve`. It is the one place where the components are wired together.
+package daemon
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/claims"
+	"github.com/berth/berth/appliance/internal/cluster"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/state"
+	"github.com/berth/berth/components/controlapi"
+	"github.com/berth/berth/components/pki"
+	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/components/programs"
+	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/netns"
+)
+
+// runDir holds the sockets. Their paths must be short, whatever the state directory's is.
+const runDir = "/run/berth"
+
+// Options are what the command line says.
+type Options struct {
+	// StateDir and CacheDir are absolute.
+	StateDir, CacheDir string
+	// ConfigFile replaces the configuration that the state directory remembers.
+	ConfigFile string
+	// Listen overrides the configuration's address.
+	Listen  string
+	Version string
+	Log     *slog.Logger
+	// Progress is told of downloads.
+	Progress func(step string, done, total int64)
+}
+
+func (o Options) state() state.Dir { return state.Dir(o.StateDir) }
+
+type daemon struct {
+	Options
+	startedAt time.Time
+	// cfg is the configuration in force. Only settings that can change live ever differ from those of the start.
+	cfg      atomic.Pointer[config.Config]
+	applying sync.Mutex
+	// started is set once every field below is, and the clusters have had their first pass.
+	started atomic.Bool
+	// undo holds the steps of a shutdown, which run last first.
+	undo []func() error
+
+	stamp    state.Stamp
+	claim    claims.Claim
+	group    *process.Group
+	listener net.Listener
+	fabric   *netns.Fabric
+	postgres *postgres.Server
+	records  *records.Records
+	vault    vault.Vault
+	ca       *pki.Pair
+	control  *controlapi.Server
+	objects  client.Client
+	clusters *cluster.Reconciler
+}
+
+// Serve runs the daemon until ctx ends. Then it stops all that it started, and keeps the data.
+func Serve(ctx context.Context, options Options) error {
+	d := &daemon{Options: options, startedAt: time.Now()}
+	err := d.start(ctx)
+	if err == nil {
+		d.Log.Info("Berth is ready", "version", d.Version, "listen", d.listener.Addr().String(), "kubeconfig", d.state().AdminKubeconfig())
+		<-ctx.Done()
+	}
+	if ctx.Err() != nil {
+		d.Log.Info("stopping")
+		err = nil
+	}
+	d.started.Store(false)
+	for _, step := range slices.Backward(d.undo) {
+		err = errors.Join(err, step())
+	}
+	return err
+}
+
+func (d *daemon) onStop(step func() error) { d.undo = append(d.undo, step) }
+
+// background runs a duty until the shutdown reaches it.
+func (d *daemon) background(duty func(context.Context)) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { duty(ctx) })
+	d.onStop(func() error {
+		cancel()
+		running.Wait()
+		return nil
+	})
+}
+
+// start takes every step that can refuse before the first that touches data or a surviving process.
+func (d *daemon) start(ctx context.Context) error {
+	cfg, err := d.loadConfig()
+	if err != nil {
+		return err
+	}
+	d.cfg.Store(cfg)
+	if os.Geteuid() != 0 {
+		return errors.New("serve needs root, for namespaces, cgroups and user ids: run it with sudo")
+	}
+	syscall.Umask(0o022)
+	if err := d.takeHost(ctx); err != nil {
+		return err
+	}
+	installation, err := d.install(ctx, cfg, cfg.Kubernetes.Version)
+	if err != nil {
+		return err
+	}
+	routeLibraryLogs(d.Log)
+	d.onStop(func() error { return errors.Join(d.group.Remove(), os.RemoveAll(d.sockets())) })
+	for _, step := range []func(context.Context) error{
+		d.openFabric,
+		func(ctx context.Context) error { return d.openPostgres(ctx, installation.Postgres) },
+		d.openRecords, d.openControlAPI, d.startReconcilers,
+	} {
+		if err := step(ctx); err != nil {
+			return err
+		}
+	}
+	if err := errors.Join(d.saveConfig(cfg), d.createConfigured(ctx, cfg), d.clusters.Settle(ctx)); err != nil {
+		return err
+	}
+	d.started.Store(true)
+	d.background(func(ctx context.Context) { d.fabric.Keep(ctx, d.refresh) })
+	return nil
+}
+
+// takeHost takes the state directory, a share of the host and the control API's port.
+func (d *daemon) takeHost(ctx context.Context) error {
+	root, err := process.RootGroup()
+	if err != nil {
+		return err
+	}
+	if _, err := d.state().Stamp(); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	unlock, err := d.state().Lock(ctx)
+	if err != nil {
+		return err
+	}
+	d.onStop(unlock)
+	if err := d.readStamp(); err != nil {
+		return err
+	}
+	d.group = root.Child(groupName(d.stamp.Appliance))
+	host, err := netns.ReadHost()
+	if err != nil {
+		return err
+	}
+	network := d.cfg.Load().Network
+	wanted := claims.Claim{Appliance: d.stamp.Appliance, StateDir: d.StateDir, Range: network.Range.Prefix, Ports: network.Ports}
+	d.claim, err = claims.Make(ctx, claims.HostDir, wanted, host, func(claim claims.Claim) bool {
+		stamp, err := state.Dir(claim.StateDir).Stamp()
+		moved := errors.Is(err, fs.ErrNotExist) || err == nil && stamp.Appliance != claim.Appliance
+		// Processes of a state directory that was removed under them keep their user ids.
+		return moved && (claim.Appliance == d.stamp.Appliance || !root.Child(groupName(claim.Appliance)).Populated())
+	})
+	if err != nil {
+		return err
+	}
+	if d.listener, err = net.Listen("tcp", d.listenAddress()); err != nil {
+		return fmt.Errorf("open the control API's port: %w; stop the program that has it, or name another with --listen", err)
+	}
+	return nil
+}
+
+func groupName(appliance string) string { return "berth-" + appliance }
+
+func (d *daemon) readStamp() (err error) {
+	if d.stamp, err = d.state().Stamp(); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if major, err := postgres.DataMajor(d.state().Postgres()); major != 0 || err != nil {
+		return fmt.Errorf("%s holds data but %s is missing: restore that file from a backup", d.StateDir, d.state().StampFile())
+	}
+	var id [4]byte
+	rand.Read(id[:])
+	d.stamp = state.NewStamp(hex.EncodeToString(id[:]))
+	return writeJSON(d.state().StampFile(), d.stamp)
+}
+
+func (d *daemon) sockets() string { return filepath.Join(runDir, d.stamp.Appliance) }
+
+func (d *daemon) openFabric(context.Context) (err error) {
+	if d.fabric, err = netns.OpenFabric(d.stamp.Appliance, d.claim.Range, allowed(d.cfg.Load()), d.Log); err != nil {
+		return fmt.Errorf("%w; `berth doctor` says what the host lacks", err)
+	}
+	d.onStop(d.fabric.Close)
+	return nil
+}
+
+// kubernetes returns the directory of a version's programs, and fetches them if need be.
+func (d *daemon) kubernetes(ctx context.Context, version string, report programs.Progress) (string, error) {
+	return d.kubernetesSource(d.cfg.Load()).Install(ctx, version, report)
+}
+
+// refresh follows a change of the configuration or of the host's addresses.
+func (d *daemon) refresh() {
+	d.control.Renew()
+	d.clusters.Refresh()
+}

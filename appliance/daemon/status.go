@@ -1,0 +1,79 @@
+//go:build linux
+
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/berth/berth/appliance/api"
+)
+
+const checkTimeout = 3 * time.Second
+
+var errNotStarted = errors.New("the daemon is starting or stopping")
+
+func check(name, detail string, err error) api.Check {
+	if err != nil {
+		detail = err.Error()
+	}
+	return api.Check{Name: name, OK: err == nil, Detail: detail}
+}
+
+// vitals look at the parts without which no cluster can be made.
+func (d *daemon) vitals(ctx context.Context) []api.Check {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	cfg := d.cfg.Load()
+	server, backend := "embedded", "built in"
+	if cfg.Postgres.URL != "" {
+		server = "external"
+	}
+	if cfg.Vault.OpenBao.Address != "" {
+		backend = "OpenBao at " + cfg.Vault.OpenBao.Address
+	}
+	version, err := d.postgres.Version(ctx)
+	return []api.Check{
+		check("database", fmt.Sprintf("PostgreSQL %s, %s, %d of %d connections", version, server, d.postgres.Connections(), cfg.Postgres.MaxConnections), err),
+		check("vault", backend, d.vault.Check(ctx)),
+	}
+}
+
+func (d *daemon) ready(ctx context.Context) error {
+	if !d.started.Load() {
+		return errNotStarted
+	}
+	for _, vital := range d.vitals(ctx) {
+		if !vital.OK {
+			return errors.New(vital.Detail)
+		}
+	}
+	return nil
+}
+
+func (d *daemon) status(ctx context.Context) api.Status {
+	status := api.Status{
+		Ready: true, Version: d.Version, Appliance: d.stamp.Appliance, PID: os.Getpid(), StartedAt: d.startedAt,
+		Range: d.claim.Range.String(), Ports: d.claim.Ports.String(), Checks: d.vitals(ctx), Clusters: map[api.Phase]int{},
+	}
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	var clusters api.ClusterList
+	if err := d.objects.List(ctx, &clusters); err != nil {
+		status.Checks = append(status.Checks, check("clusters", "", fmt.Errorf("they cannot be listed: %w", err)))
+	}
+	for _, c := range status.Checks {
+		status.Ready = status.Ready && c.OK
+	}
+	status.Checks = append(status.Checks, checkDisk(d.StateDir))
+	for _, cluster := range clusters.Items {
+		status.Clusters[cluster.Phase()]++
+		if problem := cluster.Problem(); problem != "" {
+			status.Alerts = append(status.Alerts, cluster.Name+": "+problem)
+		}
+	}
+	return status
+}

@@ -1,0 +1,80 @@
+//go:build linux
+
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/openbao"
+	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/components/programs"
+	"github.com/berth/berth/components/vault"
+)
+
+// firstClusterUser is where clusters start in the appliance's block of user ids. PostgreSQL has the block's first.
+const firstClusterUser = 1024
+
+func (d *daemon) openPostgres(ctx context.Context, installation programs.Installation) (err error) {
+	if err := os.MkdirAll(d.sockets(), 0o700); err != nil {
+		return fmt.Errorf("make the directory for sockets: %w", err)
+	}
+	cfg := d.cfg.Load().Postgres
+	if cfg.URL != "" {
+		d.postgres, err = postgres.Connect(ctx, cfg.URL, cfg.MaxConnections)
+	} else if major, _ := postgres.DataMajor(d.state().Postgres()); major == 0 && d.stamp.Provisioned {
+		err = d.lostDatabases(fmt.Errorf("%s holds no data", d.state().Postgres()))
+	} else {
+		d.postgres, err = postgres.Start(ctx, postgres.Embedded{
+			Programs: installation.Dir, Major: installation.Major, Dir: d.state().Postgres(), Sockets: filepath.Join(d.sockets(), "postgres"),
+			User: d.claim.FirstUser, Group: d.group.Child("postgres"), Budget: cfg.MaxConnections, Log: d.Log,
+		})
+	}
+	if err != nil {
+		return err
+	}
+	d.onStop(d.postgres.Close)
+	return nil
+}
+
+// ownDatabase describes one of the appliance's own two.
+func (d *daemon) ownDatabase(suffix string) postgres.Database {
+	return postgres.Database{Name: "berth_" + d.stamp.Appliance + suffix, Create: !d.stamp.Provisioned, Connections: 4, Own: true}
+}
+
+func (d *daemon) lostDatabases(cause error) error {
+	return fmt.Errorf("this appliance has had databases, but %w: set postgres.url as it was, restore them, or start anew with an empty --state-dir", cause)
+}
+
+func (d *daemon) openRecords(ctx context.Context) error {
+	pool, err := d.postgres.Open(ctx, d.ownDatabase(""))
+	if errors.Is(err, postgres.ErrNoDatabase) {
+		return d.lostDatabases(err)
+	} else if err != nil {
+		return err
+	}
+	d.onStop(func() error {
+		pool.Close()
+		return nil
+	})
+	if d.records, err = records.Open(ctx, pool); err != nil {
+		return err
+	}
+	cfg := d.cfg.Load().Vault
+	if bao := cfg.OpenBao; bao.Address != "" {
+		renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
+		d.onStop(func() error {
+			stop()
+			return nil
+		})
+		d.vault, err = openbao.Open(renewing, openbao.Options{Address: bao.Address, TokenFile: bao.TokenFile, CAFile: bao.CAFile, Mount: bao.Mount, Log: d.Log})
+		return err
+	}
+	d.vault, err = vault.OpenBuiltin(ctx, pool, cmp.Or(cfg.KeyFile, d.state().VaultKey()))
+	return err
+}

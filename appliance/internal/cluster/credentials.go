@@ -1,0 +1,173 @@
+//go:build linux
+
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/front"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/pki"
+)
+
+// refusal is the error of a request that the cluster's state does not allow.
+func refusal(format string, args ...any) error {
+	return &apierrors.StatusError{ErrStatus: metav1.Status{
+		Status: metav1.StatusFailure, Code: http.StatusConflict, Reason: metav1.StatusReasonConflict, Message: fmt.Sprintf(format, args...),
+	}}
+}
+
+// Issue returns a new kubeconfig for a cluster's owner. With a ttl of zero it lasts until it is revoked.
+func (r *Reconciler) Issue(ctx context.Context, key types.NamespacedName, ttl time.Duration) (api.Kubeconfig, error) {
+	issued := make(chan api.Kubeconfig, 1)
+	err := r.ask(ctx, key, func(ctx context.Context, p *pass) error {
+		if p.cluster.DeletionTimestamp != nil {
+			return refusal("cluster %s is being deleted", key.Name)
+		}
+		if err := errors.Join(p.prepare(ctx), p.readDeny(ctx)); err != nil {
+			return err
+		}
+		if p.denied {
+			return refusal("the owner of cluster %s was revoked", key.Name)
+		}
+		kubeconfig, err := p.issue(ctx, ttl)
+		issued <- kubeconfig
+		return err
+	})
+	if err != nil {
+		return api.Kubeconfig{}, err
+	}
+	return <-issued, nil
+}
+
+func (p *pass) issue(ctx context.Context, ttl time.Duration) (api.Kubeconfig, error) {
+	in := p.in
+	record := api.Credential{Subject: p.cluster.Subject(), CreatedAt: time.Now()}
+	leaf := pki.Leaf{Name: record.Subject, Groups: []string{kube.OwnersGroup}, NotAfter: pki.Forever()}
+	if ttl != 0 {
+		leaf.NotAfter = record.CreatedAt.Add(ttl).Truncate(time.Second)
+		record.NotAfter = &leaf.NotAfter
+	}
+	pair, err := in.identity.UserCA.Issue(leaf)
+	if err != nil {
+		return api.Kubeconfig{}, err
+	}
+	record.Serial = pki.Serial(pair.Cert)
+	text, err := pki.Kubeconfig{Name: p.cluster.Name, Server: p.url(), ServerCA: in.identity.ServerCA, Client: pair}.Marshal()
+	if err != nil {
+		return api.Kubeconfig{}, fmt.Errorf("write the kubeconfig: %w", err)
+	}
+	in.withFront(func(f *front.Front) {
+		if err = p.Records.AddCredential(ctx, in.id, record); err == nil {
+			f.Admit(record.Serial)
+		}
+	})
+	if errors.Is(err, records.ErrTooManyCredentials) {
+		err = refusal("%v", err)
+	}
+	return api.Kubeconfig{Serial: record.Serial, Kubeconfig: string(text)}, err
+}
+
+// Revoke ends a kubeconfig and its open requests. It waits for no pass.
+func (r *Reconciler) Revoke(ctx context.Context, cluster *api.Cluster, serial string) (api.Credential, error) {
+	// A record that says revoked must not be left with a front that was never told.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), passTimeout)
+	defer cancel()
+	revoked, err := r.Records.Revoke(ctx, cluster.Status.Instance, serial)
+	r.tellFront(cluster, func(f *front.Front) { f.Revoke(serial) })
+	return revoked, err
+}
+
+func (r *Reconciler) tellFront(cluster *api.Cluster, tell func(*front.Front)) {
+	r.mu.Lock()
+	in := r.instances[client.ObjectKeyFromObject(cluster)]
+	r.mu.Unlock()
+	// A front that opens later reads the records.
+	if in != nil && in.id == cluster.Status.Instance {
+		in.withFront(tell)
+	}
+}
+
+// Deny revokes an account: the durable record first, then the front of each of its clusters. Their passes do the rest.
+func (r *Reconciler) Deny(ctx context.Context, account string) error {
+	if err := r.Records.Deny(ctx, account); err != nil {
+		return err
+	}
+	defer r.Refresh()
+	var clusters api.ClusterList
+	if err := r.Objects.List(ctx, &clusters); err != nil {
+		return fmt.Errorf("list the clusters: %w", err)
+	}
+	for _, cluster := range clusters.Items {
+		if cluster.Spec.Account == account {
+			r.tellFront(&cluster, (*front.Front).Deny)
+		}
+	}
+	return nil
+}
+
+// readDeny finds out whether the owner was revoked, and whether the cluster has finished acting on that.
+func (p *pass) readDeny(ctx context.Context) (err error) {
+	if p.cluster.Spec.Account == "" {
+		return nil
+	}
+	if p.denied, err = p.Records.Denied(ctx, p.cluster.Spec.Account); err != nil || !p.denied {
+		return err
+	}
+	p.in.withFront((*front.Front).Deny)
+	switch {
+	case p.in.start != nil: // it has the lease
+	case p.in.lease.OwnerErased:
+		p.setCondition(api.ConditionRevocationPending, false, "Settled", "")
+	default:
+		p.setCondition(api.ConditionRevocationPending, true, "OwnerRevoked", "the front admits nobody; the owner's ServiceAccount goes when the store is next open")
+		return p.Records.RevokeAll(ctx, p.in.id)
+	}
+	return nil
+}
+
+// eraseOwner removes a revoked owner's credentials. It works on the store, where no webhook can object.
+func (r *Reconciler) eraseOwner(ctx context.Context, in *instance, subject string) error {
+	if err := errors.Join(r.Records.RevokeAll(ctx, in.id), in.plane.store.Erase(ctx, kube.OwnerAccountKey(subject))); err != nil {
+		return fmt.Errorf("remove the revoked owner: %w", err)
+	}
+	return r.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.OwnerErased = true })
+}
+
+// Repair writes a cluster's identity files from the vault, and clears its halt.
+func (r *Reconciler) Repair(ctx context.Context, key types.NamespacedName) error {
+	return r.ask(ctx, key, func(ctx context.Context, p *pass) error {
+		if p.cluster.DeletionTimestamp != nil {
+			return refusal("cluster %s is being deleted", key.Name)
+		}
+		p.in.cancelStart()
+		if err := p.prepare(ctx); err != nil {
+			return err
+		}
+		identity, err := p.loadIdentity(ctx)
+		if err != nil {
+			return err
+		}
+		if err := p.files(p.in.id, p.cluster.Status.Slot, p.in.number).Restore(identity); err != nil {
+			return err
+		}
+		p.setCondition(api.ConditionIdentityVerificationFailed, false, "Repaired", "")
+		return nil
+	})
+}
+
+// LogFile returns the path of a member's log.
+func (r *Reconciler) LogFile(cluster *api.Cluster, member kube.Member) string {
+	return r.files(cluster.Status.Instance, cluster.Status.Slot, 0).Log(member)
+}

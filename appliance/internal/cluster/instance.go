@@ -1,0 +1,190 @@
+//go:build linux
+
+package cluster
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/berth/berth/appliance/internal/front"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/netns"
+)
+
+// An instance is what the daemon holds of one cluster. Only its passes use it, unless a field says otherwise.
+type instance struct {
+	id  string
+	key types.NamespacedName
+	log *slog.Logger
+
+	// A start in progress has lease and plane to itself.
+	lease    records.Instance
+	plane    plane
+	start    *start
+	identity *kube.Identity
+	port     int
+	number   int
+
+	// admission makes a change of the credential records and of the front one step. A pass reads front without it.
+	admission sync.Mutex
+	front     *front.Front
+	// wanted is set by the front when it holds a request.
+	wanted atomic.Bool
+
+	generation int64
+	attempts   attempts
+	sleep      sleepTimer
+	teardown   teardownState
+}
+
+// errVault marks a vault that could not be asked. Waiting for it does not count against a cluster's time to start.
+var errVault = errors.New("the vault cannot be used")
+
+func bundlePath(id string) string { return "clusters/" + id + "/identity" }
+
+func databaseName(id string) string { return "cluster_" + id }
+
+func (r *Reconciler) files(id, slot string, number int) kube.Files {
+	return kube.Files{Dir: filepath.Join(r.Dir, id), Slot: slot, User: r.FirstUser + number}
+}
+
+func (r *Reconciler) frontAddress(port int) string {
+	return net.JoinHostPort(r.Config().Network.Bind, strconv.Itoa(port))
+}
+
+// prepare gives an instance what it has in every phase but Draining: its leases, its identity and its front.
+func (p *pass) prepare(ctx context.Context) error {
+	in := p.in
+	if in.port == 0 {
+		lease, err := p.Records.Lease(ctx, in.id, records.Pool{Subnets: netns.Subnets(p.Range), Ports: p.Ports, Usable: p.portFree})
+		if err != nil {
+			return err
+		}
+		in.lease, in.port, in.number = lease, lease.Port, lease.Number
+	}
+	if in.identity == nil {
+		identity, err := p.loadIdentity(ctx)
+		if err != nil {
+			return err
+		}
+		in.identity = identity
+	}
+	if in.front == nil {
+		return p.openFront(ctx)
+	}
+	return nil
+}
+
+func (r *Reconciler) portFree(port int) bool {
+	listener, err := net.Listen("tcp", r.frontAddress(port))
+	return err == nil && listener.Close() == nil
+}
+
+// loadIdentity reads the bundle from the vault, and mints one only for a cluster that never had any.
+func (p *pass) loadIdentity(ctx context.Context) (*kube.Identity, error) {
+	in, path := p.in, bundlePath(p.in.id)
+	bundle, err := p.Vault.Get(ctx, path)
+	if errors.Is(err, vault.ErrNotFound) {
+		if in.lease.Identity != nil {
+			return nil, fmt.Errorf("%w: the vault has no secret %s", kube.ErrMismatch, path)
+		}
+		if bundle, err = kube.MintIdentity(in.id); err != nil {
+			return nil, err
+		}
+		err = p.Vault.Create(ctx, path, bundle)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errVault, err)
+	}
+	sum := sha256.Sum256(bundle)
+	if in.lease.Identity != nil && !bytes.Equal(sum[:], in.lease.Identity) {
+		return nil, fmt.Errorf("%w: the sha256 of the vault's secret %s is not the recorded one", kube.ErrMismatch, path)
+	}
+	identity, err := kube.ParseIdentity(bundle, in.id)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", kube.ErrMismatch, err)
+	}
+	if in.lease.Identity == nil {
+		err = p.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.Identity = sum[:] })
+	}
+	return identity, err
+}
+
+func (p *pass) openFront(ctx context.Context) error {
+	r, in := p.Reconciler, p.in
+	in.admission.Lock()
+	defer in.admission.Unlock()
+	credentials, errCredentials := r.Records.Credentials(ctx, in.id)
+	denied, errDenied := r.Records.Denied(ctx, p.cluster.Subject())
+	if err := errors.Join(errCredentials, errDenied); err != nil {
+		return err
+	}
+	var serials []string
+	for _, credential := range credentials {
+		if !credential.Revoked {
+			serials = append(serials, credential.Serial)
+		}
+	}
+	listener, err := net.Listen("tcp", r.frontAddress(in.port))
+	if err != nil {
+		return fmt.Errorf("open the front: %w; port %d is this cluster's, so stop the program that has it", err, in.port)
+	}
+	in.front = front.Serve(front.Options{
+		Listener: listener, Identity: in.identity, Serials: serials, Denied: denied, Count: r.metrics.countRequest, Log: in.log,
+		Names: func() ([]string, time.Duration) {
+			return slices.Concat(r.Names(), kube.InClusterNames()), time.Duration(r.Config().Certificates.Lifetime)
+		},
+		Wake: func() {
+			if !in.wanted.Swap(true) {
+				r.poke(in.key)
+			}
+		},
+	})
+	return nil
+}
+
+// withFront calls use if there is a front. Any goroutine may call it.
+func (in *instance) withFront(use func(*front.Front)) {
+	in.admission.Lock()
+	defer in.admission.Unlock()
+	if in.front != nil {
+		use(in.front)
+	}
+}
+
+func (in *instance) traffic() front.Traffic {
+	if in.front == nil {
+		return front.Traffic{}
+	}
+	return in.front.Traffic()
+}
+
+// stop ends the members, and a start in progress.
+func (in *instance) stop() error {
+	in.cancelStart()
+	return in.plane.stop()
+}
+
+// release ends all that runs of an instance, and touches no data.
+func (in *instance) release() error {
+	in.withFront(func(f *front.Front) {
+		f.Close()
+		in.front = nil
+	})
+	return in.stop()
+}

@@ -1,0 +1,72 @@
+//go:build linux
+
+package cluster
+
+import (
+	"context"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/front"
+)
+
+type metrics struct {
+	starts                 prometheus.Histogram
+	restarts, requests     *prometheus.CounterVec
+	clusters, phase, alert *prometheus.Desc
+}
+
+func newMetrics() *metrics {
+	return &metrics{
+		starts: prometheus.NewHistogram(prometheus.HistogramOpts{
+			Name: "berth_cluster_start_seconds", Help: "How long starts and wakes took.", Buckets: prometheus.ExponentialBuckets(0.5, 2, 9),
+		}),
+		restarts: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "berth_member_restarts_total", Help: "Members that ended and were started again.",
+		}, []string{"member"}),
+		requests: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "berth_front_requests_total", Help: "Requests to the fronts, by what became of them.",
+		}, []string{"outcome"}),
+		clusters: prometheus.NewDesc("berth_clusters", "Clusters in each phase.", []string{"phase"}, nil),
+		phase:    prometheus.NewDesc("berth_cluster_phase", "1 for a cluster's present phase.", []string{"namespace", "name", "phase"}, nil),
+		alert:    prometheus.NewDesc("berth_cluster_alert", "1 if a cluster needs its operator.", []string{"namespace", "name"}, nil),
+	}
+}
+
+func (m *metrics) countRequest(outcome front.Outcome) {
+	m.requests.WithLabelValues(string(outcome)).Inc()
+}
+
+// Describe implements prometheus.Collector. It declares nothing, which leaves the collector unchecked.
+func (r *Reconciler) Describe(chan<- *prometheus.Desc) {}
+
+// Collect implements prometheus.Collector.
+func (r *Reconciler) Collect(out chan<- prometheus.Metric) {
+	m := r.metrics
+	m.starts.Collect(out)
+	m.restarts.Collect(out)
+	m.requests.Collect(out)
+
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	defer cancel()
+	var clusters api.ClusterList
+	if err := r.Objects.List(ctx, &clusters); err != nil {
+		out <- prometheus.NewInvalidMetric(m.clusters, err)
+		return
+	}
+	counts := map[api.Phase]float64{api.PhaseInitializing: 0, api.PhaseReady: 0, api.PhaseSleeping: 0, api.PhaseUnavailable: 0, api.PhaseDraining: 0}
+	for _, cluster := range clusters.Items {
+		alert := 0.0
+		if cluster.Problem() != "" {
+			alert = 1
+		}
+		counts[cluster.Phase()]++
+		out <- prometheus.MustNewConstMetric(m.phase, prometheus.GaugeValue, 1, cluster.Namespace, cluster.Name, string(cluster.Phase()))
+		out <- prometheus.MustNewConstMetric(m.alert, prometheus.GaugeValue, alert, cluster.Namespace, cluster.Name)
+	}
+	for phase, count := range counts {
+		out <- prometheus.MustNewConstMetric(m.clusters, prometheus.GaugeValue, count, string(phase))
+	}
+}

@@ -1,0 +1,283 @@
+//go:build linux
+
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/retry"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/front"
+	"github.com/berth/berth/appliance/internal/lifecycle"
+	"github.com/berth/berth/components/kube"
+)
+
+const (
+	probeInterval = 2 * time.Second
+	// drainInterval is how often a front is looked at while its last requests end.
+	drainInterval = 100 * time.Millisecond
+)
+
+// A pass is one look at one cluster.
+type pass struct {
+	*Reconciler
+	cluster *api.Cluster
+	// saved is the cluster as the control API has it.
+	saved *api.Cluster
+	in    *instance
+	// denied is true if the cluster's owner was revoked.
+	denied bool
+	// again is when the next pass is due at the latest, or zero.
+	again time.Duration
+}
+
+func (p *pass) after(delay time.Duration) {
+	if delay = max(delay, time.Millisecond); p.again == 0 || delay < p.again {
+		p.again = delay
+	}
+}
+
+// begin reads a cluster and finds its instance. A cluster that is gone, or another appliance's, is a not-found error.
+func (r *Reconciler) begin(ctx context.Context, key types.NamespacedName) (*pass, error) {
+	cluster := new(api.Cluster)
+	err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
+		*cluster = api.Cluster{}
+		if err := r.Objects.Get(ctx, key, cluster); err != nil {
+			return err
+		}
+		return r.enrol(ctx, cluster)
+	})
+	if client.IgnoreNotFound(err) != nil {
+		return nil, err
+	}
+	r.mu.Lock()
+	in := r.instances[key]
+	r.mu.Unlock()
+	if in != nil && (err != nil || in.id != cluster.Status.Instance) {
+		// The teardown has finished, or someone removed the finalizer. Then the sweep collects the data.
+		if err := in.release(); err != nil {
+			return nil, err
+		}
+		r.mu.Lock()
+		delete(r.instances, key)
+		r.mu.Unlock()
+		in = nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	if in == nil {
+		id := cluster.Status.Instance
+		in = &instance{id: id, key: key, log: r.Log.With("cluster", key.String()), generation: cluster.Generation}
+		in.plane.Group = r.Group.Child(id)
+		r.mu.Lock()
+		r.instances[key] = in
+		r.mu.Unlock()
+	}
+	return &pass{Reconciler: r, cluster: cluster, saved: cluster.DeepCopy(), in: in}, nil
+}
+
+// enrol gives a new cluster its finalizer and then its instance id, before any side effect.
+func (r *Reconciler) enrol(ctx context.Context, cluster *api.Cluster) error {
+	if cmp.Or(cluster.Status.Appliance, r.Appliance) != r.Appliance {
+		return apierrors.NewNotFound(schema.GroupResource{Group: api.Group, Resource: "clusters"}, cluster.Name)
+	}
+	if cluster.DeletionTimestamp == nil && controllerutil.AddFinalizer(cluster, finalizer) {
+		if err := r.Objects.Update(ctx, cluster); err != nil {
+			return err
+		}
+	}
+	if cluster.Status.Instance != "" {
+		return nil
+	}
+	var id [8]byte
+	rand.Read(id[:])
+	cluster.Status = api.ClusterStatus{
+		Phase: api.PhaseInitializing, Instance: hex.EncodeToString(id[:]), Appliance: r.Appliance,
+		Slot: "a", Version: cmp.Or(cluster.Spec.Version, r.Config().Kubernetes.Version), NodeExpiry: new(int64(0)),
+	}
+	return r.Objects.Status().Update(ctx, cluster)
+}
+
+func (p *pass) run(ctx context.Context) error {
+	if expired, err := p.expire(ctx); expired || err != nil {
+		return err
+	}
+	facts, err := p.gather(ctx)
+	if err != nil {
+		return err
+	}
+	if err := p.act(ctx, lifecycle.Decide(facts)); err != nil {
+		return errors.Join(err, p.save(ctx))
+	}
+	return p.save(ctx)
+}
+
+// expire deletes a cluster whose deleteAfter has passed.
+func (p *pass) expire(ctx context.Context) (bool, error) {
+	if p.cluster.Spec.DeleteAfter == nil || p.cluster.DeletionTimestamp != nil {
+		return false, nil
+	}
+	if left := time.Until(p.cluster.CreationTimestamp.Add(p.cluster.Spec.DeleteAfter.Duration)); left > 0 {
+		p.after(left)
+		return false, nil
+	}
+	p.in.log.Info("deleting the cluster, since its deleteAfter has passed")
+	return true, p.Objects.Delete(ctx, p.cluster, client.Preconditions{UID: &p.cluster.UID})
+}
+
+func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
+	in, ready := p.in, p.cluster.Condition(api.ConditionReady)
+	if p.cluster.DeletionTimestamp != nil {
+		return lifecycle.Facts{Deleted: true}, nil
+	}
+	if in.generation != p.cluster.Generation {
+		in.generation, in.attempts = p.cluster.Generation, attempts{}
+	}
+	current := ready.ObservedGeneration == p.cluster.Generation
+	if ready.Reason == api.ReasonInitTimeout && !current {
+		// Members that hang get a fresh start with the new window.
+		if err := in.stop(); err != nil {
+			return lifecycle.Facts{}, err
+		}
+	}
+	p.collectStart()
+	if err := p.prepare(ctx); err != nil {
+		if p.fail(err); !errors.Is(err, kube.ErrMismatch) {
+			p.after(probeInterval)
+		}
+	}
+	if err := p.readDeny(ctx); err != nil {
+		return lifecycle.Facts{}, err
+	}
+	traffic := in.traffic()
+	facts := lifecycle.Facts{
+		Running:  p.cluster.IsRunning(),
+		PathShut: !traffic.Open && traffic.InFlight == 0,
+		Halted:   p.isTrue(api.ConditionIdentityVerificationFailed),
+		Asleep:   ready.Reason == api.ReasonSleeping && current,
+		Wanted:   in.wanted.Load() || p.cluster.Status.WakeAt != nil && time.Until(p.cluster.Status.WakeAt.Time) <= 0,
+		WasReady: ready.Reason == api.ReasonServing || ready.Reason == api.ReasonMembersUnhealthy,
+		Down:     in.start != nil || len(in.plane.down()) > 0,
+		Revoking: p.isTrue(api.ConditionRevocationPending),
+		TimedOut: ready.Reason == api.ReasonInitTimeout && current || p.windowLeft() <= 0,
+	}
+	if facts.Running && !facts.Halted && !facts.Down {
+		facts.Answers = p.probe(ctx)
+	}
+	return facts, nil
+}
+
+// fail notes why the cluster does not come up. An identity that does not check out halts it.
+func (p *pass) fail(err error) {
+	if errors.Is(err, kube.ErrMismatch) {
+		message := fmt.Sprintf("%v; `berth cluster repair %s` restores the files from the vault", err, p.cluster.Name)
+		p.setCondition(api.ConditionIdentityVerificationFailed, true, "Mismatch", message)
+		return
+	}
+	if cause := p.in.attempts.cause; cause == nil || cause.Error() != err.Error() {
+		p.in.log.Error("the cluster cannot start", "err", err)
+	}
+	p.in.attempts.cause = err
+}
+
+func (p *pass) act(ctx context.Context, d lifecycle.Decision) error {
+	in := p.in
+	switch d.Step {
+	case lifecycle.Teardown:
+		return p.tearDown(ctx, d)
+	case lifecycle.Shut:
+		p.refuse(stoppedMessage(p.cluster))
+		p.report(d, "waiting for requests in flight to end")
+		p.after(drainInterval)
+	case lifecycle.Stop:
+		return p.stop(ctx, d)
+	case lifecycle.Halt:
+		p.refuse("the cluster is halted, since its identity check failed: its operator must repair it")
+		err := in.stop()
+		in.attempts = attempts{}
+		p.report(d, p.cluster.Condition(api.ConditionIdentityVerificationFailed).Message)
+		return err
+	case lifecycle.Rest:
+		return p.rest(d)
+	case lifecycle.Start:
+		p.beginStart(d)
+	case lifecycle.Settle:
+		p.hold()
+		p.report(d, "removing the revoked owner's credentials")
+		p.after(0)
+		return p.eraseOwner(ctx, in, p.cluster.Subject())
+	case lifecycle.Serve:
+		return p.serve(ctx, d)
+	case lifecycle.Park:
+		p.park(d)
+	case lifecycle.Probe:
+		p.hold()
+		p.openWindow()
+		p.report(d, fmt.Sprint(in.attempts.cause))
+		p.after(min(probeInterval, p.windowLeft()))
+	}
+	return nil
+}
+
+func stoppedMessage(cluster *api.Cluster) string {
+	return fmt.Sprintf("the cluster is stopped: `berth cluster start %s` starts it", cluster.Name)
+}
+
+func (p *pass) refuse(reason string) {
+	p.in.withFront(func(f *front.Front) {
+		f.Refuse(reason)
+		f.Drain(lifecycle.PathTimeout - time.Second) // ending a request takes a moment too
+	})
+}
+
+func (p *pass) hold() {
+	p.in.withFront(func(f *front.Front) { f.Hold("the cluster is starting") })
+	p.setCondition(api.ConditionTenantPathShut, false, "Running", "")
+}
+
+// stop records that the path is shut, stops the members, and only then says Stopped.
+func (p *pass) stop(ctx context.Context, d lifecycle.Decision) error {
+	p.refuse(stoppedMessage(p.cluster))
+	if !p.isTrue(api.ConditionTenantPathShut) {
+		p.setCondition(api.ConditionTenantPathShut, true, api.ReasonStopped, "")
+		p.report(lifecycle.Decision{Phase: d.Phase, Reason: api.ReasonAwaitTenantPathShut}, "stopping the members")
+		if err := p.save(ctx); err != nil {
+			return err
+		}
+	}
+	if err := p.in.stop(); err != nil {
+		return err
+	}
+	p.report(d, stoppedMessage(p.cluster))
+	return nil
+}
+
+// shutDown stops a cluster with the daemon, and leaves a status that does not claim it is serving.
+func (r *Reconciler) shutDown(ctx context.Context, in *instance) error {
+	if err := in.release(); err != nil {
+		return err
+	}
+	cluster := new(api.Cluster)
+	if err := r.Objects.Get(ctx, in.key, cluster); err != nil {
+		return client.IgnoreNotFound(err)
+	}
+	p := &pass{Reconciler: r, cluster: cluster, saved: cluster.DeepCopy(), in: in}
+	if p.cluster.Condition(api.ConditionReady).Status == metav1.ConditionTrue {
+		p.report(lifecycle.Decision{Phase: api.PhaseInitializing, Reason: api.ReasonInitializing}, "the daemon has stopped")
+	}
+	return p.save(ctx)
+}

@@ -1,0 +1,220 @@
+//go:build linux
+
+// Package cluster makes Cluster objects real.
+//
+// One pass gathers facts, asks package lifecycle for the step, performs it and writes the status. Passes over one
+// cluster never overlap, so its instance needs no lock. A start takes long, so it runs aside and is polled.
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/workqueue"
+	"sigs.k8s.io/controller-runtime/pkg/builder"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+	"sigs.k8s.io/controller-runtime/pkg/source"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/netns"
+)
+
+const (
+	finalizer = api.Group + "/teardown"
+	// maxStarts is how many clusters start their members at once.
+	maxStarts = 4
+	// workers is generous, so that slow passes delay no others.
+	workers = 128
+	// passTimeout bounds a pass that waits for a database which is away.
+	passTimeout = time.Minute
+)
+
+// Host is what the appliance lends its clusters.
+type Host struct {
+	Appliance string
+	// Objects reads without a cache.
+	Objects  client.Client
+	Records  *records.Records
+	Vault    vault.Vault
+	Postgres *postgres.Server
+	Fabric   *netns.Fabric
+	// Group, Dir and Sockets each get a child for every instance.
+	Group   *process.Group
+	Dir     string
+	Sockets string
+	// FirstUser is the user id of instance number zero.
+	FirstUser int
+	Range     netip.Prefix
+	Ports     config.PortRange
+	// Config returns the configuration in force.
+	Config func() *config.Config
+	// Names returns the names by which clients reach the host, the one for kubeconfigs first.
+	Names func() []string
+	// Programs returns the directory of a Kubernetes version, and fetches it if need be.
+	Programs func(ctx context.Context, version string) (string, error)
+	Log      *slog.Logger
+}
+
+// Reconciler hosts the clusters of one appliance.
+type Reconciler struct {
+	Host
+	metrics *metrics
+	turns   chan struct{}
+
+	mu        sync.Mutex
+	queue     workqueue.TypedRateLimitingInterface[reconcile.Request]
+	instances map[types.NamespacedName]*instance
+	errands   map[types.NamespacedName][]errand
+}
+
+// New returns a reconciler that runs when mgr does.
+func New(mgr manager.Manager, host Host) (*Reconciler, error) {
+	r := &Reconciler{
+		Host: host, metrics: newMetrics(), turns: make(chan struct{}, maxStarts),
+		instances: map[types.NamespacedName]*instance{}, errands: map[types.NamespacedName][]errand{},
+	}
+	err := builder.ControllerManagedBy(mgr).For(&api.Cluster{}).
+		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
+		WatchesRawSource(source.Func(func(_ context.Context, queue workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			r.queue = queue
+			return nil
+		})).
+		Complete(r)
+	if err == nil {
+		err = mgr.Add(manager.RunnableFunc(r.sweep))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("set up the cluster reconciler: %w", err)
+	}
+	return r, nil
+}
+
+// poke asks for a pass. Before the queue exists, the first pass over every cluster is still to come.
+func (r *Reconciler) poke(key types.NamespacedName) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.queue != nil {
+		r.queue.Add(reconcile.Request{NamespacedName: key})
+	}
+}
+
+// Refresh asks for a pass over every cluster, after a change of the configuration or the host's addresses.
+func (r *Reconciler) Refresh() {
+	for _, in := range r.hosted() {
+		r.poke(in.key)
+	}
+}
+
+func (r *Reconciler) hosted() (all []*instance) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, in := range r.instances {
+		all = append(all, in)
+	}
+	return all
+}
+
+// Reconcile makes one pass. It schedules its own retries, since they follow the cluster's state.
+func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	passing, cancel := context.WithTimeout(ctx, passTimeout)
+	defer cancel()
+	errands := r.takeErrands(request.NamespacedName)
+	p, err := r.begin(passing, request.NamespacedName)
+	if err == nil {
+		for i := range errands {
+			errands[i].err = errands[i].do(passing, p)
+		}
+		err = p.run(passing)
+	} else {
+		for i := range errands {
+			errands[i].err = err
+		}
+	}
+	for _, e := range errands {
+		e.done <- e.err
+	}
+	switch {
+	case err == nil:
+		return reconcile.Result{RequeueAfter: p.again}, nil
+	case client.IgnoreNotFound(err) == nil || ctx.Err() != nil:
+		return reconcile.Result{}, nil
+	}
+	r.Log.Warn("a pass over the cluster failed", "cluster", request.String(), "err", err)
+	return reconcile.Result{RequeueAfter: probeInterval}, nil
+}
+
+// An errand is work that a route needs done within a pass. Its caller hears back when that pass has written the status.
+type errand struct {
+	do   func(context.Context, *pass) error
+	err  error
+	done chan error
+}
+
+func (r *Reconciler) ask(ctx context.Context, key types.NamespacedName, do func(context.Context, *pass) error) error {
+	e := errand{do: do, done: make(chan error, 1)}
+	r.mu.Lock()
+	r.errands[key] = append(r.errands[key], e)
+	r.mu.Unlock()
+	r.poke(key)
+	select {
+	case err := <-e.done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (r *Reconciler) takeErrands(key types.NamespacedName) []errand {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	errands := r.errands[key]
+	delete(r.errands, key)
+	return errands
+}
+
+// Settle returns when each cluster has had a pass, so that its front listens and its status is this daemon's.
+func (r *Reconciler) Settle(ctx context.Context) error {
+	var clusters api.ClusterList
+	if err := r.Objects.List(ctx, &clusters); err != nil {
+		return fmt.Errorf("list the clusters: %w", err)
+	}
+	var passes sync.WaitGroup
+	for _, cluster := range clusters.Items {
+		// A cluster's trouble shows in its own status.
+		passes.Go(func() {
+			_ = r.ask(ctx, client.ObjectKeyFromObject(&cluster), func(context.Context, *pass) error { return nil })
+		})
+	}
+	passes.Wait()
+	return ctx.Err()
+}
+
+// Close stops every cluster and keeps its data. The manager must have stopped.
+func (r *Reconciler) Close() {
+	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
+	defer cancel()
+	var stops sync.WaitGroup
+	for _, in := range r.hosted() {
+		stops.Go(func() {
+			if err := r.shutDown(ctx, in); err != nil {
+				in.log.Warn("the cluster did not stop cleanly", "err", err)
+			}
+		})
+	}
+	stops.Wait()
+}

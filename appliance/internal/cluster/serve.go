@@ -1,0 +1,125 @@
+//go:build linux
+
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/front"
+	"github.com/berth/berth/appliance/internal/lifecycle"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/process"
+)
+
+const (
+	upkeepInterval = 10 * time.Second
+	probeTimeout   = 10 * time.Second
+	// bootstrapTimeout is long enough for a webhook that does not answer to be given up on.
+	bootstrapTimeout = 25 * time.Second
+	// reloadInterval is how often the controller-manager and the scheduler read their certificates again.
+	reloadInterval = 5 * time.Minute
+)
+
+// probe reports whether the apiserver is ready. One that is serving gets a second chance, since a flood can delay an answer.
+func (p *pass) probe(ctx context.Context) bool {
+	plane := &p.in.plane
+	if time.Since(plane.answeredAt) < upkeepInterval/2 {
+		return true
+	}
+	// A renewal comes first: an expired certificate would silence the apiserver for good.
+	if err := p.renewIfDue(ctx); err != nil {
+		p.in.log.Error("cannot renew the certificates", "err", err)
+	}
+	ask := func() error {
+		ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+		defer cancel()
+		return plane.access.Probe(ctx, kube.APIServer)
+	}
+	err := ask()
+	if err != nil && p.in.traffic().Open {
+		time.Sleep(time.Second)
+		err = ask()
+	}
+	if err != nil {
+		p.in.attempts.cause = fmt.Errorf("kube-apiserver is not ready: %w", err)
+		return false
+	}
+	plane.answeredAt = time.Now()
+	return true
+}
+
+func (p *pass) renewIfDue(ctx context.Context) error {
+	plane, lifetime := &p.in.plane, time.Duration(p.Config().Certificates.Lifetime)
+	if !plane.access.Due(time.Now()) && lifetime == plane.lifetime {
+		return nil
+	}
+	// The old certificates have a third of their life left.
+	tooSoon := plane.lifetime/3 < 2*reloadInterval
+	if err := plane.renew(lifetime); err != nil || !tooSoon {
+		return err
+	}
+	programs, err := p.Programs(ctx, p.cluster.Status.Version)
+	if err != nil {
+		return err
+	}
+	clients := []kube.Member{kube.ControllerManager, kube.Scheduler}
+	plane.stopMembers(clients...)
+	for _, member := range clients {
+		started, err := plane.Start(member, kube.Launch{Programs: programs, CPUs: plane.limits.CPUs})
+		if err != nil {
+			return err
+		}
+		p.keep(p.in, member, started)
+	}
+	return nil
+}
+
+func (p *pass) openToTenant() {
+	access := p.in.plane.access
+	p.in.front.Open(front.Backend{Address: access.Address, Trusted: access.Trusted, Plain: access.Plain})
+}
+
+// serve admits tenant traffic, and then does what a running cluster needs from time to time.
+func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
+	in, plane := p.in, &p.in.plane
+	p.openToTenant()
+	in.attempts.since, in.attempts.cause = time.Time{}, nil
+	if time.Since(in.attempts.endedAt) > steadyAfter {
+		in.attempts.count = 0
+	}
+	p.report(d, "")
+	p.setCondition(api.ConditionTenantPathShut, false, "Running", "")
+	p.after(upkeepInterval)
+	if !plane.bootstrapped && time.Until(plane.retryAt) <= 0 {
+		if err := p.save(ctx); err != nil {
+			return err
+		}
+		p.bootstrapAgain(ctx)
+	}
+	if plane.bootstrapped {
+		p.setCondition(api.ConditionTenantBootstrapped, true, "Applied", "")
+	}
+	errs := []error{plane.limit(limitsOf(p.Config()))}
+	for _, member := range kube.Members() {
+		errs = append(errs, process.RotateLog(plane.Log(member)))
+	}
+	if err := errors.Join(errs...); err != nil {
+		in.log.Warn("the cluster's upkeep failed", "err", err)
+	}
+	return p.sleepIfIdle(ctx)
+}
+
+func (p *pass) bootstrapAgain(ctx context.Context) {
+	plane := &p.in.plane
+	ctx, cancel := context.WithTimeout(ctx, bootstrapTimeout)
+	defer cancel()
+	err := plane.access.Bootstrap(ctx, p.in.tenant(p.cluster, p.denied))
+	if plane.bootstrapped = err == nil; err != nil {
+		plane.retryAt = time.Now().Add(3 * upkeepInterval)
+		p.setCondition(api.ConditionTenantBootstrapped, false, "Failed", err.Error())
+	}
+}

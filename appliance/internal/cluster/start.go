@@ -1,0 +1,261 @@
+//go:build linux
+
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/kine"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/components/process"
+)
+
+// checkInterval is how often a member that is starting is asked whether it is ready.
+const checkInterval = 40 * time.Millisecond
+
+// A start brings a plane up, from whatever part of it runs already. It runs beside the passes.
+type start struct {
+	*Reconciler
+	in      *instance
+	cluster *api.Cluster
+	cfg     *config.Config
+	denied  bool
+
+	// step says what it is doing. working is false while it waits for a download or for its turn.
+	step    atomic.Pointer[string]
+	working atomic.Bool
+	cancel  context.CancelFunc
+	done    chan struct{}
+	err     error
+}
+
+func (p *pass) launchStart() {
+	ctx, cancel := context.WithCancel(context.Background())
+	s := &start{Reconciler: p.Reconciler, in: p.in, cluster: p.cluster.DeepCopy(), cfg: p.Config(), denied: p.denied, cancel: cancel, done: make(chan struct{})}
+	s.step.Store(new("preparing the store"))
+	p.in.start, p.in.plane.checked = s, false
+	go func() {
+		defer s.poke(s.in.key)
+		defer close(s.done)
+		defer cancel()
+		s.err = s.run(ctx)
+	}()
+}
+
+func (in *instance) cancelStart() {
+	if in.start != nil {
+		in.start.cancel()
+		<-in.start.done
+		in.start = nil
+	}
+}
+
+func (s *start) announce(step string) {
+	s.step.Store(&step)
+	s.poke(s.in.key)
+}
+
+// within runs a step, which gets a third of the time to start.
+func (s *start) within(ctx context.Context, step func(context.Context) error) error {
+	limit := time.Duration(s.cfg.Limits.StartTime) / 3
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("not done within %s", limit))
+	defer cancel()
+	return step(ctx)
+}
+
+func (s *start) run(ctx context.Context) error {
+	began, plane := time.Now(), &s.in.plane
+	plane.Files, plane.Identity = s.files(s.in.id, s.cluster.Status.Slot, s.in.number), s.in.identity
+	plane.StoreSocket = filepath.Join(s.Sockets, s.in.id, "kine.sock")
+	if err := plane.Verify(plane.Identity); err != nil {
+		return err
+	}
+	if err := s.within(ctx, s.openStore); err != nil {
+		return err
+	}
+	if err := s.join(); err != nil {
+		return err
+	}
+	// Adopted members cost nothing to start, so they need no turn.
+	if len(plane.running()) < len(kube.Members()) {
+		s.announce("getting Kubernetes " + s.cluster.Status.Version)
+		programs, err := s.Programs(ctx, s.cluster.Status.Version)
+		if err != nil {
+			return err
+		}
+		plane.launch = kube.Launch{Programs: programs, CPUs: s.cfg.Limits.CPUs, Issuer: s.cluster.Spec.ServiceAccountIssuer, Audiences: s.cluster.Spec.APIAudiences}
+		s.announce("waiting for other clusters to start")
+		select {
+		case s.turns <- struct{}{}:
+			defer func() { <-s.turns }()
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	s.working.Store(true)
+	s.announce("starting kube-apiserver")
+	if err := errors.Join(plane.limit(limitsOf(s.cfg)), plane.renew(time.Duration(s.cfg.Certificates.Lifetime))); err != nil {
+		return err
+	}
+	if err := s.within(ctx, func(ctx context.Context) error { return s.bringUp(ctx, kube.APIServer) }); err != nil {
+		return err
+	}
+	s.announce("starting kube-controller-manager and kube-scheduler")
+	rest, ctx := errgroup.WithContext(ctx)
+	rest.Go(func() error {
+		return s.within(ctx, func(ctx context.Context) error { return s.bringUp(ctx, kube.ControllerManager, kube.Scheduler) })
+	})
+	rest.Go(func() error { return s.within(ctx, s.bootstrapOnce) })
+	if err := rest.Wait(); err != nil {
+		return err
+	}
+	plane.checked, plane.answeredAt = true, time.Now()
+	s.metrics.starts.Observe(time.Since(began).Seconds())
+	return nil
+}
+
+func limitsOf(cfg *config.Config) process.Limits {
+	return process.Limits{Memory: int64(cfg.Limits.Memory), CPUs: cfg.Limits.CPUs, Processes: cfg.Limits.Processes}
+}
+
+// openStore serves the cluster's database, and takes a revoked owner out of it before any member runs.
+func (s *start) openStore(ctx context.Context) (err error) {
+	in, plane := s.in, &s.in.plane
+	if plane.store == nil {
+		if err := os.MkdirAll(filepath.Dir(plane.StoreSocket), 0o755); err != nil {
+			return fmt.Errorf("make the store's directory: %w", err)
+		}
+		plane.store, err = kine.Open(ctx, s.Postgres, kine.Options{
+			Database: postgres.Database{Name: databaseName(in.id), Create: !in.lease.Provisioned, Connections: s.cfg.Postgres.ClusterConnections},
+			Socket:   plane.StoreSocket, User: plane.User, Log: in.log,
+		})
+		if errors.Is(err, postgres.ErrNoDatabase) {
+			return fmt.Errorf("%w: restore it, or delete the cluster", err)
+		} else if err != nil {
+			return err
+		}
+	}
+	if !in.lease.Provisioned {
+		if err := s.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.Provisioned = true }); err != nil {
+			return err
+		}
+	}
+	if s.denied {
+		return s.eraseOwner(ctx, in, s.cluster.Subject())
+	}
+	return nil
+}
+
+// join adopts the members that outlived the previous daemon, with their namespace, or else makes a new namespace.
+func (s *start) join() (err error) {
+	plane := &s.in.plane
+	if plane.Network != nil {
+		return nil
+	}
+	plane.members = map[kube.Member]*process.Process{}
+	for _, member := range kube.Members() {
+		survivor, err := plane.Adopt(member)
+		if err != nil {
+			return err
+		}
+		if survivor != nil {
+			s.keep(s.in, member, survivor)
+		}
+	}
+	if survivors := plane.running(); len(survivors) > 0 {
+		if plane.Network, err = s.Fabric.Adopt(s.in.number, int(survivors[0].PID)); err == nil {
+			s.in.log.Info("adopted the members that were running", "members", len(survivors))
+			return nil
+		}
+		s.in.log.Warn("restarting the members, since their network cannot be adopted", "err", err)
+	}
+	if err := plane.Group.Remove(); err != nil {
+		return err
+	}
+	clear(plane.members)
+	plane.Network, err = s.Fabric.Attach(s.in.number)
+	return err
+}
+
+// keep makes a process a member, whose end calls for a pass.
+func (r *Reconciler) keep(in *instance, member kube.Member, running *process.Process) {
+	in.plane.members[member] = running
+	go func() {
+		<-running.Done()
+		r.poke(in.key)
+	}()
+}
+
+// bringUp starts those of the members that do not run, and waits until each passes its check.
+func (s *start) bringUp(ctx context.Context, members ...kube.Member) error {
+	plane := &s.in.plane
+	for _, member := range members {
+		if plane.alive(member) {
+			continue
+		}
+		if plane.members[member] != nil {
+			s.metrics.restarts.WithLabelValues(string(member)).Inc()
+		}
+		started, err := plane.Start(member, plane.launch)
+		if err != nil {
+			return err
+		}
+		s.keep(s.in, member, started)
+	}
+	for _, member := range members {
+		if err := plane.await(ctx, member); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *plane) await(ctx context.Context, member kube.Member) error {
+	running := p.members[member]
+	var last error
+	for {
+		err := p.access.Probe(ctx, member)
+		if err == nil {
+			return nil
+		}
+		if ctx.Err() == nil || last == nil {
+			last = err
+		}
+		select {
+		case <-running.Done():
+			return fmt.Errorf("%s ended (%w); its log ends: %s", member, running.Wait(context.WithoutCancel(ctx)), process.LastLine(p.Log(member)))
+		case <-ctx.Done():
+			return fmt.Errorf("%s is not ready (%w): %w", member, context.Cause(ctx), last)
+		case <-time.After(checkInterval):
+		}
+	}
+}
+
+// bootstrapOnce hardens a new cluster before it serves. Later starts do so afterwards, so that no webhook of the tenant's locks them out.
+func (s *start) bootstrapOnce(ctx context.Context) error {
+	in := s.in
+	if in.lease.Bootstrapped {
+		return nil
+	}
+	if err := in.plane.access.Bootstrap(ctx, in.tenant(s.cluster, s.denied)); err != nil {
+		return err
+	}
+	in.plane.bootstrapped = true
+	return s.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.Bootstrapped = true })
+}
+
+func (in *instance) tenant(cluster *api.Cluster, denied bool) kube.Tenant {
+	return kube.Tenant{Subject: cluster.Subject(), Revoked: denied, FrontPort: int32(in.port)}
+}

@@ -1,0 +1,167 @@
+//go:build linux
+
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"k8s.io/client-go/util/retry"
+	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/lifecycle"
+)
+
+const (
+	sweepInterval = time.Minute
+	// orphanAfter is how long leases may be without a cluster before they are reclaimed.
+	orphanAfter = 5 * time.Minute
+)
+
+// teardownState is the history of a teardown.
+type teardownState struct {
+	drainingSince, failingSince, retryAt time.Time
+	failures                             int
+}
+
+func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
+	in, state := p.in, &p.in.teardown
+	if wait := time.Until(state.retryAt); wait > 0 {
+		p.after(wait)
+		return nil
+	}
+	if state.drainingSince.IsZero() {
+		state.drainingSince = time.Now()
+	}
+	gates := lifecycle.Gates{
+		Now: time.Now(), NodeExpiry: p.cluster.Status.NodeExpiry, Reachable: p.isTrue(api.ConditionReachable),
+		Draining: time.Since(state.drainingSince),
+	}
+	p.refuse("the cluster is being deleted")
+	gates.PathShut = in.traffic().InFlight == 0
+	switch pass, blocked := gates.Pass(); {
+	case blocked != "":
+		message := "requests are still in flight, so nothing is destroyed yet"
+		if blocked == api.ReasonSessionCapRefuses {
+			message = "a node's session ends too soon, or at an unknown time, so nothing is destroyed yet"
+		}
+		p.report(d, message)
+		p.setCondition(api.ConditionReachable, gates.Reachable, d.Reason, "")
+		p.setCondition(api.ConditionTeardownBlocked, true, blocked, message)
+		p.after(probeInterval)
+		return nil
+	case !pass:
+		p.report(d, "waiting for requests in flight to end")
+		p.after(drainInterval)
+		return nil
+	}
+	if state.failures == 0 {
+		p.report(d, "removing the members and the data")
+		p.setCondition(api.ConditionTenantPathShut, true, d.Reason, "")
+		p.setCondition(api.ConditionTeardownBlocked, false, d.Reason, "")
+		if err := p.save(ctx); err != nil {
+			return err
+		}
+	}
+	err := in.release()
+	if err == nil {
+		err = p.destroy(ctx, in.id)
+	}
+	if err != nil {
+		p.stumble(d, err)
+		return nil
+	}
+	in.log.Info("the cluster is deleted")
+	// The object is about to go, so its status is left as it is.
+	in.port, p.cluster.Status.Members, p.saved.Status.Members = 0, nil, nil
+	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
+		var latest api.Cluster
+		if err := p.Objects.Get(ctx, in.key, &latest); err != nil || !controllerutil.RemoveFinalizer(&latest, finalizer) {
+			return err
+		}
+		return p.Objects.Update(ctx, &latest)
+	})
+}
+
+// stumble schedules the next try of a teardown step that failed.
+func (p *pass) stumble(d lifecycle.Decision, err error) {
+	state := &p.in.teardown
+	if state.failures++; state.failures == 1 {
+		state.failingSince = time.Now()
+	}
+	delay := lifecycle.TeardownDelay(state.failures)
+	state.retryAt = time.Now().Add(delay)
+	p.after(delay)
+	p.in.log.Warn("a step of the teardown failed", "err", err, "retryIn", delay)
+	p.report(d, err.Error())
+	if time.Since(state.failingSince) >= lifecycle.FailingAfter {
+		p.setCondition(api.ConditionTeardownBlocked, true, api.ReasonTeardownStepFailing, err.Error())
+	}
+}
+
+// destroy removes all that is bound to an instance id. It can be repeated. The leases go last, so that the sweep finds what is left.
+func (r *Reconciler) destroy(ctx context.Context, id string) error {
+	if err := r.Group.Child(id).Remove(); err != nil {
+		return err
+	}
+	if err := r.Postgres.Drop(ctx, databaseName(id)); err != nil {
+		return err
+	}
+	for _, dir := range []string{r.Dir, r.Sockets} {
+		if err := os.RemoveAll(filepath.Join(dir, id)); err != nil {
+			return fmt.Errorf("remove the cluster's files: %w", err)
+		}
+	}
+	if err := r.Vault.Delete(ctx, bundlePath(id)); err != nil {
+		return err
+	}
+	return r.Records.Release(ctx, id)
+}
+
+// sweep destroys instances whose Cluster went without a teardown, as when someone removed its finalizer.
+func (r *Reconciler) sweep(ctx context.Context) error {
+	var orphans map[string]time.Time
+	for tick := time.Tick(sweepInterval); ; {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-tick:
+		}
+		var err error
+		if orphans, err = r.findOrphans(ctx, orphans); err != nil {
+			r.Log.Warn("cannot look for orphaned leases", "err", err)
+		}
+		for id, since := range orphans {
+			if time.Since(since) >= orphanAfter {
+				r.Log.Warn("reclaimed what a deleted cluster left", "instance", id, "err", r.destroy(ctx, id))
+			}
+		}
+	}
+}
+
+// findOrphans returns since when each instance has had no Cluster. If a list cannot be read there are none.
+func (r *Reconciler) findOrphans(ctx context.Context, known map[string]time.Time) (map[string]time.Time, error) {
+	leases, err := r.Records.Instances(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var clusters api.ClusterList
+	if err := r.Objects.List(ctx, &clusters); err != nil {
+		return nil, fmt.Errorf("list the clusters: %w", err)
+	}
+	orphans := map[string]time.Time{}
+	for _, lease := range leases {
+		if slices.ContainsFunc(clusters.Items, func(c api.Cluster) bool { return c.Status.Instance == lease.ID }) {
+			continue
+		}
+		if orphans[lease.ID] = known[lease.ID]; known[lease.ID].IsZero() {
+			orphans[lease.ID] = time.Now()
+		}
+	}
+	return orphans, nil
+}

@@ -1,0 +1,121 @@
+//go:build linux
+
+package front
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/base64"
+	"errors"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/berth/berth/components/pki"
+)
+
+// A refusal is an answer that the front gives by itself.
+type refusal struct {
+	code    int
+	message string
+}
+
+func (r refusal) Error() string { return r.message }
+
+func unauthorized(message string) error { return refusal{http.StatusUnauthorized, message} }
+
+func unavailable(message string) error { return refusal{http.StatusServiceUnavailable, message} }
+
+var (
+	errRevoked = unauthorized("this kubeconfig was revoked: get a new one")
+	errExpired = unauthorized("this certificate has expired, or is not valid yet: get a new kubeconfig")
+	errDenied  = unauthorized("this cluster's owner was revoked")
+	errDrained = unavailable("the cluster is going down")
+)
+
+// A caller is who sent a request. One with a token has no user: the apiserver finds that out.
+type caller struct {
+	user   string
+	groups []string
+	// serial is set for a kubeconfig, which needs a record.
+	serial string
+	valid  *x509.Certificate
+}
+
+// A peer remembers what a connection's certificate says, since checking a signature costs more than the rest of a request.
+type peer struct {
+	once   sync.Once
+	caller caller
+	err    error
+}
+
+type peerKey struct{}
+
+func withPeer(ctx context.Context, _ net.Conn) context.Context {
+	return context.WithValue(ctx, peerKey{}, new(peer))
+}
+
+func (f *Front) identify(r *http.Request, now time.Time) (caller, error) {
+	err := unauthorized("this cluster needs a kubeconfig or a ServiceAccount token")
+	if len(r.TLS.PeerCertificates) > 0 {
+		p := r.Context().Value(peerKey{}).(*peer)
+		p.once.Do(func() { p.caller, p.err = f.certified(r.TLS.PeerCertificates[0]) })
+		if err = p.err; err == nil && (now.Before(p.caller.valid.NotBefore) || now.After(p.caller.valid.NotAfter)) {
+			err = errExpired
+		}
+		if err == nil {
+			return p.caller, nil
+		}
+	}
+	token := bearerToken(r.Header)
+	switch {
+	case token == "":
+		return caller{}, err
+	case !f.options.Identity.SignedToken(token, now):
+		return caller{}, unauthorized("this token has expired, or is not this cluster's")
+	}
+	return caller{}, nil
+}
+
+func (f *Front) certified(cert *x509.Certificate) (caller, error) {
+	signedBy := func(ca *pki.Pair) bool {
+		// The dates are checked with each request.
+		_, err := cert.Verify(x509.VerifyOptions{Roots: ca.Pool(), CurrentTime: cert.NotAfter, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}})
+		return err == nil
+	}
+	who := caller{user: cert.Subject.CommonName, groups: cert.Subject.Organization, valid: cert}
+	switch {
+	case signedBy(f.options.Identity.UserCA):
+		who.serial = pki.Serial(cert)
+	case !signedBy(f.options.Identity.ClientCA) || who.user == "":
+		return caller{}, unauthorized("this certificate is not one of this cluster's clients")
+	case strings.HasPrefix(strings.TrimSpace(who.user), "system:node:") || slices.Contains(who.groups, "system:nodes"):
+		return caller{}, unauthorized("no node of that name has joined this cluster")
+	}
+	return who, nil
+}
+
+// bearerToken also looks where a browser's WebSocket has to put it.
+func bearerToken(header http.Header) string {
+	if scheme, token, _ := strings.Cut(header.Get("Authorization"), " "); strings.EqualFold(scheme, "bearer") {
+		return strings.TrimSpace(token)
+	}
+	for protocol := range strings.SplitSeq(strings.Join(header.Values("Sec-WebSocket-Protocol"), ","), ",") {
+		if encoded, ok := strings.CutPrefix(strings.TrimSpace(protocol), "base64url.bearer.authorization.k8s.io."); ok {
+			token, _ := base64.RawURLEncoding.DecodeString(encoded) // a broken one fails its signature check
+			return string(token)
+		}
+	}
+	return ""
+}
+
+func asRefusal(err error) refusal {
+	if known, ok := errors.AsType[refusal](err); ok {
+		return known
+	}
+	// The cause would name addresses behind the front.
+	return refusal{http.StatusServiceUnavailable, "the cluster's apiserver did not answer: try again"}
+}

@@ -1,0 +1,84 @@
+//go:build linux
+
+package records
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/berth/berth/appliance/api"
+)
+
+// MaxCredentials is how many valid credentials a cluster may have. As many ended ones are remembered.
+const MaxCredentials = 1000
+
+const (
+	credentialColumns = `serial, subject, created_at, not_after, revoked_at IS NOT NULL, revoked_at`
+	valid             = `(revoked_at IS NULL AND coalesce(not_after > now(), true))`
+)
+
+// The errors that callers tell apart.
+var (
+	ErrNoCredential       = errors.New("no credential has that serial")
+	ErrTooManyCredentials = fmt.Errorf("the cluster has %d valid kubeconfigs, which is the limit: revoke some", MaxCredentials)
+)
+
+// AddCredential records a credential. Calls for one instance must not overlap.
+func (r *Records) AddCredential(ctx context.Context, instance string, c api.Credential) error {
+	// A certificate without a record is refused too, so forgetting an ended one admits nobody.
+	result, err := r.db.Exec(ctx, `WITH forgotten AS (DELETE FROM credentials WHERE instance = $1 AND serial IN (
+			SELECT serial FROM credentials WHERE instance = $1 AND NOT `+valid+` ORDER BY created_at DESC OFFSET $6))
+		INSERT INTO credentials SELECT $1, $2, $3, $4, $5 WHERE (SELECT count(*) FROM credentials WHERE instance = $1 AND `+valid+`) < $6`,
+		instance, c.Serial, c.Subject, c.CreatedAt, c.NotAfter, MaxCredentials)
+	if err != nil {
+		return fmt.Errorf("record the credential: %w", err)
+	}
+	if result.RowsAffected() == 0 {
+		return ErrTooManyCredentials
+	}
+	return nil
+}
+
+// Credentials lists an instance's credentials, oldest first.
+func (r *Records) Credentials(ctx context.Context, instance string) ([]api.Credential, error) {
+	rows, _ := r.db.Query(ctx, `SELECT `+credentialColumns+` FROM credentials WHERE instance = $1 ORDER BY created_at`, instance)
+	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[api.Credential])
+	if err != nil {
+		return nil, fmt.Errorf("read the credentials: %w", err)
+	}
+	return all, nil
+}
+
+// Revoke ends a credential. Doing so again changes nothing.
+func (r *Records) Revoke(ctx context.Context, instance, serial string) (api.Credential, error) {
+	rows, _ := r.db.Query(ctx, `UPDATE credentials SET revoked_at = coalesce(revoked_at, now()) WHERE instance = $1 AND serial = $2
+		RETURNING `+credentialColumns, instance, serial)
+	revoked, err := pgx.CollectExactlyOneRow(rows, pgx.RowToStructByPos[api.Credential])
+	if errors.Is(err, pgx.ErrNoRows) {
+		return revoked, ErrNoCredential
+	} else if err != nil {
+		return revoked, fmt.Errorf("record the revocation: %w", err)
+	}
+	return revoked, nil
+}
+
+// RevokeAll ends every credential of an instance.
+func (r *Records) RevokeAll(ctx context.Context, instance string) error {
+	return r.exec(ctx, "record the revocations", `UPDATE credentials SET revoked_at = now() WHERE instance = $1 AND revoked_at IS NULL`, instance)
+}
+
+// Deny shuts a subject out for good.
+func (r *Records) Deny(ctx context.Context, subject string) error {
+	return r.exec(ctx, "record the deny", `INSERT INTO denies VALUES ($1) ON CONFLICT DO NOTHING`, subject)
+}
+
+// Denied reports whether a subject is shut out.
+func (r *Records) Denied(ctx context.Context, subject string) (denied bool, err error) {
+	if err := r.db.QueryRow(ctx, `SELECT EXISTS (SELECT FROM denies WHERE subject = $1)`, subject).Scan(&denied); err != nil {
+		return false, fmt.Errorf("read the denies: %w", err)
+	}
+	return denied, nil
+}

@@ -1,0 +1,124 @@
+//go:build linux
+
+// Package records keeps what an appliance must remember beside its objects: leases, credentials and denies.
+package records
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/components/postgres"
+)
+
+const schema = `
+	CREATE TABLE instances (
+		id text PRIMARY KEY, number integer UNIQUE NOT NULL, port integer UNIQUE NOT NULL, identity bytea,
+		provisioned boolean NOT NULL DEFAULT false, bootstrapped boolean NOT NULL DEFAULT false,
+		owner_erased boolean NOT NULL DEFAULT false);
+	CREATE TABLE credentials (
+		instance text REFERENCES instances ON DELETE CASCADE, serial text, subject text NOT NULL,
+		created_at timestamptz NOT NULL, not_after timestamptz, revoked_at timestamptz, PRIMARY KEY (instance, serial));
+	CREATE TABLE denies (subject text PRIMARY KEY, created_at timestamptz NOT NULL DEFAULT now())`
+
+// Records is the tables. It is safe for concurrent use.
+type Records struct {
+	db      *postgres.Pool
+	leasing sync.Mutex
+}
+
+// Open brings the tables in db to their newest format.
+func Open(ctx context.Context, db *postgres.Pool) (*Records, error) {
+	return &Records{db: db}, db.Migrate(ctx, "records", schema)
+}
+
+// Instance is a cluster's leases, and the steps that are taken only once in its life.
+type Instance struct {
+	ID string
+	// Number picks the cluster's subnet and its user id.
+	Number int
+	Port   int
+	// Identity is the sha256 of the bundle in the vault, once there is one.
+	Identity []byte
+	// Provisioned is set once the database exists, Bootstrapped after the first hardening, and
+	// OwnerErased once a denied owner's credentials are gone.
+	Provisioned, Bootstrapped, OwnerErased bool
+}
+
+// Pool is what can be leased.
+type Pool struct {
+	Subnets int
+	Ports   config.PortRange
+	// Usable reports whether no other program has a port.
+	Usable func(port int) bool
+}
+
+// Lease returns an instance, and leases it a subnet and a port if it is new.
+func (r *Records) Lease(ctx context.Context, id string, from Pool) (Instance, error) {
+	r.leasing.Lock()
+	defer r.leasing.Unlock()
+	all, err := r.Instances(ctx)
+	if err != nil {
+		return Instance{}, err
+	}
+	numbers, ports := map[int]bool{}, map[int]bool{}
+	for _, instance := range all {
+		if instance.ID == id {
+			return instance, nil
+		}
+		numbers[instance.Number], ports[instance.Port] = true, true
+	}
+	next := Instance{ID: id, Port: from.Ports.First}
+	for numbers[next.Number] {
+		next.Number++
+	}
+	for next.Port <= from.Ports.Last && (ports[next.Port] || !from.Usable(next.Port)) {
+		next.Port++
+	}
+	switch {
+	case next.Number >= from.Subnets:
+		return Instance{}, fmt.Errorf("all %d subnets are leased: delete a cluster, or widen network.range", from.Subnets)
+	case next.Port > from.Ports.Last:
+		return Instance{}, errors.New("every port is leased or in use: delete a cluster, or widen network.ports")
+	}
+	return next, r.exec(ctx, "record the leases", `INSERT INTO instances (id, number, port) VALUES ($1, $2, $3)`, id, next.Number, next.Port)
+}
+
+// Instances lists all that hold leases.
+func (r *Records) Instances(ctx context.Context) ([]Instance, error) {
+	rows, _ := r.db.Query(ctx, `SELECT id, number, port, identity, provisioned, bootstrapped, owner_erased FROM instances`)
+	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Instance])
+	if err != nil {
+		return nil, fmt.Errorf("read the leases: %w", err)
+	}
+	return all, nil
+}
+
+// Advance records a step in an instance's life. The instance changes only if that succeeded.
+func (r *Records) Advance(ctx context.Context, instance *Instance, step func(*Instance)) error {
+	next := *instance
+	step(&next)
+	err := r.exec(ctx, "record the cluster's progress",
+		`UPDATE instances SET identity = $2, provisioned = $3, bootstrapped = $4, owner_erased = $5 WHERE id = $1`,
+		next.ID, next.Identity, next.Provisioned, next.Bootstrapped, next.OwnerErased)
+	if err == nil {
+		*instance = next
+	}
+	return err
+}
+
+// Release gives back an instance's leases and forgets its credentials.
+func (r *Records) Release(ctx context.Context, id string) error {
+	return r.exec(ctx, "release the leases", `DELETE FROM instances WHERE id = $1`, id)
+}
+
+func (r *Records) exec(ctx context.Context, step, statement string, args ...any) error {
+	if _, err := r.db.Exec(ctx, statement, args...); err != nil {
+		return fmt.Errorf("%s: %w", step, err)
+	}
+	return nil
+}

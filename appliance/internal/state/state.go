@@ -1,0 +1,117 @@
+// Package state knows the layout of a state directory, its format and its lock. It builds everywhere.
+package state
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"time"
+
+	"github.com/gofrs/flock"
+)
+
+// The directories that are used unless a flag or the environment names others.
+const (
+	DefaultDir   = "/var/lib/berth"
+	DefaultCache = "/var/cache/berth"
+)
+
+const format = 1
+
+// Dir is the absolute path of a state directory.
+type Dir string
+
+func (d Dir) path(name string) string { return filepath.Join(string(d), name) }
+
+// AdminKubeconfig is the path of the kubeconfig with every right on the control API.
+func (d Dir) AdminKubeconfig() string { return d.path("admin.kubeconfig") }
+
+// MonitorCertificate is the path of a certificate and key that may read the metrics and health endpoints.
+func (d Dir) MonitorCertificate() string { return d.path("monitor.pem") }
+
+// ControlCA is the path of the control API's authority, with its key.
+func (d Dir) ControlCA() string { return d.path("control-ca.pem") }
+
+// ControlCACertificate is the path of that authority without its key.
+func (d Dir) ControlCACertificate() string { return d.path("control-ca.crt") }
+
+// Config is the path of the configuration that was last in force.
+func (d Dir) Config() string { return d.path("config.json") }
+
+// VaultKey is the default path of the built-in vault's key.
+func (d Dir) VaultKey() string { return d.path("vault.key") }
+
+// Postgres is the embedded server's directory.
+func (d Dir) Postgres() string { return d.path("postgres") }
+
+// Clusters holds a directory for each cluster, named by its instance id.
+func (d Dir) Clusters() string { return d.path("clusters") }
+
+// StampFile is the path of the Stamp.
+func (d Dir) StampFile() string { return d.path("berth.json") }
+
+// Stamp says whose a state directory is, and in which format.
+type Stamp struct {
+	Format    int    `json:"format"`
+	Appliance string `json:"appliance"`
+	// Provisioned is set once the databases exist. From then on a missing one is an error, never made anew.
+	Provisioned bool `json:"provisioned"`
+}
+
+// NewStamp returns the stamp of a new appliance.
+func NewStamp(appliance string) Stamp { return Stamp{Format: format, Appliance: appliance} }
+
+// Stamp reads the directory's stamp. A directory that was never used gives fs.ErrNotExist.
+func (d Dir) Stamp() (Stamp, error) {
+	var stamp Stamp
+	text, err := os.ReadFile(d.StampFile())
+	if err != nil {
+		return stamp, err
+	}
+	err = json.Unmarshal(text, &stamp)
+	if stamp.Format > format {
+		return stamp, fmt.Errorf("%s has format %d and this Berth knows formats up to %d: run the newer Berth that wrote it", d, stamp.Format, format)
+	}
+	if err != nil || !regexp.MustCompile(`^[0-9a-f]{8}$`).MatchString(stamp.Appliance) {
+		return stamp, fmt.Errorf("%s is damaged: restore it from a backup", d.StampFile())
+	}
+	return stamp, nil
+}
+
+// Lock makes the directory if it is missing, and takes it for this process until unlock, an exec or the process's end.
+func (d Dir) Lock(ctx context.Context) (unlock func() error, err error) {
+	if err := os.MkdirAll(string(d), 0o700); err != nil {
+		return nil, fmt.Errorf("make the state directory: %w; name another with --state-dir", err)
+	}
+	// InUse holds the lock for a moment.
+	patience, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	lock := flock.New(d.path("lock"))
+	switch _, err := lock.TryLockContext(patience, 20*time.Millisecond); {
+	case errors.Is(err, context.DeadlineExceeded):
+		pid, _ := os.ReadFile(lock.Path())
+		return nil, fmt.Errorf("another daemon (process %.10s) is already running on %s: stop it, or name another directory with --state-dir", pid, d)
+	case err != nil:
+		return nil, fmt.Errorf("lock the state directory: %w", err)
+	}
+	// The id is only for the message above, and a full disk must not stop a start.
+	_ = os.WriteFile(lock.Path(), []byte(strconv.Itoa(os.Getpid())), 0o600)
+	return lock.Close, nil
+}
+
+// InUse reports whether a daemon holds the directory.
+func (d Dir) InUse() (bool, error) {
+	lock := flock.New(d.path("lock"), flock.SetFlag(os.O_RDONLY))
+	defer lock.Close()
+	free, err := lock.TryRLock()
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	return err == nil && !free, err
+}

@@ -1,0 +1,17 @@
+package main
+
+import (
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/components/postgres"
+)
+
+// roles returns unless this process was started to be something other than the command line.
+func roles() {
+	postgres.RunHelper(os.Args)
+	bootRole()
+}
+
+func platformCommands() []*cobra.Command { return bootCommands() }
