@@ -1,7 +1,17 @@
 package main
 
-import "github.com/spf13/cobra"
+import (
+	"github.com/spf13/cobra"
 
-func bootRole() {}
+	"github.com/berth/berth/init/boot"
+	"github.com/berth/berth/init/system"
+)
 
-func bootCommands() []*cobra.Command { return nil }
+// bootRole returns unless this process is the image's init.
+func bootRole() {
+	if boot.IsInit() {
+		boot.Run(version)
+	}
+}
+
+func bootCommands() []*cobra.Command { return system.Commands() }

@@ -104,7 +104,7 @@ func (m *machine) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	m.store = &storage.Store{System: system, Path: paths.Data, Run: m.reaper.Run, Step: m.board.setState}
+	m.store = &storage.Store{System: system, Path: paths.Data, Run: m.reaper.Run, Log: m.log, Step: m.board.setState}
 	// The data comes before the seed, because it holds the last good configuration.
 	dataErr := m.store.Open(ctx)
 	m.reportData(dataErr)

@@ -116,8 +116,9 @@ func (s *screen) show(view View) {
 
 // A transcript prints each line once, when it is new, which suits a serial line and whatever logs it.
 type transcript struct {
-	to    io.Writer
-	shown []string
+	to       io.Writer
+	shown    []string
+	troubled bool
 }
 
 func (t *transcript) show(view View) {
@@ -136,7 +137,10 @@ func (t *transcript) show(view View) {
 			fmt.Fprintln(&text, i)
 		}
 	}
-	t.shown = keys
+	if len(view.Problems) == 0 && t.troubled {
+		fmt.Fprintln(&text, item{label: "Problem", text: "none"})
+	}
+	t.shown, t.troubled = keys, len(view.Problems) > 0
 	if text.Len() > 0 {
 		_, _ = io.WriteString(t.to, text.String()) // there is nowhere to report it
 	}

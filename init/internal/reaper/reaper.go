@@ -119,23 +119,23 @@ func (e *ExitError) Error() string {
 	return fmt.Sprintf("%s ended with code %d: %.300s", e.Program, e.Code, strings.Join(strings.Fields(e.Output), " "))
 }
 
-// Run runs a program to its end. A code other than zero gives an *ExitError.
-func (r *Reaper) Run(args ...string) error {
+// Run runs a program and returns its output. A code other than zero gives an *ExitError.
+func (r *Reaper) Run(args ...string) (string, error) {
 	reader, writer, err := os.Pipe()
 	if err != nil {
-		return err
+		return "", err
 	}
 	defer reader.Close()
 	child, err := r.Start(Command{Args: args, Files: [3]*os.File{nil, writer, writer}})
 	writer.Close()
 	if err != nil {
-		return err
+		return "", err
 	}
 	output, err := io.ReadAll(reader)
 	if code := child.Wait(); code != 0 {
-		return &ExitError{Program: args[0], Code: code, Output: string(output)}
+		return string(output), &ExitError{Program: args[0], Code: code, Output: string(output)}
 	}
-	return err
+	return string(output), err
 }
 
 // Done is closed when the child has ended.

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"time"
 	"unsafe"
@@ -34,7 +35,8 @@ type Store struct {
 	// Path is the mount point.
 	Path string
 	// Run runs a program, as a Reaper does.
-	Run func(args ...string) error
+	Run func(args ...string) (output string, err error)
+	Log *slog.Logger
 	// Step is told of work that may take long.
 	Step func(doing string)
 
@@ -153,7 +155,7 @@ func (s *Store) mount(d *disk.Disk) error {
 
 func (s *Store) format(d *disk.Disk, device string) error {
 	s.Step("Making the data partition on " + d.Path)
-	if err := s.Run("/usr/sbin/mke2fs", "-q", "-F", "-t", "ext4", "-b", fmt.Sprint(blockSize), "-m", "1", "-L", "berth-data", device); err != nil {
+	if _, err := s.Run("/usr/sbin/mke2fs", "-q", "-F", "-t", "ext4", "-b", fmt.Sprint(blockSize), "-m", "1", "-L", "berth-data", device); err != nil {
 		return err
 	}
 	return d.FinishData()
@@ -162,7 +164,8 @@ func (s *Store) format(d *disk.Disk, device string) error {
 func (s *Store) check(_ *disk.Disk, device string) error {
 	s.Step("Checking the data partition")
 	// Codes below 4 say that it mended what it found.
-	err := s.Run("/usr/sbin/e2fsck", "-p", device)
+	output, err := s.Run("/usr/sbin/e2fsck", "-p", device)
+	s.Log.Info("the data partition was checked", "output", output)
 	if exit := new(reaper.ExitError); err == nil || errors.As(err, &exit) && exit.Code < 4 {
 		return nil
 	}
