@@ -52,6 +52,9 @@ func (p *parser) version2(root *yamltree.Node) error {
 			continue
 		case "ethernets", "bonds", "vlans":
 		default:
+			if nearest, edits := yamltree.Nearest(section.Key, []string{"ethernets", "bonds", "vlans"}); edits <= 1 {
+				return section.At.Errorf("unknown key %q; the nearest known key is %q", section.Key, nearest)
+			}
 			if len(section.Value.Entries) == 0 {
 				p.warn(section.At, "%s is ignored: Berth does not act on it", yamltree.Join("", section.Key))
 				continue

@@ -77,8 +77,31 @@ func (v *Volume) openFAT(h fatHeader) (err error) {
 		return err
 	}
 	// Windows writes a label into the root directory only.
-	v.fsys, v.Label = fsys, cmp.Or(cleanLabel(fsys.Label()), v.Label)
+	v.tree, v.Label = fatTree{fsys}, cmp.Or(cleanLabel(fsys.Label()), v.Label)
 	return nil
+}
+
+type fatTree struct{ fsys filesystem.FileSystem }
+
+func (t fatTree) list(dir string) (names []string, err error) {
+	entries, err := t.fsys.ReadDir(dir)
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names, err
+}
+
+// open returns a file that holds nothing which needs closing.
+func (t fatTree) open(name string) (io.Reader, int64, error) {
+	f, err := t.fsys.Open(name)
+	if err != nil {
+		return nil, 0, err
+	}
+	info, err := f.Stat()
+	if err != nil {
+		return nil, 0, err
+	}
+	return f, info.Size(), nil
 }
 
 // hasLoop reports whether a chain of clusters comes back to itself. The library would follow it until memory ran out.
@@ -104,7 +127,8 @@ func hasLoop(table []byte, bits int) bool {
 }
 
 // Build returns a FAT file system with the label CIDATA that holds files, by path. It is size bytes long, or
-// 128 MiB if that is less: more room is of no use to a seed.
+// 128 MiB if that is less: more room is of no use to a seed. An empty file says nothing and is left out, since the
+// library would give it a cluster, which a disk check calls damage.
 func Build(size int64, files map[string][]byte) ([]byte, error) {
 	size = min(size, 128<<20)
 	image := memory{data: make([]byte, size)}
@@ -114,6 +138,9 @@ func Build(size int64, files map[string][]byte) ([]byte, error) {
 		return nil, fmt.Errorf("make the seed's file system: %w", err)
 	}
 	for _, name := range slices.Sorted(maps.Keys(files)) {
+		if len(files[name]) == 0 {
+			continue
+		}
 		if err := writeFile(fsys, name, files[name]); err != nil {
 			return nil, fmt.Errorf("put %s into a seed of %d MiB: %w", name, size>>20, err)
 		}

@@ -11,9 +11,6 @@ import (
 	"path"
 	"slices"
 	"strings"
-
-	"github.com/diskfs/go-diskfs/backend/file"
-	"github.com/diskfs/go-diskfs/filesystem/iso9660"
 )
 
 const (
@@ -39,18 +36,24 @@ type Volume struct {
 	Label string
 
 	disk *disk
-	fsys fs.ReadDirFS
-	err  error // why fsys is nil
+	tree tree
+	err  error // why tree is nil
+}
+
+// A tree is one kind of file system. It takes paths as the disk spells them.
+type tree interface {
+	list(dir string) ([]string, error)
+	open(name string) (content io.Reader, size int64, err error)
 }
 
 // Open tells a disk's file system and label. If that is damaged, the Volume's methods say how.
 func Open(from io.ReaderAt, size int64) (*Volume, error) {
 	v := &Volume{disk: &disk{SectionReader: io.NewSectionReader(from, 0, size)}}
 	descriptor := make([]byte, 72)
-	if _, err := from.ReadAt(descriptor, 16*2048); err == nil && string(descriptor[:6]) == "\x01CD001" {
+	if _, err := from.ReadAt(descriptor, isoDescriptors); err == nil && string(descriptor[:6]) == "\x01CD001" {
 		v.Label = cleanLabel(string(descriptor[40:]))
 		v.err = v.guard(func() (err error) {
-			v.fsys, err = iso9660.Read(file.New(v.disk, true), size, 0, 0)
+			v.tree, err = openISO(v.disk)
 			return err
 		})
 		return v, nil
@@ -66,7 +69,7 @@ func Open(from io.ReaderAt, size int64) (*Volume, error) {
 
 func cleanLabel(label string) string { return strings.ToUpper(strings.Trim(label, " \x00")) }
 
-// guard runs a call into the library, which trusts what it reads and drops some read errors.
+// guard runs a call into a tree. The FAT library trusts what it reads and drops some read errors.
 func (v *Volume) guard(call func() error) (err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
@@ -88,11 +91,8 @@ func (v *Volume) guard(call func() error) (err error) {
 // List returns the names in a directory, where "." is the root.
 func (v *Volume) List(dir string) ([]string, error) {
 	var names []string
-	err := v.guard(func() error {
-		entries, err := v.fsys.ReadDir(dir)
-		for _, entry := range entries {
-			names = append(names, entry.Name())
-		}
+	err := v.guard(func() (err error) {
+		names, err = v.tree.list(dir)
 		return err
 	})
 	return names, err
@@ -123,22 +123,14 @@ func (v *Volume) ReadFile(name string, limit int64) ([]byte, error) {
 		return nil, err
 	}
 	data, size := []byte{}, int64(0)
-	err = v.guard(func() error {
-		f, err := v.fsys.Open(name)
-		if err != nil {
+	err = v.guard(func() (err error) {
+		var content io.Reader
+		if content, size, err = v.tree.open(name); err != nil || size == 0 || size > limit {
 			return err
-		}
-		defer f.Close()
-		info, err := f.Stat()
-		if err != nil {
-			return err
-		}
-		if size = info.Size(); size == 0 || size > limit {
-			return nil
 		}
 		// In one read: on FAT, a later one that starts inside a cluster runs past the file's end.
 		data = make([]byte, size)
-		_, err = io.ReadFull(f, data)
+		_, err = io.ReadFull(content, data)
 		return err
 	})
 	if err == nil && size > limit {

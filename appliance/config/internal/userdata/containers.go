@@ -42,7 +42,8 @@ func (u *unpacker) entity(p part) error {
 	// A malformed parameter still leaves the type, and a missing type leaves the first line to decide.
 	mediaType, params, _ := mime.ParseMediaType(p.header.Get("Content-Type"))
 	p.data, p.form = data, formOfType(mediaType)
-	if strings.HasPrefix(mediaType, "multipart/") && formOf(data) != mimeMessage {
+	// Without a boundary, the type may stand for a whole message that brings its own headers.
+	if strings.HasPrefix(mediaType, "multipart/") && (params["boundary"] != "" || formOf(data) != mimeMessage) {
 		return u.multipart(p, params["boundary"])
 	}
 	return u.unpack(p)

@@ -40,7 +40,7 @@ func formOf(text []byte) form {
 		return template
 	}
 	for line := range strings.Lines(start) {
-		if strings.TrimSpace(line) == "" || strings.HasPrefix(line, "#") {
+		if strings.TrimSpace(line) == "" || strings.HasPrefix(line, "#") || strings.HasPrefix(line, "--") {
 			break
 		}
 		if strings.HasPrefix(line, "content-type:") {

@@ -19,6 +19,7 @@ import (
 const (
 	maxTemplate = 256 << 10
 	maxRange    = 10_000
+	maxTokens   = 1000 // in one tag
 )
 
 func (u *unpacker) template(p part) error {
@@ -85,9 +86,16 @@ func render(source string, variables map[string]any) (text []byte, err error) {
 }
 
 func refuseRecursion(source string, settings *jinja.Config) error {
-	for stream := tokens.LexAll(source, settings); !stream.End(); {
-		if token := stream.Next(); token.Type == tokens.Name && token.Val == "recursive" {
+	inTag := 0
+	for stream := tokens.LexAll(source, settings); !stream.End(); inTag++ {
+		switch token := stream.Next(); {
+		case token.Type == tokens.Name && token.Val == "recursive":
 			return fmt.Errorf("line %d: a loop may not be recursive", token.Line)
+		case token.Type == tokens.VariableBegin || token.Type == tokens.BlockBegin || token.Type == tokens.CommentBegin:
+			inTag = 0
+		case inTag > maxTokens:
+			// The parser recurses on brackets, and nothing recovers from a full stack.
+			return fmt.Errorf("line %d: a tag has more than %d words and signs: split it with set", token.Line, maxTokens)
 		}
 	}
 	return nil

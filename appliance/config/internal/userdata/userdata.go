@@ -98,8 +98,8 @@ func (u *unpacker) unpack(p part) error {
 	if p.data = yamltree.Text(p.data); len(bytes.TrimSpace(p.data)) == 0 {
 		return nil
 	}
-	// A first line outranks a declared type, which tools often get wrong.
-	if marked := formOf(p.data); marked != unmarked && p.form != foreign {
+	// A first line outranks a declared type, which tools often get wrong. A template's is that of its result.
+	if marked := formOf(p.data); marked != unmarked && p.form != foreign && (p.form != template || marked != cloudConfig) {
 		p.form = marked
 	}
 	switch p.form {
