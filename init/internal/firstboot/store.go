@@ -20,6 +20,8 @@ const (
 	storeFormat = 1
 )
 
+var errNewerFormat = errors.New("the last good configuration is in a newer format")
+
 // stored is the format of storeFile.
 type stored struct {
 	Format  int               `json:"format"`
@@ -73,7 +75,7 @@ func LastGood(dir string) (*Data, error) {
 	var kept stored
 	err = json.Unmarshal(text, &kept)
 	if kept.Format > storeFormat {
-		return nil, fmt.Errorf("the last good configuration has format %d and this Berth reads %d: boot the newer image, or supply a seed", kept.Format, storeFormat)
+		return nil, fmt.Errorf("%w, %d, and this Berth reads %d: boot the newer image", errNewerFormat, kept.Format, storeFormat)
 	}
 	if err == nil && (kept.Format != storeFormat || len(kept.Config) == 0) {
 		err = errors.New("it has no format or no settings")
@@ -94,7 +96,9 @@ func save(dir string, data *Data) (changed bool, err error) {
 	if err != nil {
 		return true, err
 	}
-	if last, err := LastGood(dir); err == nil {
+	if last, err := LastGood(dir); errors.Is(err, errNewerFormat) {
+		return true, err
+	} else if err == nil {
 		if before, err := encode(data.Source, last); err == nil && bytes.Equal(before, text) {
 			return false, nil
 		}
