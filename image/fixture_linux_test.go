@@ -4,11 +4,10 @@ import (
 	"bytes"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/berth/berth/appliance/config/configtest"
 )
 
 // The test image has a root of random bytes, and then a seed partition that starts inside a chunk.
@@ -21,36 +20,6 @@ const (
 const userData = "#cloud-config\r\nhostname: pier-1\r\nssh_authorized_keys:\r\n" +
 	"  - ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEB test\r\n"
 
-func run(t *testing.T, name string, args ...string) string {
-	t.Helper()
-	command := exec.Command(name, args...)
-	var problems bytes.Buffer
-	command.Stderr = &problems
-	out, err := command.Output()
-	if err != nil {
-		t.Fatalf("%s %v: %v\n%s%s", name, args, err, out, &problems)
-	}
-	return string(out)
-}
-
-func save(t *testing.T, name string, data []byte) string {
-	t.Helper()
-	path := filepath.Join(t.TempDir(), name)
-	if err := os.WriteFile(path, data, 0o600); err != nil {
-		t.Fatal(err)
-	}
-	return path
-}
-
-func load(t *testing.T, path string) []byte {
-	t.Helper()
-	data, err := os.ReadFile(path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return data
-}
-
 func noise(size int) []byte {
 	data := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{byte(size >> 20)}).Read(data)
@@ -59,17 +28,17 @@ func noise(size int) []byte {
 
 func makeImage(t *testing.T, seedName string) string {
 	t.Helper()
-	path := save(t, "berth.raw", append(noise(4<<20), make([]byte, imageSize-4<<20)...))
+	path := configtest.Save(t, "berth.raw", append(noise(4<<20), make([]byte, imageSize-4<<20)...))
 	table := fmt.Sprintf("label: gpt\nstart=2048,size=6144,name=root\nstart=%d,size=%d,name=%s\n", seedStart/512, seedSize/512, seedName)
-	run(t, "sh", "-c", `printf %s "$1" | sfdisk --quiet --no-tell-kernel "$2"`, "sh", table, path)
+	configtest.Run(t, "sh", "-c", `printf %s "$1" | sfdisk --quiet --no-tell-kernel "$2"`, "sh", table, path)
 	return path
 }
 
 // attach returns a loop device for a file.
 func attach(t *testing.T, file string, options ...string) string {
 	t.Helper()
-	device := strings.TrimSpace(run(t, "losetup", append(options, "--find", "--show", file)...))
-	t.Cleanup(func() { run(t, "losetup", "--detach", device) })
+	device := strings.TrimSpace(configtest.Run(t, "losetup", append(options, "--find", "--show", file)...))
+	t.Cleanup(func() { configtest.Run(t, "losetup", "--detach", device) })
 	return device
 }
 
@@ -102,11 +71,11 @@ func mustSucceed(t *testing.T, input string, args ...string) (log string) {
 // mustRefuse also checks that the file at untouched stays as it is.
 func mustRefuse(t *testing.T, untouched, want string, args ...string) {
 	t.Helper()
-	before := load(t, untouched)
+	before := configtest.Load(t, untouched)
 	if _, err := berthImage(t, "no\n", args...); err == nil || !strings.Contains(err.Error(), want) {
 		t.Errorf("berth image %v: got %v, want an error with %q", args, err, want)
 	}
-	if !bytes.Equal(load(t, untouched), before) {
+	if !bytes.Equal(configtest.Load(t, untouched), before) {
 		t.Errorf("berth image %v changed %s", args, untouched)
 	}
 }
@@ -114,5 +83,5 @@ func mustRefuse(t *testing.T, untouched, want string, args ...string) {
 // seedFile reads a file of an image's seed with mtools.
 func seedFile(t *testing.T, image, name string) string {
 	t.Helper()
-	return run(t, "mtype", "-i", fmt.Sprintf("%s@@%d", image, seedStart), "::"+name)
+	return configtest.Run(t, "mtype", "-i", fmt.Sprintf("%s@@%d", image, seedStart), "::"+name)
 }
