@@ -1,0 +1,103 @@
+package link
+
+import (
+	"context"
+	"crypto/ed25519"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"time"
+)
+
+// What a guest, its bidder and its requester agree on.
+const (
+	// SSHService is the service that leads to a guest's sshd.
+	SSHService = "ssh"
+	// GrantFile is where a bidder puts the result of Sponsor in a guest, with mode 0600.
+	GrantFile = "/etc/berth/link.json"
+	// TicketFile is where a guest writes its ticket, once that works.
+	TicketFile = "/run/guest-fqdn"
+	// GuestProgram is where the guest has Berth's binary. It is run as `berth link guest`.
+	GuestProgram = "/usr/local/bin/berth"
+	// GuestConfig is the cloud-config by which a requester has a link put in front of the guest's sshd, at each boot.
+	GuestConfig = `#cloud-config
+bootcmd:
+  - [systemd-run, --no-block, --unit=berth-link, --property=Restart=always, --property=RestartSec=1, ` + GuestProgram + `, link, guest]
+`
+
+	grantVersion = 1
+)
+
+// A grant is a guest's identity and its right to a place at a relay.
+type grant struct {
+	Version int    `json:"version"`
+	Seed    []byte `json:"seed"`
+	Pass    []byte `json:"pass"`
+	// Ticket is what the guest announces. Via is where it dials the ticket's relay, if not at the ticket's addresses.
+	Ticket Ticket         `json:"ticket"`
+	Via    netip.AddrPort `json:"via,omitzero"`
+}
+
+// Sponsor returns the contents of a new guest's GrantFile, which are secret and good until a time.
+// The guest gets a place at this node's relay. If this node has none, it is the guest's relay itself, and via is the
+// address by which the guest reaches this node's Port by TCP.
+func (n *Node) Sponsor(until time.Time, via netip.AddrPort) ([]byte, error) {
+	_, key, _ := ed25519.GenerateKey(nil) // the default source never fails
+	g := grant{Version: grantVersion, Seed: key.Seed(), Pass: signPass(n.options.Key, keyOf(key), until)}
+	g.Ticket = Ticket{Peer: Peer{Key: keyOf(key)}, Relay: n.options.Relay}
+	if g.Ticket.Relay == nil {
+		if n.relay == nil || n.Port() == 0 {
+			return nil, errors.New("sponsor a guest: this node has no relay and is none")
+		}
+		g.Ticket.Relay, g.Via = new(n.Ticket().Peer), via
+	}
+	return json.Marshal(g)
+}
+
+// ServeGuest passes each stream of SSHService on to a TCP address, until ctx ends. file is what Sponsor returned.
+// announce is called once the guest's ticket works.
+func ServeGuest(ctx context.Context, file []byte, target string, announce func(Ticket) error, log *slog.Logger) error {
+	var g grant
+	err := json.Unmarshal(file, &g)
+	switch {
+	case g.Version > grantVersion:
+		return fmt.Errorf("the grant has format %d and this Berth knows formats up to %d: use the bidder's Berth", g.Version, grantVersion)
+	case err != nil || len(g.Seed) != ed25519.SeedSize || len(g.Pass) != passSize || g.Ticket.Relay == nil:
+		return errors.New("the grant is damaged: it must stay as the bidder wrote it")
+	}
+	relay := *g.Ticket.Relay
+	if g.Via.IsValid() {
+		relay.Addrs = []netip.AddrPort{g.Via}
+	}
+	node, err := Open(Options{Key: ed25519.NewKeyFromSeed(g.Seed), Relay: &relay, Log: log, pass: g.Pass})
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	streams := node.Listen(SSHService)
+	defer context.AfterFunc(ctx, func() { _ = streams.Close() })()
+	if err := node.Reachable(ctx); err != nil {
+		return err
+	}
+	if err := announce(g.Ticket); err != nil {
+		return err
+	}
+	for {
+		conn, err := streams.Accept()
+		if err != nil {
+			return nil //nolint:nilerr // only the end of ctx closes it
+		}
+		go func() {
+			local, err := new(net.Dialer).DialContext(ctx, "tcp", target)
+			if err != nil {
+				node.options.Log.Warn("the link's target does not answer", "err", err)
+				_ = conn.Close()
+				return
+			}
+			Join(conn.(*Conn), local.(*net.TCPConn))
+		}()
+	}
+}
