@@ -33,11 +33,13 @@ type Fabric struct {
 	host    Host
 	fence   fence
 	tenants map[*Tenant]struct{}
+	guests  map[*Guest]struct{}
+	rules   GuestRules
 }
 
 // OpenFabric puts up the appliance's fence and turns on forwarding, which NAT needs.
 func OpenFabric(appliance string, subnets netip.Prefix, allow []netip.Prefix, log *slog.Logger) (*Fabric, error) {
-	f := &Fabric{appliance: appliance, log: log, fence: fence{tenants: subnets}, tenants: map[*Tenant]struct{}{}}
+	f := &Fabric{appliance: appliance, log: log, fence: fence{tenants: subnets}, tenants: map[*Tenant]struct{}{}, guests: map[*Guest]struct{}{}}
 	if err := f.Allow(allow); err != nil {
 		return nil, err
 	}
@@ -90,6 +92,7 @@ func (f *Fabric) refresh(allow []netip.Prefix) error {
 	}
 	f.host = host
 	next := newFence(f.fence.tenants, allow, host)
+	next.openings, next.mail = f.rules.Openings, f.rules.Mail
 	chains := next.hostChains(linkPrefix + f.appliance)
 	if next.equal(f.fence) {
 		if tableIntact(f.table(), chains) {
@@ -124,6 +127,7 @@ type Tenant struct {
 	link     string
 	gateway  netip.Addr
 	resolver *resolver
+	guest    bool
 }
 
 // Attach makes a new namespace on the index-th subnet.
@@ -132,7 +136,7 @@ func (f *Fabric) Attach(index int) (*Tenant, error) {
 	if err != nil {
 		return nil, err
 	}
-	return f.join(index, ns, (*Tenant).connect)
+	return f.join(index, &Tenant{Namespace: ns}, (*Tenant).connect)
 }
 
 // Adopt takes over the namespace that a surviving process is in. It fails if that is not on the index-th subnet.
@@ -141,17 +145,19 @@ func (f *Fabric) Adopt(index, pid int) (*Tenant, error) {
 	if err != nil {
 		return nil, err
 	}
-	return f.join(index, ns, (*Tenant).checkConnected)
+	return f.join(index, &Tenant{Namespace: ns}, (*Tenant).checkConnected)
 }
 
-func (f *Fabric) join(index int, ns *Namespace, connect func(*Tenant) error) (*Tenant, error) {
-	t := &Tenant{Namespace: ns, fabric: f, link: linkName(f.appliance, index)}
+func (f *Fabric) join(index int, t *Tenant, connect func(*Tenant) error) (*Tenant, error) {
+	t.fabric, t.link = f, linkName(f.appliance, index)
 	err := f.enrol(t, index)
 	if err == nil {
 		err = connect(t)
 	}
-	if err == nil {
-		t.resolver, err = startResolver(ns)
+	if err == nil && t.guest {
+		t.resolver, err = startResolver(t.Namespace, GuestGateway)
+	} else if err == nil {
+		t.resolver, err = startResolver(t.Namespace, ResolverAddress)
 	}
 	if err != nil {
 		return nil, errors.Join(err, t.Detach())
@@ -173,7 +179,11 @@ func (f *Fabric) enrol(t *Tenant, index int) error {
 }
 
 func (t *Tenant) enclose(with fence) error {
-	return t.Do(func() error { return replaceTable(tenantTable, with.tenantChains(t.gateway)) })
+	chains := with.tenantChains(t.gateway)
+	if t.guest {
+		chains = with.guestChains()
+	}
+	return t.Do(func() error { return replaceTable(tenantTable, chains) })
 }
 
 func (t *Tenant) connect() error {

@@ -19,6 +19,10 @@ type fence struct {
 	tenants netip.Prefix   // never reachable
 	allowed []netip.Prefix // the operator's openings
 	denied  []netip.Prefix // all that is not the public internet
+
+	// These are for guests alone.
+	openings []netip.AddrPort
+	mail     bool
 }
 
 func newFence(tenants netip.Prefix, allowed []netip.Prefix, host Host) fence {
@@ -41,7 +45,8 @@ func newFence(tenants netip.Prefix, allowed []netip.Prefix, host Host) fence {
 }
 
 func (f fence) equal(other fence) bool {
-	return slices.Equal(f.allowed, other.allowed) && slices.Equal(f.denied, other.denied)
+	return slices.Equal(f.allowed, other.allowed) && slices.Equal(f.denied, other.denied) &&
+		slices.Equal(f.openings, other.openings) && f.mail == other.mail
 }
 
 // A rule is a run of matches followed by a verdict.
@@ -75,8 +80,8 @@ func (f fence) hostChains(links string) []chain {
 	accept := verdict(expr.VerdictAccept)
 	jump := func(name string) rule { return rule{&expr.Verdict{Kind: expr.VerdictJump, Chain: name}} }
 	return []chain{
-		{name: "to-host", rules: append([]rule{answers()}, f.outbound(refuse())...)},
-		{name: "to-world", rules: f.outbound(accept)},
+		{name: "to-host", rules: slices.Concat([]rule{answers()}, f.fromGuests(), f.outbound(refuse()))},
+		{name: "to-world", rules: slices.Concat(f.fromGuests(), f.outbound(accept))},
 		{name: "input", hook: nftables.ChainHookInput, rules: []rule{slices.Concat(from, jump("to-host"))}},
 		{name: "forward", hook: nftables.ChainHookForward, rules: []rule{
 			slices.Concat(from, jump("to-world")),

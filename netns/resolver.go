@@ -5,6 +5,8 @@ package netns
 import (
 	"fmt"
 	"net"
+	"net/netip"
+	"sync/atomic"
 
 	"github.com/miekg/dns"
 	"golang.org/x/net/netutil"
@@ -20,15 +22,17 @@ type resolver struct {
 	udp   net.PacketConn
 	tcp   net.Listener
 	limit *rate.Limiter
+	// hosts is set for a guest.
+	hosts atomic.Pointer[map[string]netip.Addr]
 }
 
-func startResolver(ns *Namespace) (*resolver, error) {
+func startResolver(ns *Namespace, address string) (*resolver, error) {
 	r := &resolver{limit: rate.NewLimiter(100, 200)}
 	err := ns.Do(func() (err error) {
-		if r.udp, err = net.ListenPacket("udp4", ResolverAddress+":53"); err != nil {
+		if r.udp, err = net.ListenPacket("udp4", address+":53"); err != nil {
 			return err
 		}
-		if r.tcp, err = net.Listen("tcp4", ResolverAddress+":53"); err != nil {
+		if r.tcp, err = net.Listen("tcp4", address+":53"); err != nil {
 			r.udp.Close()
 		}
 		return err
@@ -52,6 +56,11 @@ func (r *resolver) ServeDNS(w dns.ResponseWriter, question *dns.Msg) {
 func (r *resolver) answer(network string, question *dns.Msg) *dns.Msg {
 	if !r.limit.Allow() {
 		return new(dns.Msg).SetRcode(question, dns.RcodeRefused)
+	}
+	if hosts := r.hosts.Load(); hosts != nil {
+		if answer := answerFrom(*hosts, question); answer != nil {
+			return answer
+		}
 	}
 	// The file is read each time because DHCP may rewrite it.
 	if host, err := dns.ClientConfigFromFile("/etc/resolv.conf"); err == nil {

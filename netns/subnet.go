@@ -21,3 +21,12 @@ func Subnet(within netip.Prefix, index int) (netip.Prefix, error) {
 	binary.BigEndian.PutUint32(address[:], binary.BigEndian.Uint32(address[:])+uint32(index)<<(32-subnetBits))
 	return netip.PrefixFrom(netip.AddrFrom4(address), subnetBits), nil
 }
+
+// guestShare is the number of bits by which the guests' part of a range is narrower than the range.
+const guestShare = 3
+
+// GuestSubnets returns the subnets that are kept for guests: the last eighth of a range. Clusters have those before first.
+func GuestSubnets(within netip.Prefix) (first, count int) {
+	count = Subnets(within) >> guestShare
+	return Subnets(within) - count, count
+}

@@ -71,7 +71,8 @@ func (r *Reconciler) frontAddress(port int) string {
 func (p *pass) prepare(ctx context.Context) error {
 	in := p.in
 	if in.port == 0 {
-		lease, err := p.Records.Lease(ctx, in.id, records.Pool{Subnets: netns.Subnets(p.Range), Ports: p.Ports, Usable: p.portFree})
+		subnets, _ := netns.GuestSubnets(p.Range) // the guests have the rest
+		lease, err := p.Records.Lease(ctx, in.id, records.Pool{Subnets: subnets, Ports: p.Ports, Usable: p.portFree})
 		if err != nil {
 			return err
 		}
