@@ -29,8 +29,10 @@ func Isolated(t *testing.T) bool {
 		"sh", "-ec", `mount -t sysfs sysfs /sys; mount -t tmpfs tmpfs /run; ip link set lo up; exec "$@"`, "sh",
 		os.Args[0], "-test.v", "-test.timeout=5m", "-test.run=^"+regexp.QuoteMeta(t.Name())+"$")
 	command.Env = append(os.Environ(), isolatedVariable+"="+t.Name())
-	if out, err := command.CombinedOutput(); err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
-		t.Errorf("in its own namespaces: %v\n%s", err, out)
+	command.Stderr = t.Output()
+	out, err := command.Output()
+	if t.Logf("in its own namespaces:\n%s", out); err != nil || !bytes.Contains(out, []byte("--- PASS: "+t.Name())) {
+		t.Errorf("it did not pass: %v", err)
 	}
 	return false
 }

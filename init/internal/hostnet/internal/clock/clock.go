@@ -4,6 +4,7 @@ package clock
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,7 +13,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -26,6 +26,14 @@ const (
 	lastRetry    = 64 * time.Second
 	queryTimeout = 3 * time.Second
 )
+
+const fileFormat = 1
+
+// saved is the file's content.
+type saved struct {
+	Format int       `json:"format"`
+	Time   time.Time `json:"time"`
+}
 
 // Clock is what a Keeper sets.
 type Clock interface {
@@ -68,15 +76,18 @@ func (k *Keeper) raise(floor time.Time) error {
 func (k *Keeper) Keep(file string) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.file = file
-	var saved time.Time
+	var last saved
 	text, err := os.ReadFile(file)
 	if err == nil {
-		saved, err = time.Parse(time.RFC3339Nano, strings.TrimSpace(string(text)))
+		err = json.Unmarshal(text, &last)
 	}
+	if last.Format > fileFormat {
+		return fmt.Errorf("%s has format %d and this Berth reads %d: boot the newer image", file, last.Format, fileFormat)
+	}
+	k.file = file
 	switch {
 	case err == nil && k.source == "":
-		if err := k.raise(saved); err != nil {
+		if err := k.raise(last.Time); err != nil {
 			return err
 		}
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
@@ -96,10 +107,13 @@ func (k *Keeper) save() error {
 	if k.file == "" {
 		return nil
 	}
-	dir, text := filepath.Dir(k.file), k.clock.Now().UTC().Format(time.RFC3339Nano)+"\n"
-	err := os.MkdirAll(dir, 0o700)
+	dir := filepath.Dir(k.file)
+	text, err := json.Marshal(saved{Format: fileFormat, Time: k.clock.Now().UTC()})
 	if err == nil {
-		err = renameio.WriteFile(k.file, []byte(text), 0o600, renameio.WithTempDir(dir))
+		err = os.MkdirAll(dir, 0o700)
+	}
+	if err == nil {
+		err = renameio.WriteFile(k.file, text, 0o600, renameio.WithTempDir(dir))
 	}
 	if err != nil {
 		return fmt.Errorf("save the time: %w", err)
