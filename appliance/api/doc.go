@@ -31,6 +31,7 @@ func Definitions() fs.FS { return crds }
 func NewScheme() *runtime.Scheme {
 	scheme, version := runtime.NewScheme(), schema.GroupVersion{Group: Group, Version: Version}
 	scheme.AddKnownTypes(version, &Cluster{}, &ClusterList{})
+	scheme.AddKnownTypes(version, &MarketBidder{}, &MarketBidderList{}, &MarketRequester{}, &MarketRequesterList{}, &ComputeContract{}, &ComputeContractList{})
 	metav1.AddToGroupVersion(scheme, version)
 	return scheme
 }

@@ -45,7 +45,9 @@ func New(kubeconfig string) (*Client, error) {
 	}
 	// The kinds are known, which saves each command the round trips of discovery.
 	mapper := meta.NewDefaultRESTMapper(nil)
-	mapper.Add(schema.GroupVersionKind{Group: api.Group, Version: api.Version, Kind: "Cluster"}, meta.RESTScopeNamespace)
+	for _, kind := range []string{"Cluster", "MarketBidder", "MarketRequester", "ComputeContract"} {
+		mapper.Add(schema.GroupVersionKind{Group: api.Group, Version: api.Version, Kind: kind}, meta.RESTScopeNamespace)
+	}
 	typed, err := objects.NewWithWatch(cfg, objects.Options{HTTPClient: httpClient, Scheme: api.NewScheme(), Mapper: mapper})
 	if err != nil {
 		return nil, fmt.Errorf("use %s: %w", kubeconfig, err)

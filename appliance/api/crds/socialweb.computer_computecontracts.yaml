@@ -1,0 +1,373 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    controller-gen.kubebuilder.io/version: v0.23.0
+  name: computecontracts.socialweb.computer
+spec:
+  group: socialweb.computer
+  names:
+    kind: ComputeContract
+    listKind: ComputeContractList
+    plural: computecontracts
+    singular: computecontract
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.contract.winner
+      name: Bidder
+      type: string
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: ComputeContract is one rental on the market. Deleting it releases
+          its guest first.
+        properties:
+          apiVersion:
+            description: |-
+              APIVersion defines the versioned schema of this representation of an object.
+              Servers should convert recognized schemas to the latest internal value, and
+              may reject unrecognized values.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources
+            type: string
+          kind:
+            description: |-
+              Kind is a string value representing the REST resource this object represents.
+              Servers may infer this from the endpoint the client submits requests to.
+              Cannot be updated.
+              In CamelCase.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: ComputeContractSpec is the VM that is wanted. A change does
+              not reach a request that is published already.
+            properties:
+              adopt:
+                description: Adopt is the at-uri of the receipt of a guest that the
+                  account holds already. No request is published.
+                maxLength: 1024
+                pattern: ^at://
+                type: string
+              bidTimeoutSec:
+                default: 1800
+                description: BidTimeoutSec is how long requests are posted while no
+                  bid comes.
+                format: int64
+                maximum: 86400
+                minimum: 1
+                type: integer
+              bidderDids:
+                description: BidderDIDs are asked beside the bidders that are found.
+                items:
+                  type: string
+                maxItems: 64
+                type: array
+                x-kubernetes-list-type: atomic
+              cpus:
+                default: 1
+                format: int64
+                maximum: 4096
+                minimum: 1
+                type: integer
+              denyBidderDids:
+                items:
+                  type: string
+                maxItems: 256
+                type: array
+                x-kubernetes-list-type: atomic
+              disk:
+                default: 10G
+                pattern: ^[1-9][0-9]{0,8}[KMGTkmgt]?[iI]?[bB]?$
+                type: string
+              expiresAt:
+                description: ExpiresAt asks for an end other than the bidder's own,
+                  which is 24 hours at most.
+                format: date-time
+                type: string
+              memory:
+                default: 1G
+                description: Memory is a size such as 512M or 4G.
+                pattern: ^[1-9][0-9]{0,8}[KMGTkmgt]?[iI]?[bB]?$
+                type: string
+              policy:
+                description: Policy replaces the requester's own.
+                pattern: ^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$
+                type: string
+              policyArgs:
+                additionalProperties:
+                  type: string
+                maxProperties: 8
+                type: object
+              release:
+                description: Release ends the contract and keeps the object.
+                type: boolean
+              requester:
+                description: Requester names the MarketRequester, in the same namespace,
+                  whose account rents.
+                maxLength: 253
+                minLength: 1
+                type: string
+                x-kubernetes-validations:
+                - message: a contract's requester cannot change
+                  rule: self == oldSelf
+              secrets:
+                description: Secrets says that the guest fetches the bundle that was
+                  stored for this contract.
+                type: boolean
+              sshAuthorizedKeys:
+                description: SSHAuthorizedKeys may log in as root.
+                items:
+                  maxLength: 4096
+                  type: string
+                maxItems: 16
+                type: array
+                x-kubernetes-list-type: atomic
+              ttlSecondsAfterFinished:
+                default: 691200
+                description: TTLSecondsAfterFinished is how long the object stays
+                  once it is Released or Failed.
+                format: int64
+                maximum: 315360000
+                minimum: 0
+                type: integer
+              userData:
+                description: 'UserData is a #cloud-config. It is published for anyone
+                  to read.'
+                maxLength: 65536
+                type: string
+              vmName:
+                description: VMName is the guest's role in its workload identity.
+                  Empty means the contract's name.
+                pattern: ^[a-zA-Z0-9][-a-zA-Z0-9._]{0,127}$
+                type: string
+              vmReadyTimeoutSec:
+                default: 120
+                description: VMReadyTimeoutSec is how long after the receipt the guest
+                  may take to report, and then to fetch its secrets.
+                format: int64
+                maximum: 86400
+                minimum: 1
+                type: integer
+            required:
+            - requester
+            type: object
+          status:
+            description: ComputeContractStatus is all that a requester needs to go
+              on after a restart.
+            properties:
+              bids:
+                description: Bids are the first 20 answers to that request.
+                items:
+                  description: Bid is a bidder's answer.
+                  properties:
+                    bidder:
+                      type: string
+                    cost:
+                      format: int64
+                      type: integer
+                    ref:
+                      description: RecordRef names one version of a record.
+                      properties:
+                        cid:
+                          type: string
+                        uri:
+                          type: string
+                      required:
+                      - cid
+                      - uri
+                      type: object
+                    refused:
+                      description: Refused says why the bidder declined, or why its
+                        bid was not taken.
+                      type: string
+                  required:
+                  - bidder
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              contract:
+                description: Contract is what the two parties have published.
+                properties:
+                  accept:
+                    description: RecordRef names one version of a record.
+                    properties:
+                      cid:
+                        type: string
+                      uri:
+                        type: string
+                    required:
+                    - cid
+                    - uri
+                    type: object
+                  acceptedAt:
+                    format: date-time
+                    type: string
+                  bid:
+                    description: Bid is the chosen one. It is stored before the accept
+                      is published.
+                    properties:
+                      cid:
+                        type: string
+                      uri:
+                        type: string
+                    required:
+                    - cid
+                    - uri
+                    type: object
+                  failure:
+                    description: Failure says why a contract that is Releasing will
+                      end as Failed.
+                    type: string
+                  finishedAt:
+                    format: date-time
+                    type: string
+                  heldAt:
+                    format: date-time
+                    type: string
+                  hostKeys:
+                    description: HostKeys are the guest's, each as its type and its
+                      base64.
+                    items:
+                      type: string
+                    type: array
+                    x-kubernetes-list-type: atomic
+                  outcome:
+                    description: Outcome says how the request ended.
+                    type: string
+                  receipt:
+                    description: RecordRef names one version of a record.
+                    properties:
+                      cid:
+                        type: string
+                      uri:
+                        type: string
+                    required:
+                    - cid
+                    - uri
+                    type: object
+                  receiptAt:
+                    format: date-time
+                    type: string
+                  reportedAt:
+                    description: ReportedAt is when the guest's address and host keys
+                      were both known.
+                    format: date-time
+                    type: string
+                  requestedAt:
+                    description: RequestedAt is when the RFP's key was chosen.
+                    format: date-time
+                    type: string
+                  rfp:
+                    description: RecordRef names one version of a record.
+                    properties:
+                      cid:
+                        type: string
+                      uri:
+                        type: string
+                    required:
+                    - cid
+                    - uri
+                    type: object
+                  startedAt:
+                    format: date-time
+                    type: string
+                  termination:
+                    description: Termination is the bidder's report that a guest is
+                      gone.
+                    properties:
+                      at:
+                        format: date-time
+                        type: string
+                      exitCode:
+                        format: int64
+                        type: integer
+                      reason:
+                        type: string
+                    required:
+                    - at
+                    - reason
+                    type: object
+                  vmAddress:
+                    description: VMAddress is the ticket of the link in front of the
+                      guest's sshd.
+                    type: string
+                  winner:
+                    description: Winner is the bidder's DID.
+                    type: string
+                type: object
+              grant:
+                description: Grant is the workload identity that may fetch the secrets.
+                properties:
+                  audience:
+                    type: string
+                  issuer:
+                    type: string
+                  role:
+                    type: string
+                  subject:
+                    type: string
+                required:
+                - audience
+                - issuer
+                - role
+                - subject
+                type: object
+              message:
+                type: string
+              phase:
+                description: ContractPhase sums up a contract's state.
+                enum:
+                - Pending
+                - Requesting
+                - Held
+                - Releasing
+                - Released
+                - Failed
+                type: string
+              round:
+                description: Round is the request that is open.
+                properties:
+                  key:
+                    description: Key is the record key of the VM and of the RFP. It
+                      is stored before they are published.
+                    type: string
+                  number:
+                    description: Number counts from 1.
+                    format: int32
+                    type: integer
+                  refusals:
+                    description: Refusals counts the accepts that bidders turned down,
+                      in all rounds.
+                    format: int32
+                    type: integer
+                required:
+                - number
+                type: object
+              secretsFetchedAt:
+                format: date-time
+                type: string
+            type: object
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: a contract's name is at most 128 lowercase letters, digits and
+            dashes, and starts and ends with a letter or digit
+          rule: self.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,126}[a-z0-9])?$')
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,388 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    controller-gen.kubebuilder.io/version: v0.23.0
+  name: marketbidders.socialweb.computer
+spec:
+  group: socialweb.computer
+  names:
+    kind: MarketBidder
+    listKind: MarketBidderList
+    plural: marketbidders
+    singular: marketbidder
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.did
+      name: DID
+      type: string
+    - jsonPath: .status.free.cpus
+      name: Free CPUs
+      type: integer
+    - jsonPath: .status.free.memoryMiB
+      name: Free MiB
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: MarketBidder sells this machine's VMs on the compute market.
+          Deleting it ends its contracts.
+        properties:
+          apiVersion:
+            description: |-
+              APIVersion defines the versioned schema of this representation of an object.
+              Servers should convert recognized schemas to the latest internal value, and
+              may reject unrecognized values.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources
+            type: string
+          kind:
+            description: |-
+              Kind is a string value representing the REST resource this object represents.
+              Servers may infer this from the endpoint the client submits requests to.
+              Cannot be updated.
+              In CamelCase.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: MarketBidderSpec is what is wanted of a bidder.
+            properties:
+              account:
+                description: MarketAccount is an ordinary account on any PDS.
+                properties:
+                  handle:
+                    description: Handle is the account's handle or DID.
+                    maxLength: 253
+                    minLength: 3
+                    type: string
+                  passwordRef:
+                    description: PasswordRef is the vault path of the account's app
+                      password.
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                  pds:
+                    description: PDS is the origin of the account's server. Empty
+                      means the one that its DID document names.
+                    maxLength: 2048
+                    pattern: ^https?://
+                    type: string
+                required:
+                - handle
+                - passwordRef
+                type: object
+              comms:
+                description: Comms says how the app hears from its peers. Empty means
+                  Both.
+                enum:
+                - XRPC
+                - Firehose
+                - Both
+                type: string
+              endpoint:
+                description: Endpoint says how peers reach the app. On a local market
+                  it may be left out.
+                properties:
+                  acmeDirectory:
+                    description: ACMEDirectory is the certificate authority's directory.
+                    type: string
+                  certFile:
+                    description: CertFile and KeyFile hold the certificate. Without
+                      them it comes by ACME.
+                    type: string
+                  dispatcher:
+                    description: Dispatcher is the origin of a public Berth's dispatcher,
+                      for a machine behind NAT. It replaces the other settings.
+                    type: string
+                  keyFile:
+                    type: string
+                  listen:
+                    description: Listen is the address behind URL. Empty means URL's
+                      port on every address.
+                    type: string
+                  url:
+                    description: URL is the origin that peers dial.
+                    pattern: ^https://
+                    type: string
+                type: object
+              network:
+                description: Network says where the market is.
+                properties:
+                  caBundle:
+                    description: CABundle holds certificates in PEM that are trusted
+                      beside the system's.
+                    maxLength: 65536
+                    type: string
+                  hosts:
+                    additionalProperties:
+                      type: string
+                    description: |-
+                      Hosts maps a name, with all its subdomains, or a name:port to the address:port that serves it.
+                      Other names in records and DID documents are dialled only at public addresses.
+                    maxProperties: 64
+                    type: object
+                  ingressHost:
+                    description: IngressHost is the name under which a local market's
+                      dispatcher gives each app a subdomain.
+                    type: string
+                  plcUrl:
+                    description: PLCURL is the directory of did:plc identities. Empty
+                      means https://plc.directory.
+                    pattern: ^https?://
+                    type: string
+                  relays:
+                    description: Relays are the origins whose firehose is followed,
+                      and where offerings are listed. There is no default.
+                    items:
+                      pattern: ^https?://
+                      type: string
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-type: atomic
+                type: object
+              policy:
+                description: Policy says whom the app trades with. Empty means those
+                  it vouches for.
+                pattern: ^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$
+                type: string
+              policyArgs:
+                additionalProperties:
+                  type: string
+                description: PolicyArgs are maxCpus for under-4-cpus, and allowedPayloadNsids
+                  for bid-payload.
+                maxProperties: 8
+                type: object
+              sell:
+                description: Sale says what a bidder sells.
+                properties:
+                  allowMail:
+                    description: AllowMail opens outbound port 25 to guests.
+                    type: boolean
+                  bandwidthMbit:
+                    description: BandwidthMbit caps each guest's traffic, in megabits
+                      a second. Unset, there is no cap.
+                    format: int64
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                  cpuOvercommitPercent:
+                    description: CPUOvercommitPercent is how many vCPUs are sold for
+                      100 CPUs. Unset means 100. Memory is never overcommitted.
+                    format: int64
+                    maximum: 6400
+                    minimum: 100
+                    type: integer
+                  cpus:
+                    description: CPUs is how many of the host's CPUs guests share.
+                      Unset, one is kept back if the host has more than two.
+                    format: int64
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                  image:
+                    description: Image replaces Berth's own guest image.
+                    properties:
+                      sha256:
+                        pattern: ^[0-9a-f]{64}$
+                        type: string
+                      url:
+                        pattern: ^https?://
+                        type: string
+                    required:
+                    - sha256
+                    - url
+                    type: object
+                  maxDiskMiB:
+                    description: MaxDiskMiB is the largest disk of one guest. Unset
+                      means 100 GiB. Disks are sparse.
+                    format: int64
+                    minimum: 1024
+                    type: integer
+                  maxLifetime:
+                    description: MaxLifetime is the longest that a request's expiresAt
+                      may ask for. Unset means 24h.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: expected a duration of at least 1m, such as 72h
+                      rule: duration(self) >= duration('1m')
+                  memoryMiB:
+                    description: MemoryMiB is what all guests have together. Unset,
+                      a quarter of the host's memory is kept back, and at least 1
+                      GiB.
+                    format: int64
+                    minimum: 128
+                    type: integer
+                  perRequester:
+                    description: PerRequester caps what one account holds at a time.
+                      A zero is no cap.
+                    properties:
+                      cpus:
+                        format: int64
+                        minimum: 0
+                        type: integer
+                      memoryMiB:
+                        format: int64
+                        minimum: 0
+                        type: integer
+                    type: object
+                type: object
+              stopped:
+                description: Stopped shuts the app down and keeps its state. It shows
+                  Pending.
+                type: boolean
+              suspend:
+                description: Suspend stops new deals. Contracts that are held go on
+                  until they end.
+                type: boolean
+              trust:
+                description: Trust lists DIDs that the app vouches for when it starts.
+                  One that is no longer listed keeps its vouch.
+                items:
+                  maxLength: 155
+                  pattern: ^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$
+                  type: string
+                maxItems: 256
+                type: array
+                x-kubernetes-list-type: atomic
+            required:
+            - account
+            type: object
+          status:
+            description: MarketBidderStatus is what was observed of a bidder.
+            properties:
+              capacity:
+                description: Capacity is what is for sale, and Free what no contract
+                  holds.
+                properties:
+                  cpus:
+                    format: int64
+                    minimum: 0
+                    type: integer
+                  memoryMiB:
+                    format: int64
+                    minimum: 0
+                    type: integer
+                type: object
+              declines:
+                description: Declines are the last 20 requests that got no bid or
+                  no receipt since the bidder started, oldest first.
+                items:
+                  description: Decline is a request that a bidder turned down.
+                  properties:
+                    at:
+                      format: date-time
+                      type: string
+                    kind:
+                      description: Kind is capacity, unservable, policy or suspended.
+                      type: string
+                    reason:
+                      type: string
+                    requester:
+                      type: string
+                  required:
+                  - at
+                  - kind
+                  - reason
+                  - requester
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              did:
+                description: DID is the account's, from the first login on.
+                type: string
+              endpoint:
+                description: Endpoint is the origin at which peers reach the app.
+                type: string
+              free:
+                description: Capacity is an amount of vCPUs and memory.
+                properties:
+                  cpus:
+                    format: int64
+                    minimum: 0
+                    type: integer
+                  memoryMiB:
+                    format: int64
+                    minimum: 0
+                    type: integer
+                type: object
+              guests:
+                items:
+                  description: SoldGuest is a contract that holds capacity.
+                  properties:
+                    cpus:
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    expiresAt:
+                      format: date-time
+                      type: string
+                    id:
+                      type: string
+                    memoryMiB:
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    requester:
+                      type: string
+                    role:
+                      type: string
+                    since:
+                      format: date-time
+                      type: string
+                  required:
+                  - expiresAt
+                  - id
+                  - requester
+                  - role
+                  - since
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              message:
+                type: string
+              observedGeneration:
+                description: ObservedGeneration is the generation of the spec that
+                  the phase is about.
+                format: int64
+                type: integer
+              phase:
+                description: AppPhase sums up the state of a bidder or a requester.
+                enum:
+                - Pending
+                - Ready
+                - Suspended
+                - Deleting
+                type: string
+              usage:
+                items:
+                  description: Usage is how long an account's VMs have run in all.
+                  properties:
+                    account:
+                      type: string
+                    vmSeconds:
+                      format: int64
+                      type: integer
+                  required:
+                  - account
+                  - vmSeconds
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

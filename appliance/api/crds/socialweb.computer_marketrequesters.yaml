@@ -1,0 +1,219 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    controller-gen.kubebuilder.io/version: v0.23.0
+  name: marketrequesters.socialweb.computer
+spec:
+  group: socialweb.computer
+  names:
+    kind: MarketRequester
+    listKind: MarketRequesterList
+    plural: marketrequesters
+    singular: marketrequester
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.did
+      name: DID
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: |-
+          MarketRequester is an account that rents VMs. The ComputeContracts in its namespace name it.
+          Deleting it releases them.
+        properties:
+          apiVersion:
+            description: |-
+              APIVersion defines the versioned schema of this representation of an object.
+              Servers should convert recognized schemas to the latest internal value, and
+              may reject unrecognized values.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources
+            type: string
+          kind:
+            description: |-
+              Kind is a string value representing the REST resource this object represents.
+              Servers may infer this from the endpoint the client submits requests to.
+              Cannot be updated.
+              In CamelCase.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: MarketRequesterSpec is what is wanted of a requester.
+            properties:
+              account:
+                description: MarketAccount is an ordinary account on any PDS.
+                properties:
+                  handle:
+                    description: Handle is the account's handle or DID.
+                    maxLength: 253
+                    minLength: 3
+                    type: string
+                  passwordRef:
+                    description: PasswordRef is the vault path of the account's app
+                      password.
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                  pds:
+                    description: PDS is the origin of the account's server. Empty
+                      means the one that its DID document names.
+                    maxLength: 2048
+                    pattern: ^https?://
+                    type: string
+                required:
+                - handle
+                - passwordRef
+                type: object
+              bidderDids:
+                description: BidderDIDs are asked for every contract, beside the bidders
+                  that are found.
+                items:
+                  type: string
+                maxItems: 64
+                type: array
+                x-kubernetes-list-type: atomic
+              comms:
+                description: Comms says how the app hears from its peers. Empty means
+                  Both.
+                enum:
+                - XRPC
+                - Firehose
+                - Both
+                type: string
+              endpoint:
+                description: Endpoint says how peers reach the app. On a local market
+                  it may be left out.
+                properties:
+                  acmeDirectory:
+                    description: ACMEDirectory is the certificate authority's directory.
+                    type: string
+                  certFile:
+                    description: CertFile and KeyFile hold the certificate. Without
+                      them it comes by ACME.
+                    type: string
+                  dispatcher:
+                    description: Dispatcher is the origin of a public Berth's dispatcher,
+                      for a machine behind NAT. It replaces the other settings.
+                    type: string
+                  keyFile:
+                    type: string
+                  listen:
+                    description: Listen is the address behind URL. Empty means URL's
+                      port on every address.
+                    type: string
+                  url:
+                    description: URL is the origin that peers dial.
+                    pattern: ^https://
+                    type: string
+                type: object
+              network:
+                description: Network says where the market is.
+                properties:
+                  caBundle:
+                    description: CABundle holds certificates in PEM that are trusted
+                      beside the system's.
+                    maxLength: 65536
+                    type: string
+                  hosts:
+                    additionalProperties:
+                      type: string
+                    description: |-
+                      Hosts maps a name, with all its subdomains, or a name:port to the address:port that serves it.
+                      Other names in records and DID documents are dialled only at public addresses.
+                    maxProperties: 64
+                    type: object
+                  ingressHost:
+                    description: IngressHost is the name under which a local market's
+                      dispatcher gives each app a subdomain.
+                    type: string
+                  plcUrl:
+                    description: PLCURL is the directory of did:plc identities. Empty
+                      means https://plc.directory.
+                    pattern: ^https?://
+                    type: string
+                  relays:
+                    description: Relays are the origins whose firehose is followed,
+                      and where offerings are listed. There is no default.
+                    items:
+                      pattern: ^https?://
+                      type: string
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-type: atomic
+                type: object
+              policy:
+                description: Policy says whom the app trades with. Empty means those
+                  it vouches for.
+                pattern: ^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$
+                type: string
+              policyArgs:
+                additionalProperties:
+                  type: string
+                description: PolicyArgs are maxCpus for under-4-cpus, and allowedPayloadNsids
+                  for bid-payload.
+                maxProperties: 8
+                type: object
+              stopped:
+                description: Stopped shuts the app down and keeps its state. It shows
+                  Pending.
+                type: boolean
+              suspend:
+                description: Suspend stops new deals. Contracts that are held go on
+                  until they end.
+                type: boolean
+              trust:
+                description: Trust lists DIDs that the app vouches for when it starts.
+                  One that is no longer listed keeps its vouch.
+                items:
+                  maxLength: 155
+                  pattern: ^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$
+                  type: string
+                maxItems: 256
+                type: array
+                x-kubernetes-list-type: atomic
+            required:
+            - account
+            type: object
+          status:
+            description: MarketAppStatus is what was observed of a bidder or a requester.
+            properties:
+              did:
+                description: DID is the account's, from the first login on.
+                type: string
+              endpoint:
+                description: Endpoint is the origin at which peers reach the app.
+                type: string
+              message:
+                type: string
+              observedGeneration:
+                description: ObservedGeneration is the generation of the spec that
+                  the phase is about.
+                format: int64
+                type: integer
+              phase:
+                description: AppPhase sums up the state of a bidder or a requester.
+                enum:
+                - Pending
+                - Ready
+                - Suspended
+                - Deleting
+                type: string
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
