@@ -22,6 +22,8 @@ const (
 	TicketFile = "/run/guest-fqdn"
 	// GuestProgram is where the guest has Berth's binary. It is run as `berth link guest`.
 	GuestProgram = "/usr/local/bin/berth"
+	// GuestRelayHost is the name under which a bidder that is its guests' relay lets them reach its link's port by TCP.
+	GuestRelayHost = "link.berth.internal"
 	// GuestConfig is the cloud-config by which a requester has a link put in front of the guest's sshd, at each boot.
 	GuestConfig = `#cloud-config
 bootcmd:
@@ -36,15 +38,15 @@ type grant struct {
 	Version int    `json:"version"`
 	Seed    []byte `json:"seed"`
 	Pass    []byte `json:"pass"`
-	// Ticket is what the guest announces. Via is where it dials the ticket's relay, if not at the ticket's addresses.
-	Ticket Ticket         `json:"ticket"`
-	Via    netip.AddrPort `json:"via,omitzero"`
+	// Ticket is what the guest announces. If Port is not 0, it finds the ticket's relay there on GuestRelayHost.
+	Ticket Ticket `json:"ticket"`
+	Port   uint16 `json:"port,omitempty"`
 }
 
 // Sponsor returns the contents of a new guest's GrantFile, which are secret and good until a time.
-// The guest gets a place at this node's relay. If this node has none, it is the guest's relay itself, and via is the
-// address by which the guest reaches this node's Port by TCP.
-func (n *Node) Sponsor(until time.Time, via netip.AddrPort) ([]byte, error) {
+// The guest gets a place at this node's relay. If this node has none, it is the guest's relay itself: then the guest's
+// fence must be open to Port on the host's loopback, and its DNS must answer GuestRelayHost.
+func (n *Node) Sponsor(until time.Time) ([]byte, error) {
 	_, key, _ := ed25519.GenerateKey(nil) // the default source never fails
 	g := grant{Version: grantVersion, Seed: key.Seed(), Pass: signPass(n.options.Key, keyOf(key), until)}
 	g.Ticket = Ticket{Peer: Peer{Key: keyOf(key)}, Relay: n.options.Relay}
@@ -52,7 +54,7 @@ func (n *Node) Sponsor(until time.Time, via netip.AddrPort) ([]byte, error) {
 		if n.relay == nil || n.Port() == 0 {
 			return nil, errors.New("sponsor a guest: this node has no relay and is none")
 		}
-		g.Ticket.Relay, g.Via = new(n.Ticket().Peer), via
+		g.Ticket.Relay, g.Port = new(n.Ticket().Peer), n.Port()
 	}
 	return json.Marshal(g)
 }
@@ -69,8 +71,12 @@ func ServeGuest(ctx context.Context, file []byte, target string, announce func(T
 		return errors.New("the grant is damaged: it must stay as the bidder wrote it")
 	}
 	relay := *g.Ticket.Relay
-	if g.Via.IsValid() {
-		relay.Addrs = []netip.AddrPort{g.Via}
+	if g.Port != 0 {
+		found, err := net.DefaultResolver.LookupNetIP(ctx, "ip4", GuestRelayHost)
+		if err != nil {
+			return fmt.Errorf("find the bidder's relay: %w", err)
+		}
+		relay.Addrs = []netip.AddrPort{netip.AddrPortFrom(found[0].Unmap(), g.Port)}
 	}
 	node, err := Open(Options{Key: ed25519.NewKeyFromSeed(g.Seed), Relay: &relay, Log: log, pass: g.Pass})
 	if err != nil {

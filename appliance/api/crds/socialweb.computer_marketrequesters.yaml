@@ -96,27 +96,32 @@ spec:
                   it may be left out.
                 properties:
                   acmeDirectory:
-                    description: ACMEDirectory is the certificate authority's directory.
+                    description: ACMEDirectory is the certificate authority to ask
+                      instead. Naming one accepts its terms.
                     type: string
                   certFile:
-                    description: CertFile and KeyFile hold the certificate. Without
-                      them it comes by ACME.
+                    description: CertFile and KeyFile hold the certificate. They are
+                      read again when they change.
                     type: string
                   dispatcher:
-                    description: Dispatcher is the origin of a public Berth's dispatcher,
-                      for a machine behind NAT. It replaces the other settings.
-                    type: string
+                    description: Dispatcher takes the origin from the public Berth
+                      that links.relay names, for a machine behind NAT.
+                    type: boolean
                   keyFile:
                     type: string
                   listen:
                     description: Listen is the address behind URL. Empty means URL's
-                      port on every address.
+                      port on every address. Endpoints may share one.
                     type: string
                   url:
                     description: URL is the origin that peers dial.
+                    maxLength: 300
                     pattern: ^https://
                     type: string
                 type: object
+                x-kubernetes-validations:
+                - message: give either url or dispatcher
+                  rule: '!(has(self.url) && has(self.dispatcher) && self.dispatcher)'
               network:
                 description: Network says where the market is.
                 properties:

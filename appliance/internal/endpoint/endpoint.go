@@ -1,0 +1,54 @@
+// Package endpoint gives each market app its https origin, from the source that the app's spec chooses.
+package endpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/ingress"
+	"github.com/berth/berth/components/link"
+)
+
+// ErrNone reports that a spec asks for no endpoint. A requester can do without one.
+var ErrNone = errors.New("no endpoint is set: give endpoint.url, or endpoint.dispatcher on a machine behind NAT")
+
+// Sources are where a machine gets origins.
+type Sources struct {
+	Fronts *ingress.Fronts
+	// Link returns the machine's node, and opens it at the first call.
+	Link func(context.Context) (*link.Node, error)
+	// Local returns an app's site on the local market that has an ingress host.
+	Local func(ctx context.Context, ingressHost, app string) (*ingress.Site, error)
+	Log   *slog.Logger
+}
+
+// Open returns the site of an app, whose name is a DNS label. The caller announces its Origin, calls Serve,
+// and closes it when the app stops. Any error but ErrNone is worth trying again.
+func (s Sources) Open(ctx context.Context, app string, spec api.MarketAppSpec) (*ingress.Site, error) {
+	switch wanted := spec.Endpoint; {
+	case wanted.Dispatcher:
+		node, err := s.Link(ctx)
+		if err != nil {
+			return nil, err
+		}
+		relay := node.Ticket().Relay
+		if relay == nil {
+			return nil, errors.New("endpoint.dispatcher needs links.relay: set it to the ticket that `berth link show` prints on a public Berth")
+		}
+		return ingress.Dispatched(ctx, node, *relay, app, s.Log)
+	case wanted != api.MarketEndpoint{}:
+		site, err := s.Fronts.Open(ctx, ingress.Public{
+			URL: wanted.URL, Listen: wanted.Listen, CertFile: wanted.CertFile, KeyFile: wanted.KeyFile, ACMEDirectory: wanted.ACMEDirectory,
+		})
+		if err != nil {
+			return nil, fmt.Errorf("endpoint: %w", err)
+		}
+		return site, nil
+	case spec.Network.IngressHost != "":
+		return s.Local(ctx, spec.Network.IngressHost, app)
+	}
+	return nil, ErrNone
+}

@@ -1,0 +1,169 @@
+package ingress
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"regexp"
+	"sync"
+	"time"
+
+	"github.com/berth/berth/components/link"
+)
+
+const (
+	// dispatchService is where a peer asks for an origin. It keeps that origin while it keeps the stream open.
+	dispatchService = "dispatch"
+	// siteService, with the app's name after it, is where the dispatcher takes that app's requests.
+	siteService = "site-"
+	// maxSitesPerPeer also bounds the certificates that one peer can have ordered at a time.
+	maxSitesPerPeer = 16
+	maxMessage      = 4 << 10
+	// leaseTimeout leaves time for an ACME order.
+	leaseTimeout = 2 * time.Minute
+)
+
+type leaseRequest struct {
+	App string `json:"app"`
+}
+
+type leaseAnswer struct {
+	Origin string `json:"origin,omitempty"`
+	Error  string `json:"error,omitempty"`
+}
+
+// Dispatcher gives the apps of known peers origins below its own name, and passes their requests down a link.
+// It ends TLS, so it can read them.
+type Dispatcher struct {
+	Fronts *Fronts
+	Link   link.Link
+	// Public returns the origin that apps get their names below. Its URL is empty if none are given out.
+	Public func() Public
+	Serves func(link.Key) bool
+
+	mu     sync.Mutex
+	leases map[link.Key]map[string]*lease
+}
+
+type lease struct {
+	end   context.CancelFunc
+	ended chan struct{}
+}
+
+// Run serves until ctx ends.
+func (d *Dispatcher) Run(ctx context.Context) {
+	d.leases = map[link.Key]map[string]*lease{}
+	streams := d.Link.Listen(dispatchService)
+	context.AfterFunc(ctx, func() { _ = streams.Close() })
+	var running sync.WaitGroup
+	defer running.Wait()
+	for {
+		conn, err := streams.Accept()
+		if err != nil {
+			return
+		}
+		running.Go(func() {
+			defer conn.Close()
+			if err := d.hold(ctx, conn.(*link.Conn)); err != nil {
+				_ = json.NewEncoder(conn).Encode(leaseAnswer{Error: err.Error()})
+			}
+		})
+	}
+}
+
+// hold serves one app for as long as its stream is open.
+func (d *Dispatcher) hold(ctx context.Context, conn *link.Conn) error {
+	peer, public := conn.Peer(), d.Public()
+	if !d.Serves(peer) {
+		return fmt.Errorf("it does not know this machine: add %s to links.peers there", peer)
+	}
+	if public.URL == "" {
+		return errors.New("it gives out no origins: set links.dispatcher there")
+	}
+	ctx, end := context.WithCancel(ctx)
+	defer end()
+	context.AfterFunc(ctx, func() { _ = conn.SetReadDeadline(time.Now()) })
+	tardy := time.AfterFunc(leaseTimeout, end)
+	var request leaseRequest
+	if err := json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&request); err != nil {
+		return fmt.Errorf("read the request: %w", err)
+	}
+	if ok, _ := regexp.MatchString(`^[a-z0-9][a-z0-9-]{0,45}$`, request.App); !ok {
+		return fmt.Errorf("%.64q cannot be part of a host name: use at most 46 lowercase letters, digits and dashes", request.App)
+	}
+	release, err := d.take(peer, request.App, end)
+	if err != nil {
+		return err
+	}
+	defer release()
+	// 80 bits of the key keep one peer from taking another's names.
+	site, err := d.Fronts.openBelow(ctx, public, fmt.Sprintf("%s-%.16s.", request.App, peer))
+	if err != nil {
+		return err
+	}
+	defer site.Close()
+	tardy.Stop()
+	down := &http.Transport{
+		MaxIdleConnsPerHost: 16, MaxConnsPerHost: 64, IdleConnTimeout: time.Minute, ResponseHeaderTimeout: time.Minute,
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return d.Link.Dial(ctx, link.Ticket{Peer: link.Peer{Key: peer}}, siteService+request.App)
+		},
+	}
+	defer down.CloseIdleConnections()
+	site.Serve(d.proxy(peer, down, end))
+	if err := json.NewEncoder(conn).Encode(leaseAnswer{Origin: site.Origin}); err != nil {
+		return err
+	}
+	_, _ = conn.Read(make([]byte, 2))
+	return nil
+}
+
+// take ends an earlier lease of the same name, which a peer that crashed has left behind.
+func (d *Dispatcher) take(peer link.Key, app string, end context.CancelFunc) (release func(), err error) {
+	d.mu.Lock()
+	earlier, mine := d.leases[peer][app], &lease{end: end, ended: make(chan struct{})}
+	if earlier == nil && len(d.leases[peer]) >= maxSitesPerPeer {
+		d.mu.Unlock()
+		return nil, fmt.Errorf("it gives one machine at most %d origins", maxSitesPerPeer)
+	}
+	if d.leases[peer] == nil {
+		d.leases[peer] = map[string]*lease{}
+	}
+	d.leases[peer][app] = mine
+	d.mu.Unlock()
+	if earlier != nil {
+		earlier.end()
+		<-earlier.ended
+	}
+	return func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if d.leases[peer][app] == mine {
+			delete(d.leases[peer], app)
+		}
+		close(mine.ended)
+	}, nil
+}
+
+func (d *Dispatcher) proxy(peer link.Key, down http.RoundTripper, end func()) http.Handler {
+	away := func(w http.ResponseWriter, _ *http.Request, _ error) {
+		refuse(w, http.StatusServiceUnavailable, "Unavailable", "the machine behind this name does not answer")
+	}
+	proxy := &httputil.ReverseProxy{Transport: down, ErrorHandler: away, Rewrite: func(r *httputil.ProxyRequest) {
+		r.Out.URL.Scheme, r.Out.URL.Host = "http", "link"
+		r.SetXForwarded()
+	}}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !d.Serves(peer) {
+			end()
+			away(w, r, nil)
+			return
+		}
+		proxy.ServeHTTP(w, r)
+	})
+}
