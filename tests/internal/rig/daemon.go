@@ -1,0 +1,141 @@
+//go:build linux
+
+package rig
+
+import (
+	"context"
+	"encoding/json"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/process"
+)
+
+// Daemon is a running `berth serve`.
+type Daemon struct {
+	*Host
+	// Status is what it said when it was ready.
+	Status api.Status
+
+	cmd  *exec.Cmd
+	log  string
+	done chan struct{}
+}
+
+// Serve starts a daemon with a configuration, which may be empty, and waits until it is ready. It is stopped when the test ends.
+func (h *Host) Serve(config string, flags ...string) *Daemon {
+	h.T.Helper()
+	if config != "" {
+		flags = append(flags, "--config", h.File(config))
+	}
+	d := &Daemon{Host: h, cmd: h.Command(Binary(), append([]string{"serve"}, flags...)...), log: h.File(""), done: make(chan struct{})}
+	log, err := os.OpenFile(d.log, os.O_WRONLY|os.O_APPEND, 0)
+	Check(h.T, err)
+	defer log.Close()
+	d.cmd.Stderr = log
+	h.Start(d.cmd)
+	go func() {
+		defer close(d.done)
+		_ = d.cmd.Wait() // Stop looks at the exit code
+	}()
+	h.T.Cleanup(func() {
+		if d.Alive() {
+			d.Stop()
+		}
+		if d.Status.Appliance != "" {
+			Check(h.T, d.Group().Remove())
+		}
+		if h.T.Failed() {
+			h.T.Logf("the daemon's log:\n%s", d.Log())
+		}
+	})
+	d.AwaitReady()
+	return d
+}
+
+// AwaitReady waits until the daemon is ready, and reads its status again.
+func (d *Daemon) AwaitReady() {
+	d.T.Helper()
+	d.Status = api.Status{}
+	Check(d.T, json.Unmarshal([]byte(d.Berth("status", "--wait", "-o", "json")), &d.Status))
+}
+
+// Alive reports whether the process still runs.
+func (d *Daemon) Alive() bool {
+	select {
+	case <-d.done:
+		return false
+	default:
+		return true
+	}
+}
+
+// Signal sends the daemon a signal.
+func (d *Daemon) Signal(signal syscall.Signal) {
+	d.T.Helper()
+	Check(d.T, d.cmd.Process.Signal(signal))
+}
+
+// Stop ends the daemon in good order.
+func (d *Daemon) Stop() {
+	d.T.Helper()
+	d.Signal(syscall.SIGTERM)
+	select {
+	case <-d.done:
+	case <-time.After(Patience):
+		d.Signal(syscall.SIGQUIT) // its log then shows where it hangs
+		<-d.done
+	}
+	if !d.cmd.ProcessState.Success() {
+		d.T.Errorf("the daemon ended with %v", d.cmd.ProcessState)
+	}
+}
+
+// Kill ends the daemon alone, with no warning.
+func (d *Daemon) Kill() {
+	d.T.Helper()
+	d.Signal(syscall.SIGKILL)
+	<-d.done
+}
+
+// Log returns what the daemon has logged.
+func (d *Daemon) Log() string {
+	text, _ := os.ReadFile(d.log) // the test made the file
+	return string(text)
+}
+
+// Group returns the cgroup of all that the daemon starts.
+func (d *Daemon) Group() *process.Group {
+	d.T.Helper()
+	root, err := process.RootGroup()
+	Check(d.T, err)
+	return root.Child("berth-" + d.Status.Appliance)
+}
+
+// Database connects to the embedded server as its superuser. The caller closes the connection.
+func (d *Daemon) Database(name string) *pgx.Conn {
+	d.T.Helper()
+	password, err := os.ReadFile(filepath.Join(d.State, "postgres", "password"))
+	Check(d.T, err)
+	cfg, err := pgx.ParseConfig("user=postgres sslmode=disable host=/run/berth/" + d.Status.Appliance + "/postgres")
+	Check(d.T, err)
+	cfg.Database, cfg.Password = name, string(password)
+	conn, err := pgx.ConnectConfig(context.Background(), cfg)
+	Check(d.T, err)
+	return conn
+}
+
+// Count returns the result of a query that gives one number.
+func (d *Daemon) Count(database, query string, args ...any) (count int) {
+	d.T.Helper()
+	conn := d.Database(database)
+	defer conn.Close(context.Background())
+	Check(d.T, conn.QueryRow(context.Background(), query, args...).Scan(&count))
+	return count
+}
