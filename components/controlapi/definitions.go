@@ -9,6 +9,7 @@ import (
 	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
 	apiextensions "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -49,6 +50,15 @@ func define(ctx context.Context, client clientset.Interface, manifest []byte) er
 	return wait.PollUntilContextTimeout(ctx, 20*time.Millisecond, 2*time.Minute, true, func(ctx context.Context) (bool, error) {
 		stored, err := crds.Get(ctx, name, metav1.GetOptions{})
 		if err != nil || !apihelpers.IsCRDConditionTrue(stored, apiextensions.Established) {
+			return false, err
+		}
+		// For two seconds after this moment the server delays each create, for the sake of peers that we do not have.
+		if established := apihelpers.FindCRDCondition(stored, apiextensions.Established); time.Since(established.LastTransitionTime.Time).Abs() < time.Minute {
+			established.LastTransitionTime.Time = established.LastTransitionTime.Add(-time.Hour)
+			_, err := crds.UpdateStatus(ctx, stored, metav1.UpdateOptions{})
+			if apierrors.IsConflict(err) {
+				err = nil
+			}
 			return false, err
 		}
 		// The kind's storage starts at its first use, so this fails for a moment.

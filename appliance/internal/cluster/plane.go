@@ -16,7 +16,7 @@ import (
 )
 
 // stopGrace is short because members keep nothing: every write is in PostgreSQL already.
-const stopGrace = 2 * time.Second
+const stopGrace = 500 * time.Millisecond
 
 // A plane is the parts of a cluster that run only while it is awake. When it is cold, only its Group is set.
 type plane struct {
