@@ -53,6 +53,9 @@ func confineThread(spec Spec) error {
 	if err := furnish(spec, trees); err != nil {
 		return fmt.Errorf("fill the root directory: %w", err)
 	}
+	if err := addDevices(spec); err != nil {
+		return err
+	}
 	unix.Umask(0o077)
 	if err := unix.Sethostname([]byte(spec.Hostname)); err != nil {
 		return fmt.Errorf("set the host name: %w", err)

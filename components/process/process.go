@@ -32,6 +32,8 @@ type Spec struct {
 	Group    *Group
 	Network  *netns.Namespace
 	Mounts   []Mount
+	// Devices maps paths under /dev to the numbers of character devices that the program may open.
+	Devices map[string]uint64
 	// Stdin is for secrets, which may not stand in Args or Env. It must fit a pipe's buffer.
 	Stdin []byte
 	// Log is the file that standard output and standard error are appended to.

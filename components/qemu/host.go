@@ -5,10 +5,18 @@ package qemu
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
+	"maps"
 	"net/http"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
 
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/components/programs"
@@ -35,6 +43,9 @@ type Options struct {
 	Log     *slog.Logger
 }
 
+// Network is what guests may reach besides the public internet, and how fast.
+type Network = netns.GuestRules
+
 // Settings are the operator's choices.
 type Settings struct {
 	// ImageURL and ImageSHA256 name a qcow2 disk to use in place of Berth's own guest image.
@@ -45,34 +56,214 @@ type Settings struct {
 }
 
 // Host runs one appliance's guests. It is safe for concurrent use.
-type Host struct{}
+type Host struct {
+	options Options
+	// boot is the kernel's id for this boot of the host.
+	boot        string
+	configuring sync.Mutex
+	machine     atomic.Pointer[machine]
+
+	mu     sync.Mutex
+	guests map[string]*guest
+	closed bool
+}
 
 // Open adopts the guests in Dir, and finds out how those ended that no longer run. It needs neither QEMU nor an image.
-func Open(options Options) (*Host, error) { return nil, errors.ErrUnsupported }
+func Open(options Options) (*Host, error) {
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err := errors.Join(err, os.MkdirAll(options.Dir, 0o700)); err != nil {
+		return nil, fmt.Errorf("open the guests' directory: %w", err)
+	}
+	h := &Host{options: options, boot: strings.TrimSpace(string(boot)), guests: map[string]*guest{}}
+	// All is read before anything is touched, so that a newer format is refused whole.
+	var network savedNetwork
+	if err := load(h.networkFile(), &network); err != nil {
+		return nil, err
+	}
+	found, err := h.loadGuests()
+	if err != nil {
+		return nil, err
+	}
+	if err := options.Fabric.SetGuestRules(network.Network); err != nil {
+		return nil, err
+	}
+	for _, g := range found {
+		h.guests[g.id] = g
+	}
+	for _, g := range found {
+		if err := g.adopt(); err != nil {
+			return nil, fmt.Errorf("adopt guest %s: %w", g.id, err)
+		}
+	}
+	return h, nil
+}
+
+func (h *Host) networkFile() string { return filepath.Join(h.options.Dir, "network.json") }
+
+func (h *Host) loadGuests() (found []*guest, err error) {
+	entries, err := os.ReadDir(h.options.Dir)
+	if err != nil {
+		return nil, fmt.Errorf("list the guests: %w", err)
+	}
+	for _, entry := range entries {
+		if !entry.IsDir() {
+			continue
+		}
+		g := h.newGuest(entry.Name())
+		if err := load(g.file(recordFile), &g.record); err != nil {
+			return nil, err
+		}
+		found = append(found, g)
+	}
+	return found, nil
+}
 
 // Configure must succeed before Start. It applies the network settings to all guests, finds QEMU, finds or
 // fetches the image, and chooses the accelerator. That may take minutes once, and is quick when repeated.
 // Its error says what the operator has to do.
 func (h *Host) Configure(ctx context.Context, settings Settings) (Accelerator, error) {
-	return "", errors.ErrUnsupported
+	h.configuring.Lock()
+	defer h.configuring.Unlock()
+	if err := h.options.Fabric.SetGuestRules(settings.Network); err != nil {
+		return "", err
+	}
+	// Guests that are adopted keep their rules until they are configured again.
+	if err := save(h.networkFile(), savedNetwork{Format: format, Network: settings.Network}); err != nil {
+		return "", err
+	}
+	m, err := findMachine(ctx, programs.GuestImage{Cache: h.options.Cache, URL: settings.ImageURL, SHA256: settings.ImageSHA256})
+	if err != nil {
+		return "", err
+	}
+	switch m.accelerator = settings.Accelerator; m.accelerator {
+	case KVM, TCG:
+	case "":
+		if m.accelerator, err = h.chooseAccelerator(ctx, m); err != nil {
+			return "", err
+		}
+	default:
+		return "", fmt.Errorf("there is no accelerator %q: name %s or %s, or none to let Berth choose", m.accelerator, KVM, TCG)
+	}
+	h.machine.Store(&m)
+	return m.accelerator, nil
 }
 
 // Start returns once the guest's QEMU runs. If a guest has the id already, running or ended, it does nothing.
-func (h *Host) Start(ctx context.Context, spec Spec) error { return errors.ErrUnsupported }
+func (h *Host) Start(ctx context.Context, spec Spec) error {
+	if err := spec.check(); err != nil {
+		return err
+	}
+	m := h.machine.Load()
+	if m == nil {
+		return errors.New("no guest can start before QEMU and the image are found")
+	}
+	_, err := h.start(ctx, *m, spec)
+	return err
+}
+
+func (h *Host) start(ctx context.Context, m machine, spec Spec) (*guest, error) {
+	for {
+		g, err := h.reserve(spec.ID)
+		if err != nil {
+			return nil, err
+		}
+		// The guest is gone if it failed to start, or was destroyed, while this call waited for it.
+		if err := g.start(ctx, m, spec); !errors.Is(err, errGone) {
+			return g, err
+		}
+	}
+}
+
+// reserve returns the guest with the id, or a new one that holds the first free subnet.
+func (h *Host) reserve(id string) (*guest, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.closed {
+		return nil, errors.New("Berth is stopping")
+	}
+	if g := h.guests[id]; g != nil {
+		return g, nil
+	}
+	taken := map[int]bool{}
+	for _, g := range h.guests {
+		taken[g.snapshot().Subnet] = true
+	}
+	first, count := netns.GuestSubnets(h.options.Range)
+	for subnet := first; subnet < first+count; subnet++ {
+		if !taken[subnet] {
+			g := h.newGuest(id)
+			g.record.Subnet, h.guests[id] = subnet, g
+			return g, nil
+		}
+	}
+	return nil, fmt.Errorf("the range %s has room for %d guests: widen network.range", h.options.Range, count)
+}
+
+func (h *Host) find(id string) *guest {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.guests[id]
+}
+
+func (h *Host) all() []*guest {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.SortedFunc(maps.Values(h.guests), func(a, b *guest) int { return strings.Compare(a.id, b.id) })
+}
 
 // Get returns a guest's status, and whether there is such a guest.
-func (h *Host) Get(id string) (Status, bool) { return Status{}, false }
+func (h *Host) Get(id string) (Status, bool) {
+	if g := h.find(id); g != nil {
+		return g.status()
+	}
+	return Status{}, false
+}
 
 // List returns every guest that has not been destroyed, ordered by id.
-func (h *Host) List() []Status { return nil }
+func (h *Host) List() (list []Status) {
+	for _, g := range h.all() {
+		if status, ok := g.status(); ok {
+			list = append(list, status)
+		}
+	}
+	return list
+}
 
-// Console writes the last tail lines of a guest's serial output, or all that is kept if tail is negative.
+// Console writes the last tail lines of a guest's serial output, or all since its last rotation if tail is negative.
+// They are a stranger's bytes.
 func (h *Host) Console(ctx context.Context, id string, w io.Writer, tail int, follow bool) error {
-	return errors.ErrUnsupported
+	g := h.find(id)
+	if g == nil {
+		return ErrNotFound
+	}
+	return process.CopyLog(ctx, w, g.file(consoleFile), tail, follow)
 }
 
 // Destroy ends a guest and removes all that it had. An unknown id is no error.
-func (h *Host) Destroy(id string) error { return errors.ErrUnsupported }
+func (h *Host) Destroy(id string) error {
+	g := h.find(id)
+	if g == nil {
+		return nil
+	}
+	g.changing.Lock()
+	defer g.changing.Unlock()
+	if err := g.remove(); err != nil {
+		return fmt.Errorf("destroy guest %s: %w", id, err)
+	}
+	return nil
+}
 
 // Close ends the guests, and keeps their records for the next Open. It must come before the fabric's Close.
-func (h *Host) Close() error { return errors.ErrUnsupported }
+func (h *Host) Close() (err error) {
+	h.mu.Lock()
+	h.closed = true
+	h.mu.Unlock()
+	for _, g := range h.all() {
+		// No end is recorded, since only the next Open can tell whether the host rebooted.
+		g.changing.Lock()
+		g.gone = true
+		err = errors.Join(err, g.release())
+		g.changing.Unlock()
+	}
+	return err
+}

@@ -6,9 +6,12 @@ package qemu
 
 import (
 	"errors"
-	"io/fs"
-	"net/netip"
+	"fmt"
+	"regexp"
 	"time"
+
+	"github.com/berth/berth/components/qemu/internal/report"
+	"github.com/berth/berth/components/qemu/internal/seed"
 )
 
 // Overhead is the memory that a guest's cgroup gets for QEMU itself, on top of Spec.Memory.
@@ -18,7 +21,7 @@ const Overhead = 384 << 20
 const (
 	MaxCPUs     = 255
 	MinMemory   = 256 << 20
-	MaxDisk     = 2 << 40
+	MaxDisk     = 2047 << 30
 	MaxUserData = 1 << 20
 )
 
@@ -58,27 +61,24 @@ type Spec struct {
 	CA []byte
 }
 
-// File is a file for the guest, owned by root.
-type File struct {
-	// Path is absolute.
-	Path    string
-	Mode    fs.FileMode
-	Content []byte
+func (s Spec) check() error {
+	switch wellFormed, _ := regexp.MatchString(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`, s.ID); {
+	case !wellFormed:
+		return fmt.Errorf("%w: the id %.80q is not 1 to 63 lower-case letters, digits and inner hyphens", ErrInvalid, s.ID)
+	case s.CPUs < 1 || s.CPUs > MaxCPUs:
+		return fmt.Errorf("%w: it needs 1 to %d CPUs", ErrInvalid, MaxCPUs)
+	case s.Memory < MinMemory:
+		return fmt.Errorf("%w: it needs at least %d MiB of memory", ErrInvalid, MinMemory>>20)
+	case s.Disk > MaxDisk:
+		return fmt.Errorf("%w: its disk can have at most %d GiB", ErrInvalid, MaxDisk>>30)
+	case len(s.UserData) > MaxUserData:
+		return fmt.Errorf("%w: its user data can have at most %d KiB", ErrInvalid, MaxUserData>>10)
+	}
+	return nil
 }
 
-// Network is what guests may reach besides the public internet, and how fast.
-type Network struct {
-	// Openings are reachable by TCP and UDP although they are behind the fence. One on the host's loopback
-	// is reached by TCP alone, on the same port of the guest's gateway.
-	Openings []netip.AddrPort
-	// Hosts answers guests' DNS questions for a name and for all names below it. A loopback address
-	// is given out as the gateway's.
-	Hosts map[string]netip.Addr
-	// Bandwidth caps each guest, in bits per second and in each direction. Zero is no cap.
-	Bandwidth int64
-	// Mail opens TCP port 25.
-	Mail bool
-}
+// File is a file for the guest, owned by root: an absolute Path, a Mode and its Content.
+type File = seed.File
 
 // Status is what is known of a guest. It survives restarts, and each field is final once it is set.
 type Status struct {
@@ -96,12 +96,7 @@ type Status struct {
 }
 
 // HostKey is a key of the guest's sshd, in the form of the market's vm.hostKeys event.
-type HostKey struct {
-	Type string `json:"type"`
-	// PublicKey is the base64 blob alone.
-	PublicKey   string `json:"publicKey"`
-	Fingerprint string `json:"fingerprint"`
-}
+type HostKey = report.HostKey
 
 // End says how a guest ended by itself.
 type End struct {
@@ -125,7 +120,7 @@ const (
 // Accelerator is how QEMU runs a guest's code.
 type Accelerator string
 
-// The accelerators. Under TCG, which is software emulation, a boot takes about ten times as long.
+// The accelerators. TCG is software emulation, and many times as slow.
 const (
 	KVM Accelerator = "kvm"
 	TCG Accelerator = "tcg"
