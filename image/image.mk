@@ -1,7 +1,7 @@
 # The bootable image and the tests that boot it. Both need root and a Debian host, and install their own tools.
 
 IMAGE_WORK := .tools/image
-VM_PACKAGES := cloud-image-utils dnsmasq-base iproute2 openssh-client ovmf qemu-system-x86
+VM_PACKAGES := cloud-image-utils cpio dnsmasq-base iproute2 openssh-client ovmf qemu-system-x86
 VM_TEST := go test -tags vm -count=1 -timeout 60m -v ./tests/boot
 
 .PHONY: image test-vm bench-vm vm-tools

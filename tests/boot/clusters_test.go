@@ -1,0 +1,236 @@
+//go:build vm
+
+package boot_test
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/miekg/dns"
+)
+
+// identity is what no two machines may share, and what no machine may lose.
+type identity struct{ hostKey, adminCA, clusterCA string }
+
+// identify also returns a kubeconfig for the cluster.
+func (m *machine) identify(t testing.TB, cluster string) (id identity, kubeconfig string) {
+	id.hostKey = m.awaitSSH(t)
+	kubeconfig = m.kubeconfig(t, cluster)
+	id.clusterCA = authority(t, kubeconfig)
+	admin := m.write(t, "admin.kubeconfig", m.ssh("kubeconfig").must(t))
+	id.adminCA = authority(t, admin)
+	contains(t, m.kubectl(t, admin, "get", "clusters"), cluster)
+	return id, kubeconfig
+}
+
+func TestTwoMachines(t *testing.T) {
+	t.Parallel()
+	var first, second identity
+	if !t.Run("first", func(t *testing.T) { first = firstMachine(t) }) || !t.Run("second", func(t *testing.T) { second = secondMachine(t) }) {
+		return
+	}
+	if first.hostKey == second.hostKey || first.adminCA == second.adminCA || first.clusterCA == second.clusterCA {
+		t.Errorf("two machines from one image share a key:\n%+v\n%+v", first, second)
+	}
+}
+
+const twoClusters = `ntp:
+  enabled: false
+berth:
+  clusters:
+    - name: demo
+    - name: staging
+      sleepAfter: 10m
+`
+
+func firstMachine(t *testing.T) (id identity) {
+	m, s := newMachine(t, 1), story{t}
+	m.serveDHCP(t)
+	m.flash(t, "disk")
+	m.cidata(t, "seed", m.userData(t, "rack-7", twoClusters))
+	hardware := []string{m.drive("disk", "virtio-blk-pci"), m.drive("seed", "ide-cd"), "-device i6300esb -action watchdog=poweroff"}
+	var demo string
+
+	s.step("the seeded cluster takes writes", func(t *testing.T) {
+		m.powerOn(t, hardware...)
+		id, demo = m.identify(t, "demo")
+		kubectl(demo, "create", "configmap", "first", "--from-literal", "word=hello").must(t)
+		contains(t, m.kubectl(t, demo, "get", "configmap", "first", "-o", "jsonpath={.data.word}"), "hello")
+		m.expect(t, "Cluster +staging +Ready")
+		if path := os.Getenv("BERTH_SCREENSHOT"); path != "" {
+			time.Sleep(2 * time.Second)
+			m.monitor(t, "screendump "+path+" -f png")
+		}
+	})
+	t.Run("mDNS", m.answersToItsName)
+	t.Run("SSH", m.runsOnlyBerth)
+	t.Run("support bundle", m.bundlesNoSecret)
+
+	s.step("the daemon is killed", func(t *testing.T) {
+		members := func() string {
+			return m.kubectl(t, m.path("admin.kubeconfig"), "get", "cluster", "demo", "-o", "jsonpath={.status.members[*].pid}")
+		}
+		before := members()
+		m.read = len(m.console())
+		m.ssh("system restart-daemon --kill").must(t)
+		m.ssh("system status").must(t)
+		m.eventually(t, 2*time.Second, func() error { return m.ssh("status --wait").err() })
+		m.kubectl(t, demo, "label", "--overwrite", "configmap", "first", "after=kill")
+		if after := members(); before == "" || after != before {
+			t.Errorf("the cluster's processes were %q and are %q, want the same", before, after)
+		}
+		contains(t, m.bundle(t)["logs/init.log"], "it ended on a signal: killed")
+	})
+	s.step("power is cut during writes", func(t *testing.T) {
+		acknowledged := m.writeUntilCut(t, demo)
+		m.powerOn(t, hardware...)
+		if again, _ := m.identify(t, "demo"); again != id {
+			t.Errorf("the machine was %+v and is %+v", id, again)
+		}
+		// The credential is the one from before the cut.
+		contains(t, m.kubectl(t, demo, "get", "configmaps", "-o", "name"), acknowledged...)
+	})
+	s.step("the power button", func(t *testing.T) {
+		m.monitor(t, "system_powerdown")
+		m.expect(t, "Turning off: the power button")
+		m.awaitOff(t)
+	})
+	s.step("a changed seed deletes no cluster", func(t *testing.T) {
+		m.cidata(t, "seed", m.userData(t, "rack-8", "ntp: {enabled: false}\n"))
+		m.powerOn(t, hardware...)
+		m.awaitSSH(t)
+		m.expect(t, "Machine +rack-8")
+		m.awaitDaemon(t)
+		contains(t, m.ssh("cluster list").must(t), "demo", "staging")
+		// The boot after the cut had to replay the journal, and this one did not.
+		files := m.bundle(t)
+		contains(t, files["logs/init.log"], `"the program stopped" program="berth serve" code=0`)
+		if n := strings.Count(files["logs/init.log"], "recovering journal"); n != 1 {
+			t.Errorf("%d boots found the data partition unclean, want 1", n)
+		}
+		if strings.Contains(files["config.json"], "staging") {
+			t.Error("the daemon still has the old seed's configuration")
+		}
+	})
+	return id
+}
+
+// writeUntilCut cuts the power while several kubectl write, and returns the objects that they were told exist.
+func (m *machine) writeUntilCut(t *testing.T, kubeconfig string) (acknowledged []string) {
+	const writers, enough = 3, 30
+	results := make(chan result)
+	for writer := range writers {
+		go func() {
+			for i := 0; ; i++ {
+				r := kubectl(kubeconfig, "create", "configmap", fmt.Sprintf("w%d-%d", writer, i), "-o", "name", "--request-timeout", "30s")
+				if results <- r; r.code != 0 {
+					return
+				}
+			}
+		}()
+	}
+	for ended := 0; ended < writers; {
+		if r := <-results; r.code != 0 {
+			ended++
+		} else if acknowledged = append(acknowledged, r.stdout); len(acknowledged) == enough {
+			m.cutPower()
+		}
+	}
+	if len(acknowledged) < enough {
+		t.Fatalf("only %d writes were acknowledged", len(acknowledged))
+	}
+	return acknowledged
+}
+
+func (m *machine) answersToItsName(t *testing.T) {
+	conn, err := net.ListenPacket("udp4", m.address(1)+":0")
+	check(t, err)
+	defer conn.Close()
+	question, err := new(dns.Msg).SetQuestion("rack-7.local.", dns.TypeA).Pack()
+	check(t, err)
+	var answer dns.Msg
+	m.eventually(t, time.Second, func() error {
+		buffer := make([]byte, 1500)
+		_, err := conn.WriteTo(question, &net.UDPAddr{IP: net.IPv4(224, 0, 0, 251), Port: 5353})
+		check(t, errors.Join(err, conn.SetReadDeadline(time.Now().Add(5*time.Second))))
+		n, _, err := conn.ReadFrom(buffer)
+		return errors.Join(err, answer.Unpack(buffer[:n]))
+	})
+	contains(t, answer.String(), m.address(10))
+}
+
+func (m *machine) runsOnlyBerth(t *testing.T) {
+	contains(t, m.sshInput("#cloud-config\nhostname: piped\n", "config check /dev/stdin").must(t), `"piped"`)
+	m.ssh("cluster get absent").mustFail(t, "absent")
+	m.ssh("sh -c id").mustFail(t, "there is no command")
+	m.ssh("serve").mustFail(t, "runs the daemon itself")
+	m.sshWith("", "-i", m.path("key"), m.login()).mustFail(t, "has no shell")
+	m.sshWith("", "-i", m.path("key"), "root@"+m.address(10), "status").mustFail(t, "Permission denied")
+	contains(t, m.sshWith("", "-tt", "-i", m.path("key"), m.login(), "system status").must(t), "rack-7")
+}
+
+func (m *machine) bundlesNoSecret(t *testing.T) {
+	files := m.bundle(t)
+	contains(t, files["hardware.txt"], "i6300ESB")
+	contains(t, files["logs/init.log"], "the watchdog is armed")
+	contains(t, files["clusters.json"], "staging")
+	contains(t, files["disks.txt"], "/dev/dm-0 / erofs ro", "cgroup2")
+	// The second is how a PEM block starts in base64, as in a kubeconfig.
+	secret := regexp.MustCompile(`PRIVATE KEY|LS0tLS1CRUdJTi`)
+	for name, text := range files {
+		if strings.HasSuffix(name, ".error") || secret.MatchString(text) {
+			t.Errorf("the bundle has %s: %.300s", name, text)
+		}
+	}
+	if zombie := regexp.MustCompile(`.*\) Z 1 .*`).FindString(files["processes.txt"]); zombie != "" {
+		t.Errorf("PID 1 has not reaped %s", zombie)
+	}
+}
+
+func secondMachine(t *testing.T) (id identity) {
+	m, s := newMachine(t, 2), story{t}
+	m.card = "e1000e"
+	m.flash(t, "disk")
+	network := fmt.Sprintf("version: 2\nethernets:\n  lan:\n    match: {macaddress: %q}\n    addresses: [%s/24]\n", m.mac(), m.address(10))
+	run("", berth, "image", "seed", m.write(t, "user-data", m.userData(t, "rack-9", "ntp: {enabled: false}\nberth:\n  clusters: [{name: edge}]\n")),
+		"--network-config", m.write(t, "network-config", network), "--image", m.path("disk")).must(t)
+	hardware := []string{m.drive("disk", "nvme"), "-rtc base=1970-01-02T00:00:00 -cpu qemu64,+rdrand,+svm"}
+
+	s.step("the first boot loses power twice", func(t *testing.T) {
+		m.powerOn(t, hardware...)
+		m.eventually(t, 5*time.Millisecond, func() error {
+			if !hasPartition(t, m.path("disk"), "berth-data") {
+				return errors.New("there is no data partition")
+			}
+			return nil
+		})
+		m.cutPower()
+
+		m.powerOn(t, hardware...)
+		m.expect(t, "Cluster +edge +Initializing")
+		m.cutPower()
+	})
+	s.step("the next finishes it", func(t *testing.T) {
+		m.powerOn(t, hardware...)
+		var edge string
+		id, edge = m.identify(t, "edge")
+		// kubectl would refuse a certificate that ran out in 1970.
+		m.kubectl(t, edge, "get", "namespace", "default")
+		kubectl(edge, "create", "configmap", "second").must(t)
+		files := m.bundle(t)
+		contains(t, files["logs/kernel.log"], "setting system clock to 1970")
+		contains(t, files["hardware.txt"], "232 kvm")
+		contains(t, files["status.txt"], "/dev/nvme0n1p7", "of 3.2 GiB")
+	})
+	s.step("system poweroff", func(t *testing.T) {
+		m.ssh("system poweroff").must(t)
+		m.awaitOff(t)
+	})
+	return id
+}
