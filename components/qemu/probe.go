@@ -65,7 +65,8 @@ func (h *Host) probe(ctx context.Context, m machine) (failure string, err error)
 	case <-g.leased:
 		return "", nil
 	case <-g.ended:
-		return g.snapshot().Status.End.Detail, nil
+		end := g.snapshot().Status.End
+		return fmt.Sprintf("a guest ended early (%s) %s", end.Reason, end.Detail), nil
 	case <-time.After(probeTimeout):
 		return fmt.Sprintf("a guest did not boot within %s", probeTimeout), nil
 	case <-ctx.Done():
