@@ -25,8 +25,12 @@ const (
 	GroupHeader = "X-Remote-Group"
 )
 
-// adminName is Berth's own identity in a cluster.
-const adminName = "berth:admin"
+const (
+	// adminName is Berth's own identity in a cluster.
+	adminName = "berth:admin"
+	// mastersGroup has every right, whatever a tenant does to the roles.
+	mastersGroup = "system:masters"
+)
 
 // Access is the daemon's way to a running apiserver. The apiserver checks a connection's certificate on each
 // request, so a renewal takes a new Access rather than a new certificate in this one.
@@ -53,7 +57,7 @@ func (p *Plane) Connect(lifetime time.Duration) (*Access, error) {
 	}
 	a := &Access{Address: p.address(APIServer), plane: p, leaf: leaf}
 	a.Trusted, a.Plain = a.roundTripper(*leaf.TLS()), a.roundTripper()
-	a.admin = &http.Client{Transport: transport.NewAuthProxyRoundTripper(adminName, "", []string{"system:masters"}, nil, a.Trusted)}
+	a.admin = &http.Client{Transport: transport.NewAuthProxyRoundTripper(adminName, "", []string{mastersGroup}, nil, a.Trusted)}
 	cfg := &rest.Config{Host: "https://" + a.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
 	if a.client, err = kubernetes.NewForConfigAndClient(cfg, a.admin); err != nil {
 		return nil, fmt.Errorf("make a client for the apiserver: %w", err)

@@ -169,7 +169,7 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 		{servingFile, id.ServerCA, pki.Leaf{Name: "members", Hosts: []string{p.Network.Address.String(), loopback}}},
 		{aggregatorFile, id.FrontProxyCA, pki.Leaf{Name: aggregatorName}},
 		{kubeletClientFile, id.ClientCA, pki.Leaf{Name: kubeletClientName}},
-		{clientFile(ControllerManager), id.ClientCA, pki.Leaf{Name: "system:kube-controller-manager"}},
+		{clientFile(ControllerManager), id.ClientCA, pki.Leaf{Name: "system:kube-controller-manager", Groups: []string{mastersGroup}}},
 		{clientFile(Scheduler), id.ClientCA, pki.Leaf{Name: "system:kube-scheduler"}},
 	} {
 		leaf.NotAfter = notAfter

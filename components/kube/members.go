@@ -170,7 +170,9 @@ func (p *Plane) controllerManagerFlags() []string {
 		"--kubeconfig=" + p.slotFile(kubeconfigFile(ControllerManager)),
 		// There is only one, and with an election it would exit whenever the store was away.
 		"--leader-elect=false",
-		"--use-service-account-credentials=true",
+		// It exits if it cannot make an account for a controller, which a tenant's webhook or a pause of the store
+		// can cause. It holds the signing keys anyway, so its own certificate has every right.
+		"--use-service-account-credentials=false",
 		"--service-account-private-key-file=" + p.identityFile(serviceAccountFile),
 		"--root-ca-file=" + p.identityFile(serverCAFile),
 		"--cluster-signing-cert-file=" + p.identityFile(clientCAFile),

@@ -46,6 +46,8 @@ type instance struct {
 	// wanted is set by the front when it holds a request.
 	wanted atomic.Bool
 
+	// served is false until this daemon has had the cluster Ready. Members that it has yet to adopt are not lost.
+	served     bool
 	generation int64
 	attempts   attempts
 	sleep      sleepTimer

@@ -170,7 +170,7 @@ func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 		Halted:   p.isTrue(api.ConditionIdentityVerificationFailed),
 		Asleep:   ready.Reason == api.ReasonSleeping && current,
 		Wanted:   in.wanted.Load() || p.cluster.Status.WakeAt != nil && time.Until(p.cluster.Status.WakeAt.Time) <= 0,
-		WasReady: ready.Reason == api.ReasonServing || ready.Reason == api.ReasonMembersUnhealthy,
+		WasReady: in.served && (ready.Reason == api.ReasonServing || ready.Reason == api.ReasonMembersUnhealthy),
 		Down:     in.start != nil || len(in.plane.down()) > 0,
 		Revoking: p.isTrue(api.ConditionRevocationPending),
 		TimedOut: ready.Reason == api.ReasonInitTimeout && current || p.windowLeft() <= 0,

@@ -87,7 +87,7 @@ func (p *pass) openToTenant() {
 func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	in, plane := p.in, &p.in.plane
 	p.openToTenant()
-	in.attempts.since, in.attempts.cause = time.Time{}, nil
+	in.served, in.attempts.since, in.attempts.cause = true, time.Time{}, nil
 	if time.Since(in.attempts.endedAt) > steadyAfter {
 		in.attempts.count = 0
 	}
