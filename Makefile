@@ -23,6 +23,7 @@ test: deps
 	go test -p 1 -timeout 40m ./...
 
 bench: deps
+	.ci/install bench
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
 
 lint:
@@ -35,3 +36,4 @@ generate:
 	go run sigs.k8s.io/controller-tools/cmd/controller-gen@v0.23.0 object crd paths=./appliance/api output:crd:dir=appliance/api/crds
 
 -include image/image.mk
+-include image/guest/guest.mk

@@ -1,0 +1,154 @@
+//go:build linux && vm
+
+package qemu
+
+import (
+	"cmp"
+	"crypto/ed25519"
+	"encoding/base64"
+	"encoding/pem"
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/crypto/ssh"
+
+	"github.com/berth/berth/netns"
+)
+
+// withGuestImage uses the image that `make guest` installed, and the accelerator that a daemon would choose.
+func withGuestImage(t testing.TB) *site {
+	s := newSite(t)
+	s.Cache, s.Settings.Accelerator = cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth"), ""
+	return s
+}
+
+func reported(s Status) bool { return s.Address != "" && s.HostKeys != nil }
+
+// The user data has the keys that a merge of cloud-configs would get wrong, and CRLF line ends.
+const userData = `#cloud-config
+ssh_authorized_keys: [%q]
+bootcmd: [[sh, -c, 'test -x /usr/local/bin/guest-login.sh && echo bootcmd >>/root/ran']]
+write_files:
+  - {path: /root/ran, append: true, content: "write_files\n"}
+runcmd:
+  - echo runcmd >>/root/ran
+  - echo iroh://ticket >/run/guest-fqdn
+`
+
+func TestVMFromBootToPoweroff(t *testing.T) {
+	const hostAddress = "192.0.2.1"
+	loopback, err := netlink.LinkByName("lo")
+	must(t, err)
+	address, err := netlink.ParseAddr(hostAddress + "/32")
+	must(t, err)
+	must(t, netlink.AddrReplace(loopback, address))
+	hello := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "hello") })
+	serve := func() netip.AddrPort {
+		listener, err := net.Listen("tcp", hostAddress+":0")
+		must(t, err)
+		t.Cleanup(func() { listener.Close() })
+		go http.Serve(listener, hello) //nolint:errcheck // it returns only when it is closed
+		return netip.MustParseAddrPort(listener.Addr().String())
+	}
+	open, shut, market := serve(), serve(), httptest.NewTLSServer(hello)
+	defer market.Close()
+	front := netip.MustParseAddrPort(market.Listener.Addr().String())
+
+	_, private, err := ed25519.GenerateKey(nil)
+	must(t, err)
+	key, err := ssh.NewSignerFromKey(private)
+	must(t, err)
+
+	s := withGuestImage(t)
+	// httptest's certificate is for this name.
+	s.Settings.Network = Network{Openings: []netip.AddrPort{open, front}, Hosts: map[string]netip.Addr{"example.com": front.Addr()}}
+	s.crash(t, Spec{
+		ID: "rented", Hostname: "My Role: 1", CPUs: 2, Memory: 768 << 20, Disk: 50 << 30,
+		UserData: []byte(strings.ReplaceAll(fmt.Sprintf(userData, strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key.PublicKey())))), "\n", "\r\n")),
+		Files:    []File{{Path: AcceptPath, Mode: 0o600, Content: []byte(`{"accept": true}`)}},
+		CA:       pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: market.Certificate().Raw}),
+	})
+	d := s.open(t)
+	status := d.await(t, "rented", reported)
+	t.Logf("reported after %s", time.Since(status.StartedAt).Round(time.Second))
+	if status.Address != "iroh://ticket" {
+		t.Errorf("the address is %q", status.Address)
+	}
+
+	client := login(t, d, status, key)
+	defer client.Close()
+	run := func(command string) string {
+		session, err := client.NewSession()
+		must(t, err)
+		defer session.Close()
+		output, _ := session.CombinedOutput(command)
+		return strings.TrimSpace(string(output))
+	}
+	for _, check := range []struct{ command, want string }{
+		{"cat /root/ran", "bootcmd\nwrite_files\nruncmd"},
+		{"hostname; nproc", "my-role-1\n2"},
+		{"stat -c %a " + AcceptPath + "; jq .accept " + AcceptPath, "600\ntrue"},
+		{"guest-login.sh token 'api://ATProto?actx=did:plc:a&b c'", "rented for api://ATProto?actx=did:plc:a&b c"},
+		{"runuser -u debian guest-login.sh token x", "guest-login.sh: only root gets tokens; run it with sudo"},
+		{"runuser -u debian ls /run/berth-seed/disk 2>/dev/null; echo $?", "2"},
+		{"runuser -u debian -- env " + roleVariable + "=crash " + ProgramPath + " </dev/null", "EOF"},
+		{"curl -sS " + open.String(), "hello"},
+		{"curl -s " + shut.String() + "; echo $?", "7"},
+		{fmt.Sprintf("curl -sS https://example.com:%d", front.Port()), "hello"},
+		{"test $(df --output=size -BG / | tr -dc 0-9) -ge 48; echo $?", "0"},
+		{"systemctl is-system-running --wait; systemctl is-active guest-login", "running\nactive"},
+	} {
+		if got := run(check.command); got != check.want {
+			t.Errorf("%s printed %q, want %q", check.command, got, check.want)
+		}
+	}
+	if disk, err := os.Stat(d.find("rented").file(diskFile)); err != nil || disk.Size() > 200<<20 {
+		t.Errorf("a disk of 50 GiB takes %d bytes of the host's (%v)", disk.Size(), err)
+	}
+
+	run("systemctl poweroff --force")
+	if end := d.await(t, "rented", ended).End; end.Reason != PoweredOff {
+		t.Errorf("the end is %+v", end)
+	}
+}
+
+// login connects from the guest's gateway, and accepts only the host key that the guest reported.
+func login(t *testing.T, d daemon, status Status, key ssh.Signer) *ssh.Client {
+	blob, err := base64.StdEncoding.DecodeString(status.HostKeys[0].PublicKey)
+	must(t, err)
+	hostKey, err := ssh.ParsePublicKey(blob)
+	must(t, err)
+	var conn net.Conn
+	must(t, d.find(status.ID).network.Namespace().Do(func() (err error) {
+		conn, err = net.Dial("tcp4", netns.GuestAddress+":22")
+		return err
+	}))
+	must(t, conn.SetDeadline(time.Now().Add(patience)))
+	session, channels, requests, err := ssh.NewClientConn(conn, "guest", &ssh.ClientConfig{
+		User: "root", Auth: []ssh.AuthMethod{ssh.PublicKeys(key)}, HostKeyCallback: ssh.FixedHostKey(hostKey),
+	})
+	must(t, err)
+	return ssh.NewClient(session, channels, requests)
+}
+
+// BenchmarkBareBoot is the time from Start until the host keys and an address that runcmd writes are reported.
+// It is the baseline for the time from a receipt to Held.
+func BenchmarkBareBoot(b *testing.B) {
+	d := withGuestImage(b).configured(b)
+	spec := Spec{ID: "bare", CPUs: 2, Memory: 1 << 30, Disk: 10 << 30, UserData: []byte("#cloud-config\nruncmd: [echo bare >/run/guest-fqdn]\n")}
+	for b.Loop() {
+		must(b, d.Start(b.Context(), spec))
+		d.await(b, spec.ID, reported)
+		b.StopTimer()
+		must(b, d.Destroy(spec.ID))
+		b.StartTimer()
+	}
+}
