@@ -1,0 +1,223 @@
+//go:build linux
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/vishvananda/netlink"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/netns"
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+func reaches(from *netns.Namespace, address string) bool {
+	return from.Do(func() error {
+		conn, err := net.DialTimeout("tcp", address, 3*time.Second)
+		if err == nil {
+			conn.Close()
+		}
+		return err
+	}) == nil
+}
+
+func apiServerAddress(cluster *api.Cluster) string {
+	return netip.AddrPortFrom(netip.MustParsePrefix(cluster.Status.Subnet).Addr().Next().Next(), 6443).String()
+}
+
+func TestClustersAreApart(t *testing.T) {
+	t.Parallel()
+	// The router is the LAN's other machine, and also stands for hosts further away.
+	host, router := rig.NewHost(t), rig.NewHost(t)
+	host.Cable("lan", "192.168.7.2/24", router, "192.168.7.1/24")
+	host.Cable("public", "198.51.100.2/24", router, "198.51.100.1/24")
+	host.RouteVia("192.168.7.1")
+	for _, address := range []string{"203.0.113.9/32", "169.254.7.7/32", "10.9.9.9/32"} {
+		router.AddAddress("lo", address)
+	}
+	router.Listen(":8000")
+	host.Listen(":8000")
+	d := host.Serve("clusters: [{name: one}, {name: two}]")
+	first, second := d.AwaitReason("one", api.ReasonServing), d.AwaitReason("two", api.ReasonServing)
+	one, two := d.Reach("one"), d.Reach("two")
+
+	t.Log("objects and certificates")
+	one.Kubectl("create", "configmap", "mine")
+	two.Fails(two.KubectlCommand("get", "configmap", "mine"), "NotFound")
+	one.Fails(one.KubectlCommand("get", "namespaces", "--server", second.Status.URL), "certificate signed by unknown authority")
+	crossed := two.Config()
+	crossed.CertData, crossed.KeyData = one.Config().CertData, one.Config().KeyData
+	if _, err := kubernetes.NewForConfigOrDie(crossed).CoreV1().Namespaces().List(t.Context(), metav1.ListOptions{}); !strings.Contains(fmt.Sprint(err), "not one of this cluster's") {
+		t.Errorf("one's certificate at two gives %v", err)
+	}
+	one.Fails(one.KubectlCommand("get", "clusters", "--server", "https://127.0.0.1:"+fmt.Sprint(first.Status.Front.Port-1), "--insecure-skip-tls-verify"))
+
+	t.Log("databases")
+	role := "cluster_" + first.Status.Instance
+	if d.Count("postgres", `SELECT count(*) FROM pg_database WHERE datallowconn AND has_database_privilege($1, datname, 'CONNECT') AND datname <> $1`, role) != 0 {
+		t.Error("one's role can open another database")
+	}
+
+	t.Log("files")
+	owners := map[uint32]bool{}
+	for _, cluster := range []*api.Cluster{first, second} {
+		info, err := os.Stat(fmt.Sprintf("/proc/%d", pids(cluster)[0]))
+		rig.Check(t, err)
+		owners[info.Sys().(*syscall.Stat_t).Uid] = true
+	}
+	if len(owners) != 2 {
+		t.Errorf("the clusters run as the users %v", owners)
+	}
+	for path, want := range map[string]bool{
+		filepath.Join(d.State, "clusters", first.Status.Instance, "pki"):        true,
+		filepath.Join(d.State, "clusters", second.Status.Instance):              false,
+		filepath.Join(d.State, "admin.kubeconfig"):                              false,
+		filepath.Join("/run/berth", d.Status.Appliance, second.Status.Instance): false,
+		filepath.Join("/run/berth", d.Status.Appliance, "postgres"):             false,
+	} {
+		if _, err := os.Stat(fmt.Sprintf("/proc/%d/root%s", pids(first)[0], path)); (err == nil) != want {
+			t.Errorf("one's apiserver sees %s: %v, want %v", path, err == nil, want)
+		}
+	}
+
+	t.Log("network")
+	inside, err := netns.OfProcess(pids(first)[0])
+	rig.Check(t, err)
+	defer inside.Close()
+	gateway := netip.MustParsePrefix(first.Status.Subnet).Addr().Next().String()
+	fenced := []string{
+		apiServerAddress(second), gateway + ":8000", fmt.Sprint(gateway, ":", second.Status.Front.Port), "192.168.7.2:8000", "198.51.100.2:8000",
+		"192.168.7.1:8000", "198.51.100.1:8000", "169.254.7.7:8000", "10.9.9.9:8000",
+	}
+	checkFence := func() {
+		t.Helper()
+		for _, address := range fenced {
+			if fromHost, fromInside := reaches(host.Namespace, address), reaches(inside, address); !fromHost || fromInside {
+				t.Errorf("%s is reached from the host: %v, and from the cluster: %v", address, fromHost, fromInside)
+			}
+		}
+	}
+	checkFence()
+	if !reaches(inside, "203.0.113.9:8000") {
+		t.Error("the internet is not reached")
+	}
+
+	t.Log("a flush on the host opens nothing, and the table comes back")
+	rig.Check(t, host.Do(func() error {
+		conn := new(nftables.Conn)
+		conn.FlushRuleset()
+		return conn.Flush()
+	}))
+	checkFence()
+	rig.Eventually(t, func() error {
+		if !reaches(inside, "203.0.113.9:8000") {
+			return fmt.Errorf("NAT is not back")
+		}
+		return nil
+	})
+
+	t.Log("the operator opens one address")
+	contains(t, d.Berth("config", "apply", d.File("network: {allow: [10.9.9.9]}")), "network.allow")
+	if !reaches(inside, "10.9.9.9:8000") || reaches(inside, "192.168.7.1:8000") {
+		t.Error("network.allow does not open that address alone")
+	}
+}
+
+// census counts all that a cluster takes of the host.
+func census(d *rig.Daemon) map[string]int {
+	d.T.Helper()
+	counts := map[string]int{}
+	rig.Check(d.T, d.Do(func() error {
+		links, err := netlink.LinkList()
+		if counts["links"] = len(links); err != nil {
+			return err
+		}
+		conn := new(nftables.Conn)
+		chains, err := conn.ListChains()
+		for _, chain := range chains {
+			rules, err := conn.GetRules(chain.Table, chain)
+			if counts["rules"] += len(rules); err != nil {
+				return err
+			}
+		}
+		return err
+	}))
+	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", d.Status.PID))
+	for _, path := range descriptors {
+		if target, _ := os.Readlink(path); strings.HasPrefix(target, "net:") {
+			counts["namespaces"]++
+		}
+	}
+	groups, err := d.Group().Children()
+	rig.Check(d.T, err)
+	counts["cgroups"] = len(groups)
+	for name, dir := range map[string]string{"directories": filepath.Join(d.State, "clusters"), "sockets": "/run/berth/" + d.Status.Appliance} {
+		entries, _ := os.ReadDir(dir)
+		counts[name] = len(entries)
+	}
+	own := "berth_" + d.Status.Appliance
+	for _, table := range []struct{ database, name string }{
+		{"postgres", "pg_database"}, {"postgres", "pg_roles"}, {own, "instances"}, {own, "credentials"}, {own, "secrets"},
+	} {
+		counts[table.name] = d.Count(table.database, "SELECT count(*) FROM "+table.name)
+	}
+	return counts
+}
+
+func TestDeleteLeavesNothing(t *testing.T) {
+	d := serve(t, "")
+	before := census(d)
+	demo := d.Create("demo")
+	first := d.Object("demo")
+	for name, count := range census(d) {
+		if count <= before[name] && name != "rules" {
+			t.Errorf("a cluster adds no %s, so the census does not see them", name)
+		}
+	}
+	watch, err := demo.Client().CoreV1().Pods("").Watch(context.Background(), metav1.ListOptions{})
+	rig.Check(t, err)
+	defer watch.Stop()
+	d.Berth("cluster", "delete", "demo", "--wait")
+	if after := census(d); fmt.Sprint(after) != fmt.Sprint(before) {
+		t.Errorf("after a delete the counts are\n%v, want\n%v", after, before)
+	}
+	d.Berth("cluster", "delete", "demo", "--ignore-not-found")
+	berthFails(d.Host, "cluster delete demo", "not found")
+
+	t.Log("a cluster of the same name is another, and deleteAfter removes it while it is stopped")
+	d.Berth("cluster", "create", "demo", "--delete-after", "1h")
+	d.Berth("cluster", "stop", "demo", "--wait")
+	if second := d.Object("demo"); second.Status.Instance == first.Status.Instance || second.Status.URL != first.Status.URL {
+		t.Errorf("the new cluster is %s at %s, and the old was %s at %s", second.Status.Instance, second.Status.URL, first.Status.Instance, first.Status.URL)
+	}
+	demo.Fails(demo.KubectlCommand("get", "namespaces"), "certificate")
+	admin(d).Kubectl("patch", "cluster", "demo", "--type", "merge", "-p", `{"spec":{"deleteAfter":"5s"}}`)
+	d.Berth("cluster", "create", "early", "--delete-after", "2s")
+	rig.Eventually(t, func() error {
+		if list := d.Berth("cluster", "list"); strings.Count(list, "\n") > 1 {
+			return fmt.Errorf("still there:\n%s", list)
+		}
+		return nil
+	})
+	if after := census(d); fmt.Sprint(after) != fmt.Sprint(before) {
+		t.Errorf("after deleteAfter the counts are\n%v, want\n%v", after, before)
+	}
+
+	d.Stop()
+	if _, err := os.Stat("/run/berth/" + d.Status.Appliance); err == nil || d.Group().Populated() {
+		t.Error("the daemon left sockets or processes")
+	}
+}
