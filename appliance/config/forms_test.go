@@ -220,6 +220,7 @@ func TestMergeRules(t *testing.T) {
 		{"list", part("text/cloud-config", second+"merge_how:\n- {name: list, settings: [prepend]}\n- {name: dict, settings: [recurse_array]}\n"), "first [b a] 3"},
 		{"header", "Merge-Type: list(append)+dict(recurse_array)+str()\n" + part("text/cloud-config", second), "first [a b] 3"},
 		{"strings", part("text/cloud-config", second+"merge_type: dict(recurse_str)+str(append)\n"), "firstsecond [a] 3"},
+		{"no merger", part("text/cloud-config", second+"merge_type: dict(recurse_list,recurse_str)\n"), "first [a] 3"},
 		{"delete", part("text/cloud-config", "hostname:\nmerge_how: dict(allow_delete)\n"), " [a] 3"},
 	} {
 		cfg, warnings, err := config.Reader{}.Read([]byte(multipart("a", first, c.part)))

@@ -55,7 +55,7 @@ vlans:
     addresses: [192.0.2.5/24, "2001:db8::5/64"]
     nameservers: {addresses: [192.0.2.53], search: [example.org]}
     routes:
-      - {to: default, via: 192.0.2.1}
+      - {to: Default, via: 192.0.2.1}
       - {to: 10.0.0.0/8, via: 192.0.2.2, metric: 7}
 bonds:
   bond0:

@@ -115,7 +115,7 @@ func parseRoute(to, mask string, via netip.Addr, metric number) (Route, error) {
 	if !via.IsUnspecified() {
 		route.Via = via
 	}
-	if to == "default" || mask == "" && (to == "0.0.0.0" || to == "::") {
+	if strings.EqualFold(to, "default") || mask == "" && (to == "0.0.0.0" || to == "::") {
 		to = "0.0.0.0/0"
 		if via.Is6() {
 			to = "::/0"

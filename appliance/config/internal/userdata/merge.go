@@ -92,6 +92,8 @@ func (m *merger) merge(old, next *yamltree.Node, path string) *yamltree.Node {
 		return m.choose(next, old, path)
 	case old.Kind == yamltree.Map:
 		m.mergeMaps(old, next, path)
+	case old.Kind == yamltree.List && m.options["list"] == nil, old.Kind == yamltree.Scalar && m.options["str"] == nil:
+		return m.choose(old, next, path) // the rules name no merger for it
 	case old.Kind == yamltree.List:
 		m.mergeLists(old, next, path)
 	case m.has("str", "append"):
@@ -140,7 +142,7 @@ func (m *merger) mergeLists(old, next *yamltree.Node, path string) {
 			switch {
 			case i >= len(old.Items):
 				m.choose(old, item, path)
-			case m.has("list", "no_replace"):
+			case m.has("list", "no_replace") && !m.has("list", "replace"):
 				m.choose(old.Items[i], item, path)
 			case m.recurses("list", item):
 				old.Items[i] = m.merge(old.Items[i], item, path)

@@ -11,11 +11,8 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
 // Both limits hold after aliases are expanded.
@@ -74,21 +71,11 @@ func (p Place) Errorf(format string, args ...any) error {
 	return err
 }
 
-// Text removes a byte order mark, and turns text that it marks as UTF-16 into UTF-8.
-func Text(data []byte) []byte {
-	// Neither transformer fails: the decoder replaces what it cannot read.
-	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
-	return text
-}
-
 // Parse reads one YAML or JSON document. An empty one is Null.
 func Parse(data []byte, part string) (*Node, error) {
 	data = Text(data)
-	at := Place{Part: part}
-	for line := range bytes.Lines(data) {
-		if at.Line++; !utf8.Valid(line) || bytes.IndexByte(line, 0) >= 0 {
-			return nil, at.Errorf("this is not UTF-8 text: save the file as UTF-8")
-		}
+	if err := checkText(data, part); err != nil {
+		return nil, err
 	}
 	root := &Node{At: Place{Part: part}}
 	for documents := yaml.NewDecoder(bytes.NewReader(data)); ; {
@@ -96,8 +83,7 @@ func Parse(data []byte, part string) (*Node, error) {
 		if err := documents.Decode(&document); errors.Is(err, io.EOF) {
 			return root, nil
 		} else if err != nil {
-			return nil, Place{Part: part}.Errorf("%s (this is not valid YAML: check its indentation, which takes spaces only, and its quotes)",
-				strings.TrimPrefix(err.Error(), "yaml: "))
+			return nil, explain(err, data, part)
 		}
 		b := builder{part: part}
 		node, err := b.build(document.Content[0], 0)
@@ -160,6 +146,9 @@ func (b *builder) buildEntries(node *Node, from *yaml.Node, depth int) error {
 		key, at := pair[0], Place{b.part, pair[0].Line}
 		if key.Kind != yaml.ScalarNode {
 			return at.Errorf(`a key must be a single word; "{{ }}" needs "## template: jinja" as the file's first line`)
+		}
+		if strings.Contains(key.Value, noBreakSpace) {
+			return at.Errorf(pastedSpace)
 		}
 		value, err := b.build(pair[1], depth+1)
 		if err != nil {
