@@ -22,7 +22,7 @@ func (b *backend) Watch(ctx context.Context, revision int64) server.WatchResult 
 	current, compacted := b.history.revisions()
 	batches, errs := make(chan server.EventBatch), make(chan error, 1)
 	result := server.WatchResult{CurrentRevision: current, Eventc: batches, Errorc: errs}
-	if revision > 0 && revision < compacted {
+	if revision > 0 && revision <= compacted {
 		close(batches)
 		result.CompactRevision = compacted
 		return result
