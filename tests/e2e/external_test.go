@@ -57,7 +57,18 @@ func TestExternalPostgresAndOpenBao(t *testing.T) {
 	if shown := d.Log() + host.Berth("status") + host.Berth("doctor") + host.Berth("config", "check", filepath.Join(d.State, "config.json")); strings.Contains(shown, "s-password") {
 		t.Errorf("the password shows:\n%s", shown)
 	}
-	host.Berth("cluster", "delete", "demo", "--wait")
+
+	t.Log("a teardown that cannot reach the vault says so, and finishes when it can")
+	rig.Check(t, bao.Root.Sys().Seal())
+	host.Berth("cluster", "delete", "demo")
+	rig.Eventually(t, func() error {
+		if ready := host.Object("demo").Condition(api.ConditionReady); ready.Reason != api.ReasonDraining || !strings.Contains(ready.Message, "sealed") {
+			return fmt.Errorf("the cluster is at %+v", ready)
+		}
+		return nil
+	})
+	bao.Unseal()
+	host.Berth("cluster", "delete", "demo", "--wait", "--ignore-not-found")
 	if databases, inVault := stored(); databases != 0 || inVault {
 		t.Errorf("the deleted cluster has %d databases, and its keys in OpenBao: %v", databases, inVault)
 	}

@@ -124,3 +124,38 @@ func TestClusterIsRealKubernetes(t *testing.T) {
 		t.Errorf("the list is %+v", list)
 	}
 }
+
+const refuseEverything = `apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {name: everything}
+webhooks:
+  - name: everything.example.org
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    clientConfig: {url: "https://127.0.0.1:1/"}
+    rules: [{apiGroups: ["*"], apiVersions: ["*"], operations: ["*"], resources: ["*"]}]
+`
+
+func TestTenantCannotLockThemselvesOut(t *testing.T) {
+	d := serve(t, "")
+	demo := d.Create("demo")
+	demo.Kubectl("label", "namespace", "users", "pod-security.kubernetes.io/enforce-")
+	demo.Apply(refuseEverything)
+	d.Berth("cluster", "stop", "demo", "--wait")
+	d.Berth("cluster", "start", "demo", "--wait")
+	rig.Eventually(t, func() error {
+		if problem := d.Object("demo").Problem(); !strings.Contains(problem, "everything.example.org") {
+			return fmt.Errorf("the problem is %q", problem)
+		}
+		return nil
+	})
+	demo.Kubectl("delete", "validatingwebhookconfiguration", "everything")
+	rig.Eventually(t, func() error {
+		if problem := d.Object("demo").Problem(); problem != "" {
+			return fmt.Errorf("the problem is %q", problem)
+		}
+		return nil
+	})
+	contains(t, demo.Kubectl("get", "namespace", "users", "--show-labels"), "enforce=baseline")
+}
