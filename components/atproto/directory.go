@@ -1,0 +1,46 @@
+package atproto
+
+import (
+	"context"
+	"time"
+
+	"github.com/bluesky-social/indigo/atproto/identity"
+	"github.com/bluesky-social/indigo/atproto/syntax"
+	"k8s.io/apimachinery/pkg/util/cache"
+)
+
+const identityTTL = 5 * time.Minute
+
+// A directory remembers the DID documents that were found. indigo's own cache would also remember that a
+// caller gave up, and starts goroutines that never end.
+type directory struct {
+	identity.Directory
+	found *cache.LRUExpireCache
+}
+
+func newDirectory(base identity.Directory) directory {
+	return directory{Directory: base, found: cache.NewLRUExpireCache(1024)}
+}
+
+func (d directory) LookupDID(ctx context.Context, did syntax.DID) (*identity.Identity, error) {
+	if found, ok := d.found.Get(did.String()); ok {
+		return found.(*identity.Identity), nil
+	}
+	found, err := d.Directory.LookupDID(ctx, did)
+	if err == nil {
+		d.found.Add(did.String(), found, identityTTL)
+	}
+	return found, err
+}
+
+func (d directory) Lookup(ctx context.Context, id syntax.AtIdentifier) (*identity.Identity, error) {
+	if did, err := id.AsDID(); err == nil {
+		return d.LookupDID(ctx, did)
+	}
+	return d.Directory.Lookup(ctx, id)
+}
+
+func (d directory) Purge(_ context.Context, id syntax.AtIdentifier) error {
+	d.found.Remove(id.String())
+	return nil
+}

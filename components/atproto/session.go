@@ -1,0 +1,170 @@
+package atproto
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/bluesky-social/indigo/atproto/atclient"
+	"github.com/bluesky-social/indigo/atproto/syntax"
+	"k8s.io/apimachinery/pkg/util/cache"
+)
+
+// tokenLifetime is how long a service token lasts. It is used for half of that.
+const tokenLifetime = 5 * time.Minute
+
+// Account is what logs in to a PDS.
+type Account struct {
+	// Handle may be a DID.
+	Handle string
+	// PDS is the server's origin. Empty means the one in the DID document.
+	PDS      string
+	Password string
+}
+
+// Session writes to one account's repo and calls peers in its name. It is safe for concurrent use.
+type Session struct {
+	*Network
+	DID string
+
+	account Account
+	client  atomic.Pointer[atclient.APIClient]
+	tokens  *cache.LRUExpireCache
+}
+
+// Login opens a session, which renews itself.
+func (n *Network) Login(ctx context.Context, account Account) (*Session, error) {
+	account.Handle = strings.TrimPrefix(account.Handle, "@")
+	s := &Session{Network: n, account: account, tokens: cache.NewLRUExpireCache(256)}
+	if account.PDS == "" {
+		found, err := n.Identity(ctx, account.Handle)
+		if err != nil {
+			return nil, fmt.Errorf("%w; check the handle, or name the account's PDS", err)
+		}
+		s.account.PDS = found.PDSEndpoint()
+	}
+	if err := s.login(ctx); err != nil {
+		return nil, err
+	}
+	s.DID = s.client.Load().AccountDID.String()
+	return s, nil
+}
+
+func (s *Session) login(ctx context.Context) error {
+	var answer struct{ AccessJwt, RefreshJwt, DID string }
+	// indigo's own login would go through the default client, which has no guard.
+	client := s.Server(s.account.PDS)
+	err := client.Post(ctx, "com.atproto.server.createSession", map[string]string{"identifier": s.account.Handle, "password": s.account.Password}, &answer)
+	if err != nil {
+		return fmt.Errorf("log in as %s at %s: %w", s.account.Handle, s.account.PDS, err)
+	}
+	did, err := syntax.ParseDID(answer.DID)
+	if err != nil || s.DID != "" && s.DID != answer.DID {
+		return fmt.Errorf("log in as %s: the PDS answered for the account %.100q", s.account.Handle, answer.DID)
+	}
+	client.AccountDID = &did
+	client.Auth = &atclient.PasswordAuth{Session: atclient.PasswordSessionData{
+		AccessToken: answer.AccessJwt, RefreshToken: answer.RefreshJwt, AccountDID: did, Host: client.Host,
+	}}
+	s.client.Store(client)
+	return nil
+}
+
+// do logs in again if the session can no longer be refreshed.
+func (s *Session) do(ctx context.Context, call func(*atclient.APIClient) error) error {
+	err := call(s.client.Load())
+	if name := ErrorName(err); name != "ExpiredToken" && name != "InvalidToken" && Status(err) != http.StatusUnauthorized {
+		return err
+	}
+	if err := s.login(ctx); err != nil {
+		return err
+	}
+	return call(s.client.Load())
+}
+
+// Own reads a record of this account.
+func (s *Session) Own(ctx context.Context, collection, key string, into any) (Record, error) {
+	return read(ctx, s.Server(s.account.PDS), NewURI(s.DID, collection, key), into)
+}
+
+type write struct {
+	Repo       string `json:"repo"`
+	Collection string `json:"collection"`
+	Key        string `json:"rkey"`
+	Record     Value  `json:"record,omitempty"`
+}
+
+func (s *Session) put(ctx context.Context, key string, value Value, body any) (Record, error) {
+	var stored struct{ CID string }
+	err := s.do(ctx, func(pds *atclient.APIClient) error { return pds.Post(ctx, "com.atproto.repo.putRecord", body, &stored) })
+	if err != nil {
+		return Record{}, fmt.Errorf("write a %s: %w", value.Type(), err)
+	}
+	return Record{URI: NewURI(s.DID, value.Type(), key), CID: stored.CID, Value: value}, nil
+}
+
+// Put stores a struct as a record, in place of any that has the key.
+func (s *Session) Put(ctx context.Context, collection, key string, fields any) (Record, error) {
+	value, err := NewValue(collection, fields)
+	if err != nil {
+		return Record{}, err
+	}
+	return s.put(ctx, key, value, write{s.DID, collection, key, value})
+}
+
+// Create stores a record, or returns the one that has the key already: a rewrite would break every reference to it.
+func (s *Session) Create(ctx context.Context, key string, value Value) (Record, error) {
+	record, err := s.put(ctx, key, value, struct {
+		write
+		Swap *string `json:"swapRecord"`
+	}{write: write{s.DID, value.Type(), key, value}})
+	if ErrorName(err) == "InvalidSwap" {
+		return s.Own(ctx, value.Type(), key, nil)
+	}
+	return record, err
+}
+
+// Delete removes a record. One that does not exist is no error.
+func (s *Session) Delete(ctx context.Context, collection, key string) error {
+	err := s.do(ctx, func(pds *atclient.APIClient) error {
+		return pds.Post(ctx, "com.atproto.repo.deleteRecord", write{Repo: s.DID, Collection: collection, Key: key}, nil)
+	})
+	if err != nil && ErrorName(err) != "RecordNotFound" {
+		return fmt.Errorf("delete a %s: %w", collection, err)
+	}
+	return nil
+}
+
+// Token returns a service token for one method of one audience.
+func (s *Session) Token(ctx context.Context, audience, method string) (string, error) {
+	key := [2]string{audience, method}
+	if token, ok := s.tokens.Get(key); ok {
+		return token.(string), nil
+	}
+	var answer struct{ Token string }
+	query := map[string]any{"aud": audience, "lxm": method, "exp": time.Now().Add(tokenLifetime).Unix()}
+	err := s.do(ctx, func(pds *atclient.APIClient) error {
+		return pds.Get(ctx, "com.atproto.server.getServiceAuth", query, &answer)
+	})
+	if err != nil {
+		// The cause is not wrapped: a status of our own PDS must not pass for the peer's answer.
+		return "", errors.New("get a service token: " + err.Error())
+	}
+	s.tokens.Add(key, answer.Token, tokenLifetime/2)
+	return answer.Token, nil
+}
+
+// Call invokes a procedure of a peer, with a service token.
+func (s *Session) Call(ctx context.Context, origin, audience, method string, input, output any) error {
+	token, err := s.Token(ctx, audience, method)
+	if err != nil {
+		return err
+	}
+	peer := s.Server(origin)
+	peer.Headers.Set("Authorization", "Bearer "+token)
+	return peer.Post(ctx, syntax.NSID(method), input, output)
+}
