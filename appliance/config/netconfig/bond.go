@@ -34,7 +34,7 @@ func bondOptions() []bondOption {
 		{names: "fail_over_mac fail_over_mac_policy", words: "none active follow"},
 		{names: "primary_reselect primary_reselect_policy", words: "always better failure"},
 		{names: "all_slaves_active all_members_active", words: "false true"},
-		{names: "num_grat_arp num_unsol_na gratuitous_arp gratuitious_arp"},
+		{names: "num_grat_arp num_unsol_na gratuitous_arp gratuitious_arp"}, //nolint:misspell // netplan takes both
 		{names: "packets_per_slave packets_per_member"},
 		{names: "min_links"},
 		{names: "resend_igmp"},

@@ -70,7 +70,7 @@ func render(source string, variables map[string]any) (text []byte, err error) {
 	parsed, err := exec.NewTemplate("/user-data", settings, loader, environment())
 	if err != nil {
 		// The outermost message quotes the whole template, secrets and all.
-		return nil, fmt.Errorf("%.200s", errors.Unwrap(err))
+		return nil, fmt.Errorf("%.200s", fmt.Sprint(errors.Unwrap(err)))
 	}
 	var out boundedBuffer
 	if err := parsed.Execute(&out, exec.NewContext(variables)); err != nil {
