@@ -95,10 +95,11 @@ func Serve(options Options) *Front {
 		Handler:     f,
 		ConnContext: withPeer,
 		// A certificate is checked with each request, where a refusal can give its reason.
-		TLSConfig:         &tls.Config{GetCertificate: certificate.GetCertificate, ClientAuth: tls.RequestClientCert, MinVersion: tls.VersionTLS12},
-		ReadHeaderTimeout: 15 * time.Second,
-		IdleTimeout:       90 * time.Second,
-		MaxHeaderBytes:    maxHeaderBytes,
+		TLSConfig:                    &tls.Config{GetCertificate: certificate.GetCertificate, ClientAuth: tls.RequestClientCert, MinVersion: tls.VersionTLS12},
+		ReadHeaderTimeout:            15 * time.Second,
+		IdleTimeout:                  90 * time.Second,
+		MaxHeaderBytes:               maxHeaderBytes,
+		DisableGeneralOptionsHandler: true,
 		// The watch of a client that vanished would keep the cluster awake.
 		HTTP2:    &http.HTTP2Config{SendPingTimeout: time.Minute, MaxConcurrentStreams: 1000},
 		ErrorLog: slog.NewLogLogger(options.Log.Handler(), slog.LevelDebug),
