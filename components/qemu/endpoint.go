@@ -48,7 +48,7 @@ func (g *guest) endpoint() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch {
 		case subtle.ConstantTimeCompare([]byte(r.Header.Get("Authorization")), want) != 1:
-			http.Error(w, "only root in this guest may call, with the header in /etc/berth/curlrc", http.StatusUnauthorized)
+			http.Error(w, "only root in this guest may call, with the header in /etc/berth/authorization", http.StatusUnauthorized)
 		case !limit.Allow():
 			http.Error(w, "too many calls: wait a second", http.StatusTooManyRequests)
 		default:

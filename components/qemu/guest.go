@@ -111,7 +111,7 @@ func (g *guest) prepare(ctx context.Context, m machine, spec Spec) error {
 	secret := rand.Text()
 	files, err := seed.Seed{
 		InstanceID: spec.ID, Hostname: spec.Hostname, UserData: spec.UserData, CA: spec.CA, Files: spec.Files,
-		Origin: fmt.Sprintf("http://%s:%d", netns.GuestGateway, endpointPort), Secret: secret,
+		Endpoint: fmt.Sprintf("%s:%d", netns.GuestGateway, endpointPort), Secret: secret,
 	}.Render()
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrInvalid, err)

@@ -97,7 +97,7 @@ func (m machine) makeOverlay(ctx context.Context, path string, size int64) (int6
 
 func (m machine) args(cpus int, memory int64) []string {
 	// The emulated processor is x86-64-v2. One with more features is slower.
-	accelerator, cpu := "tcg,tb-size=256", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt"
+	accelerator, cpu := "tcg,tb-size=256", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,-svm"
 	if m.accelerator == KVM {
 		// Nested virtualisation is not sold.
 		accelerator, cpu = "kvm", "host,-vmx,-svm"

@@ -35,8 +35,8 @@ type Seed struct {
 	InstanceID, Hostname string
 	UserData, CA         []byte
 	Files                []File
-	// Origin is where the guest reports, with Secret as its bearer token.
-	Origin, Secret string
+	// Endpoint is the host and port where the guest reports, with Secret as its bearer token.
+	Endpoint, Secret string
 }
 
 // Render returns the seed's files by name.
@@ -56,11 +56,10 @@ func (s Seed) Render() (map[string][]byte, error) {
 }
 
 func (s Seed) own() []File {
-	// The secret is in a file so that it stands in no command line.
-	curlrc := fmt.Sprintf("header = \"Authorization: Bearer %s\"\nnoproxy = *\nsilent\nshow-error\nfail-with-body\nmax-time = 60\n", s.Secret)
 	files := []File{
-		{"/etc/berth/curlrc", 0o600, []byte(curlrc)},
-		{"/etc/berth/origin", 0o644, []byte(s.Origin + "\n")},
+		// The secret is in a file so that it stands in no command line.
+		{"/etc/berth/authorization", 0o600, []byte("Authorization: Bearer " + s.Secret + "\n")},
+		{"/etc/berth/endpoint", 0o644, []byte(s.Endpoint + "\n")},
 		{"/etc/berth/report.sh", 0o644, script("report.sh")},
 		{"/etc/systemd/system/berth-report.service", 0o644, script("berth-report.service")},
 		{"/etc/systemd/system/guest-login.service", 0o644, script("guest-login.service")},

@@ -5,14 +5,14 @@ if [ $# -ne 2 ] || [ "$1" != token ]; then
 	echo "usage: guest-login.sh token AUDIENCE" >&2
 	exit 2
 fi
-if [ ! -r /etc/berth/curlrc ]; then
+if [ ! -r /etc/berth/authorization ]; then
 	echo "guest-login.sh: only root gets tokens; run it with sudo" >&2
 	exit 1
 fi
-read -r origin </etc/berth/origin
+read -r endpoint </etc/berth/endpoint
 # The retries outlast a restart of the bidder.
-if ! answer=$(curl -q --config /etc/berth/curlrc --retry 15 --retry-delay 2 --retry-connrefused \
-	--get --data-urlencode "audience=$2" "$origin/v1/token"); then
+if ! answer=$(curl -q --silent --show-error --fail-with-body --noproxy '*' --max-time 60 --retry 15 --retry-delay 2 --retry-connrefused \
+	--header @/etc/berth/authorization --get --data-urlencode "audience=$2" "http://$endpoint/v1/token"); then
 	printf 'guest-login.sh: no token: %s\n' "$answer" >&2
 	exit 1
 fi
