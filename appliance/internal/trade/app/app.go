@@ -1,0 +1,174 @@
+//go:build linux
+
+// Package app is what a running bidder and a running requester have in common: an account, a ledger,
+// the relays that they follow, and duties that end with them.
+package app
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+)
+
+// Options are what an app is made from.
+type Options struct {
+	*market.Party
+	Spec   api.MarketAppSpec
+	Ledger Ledger
+	// Now is the clock of the protocol's windows.
+	Now func() time.Time
+	// Changed is called when the app's status has changed. It must not block.
+	Changed func()
+	Log     *slog.Logger
+}
+
+// App is a party to the market for as long as its spec stays the same.
+type App struct {
+	Options
+
+	life   context.Context
+	cancel context.CancelFunc
+	duties sync.WaitGroup
+
+	mu       sync.Mutex
+	problems map[string]string
+}
+
+// New returns an app with no duties.
+func New(options Options) *App {
+	a := &App{Options: options, problems: map[string]string{}}
+	a.life, a.cancel = context.WithCancel(context.Background())
+	return a
+}
+
+// Go runs a duty until the app is closed. After that it does nothing.
+func (a *App) Go(duty func(context.Context)) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.life.Err() == nil {
+		a.duties.Go(func() { duty(a.life) })
+	}
+}
+
+// Do runs work as a duty and waits for it. A caller that hangs up does not cut the work short, and none outlasts Close.
+func Do[T any](ctx context.Context, a *App, work func(context.Context) (T, error)) (T, error) {
+	var result, none T
+	done := make(chan error, 1)
+	a.Go(func(ctx context.Context) {
+		var err error
+		result, err = work(ctx)
+		done <- err
+	})
+	select {
+	case err := <-done:
+		return result, err
+	case <-ctx.Done():
+		return none, ctx.Err()
+	case <-a.life.Done():
+		return none, a.life.Err()
+	}
+}
+
+// Close ends the duties and waits for them. It publishes nothing, so it leaves what a crash would.
+func (a *App) Close() {
+	a.mu.Lock()
+	a.cancel()
+	a.mu.Unlock()
+	a.duties.Wait()
+}
+
+// Calls reports whether the app calls its peers, or leaves all to the firehose.
+func (a *App) Calls() bool { return a.Spec.Comms != api.CommsFirehose }
+
+// Follows reports whether the app hears a firehose.
+func (a *App) Follows() bool { return a.Spec.Comms != api.CommsXRPC && len(a.Spec.Network.Relays) > 0 }
+
+// Report notes that something lasting is wrong with a part of the app or, with nil, no longer is.
+func (a *App) Report(part string, err error) {
+	a.mu.Lock()
+	before, had := a.problems[part]
+	if delete(a.problems, part); err != nil {
+		a.problems[part] = err.Error()
+	}
+	a.mu.Unlock()
+	if err != nil && !had && a.life.Err() == nil {
+		a.Log.Warn("the market app needs attention", "err", err)
+	}
+	if err != nil && err.Error() != before || err == nil && had {
+		a.Changed()
+	}
+}
+
+// Problems returns what has been reported, or "".
+func (a *App) Problems() string {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return strings.Join(slices.Sorted(maps.Values(a.problems)), "; ")
+}
+
+// Listen follows the relays from their saved cursors, and returns once each has been tried.
+// keep picks the records that matter, without asking anyone. handle is tried again while it fails for a passing cause.
+func (a *App) Listen(ctx context.Context, collections []string, keep func(atproto.Record) bool, handle func(context.Context, atproto.Record) error) error {
+	if !a.Follows() {
+		return nil
+	}
+	cursors, err := Load[int64](ctx, a.Ledger, "cursor/")
+	if err != nil {
+		return err
+	}
+	authors := atproto.NewLimiter(5, 100)
+	for _, relay := range a.Spec.Network.Relays {
+		tried, try := context.WithCancel(ctx)
+		firehose := &atproto.Firehose{
+			Origin: relay, Collections: collections, Cursor: cursors[relay], Log: a.Log,
+			Save: func(ctx context.Context, cursor int64) error {
+				return a.Ledger.Write(ctx, map[string]any{"cursor/" + relay: cursor})
+			},
+			Connected: func(err error) {
+				a.Report(relay, err)
+				try()
+			},
+			Handle: func(ctx context.Context, record atproto.Record) {
+				if !keep(record) || authors.Admit(record.URI.Repo()) != nil {
+					return
+				}
+				// A stranger's broken PDS must not hold a place among the handlers for long.
+				patience := market.ReceiptWithin
+				if record.URI.Collection() == market.RFPNSID {
+					patience = 2 * time.Second
+				}
+				if err := Retry(ctx, 500*time.Millisecond, 30*time.Second, patience, atproto.Final, func() error { return handle(ctx, record) }); err != nil {
+					a.Log.Debug("a record from the firehose was dropped", "uri", record.URI, "err", err)
+				}
+			},
+		}
+		a.Go(func(ctx context.Context) { a.Follow(ctx, firehose) })
+		<-tried.Done()
+	}
+	return ctx.Err()
+}
+
+// Retry calls try until it succeeds, its error is final or the patience is spent. The pause doubles from first to most.
+func Retry(ctx context.Context, first, most, patience time.Duration, final func(error) bool, try func() error) error {
+	pauses := &backoff.ExponentialBackOff{InitialInterval: first, MaxInterval: most, Multiplier: 2, RandomizationFactor: 0.2}
+	_, err := backoff.Retry(ctx, func() (none struct{}, err error) {
+		if err = try(); err != nil && final(err) {
+			err = backoff.Permanent(err)
+		}
+		return none, err
+	}, backoff.WithBackOff(pauses), backoff.WithMaxElapsedTime(patience))
+	return err
+}
+
+// Brief bounds a text that may quote a stranger.
+func Brief(text string) string { return strings.ToValidUTF8(text[:min(len(text), 600)], "") }

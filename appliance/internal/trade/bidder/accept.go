@@ -1,0 +1,178 @@
+//go:build linux
+
+package bidder
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/trade/app"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+)
+
+// receiptPatience is how long submitAccept waits to put the receipt into its answer.
+const receiptPatience = 10 * time.Second
+
+func (b *Bidder) submitAccept(ctx context.Context, caller string, input market.AcceptInput) (market.AcceptOutput, error) {
+	if err := market.CheckAuthor(caller, input.URI); err != nil {
+		return market.AcceptOutput{}, err
+	}
+	d, err := app.Do(ctx, b.App, func(ctx context.Context) (deal, error) { return b.admit(ctx, atproto.Ref(input)) })
+	if err != nil {
+		return market.AcceptOutput{}, err
+	}
+	b.mu.Lock()
+	t := b.tenders[d.ID]
+	b.mu.Unlock()
+	if t != nil {
+		select {
+		case <-t.receipted:
+		case <-ctx.Done():
+		case <-time.After(receiptPatience):
+		}
+	}
+	d, _ = b.deal(d.ID)
+	return market.AcceptOutput{OK: true, ID: d.ID, AcceptInput: input, ReceiptURI: d.Receipt.URI, ReceiptCID: d.Receipt.CID, SubmitEvent: b.Origin}, nil
+}
+
+// admit turns an accept into a deal. A refusal is stored like a deal: the requester acts on it, so the same accept,
+// heard again from the firehose when there is room, must not boot a guest that no one waits for.
+func (b *Bidder) admit(ctx context.Context, ref atproto.Ref) (deal, error) {
+	id := dealID(market.ReceiptURI(b.DID, ref))
+	if d, ok := b.deal(id); ok {
+		return d, d.refusal()
+	}
+	d := deal{ID: id, Accept: ref, AcceptedAt: b.Now()}
+	r, err := b.verifyAccept(ctx, &d)
+	if err != nil {
+		return deal{}, err
+	}
+	if d.Order, d.Declined, err = b.judge(ctx, r); err != nil {
+		return deal{}, err
+	}
+	if d, err = b.reserve(ctx, d); err != nil {
+		return deal{}, err
+	}
+	if d.Declined != nil {
+		b.decline(ref.URI, d.Declined.Kind, d.Declined.Reason)
+	}
+	return d, d.refusal()
+}
+
+// verifyAccept checks the chain from the accept to the VM, and copies it into the deal.
+func (b *Bidder) verifyAccept(ctx context.Context, d *deal) (r request, err error) {
+	var accept market.Accept
+	var bid market.Bid
+	if d.Papers.Accept, err = b.FetchSigned(ctx, d.Accept, market.AcceptNSID, &accept); err != nil {
+		return r, err
+	}
+	switch {
+	case accept.RFP.URI.Repo() != d.requester():
+		return r, market.Forbidden("only the author of an RFP may accept a bid on it")
+	case accept.Bid.URI != market.BidURI(b.DID, accept.RFP):
+		return r, atproto.Invalid("the accept does not name this bidder's bid on its RFP")
+	case accept.CreatedAt != "" && !recent(accept.CreatedAt, "", market.ReceiptWithin+clockSlack, b.Now()):
+		return r, atproto.Invalid("the accept is too old: its requester waits %s for a receipt", market.ReceiptWithin)
+	}
+	if _, err := b.Fetch(ctx, accept.Bid, market.BidNSID, &bid); err != nil {
+		return r, err
+	}
+	if !recent(bid.CreatedAt, "", market.BidOpen, b.Now()) {
+		return r, atproto.Invalid("the bid has expired: it could be accepted for %s", market.BidOpen)
+	}
+	if d.Papers.Config, err = b.Fetch(ctx, bid.Config, market.ConfigNSID, nil); err != nil {
+		return r, err
+	}
+	r, err = b.fetchRequest(ctx, accept.RFP)
+	d.RFP, d.Bid, d.SubmitEvent, d.Papers.VM = accept.RFP, accept.Bid, accept.SubmitEvent, r.record
+	return r, err
+}
+
+// reserve is the one place where capacity is sold.
+func (b *Bidder) reserve(ctx context.Context, d deal) (deal, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if earlier, ok := b.deals[d.ID]; ok {
+		return earlier, nil
+	}
+	for _, other := range b.deals {
+		if other.Bid == d.Bid && other.Declined == nil {
+			return d, atproto.Invalid("the bid is accepted already, by %s", other.Accept.URI)
+		}
+	}
+	if d.Declined == nil && b.Spec.Suspend {
+		d.Declined = &market.Declined{Kind: declinedSuspended, Reason: "the bidder is suspended"}
+	}
+	if d.Declined == nil {
+		own := b.heldBy(d.requester())
+		if err := b.machine.reserve(d.ID, d.Order.Capacity, func(all api.Capacity) error { return b.terms.room(d.Order.Capacity, all, own) }); err != nil {
+			d.Declined = &market.Declined{Kind: market.DeclinedCapacity, Reason: err.Error()}
+		}
+	}
+	if d.Declined != nil {
+		d.close()
+	}
+	if err := b.store(ctx, d); err != nil {
+		b.machine.release(d.ID)
+		return d, err
+	}
+	b.tend(d)
+	return d, nil
+}
+
+func (d deal) refusal() error {
+	switch {
+	case d.Declined == nil && d.Closed && d.Receipt.URI == "":
+		return atproto.Invalid("the accept has lapsed")
+	case d.Declined == nil:
+		return nil
+	case d.Declined.Kind == declinedPolicy:
+		return market.Forbidden("the bidder's policy does not allow this deal")
+	case d.Declined.Kind == market.DeclinedUnservable:
+		return atproto.Invalid("%s", d.Declined.Reason)
+	}
+	return atproto.Refusal(http.StatusConflict, "CapacityExceeded", "%s", d.Declined.Reason)
+}
+
+func (b *Bidder) submitEvent(ctx context.Context, caller string, input market.RecordInput) (market.OK, error) {
+	if err := market.CheckAuthor(caller, input.URI); err != nil {
+		return market.OK{}, err
+	}
+	return app.Do(ctx, b.App, func(ctx context.Context) (market.OK, error) {
+		return market.OK{OK: true}, b.takeEvent(ctx, atproto.Record{URI: input.URI, CID: input.CID, Value: input.Record})
+	})
+}
+
+// takeEvent ends a deal whose requester says so. The record's value is not verified.
+func (b *Bidder) takeEvent(ctx context.Context, record atproto.Record) error {
+	author := record.URI.Repo()
+	var event market.Event
+	// A requester may remove its records once it is answered, and still repeat the call.
+	if record.Value.Decode(&event) == nil {
+		if d, ok := b.deal(dealID(event.Receipt.URI)); ok && d.End != nil && d.requester() == author {
+			return nil
+		}
+	}
+	event = market.Event{}
+	if _, err := b.FetchSigned(ctx, record.Ref(), market.EventNSID, &event); err != nil {
+		return err
+	}
+	d, ok := b.deal(dealID(event.Receipt.URI))
+	switch {
+	case !ok || d.Declined != nil || event.Receipt.URI != market.ReceiptURI(b.DID, d.Accept):
+		return atproto.Invalid("the event names no receipt of this bidder's")
+	case d.requester() != author:
+		return market.Forbidden("%s is no party to this contract", author)
+	case d.Receipt.CID != "" && d.Receipt.CID != event.Receipt.CID:
+		return atproto.Invalid("the event names another version of the receipt")
+	case event.Payload.URI.Collection() != market.DeleteNSID:
+		return nil
+	}
+	if _, err := b.FetchPayload(ctx, author, event); err != nil {
+		return err
+	}
+	return b.end(ctx, d.ID, ending{Reason: market.ReasonDeleted, Request: event.Payload})
+}

@@ -1,0 +1,184 @@
+//go:build linux
+
+package bidder
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/berth/berth/appliance/internal/trade/app"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/atproto/trust"
+	"github.com/berth/berth/components/qemu"
+)
+
+// The kinds of a decline that the protocol does not tell a requester.
+const (
+	declinedPolicy    = "policy"
+	declinedSuspended = "suspended"
+)
+
+const maxPolicies = 8
+
+// A request is a verified RFP with its VM.
+type request struct {
+	market.RFP
+	ref atproto.Ref
+	vm  market.VM
+	// record is the VM's, for the guest.
+	record atproto.Record
+}
+
+func (b *Bidder) fetchRequest(ctx context.Context, ref atproto.Ref) (r request, err error) {
+	r.ref = ref
+	if _, err := b.FetchSigned(ctx, ref, market.RFPNSID, &r.RFP); err != nil {
+		return r, err
+	}
+	if r.Domain != "" && r.Domain != "compute" {
+		return r, atproto.Invalid("the RFP's domain is %.40q, not compute", r.Domain)
+	}
+	r.record, err = b.Fetch(ctx, r.Payload, market.VMNSID, &r.vm)
+	return r, err
+}
+
+// judge runs the policies and reads the order. It returns a decline or an error if there is to be no deal.
+func (b *Bidder) judge(ctx context.Context, r request) (order, *market.Declined, error) {
+	if err := b.checkPolicies(ctx, r); errors.Is(err, trust.ErrDenied) {
+		return order{}, &market.Declined{Kind: declinedPolicy, Reason: err.Error()}, nil
+	} else if err != nil {
+		b.decline(r.ref.URI, declinedPolicy, err.Error())
+		return order{}, nil, err
+	}
+	o, err := b.terms.read(r.vm, b.Now())
+	if err != nil {
+		return o, &market.Declined{Kind: market.DeclinedUnservable, Reason: err.Error()}, nil //nolint:nilerr // that is the answer
+	}
+	return o, nil, nil
+}
+
+// checkPolicies runs the bidder's own, and then each that the RFP names, from the requester's side.
+func (b *Bidder) checkPolicies(ctx context.Context, r request) error {
+	deal := trust.Deal{Self: b.DID, Peer: r.ref.URI.Repo(), CPUs: cpusOf(r.vm), Payload: market.FreeNSID}
+	if err := (trust.Policy{Name: b.Spec.Policy, Args: b.Spec.PolicyArgs}).Check(ctx, b.Network, deal); err != nil {
+		return err
+	}
+	deal.Self, deal.Peer = deal.Peer, deal.Self
+	var attached []market.Policy
+	for _, ref := range r.Policies {
+		var policy market.Policy
+		if _, err := b.Fetch(ctx, ref, market.PolicyNSID, &policy); !atproto.Settled(err) {
+			return err
+		} else if err != nil {
+			return fmt.Errorf("%w of the RFP: %s", trust.ErrDenied, err.Error())
+		}
+		if attached = append(append(attached, policy), policy.Policies...); len(attached) > maxPolicies {
+			return fmt.Errorf("%w: the RFP names more than %d", trust.ErrDenied, maxPolicies)
+		}
+	}
+	for _, policy := range attached {
+		if err := (trust.Policy{Name: policy.Name, Args: policy.Args}).Check(ctx, b.Network, deal); err != nil {
+			return fmt.Errorf("the RFP's own policy: %w", err)
+		}
+	}
+	return nil
+}
+
+func (b *Bidder) submitRFP(ctx context.Context, caller string, input market.RFPInput) (market.RFPOutput, error) {
+	ref := atproto.Ref(input)
+	if err := market.CheckAuthor(caller, ref.URI); err != nil {
+		return market.RFPOutput{}, err
+	}
+	if b.Spec.Suspend {
+		b.decline(ref.URI, declinedSuspended, "the bidder is suspended")
+		return market.RFPOutput{}, atproto.Refusal(http.StatusServiceUnavailable, "Suspended", "this bidder takes no requests for now")
+	}
+	declined, err := app.Do(ctx, b.App, func(ctx context.Context) (*market.Declined, error) { return b.consider(ctx, ref) })
+	if declined != nil && declined.Kind == declinedPolicy {
+		declined = nil
+	}
+	return market.RFPOutput{OK: true, Name: market.BidURI(b.DID, ref).Key(), Phase: "Deciding", Declined: declined}, err
+}
+
+// consider bids on an RFP, unless it has or declines to.
+func (b *Bidder) consider(ctx context.Context, ref atproto.Ref) (*market.Declined, error) {
+	key := market.BidURI(b.DID, ref).Key()
+	result, err, _ := b.bidding.Do(key, func() (any, error) {
+		declined, err := b.bid(ctx, ref, key)
+		if declined != nil {
+			b.decline(ref.URI, declined.Kind, declined.Reason)
+		}
+		return declined, err
+	})
+	return result.(*market.Declined), err
+}
+
+func (b *Bidder) bid(ctx context.Context, ref atproto.Ref, key string) (*market.Declined, error) {
+	if _, err := b.Own(ctx, market.BidNSID, key, nil); !errors.Is(err, atproto.ErrNotFound) {
+		return nil, err
+	}
+	r, err := b.fetchRequest(ctx, ref)
+	if err != nil {
+		return nil, err
+	}
+	if !recent(r.CreatedAt, ref.URI.Key(), market.RFPOpen, b.Now()) {
+		return nil, atproto.Refusal(http.StatusConflict, "RFPClosed", "an RFP is open for %s from its createdAt", market.RFPOpen)
+	}
+	o, declined, err := b.judge(ctx, r)
+	if declined != nil || err != nil {
+		return declined, err
+	}
+	b.mu.Lock()
+	err = b.terms.room(o.Capacity, b.machine.inUse(), b.heldBy(ref.URI.Repo()))
+	b.mu.Unlock()
+	if err != nil {
+		return &market.Declined{Kind: market.DeclinedCapacity, Reason: err.Error()}, nil //nolint:nilerr // that is the answer
+	}
+	bid, err := b.publishBid(ctx, ref, key)
+	if err == nil {
+		b.Go(func(ctx context.Context) { b.deliver(ctx, r.SubmitBid, ref.URI.Repo(), market.SubmitBid, bid) })
+	}
+	return nil, err
+}
+
+func (b *Bidder) publishBid(ctx context.Context, rfp atproto.Ref, key string) (atproto.Record, error) {
+	now := atproto.Timestamp(b.Now())
+	config, err := b.Publish(ctx, market.ConfigNSID, key+"-config", market.Config{
+		IssuerURI: b.issuer.URI, Actx: market.Tail(b.DID), Subject: market.SubjectTemplate, AcceptPath: qemu.AcceptPath, CreatedAt: now,
+	})
+	if err != nil {
+		return atproto.Record{}, err
+	}
+	price, err := b.PublishSigned(ctx, market.FreeNSID, key+"-payload", market.Price{Reason: "free", CreatedAt: now})
+	if err != nil {
+		return atproto.Record{}, err
+	}
+	return b.PublishSigned(ctx, market.BidNSID, key, market.Bid{
+		RFP: rfp, Payload: price.Ref(), Config: config.Ref(), BidConfig: config.Ref(), SubmitAccept: b.service(), CreatedAt: now,
+	})
+}
+
+// service is where requesters call, or "" if they cannot.
+func (b *Bidder) service() string {
+	if b.Calls() {
+		return b.Origin
+	}
+	return ""
+}
+
+// deliver tells a requester of a record, if it takes calls. The record is published, so a failure loses nothing.
+func (b *Bidder) deliver(ctx context.Context, service, requester, method string, record atproto.Record) {
+	if service == "" || !b.Calls() {
+		return
+	}
+	final := func(err error) bool {
+		return atproto.Refused(err) || atproto.Settled(err) || errors.Is(err, atproto.ErrNotPublic)
+	}
+	err := app.Retry(ctx, 2*time.Second, time.Minute, 10*time.Minute, final, func() error { return b.Submit(ctx, service, requester, method, record) })
+	if err != nil && ctx.Err() == nil {
+		b.Log.Debug("a requester did not take a record", "uri", record.URI, "err", err)
+	}
+}

@@ -1,0 +1,206 @@
+//go:build linux
+
+package bidder
+
+import (
+	"context"
+	"maps"
+	"strings"
+	"time"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/qemu"
+)
+
+// The prefixes of the ledger's keys.
+const (
+	dealPrefix  = "deal/"
+	usagePrefix = "usage/"
+)
+
+// A deal is one accept and all that followed from it. Its id is its guest's.
+type deal struct {
+	ID          string      `json:"id"`
+	RFP         atproto.Ref `json:"rfp"`
+	Bid         atproto.Ref `json:"bid"`
+	Accept      atproto.Ref `json:"accept"`
+	SubmitEvent string      `json:"submitEvent,omitempty"`
+	Order       order       `json:"order"`
+	// Papers are copies, since a requester may delete its records. They are dropped once the guest has them.
+	Papers     papers           `json:"papers,omitzero"`
+	AcceptedAt time.Time        `json:"acceptedAt"`
+	Declined   *market.Declined `json:"declined,omitempty"`
+	Receipt    atproto.Ref      `json:"receipt,omitzero"`
+	StartedAt  time.Time        `json:"startedAt,omitzero"`
+	// Events has the NSID of each published event, with true once its delivery is over.
+	Events map[string]bool `json:"events,omitempty"`
+	End    *ending         `json:"end,omitempty"`
+	// Freed is set once no guest is left, and Closed once nothing is left to publish.
+	Freed  bool `json:"freed,omitempty"`
+	Closed bool `json:"closed,omitempty"`
+}
+
+type papers struct {
+	Accept atproto.Record `json:"accept"`
+	VM     atproto.Record `json:"vm"`
+	Config atproto.Record `json:"config"`
+}
+
+type ending struct {
+	Reason  string      `json:"reason"`
+	At      time.Time   `json:"at"`
+	Request atproto.Ref `json:"request,omitzero"`
+}
+
+func dealID(receipt atproto.URI) string { return strings.TrimPrefix(receipt.Key(), "receipt-") }
+
+func (d deal) requester() string { return d.Accept.URI.Repo() }
+
+func (d deal) holds() bool { return !d.Freed }
+
+func (d *deal) close() { d.Freed, d.Closed, d.Papers = true, true, papers{} }
+
+// seconds is how long the guest has run. A running one counts whole minutes, so that the status rests in between.
+func (d deal) seconds(now time.Time) int64 {
+	if d.End == nil {
+		return int64(now.Sub(d.StartedAt).Truncate(time.Minute).Seconds())
+	}
+	return int64(max(d.End.At.Sub(d.StartedAt), 0).Seconds())
+}
+
+type step int
+
+const (
+	wait step = iota
+	noteEnd
+	destroy
+	writeReceipt
+	reportEnd
+	boot
+	reportAddress
+	reportKeys
+)
+
+// due returns why a deal must end now, if it must. guest is nil if there is none.
+func (d deal) due(guest *qemu.Status, now time.Time) *ending {
+	started := !d.StartedAt.IsZero()
+	switch {
+	case guest != nil && guest.End != nil:
+		return &ending{Reason: string(guest.End.Reason), At: guest.End.At}
+	case guest == nil && started:
+		return &ending{Reason: market.ReasonHostReboot}
+	case guest == nil && now.Sub(d.AcceptedAt) > market.Reservation, now.Sub(d.Order.ExpiresAt) > market.Grace:
+		return &ending{Reason: market.ReasonExpired}
+	}
+	return nil
+}
+
+// next picks a deal's step. The guest goes before the PDS is asked for anything, and boots only after the receipt.
+func (d deal) next(guest *qemu.Status, now time.Time) step {
+	_, addressOut := d.Events[market.OnNetworkNSID]
+	_, keysOut := d.Events[market.HostKeysNSID]
+	switch {
+	case d.Closed:
+		return wait
+	case d.End == nil && d.due(guest, now) != nil:
+		return noteEnd
+	case d.End != nil && !d.Freed:
+		return destroy
+	case d.Receipt.URI == "":
+		return writeReceipt
+	case d.End != nil:
+		return reportEnd
+	case d.StartedAt.IsZero():
+		return boot
+	case len(guest.HostKeys) > 0 && !keysOut:
+		return reportKeys
+	case guest.Address != "" && !addressOut:
+		return reportAddress
+	}
+	return wait
+}
+
+func (b *Bidder) deal(id string) (deal, bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	d, ok := b.deals[id]
+	return d, ok
+}
+
+// heldBy needs mu.
+func (b *Bidder) heldBy(requester string) (sum api.Capacity) {
+	for _, d := range b.deals {
+		if d.holds() && d.requester() == requester {
+			sum = add(sum, d.Order.Capacity)
+		}
+	}
+	return sum
+}
+
+// store needs mu.
+func (b *Bidder) store(ctx context.Context, d deal) error {
+	if err := b.Ledger.Write(ctx, map[string]any{dealPrefix + d.ID: d}); err != nil {
+		return err
+	}
+	if b.deals[d.ID] = d; !d.holds() {
+		b.machine.release(d.ID)
+	}
+	b.Changed()
+	return nil
+}
+
+func (b *Bidder) update(ctx context.Context, id string, change func(*deal)) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	d, ok := b.deals[id]
+	if !ok {
+		return nil
+	}
+	// Others hold copies of the deal, which share the map.
+	events := map[string]bool{}
+	maps.Copy(events, d.Events)
+	d.Events = events
+	change(&d)
+	return b.store(ctx, d)
+}
+
+// end records the first reason why a deal ends.
+func (b *Bidder) end(ctx context.Context, id string, why ending) error {
+	if why.At.IsZero() {
+		why.At = b.Now()
+	}
+	defer b.Wake(id)
+	return b.update(ctx, id, func(d *deal) {
+		if d.End == nil {
+			d.End = &why
+		}
+	})
+}
+
+// prune forgets the closed deals whose bids can no longer be accepted, and keeps the time that they used.
+func (b *Bidder) prune(ctx context.Context) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	now, entries := b.Now(), map[string]any{}
+	deals, usage := maps.Clone(b.deals), maps.Clone(b.usage)
+	for id, d := range deals {
+		if !d.Closed || now.Sub(d.AcceptedAt) <= market.BidOpen || d.End != nil && now.Sub(d.End.At) <= time.Hour {
+			continue
+		}
+		delete(deals, id)
+		if entries[dealPrefix+id] = nil; !d.StartedAt.IsZero() {
+			usage[d.requester()] += d.seconds(now)
+			entries[usagePrefix+d.requester()] = usage[d.requester()]
+		}
+	}
+	if len(entries) == 0 {
+		return nil
+	}
+	err := b.Ledger.Write(ctx, entries)
+	if err == nil {
+		b.deals, b.usage = deals, usage
+	}
+	return err
+}

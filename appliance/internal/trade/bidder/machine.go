@@ -1,0 +1,72 @@
+//go:build linux
+
+package bidder
+
+import (
+	"context"
+	"maps"
+	"sync"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/qemu"
+)
+
+// Guests is what a bidder needs of a *qemu.Host.
+type Guests interface {
+	Start(ctx context.Context, spec qemu.Spec) error
+	Get(id string) (qemu.Status, bool)
+	List() []qemu.Status
+	Destroy(id string) error
+}
+
+// Machine is the host whose CPUs and memory are sold. All its bidders share one, so that no two sell the same.
+type Machine struct {
+	Guests
+	// Size is all that the host has.
+	Size api.Capacity
+
+	mu       sync.Mutex
+	reserved map[string]api.Capacity
+}
+
+// NewMachine returns a machine with no reservations.
+func NewMachine(guests Guests, size api.Capacity) *Machine {
+	return &Machine{Guests: guests, Size: size, reserved: map[string]api.Capacity{}}
+}
+
+// held counts running guests too: after a restart, their bidder may not have reserved for them yet.
+func (m *Machine) held() (sum api.Capacity) {
+	holds := maps.Clone(m.reserved)
+	for _, guest := range m.List() {
+		if guest.End == nil {
+			holds[guest.ID] = api.Capacity{CPUs: int64(guest.CPUs), MemoryMiB: guest.Memory >> 20}
+		}
+	}
+	for _, hold := range holds {
+		sum = add(sum, hold)
+	}
+	return sum
+}
+
+func (m *Machine) inUse() api.Capacity {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.held()
+}
+
+// reserve holds capacity for a guest, unless check objects to what is held already.
+func (m *Machine) reserve(id string, wanted api.Capacity, check func(held api.Capacity) error) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := check(m.held()); err != nil {
+		return err
+	}
+	m.reserved[id] = wanted
+	return nil
+}
+
+func (m *Machine) release(id string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.reserved, id)
+}

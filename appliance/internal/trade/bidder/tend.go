@@ -1,0 +1,236 @@
+//go:build linux
+
+package bidder
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/components/qemu"
+)
+
+const (
+	// lookEvery is how often a deal at rest is checked for its expiry.
+	lookEvery   = 30 * time.Second
+	maxAudience = 1024
+)
+
+// A tender is the goroutine of one deal.
+type tender struct {
+	wake chan struct{}
+	// receipted is closed once the deal has its receipt, or never will.
+	receipted chan struct{}
+}
+
+// Wake has a deal looked at now, as after a change in its guest. An id of another bidder's is ignored.
+func (b *Bidder) Wake(id string) {
+	b.Go(func(context.Context) {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		if t := b.tenders[id]; t != nil && len(t.wake) == 0 {
+			t.wake <- struct{}{}
+		}
+	})
+}
+
+// tend needs mu.
+func (b *Bidder) tend(d deal) {
+	for nsid, delivered := range d.Events {
+		if !delivered {
+			b.deliverEvent(d, nsid)
+		}
+	}
+	if d.Closed {
+		return
+	}
+	t := &tender{wake: make(chan struct{}, 1), receipted: make(chan struct{})}
+	b.tenders[d.ID] = t
+	b.Go(func(ctx context.Context) {
+		b.run(ctx, d.ID, t)
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		delete(b.tenders, d.ID)
+	})
+}
+
+func (b *Bidder) run(ctx context.Context, id string, t *tender) {
+	receipted := sync.OnceFunc(func() { close(t.receipted) })
+	defer receipted()
+	defer b.Report(id, nil)
+	for failures := 0; ctx.Err() == nil; {
+		d, _ := b.deal(id)
+		if d.Closed {
+			return
+		} else if d.Receipt.URI != "" {
+			receipted()
+		}
+		var guest *qemu.Status
+		if found, ok := b.machine.Get(id); ok {
+			guest = &found
+		}
+		pause := lookEvery
+		if step := d.next(guest, b.Now()); step != wait {
+			err := b.perform(ctx, d, guest, step)
+			if err == nil {
+				b.Report(id, nil)
+				failures = 0
+				continue
+			}
+			b.Report(id, fmt.Errorf("guest %s: %w", id, err))
+			pause = min(250*time.Millisecond<<min(failures, 8), lookEvery)
+			failures++
+		}
+		select {
+		case <-ctx.Done():
+		case <-t.wake:
+		case <-time.After(pause):
+		}
+	}
+}
+
+func (b *Bidder) perform(ctx context.Context, d deal, guest *qemu.Status, step step) error {
+	switch step {
+	case noteEnd:
+		if why := d.due(guest, b.Now()); why != nil {
+			return b.end(ctx, d.ID, *why)
+		}
+	case destroy:
+		if err := b.machine.Destroy(d.ID); err != nil {
+			return err
+		}
+		b.Log.Info("a guest has ended", "guest", d.ID, "reason", d.End.Reason)
+		return b.update(ctx, d.ID, func(d *deal) { d.Freed = true })
+	case writeReceipt:
+		return b.writeReceipt(ctx, d)
+	case reportEnd:
+		return b.report(ctx, d, market.TerminatedNSID, market.Payload{Reason: d.End.Reason, Request: d.End.Request, ObservedAt: atproto.Timestamp(d.End.At)})
+	case boot:
+		return b.boot(ctx, d)
+	case reportAddress:
+		return b.report(ctx, d, market.OnNetworkNSID, market.Payload{Address: guest.Address})
+	case reportKeys:
+		payload := market.Payload{ObservedAt: atproto.Timestamp(b.Now())}
+		for _, key := range guest.HostKeys {
+			payload.Keys = append(payload.Keys, market.HostKey(key))
+		}
+		return b.report(ctx, d, market.HostKeysNSID, payload)
+	}
+	return nil
+}
+
+// writeReceipt keeps a receipt that a crash left behind, and writes none for a requester that has given up.
+func (b *Bidder) writeReceipt(ctx context.Context, d deal) error {
+	receipt, err := b.Own(ctx, market.ReceiptNSID, market.ReceiptURI(b.DID, d.Accept).Key(), nil)
+	if errors.Is(err, atproto.ErrNotFound) {
+		if d.End != nil {
+			return b.update(ctx, d.ID, (*deal).close)
+		}
+		if _, err = b.Fetch(ctx, d.Accept, market.AcceptNSID, nil); !atproto.Settled(err) {
+			return err
+		} else if err != nil || b.Now().Sub(d.AcceptedAt) > market.ReceiptWithin {
+			return b.end(ctx, d.ID, ending{Reason: market.ReasonExpired})
+		}
+		receipt, err = b.PublishReceipt(ctx, market.Receipt{
+			RFP: d.RFP, Bid: d.Bid, Accept: d.Accept, Payload: d.Papers.VM.Ref(), SubmitEvent: b.service(), CreatedAt: atproto.Timestamp(b.Now()),
+		}, d.Papers.Accept)
+	}
+	if err != nil {
+		return err
+	}
+	return b.update(ctx, d.ID, func(d *deal) { d.Receipt = receipt.Ref() })
+}
+
+func (b *Bidder) boot(ctx context.Context, d deal) error {
+	var vm market.VM
+	if err := d.Papers.VM.Value.Decode(&vm); err != nil {
+		return err
+	}
+	contract, err := json.Marshal(struct {
+		Type   string         `json:"$type"`
+		Accept atproto.Ref    `json:"accept"`
+		RFP    atproto.Ref    `json:"rfp"`
+		Bid    atproto.Ref    `json:"bid"`
+		Config atproto.Record `json:"bid_config"`
+		VM     atproto.Record `json:"vm"`
+	}{market.AcceptNSID, d.Accept, d.RFP, d.Bid, d.Papers.Config, d.Papers.VM})
+	if err != nil {
+		return err
+	}
+	grant, err := b.sponsor(d.Order.ExpiresAt.Add(market.Grace))
+	if err != nil {
+		return err
+	}
+	err = b.machine.Start(ctx, qemu.Spec{
+		ID: d.ID, Hostname: d.Order.Role, CPUs: int(d.Order.CPUs), Memory: d.Order.MemoryMiB << 20, Disk: d.Order.DiskMiB << 20,
+		UserData: []byte(vm.UserData), CA: []byte(b.Spec.Network.CABundle),
+		Files: []qemu.File{{Path: qemu.AcceptPath, Mode: 0o600, Content: contract}, {Path: link.GrantFile, Mode: 0o600, Content: grant}},
+	})
+	if errors.Is(err, qemu.ErrInvalid) {
+		b.decline(d.Accept.URI, market.DeclinedUnservable, err.Error())
+		return b.end(ctx, d.ID, ending{Reason: market.ReasonVMMExited})
+	} else if err != nil {
+		return err
+	}
+	b.Log.Info("a guest has started", "guest", d.ID, "requester", d.requester())
+	return b.update(ctx, d.ID, func(d *deal) { d.StartedAt, d.Papers = b.Now(), papers{} })
+}
+
+func (b *Bidder) report(ctx context.Context, d deal, nsid string, payload market.Payload) error {
+	if _, err := b.PublishEvent(ctx, d.Receipt, nsid, payload); err != nil {
+		return err
+	}
+	err := b.update(ctx, d.ID, func(d *deal) {
+		if d.Events[nsid] = false; nsid == market.TerminatedNSID {
+			d.close()
+		}
+	})
+	if err == nil {
+		b.deliverEvent(d, nsid)
+	}
+	return err
+}
+
+// deliverEvent runs aside, so that a requester which is away delays nothing else.
+func (b *Bidder) deliverEvent(d deal, nsid string) {
+	b.Go(func(ctx context.Context) {
+		_, key := market.EventKeys(nsid, d.Receipt.URI)
+		event, err := b.Own(ctx, market.EventNSID, key, nil)
+		if err == nil {
+			b.deliver(ctx, d.SubmitEvent, d.requester(), market.SubmitEvent, event)
+			err = b.update(ctx, d.ID, func(d *deal) { d.Events[nsid] = true })
+		}
+		if err != nil && ctx.Err() == nil {
+			b.Log.Warn("an event is published, and will be delivered at the next start", "guest", d.ID, "err", err)
+		}
+	})
+}
+
+// ServeToken answers a guest's request for a workload token. It reports false if the guest is not this bidder's.
+func (b *Bidder) ServeToken(id string, w http.ResponseWriter, r *http.Request) bool {
+	d, ok := b.deal(id)
+	switch audience := r.URL.Query().Get("audience"); {
+	case !ok:
+		return false
+	case d.End != nil:
+		http.Error(w, "the contract has ended", http.StatusForbidden)
+	case audience == "" || len(audience) > maxAudience:
+		http.Error(w, fmt.Sprintf("give an audience of 1 to %d bytes", maxAudience), http.StatusBadRequest)
+	default:
+		token, err := b.issuer.Issue(market.Subject(b.DID, d.requester(), d.Order.Role), audience, string(d.Accept.URI), b.Now())
+		if err != nil {
+			http.Error(w, "the token could not be signed", http.StatusInternalServerError)
+			break
+		}
+		_, _ = io.WriteString(w, token) // the guest may have gone
+	}
+	return true
+}

@@ -1,0 +1,137 @@
+//go:build linux
+
+package bidder
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/bluesky-social/indigo/atproto/syntax"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/qemu"
+)
+
+const (
+	maxRole = 256
+	// clockSlack is how far ahead a peer's clock may be.
+	clockSlack = 5 * time.Minute
+)
+
+// terms are a Sale with its defaults filled in.
+type terms struct {
+	capacity, perRequester api.Capacity
+	// largest is the most that one guest may have. Overcommitting sells more guests, not wider ones.
+	largest     api.Capacity
+	maxDiskMiB  int64
+	maxLifetime time.Duration
+}
+
+func newTerms(sale api.Sale, host api.Capacity) (terms, error) {
+	if sale.CPUs > host.CPUs {
+		return terms{}, fmt.Errorf("sell.cpus is %d and this machine has %d: lower it, and raise the overcommit to sell more", sale.CPUs, host.CPUs)
+	}
+	if sale.MemoryMiB > host.MemoryMiB {
+		return terms{}, fmt.Errorf("%d MiB are for sale and this machine has %d: memory is never overcommitted", sale.MemoryMiB, host.MemoryMiB)
+	}
+	if host.CPUs > 2 {
+		host.CPUs--
+	}
+	cpus, memory := cmp.Or(sale.CPUs, host.CPUs), cmp.Or(sale.MemoryMiB, host.MemoryMiB-max(host.MemoryMiB/4, 1024))
+	if memory < qemu.MinMemory>>20 {
+		return terms{}, fmt.Errorf("less than one guest's %d MiB is for sale: add memory, or say how much to sell", qemu.MinMemory>>20)
+	}
+	t := terms{
+		capacity:   api.Capacity{CPUs: cpus * cmp.Or(sale.CPUOvercommitPercent, 100) / 100, MemoryMiB: memory},
+		maxDiskMiB: min(cmp.Or(sale.MaxDiskMiB, 100<<10), qemu.MaxDisk>>20), maxLifetime: market.Lifetime,
+	}
+	t.perRequester = api.Capacity{CPUs: cmp.Or(sale.PerRequester.CPUs, t.capacity.CPUs), MemoryMiB: cmp.Or(sale.PerRequester.MemoryMiB, memory)}
+	t.largest = api.Capacity{CPUs: min(cpus, t.perRequester.CPUs, qemu.MaxCPUs), MemoryMiB: min(memory, t.perRequester.MemoryMiB)}
+	if sale.MaxLifetime != nil {
+		t.maxLifetime = sale.MaxLifetime.Duration
+	}
+	return t, nil
+}
+
+// An order is a VM as this bidder would run it.
+type order struct {
+	api.Capacity
+	DiskMiB   int64     `json:"diskMiB"`
+	Role      string    `json:"role"`
+	ExpiresAt time.Time `json:"expiresAt"`
+}
+
+func cpusOf(vm market.VM) int64 { return *cmp.Or(vm.CPUs, new(int64(2))) }
+
+// read returns the order, or why it can never be served here.
+func (t terms) read(vm market.VM, now time.Time) (o order, err error) {
+	o = order{Role: vm.Role, ExpiresAt: now.Add(min(market.Lifetime, t.maxLifetime))}
+	o.CPUs = cpusOf(vm)
+	if o.MemoryMiB, err = market.ParseSize(cmp.Or(vm.Mem, "4G")); err != nil {
+		return o, fmt.Errorf("mem: %w", err)
+	}
+	if o.DiskMiB, err = market.ParseSize(cmp.Or(vm.Disk, fmt.Sprint(min(10<<10, t.maxDiskMiB)))); err != nil {
+		return o, fmt.Errorf("disk: %w", err)
+	}
+	if vm.ExpiresAt != "" {
+		o.ExpiresAt = atproto.ParseTime(vm.ExpiresAt)
+	}
+	switch {
+	case vm.Kind != "" && vm.Kind != "vm":
+		err = fmt.Errorf("only VMs are sold, not the kind %.40q", vm.Kind)
+	case vm.Image != nil || vm.NestedVirt:
+		err = errors.New("neither a requester's own image nor nested virtualisation is offered")
+	case vm.Role == "" || len(vm.Role) > maxRole:
+		err = fmt.Errorf("role must have 1 to %d bytes", maxRole)
+	case strings.TrimSpace(vm.UserData) == "" || len(vm.UserData) > qemu.MaxUserData:
+		err = fmt.Errorf("user_data must have 1 to %d bytes", qemu.MaxUserData)
+	case strings.Contains(vm.UserData, "/etc/socialweb-guest-agent/") || strings.Contains(vm.UserData, "guest-tunnel-"):
+		err = errors.New("user_data needs the socialweb guest agent, which is not offered")
+	case o.CPUs < 1 || o.CPUs > t.largest.CPUs:
+		err = fmt.Errorf("a guest has 1 to %d CPUs, not %d", t.largest.CPUs, o.CPUs)
+	case o.MemoryMiB < qemu.MinMemory>>20 || o.MemoryMiB > t.largest.MemoryMiB:
+		err = fmt.Errorf("a guest has %d to %d MiB of memory, not %d", qemu.MinMemory>>20, t.largest.MemoryMiB, o.MemoryMiB)
+	case o.DiskMiB < 1 || o.DiskMiB > t.maxDiskMiB:
+		err = fmt.Errorf("a guest has 1 to %d MiB of disk, not %d", t.maxDiskMiB, o.DiskMiB)
+	case !o.ExpiresAt.After(now) || o.ExpiresAt.After(now.Add(t.maxLifetime+clockSlack)):
+		err = fmt.Errorf("expiresAt must be a time within the next %s", t.maxLifetime)
+	}
+	return o, err
+}
+
+// room returns why an order does not fit beside what all, and its own requester, hold already.
+func (t terms) room(wanted, all, own api.Capacity) error {
+	if free := subtract(t.capacity, all); !within(wanted, free) {
+		return fmt.Errorf("%d CPUs and %d MiB are free, and %d and %d are asked for", free.CPUs, free.MemoryMiB, wanted.CPUs, wanted.MemoryMiB)
+	}
+	if !within(add(own, wanted), t.perRequester) {
+		return fmt.Errorf("one requester may hold %d CPUs and %d MiB at a time", t.perRequester.CPUs, t.perRequester.MemoryMiB)
+	}
+	return nil
+}
+
+func add(a, b api.Capacity) api.Capacity {
+	return api.Capacity{CPUs: a.CPUs + b.CPUs, MemoryMiB: a.MemoryMiB + b.MemoryMiB}
+}
+
+func subtract(a, b api.Capacity) api.Capacity {
+	return api.Capacity{CPUs: max(a.CPUs-b.CPUs, 0), MemoryMiB: max(a.MemoryMiB-b.MemoryMiB, 0)}
+}
+
+func within(a, limit api.Capacity) bool {
+	return a.CPUs <= limit.CPUs && a.MemoryMiB <= limit.MemoryMiB
+}
+
+// recent reports whether a record is still within its window. Without createdAt, its key may tell its age.
+func recent(createdAt, key string, window time.Duration, now time.Time) bool {
+	at := atproto.ParseTime(createdAt)
+	if tid, err := syntax.ParseTID(key); createdAt == "" && err == nil {
+		at = tid.Time()
+	}
+	return now.Sub(at) <= window && at.Sub(now) <= clockSlack
+}

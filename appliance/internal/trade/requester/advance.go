@@ -1,0 +1,139 @@
+//go:build linux
+
+package requester
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"k8s.io/apimachinery/pkg/api/equality"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/trade/app"
+)
+
+// retryAfter is the pause after a step that failed, and between looks at a peer's repo.
+const retryAfter = 2 * time.Second
+
+// A pass is one call of Advance. Each step changes the status, or sets how long to rest.
+type pass struct {
+	*Requester
+	*watch
+	c        *api.ComputeContract
+	status   *api.ComputeContractStatus
+	contract *api.Contract
+	rest     time.Duration
+}
+
+type step int
+
+const (
+	adopt step = iota
+	openRound
+	publish
+	collect
+	accept
+	awaitReceipt
+	follow
+	release
+	finish
+)
+
+// ending reports whether the contract is to be given up.
+func ending(c *api.ComputeContract) bool {
+	return c.Spec.Release || c.DeletionTimestamp != nil || c.Status.Phase == api.ContractReleasing
+}
+
+// next picks an open contract's step. Once a bid is chosen, even a contract that is to end must learn
+// whether a receipt came of it, or a guest could be left behind.
+func next(c *api.ComputeContract) step {
+	switch contract := c.Status.Contract; {
+	case contract.Termination != nil:
+		return finish
+	case contract.Receipt.URI != "" && ending(c):
+		return release
+	case contract.Receipt.URI != "":
+		return follow
+	case contract.Accept.URI != "":
+		return awaitReceipt
+	case contract.Bid.URI != "":
+		return accept
+	case ending(c):
+		return finish
+	case c.Spec.Adopt != "":
+		return adopt
+	case c.Status.Round.Key == "":
+		return openRound
+	case contract.RFP.URI == "":
+		return publish
+	}
+	return collect
+}
+
+// Advance takes a contract as far as it goes now, and returns when to call again; zero means never.
+// save stores c's status. Calls for one contract must not overlap, and each must get the status as it is stored.
+func (r *Requester) Advance(ctx context.Context, c *api.ComputeContract, save func(context.Context) error) (time.Duration, error) {
+	p := &pass{Requester: r, watch: r.track(c), c: c, status: &c.Status, contract: &c.Status.Contract}
+	for !c.Status.Phase.Finished() {
+		before := c.Status.DeepCopy()
+		if ending(c) {
+			c.Status.Phase = api.ContractReleasing
+		}
+		p.rest = 0
+		if err := p.perform(ctx, next(c)); ctx.Err() != nil {
+			return retryAfter, ctx.Err()
+		} else if err != nil {
+			c.Status = *before
+			p.wait(retryAfter, "trying again: %v", err)
+		}
+		if !equality.Semantic.DeepEqual(*before, c.Status) {
+			if err := save(ctx); err != nil {
+				return retryAfter, err
+			}
+			r.track(c)
+		}
+		if p.rest > 0 {
+			return p.rest, nil
+		}
+	}
+	return 0, nil
+}
+
+func (p *pass) perform(ctx context.Context, step step) error {
+	return [...]func(context.Context) error{
+		adopt: p.adopt, openRound: p.openRound, publish: p.publish, collect: p.collect, accept: p.accept,
+		awaitReceipt: p.awaitReceipt, follow: p.follow, release: p.release, finish: p.finish,
+	}[step](ctx)
+}
+
+func (p *pass) say(format string, args ...any) {
+	p.status.Message = app.Brief(fmt.Sprintf(format, args...))
+}
+
+func (p *pass) wait(rest time.Duration, format string, args ...any) {
+	p.rest = max(rest, time.Millisecond)
+	p.say(format, args...)
+}
+
+// fail makes the contract end as Failed, once what it holds is given back.
+func (p *pass) fail(outcome, format string, args ...any) error {
+	p.say(format, args...)
+	p.status.Phase, p.contract.Outcome, p.contract.Failure = api.ContractReleasing, outcome, p.status.Message
+	return nil
+}
+
+func (p *pass) stamp() *metav1.MicroTime {
+	return new(metav1.NewMicroTime(p.Now().Truncate(time.Microsecond)))
+}
+
+// left returns how much remains of a span that began at a time.
+func (p *pass) left(since *metav1.MicroTime, span time.Duration) time.Duration {
+	if since == nil {
+		return 0
+	}
+	return since.Add(span).Sub(p.Now())
+}
+
+func seconds(n int64) time.Duration { return time.Duration(n) * time.Second }

@@ -1,0 +1,247 @@
+//go:build linux
+
+package requester
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/bluesky-social/indigo/atproto/syntax"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/trade/app"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/atproto/trust"
+)
+
+const (
+	// firstWindow is how long the first RFP collects bids. It doubles twice for later ones.
+	firstWindow = 30 * time.Second
+	maxBids     = 20
+	maxRefusals = 3
+	// withdrawalGrace is how long a receipt is still looked for after its accept was withdrawn:
+	// the bidder may have read the accept just before.
+	withdrawalGrace = 20 * time.Second
+)
+
+func (p *pass) role() string { return cmp.Or(p.c.Spec.VMName, p.c.Name) }
+
+func (p *pass) openRound(context.Context) error {
+	if p.Spec.Suspend {
+		p.status.Phase = api.ContractPending
+		p.wait(time.Minute, "the requester is suspended")
+		return nil
+	}
+	now := p.stamp()
+	p.status.Phase, p.contract.StartedAt, p.contract.RequestedAt = api.ContractRequesting, cmp.Or(p.contract.StartedAt, now), now
+	p.status.Round.Number++
+	p.status.Round.Key = syntax.NewTIDFromTime(time.Now(), rand.N[uint](1024)).String()
+	p.say("publishing the request")
+	return nil
+}
+
+func (p *pass) publish(ctx context.Context) error {
+	spec, now := p.c.Spec, atproto.Timestamp(p.Now())
+	var secretsURL string
+	if spec.Secrets {
+		if p.Origin == "" {
+			return p.fail("", "the guest could not fetch its secrets: give the requester an endpoint")
+		}
+		if _, err := p.bundle(ctx, p.c.Name); errors.Is(err, ErrNoBundle) {
+			return p.fail("", "%v", err)
+		} else if err != nil {
+			return err
+		}
+		secretsURL = p.Origin + "/xrpc/" + market.GetSecrets + "/" + p.c.Name
+	}
+	userData, err := composeUserData(spec.UserData, spec.SSHAuthorizedKeys, secretsURL, p.audience())
+	if err != nil {
+		return p.fail("", "%v", err)
+	}
+	wanted := market.VM{Role: p.role(), UserData: userData, CPUs: &spec.CPUs, Mem: spec.Memory, Disk: spec.Disk, CreatedAt: now}
+	if spec.ExpiresAt != nil {
+		wanted.ExpiresAt = atproto.Timestamp(spec.ExpiresAt.Time)
+	}
+	vm, err := p.Publish(ctx, market.VMNSID, p.status.Round.Key, wanted)
+	if err != nil {
+		return err
+	}
+	rfp, err := p.PublishSigned(ctx, market.RFPNSID, p.status.Round.Key, market.RFP{Payload: vm.Ref(), Domain: "compute", SubmitBid: p.service(), CreatedAt: now})
+	p.contract.RFP, p.status.Bids = stored(rfp.Ref()), nil
+	return err
+}
+
+// withdraw deletes the round's records.
+func (p *pass) withdraw(ctx context.Context) error {
+	if key := p.status.Round.Key; key != "" {
+		if err := errors.Join(p.Delete(ctx, market.RFPNSID, key), p.Delete(ctx, market.VMNSID, key)); err != nil {
+			return err
+		}
+	}
+	p.status.Round.Key, p.contract.RFP = "", api.RecordRef{}
+	return nil
+}
+
+func (p *pass) collect(ctx context.Context) error {
+	t := p.Requester.auction(p.c.Name).tally(p.status.Bids)
+	p.status.Bids = nil
+	for _, answer := range t.answers[:min(len(t.answers), maxBids)] {
+		p.status.Bids = append(p.status.Bids, answer.Bid)
+	}
+	patience := p.left(p.contract.StartedAt, seconds(p.c.Spec.BidTimeoutSec))
+	window := min(p.left(p.contract.RequestedAt, firstWindow<<min(p.status.Round.Number-1, 2)), patience)
+	if winner, ok := t.winner(window <= 0); ok {
+		p.contract.Bid, p.contract.Winner = winner.Ref, winner.Bidder
+		p.say("accepting the bid of %s", winner.Bidder)
+		return nil
+	}
+	switch {
+	case t.hopeless():
+		return p.fail(api.OutcomeNoBids, "no bidder can serve this VM: %s", t.why(p.DID))
+	case patience <= 0 && slices.ContainsFunc(t.answers, func(a answer) bool { return a.denied }):
+		return p.fail(api.OutcomeBidsDenied, "no bid was allowed: %s", t.why(p.DID))
+	case patience <= 0:
+		return p.fail(api.OutcomeNoBids, "no bid came within %s: %s", seconds(p.c.Spec.BidTimeoutSec), t.why(p.DID))
+	case window <= 0 || t.spent():
+		return p.withdraw(ctx)
+	}
+	p.wait(window, "waiting for bids: %s", t.why(p.DID))
+	return nil
+}
+
+func (p *pass) acceptKey() string {
+	return market.AcceptKey(p.c.Name, ref(p.contract.RFP), ref(p.contract.Bid))
+}
+
+func (p *pass) accept(ctx context.Context) error {
+	// A crash may have left the accept behind, and the bidder may have acted on it.
+	record, err := p.Own(ctx, market.AcceptNSID, p.acceptKey(), nil)
+	if errors.Is(err, atproto.ErrNotFound) {
+		if ending(p.c) {
+			return p.passOver("", errors.New("the contract was given up"))
+		}
+		if err = p.vet(ctx); errors.Is(err, trust.ErrDenied) {
+			return p.passOver(api.OutcomePolicyRejected, err)
+		} else if err != nil && (atproto.Settled(err) || p.left(p.contract.RequestedAt, market.RFPOpen) <= 0) {
+			return p.passOver(api.OutcomeReturned, err)
+		} else if err != nil {
+			return err
+		}
+		record, err = p.PublishSigned(ctx, market.AcceptNSID, p.acceptKey(), market.Accept{
+			RFP: ref(p.contract.RFP), Bid: ref(p.contract.Bid), SubmitEvent: p.service(), CreatedAt: atproto.Timestamp(p.Now()),
+		})
+	}
+	p.contract.Accept, p.contract.AcceptedAt = stored(record.Ref()), p.stamp()
+	p.say("waiting for the receipt of %s", p.contract.Winner)
+	return err
+}
+
+// vet runs the policy on the winner again: time may have passed since its bid.
+func (p *pass) vet(ctx context.Context) error {
+	var bid market.Bid
+	if _, err := p.Fetch(ctx, ref(p.contract.Bid), market.BidNSID, &bid); err != nil {
+		return err
+	}
+	return p.allows(ctx, p.c, bid)
+}
+
+// passOver gives up the chosen bid, so that the next one is tried.
+func (p *pass) passOver(outcome string, cause error) error {
+	bid := api.Bid{Bidder: p.contract.Winner, Ref: p.contract.Bid, Refused: app.Brief(cause.Error())}
+	others := slices.DeleteFunc(p.status.Bids, func(known api.Bid) bool { return known.Bidder == bid.Bidder })
+	p.status.Bids = append(others[:min(len(others), maxBids-1)], bid)
+	p.contract.Bid, p.contract.Accept, p.contract.Winner, p.contract.AcceptedAt = api.RecordRef{}, api.RecordRef{}, "", nil
+	if ending(p.c) {
+		return nil
+	}
+	if p.status.Round.Refusals++; p.status.Round.Refusals > maxRefusals {
+		return p.fail(outcome, "%d accepted bids came to nothing; the last was that of %s: %s", p.status.Round.Refusals, bid.Bidder, bid.Refused)
+	}
+	return nil
+}
+
+func (p *pass) awaitReceipt(ctx context.Context) error {
+	var pending error
+	switch {
+	case p.refusal != nil:
+	case ending(p.c):
+		p.refusal = errors.New("the contract was given up")
+	case p.left(p.contract.AcceptedAt, market.ReceiptWithin) <= 0:
+		p.refusal = fmt.Errorf("no receipt came within %s", market.ReceiptWithin)
+	default:
+		if pending = p.submitAccept(ctx); atproto.Refused(pending) {
+			p.refusal = pending
+		}
+	}
+	graceOver := !p.withdrawnAt.IsZero() && p.Now().Sub(p.withdrawnAt) >= withdrawalGrace
+	receipt, err := p.Read(ctx, receiptURI(p.c), nil)
+	switch {
+	case err == nil:
+		return p.takeReceipt(ctx, receipt)
+	case !atproto.Settled(err):
+		return err
+	case p.refusal == nil && pending != nil:
+		return pending
+	case p.refusal == nil:
+		p.wait(retryAfter, "waiting for the receipt of %s", p.contract.Winner)
+		return nil
+	}
+	if p.withdrawnAt.IsZero() {
+		if err := p.Delete(ctx, market.AcceptNSID, p.acceptKey()); err != nil {
+			return err
+		}
+		p.withdrawnAt = p.Now()
+	}
+	// CapacityExceeded promises that no receipt is written.
+	if !graceOver && atproto.ErrorName(p.refusal) != "CapacityExceeded" {
+		p.wait(retryAfter, "withdrawing the accept: %v", p.refusal)
+		return nil
+	}
+	cause := p.refusal
+	p.refusal, p.withdrawnAt = nil, time.Time{}
+	return p.passOver(api.OutcomeReturned, cause)
+}
+
+func (p *pass) submitAccept(ctx context.Context) error {
+	origin, err := p.origin(ctx, p.contract.Winner)
+	if err != nil {
+		// The cause is not wrapped: a status of the bidder's PDS must not pass for the bidder's refusal.
+		return errors.New(err.Error())
+	} else if origin == "" {
+		return nil
+	}
+	return p.Call(ctx, origin, p.contract.Winner+market.Fragment, market.SubmitAccept, market.AcceptInput(ref(p.contract.Accept)), nil)
+}
+
+// takeReceipt keeps even a receipt that is not valid: a guest may run under it, and must be released.
+func (p *pass) takeReceipt(ctx context.Context, receipt atproto.Record) error {
+	err := p.checkReceipt(ctx, receipt, ref(p.contract.Accept))
+	if err == nil && p.c.Spec.Secrets && !ending(p.c) {
+		err = p.grant(ctx)
+	}
+	if !atproto.Settled(err) {
+		return err
+	}
+	p.contract.Receipt, p.contract.ReceiptAt = stored(receipt.Ref()), p.stamp()
+	if err != nil && !ending(p.c) {
+		return p.fail(api.OutcomeReceiptInvalid, "the receipt of %s cannot be used: %v", p.contract.Winner, err)
+	}
+	return nil
+}
+
+func (p *pass) checkReceipt(ctx context.Context, receipt atproto.Record, acceptRef atproto.Ref) error {
+	accept, err := p.Fetch(ctx, acceptRef, market.AcceptNSID, nil)
+	if err != nil {
+		return err
+	}
+	if err := market.CheckReceipt(receipt.Value, accept); err != nil {
+		return err
+	}
+	return p.Verify(ctx, receipt)
+}

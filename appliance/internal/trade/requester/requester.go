@@ -1,0 +1,188 @@
+//go:build linux
+
+// Package requester rents VMs on the compute market.
+//
+// A contract's status is all that it needs to go on: Advance stores each choice there before it publishes what
+// follows from it, and every record has a key that the status gives. So a restart rents nothing twice.
+package requester
+
+import (
+	"context"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/trade/app"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+)
+
+// Options are what a requester is made from.
+type Options struct {
+	app.Options
+	// Bidders are asked for every contract.
+	Bidders []string
+	// Contracts are the requester's as they are stored now.
+	Contracts []api.ComputeContract
+	// Bundle returns a contract's secrets, as JSON.
+	Bundle func(ctx context.Context, contract string) ([]byte, error)
+	// Wake asks for a call of Advance. It must not block.
+	Wake func(contract string)
+}
+
+// Requester is a running requester.
+type Requester struct {
+	*app.App
+	// Handler serves its origin.
+	Handler http.Handler
+
+	bidders []string
+	bundle  func(ctx context.Context, contract string) ([]byte, error)
+	wake    func(contract string)
+
+	mu      sync.Mutex
+	watches map[string]*watch
+	// noting makes the first event of a kind the one that counts.
+	noting sync.Mutex
+
+	discovering sync.Mutex
+	found       []string
+	foundAt     time.Time
+}
+
+// A watch is what is known of an open contract beyond its status. A restart loses it, and that only costs time.
+type watch struct {
+	// contract and auction need mu. The contract is a copy that no one changes.
+	contract *api.ComputeContract
+	auction  *auction
+
+	// The rest belongs to Advance.
+	refusal                       error
+	withdrawnAt, polledAt, toldAt time.Time
+	releaseTries                  int
+	deleteEvent                   atproto.Record
+}
+
+// Start listens for the peers of the open contracts.
+func Start(ctx context.Context, o Options) (*Requester, error) {
+	r := &Requester{App: app.New(o.Options), bidders: o.Bidders, bundle: o.Bundle, wake: o.Wake, watches: map[string]*watch{}}
+	for i := range o.Contracts {
+		r.track(&o.Contracts[i])
+	}
+	server := r.NewServer(r.Log)
+	r.Handler = server
+	server.Route("GET /xrpc/"+market.GetSecrets+"/{contract}", http.StatusOK, r.getSecrets)
+	if r.Calls() {
+		atproto.Procedure(server, market.SubmitBid, http.StatusOK, r.submit(r.takeBid))
+		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, r.submit(r.takeEvent))
+	}
+	if err := r.Listen(ctx, []string{market.BidNSID, market.ReceiptNSID, market.EventNSID}, r.concerns, r.hear); err != nil {
+		r.Close()
+		return nil, err
+	}
+	return r, nil
+}
+
+// track makes a contract's stored state the one that peers' records are matched with.
+func (r *Requester) track(c *api.ComputeContract) *watch {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	w := r.watches[c.Name]
+	if w == nil || w.contract.UID != c.UID {
+		w = new(watch)
+	}
+	w.contract, r.watches[c.Name] = c.DeepCopy(), w
+	if a := w.auction; a != nil && (a.rfp != ref(c.Status.Contract.RFP) || c.Status.Contract.Receipt.URI != "" || c.Status.Phase.Finished()) {
+		a.cancel()
+		w.auction = nil
+	}
+	if c.Status.Phase.Finished() {
+		delete(r.watches, c.Name)
+	}
+	return w
+}
+
+// find returns the open contract that matches, or nil.
+func (r *Requester) find(match func(*api.ComputeContract) bool) *api.ComputeContract {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, w := range r.watches {
+		if match(w.contract) {
+			return w.contract
+		}
+	}
+	return nil
+}
+
+func (r *Requester) withRFP(rfp atproto.URI) *api.ComputeContract {
+	return r.find(func(c *api.ComputeContract) bool {
+		return rfp == atproto.NewURI(r.DID, market.RFPNSID, c.Status.Round.Key)
+	})
+}
+
+// withReceipt finds a contract also before its receipt has been seen.
+func (r *Requester) withReceipt(receipt atproto.URI) *api.ComputeContract {
+	return r.find(func(c *api.ComputeContract) bool {
+		return c.Status.Contract.Accept.URI != "" && receipt == receiptURI(c)
+	})
+}
+
+func receiptURI(c *api.ComputeContract) atproto.URI {
+	if known := c.Status.Contract.Receipt.URI; known != "" {
+		return atproto.URI(known)
+	}
+	return market.ReceiptURI(c.Status.Contract.Winner, ref(c.Status.Contract.Accept))
+}
+
+func ref(r api.RecordRef) atproto.Ref { return atproto.Ref{URI: atproto.URI(r.URI), CID: r.CID} }
+
+func stored(r atproto.Ref) api.RecordRef { return api.RecordRef{URI: string(r.URI), CID: r.CID} }
+
+// concerned returns the contract that a record of the firehose is about, or nil.
+func (r *Requester) concerned(record atproto.Record) *api.ComputeContract {
+	var refs struct{ RFP, Receipt atproto.Ref }
+	switch {
+	case record.Value.Decode(&refs) != nil:
+		return nil
+	case record.URI.Collection() != market.EventNSID:
+		return r.withRFP(refs.RFP.URI)
+	case record.URI.Repo() != refs.Receipt.URI.Repo():
+		return nil
+	}
+	return r.withReceipt(refs.Receipt.URI)
+}
+
+func (r *Requester) concerns(record atproto.Record) bool { return r.concerned(record) != nil }
+
+func (r *Requester) hear(ctx context.Context, record atproto.Record) error {
+	switch record.URI.Collection() {
+	case market.BidNSID:
+		return r.takeBid(ctx, record.Ref())
+	case market.EventNSID:
+		return r.takeEvent(ctx, record.Ref())
+	}
+	if c := r.concerned(record); c != nil {
+		r.wake(c.Name)
+	}
+	return nil
+}
+
+func (r *Requester) submit(take func(context.Context, atproto.Ref) error) func(context.Context, string, market.RecordInput) (market.OK, error) {
+	return func(ctx context.Context, caller string, input market.RecordInput) (market.OK, error) {
+		if err := market.CheckAuthor(caller, input.URI); err != nil {
+			return market.OK{}, err
+		}
+		return app.Do(ctx, r.App, func(ctx context.Context) (market.OK, error) {
+			return market.OK{OK: true}, take(ctx, atproto.Ref{URI: input.URI, CID: input.CID})
+		})
+	}
+}
+
+// service is where bidders call, or "" if they cannot.
+func (r *Requester) service() string {
+	if r.Calls() {
+		return r.Origin
+	}
+	return ""
+}

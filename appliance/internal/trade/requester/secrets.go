@@ -1,0 +1,61 @@
+//go:build linux
+
+package requester
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"net/http"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/trade/workload"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+)
+
+// ErrNoBundle is what Options.Bundle returns for a contract whose secrets were never stored.
+var ErrNoBundle = errors.New("the contract asks for secrets, and none are stored for it: store them first, as `berth vm rent --secret` does")
+
+func (r *Requester) audience() string { return "api://ATProto?actx=" + r.DID }
+
+// grant reads who issues the winner's workload tokens.
+func (p *pass) grant(ctx context.Context) error {
+	var bid market.Bid
+	if _, err := p.Fetch(ctx, ref(p.contract.Bid), market.BidNSID, &bid); err != nil {
+		return err
+	}
+	var config market.Config
+	if _, err := p.Fetch(ctx, cmp.Or(bid.Config, bid.BidConfig), market.ConfigNSID, &config); err != nil {
+		return err
+	}
+	if _, err := atproto.ParseOrigin(config.IssuerURI); err != nil || len(config.IssuerURI) > 2048 {
+		return atproto.Invalid("the bid names no issuer of workload tokens")
+	}
+	p.status.Grant = api.Grant{Issuer: config.IssuerURI, Subject: market.Subject(p.contract.Winner, p.DID, p.role()), Audience: p.audience(), Role: p.role()}
+	return nil
+}
+
+func (r *Requester) getSecrets(request *http.Request) (any, error) {
+	ctx, token := request.Context(), atproto.Bearer(request)
+	c := r.find(func(c *api.ComputeContract) bool { return c.Name == request.PathValue("contract") })
+	switch {
+	case token == "":
+		return nil, atproto.Refusal(http.StatusUnauthorized, "AuthenticationRequired", "send the guest's workload token as Authorization: Bearer")
+	case c == nil || !c.Spec.Secrets || ending(c):
+		return nil, atproto.Refusal(http.StatusNotFound, "NotFound", "no open contract of that name has secrets")
+	case c.Status.Grant.Issuer == "":
+		return nil, atproto.Refusal(http.StatusServiceUnavailable, "NotReady", "the contract has no receipt yet")
+	}
+	if err := workload.Verify(ctx, r.HTTP, token, c.Status.Grant, c.Status.Contract.Accept.URI, r.Now()); errors.Is(err, workload.ErrToken) {
+		return nil, atproto.Refusal(http.StatusUnauthorized, "InvalidToken", "%v", err)
+	} else if err != nil {
+		return nil, err
+	}
+	bundle, err := r.bundle(ctx, c.Name)
+	if err != nil {
+		return nil, err
+	}
+	return json.RawMessage(bundle), r.remember(ctx, c, market.GetSecrets, news{At: r.Now()})
+}

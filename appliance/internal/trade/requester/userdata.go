@@ -1,0 +1,115 @@
+//go:build linux
+
+package requester
+
+import (
+	_ "embed"
+	"errors"
+	"fmt"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+	"golang.org/x/crypto/ssh"
+
+	"github.com/berth/berth/components/link"
+)
+
+const fetchSecretsPath = "/usr/local/sbin/berth-fetch-secrets"
+
+//go:embed fetch-secrets.sh
+var fetchSecrets string
+
+type writtenFile struct {
+	Path        string `yaml:"path"`
+	Permissions string `yaml:"permissions"`
+	Append      bool   `yaml:"append,omitempty"`
+	Content     string `yaml:"content"`
+}
+
+// additions are what a requester needs in every guest.
+type additions struct {
+	Boot  [][]string    `yaml:"bootcmd"`
+	Files []writtenFile `yaml:"write_files,omitempty"`
+	Run   [][]string    `yaml:"runcmd,omitempty"`
+}
+
+// composeUserData returns the user's cloud-config with the link, the keys and the fetch of the secrets ahead of its
+// own entries. It edits the YAML tree, so every other scalar reaches cloud-init as it was written.
+func composeUserData(own string, keys []string, secretsURL, audience string) (string, error) {
+	root, err := parseCloudConfig(own)
+	if err != nil {
+		return "", fmt.Errorf("the user data: %w", err)
+	}
+	var extra additions
+	if err := yaml.Unmarshal([]byte(link.GuestConfig), &extra); err != nil {
+		return "", err
+	}
+	var authorized strings.Builder
+	for i, line := range keys {
+		key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(line))
+		if err != nil {
+			return "", fmt.Errorf("SSH key %d is not a line of authorized_keys: give the contents of a .pub file", i+1)
+		}
+		// A key's comment is left out: it often names a person, and user data is public.
+		authorized.Write(ssh.MarshalAuthorizedKey(key))
+	}
+	if authorized.Len() > 0 {
+		extra.Files = append(extra.Files, writtenFile{Path: "/root/.ssh/authorized_keys", Permissions: "0600", Append: true, Content: authorized.String()})
+	}
+	if secretsURL != "" {
+		extra.Files = append(extra.Files, writtenFile{Path: fetchSecretsPath, Permissions: "0700", Content: fetchSecrets})
+		extra.Run = [][]string{{fetchSecretsPath, secretsURL, audience}}
+	}
+	var lists yaml.Node
+	if err := lists.Encode(extra); err != nil {
+		return "", err
+	}
+	for i := 0; i < len(lists.Content); i += 2 {
+		if err := prepend(root, lists.Content[i], lists.Content[i+1]); err != nil {
+			return "", fmt.Errorf("the user data: %w", err)
+		}
+	}
+	text, err := yaml.Marshal(root)
+	return "#cloud-config\n" + string(text), err
+}
+
+func parseCloudConfig(text string) (*yaml.Node, error) {
+	text = strings.TrimLeft(text, "\ufeff \t\r\n")
+	if header, _, _ := strings.Cut(text, "\n"); text != "" && !strings.EqualFold(strings.TrimSpace(header), "#cloud-config") {
+		return nil, errors.New("its first line must be #cloud-config; put a script under runcmd")
+	}
+	var document yaml.Node
+	// The header becomes an empty line, which keeps the numbers in a message right.
+	_, body, _ := strings.Cut(text, "\n")
+	if err := yaml.Unmarshal([]byte("\n"+body), &document); err != nil {
+		return nil, err
+	}
+	if len(document.Content) == 0 || document.Content[0].Tag == "!!null" {
+		return &yaml.Node{Kind: yaml.MappingNode}, nil
+	}
+	root := document.Content[0]
+	if root.Kind != yaml.MappingNode {
+		return nil, fmt.Errorf("line %d: expected keys with values", root.Line)
+	}
+	// Decoding finds repeated keys, of which cloud-init would keep only the last.
+	return root, root.Decode(new(map[string]yaml.Node))
+}
+
+func prepend(mapping, key, list *yaml.Node) error {
+	for i := 0; i < len(mapping.Content); i += 2 {
+		if mapping.Content[i].Value == "<<" {
+			return fmt.Errorf("line %d: write the keys out in place of the merge", mapping.Content[i].Line)
+		}
+		if mapping.Content[i].Value != key.Value {
+			continue
+		}
+		own := mapping.Content[i+1]
+		if own.Tag != "!!null" && (own.Kind != yaml.SequenceNode || own.Anchor != "") {
+			return fmt.Errorf("line %d: %s must be a list, with no anchor or alias", own.Line, key.Value)
+		}
+		list.Content, mapping.Content[i+1] = append(list.Content, own.Content...), list
+		return nil
+	}
+	mapping.Content = append(mapping.Content, key, list)
+	return nil
+}
