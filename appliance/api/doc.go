@@ -32,6 +32,7 @@ func NewScheme() *runtime.Scheme {
 	scheme, version := runtime.NewScheme(), schema.GroupVersion{Group: Group, Version: Version}
 	scheme.AddKnownTypes(version, &Cluster{}, &ClusterList{})
 	scheme.AddKnownTypes(version, &MarketBidder{}, &MarketBidderList{}, &MarketRequester{}, &MarketRequesterList{}, &ComputeContract{}, &ComputeContractList{})
+	scheme.AddKnownTypes(version, &MarketNetwork{}, &MarketNetworkList{})
 	metav1.AddToGroupVersion(scheme, version)
 	return scheme
 }

@@ -28,6 +28,7 @@ func Run(version string, extra ...*cobra.Command) int {
 	a := &app{version: version}
 	root := group("berth", "Host many Kubernetes control planes on one machine",
 		a.clusterCommand(), a.statusCommand(), a.configCommand(), a.versionCommand())
+	root.AddCommand(group("market", "Sell and rent VMs on the compute market", a.marketUp(), a.marketDown()), a.linkCommand())
 	root.AddCommand(append(a.hostCommands(), extra...)...)
 	root.Version, root.SilenceUsage, root.SilenceErrors = version, true, true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {

@@ -23,6 +23,7 @@ type Config struct {
 	Network      Network      `json:"network,omitzero"`
 	Limits       Limits       `json:"limits"`
 	Certificates Certificates `json:"certificates"`
+	Links        Links        `json:"links,omitzero"`
 	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the disk that it booted from.
 	DataDisk Disk `json:"dataDisk,omitzero"`
 	// Install is a disk that the image copies itself to.
@@ -141,9 +142,9 @@ func Default() *Config {
 }
 
 // Redacted returns a copy that is safe to print or log.
-func (c *Config) Redacted() *Config {
-	safe := *c
-	if u, err := url.Parse(c.Postgres.URL); err == nil {
+func (cfg *Config) Redacted() *Config {
+	safe := *cfg
+	if u, err := url.Parse(cfg.Postgres.URL); err == nil {
 		query := u.Query()
 		for _, key := range []string{"password", "sslpassword"} {
 			if query.Has(key) {

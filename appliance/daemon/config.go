@@ -69,6 +69,9 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
 	apply(&result, "limits", &merged.Limits, next.Limits)
 	apply(&result, "certificates", &merged.Certificates, next.Certificates)
+	apply(&result, "links.addresses", &merged.Links.Addresses, next.Links.Addresses)
+	apply(&result, "links.peers", &merged.Links.Peers, next.Links.Peers)
+	apply(&result, "links.dispatcher", &merged.Links.Dispatcher, next.Links.Dispatcher)
 	for _, setting := range []struct {
 		name string
 		same bool
@@ -79,6 +82,8 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 		{"network.range", running.Network.Range == next.Network.Range},
 		{"network.ports", running.Network.Ports == next.Network.Ports},
 		{"network.bind", running.Network.Bind == next.Network.Bind},
+		{"links.port", running.Links.Port == next.Links.Port},
+		{"links.relay", running.Links.Relay == next.Links.Relay},
 	} {
 		if !setting.same {
 			result.NeedRestart = append(result.NeedRestart, setting.name)
@@ -105,11 +110,14 @@ func (d *daemon) applyConfig(ctx context.Context, next *config.Config) (api.Conf
 	if _, err := d.kubernetesSource(next).Install(ctx, next.Kubernetes.Version, func(string, int64, int64) {}); err != nil {
 		return result, err
 	}
+	if err := checkLinks(next.Links); err != nil {
+		return result, err
+	}
 	if err := d.saveConfig(next); err != nil {
 		return result, err
 	}
 	d.cfg.Store(merged)
 	d.Log.Info("applied a configuration", "applied", result.Applied, "needRestart", result.NeedRestart)
 	defer d.refresh()
-	return result, errors.Join(d.fabric.Allow(allowed(merged)), d.createConfigured(ctx, merged))
+	return result, errors.Join(d.fabric.Allow(allowed(merged)), d.createConfigured(ctx, merged), d.followLinks(ctx, merged))
 }

@@ -63,7 +63,7 @@ func (d *daemon) openControlAPI(ctx context.Context) error {
 	return d.control.Define(ctx, api.Definitions())
 }
 
-func (d *daemon) startReconcilers(context.Context) error {
+func (d *daemon) startReconcilers(ctx context.Context) error {
 	loopback := d.control.Loopback
 	loopback.QPS = -1
 	mgr, err := manager.New(loopback, manager.Options{
@@ -93,6 +93,9 @@ func (d *daemon) startReconcilers(context.Context) error {
 		d.clusters.Close()
 		return nil
 	})
+	if err := d.startNetworks(ctx, mgr); err != nil {
+		return err
+	}
 	d.background(func(ctx context.Context) {
 		if err := mgr.Start(ctx); err != nil {
 			d.Log.Error("the reconcilers stopped", "err", err)

@@ -25,6 +25,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/claims"
 	"github.com/berth/berth/appliance/internal/cluster"
+	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/state"
 	"github.com/berth/berth/components/controlapi"
@@ -78,6 +79,9 @@ type daemon struct {
 	control  *controlapi.Server
 	objects  client.Client
 	clusters *cluster.Reconciler
+
+	links     links
+	endpoints endpoint.Sources
 }
 
 // Serve runs the daemon until ctx ends. Then it stops all that it started, and keeps the data.
@@ -119,6 +123,9 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := checkLinks(cfg.Links); err != nil {
+		return err
+	}
 	d.cfg.Store(cfg)
 	if os.Geteuid() != 0 {
 		return errors.New("serve needs root, for namespaces, cgroups and user ids: run it with sudo")
@@ -136,7 +143,7 @@ func (d *daemon) start(ctx context.Context) error {
 	for _, step := range []func(context.Context) error{
 		d.openFabric,
 		func(ctx context.Context) error { return d.openPostgres(ctx, installation.Postgres) },
-		d.openRecords, d.openControlAPI, d.startReconcilers,
+		d.openRecords, d.openLinks, d.openControlAPI, d.startReconcilers,
 	} {
 		if err := step(ctx); err != nil {
 			return err

@@ -45,7 +45,7 @@ func New(kubeconfig string) (*Client, error) {
 	}
 	// The kinds are known, which saves each command the round trips of discovery.
 	mapper := meta.NewDefaultRESTMapper(nil)
-	for _, kind := range []string{"Cluster", "MarketBidder", "MarketRequester", "ComputeContract"} {
+	for _, kind := range []string{"Cluster", "MarketBidder", "MarketRequester", "ComputeContract", "MarketNetwork"} {
 		mapper.Add(schema.GroupVersionKind{Group: api.Group, Version: api.Version, Kind: kind}, meta.RESTScopeNamespace)
 	}
 	typed, err := objects.NewWithWatch(cfg, objects.Options{HTTPClient: httpClient, Scheme: api.NewScheme(), Mapper: mapper})

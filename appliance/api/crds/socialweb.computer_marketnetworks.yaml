@@ -1,0 +1,422 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    controller-gen.kubebuilder.io/version: v0.23.0
+  name: marketnetworks.socialweb.computer
+spec:
+  group: socialweb.computer
+  names:
+    kind: MarketNetwork
+    listKind: MarketNetworkList
+    plural: marketnetworks
+    singular: marketnetwork
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.message
+      name: Message
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: |-
+          MarketNetwork is a whole private market on this machine, with its apps. It must be in the operator's namespace.
+          Deleting it ends its contracts and erases its accounts.
+        properties:
+          apiVersion:
+            description: |-
+              APIVersion defines the versioned schema of this representation of an object.
+              Servers should convert recognized schemas to the latest internal value, and
+              may reject unrecognized values.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#resources
+            type: string
+          kind:
+            description: |-
+              Kind is a string value representing the REST resource this object represents.
+              Servers may infer this from the endpoint the client submits requests to.
+              Cannot be updated.
+              In CamelCase.
+              More info: https://git.k8s.io/community/contributors/devel/sig-architecture/api-conventions.md#types-kinds
+            type: string
+          metadata:
+            type: object
+          spec:
+            default: {}
+            description: MarketNetworkSpec is what is wanted of a local market.
+            properties:
+              apps:
+                description: Apps each get an account. Every bidder and every requester
+                  vouch for each other.
+                items:
+                  description: NetworkApp is a bidder or a requester of a local market.
+                    Its settings are those of its kind.
+                  properties:
+                    endpoint:
+                      description: Endpoint replaces the origin that the market gives
+                        the app.
+                      properties:
+                        acmeDirectory:
+                          description: ACMEDirectory is the certificate authority
+                            to ask instead. Naming one accepts its terms.
+                          type: string
+                        certFile:
+                          description: CertFile and KeyFile hold the certificate.
+                            They are read again when they change.
+                          type: string
+                        dispatcher:
+                          description: Dispatcher takes the origin from the public
+                            Berth that links.relay names, for a machine behind NAT.
+                          type: boolean
+                        keyFile:
+                          type: string
+                        listen:
+                          description: Listen is the address behind URL. Empty means
+                            URL's port on every address. Endpoints may share one.
+                          type: string
+                        url:
+                          description: URL is the origin that peers dial.
+                          maxLength: 300
+                          pattern: ^https://
+                          type: string
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give either url or dispatcher
+                        rule: '!(has(self.url) && has(self.dispatcher) && self.dispatcher)'
+                    kind:
+                      description: AppKind is the kind of object that a local market
+                        makes for an app.
+                      enum:
+                      - MarketBidder
+                      - MarketRequester
+                      type: string
+                    name:
+                      maxLength: 30
+                      pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                      type: string
+                    policy:
+                      maxLength: 64
+                      type: string
+                    policyArgs:
+                      additionalProperties:
+                        type: string
+                      maxProperties: 8
+                      type: object
+                    sell:
+                      description: Sale says what a bidder sells.
+                      properties:
+                        allowMail:
+                          description: AllowMail opens outbound port 25 to guests.
+                          type: boolean
+                        bandwidthMbit:
+                          description: BandwidthMbit caps each guest's traffic, in
+                            megabits a second. Unset, there is no cap.
+                          format: int64
+                          maximum: 1000000
+                          minimum: 1
+                          type: integer
+                        cpuOvercommitPercent:
+                          description: CPUOvercommitPercent is how many vCPUs are
+                            sold for 100 CPUs. Unset means 100. Memory is never overcommitted.
+                          format: int64
+                          maximum: 6400
+                          minimum: 100
+                          type: integer
+                        cpus:
+                          description: CPUs is how many of the host's CPUs guests
+                            share. Unset, one is kept back if the host has more than
+                            two.
+                          format: int64
+                          maximum: 4096
+                          minimum: 1
+                          type: integer
+                        image:
+                          description: Image replaces Berth's own guest image.
+                          properties:
+                            sha256:
+                              pattern: ^[0-9a-f]{64}$
+                              type: string
+                            url:
+                              pattern: ^https?://
+                              type: string
+                          required:
+                          - sha256
+                          - url
+                          type: object
+                        maxDiskMiB:
+                          description: MaxDiskMiB is the largest disk of one guest.
+                            Unset means 100 GiB. Disks are sparse.
+                          format: int64
+                          minimum: 1024
+                          type: integer
+                        maxLifetime:
+                          description: MaxLifetime is the longest that a request's
+                            expiresAt may ask for. Unset means 24h.
+                          maxLength: 32
+                          type: string
+                          x-kubernetes-validations:
+                          - message: expected a duration of at least 1m, such as 72h
+                            rule: duration(self) >= duration('1m')
+                        memoryMiB:
+                          description: MemoryMiB is what all guests have together.
+                            Unset, a quarter of the host's memory is kept back, and
+                            at least 1 GiB.
+                          format: int64
+                          minimum: 128
+                          type: integer
+                        perRequester:
+                          description: PerRequester caps what one account holds at
+                            a time. A zero is no cap.
+                          properties:
+                            cpus:
+                              format: int64
+                              minimum: 0
+                              type: integer
+                            memoryMiB:
+                              format: int64
+                              minimum: 0
+                              type: integer
+                          type: object
+                      type: object
+                    stopped:
+                      type: boolean
+                    suspend:
+                      type: boolean
+                  required:
+                  - kind
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: 'plc, relay, alice, bob and dispatcher are the services''
+                      names: choose another'
+                    rule: '!(self.name in [''plc'', ''relay'', ''alice'', ''bob'',
+                      ''dispatcher''])'
+                  - message: only a MarketBidder has sell
+                    rule: '!has(self.sell) || self.kind == ''MarketBidder'''
+                maxItems: 32
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              bindAddress:
+                default: 127.0.0.1
+                description: BindAddress is the one address of this machine that the
+                  market listens on.
+                maxLength: 15
+                type: string
+                x-kubernetes-validations:
+                - message: expected one IPv4 address of this machine
+                  rule: isIP(self) && ip(self).family() == 4 && !ip(self).isUnspecified()
+                - message: a market's address cannot change
+                  rule: self == oldSelf
+              comms:
+                description: Comms is passed to every app.
+                enum:
+                - XRPC
+                - Firehose
+                - Both
+                type: string
+              profile:
+                default: market-network
+                description: Profile must be market-network.
+                maxLength: 64
+                type: string
+              suspend:
+                description: Suspend suspends every app and starts nothing new. State
+                  is kept, and held contracts go on.
+                type: boolean
+            type: object
+          status:
+            description: MarketNetworkStatus is what was observed of a local market.
+            properties:
+              apps:
+                description: Apps also lists those that are still being removed.
+                items:
+                  description: NetworkAppStatus is what was observed of one app.
+                  properties:
+                    did:
+                      type: string
+                    kind:
+                      description: AppKind is the kind of object that a local market
+                        makes for an app.
+                      enum:
+                      - MarketBidder
+                      - MarketRequester
+                      type: string
+                    message:
+                      type: string
+                    name:
+                      type: string
+                    namespace:
+                      description: Namespace holds the app's object, and a requester's
+                        contracts.
+                      type: string
+                    phase:
+                      description: AppPhase sums up the state of a bidder or a requester.
+                      enum:
+                      - Pending
+                      - Ready
+                      - Suspended
+                      - Deleting
+                      type: string
+                  required:
+                  - kind
+                  - name
+                  - namespace
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              bidderPdsUrl:
+                type: string
+              components:
+                items:
+                  description: NetworkComponent is one service of a local market.
+                  properties:
+                    name:
+                      type: string
+                    problem:
+                      description: Problem says why its last probe failed.
+                      type: string
+                    url:
+                      type: string
+                  required:
+                  - name
+                  - url
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              conditions:
+                items:
+                  description: Condition contains details for one aspect of the current
+                    state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: |-
+                        lastTransitionTime is the last time the condition transitioned from one status to another.
+                        This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: |-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      maxLength: 32768
+                      type: string
+                    observedGeneration:
+                      description: |-
+                        observedGeneration represents the .metadata.generation that the condition was set based upon.
+                        For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date
+                        with respect to the current state of the instance.
+                      format: int64
+                      minimum: 0
+                      type: integer
+                    reason:
+                      description: |-
+                        reason contains a programmatic identifier indicating the reason for the condition's last transition.
+                        Producers of specific condition types may define expected values and meanings for this field,
+                        and whether the values are considered a guaranteed API.
+                        The value should be a CamelCase string.
+                        This field may not be empty.
+                      maxLength: 1024
+                      minLength: 1
+                      pattern: ^[A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?$
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      enum:
+                      - "True"
+                      - "False"
+                      - Unknown
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      maxLength: 316
+                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?(([A-Za-z0-9][-A-Za-z0-9_.]*)?[A-Za-z0-9])$
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              instanceId:
+                description: InstanceID names the market's database and secrets.
+                pattern: ^[0-9a-f]{16}$
+                type: string
+              message:
+                type: string
+              network:
+                description: Network is what apps are given. It is set once the services
+                  have run.
+                properties:
+                  caBundle:
+                    description: CABundle holds certificates in PEM that are trusted
+                      beside the system's.
+                    maxLength: 65536
+                    type: string
+                  hosts:
+                    additionalProperties:
+                      type: string
+                    description: |-
+                      Hosts maps a name, with all its subdomains, or a name:port to the address:port that serves it.
+                      Other names in records and DID documents are dialled only at public addresses.
+                    maxProperties: 64
+                    type: object
+                  ingressHost:
+                    description: IngressHost is the name under which a local market's
+                      dispatcher gives each app a subdomain.
+                    type: string
+                  plcUrl:
+                    description: PLCURL is the directory of did:plc identities. Empty
+                      means https://plc.directory.
+                    pattern: ^https?://
+                    type: string
+                  relays:
+                    description: Relays are the origins whose firehose is followed,
+                      and where offerings are listed. There is no default.
+                    items:
+                      pattern: ^https?://
+                      type: string
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-type: atomic
+                type: object
+              observedGeneration:
+                format: int64
+                type: integer
+              phase:
+                description: NetworkPhase sums up the state of a local market.
+                enum:
+                - Pending
+                - Ready
+                - Suspended
+                - Failed
+                - Deleting
+                type: string
+              port:
+                description: Port is where every service and app of the market is
+                  served. It never changes.
+                format: int32
+                type: integer
+            type: object
+        type: object
+        x-kubernetes-validations:
+        - message: a market's name is at most 30 lowercase letters and digits, with
+            single dashes between them
+          rule: self.metadata.name.size() <= 30 && self.metadata.name.matches('^[a-z0-9]+(-[a-z0-9]+)*$')
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,65 @@
+package cli
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/link"
+)
+
+func (a *app) linkCommand() *cobra.Command {
+	return group("link", "Reach machines and guests through NAT", a.linkShow(), linkGuest())
+}
+
+func (a *app) linkShow() *cobra.Command {
+	var output format
+	cmd := &cobra.Command{
+		Use: "show", Short: "Print this machine's key and ticket, and open its link if need be", Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			daemon, _, err := a.connect(cmd)
+			if err != nil {
+				return err
+			}
+			shown, err := daemon.Link(cmd.Context())
+			if err != nil {
+				return err
+			}
+			t := table{{"key", shown.Key}, {"ticket", shown.Ticket}, {"addresses", strings.Join(shown.Addresses, " ")}}
+			if shown.Relay != nil {
+				t.addChecks([]api.Check{*shown.Relay})
+			}
+			return output.print(cmd, shown, t)
+		},
+	}
+	output.add(cmd)
+	return cmd
+}
+
+func linkGuest() *cobra.Command {
+	var grantFile, ticketFile, target string
+	cmd := &cobra.Command{
+		Use: "guest", Short: "In a rented guest, put a link in front of sshd", Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			grant, err := os.ReadFile(grantFile)
+			if err != nil {
+				return fmt.Errorf("%w; this command is for a guest that a Berth bidder runs", err)
+			}
+			return link.ServeGuest(cmd.Context(), grant, target, func(ticket link.Ticket) error {
+				// The bidder takes the first line that it sees as final, so it must never see a part of one.
+				if err := os.WriteFile(ticketFile+".new", []byte(ticket.String()+"\n"), 0o644); err != nil {
+					return err
+				}
+				return os.Rename(ticketFile+".new", ticketFile)
+			}, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+		},
+	}
+	cmd.Flags().StringVar(&grantFile, "grant", link.GrantFile, "the `file` that the bidder put in the guest")
+	cmd.Flags().StringVar(&ticketFile, "ticket", link.TicketFile, "the `file` to write the guest's ticket to")
+	cmd.Flags().StringVar(&target, "to", "127.0.0.1:22", "the `address` of sshd")
+	return cmd
+}
