@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
+	"runtime"
 	"sync"
 	"time"
 
@@ -41,6 +42,14 @@ const (
 	// passTimeout bounds a pass that waits for a database which is away.
 	passTimeout = time.Minute
 )
+
+// startsAtOnce is one on a single processor, where apiservers that start together miss their own deadlines.
+func startsAtOnce() int {
+	if runtime.NumCPU() == 1 {
+		return 1
+	}
+	return maxStarts
+}
 
 // Host is what the appliance lends its clusters.
 type Host struct {
@@ -83,7 +92,7 @@ type Reconciler struct {
 // New returns a reconciler that runs when mgr does.
 func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 	r := &Reconciler{
-		Host: host, metrics: newMetrics(), turns: make(chan struct{}, maxStarts),
+		Host: host, metrics: newMetrics(), turns: make(chan struct{}, startsAtOnce()),
 		instances: map[types.NamespacedName]*instance{}, errands: map[types.NamespacedName][]errand{},
 	}
 	err := builder.ControllerManagedBy(mgr).For(&api.Cluster{}).

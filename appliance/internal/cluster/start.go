@@ -226,6 +226,7 @@ func (p *plane) await(ctx context.Context, member kube.Member) error {
 	running := p.members[member]
 	var last error
 	for {
+		asked := time.Now()
 		err := p.access.Probe(ctx, member)
 		if err == nil {
 			return nil
@@ -238,7 +239,8 @@ func (p *plane) await(ctx context.Context, member kube.Member) error {
 			return fmt.Errorf("%s ended (%w); its log ends: %s", member, running.Wait(context.WithoutCancel(ctx)), process.LastLine(p.Log(member)))
 		case <-ctx.Done():
 			return fmt.Errorf("%s is not ready (%w): %w", member, context.Cause(ctx), last)
-		case <-time.After(checkInterval):
+		// On a slow machine, asking would take the processor from the member.
+		case <-time.After(max(checkInterval, min(8*time.Since(asked), 3*time.Second))):
 		}
 	}
 }
