@@ -15,6 +15,9 @@ import (
 	"github.com/berth/berth/image/internal/drive"
 )
 
+// minData is the smallest data partition that the machine makes.
+const minData = 1 << 30
+
 // A flashJob writes one image to one disk.
 type flashJob struct {
 	image, disk string
@@ -50,6 +53,9 @@ func (j flashJob) run(ctx context.Context) error {
 	}
 	if disk.Size < from.size {
 		return fmt.Errorf("%s is too small: it has %s and the image needs %s", j.disk, showSize(disk.Size), showSize(from.size))
+	}
+	if disk.Size-from.size < minData {
+		fmt.Fprintf(j.log, "warning: %s leaves less than %s for data, so the user data must name another disk under install or dataDisk\n", j.disk, showSize(minData))
 	}
 	if err := j.confirm(ctx, disk); err != nil {
 		return err

@@ -18,7 +18,7 @@ func TestFlashAsksWritesAndShowsProgress(t *testing.T) {
 	image, backing := makeImage(t, "berth-seed"), configtest.Save(t, "disk", noise(diskSize))
 	disk := attach(t, backing)
 	log := mustSucceed(t, "Yes\r\n", "flash", image, disk)
-	for _, want := range []string{"erases everything on " + disk + " (48 MiB)", "Writing  100%", "Checking 100%"} {
+	for _, want := range []string{"erases everything on " + disk + " (48 MiB)", "less than 1.0 GiB for data", "Writing  100%", "Checking 100%"} {
 		if !strings.Contains(log, want) {
 			t.Errorf("got %q, want %q in it", log, want)
 		}
