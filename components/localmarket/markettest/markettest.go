@@ -8,18 +8,15 @@ import (
 	"log/slog"
 	"net"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"syscall"
 	"testing"
-	"time"
 
 	"github.com/berth/berth/components/localmarket"
 	"github.com/berth/berth/components/postgres"
-	"github.com/berth/berth/components/programs"
+	"github.com/berth/berth/components/postgres/pgtest"
 )
 
-const nobody = 65534
+// A test binary is also the helper that starts its PostgreSQL.
+func init() { postgres.RunHelper(os.Args) }
 
 func check(t testing.TB, err error) {
 	t.Helper()
@@ -28,46 +25,10 @@ func check(t testing.TB, err error) {
 	}
 }
 
-// Postgres starts a server that lasts as long as the test. It opens no TCP port.
-func Postgres(t testing.TB) *postgres.Server {
-	t.Helper()
-	installation, err := programs.Postgres{Cache: programs.Cache(t.TempDir())}.Find(t.Context())
-	check(t, err)
-	// The test's own directory is closed to other users, and its path is too long for a socket.
-	dir, err := os.MkdirTemp("", "berth-pg-")
-	check(t, err)
-	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	check(t, os.Chown(dir, nobody, nobody))
-	command := func(name string, args ...string) *exec.Cmd {
-		cmd := exec.Command(filepath.Join(installation.Dir, name), append(args, "-D", filepath.Join(dir, "data"))...)
-		cmd.Dir, cmd.SysProcAttr = dir, &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
-		return cmd
-	}
-	if output, err := command("initdb", "--no-sync", "--auth=trust", "--username=postgres").CombinedOutput(); err != nil {
-		t.Fatalf("initdb: %v: %s", err, output)
-	}
-	process := command("postgres", "-F", "-h", "", "-k", dir)
-	check(t, process.Start())
-	t.Cleanup(func() {
-		_ = process.Process.Signal(syscall.SIGINT)
-		_ = process.Wait()
-	})
-	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(20 * time.Millisecond) {
-		server, err := postgres.Connect(t.Context(), "user=postgres sslmode=disable host="+dir, 50)
-		if err == nil || time.Now().After(deadline) {
-			check(t, err)
-			t.Cleanup(func() { _ = server.Close() })
-			return server
-		}
-	}
-}
-
 // Options returns those of a new market with a server of its own. Their listener is open.
 func Options(t testing.TB) localmarket.Options {
 	t.Helper()
-	db, err := Postgres(t).Open(t.Context(), postgres.Database{Name: "market", Create: true, Connections: 4, Own: true})
-	check(t, err)
-	t.Cleanup(db.Close)
+	db := pgtest.Open(t, pgtest.Start(t, pgtest.Options(t)), "market")
 	secrets, err := localmarket.NewSecrets()
 	check(t, err)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")

@@ -1,0 +1,96 @@
+//go:build linux
+
+package ingress_test
+
+import (
+	"crypto/x509"
+	"encoding/pem"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/letsencrypt/pebble/v2/ca"
+	"github.com/letsencrypt/pebble/v2/db"
+	"github.com/letsencrypt/pebble/v2/va"
+	"github.com/letsencrypt/pebble/v2/wfe"
+	"github.com/miekg/dns"
+
+	"github.com/berth/berth/components/ingress"
+	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/components/postgres/pgtest"
+	"github.com/berth/berth/components/vault"
+)
+
+func TestMain(m *testing.M) {
+	postgres.RunHelper(os.Args)
+	m.Run()
+}
+
+// pebble starts Let's Encrypt's test authority, for which every name is loopback and challenges go to one port.
+func pebble(t *testing.T, port uint16) (server *httptest.Server, roots *x509.CertPool) {
+	resolver := &dns.Server{Listener: must(net.Listen("tcp", "127.0.0.1:0")), Handler: dns.HandlerFunc(func(w dns.ResponseWriter, question *dns.Msg) {
+		answer := new(dns.Msg).SetReply(question)
+		if q := question.Question[0]; q.Qtype == dns.TypeA {
+			answer.Answer = []dns.RR{must(dns.NewRR(q.Name + " A 127.0.0.1"))}
+		}
+		_ = w.WriteMsg(answer)
+	})}
+	go func() { _ = resolver.ActivateAndServe() }()
+	t.Cleanup(func() { _ = resolver.Shutdown() })
+
+	t.Setenv("PEBBLE_VA_NOSLEEP", "1")
+	logger, store := log.New(io.Discard, "", 0), db.NewMemoryStore()
+	authority := ca.New(logger, store, "", "ecdsa", 0, 1, map[string]ca.Profile{"default": {}})
+	validator := va.New(logger, int(port), int(port), false, resolver.Listener.Addr().String(), store)
+	front := wfe.New(logger, store, validator, authority, []string{"pebble.example.org"}, false, false, 1, 1)
+	server = httptest.NewTLSServer(front.Handler())
+	t.Cleanup(server.Close)
+
+	// The system's roots are read at their first use, and no other test uses them.
+	file := filepath.Join(t.TempDir(), "roots")
+	must(0, os.WriteFile(file, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o600))
+	t.Setenv("SSL_CERT_FILE", file)
+	roots = x509.NewCertPool()
+	roots.AddCert(authority.GetRootCert(0).Cert)
+	return server, roots
+}
+
+func TestACME(t *testing.T) {
+	pool := pgtest.Open(t, pgtest.Start(t, pgtest.Options(t)), "vault")
+	secrets := must(vault.OpenBuiltin(t.Context(), pool, filepath.Join(t.TempDir(), "key")))
+	p := ingress.Public{URL: "https://bidder.example.org", Listen: freeAddress()}
+	authority, roots := pebble(t, netip.MustParseAddrPort(p.Listen).Port())
+	p.ACMEDirectory = authority.URL + wfe.DirectoryPath
+	fronts := ingress.NewFronts(secrets, quiet())
+	check := func(site *ingress.Site) (serial string) {
+		t.Helper()
+		site.Serve(http.HandlerFunc(greet))
+		answer, serial := visit(site.Origin, p.Listen, roots)
+		if answer != greeting(site) {
+			t.Errorf("%s answers %q", site.Origin, answer)
+		}
+		site.Close()
+		return serial
+	}
+	first := check(must(fronts.Open(t.Context(), p)))
+
+	public, stop := dispatch(t, link.Options{Listen: netip.MustParseAddrPort(freeAddress()), Serves: func(link.Key) bool { return true }}, fronts, p)
+	check(must(ingress.Dispatched(t.Context(), behind(t, public, nil), public, "app", quiet())))
+	stop()
+
+	// The authority's challenges go to a port that this site is not on.
+	_, err := fronts.Open(t.Context(), ingress.Public{URL: "https://unreachable.example.org", Listen: freeAddress(), ACMEDirectory: p.ACMEDirectory})
+	refused(t, err, "must reach this machine")
+
+	authority.Close()
+	if again := check(must(ingress.NewFronts(secrets, quiet()).Open(t.Context(), p))); again != first {
+		t.Errorf("after a restart the certificate is %s, want %s from the vault", again, first)
+	}
+}
