@@ -111,7 +111,7 @@ func (t target) finish(flags waitFlags, done, wanted string) error {
 			}
 			return "", true, nil
 		case err != nil:
-			return "the daemon does not answer: " + err.Error(), false, nil //nolint:nilerr // it may be restarting
+			return "the daemon does not answer: " + err.Error(), false, nil // it may be restarting
 		}
 		if done = "stopped"; now.IsRunning() {
 			done = fmt.Sprintf("%s at %s", now.Phase(), now.Status.URL)

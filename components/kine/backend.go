@@ -57,6 +57,7 @@ func (b *backend) CurrentRevision(context.Context) (int64, error) {
 	return current, nil
 }
 
+//nolint:staticcheck // kine names it
 func (b *backend) DbSize(ctx context.Context) (int64, error) { return b.table.bytes(ctx) }
 
 // read runs a query as of a revision, where zero means the newest, and returns the newest.

@@ -53,8 +53,8 @@ type Leaf struct {
 	Timeless bool
 }
 
-// Issue returns a new key and its certificate, with a random serial.
-func (ca *Pair) Issue(leaf Leaf) (*Pair, error) {
+// Issue returns a new key and its certificate, signed by p and with a random serial.
+func (p *Pair) Issue(leaf Leaf) (*Pair, error) {
 	template := &x509.Certificate{
 		Subject:               pkix.Name{CommonName: leaf.Name, Organization: leaf.Groups},
 		NotBefore:             time.Now().Add(-backdate),
@@ -74,7 +74,7 @@ func (ca *Pair) Issue(leaf Leaf) (*Pair, error) {
 			template.DNSNames = append(template.DNSNames, host)
 		}
 	}
-	return sign(template, ca)
+	return sign(template, p)
 }
 
 // sign gives template a new key. Without an issuer, the certificate signs itself.

@@ -91,7 +91,7 @@ func TestServeRefusesAndTouchesNothing(t *testing.T) {
 		rig.Check(t, os.WriteFile(path, original, 0o600))
 	}
 
-	refuses("netwrok: {}", "line 1", "netwrok", "network")
+	refuses("networks: {}", "line 1", "networks", "network")
 	host.Listen("127.0.0.1:7443")
 	refuses("listen: 127.0.0.1:7443", "7443", "in use", "--listen")
 	refuses("postgres: {path: /nowhere/bin}", "postgres.path", "/nowhere/bin")

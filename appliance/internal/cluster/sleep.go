@@ -45,10 +45,11 @@ func (p *pass) sleepIfIdle(ctx context.Context) error {
 	work, err := p.work(ctx)
 	if err != nil {
 		in.log.Warn("the cluster stays awake", "err", err)
+		work.Pending = "its work cannot be read"
 	}
 	soon := !work.Next.IsZero() && time.Until(work.Next) < 2*wakeLead
 	in.wanted.Store(false)
-	if err != nil || work.Pending != "" || soon || !in.front.HoldIfIdle(lastActive, wakingUp) {
+	if work.Pending != "" || soon || !in.front.HoldIfIdle(lastActive, wakingUp) {
 		in.sleep.busyAt = time.Now()
 		p.after(sleepAfter)
 		return nil
