@@ -1,7 +1,7 @@
 # One set of flags for build, vet, lint and test, so that they share a cache.
 export CGO_ENABLED := 0
 export GOFLAGS := $(GOFLAGS) -trimpath
-export PATH := $(PATH):$(CURDIR)/.tools/bin
+export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
