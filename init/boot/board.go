@@ -48,7 +48,7 @@ type facts struct {
 }
 
 type daemonFacts struct {
-	ready    bool
+	answers  bool
 	problems []string
 	clusters []console.Cluster
 }
@@ -122,7 +122,7 @@ func (m *machine) view() console.View {
 	}
 
 	if daemon := m.service(); daemon != nil {
-		if failure := daemon.Status().Failure; f.daemon.ready {
+		if failure := daemon.Status().Failure; f.daemon.answers {
 			v.State = "Running"
 		} else if failure != "" {
 			v.Problems = append(v.Problems, "The daemon is being started again, because "+failure)

@@ -11,16 +11,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
-	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/appliance/config"
-	"github.com/berth/berth/init/internal/console"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/supervise"
 )
@@ -29,8 +25,6 @@ const (
 	// clockWait is how long the first certificates wait for the right time.
 	clockWait   = 15 * time.Second
 	daemonGrace = 2 * time.Minute
-	// The daemon is asked for its state often while something is starting, and seldom after that.
-	busyPoll, idlePoll = time.Second, 5 * time.Second
 )
 
 func (m *machine) startDaemon(ctx context.Context, cfg *config.Config) error {
@@ -109,60 +103,4 @@ func daemonArgs(file string) []string {
 		return []string{paths.Berth, "serve"}
 	}
 	return []string{paths.Berth, "serve", "--listen", ":7443"}
-}
-
-// watchDaemon keeps the console's list of clusters fresh.
-func (m *machine) watchDaemon(ctx context.Context) {
-	var daemon *client.Client
-	for pause := busyPoll; sleep(ctx, pause) == nil; {
-		var seen daemonFacts
-		err := m.safely(func() (err error) {
-			if daemon == nil {
-				if daemon, err = client.New(paths.AdminKubeconfig); err != nil {
-					return err
-				}
-			}
-			seen, err = askDaemon(ctx, daemon)
-			return err
-		})
-		if err != nil {
-			daemon = nil // the next daemon may have another kubeconfig
-		}
-		before := m.board.read().daemon
-		for _, c := range seen.clusters {
-			if !slices.Contains(before.clusters, c) {
-				m.log.Info("a cluster changed", "cluster", c.Name, "phase", c.Phase, uptime())
-			}
-		}
-		m.board.update(func(f *facts) { f.daemon = seen })
-		starting := slices.ContainsFunc(seen.clusters, func(c console.Cluster) bool { return c.Phase == string(api.PhaseInitializing) })
-		if pause = idlePoll; starting || !seen.ready || !before.ready {
-			pause = busyPoll
-		}
-	}
-}
-
-func askDaemon(ctx context.Context, daemon *client.Client) (daemonFacts, error) {
-	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
-	defer cancel()
-	status, err := daemon.Daemon(ctx)
-	if err != nil {
-		return daemonFacts{}, err
-	}
-	seen := daemonFacts{ready: status.Ready}
-	for _, check := range status.Checks {
-		if !check.OK {
-			seen.problems = append(seen.problems, check.Name+": "+check.Detail)
-		}
-	}
-	seen.problems = append(seen.problems, status.Alerts...)
-	var list api.ClusterList
-	err = daemon.List(ctx, &list)
-	for _, c := range list.Items {
-		if c.Status.Phase == "" {
-			c.Status.Phase = api.PhaseInitializing
-		}
-		seen.clusters = append(seen.clusters, console.Cluster{Name: c.Name, Phase: string(c.Status.Phase), URL: c.Status.URL})
-	}
-	return seen, err
 }
