@@ -13,9 +13,8 @@ import (
 // emulated machine. All times are the guest's own, from the kernel's start.
 func BenchmarkBoot(b *testing.B) {
 	m := newMachine(b, 9)
-	m.clock = "" // the host's
 	m.serveDHCP(b)
-	m.cidata(b, "seed", m.userData(b, "bench", "ntp: {enabled: false}\nberth:\n  clusters: [{name: demo}]\n  limits: {startTime: 15m}\n"))
+	m.cidata(b, "seed", m.userData(b, "bench", "ntp: {enabled: false}\nberth:\n  clusters: [{name: demo}]\n"+slowStart))
 	hardware := m.drive("disk", "virtio-blk-pci") + " " + m.drive("seed", "virtio-blk-pci")
 	kernels, _ := filepath.Glob("../../.tools/image/picked/root/usr/lib/modules/*/vmlinuz")
 	if len(kernels) != 1 {

@@ -49,11 +49,14 @@ berth:
       sleepAfter: 10m
 `
 
+// slowStart gives a cluster the time that it needs on an emulated processor. It continues "berth:".
+const slowStart = "  limits: {startTime: 30m}\n"
+
 func firstMachine(t *testing.T) (id identity) {
 	m, s := newMachine(t, 1), story{t}
 	m.serveDHCP(t)
 	m.flash(t, "disk")
-	m.cidata(t, "seed", m.userData(t, "rack-7", twoClusters))
+	m.cidata(t, "seed", m.userData(t, "rack-7", twoClusters+slowStart))
 	hardware := []string{m.drive("disk", "virtio-blk-pci"), m.drive("seed", "ide-cd"), "-device i6300esb -action watchdog=poweroff"}
 	var demo string
 
@@ -102,7 +105,7 @@ func firstMachine(t *testing.T) (id identity) {
 		m.awaitOff(t)
 	})
 	s.step("a changed seed deletes no cluster", func(t *testing.T) {
-		m.cidata(t, "seed", m.userData(t, "rack-8", "ntp: {enabled: false}\n"))
+		m.cidata(t, "seed", m.userData(t, "rack-8", "ntp: {enabled: false}\nberth:\n"+slowStart))
 		m.powerOn(t, hardware...)
 		m.awaitSSH(t)
 		m.expect(t, "Machine +rack-8")
@@ -198,7 +201,7 @@ func secondMachine(t *testing.T) (id identity) {
 	m.card = "e1000e"
 	m.flash(t, "disk")
 	network := fmt.Sprintf("version: 2\nethernets:\n  lan:\n    match: {macaddress: %q}\n    addresses: [%s/24]\n", m.mac(), m.address(10))
-	run("", berth, "image", "seed", m.write(t, "user-data", m.userData(t, "rack-9", "ntp: {enabled: false}\nberth:\n  clusters: [{name: edge}]\n")),
+	run("", berth, "image", "seed", m.write(t, "user-data", m.userData(t, "rack-9", "ntp: {enabled: false}\nberth:\n  clusters: [{name: edge}]\n"+slowStart)),
 		"--network-config", m.write(t, "network-config", network), "--image", m.path("disk")).must(t)
 	hardware := []string{m.drive("disk", "nvme"), "-rtc base=1970-01-02T00:00:00 -cpu qemu64,+rdrand,+svm"}
 

@@ -25,9 +25,6 @@ type machine struct {
 	number   int
 	// card is QEMU's name for the network card.
 	card string
-	// clock holds QEMU's arguments for the guest's time. By default that counts instructions, so that the guest sees
-	// a steady processor, and a busy host runs out none of its time-outs.
-	clock string
 
 	qemu *exec.Cmd
 	off  chan struct{}
@@ -37,7 +34,7 @@ type machine struct {
 
 // newMachine makes a machine that has no disk and is off. Each test gives it another number.
 func newMachine(t testing.TB, number int) *machine {
-	m := &machine{owner: t, dir: t.TempDir(), tap: fmt.Sprint("tap", number), number: number, card: "virtio-net-pci", clock: "-icount shift=0"}
+	m := &machine{owner: t, dir: t.TempDir(), tap: fmt.Sprint("tap", number), number: number, card: "virtio-net-pci"}
 	run("", "ip", "tuntap", "add", m.tap, "mode", "tap").must(t)
 	run("", "ip", "address", "add", m.address(1)+"/24", "dev", m.tap).must(t)
 	for _, link := range []string{"lo", m.tap} {
@@ -111,11 +108,11 @@ func (m *machine) drive(name, device string) string {
 // There is one processor: with two, QEMU 7.2 can run code that the kernel has just patched away, which panics it.
 func (m *machine) powerOn(t testing.TB, hardware ...string) {
 	m.boots, m.read = m.boots+1, 0
-	args, err := shellquote.Split(fmt.Sprintf(`-machine q35 -accel tcg -cpu qemu64,+rdrand %s -m 3G -nodefaults -display none -device VGA,xres=1024,yres=400
+	args, err := shellquote.Split(fmt.Sprintf(`-machine q35 -accel tcg -cpu qemu64,+rdrand -m 3G -nodefaults -display none -device VGA,xres=1024,yres=400
 		-drive if=pflash,format=raw,readonly=on,file=/usr/share/OVMF/OVMF_CODE_4M.fd -drive if=pflash,format=raw,file=%s
 		-netdev tap,id=net,ifname=%s,script=no,downscript=no -device %s,netdev=net,romfile=,mac=%s
 		-device qemu-xhci -serial file:%s -qmp unix:%s,server=on,wait=off %s`,
-		m.clock, m.path("vars"), m.tap, m.card, m.mac(), m.consoleFile(m.boots), m.path("qmp"), strings.Join(hardware, " ")))
+		m.path("vars"), m.tap, m.card, m.mac(), m.consoleFile(m.boots), m.path("qmp"), strings.Join(hardware, " ")))
 	check(t, err)
 	qemu, off := exec.Command("qemu-system-x86_64", args...), make(chan struct{})
 	qemu.Stderr = os.Stderr
