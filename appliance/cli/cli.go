@@ -28,7 +28,8 @@ func Run(version string, extra ...*cobra.Command) int {
 	a := &app{version: version}
 	root := group("berth", "Host many Kubernetes control planes on one machine",
 		a.clusterCommand(), a.statusCommand(), a.configCommand(), a.versionCommand())
-	root.AddCommand(group("market", "Sell and rent VMs on the compute market", a.marketUp(), a.marketDown()), a.linkCommand())
+	root.AddCommand(group("market", "Sell and rent VMs on the compute market", a.marketUp(), a.marketDown(), a.marketStatus(), a.marketTrust(), verifyRecord()),
+		a.vmCommand(), a.linkCommand())
 	root.AddCommand(append(a.hostCommands(), extra...)...)
 	root.Version, root.SilenceUsage, root.SilenceErrors = version, true, true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
@@ -43,6 +44,9 @@ func Run(version string, extra ...*cobra.Command) int {
 	// A second signal ends the process at once.
 	context.AfterFunc(ctx, stop)
 	if err := root.ExecuteContext(ctx); err != nil {
+		if code, ok := errors.AsType[exitCode](err); ok {
+			return int(code)
+		}
 		if ctx.Err() != nil && errors.Is(err, context.Canceled) {
 			err = errors.New("interrupted")
 		}

@@ -24,6 +24,7 @@ type Config struct {
 	Limits       Limits       `json:"limits"`
 	Certificates Certificates `json:"certificates"`
 	Links        Links        `json:"links,omitzero"`
+	Market       Market       `json:"market,omitzero"`
 	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the disk that it booted from.
 	DataDisk Disk `json:"dataDisk,omitzero"`
 	// Install is a disk that the image copies itself to.
@@ -144,6 +145,7 @@ func Default() *Config {
 // Redacted returns a copy that is safe to print or log.
 func (cfg *Config) Redacted() *Config {
 	safe := *cfg
+	safe.Market = cfg.Market.Redacted()
 	if u, err := url.Parse(cfg.Postgres.URL); err == nil {
 		query := u.Query()
 		for _, key := range []string{"password", "sslpassword"} {

@@ -52,12 +52,16 @@ func (c *checker) links(l *Links) {
 	}
 	if d := l.Dispatcher; d != (Dispatcher{}) {
 		c.require(strings.HasPrefix(strings.ToLower(d.URL), "https://"), "links.dispatcher.url", "expected an origin like https://apps.example.org")
-		c.require((d.CertFile == "") == (d.KeyFile == "") && (d.CertFile == "") != (d.ACMEDirectory == ""), "links.dispatcher",
-			"give either certFile and keyFile, or an acmeDirectory whose terms you accept")
-		c.absolute("links.dispatcher.certFile", d.CertFile)
-		c.absolute("links.dispatcher.keyFile", d.KeyFile)
-		if d.Listen != "" {
-			c.add("links.dispatcher.listen", CheckListen(d.Listen))
-		}
+		c.certificateSource("links.dispatcher", d.Listen, d.CertFile, d.KeyFile, d.ACMEDirectory)
+	}
+}
+
+func (c *checker) certificateSource(at, listen, certFile, keyFile, acmeDirectory string) {
+	c.require((certFile == "") == (keyFile == "") && (certFile == "") != (acmeDirectory == ""), at,
+		"give either certFile and keyFile, or an acmeDirectory whose terms you accept")
+	c.absolute(at+".certFile", certFile)
+	c.absolute(at+".keyFile", keyFile)
+	if listen != "" {
+		c.add(at+".listen", CheckListen(listen))
 	}
 }

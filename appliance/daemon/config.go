@@ -36,7 +36,15 @@ func (o Options) loadConfig() (*config.Config, error) {
 	return config.Load(o.state().Config())
 }
 
-func (d *daemon) saveConfig(cfg *config.Config) error { return writeJSON(d.state().Config(), cfg) }
+// saveConfig keeps the market's passwords in the vault alone.
+func (d *daemon) saveConfig(ctx context.Context, cfg *config.Config) error {
+	if err := d.followMarket(ctx, cfg.Market); err != nil {
+		return err
+	}
+	saved := *cfg
+	saved.Market = cfg.Market.Redacted()
+	return writeJSON(d.state().Config(), saved)
+}
 
 func allowed(cfg *config.Config) (prefixes []netip.Prefix) {
 	for _, prefix := range cfg.Network.Allow {
@@ -67,6 +75,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result, "clusters", &merged.Clusters, next.Clusters)
 	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
 	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
+	apply(&result, "market", &merged.Market, next.Market)
 	apply(&result, "limits", &merged.Limits, next.Limits)
 	apply(&result, "certificates", &merged.Certificates, next.Certificates)
 	apply(&result, "links.addresses", &merged.Links.Addresses, next.Links.Addresses)
@@ -113,7 +122,7 @@ func (d *daemon) applyConfig(ctx context.Context, next *config.Config) (api.Conf
 	if err := checkLinks(next.Links); err != nil {
 		return result, err
 	}
-	if err := d.saveConfig(next); err != nil {
+	if err := d.saveConfig(ctx, next); err != nil {
 		return result, err
 	}
 	d.cfg.Store(merged)

@@ -96,6 +96,9 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 	if err := d.startNetworks(ctx, mgr); err != nil {
 		return err
 	}
+	if err := d.startMarket(ctx, mgr); err != nil {
+		return err
+	}
 	d.background(func(ctx context.Context) {
 		if err := mgr.Start(ctx); err != nil {
 			d.Log.Error("the reconcilers stopped", "err", err)

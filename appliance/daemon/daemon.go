@@ -28,6 +28,7 @@ import (
 	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/state"
+	"github.com/berth/berth/appliance/internal/trade"
 	"github.com/berth/berth/components/controlapi"
 	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/components/postgres"
@@ -73,6 +74,7 @@ type daemon struct {
 	listener net.Listener
 	fabric   *netns.Fabric
 	postgres *postgres.Server
+	database *postgres.Pool
 	records  *records.Records
 	vault    vault.Vault
 	ca       *pki.Pair
@@ -82,6 +84,7 @@ type daemon struct {
 
 	links     links
 	endpoints endpoint.Sources
+	market    *trade.Market
 }
 
 // Serve runs the daemon until ctx ends. Then it stops all that it started, and keeps the data.
@@ -149,7 +152,7 @@ func (d *daemon) start(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := errors.Join(d.saveConfig(cfg), d.createConfigured(ctx, cfg), d.clusters.Settle(ctx)); err != nil {
+	if err := errors.Join(d.saveConfig(ctx, cfg), d.createConfigured(ctx, cfg), d.clusters.Settle(ctx)); err != nil {
 		return err
 	}
 	d.started.Store(true)

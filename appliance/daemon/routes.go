@@ -70,6 +70,7 @@ func (d *daemon) routes() http.Handler {
 	mux.Handle("POST "+cluster+"/repair", answer(func(r *http.Request) (done, error) { return done{}, d.clusters.Repair(r.Context(), keyOf(r)) }))
 	mux.Handle("POST "+cluster+"/sleep", answer(func(r *http.Request) (done, error) { return done{}, d.clusters.Sleep(r.Context(), keyOf(r)) }))
 	mux.HandleFunc("GET "+cluster+"/logs/{member}", d.getLog)
+	d.marketRoutes(mux)
 	return http.StripPrefix(api.RoutePrefix, mux)
 }
 

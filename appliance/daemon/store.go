@@ -62,6 +62,7 @@ func (d *daemon) openRecords(ctx context.Context) error {
 		pool.Close()
 		return nil
 	})
+	d.database = pool
 	if d.records, err = records.Open(ctx, pool); err != nil {
 		return err
 	}

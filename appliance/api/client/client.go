@@ -152,7 +152,11 @@ func call[T any](ctx context.Context, c *Client, method, path string, request []
 }
 
 func (c *Client) open(ctx context.Context, method, path string, body []byte) (io.ReadCloser, error) {
-	request, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
+	return c.stream(ctx, method, path, bytes.NewReader(body))
+}
+
+func (c *Client) stream(ctx context.Context, method, path string, body io.Reader) (io.ReadCloser, error) {
+	request, err := http.NewRequestWithContext(ctx, method, c.base+path, body)
 	if err != nil {
 		return nil, err
 	}

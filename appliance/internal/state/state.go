@@ -53,6 +53,9 @@ func (d Dir) Postgres() string { return d.path("postgres") }
 // Clusters holds a directory for each cluster, named by its instance id.
 func (d Dir) Clusters() string { return d.path("clusters") }
 
+// Guests holds a directory for each guest.
+func (d Dir) Guests() string { return d.path("guests") }
+
 // StampFile is the path of the Stamp.
 func (d Dir) StampFile() string { return d.path("berth.json") }
 

@@ -1,0 +1,48 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+	"net/http"
+	"net/url"
+
+	"github.com/berth/berth/appliance/api"
+)
+
+func contractPath(contract *api.ComputeContract) string {
+	return "/namespaces/" + url.PathEscape(contract.Namespace) + "/computecontracts/" + url.PathEscape(contract.Name)
+}
+
+// PrepareContract stores the secrets of a contract that is yet to be made, and returns the public half of its SSH key.
+func (c *Client) PrepareContract(ctx context.Context, contract *api.ComputeContract, secrets api.ContractSecrets) (api.SSHKey, error) {
+	body, err := json.Marshal(secrets)
+	if err != nil {
+		return api.SSHKey{}, err
+	}
+	return call[api.SSHKey](ctx, c, http.MethodPut, contractPath(contract)+"/secrets", body)
+}
+
+// SSHKey returns the private half of a contract's SSH key.
+func (c *Client) SSHKey(ctx context.Context, contract *api.ComputeContract) (api.SSHKey, error) {
+	return call[api.SSHKey](ctx, c, http.MethodPost, contractPath(contract)+"/ssh-key", nil)
+}
+
+// StreamSSH sends input to the sshd of a contract's guest, and returns what that sends back.
+func (c *Client) StreamSSH(ctx context.Context, contract *api.ComputeContract, input io.Reader) (io.ReadCloser, error) {
+	return c.stream(ctx, http.MethodPost, contractPath(contract)+"/ssh", input)
+}
+
+// Vouches lists whom the apps of a name vouch for, or all apps for "".
+func (c *Client) Vouches(ctx context.Context, app string) (api.VouchList, error) {
+	return call[api.VouchList](ctx, c, http.MethodGet, "/vouches?"+url.Values{"app": {app}}.Encode(), nil)
+}
+
+// SetVouch makes those apps vouch for a DID or a handle, or no longer.
+func (c *Client) SetVouch(ctx context.Context, app, subject string, vouch bool) (api.VouchList, error) {
+	method := http.MethodDelete
+	if vouch {
+		method = http.MethodPut
+	}
+	return call[api.VouchList](ctx, c, method, "/vouches?"+url.Values{"app": {app}, "subject": {subject}}.Encode(), nil)
+}

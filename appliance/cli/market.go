@@ -1,0 +1,184 @@
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/atproto"
+)
+
+const noMarket = "start a private market with `berth market up --wait`, or add an account under market: in the configuration"
+
+func (a *app) marketStatus() *cobra.Command {
+	var output format
+	cmd := &cobra.Command{
+		Use: "status", Short: "Show the bidders and requesters, what is sold and what was declined", Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			daemon, _, err := a.connect(cmd)
+			if err != nil {
+				return err
+			}
+			var bidders api.MarketBidderList
+			var requesters api.MarketRequesterList
+			if err := errors.Join(daemon.List(cmd.Context(), &bidders), daemon.List(cmd.Context(), &requesters)); err != nil {
+				return err
+			}
+			var t table
+			for i := range bidders.Items {
+				t.addBidder(&bidders.Items[i])
+			}
+			for _, r := range requesters.Items {
+				t.add("requester", r.Namespace+"/"+r.Name+": "+strings.TrimSuffix(fmt.Sprintf("%s: %s", cmp.Or(r.Status.Phase, api.AppPending), r.Status.Message), ": "))
+				t.add("  account", r.Spec.Account.Handle+" "+r.Status.DID)
+			}
+			if len(t) == 0 {
+				cmd.PrintErrln("there is no bidder or requester:", noMarket)
+			}
+			return output.print(cmd, struct {
+				Bidders    []api.MarketBidder    `json:"bidders"`
+				Requesters []api.MarketRequester `json:"requesters"`
+			}{bidders.Items, requesters.Items}, t)
+		},
+	}
+	output.add(cmd)
+	return cmd
+}
+
+func (t *table) addBidder(b *api.MarketBidder) {
+	t.add("bidder", b.Namespace+"/"+b.Name+": "+b.Summary())
+	t.add("  account", b.Spec.Account.Handle+" "+b.Status.DID)
+	t.add("  endpoint", cmp.Or(b.Status.Endpoint, "none yet"))
+	for _, g := range b.Status.Guests {
+		t.add("  guest", fmt.Sprintf("%s of %s, %d CPUs, %d MiB, for %s", g.Role, g.Requester, g.CPUs, g.MemoryMiB, age(g.Since.Time)))
+	}
+	for _, d := range b.Status.Declines {
+		t.add("  declined", fmt.Sprintf("%s, %s ago, %s: %s", d.Requester, age(d.At.Time), d.Kind, d.Reason))
+	}
+	for _, u := range b.Status.Usage {
+		t.add("  usage", fmt.Sprintf("%s, %.2f VM-hours", u.Account, float64(u.VMSeconds)/3600))
+	}
+}
+
+func (a *app) marketTrust() *cobra.Command {
+	var name string
+	var output format
+	set := func(use, short, done string, vouch bool) *cobra.Command {
+		return &cobra.Command{
+			Use: use + " DID|HANDLE", Short: short, Args: takes(1, 1),
+			RunE: func(cmd *cobra.Command, args []string) error {
+				daemon, _, err := a.connect(cmd)
+				if err != nil {
+					return err
+				}
+				changed, err := daemon.SetVouch(cmd.Context(), name, strings.TrimSpace(args[0]), vouch)
+				for _, v := range changed.Items {
+					if err = errors.Join(err, say(cmd, "%s %s %s", v.App, done, v.Subject)); v.Listed && !vouch {
+						cmd.PrintErrf("%s lists it under trust, and vouches for it again when it next starts\n", v.App)
+					}
+				}
+				return err
+			},
+		}
+	}
+	list := &cobra.Command{
+		Use: "list", Short: "List the vouches", Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			daemon, _, err := a.connect(cmd)
+			if err != nil {
+				return err
+			}
+			vouches, err := daemon.Vouches(cmd.Context(), name)
+			if err != nil {
+				return err
+			}
+			t := table{{"APP", "ACCOUNT", "VOUCHES FOR"}}
+			for _, v := range vouches.Items {
+				t.add(v.App, v.Account, v.Subject)
+			}
+			return output.print(cmd, vouches, t)
+		},
+	}
+	output.add(list)
+	cmd := group("trust", "Choose whom this machine trades with", list,
+		set("add", "Vouch for an account", "vouches for", true), set("remove", "Take a vouch back", "no longer vouches for", false))
+	cmd.PersistentFlags().StringVar(&name, "app", "", "the `name` of one bidder or requester; without it, all of them")
+	return cmd
+}
+
+// readBytes reads a file, or standard input for "-", up to a limit.
+func readBytes(cmd *cobra.Command, path string, limit int) ([]byte, error) {
+	source := cmd.InOrStdin()
+	if path != "-" {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		source = file
+	}
+	content, err := io.ReadAll(io.LimitReader(source, int64(limit)+1))
+	if len(content) > limit {
+		return nil, fmt.Errorf("%s is larger than %d bytes", path, limit)
+	}
+	return content, err
+}
+
+// readText is readBytes for a file that an editor may have saved with a byte order mark, as UTF-16 or with CRLF.
+func readText(cmd *cobra.Command, path string, limit int) ([]byte, error) {
+	content, err := readBytes(cmd, path, limit)
+	if err != nil {
+		return nil, err
+	}
+	content, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), content)
+	if err != nil || !bytes.Equal(content, bytes.ToValidUTF8(content, nil)) || bytes.IndexByte(content, 0) >= 0 {
+		return nil, fmt.Errorf("%s is not text in UTF-8: save it in that encoding", path)
+	}
+	return bytes.ReplaceAll(content, []byte("\r\n"), []byte("\n")), nil
+}
+
+func verifyRecord() *cobra.Command {
+	var repo string
+	cmd := &cobra.Command{
+		Use: "verify-record FILE --repo DID", Short: "Check a record's signatures offline, but not whose keys made them", Args: takes(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := api.CheckDID(repo); err != nil {
+				return fmt.Errorf("--repo names the account whose repo holds the record: %w", err)
+			}
+			text, err := readText(cmd, args[0], atproto.MaxBody)
+			if err != nil {
+				return err
+			}
+			// What getRecord answers has the record under "value".
+			var fetched struct {
+				Type  string `json:"$type"`
+				Value json.RawMessage
+			}
+			if json.Unmarshal(text, &fetched) == nil && fetched.Type == "" && fetched.Value != nil {
+				text = fetched.Value
+			}
+			var record atproto.Value
+			var keys []string
+			if err = json.Unmarshal(text, &record); err == nil {
+				keys, err = atproto.Signers(record, repo)
+			}
+			if err != nil {
+				return fmt.Errorf("%s: %s", args[0], printable(err.Error()))
+			}
+			return say(cmd, "the attestation is valid for %s, signed by %s\nthe key binding was not checked: that the key is this account's takes the network to tell",
+				repo, strings.Join(keys, " and "))
+		},
+	}
+	cmd.Flags().StringVar(&repo, "repo", "", "the `DID` of the account whose repo holds the record")
+	return cmd
+}

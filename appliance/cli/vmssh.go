@@ -1,0 +1,170 @@
+package cli
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/crypto/ssh"
+	"golang.org/x/term"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
+)
+
+// sshPatience is how long a guest's sshd may take to answer. A guest reports its keys before sshd has started.
+const sshPatience = 90 * time.Second
+
+var errHostKey = errors.New("the guest's host key is none of those that its bidder reported: someone else may be answering")
+
+// exitCode ends the program with a remote command's code, and no message.
+type exitCode int
+
+func (e exitCode) Error() string { return fmt.Sprint("exit status ", int(e)) }
+
+func (v *vms) ssh() *cobra.Command {
+	var identity, user string
+	var proxy bool
+	cmd := &cobra.Command{
+		Use: "ssh [NAME] [-- COMMAND...]", Short: "Log in to a VM, or run a command in it",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			name := ""
+			if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
+				name, args = args[0], args[1:]
+			}
+			daemon, c, err := v.find(cmd, name)
+			if err != nil {
+				return err
+			}
+			if proxy {
+				output, err := daemon.StreamSSH(cmd.Context(), c, cmd.InOrStdin())
+				if err == nil {
+					defer output.Close()
+					_, err = io.Copy(cmd.OutOrStdout(), output)
+				}
+				return err
+			}
+			config, err := sshConfig(cmd, daemon, c, user, identity)
+			if err != nil {
+				return err
+			}
+			guest, err := dialGuest(cmd.Context(), daemon, c, config)
+			if err != nil {
+				return err
+			}
+			defer guest.Close()
+			return runSession(cmd, guest, strings.Join(args, " "))
+		},
+	}
+	cmd.Flags().StringVarP(&identity, "identity", "i", "", "a private key `file` without a passphrase, in place of the key that Berth keeps")
+	cmd.Flags().StringVarP(&user, "user", "l", "root", "the `name` to log in as")
+	cmd.Flags().BoolVar(&proxy, "proxy", false, "only join standard input and output to the guest's sshd, as a ProxyCommand for ssh and scp")
+	return cmd
+}
+
+// sshConfig accepts the host keys that the bidder reported, and no other.
+func sshConfig(cmd *cobra.Command, daemon *client.Client, c *api.ComputeContract, user, identity string) (*ssh.ClientConfig, error) {
+	var private []byte
+	var err error
+	if identity != "" {
+		private, err = readText(cmd, identity, maxUserData)
+	} else {
+		var key api.SSHKey
+		key, err = daemon.SSHKey(cmd.Context(), c)
+		private = []byte(key.Private)
+	}
+	if err != nil {
+		return nil, err
+	}
+	signer, err := ssh.ParsePrivateKey(private)
+	if err != nil {
+		return nil, fmt.Errorf("read the private key: %w; for one with a passphrase, use ssh with `berth vm ssh --proxy`", err)
+	}
+	return &ssh.ClientConfig{
+		User: user, Auth: []ssh.AuthMethod{ssh.PublicKeys(signer)}, HostKeyAlgorithms: []string{ssh.KeyAlgoED25519},
+		HostKeyCallback: func(_ string, _ net.Addr, key ssh.PublicKey) error {
+			for _, reported := range c.Status.Contract.HostKeys {
+				if bytes.Equal(ssh.MarshalAuthorizedKey(key), []byte(reported+"\n")) {
+					return nil
+				}
+			}
+			return errHostKey
+		},
+	}, nil
+}
+
+func dialGuest(ctx context.Context, daemon *client.Client, c *api.ComputeContract, config *ssh.ClientConfig) (*ssh.Client, error) {
+	for began := time.Now(); ; {
+		near, far := net.Pipe()
+		output, err := daemon.StreamSSH(ctx, c, io.NopCloser(far))
+		if err != nil {
+			return nil, err
+		}
+		go func() {
+			defer far.Close()
+			defer output.Close()
+			_, _ = io.Copy(far, output) // SSH notices the end of its stream
+		}()
+		_ = near.SetDeadline(time.Now().Add(sshPatience)) // a pipe has deadlines
+		conn, channels, requests, err := ssh.NewClientConn(near, c.Name, config)
+		if err == nil {
+			_ = near.SetDeadline(time.Time{})
+			return ssh.NewClient(conn, channels, requests), nil
+		}
+		if closed := errors.Is(err, io.EOF) || errors.Is(err, io.ErrClosedPipe); !closed || time.Since(began) > sshPatience {
+			return nil, fmt.Errorf("log in to VM %s as %s: %w", c.Name, config.User, err)
+		}
+		if err := pause(ctx); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func runSession(cmd *cobra.Command, guest *ssh.Client, command string) error {
+	session, err := guest.NewSession()
+	if err != nil {
+		return fmt.Errorf("open a session: %w", err)
+	}
+	defer session.Close()
+	session.Stdin, session.Stdout, session.Stderr = cmd.InOrStdin(), cmd.OutOrStdout(), cmd.ErrOrStderr()
+	if input := int(os.Stdin.Fd()); command == "" && term.IsTerminal(input) {
+		width, height, _ := term.GetSize(int(os.Stdout.Fd()))
+		if err := session.RequestPty(cmp.Or(os.Getenv("TERM"), "xterm"), max(height, 1), max(width, 1), nil); err != nil {
+			return fmt.Errorf("ask for a terminal: %w", err)
+		}
+		saved, err := term.MakeRaw(input)
+		if err != nil {
+			return fmt.Errorf("set up the terminal: %w", err)
+		}
+		defer term.Restore(input, saved) //nolint:errcheck // nothing is left to do about it
+		go followSize(cmd.Context(), session, width, height)
+	}
+	if command != "" {
+		err = session.Run(command)
+	} else if err = session.Shell(); err == nil {
+		err = session.Wait()
+	}
+	if exit, ok := errors.AsType[*ssh.ExitError](err); ok {
+		return exitCode(exit.ExitStatus())
+	}
+	return err
+}
+
+// followSize looks at the terminal every so often, since Windows has no signal for a change of its size.
+func followSize(ctx context.Context, session *ssh.Session, width, height int) {
+	for pause(ctx) == nil {
+		if w, h, err := term.GetSize(int(os.Stdout.Fd())); err == nil && (w != width || h != height) {
+			if width, height = w, h; session.WindowChange(h, w) != nil {
+				return
+			}
+		}
+	}
+}
