@@ -110,7 +110,8 @@ func (m machine) args(cpus int, memory int64) []string {
 		"-trace", poweroffEvent,
 		"-chardev", "file,id=console,append=on,path=" + filepath.Join(insideDir, consoleFile), "-serial", "chardev:console",
 		// A disk ends with its QEMU, so waiting for the host's disk to flush would protect nothing.
-		"-drive", "if=none,id=disk,format=qcow2,cache=unsafe,discard=unmap,detect-zeroes=unmap,file=" + filepath.Join(insideDir, diskFile),
+		// When the host's is full the guest gets errors; by default it would be paused for good.
+		"-drive", "if=none,id=disk,format=qcow2,cache=unsafe,werror=report,discard=unmap,detect-zeroes=unmap,file=" + filepath.Join(insideDir, diskFile),
 		"-device", "virtio-blk-pci,drive=disk,bootindex=0",
 		// QEMU shows the seed's directory as a FAT disk, so Berth's binary in it is never copied.
 		"-blockdev", "driver=vvfat,node-name=seed,read-only=on,label=CIDATA,dir=" + filepath.Join(insideDir, seedDir),

@@ -30,7 +30,7 @@ const (
 	roleVariable = "BERTH_QEMU_TEST_ROLE"
 	// firstUser is below every appliance's block.
 	firstUser = 0x6f000000
-	patience  = 5 * time.Minute
+	patience  = 10 * time.Minute
 )
 
 // TestMain moves the tests into a network namespace with no way out.

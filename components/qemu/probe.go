@@ -6,11 +6,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -28,7 +27,7 @@ type verdict struct {
 }
 
 func (h *Host) chooseAccelerator(ctx context.Context, m machine) (Accelerator, error) {
-	if unix.Access(kvmPath, unix.F_OK) != nil {
+	if _, err := os.Stat(kvmPath); errors.Is(err, fs.ErrNotExist) {
 		return TCG, nil
 	}
 	path := filepath.Join(string(h.options.Cache), "guest", "accelerator.json")

@@ -5,7 +5,6 @@ package qemu
 import (
 	"cmp"
 	"crypto/ed25519"
-	"encoding/base64"
 	"encoding/pem"
 	"fmt"
 	"net"
@@ -13,7 +12,9 @@ import (
 	"net/http/httptest"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -71,7 +72,7 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 	// httptest's certificate is for this name.
 	s.Settings.Network = Network{Openings: []netip.AddrPort{open, front}, Hosts: map[string]netip.Addr{"example.com": front.Addr()}}
 	s.crash(t, Spec{
-		ID: "rented", Hostname: "My Role: 1", CPUs: 2, Memory: 768 << 20, Disk: 50 << 30,
+		ID: "rented", Hostname: "My Role: 1", CPUs: 2, Memory: MinMemory, Disk: 50 << 30,
 		UserData: []byte(strings.ReplaceAll(fmt.Sprintf(userData, strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key.PublicKey())))), "\n", "\r\n")),
 		Files:    []File{{Path: AcceptPath, Mode: 0o600, Content: []byte(`{"accept": true}`)}},
 		CA:       pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: market.Certificate().Raw}),
@@ -83,15 +84,8 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 		t.Errorf("the address is %q", status.Address)
 	}
 
-	client := login(t, d, status, key)
-	defer client.Close()
-	run := func(command string) string {
-		session, err := client.NewSession()
-		must(t, err)
-		defer session.Close()
-		output, _ := session.CombinedOutput(command)
-		return strings.TrimSpace(string(output))
-	}
+	run, err := login(d, status, key)
+	must(t, err)
 	for _, check := range []struct{ command, want string }{
 		{"cat /root/ran", "bootcmd\nwrite_files\nruncmd"},
 		{"hostname; nproc", "my-role-1\n2"},
@@ -114,41 +108,71 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 		t.Errorf("a disk of 50 GiB takes %d bytes of the host's (%v)", disk.Size(), err)
 	}
 
-	run("systemctl poweroff --force")
+	// A reboot is no end, and keeps the host key.
+	firstBoot := run("cat /proc/sys/kernel/random/boot_id")
+	run("systemctl reboot --force >/dev/null 2>&1 &")
+	eventually(t, "the reboot", func() bool {
+		run, err = login(d, status, key)
+		return err == nil && !slices.Contains([]string{"", firstBoot}, run("cat /proc/sys/kernel/random/boot_id"))
+	})
+	if got := run("guest-login.sh token again; test -s " + ProgramPath + "; echo $?"); got != "rented for again\n0" {
+		t.Errorf("after a reboot: %q", got)
+	}
+
+	run("systemctl poweroff --force >/dev/null 2>&1 &")
 	if end := d.await(t, "rented", ended).End; end.Reason != PoweredOff {
 		t.Errorf("the end is %+v", end)
 	}
 }
 
 // login connects from the guest's gateway, and accepts only the host key that the guest reported.
-func login(t *testing.T, d daemon, status Status, key ssh.Signer) *ssh.Client {
-	blob, err := base64.StdEncoding.DecodeString(status.HostKeys[0].PublicKey)
-	must(t, err)
-	hostKey, err := ssh.ParsePublicKey(blob)
-	must(t, err)
-	var conn net.Conn
-	must(t, d.find(status.ID).network.Namespace().Do(func() (err error) {
-		conn, err = net.Dial("tcp4", netns.GuestAddress+":22")
+// What it returns runs a command and gives its output, if the connection lasts that long.
+func login(d daemon, status Status, key ssh.Signer) (func(command string) string, error) {
+	hostKey, _, _, _, err := ssh.ParseAuthorizedKey([]byte(status.HostKeys[0].Type + " " + status.HostKeys[0].PublicKey))
+	if err != nil {
+		return nil, err
+	}
+	var client *ssh.Client
+	err = d.find(status.ID).network.Namespace().Do(func() (err error) {
+		client, err = ssh.Dial("tcp4", netns.GuestAddress+":22", &ssh.ClientConfig{
+			User: "root", Auth: []ssh.AuthMethod{ssh.PublicKeys(key)}, HostKeyCallback: ssh.FixedHostKey(hostKey), Timeout: time.Second,
+		})
 		return err
-	}))
-	must(t, conn.SetDeadline(time.Now().Add(patience)))
-	session, channels, requests, err := ssh.NewClientConn(conn, "guest", &ssh.ClientConfig{
-		User: "root", Auth: []ssh.AuthMethod{ssh.PublicKeys(key)}, HostKeyCallback: ssh.FixedHostKey(hostKey),
 	})
-	must(t, err)
-	return ssh.NewClient(session, channels, requests)
+	return func(command string) string {
+		defer time.AfterFunc(patience, func() { client.Close() }).Stop()
+		session, err := client.NewSession()
+		if err != nil {
+			return ""
+		}
+		defer session.Close()
+		output, _ := session.CombinedOutput(command)
+		return strings.TrimSpace(string(output))
+	}, err
 }
 
 // BenchmarkBareBoot is the time from Start until the host keys and an address that runcmd writes are reported.
 // It is the baseline for the time from a receipt to Held.
 func BenchmarkBareBoot(b *testing.B) {
 	d := withGuestImage(b).configured(b)
-	spec := Spec{ID: "bare", CPUs: 2, Memory: 1 << 30, Disk: 10 << 30, UserData: []byte("#cloud-config\nruncmd: [echo bare >/run/guest-fqdn]\n")}
-	for b.Loop() {
-		must(b, d.Start(b.Context(), spec))
-		d.await(b, spec.ID, reported)
-		b.StopTimer()
-		must(b, d.Destroy(spec.ID))
-		b.StartTimer()
+	spec := Spec{ID: "bare", Memory: 1 << 30, Disk: 10 << 30, UserData: []byte("#cloud-config\nruncmd: [echo bare >/run/guest-fqdn]\n")}
+	// On a busy machine, the processor time of the ended QEMUs says more than the clock.
+	spent := func() time.Duration {
+		var usage syscall.Rusage
+		must(b, syscall.Getrusage(syscall.RUSAGE_CHILDREN, &usage))
+		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	for _, spec.CPUs = range []int{1, 2} {
+		b.Run(fmt.Sprint("cpus=", spec.CPUs), func(b *testing.B) {
+			before := spent()
+			for b.Loop() {
+				must(b, d.Start(b.Context(), spec))
+				d.await(b, spec.ID, reported)
+				b.StopTimer()
+				must(b, d.Destroy(spec.ID))
+				b.StartTimer()
+			}
+			b.ReportMetric((spent()-before).Seconds()/float64(b.N), "cpu-s/op")
+		})
 	}
 }

@@ -9,6 +9,7 @@ mkdir -p "$work/workspace"
 tree() {
 	image/build.sh mkosi --directory image/guest --sandbox-tree "$PWD/.tools/image/sandbox" --output-directory "$work" \
 		--workspace-directory "$work/workspace" --package-cache-dir "$PWD/.tools/image/packages" --force build
+	rm -rf "$work"/root/{boot/loader,efi,init,work} # mkosi's own
 }
 
 # disk makes what any cloud image is: a qcow2 file that a BIOS can boot. It mounts nothing.
