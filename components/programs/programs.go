@@ -55,14 +55,16 @@ func conda(ctx context.Context, scratch, prefix, step string, report Progress, p
 		return errors.New("micromamba is not on the PATH")
 	}
 	downloads := filepath.Join(scratch, "packages")
-	args := []string{"create", "--yes", "--quiet", "--prefix", prefix, "--override-channels", "--channel", "conda-forge"}
+	args := []string{"create", "--yes", "--log-level", "error", "--prefix", prefix, "--override-channels", "--channel", "conda-forge"}
 	command := exec.CommandContext(ctx, micromamba, append(args, packages...)...)
 	command.Env = append(os.Environ(), "CONDA_PKGS_DIRS="+downloads, "MAMBA_ROOT_PREFIX="+filepath.Join(scratch, "root"), "MAMBA_REGISTER_ENVS=false")
 	finished := make(chan error, 1)
 	go func() {
-		output, err := command.CombinedOutput()
+		var complaint strings.Builder
+		command.Stderr = &complaint
+		err := command.Run()
 		if err != nil {
-			words := strings.Join(strings.Fields(string(output)), " ")
+			words := strings.Join(strings.Fields(complaint.String()), " ")
 			err = fmt.Errorf("micromamba: %w: %.300s", err, words)
 		}
 		finished <- err
