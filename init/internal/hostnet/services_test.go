@@ -36,6 +36,8 @@ func TestAvahiFindsTheMachine(t *testing.T) {
 	s.plug(1)
 	s.configure("version: 2\nethernets:\n  eth1: {addresses: [10.0.1.5/24, 'fd00:1::5/64']}")
 	s.await(s.status, "[10.0.1.5 fd00:1::5]")
+	// It insists on an account of its own, which only this mount namespace gets.
+	s.sh("echo avahi:x:0:0::/:/bin/false > /run/passwd; echo avahi:x:0: > /run/group; mount --bind /run/passwd /etc/passwd; mount --bind /run/group /etc/group")
 	// It starts after the announcements, so it has to ask; first over one family and then over the other.
 	for _, off := range []string{"ipv6", "ipv4"} {
 		settings := configtest.Save(t, "avahi.conf", "[server]\nenable-dbus=no\nuse-ipv4=yes\nuse-ipv6=yes\nuse-"+off+"=no\n[publish]\ndisable-publishing=yes\n[wide-area]\nenable-wide-area=no\n")
