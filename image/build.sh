@@ -72,7 +72,7 @@ pick() {
 	in_debian "$work/picked" /image/pick.sh
 }
 
-# disk adds Berth and Kubernetes, and has mkosi lay out the disk.
+# disk adds Berth, Kubernetes and the guest image, and has mkosi lay out the disk.
 disk() {
 	local version kubernetes programs=$work/programs berth=${BERTH:-bin/berth}
 	version=$("$berth" config check /dev/null | /usr/bin/python3 -c 'import json, sys; print(json.load(sys.stdin)["kubernetes"]["version"])')
@@ -82,6 +82,7 @@ disk() {
 	install -D "$berth" "$programs/usr/bin/berth"
 	install -D --target-directory "$programs/usr/lib/berth/kubernetes/$version" \
 		"$kubernetes"/kube-{apiserver,controller-manager,scheduler}
+	install -D --mode 644 .tools/guest/guest.qcow2 "$programs/usr/lib/berth/guest/guest.qcow2"
 	echo "${SOURCE_DATE_EPOCH:-$(date +%s)}" >"$programs/usr/lib/berth/build-time"
 
 	go build -ldflags '-s -w' -o "$work/initrd/init" ./init/initrd

@@ -19,6 +19,8 @@ $(GUEST_WORK)/tree.done: $(shell find image/guest -type f ! -name build.sh ! -na
 $(GUEST_WORK)/guest.qcow2: $(GUEST_WORK)/tree.done image/guest/build.sh
 	image/guest/build.sh disk
 
+out/berth.raw: $(GUEST_WORK)/guest.qcow2
+
 test-vm: test-guest
 
 test-guest: guest vm-tools

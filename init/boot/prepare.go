@@ -58,6 +58,10 @@ func (m *machine) prepare() error {
 	if m.drivers, err = devices.Open(m.log); err != nil {
 		return err
 	}
+	// No device asks for this module, and without it there is no /dev/net/tun.
+	if err := m.drivers.Load("tun"); err != nil {
+		m.log.Warn("guests cannot have a network", "error", err)
+	}
 	m.net, err = hostnet.Start(hostnet.Options{ResolvConf: paths.ResolvConf, BuildTime: built, LoadModule: m.drivers.Load, Log: m.log})
 	if err != nil {
 		return err
