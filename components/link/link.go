@@ -1,7 +1,7 @@
 // Package link carries byte streams between nodes that know each other by ed25519 key, also through NAT.
 //
 // A node is dialled by its Ticket: directly if it can be, and otherwise through the relay that the ticket names, after
-// which both ends try to punch a hole for later streams. Streams are encrypted from end to end. No other package
+// which both ends try to punch a hole. Streams are encrypted from end to end. No other package
 // knows that libp2p does the work. It builds everywhere.
 package link
 
@@ -21,6 +21,7 @@ import (
 	"github.com/libp2p/go-libp2p/core/crypto"
 	"github.com/libp2p/go-libp2p/core/host"
 	"github.com/libp2p/go-libp2p/core/network"
+	"github.com/libp2p/go-libp2p/core/peer"
 	"github.com/libp2p/go-libp2p/core/peerstore"
 	"github.com/libp2p/go-libp2p/p2p/net/swarm"
 	libp2ptls "github.com/libp2p/go-libp2p/p2p/security/tls"
@@ -65,6 +66,7 @@ type Node struct {
 	options Options
 	host    host.Host
 	relay   *relay // nil unless the node serves as one
+	puncher *puncher
 	place   place
 	stop    context.CancelFunc
 	closed  <-chan struct{}
@@ -89,7 +91,7 @@ func Open(options Options) (n *Node, err error) {
 		// With port reuse, a second program could take the same port unnoticed.
 		libp2p.Transport(tcp.NewTCPTransport, tcp.DisableReuseport()), libp2p.Transport(quic.NewTransport),
 		libp2p.Security(libp2ptls.ID, libp2ptls.New), libp2p.ConnectionGater(gate{n}),
-		libp2p.EnableRelay(), libp2p.EnableHolePunching(), libp2p.DisableMetrics(), libp2p.Ping(false),
+		libp2p.EnableRelay(), libp2p.DisableMetrics(), libp2p.Ping(false),
 		// Failed dials to strangers must not switch a transport off for everyone.
 		libp2p.UDPBlackHoleSuccessCounter(nil), libp2p.IPv6BlackHoleSuccessCounter(nil),
 	)
@@ -98,6 +100,9 @@ func Open(options Options) (n *Node, err error) {
 	}
 	if err = n.bind(); err == nil && options.Serves != nil {
 		n.relay, err = serveRelay(n)
+	}
+	if err == nil {
+		n.puncher, err = startPuncher(n.host)
 	}
 	if err != nil {
 		return nil, errors.Join(err, n.host.Close())
@@ -134,6 +139,7 @@ func (n *Node) bind() error {
 func (n *Node) Close() error {
 	n.stop()
 	n.running.Wait()
+	n.puncher.close()
 	var err error
 	if n.relay != nil {
 		err = n.relay.service.Close()
@@ -167,8 +173,14 @@ func (n *Node) Dial(ctx context.Context, ticket Ticket, service string) (*Conn, 
 		n.host.Peerstore().AddAddr(ticket.Key.id(), circuit, peerstore.TempAddrTTL)
 		addrs++
 	}
-	if addrs == 0 && !n.connected(ticket.Key) {
-		return nil, fmt.Errorf("dial %.8s: its ticket has no address that is public or belongs to a configured local market", ticket.Key)
+	if !n.connected(ticket.Key) {
+		if addrs == 0 {
+			return nil, fmt.Errorf("dial %.8s: its ticket has no address that is public or belongs to a configured local market", ticket.Key)
+		}
+		if err := n.host.Connect(ctx, peer.AddrInfo{ID: ticket.Key.id()}); err != nil {
+			return nil, fmt.Errorf("dial %.8s: %w", ticket.Key, err)
+		}
+		n.puncher.await(ctx, ticket.Key.id())
 	}
 	stream, err := n.host.NewStream(ctx, ticket.Key.id(), protocolOf(service))
 	if err != nil {
@@ -182,12 +194,12 @@ func (n *Node) connected(key Key) bool {
 }
 
 // learn notes the addresses of a peer that may be dialled, and counts them.
-func (n *Node) learn(peer Peer) (count int) {
+func (n *Node) learn(p Peer) (count int) {
 	// Callers pace their own retries, and libp2p's pause after a failure would only fail them again.
-	n.host.Network().(*swarm.Swarm).Backoff().Clear(peer.Key.id())
-	for _, addr := range peer.Addrs {
+	n.host.Network().(*swarm.Swarm).Backoff().Clear(p.Key.id())
+	for _, addr := range p.Addrs {
 		if n.mayDial(addr) {
-			n.host.Peerstore().AddAddrs(peer.Key.id(), []multiaddr.Multiaddr{quicAddr(addr), tcpAddr(addr)}, peerstore.TempAddrTTL)
+			n.host.Peerstore().AddAddrs(p.Key.id(), []multiaddr.Multiaddr{quicAddr(addr), tcpAddr(addr)}, peerstore.TempAddrTTL)
 			count++
 		}
 	}

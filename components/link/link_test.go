@@ -180,7 +180,9 @@ func TestGuest(t *testing.T) {
 		"another guest's": issued.Pass, "expired": signPass(bidderKey, keyOf(key), time.Now().Add(-time.Second)), "extended": extended,
 		"a stranger's": signPass(key, keyOf(key), time.Now().Add(time.Hour)),
 	} {
-		t.Run(name, func(t *testing.T) { await(t, open(t, Options{Key: key, Relay: at, pass: pass}), "refuses this guest's pass") })
+		t.Run(name, func(t *testing.T) {
+			await(t, open(t, Options{Key: key, Relay: at, pass: pass}), "refuses this guest's pass")
+		})
 	}
 	for text, want := range map[string]string{"": "damaged", `{"version":1}`: "damaged", `{"version":2,"ticket":1}`: "format 2"} {
 		if err := ServeGuest(t.Context(), []byte(text), "", nil, nil); err == nil || !strings.Contains(err.Error(), want) {
