@@ -11,6 +11,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
 
@@ -115,6 +116,16 @@ func (p *pass) describe(ctx context.Context, object client.Object, i int, accoun
 		(&api.MarketRequesterSpec{MarketAppSpec: spec, BidderDIDs: peers}).DeepCopyInto(&object.Spec)
 	}
 	return nil
+}
+
+// doubtApps marks the apps' statuses as out of date, until each app has started and writes its own.
+func (p *pass) doubtApps(ctx context.Context) (err error) {
+	for _, app := range p.network.Status.Apps {
+		object, _ := objectOf(app)
+		patch := client.RawPatch(types.MergePatchType, []byte(`{"status":{"observedGeneration":0}}`))
+		err = errors.Join(err, client.IgnoreNotFound(p.Objects.Status().Patch(ctx, object, patch)))
+	}
+	return err
 }
 
 // remove deletes an app's object and, once that is gone, its password and its entry in the status.

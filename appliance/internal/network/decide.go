@@ -118,7 +118,8 @@ func track(network *api.MarketNetwork) []api.NetworkAppStatus {
 		// No name has two dashes in a row, so no two apps of any markets share a namespace.
 		app := api.NetworkAppStatus{Name: wanted.Name, Kind: wanted.Kind, Namespace: network.Name + "--" + wanted.Name}
 		if i := slices.IndexFunc(left, func(known api.NetworkAppStatus) bool { return known.Name == app.Name && known.Kind == app.Kind }); i >= 0 {
-			app, left = left[i], slices.Delete(left, i, i+1)
+			app = left[i]
+			left = slices.Delete(left, i, i+1)
 		}
 		app.Phase = cmp.Or(app.Phase, api.AppPending)
 		listed = append(listed, app)

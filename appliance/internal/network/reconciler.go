@@ -8,6 +8,7 @@ package network
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -96,8 +97,8 @@ func (r *Reconciler) Resume(ctx context.Context) error {
 		if status := &network.Status; status.Phase == api.NetworkReady {
 			// What the last daemon saw says nothing of this one's apps.
 			status.Phase, status.Message = api.NetworkPending, "starting again"
-			if err := p.save(ctx); err != nil && !apierrors.IsConflict(err) {
-				return err
+			if err := errors.Join(p.save(ctx), p.doubtApps(ctx)); err != nil {
+				r.Log.Warn("the local market's status may be out of date", "market", network.Name, "err", err)
 			}
 		}
 	}
