@@ -8,10 +8,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/http"
 	"net/url"
 	"strings"
 
+	"github.com/go-logr/logr"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -48,7 +50,9 @@ func New(kubeconfig string) (*Client, error) {
 	for _, kind := range []string{"Cluster", "MarketBidder", "MarketRequester", "ComputeContract", "MarketNetwork"} {
 		mapper.Add(schema.GroupVersionKind{Group: api.Group, Version: api.Version, Kind: kind}, meta.RESTScopeNamespace)
 	}
-	typed, err := objects.NewWithWatch(cfg, objects.Options{HTTPClient: httpClient, Scheme: api.NewScheme(), Mapper: mapper})
+	// With no logger of its own, a client that is made after 30 seconds prints a stack trace.
+	quiet := logr.FromSlogHandler(slog.DiscardHandler)
+	typed, err := objects.NewWithWatch(cfg, objects.Options{HTTPClient: httpClient, Scheme: api.NewScheme(), Mapper: mapper, Log: quiet})
 	if err != nil {
 		return nil, fmt.Errorf("use %s: %w", kubeconfig, err)
 	}
