@@ -20,7 +20,6 @@ import (
 
 	"github.com/go-logr/logr"
 	"k8s.io/klog/v2"
-	controllerlog "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/berth/berth/init/internal/console"
 	"github.com/berth/berth/init/internal/devices"
@@ -76,7 +75,6 @@ func Run(version string) {
 	// Libraries would write over the console.
 	stdlog.SetOutput(io.Discard)
 	klog.SetLogger(logr.Discard())
-	controllerlog.SetLogger(logr.Discard())
 	m := &machine{book: &logbook.Book{}, board: newBoard(version), reaper: reaper.New(), down: make(chan way, 1)}
 	m.log = slog.New(slog.NewTextHandler(m.book, nil))
 	m.log.Info("Berth is starting", "version", version, uptime())

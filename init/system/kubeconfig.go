@@ -9,7 +9,9 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/init/internal/paths"
 )
@@ -29,13 +31,15 @@ func kubeconfig() *cobra.Command {
 			if connection := strings.Fields(os.Getenv("SSH_CONNECTION")); host == "" && len(connection) == 4 {
 				host = connection[2]
 			}
+			var issued api.Kubeconfig
 			daemon, err := client.New(paths.AdminKubeconfig)
-			if err != nil {
-				return fmt.Errorf("the daemon has not started yet: run `status --wait`, or see `system status` (%w)", err)
+			if err == nil {
+				issued, err = daemon.AdminKubeconfig(cmd.Context(), host)
 			}
-			issued, err := daemon.AdminKubeconfig(cmd.Context(), host)
-			if err != nil {
+			if apierrors.IsBadRequest(err) {
 				return err
+			} else if err != nil {
+				return fmt.Errorf("the daemon is not ready: run `status --wait`, or see `system status` (%w)", err)
 			}
 			_, err = fmt.Fprint(cmd.OutOrStdout(), issued.Kubeconfig)
 			return err
