@@ -41,8 +41,7 @@ func BenchmarkBoot(b *testing.B) {
 		for _, boot := range []string{"first", "later"} {
 			m.powerOn(b, hardware)
 			m.expect(b, "Cluster +demo +Ready")
-			// A later boot shows the phase from before, until the daemon has looked at the cluster.
-			m.kubectl(b, m.kubeconfig(b, "demo"), "get", "--raw", "/readyz")
+			m.awaitSSH(b)
 			log := m.bundle(b)["logs/init.log"]
 			add(boot+"-ssh", log, "SSH is up")
 			add(boot+"-ready", log, "phase=Ready")

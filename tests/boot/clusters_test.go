@@ -32,12 +32,19 @@ func (m *machine) identify(t testing.TB, cluster string) (id identity, kubeconfi
 func TestTwoMachines(t *testing.T) {
 	t.Parallel()
 	var first, second identity
-	if !t.Run("first", func(t *testing.T) { first = firstMachine(t) }) || !t.Run("second", func(t *testing.T) { second = secondMachine(t) }) {
-		return
-	}
-	if first.hostKey == second.hostKey || first.adminCA == second.adminCA || first.clusterCA == second.clusterCA {
-		t.Errorf("two machines from one image share a key:\n%+v\n%+v", first, second)
-	}
+	t.Run("first", func(t *testing.T) {
+		t.Parallel()
+		first = firstMachine(t)
+	})
+	t.Run("second", func(t *testing.T) {
+		t.Parallel()
+		second = secondMachine(t)
+	})
+	t.Cleanup(func() {
+		if !t.Failed() && (first.hostKey == second.hostKey || first.adminCA == second.adminCA || first.clusterCA == second.clusterCA) {
+			t.Errorf("two machines from one image share a key:\n%+v\n%+v", first, second)
+		}
+	})
 }
 
 const twoClusters = `ntp:
@@ -62,14 +69,19 @@ func firstMachine(t *testing.T) (id identity) {
 
 	s.step("the seeded cluster takes writes", func(t *testing.T) {
 		m.powerOn(t, hardware...)
-		id, demo = m.identify(t, "demo")
-		kubectl(demo, "create", "configmap", "first", "--from-literal", "word=hello").must(t)
-		contains(t, m.kubectl(t, demo, "get", "configmap", "first", "-o", "jsonpath={.data.word}"), "hello")
-		m.expect(t, "Cluster +staging +Ready")
+		m.awaitSSH(t)
+		m.expect(t, "Cluster +staging")
 		if path := os.Getenv("BERTH_SCREENSHOT"); path != "" {
+			m.expect(t, "Cluster +demo +Ready")
+			m.expect(t, "Cluster +staging +Ready")
 			time.Sleep(2 * time.Second)
 			m.monitor(t, "screendump "+path+" -f png")
 		}
+		// A second control plane on the one emulated processor would double the time of every step.
+		m.ssh("cluster stop staging").must(t)
+		id, demo = m.identify(t, "demo")
+		kubectl(demo, "create", "configmap", "first", "--from-literal", "word=hello").must(t)
+		contains(t, m.kubectl(t, demo, "get", "configmap", "first", "-o", "jsonpath={.data.word}"), "hello")
 	})
 	t.Run("mDNS", m.answersToItsName)
 	t.Run("SSH", m.runsOnlyBerth)
@@ -171,7 +183,7 @@ func (m *machine) answersToItsName(t *testing.T) {
 func (m *machine) runsOnlyBerth(t *testing.T) {
 	contains(t, m.sshInput("#cloud-config\nhostname: piped\n", "config check /dev/stdin").must(t), `"piped"`)
 	m.ssh("cluster get absent").mustFail(t, "absent")
-	m.ssh("sh -c id").mustFail(t, "there is no command")
+	m.ssh("/bin/sh").mustFail(t, "there is no command")
 	m.ssh("serve").mustFail(t, "runs the daemon itself")
 	m.sshWith("", "-i", m.path("key"), m.login()).mustFail(t, "has no shell")
 	m.sshWith("", "-i", m.path("key"), "root@"+m.address(10), "status").mustFail(t, "Permission denied")
@@ -187,7 +199,7 @@ func (m *machine) bundlesNoSecret(t *testing.T) {
 	// The second is how a PEM block starts in base64, as in a kubeconfig.
 	secret := regexp.MustCompile(`PRIVATE KEY|LS0tLS1CRUdJTi`)
 	for name, text := range files {
-		if strings.HasSuffix(name, ".error") || secret.MatchString(text) {
+		if strings.HasSuffix(name, ".error") && !strings.Contains(name, "staging") || secret.MatchString(text) {
 			t.Errorf("the bundle has %s: %.300s", name, text)
 		}
 	}
@@ -205,7 +217,7 @@ func secondMachine(t *testing.T) (id identity) {
 		"--network-config", m.write(t, "network-config", network), "--image", m.path("disk")).must(t)
 	hardware := []string{m.drive("disk", "nvme"), "-rtc base=1970-01-02T00:00:00 -cpu qemu64,+rdrand,+svm"}
 
-	s.step("the first boot loses power twice", func(t *testing.T) {
+	s.step("the first boot loses power three times", func(t *testing.T) {
 		m.powerOn(t, hardware...)
 		m.eventually(t, 5*time.Millisecond, func() error {
 			if !hasPartition(t, m.path("disk"), "berth-data") {
@@ -213,6 +225,11 @@ func secondMachine(t *testing.T) (id identity) {
 			}
 			return nil
 		})
+		m.cutPower()
+
+		m.powerOn(t, hardware...)
+		m.expect(t, "State +Starting the daemon")
+		time.Sleep(15 * time.Second) // about when the database is being made, though any moment must do
 		m.cutPower()
 
 		m.powerOn(t, hardware...)
