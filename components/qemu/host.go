@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"maps"
 	"net/http"
@@ -34,7 +33,7 @@ type Options struct {
 	// Range and FirstUser are the same as the clusters'. Guests take the last subnets, and the user ids that go with them.
 	Range     netip.Prefix
 	FirstUser int
-	// Program is the file that guests see at ProgramPath: the running binary.
+	// Program is the file that guests see as /usr/local/bin/berth: the running binary.
 	Program string
 	// Handler returns what answers a guest's requests for TokenPath. Only root in that guest reaches it.
 	Handler func(id string) http.Handler
@@ -227,16 +226,6 @@ func (h *Host) List() (list []Status) {
 		}
 	}
 	return list
-}
-
-// Console writes the last tail lines of a guest's serial output, or all since its last rotation if tail is negative.
-// They are a stranger's bytes.
-func (h *Host) Console(ctx context.Context, id string, w io.Writer, tail int, follow bool) error {
-	g := h.find(id)
-	if g == nil {
-		return ErrNotFound
-	}
-	return process.CopyLog(ctx, w, g.file(consoleFile), tail, follow)
 }
 
 // Destroy ends a guest and removes all that it had. An unknown id is no error.

@@ -147,9 +147,8 @@ func (d daemon) await(t testing.TB, id string, wanted func(Status) bool) Status 
 func ended(s Status) bool { return s.End != nil }
 
 func (d daemon) console(id string) string {
-	var text strings.Builder
-	_ = d.Console(context.Background(), id, &text, -1, false)
-	return text.String()
+	text, _ := os.ReadFile(filepath.Join(d.options.Dir, id, consoleFile))
+	return string(text)
 }
 
 // crash has another process start the guests, and end without any clean-up.

@@ -29,20 +29,11 @@ const (
 // "audience". The script prints the body of a 200, and fails with the body of any other answer.
 const TokenPath = "/v1/token"
 
-// The guest's paths that the bid's configuration and a requester's user data may name.
-const (
-	// ProgramPath is Berth's own binary.
-	ProgramPath = "/usr/local/bin/berth"
-	// AcceptPath is where requesters expect the contract.
-	AcceptPath = "/root/secrets/publicdomainrelay.com/market/accept.json"
-)
+// AcceptPath is where requesters expect to find the contract in a guest.
+const AcceptPath = "/root/secrets/publicdomainrelay.com/market/accept.json"
 
-var (
-	// ErrInvalid marks a Spec that no retry can start.
-	ErrInvalid = errors.New("this guest cannot be made")
-	// ErrNotFound means that no guest has the id.
-	ErrNotFound = errors.New("there is no such guest")
-)
+// ErrInvalid marks a Spec that no retry can start.
+var ErrInvalid = errors.New("this guest cannot be made")
 
 // Spec describes a guest.
 type Spec struct {

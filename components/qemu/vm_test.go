@@ -93,7 +93,7 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 		{"guest-login.sh token 'api://ATProto?actx=did:plc:a&b c'", "rented for api://ATProto?actx=did:plc:a&b c"},
 		{"runuser -u debian guest-login.sh token x", "guest-login.sh: only root gets tokens; run it with sudo"},
 		{"runuser -u debian ls /run/berth-seed/disk 2>/dev/null; echo $?", "2"},
-		{"runuser -u debian -- env " + roleVariable + "=crash " + ProgramPath + " </dev/null", "EOF"},
+		{"runuser -u debian -- env " + roleVariable + "=crash /usr/local/bin/berth </dev/null", "EOF"},
 		{"curl -sS " + open.String(), "hello"},
 		{"curl -s " + shut.String() + "; echo $?", "7"},
 		{fmt.Sprintf("curl -sS https://example.com:%d", front.Port()), "hello"},
@@ -115,7 +115,7 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 		run, err = login(d, status, key)
 		return err == nil && !slices.Contains([]string{"", firstBoot}, run("cat /proc/sys/kernel/random/boot_id"))
 	})
-	if got := run("guest-login.sh token again; test -s " + ProgramPath + "; echo $?"); got != "rented for again\n0" {
+	if got := run("guest-login.sh token again; test -s /usr/local/bin/berth; echo $?"); got != "rented for again\n0" {
 		t.Errorf("after a reboot: %q", got)
 	}
 
