@@ -17,10 +17,10 @@ deps: build
 run: deps
 	.ci/demo
 
-# Packages run one at a time: the end-to-end tests need the machine's cores for themselves.
+# Packages run one at a time, since some need every core, and uncached, since Go cannot see what the built binary depends on.
 test: deps
 	.ci/install test
-	go test -p 1 -timeout 40m ./...
+	go test -p 1 -count=1 -timeout 40m ./...
 
 bench: deps
 	.ci/install bench
