@@ -23,9 +23,9 @@ type Market struct {
 	Requester *Party   `json:"requester,omitempty"`
 	PLCURL    string   `json:"plcUrl,omitempty"`
 	Relays    []string `json:"relays,omitempty"`
-	// CABundle and Hosts are for a private market, as in api.MarketAccess.
-	CABundle string            `json:"caBundle,omitempty"`
-	Hosts    map[string]string `json:"hosts,omitempty"`
+	// CAFile and Hosts are for a private market, as in api.MarketAccess.
+	CAFile string            `json:"caFile,omitempty"`
+	Hosts  map[string]string `json:"hosts,omitempty"`
 }
 
 // Party is an account and how it trades. api.MarketAppSpec explains the settings.
@@ -81,10 +81,10 @@ func (m Market) Redacted() Market {
 }
 
 // Spec returns a party's settings as its object has them.
-func (m Market) Spec(p Party, passwordRef string) api.MarketAppSpec {
+func (m Market) Spec(p Party, passwordRef, caBundle string) api.MarketAppSpec {
 	return *(&api.MarketAppSpec{
 		Account: api.MarketAccount{Handle: p.Handle, PDS: p.PDS, PasswordRef: passwordRef},
-		Network: api.MarketAccess{PLCURL: m.PLCURL, Relays: m.Relays, CABundle: m.CABundle, Hosts: m.Hosts},
+		Network: api.MarketAccess{PLCURL: m.PLCURL, Relays: m.Relays, CABundle: caBundle, Hosts: m.Hosts},
 		Comms:   api.Comms(p.Comms), Endpoint: p.Endpoint, Policy: p.Policy, PolicyArgs: p.PolicyArgs, Trust: p.Trust, Suspend: p.Suspend,
 	}).DeepCopy()
 }
@@ -110,8 +110,7 @@ func (c *checker) market(m *Market, links Links) {
 	for i := range m.Relays {
 		c.origin(fmt.Sprintf("market.relays[%d]", i), &m.Relays[i])
 	}
-	c.require(m.CABundle == "" || strings.Contains(m.CABundle, "-----BEGIN CERTIFICATE-----") && len(m.CABundle) <= 64<<10,
-		"market.caBundle", "expected up to 64 KiB of certificates in PEM, not a file's name")
+	c.absolute("market.caFile", m.CAFile)
 	c.require(len(m.Hosts) <= 64, "market.hosts", "at most 64 names are mapped")
 	for _, name := range slices.Sorted(maps.Keys(m.Hosts)) {
 		_, err := netip.ParseAddrPort(m.Hosts[name])

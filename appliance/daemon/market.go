@@ -54,14 +54,22 @@ func (d *daemon) followMarket(ctx context.Context, m config.Market) error {
 	if m.Bidder != nil {
 		seller = &m.Bidder.Party
 	}
-	return errors.Join(
-		d.configureApp(ctx, m, seller, bidder, &bidder.Spec.MarketAppSpec, func() { bidder.Spec.Sell = m.Bidder.Sell.Spec() }),
-		d.configureApp(ctx, m, m.Requester, requester, &requester.Spec.MarketAppSpec, func() {}))
+	if err := d.configureApp(ctx, m, seller, bidder, &bidder.Spec.MarketAppSpec, func() { bidder.Spec.Sell = m.Bidder.Sell.Spec() }); err != nil {
+		return err
+	}
+	return d.configureApp(ctx, m, m.Requester, requester, &requester.Spec.MarketAppSpec, func() {})
 }
 
 // configureApp suspends an app that is no longer configured. Deleting it would end its contracts.
 func (d *daemon) configureApp(ctx context.Context, m config.Market, party *config.Party, object client.Object, spec *api.MarketAppSpec, rest func()) error {
 	key, path := client.ObjectKeyFromObject(object), "market/passwords/"+object.GetName()
+	var authorities []byte
+	if m.CAFile != "" {
+		var err error
+		if authorities, err = os.ReadFile(m.CAFile); err != nil {
+			return fmt.Errorf("market.caFile: %w", err)
+		}
+	}
 	if party == nil {
 		if err := d.objects.Get(ctx, key, object); err != nil || object.GetLabels()[configuredLabel] == "" {
 			return client.IgnoreNotFound(err)
@@ -72,7 +80,7 @@ func (d *daemon) configureApp(ctx context.Context, m config.Market, party *confi
 	_, err := controllerutil.CreateOrPatch(ctx, d.objects, object, func() error {
 		if spec.Suspend = true; party != nil {
 			object.SetLabels(map[string]string{configuredLabel: "true"})
-			*spec = m.Spec(*party, path)
+			*spec = m.Spec(*party, path, string(authorities))
 			rest()
 		}
 		return nil
