@@ -103,13 +103,10 @@ func (d *daemon) link(ctx context.Context) (*link.Node, error) {
 	dispatcher := &ingress.Dispatcher{
 		Fronts: d.links.fronts, Link: node, Serves: serves, Public: func() ingress.Public { return ingress.Public(d.cfg.Load().Links.Dispatcher) },
 	}
-	dispatching, stop := context.WithCancel(context.Background())
-	var running sync.WaitGroup
-	running.Go(func() { dispatcher.Run(dispatching) })
-	d.links.node, d.links.stop = node, func() {
-		stop()
-		running.Wait()
+	if d.links.stop, err = dispatcher.Start(); err != nil {
+		return nil, errors.Join(err, node.Close())
 	}
+	d.links.node = node
 	return node, nil
 }
 

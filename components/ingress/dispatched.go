@@ -19,8 +19,13 @@ import (
 // Dispatched returns a site whose origin a dispatcher gives to an app of this node. The origin stays the same from one
 // call to the next, and is asked for again whenever the link breaks.
 func Dispatched(ctx context.Context, node link.Link, dispatcher link.Peer, app string, log *slog.Logger) (*Site, error) {
+	streams, err := node.Listen(siteService + app)
+	if err != nil {
+		return nil, fmt.Errorf("another app of this machine has the name %s at the dispatcher: give each its own", app)
+	}
 	held, origin, err := ask(ctx, node, dispatcher, app)
 	if err != nil {
+		_ = streams.Close()
 		return nil, err
 	}
 	site := &Site{Origin: origin}
@@ -33,7 +38,6 @@ func Dispatched(ctx context.Context, node link.Link, dispatcher link.Peer, app s
 		r.RemoteAddr = net.JoinHostPort(r.Header.Get("X-Forwarded-For"), "0")
 		site.serveHTTP(w, r)
 	}, log)
-	streams := node.Listen(siteService + app)
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var running sync.WaitGroup
 	running.Go(func() { _ = server.Serve(streams) })

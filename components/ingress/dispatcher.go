@@ -55,25 +55,30 @@ type lease struct {
 	ended chan struct{}
 }
 
-// Run serves until ctx ends.
-func (d *Dispatcher) Run(ctx context.Context) {
-	d.leases = map[link.Key]map[string]*lease{}
-	streams := d.Link.Listen(dispatchService)
-	context.AfterFunc(ctx, func() { _ = streams.Close() })
-	var running sync.WaitGroup
-	defer running.Wait()
-	for {
-		conn, err := streams.Accept()
-		if err != nil {
-			return
-		}
-		running.Go(func() {
-			defer conn.Close()
-			if err := d.hold(ctx, conn.(*link.Conn)); err != nil {
-				_ = json.NewEncoder(conn).Encode(leaseAnswer{Error: err.Error()})
-			}
-		})
+// Start serves until stop is called.
+func (d *Dispatcher) Start() (stop func(), err error) {
+	streams, err := d.Link.Listen(dispatchService)
+	if err != nil {
+		return nil, err
 	}
+	d.leases = map[link.Key]map[string]*lease{}
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() {
+		for conn, err := streams.Accept(); err == nil; conn, err = streams.Accept() {
+			running.Go(func() {
+				defer conn.Close()
+				if err := d.hold(ctx, conn.(*link.Conn)); err != nil {
+					_ = json.NewEncoder(conn).Encode(leaseAnswer{Error: err.Error()})
+				}
+			})
+		}
+	})
+	return func() {
+		cancel()
+		_ = streams.Close()
+		running.Wait()
+	}, nil
 }
 
 // hold serves one app for as long as its stream is open.

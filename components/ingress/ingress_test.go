@@ -141,14 +141,9 @@ func TestBadDescriptions(t *testing.T) {
 // dispatch starts a public machine's node and dispatcher.
 func dispatch(t *testing.T, options link.Options, fronts *ingress.Fronts, p ingress.Public) (peer link.Peer, stop func()) {
 	node := must(link.Open(options))
-	ctx, cancel := context.WithCancel(t.Context())
-	var running sync.WaitGroup
-	running.Go(func() {
-		(&ingress.Dispatcher{Fronts: fronts, Link: node, Serves: options.Serves, Public: func() ingress.Public { return p }}).Run(ctx)
-	})
+	end := must((&ingress.Dispatcher{Fronts: fronts, Link: node, Serves: options.Serves, Public: func() ingress.Public { return p }}).Start())
 	stop = sync.OnceFunc(func() {
-		cancel()
-		running.Wait()
+		end()
 		_ = node.Close()
 	})
 	t.Cleanup(stop)
@@ -193,6 +188,8 @@ func TestDispatcher(t *testing.T) {
 	if site.Origin == neighbour.Origin || !answers(site) || !answers(neighbour) {
 		t.Fatalf("%s and %s do not both answer for themselves", site.Origin, neighbour.Origin)
 	}
+	_, err = lease(home, "bidder")
+	refused(t, err, "another app of this machine")
 	stop()
 	dispatch(t, options, fronts, p)
 	eventually(t, "the origin answers after the dispatcher's restart", func() bool { return answers(site) })

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"fmt"
 	"io"
 	"net"
 	"sync"
@@ -40,13 +41,16 @@ func (Key) Network() string { return "link" }
 
 // Listen accepts the streams that any node opens to a service, as *Conn. It is for the caller to check Peer.
 // A service has one listener at a time.
-func (n *Node) Listen(service string) net.Listener {
-	l := &listener{key: keyOf(n.options.Key), streams: make(chan stream), closed: make(chan struct{})}
+func (n *Node) Listen(service string) (net.Listener, error) {
+	if _, taken := n.services.LoadOrStore(service, true); taken {
+		return nil, fmt.Errorf("the link's service %s has a listener already", service)
+	}
+	l := &listener{key: keyOf(n.options.Key), streams: make(chan stream), closed: make(chan struct{}), nodeClosed: n.closed}
 	l.close = sync.OnceFunc(func() {
 		n.host.RemoveStreamHandler(protocolOf(service))
 		close(l.closed)
+		n.services.Delete(service)
 	})
-	l.nodeClosed = n.closed
 	n.host.SetStreamHandler(protocolOf(service), func(s stream) {
 		select {
 		case l.streams <- s:
@@ -55,7 +59,7 @@ func (n *Node) Listen(service string) net.Listener {
 		case <-n.closed:
 		}
 	})
-	return l
+	return l, nil
 }
 
 type listener struct {

@@ -83,7 +83,7 @@ func ServeGuest(ctx context.Context, file []byte, target string, announce func(T
 		return err
 	}
 	defer node.Close()
-	streams := node.Listen(SSHService)
+	streams, _ := node.Listen(SSHService) // the node is new
 	defer context.AfterFunc(ctx, func() { _ = streams.Close() })()
 	if err := node.Reachable(ctx); err != nil {
 		return err

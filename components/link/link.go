@@ -36,7 +36,7 @@ type Link interface {
 	// Ticket returns what others dial this node by.
 	Ticket() Ticket
 	// Listen accepts the streams that others open to a service.
-	Listen(service string) net.Listener
+	Listen(service string) (net.Listener, error)
 	// Dial opens a stream to a service of the ticket's node.
 	Dial(ctx context.Context, ticket Ticket, service string) (*Conn, error)
 }
@@ -71,6 +71,8 @@ type Node struct {
 	stop    context.CancelFunc
 	closed  <-chan struct{}
 	running sync.WaitGroup
+	// services has a key for each service that has a listener.
+	services sync.Map
 }
 
 var _ Link = (*Node)(nil)
@@ -87,7 +89,7 @@ func Open(options Options) (n *Node, err error) {
 	}
 	n = &Node{options: options}
 	n.host, err = libp2p.New(
-		libp2p.Identity(identity), libp2p.NoListenAddrs, libp2p.UserAgent("berth"),
+		libp2p.Identity(identity), libp2p.NoListenAddrs, libp2p.UserAgent("berth"), limits,
 		// With port reuse, a second program could take the same port unnoticed.
 		libp2p.Transport(tcp.NewTCPTransport, tcp.DisableReuseport()), libp2p.Transport(quic.NewTransport),
 		libp2p.Security(libp2ptls.ID, libp2ptls.New), libp2p.ConnectionGater(gate{n}),

@@ -51,6 +51,14 @@ func echo(listener net.Listener) {
 	}
 }
 
+func serveEcho(t testing.TB, node *Node) {
+	listener, err := node.Listen(SSHService)
+	if err != nil {
+		t.Fatal(err)
+	}
+	go echo(listener)
+}
+
 // exchange sends bytes through an echo, and ends its half of the stream first.
 func exchange(t testing.TB, from *Node, to Ticket, size int) *Conn {
 	t.Helper()
@@ -95,7 +103,7 @@ func reachable(t testing.TB, node *Node) {
 
 func TestDirect(t *testing.T) {
 	server := open(t, Options{Listen: loopback()})
-	go echo(server.Listen(SSHService))
+	serveEcho(t, server)
 	if conn := exchange(t, caller(t, server), server.Ticket(), 1<<20); conn.Relayed() || conn.Peer() != server.Ticket().Key {
 		t.Errorf("the stream leads to %s, relayed %t", conn.Peer(), conn.Relayed())
 	}
@@ -118,7 +126,7 @@ func TestRelayServesOnlyPeersThatItKnows(t *testing.T) {
 	_, options.Key, _ = ed25519.GenerateKey(nil)
 	relay := open(t, options)
 	hidden := open(t, Options{Relay: new(relay.Ticket().Peer)})
-	go echo(hidden.Listen(SSHService))
+	serveEcho(t, hidden)
 	await(t, hidden, "add "+hidden.Ticket().Key.String()+" to links.peers")
 
 	known.Store(true)
