@@ -77,7 +77,7 @@ func Run(version string) {
 	klog.SetLogger(logr.Discard())
 	m := &machine{book: &logbook.Book{}, board: newBoard(version), reaper: reaper.New(), down: make(chan way, 1)}
 	m.log = slog.New(slog.NewTextHandler(m.book, nil))
-	m.log.Info("Berth is starting", "version", version, uptime())
+	m.log.Info("Berth is starting", "version", version, "uptime", uptime())
 	if err := m.prepare(); err != nil {
 		// There is no console yet, and nothing to take down. A reboot would only take the message away.
 		_ = os.WriteFile("/dev/kmsg", fmt.Appendf(nil, "<2>Berth cannot start: %v\n", err), 0)

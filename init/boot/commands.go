@@ -61,7 +61,7 @@ func (m *machine) serveCommands(cfg *config.Config) error {
 	if err != nil {
 		return err
 	}
-	m.log.Info("SSH is up", "keys", len(cfg.SSHAuthorizedKeys), uptime())
+	m.log.Info("SSH is up", "keys", len(cfg.SSHAuthorizedKeys), "uptime", uptime())
 	m.board.update(func(f *facts) {
 		f.fingerprint, f.keys = ssh.FingerprintSHA256(key.PublicKey()), len(cfg.SSHAuthorizedKeys)
 	})
@@ -91,7 +91,7 @@ func (m *machine) handle(ctx context.Context, request control.Request, progress 
 	case control.PowerOff:
 		return "The machine is turning off.", m.stopIfIdle(way{reason: "system poweroff"})
 	case control.Reset:
-		return "The data is being erased. The machine then restarts, with a new SSH host key.", m.reset(request.Target)
+		return m.reset(request.Target)
 	case control.Install:
 		device, err := m.install(ctx, config.Disk{Device: request.Target, Wipe: request.Force}, progress)
 		return "Berth is on " + device + ". Run `system poweroff`, remove the stick and start the machine. It will have new keys and no data.", err
@@ -118,18 +118,21 @@ func (m *machine) stopIfIdle(w way) error {
 }
 
 // reset marks the data as given up before it answers, so that the next boot finishes the work after a power cut.
-func (m *machine) reset(typed string) error {
+func (m *machine) reset(typed string) (string, error) {
 	if name := m.board.read().hostname; typed != name {
-		return fmt.Errorf("%.80q is not this machine's name, which is %s: nothing was erased", typed, name)
+		return "", fmt.Errorf("%.80q is not this machine's name, which is %s: nothing was erased", typed, name)
 	}
 	if !m.disks.TryLock() {
-		return errBusy
+		return "", errBusy
 	}
 	defer m.disks.Unlock()
 	device, err := m.store.Reset()
 	if err != nil {
-		return err
+		return "", err
 	}
 	m.stop(way{reason: "system reset", reboot: true, scrub: device})
-	return nil
+	if device == "" {
+		return "No data partition is connected, so nothing was erased. The machine restarts as at a first boot.", nil
+	}
+	return device + " is being erased. The machine then restarts, with a new SSH host key.", nil
 }

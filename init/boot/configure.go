@@ -57,7 +57,7 @@ func (m *machine) configure(ctx context.Context) (firstboot.Outcome, error) {
 			for _, warning := range outcome.Warnings {
 				m.log.Warn("the seed has something that Berth does not act on", "warning", warning)
 			}
-			m.log.Info("the machine is configured", "source", outcome.Source, uptime())
+			m.log.Info("the machine is configured", "source", outcome.Source, "uptime", uptime())
 			return outcome, nil
 		}
 

@@ -103,7 +103,7 @@ func (m *machine) install(ctx context.Context, target config.Disk, progress cont
 	} else if err != nil {
 		return "", err
 	}
-	m.log.Info("the system was installed", "disk", to.Path, uptime())
+	m.log.Info("the system was installed", "disk", to.Path, "uptime", uptime())
 
 	// Without the entry, the firmware still finds the loader under its default name.
 	esp := to.ESPEntry()

@@ -7,7 +7,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"os/signal"
 	"strconv"
@@ -132,13 +131,13 @@ func (m *machine) awaitDisks(ctx context.Context) error {
 	for start := time.Now(); disk.PendingUSB() && time.Since(start) < usbWait && ctx.Err() == nil; {
 		time.Sleep(100 * time.Millisecond)
 	}
-	m.log.Info("the drivers are loaded", uptime())
+	m.log.Info("the drivers are loaded", "uptime", uptime())
 	return ctx.Err()
 }
 
 // uptime is the time since the kernel started, which unlike the clock never jumps.
-func uptime() slog.Attr {
+func uptime() time.Duration {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // it fails only for a bad pointer
-	return slog.Duration("uptime", time.Duration(now.Nano()).Round(time.Millisecond))
+	return time.Duration(now.Nano()).Round(time.Millisecond)
 }

@@ -89,7 +89,7 @@ func (m *machine) stopAll(w way) error {
 	if err := m.net.Close(); err != nil {
 		m.log.Warn("the time was not saved", "error", err)
 	}
-	m.log.Info("everything has stopped", uptime())
+	m.log.Info("everything has stopped", "uptime", uptime())
 	m.book.Detach()
 	unix.Sync()
 	if m.store == nil {

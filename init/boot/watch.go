@@ -63,7 +63,7 @@ func (m *machine) follow(ctx context.Context) error {
 			}
 			key, line := c.Namespace+"/"+c.Name, console.Cluster{Name: c.Name, Phase: string(c.Phase()), URL: c.Status.URL}
 			if clusters[key].Phase != line.Phase {
-				m.log.Info("a cluster changed", "cluster", key, "phase", line.Phase, uptime())
+				m.log.Info("a cluster changed", "cluster", key, "phase", line.Phase, "uptime", uptime())
 			}
 			if clusters[key] = line; change.Type == watch.Deleted {
 				delete(clusters, key)

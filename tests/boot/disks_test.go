@@ -80,6 +80,7 @@ func TestInstallFromStick(t *testing.T) {
 		m.awaitDaemon(t)
 		contains(t, m.ssh("system status").must(t), "installed - Berth", "/dev/sda7", "the seed partition /dev/sda6")
 	})
+	s.step("reset leaves the system and its seed", func(t *testing.T) { m.reset(t, "installed", "/dev/sda7") })
 }
 
 // The seed comes from a URL in SMBIOS, so that each step can change it.
@@ -125,12 +126,18 @@ func TestDataDisk(t *testing.T) {
 	s.step("reset erases it only for the machine's name", func(t *testing.T) {
 		m.sshInput("shop\n", "system reset").mustFail(t, "nothing was erased")
 		m.ssh("system reset").mustFail(t, "nothing was erased")
-		m.sshInput("store\n", "system reset").must(t)
-		m.awaitRestart(t)
-		m.forgetHostKey(t)
-		if m.awaitSSH(t) == key {
-			t.Error("the host key outlived the reset")
-		}
-		m.expect(t, "Data +/dev/nvme0n1p1")
+		m.reset(t, "store", "/dev/nvme0n1p1")
 	})
+}
+
+// reset erases the data partition, and checks that the machine comes back on it with another host key.
+func (m *machine) reset(t testing.TB, hostname, partition string) {
+	before := m.awaitSSH(t)
+	contains(t, m.sshInput(hostname+"\n", "system reset").must(t), partition+" is being erased")
+	m.awaitRestart(t)
+	m.forgetHostKey(t)
+	if m.awaitSSH(t) == before {
+		t.Error("the host key outlived the reset")
+	}
+	m.expect(t, "Data +"+partition)
 }

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A Console's methods may be called from any goroutine.
+// A Console keeps its terminals up to date. Its methods may be called from any goroutine.
 type Console struct {
 	view    func() View
 	outputs []*output

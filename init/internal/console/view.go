@@ -121,9 +121,10 @@ func (v View) rows(width, height int) []row {
 	previous := ""
 	for _, i := range v.items() {
 		label := i.label
-		if label == previous {
+		switch label {
+		case previous:
 			label = ""
-		} else if label == "Addresses" || label == "Cluster" || label == "Warning" {
+		case "Addresses", "Cluster", "Warning":
 			rows = append(rows, row{})
 		}
 		previous = i.label

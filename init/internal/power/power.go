@@ -23,7 +23,7 @@ const (
 	keyPower        = 116
 )
 
-// A Monitor's methods may be called from any goroutine.
+// A Monitor holds the devices open. Its methods may be called from any goroutine.
 type Monitor struct {
 	log     *slog.Logger
 	pressed func()

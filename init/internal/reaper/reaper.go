@@ -17,7 +17,7 @@ import (
 	"syscall"
 )
 
-// A Reaper's methods may be called from any goroutine.
+// A Reaper is the only caller of wait. Its methods may be called from any goroutine.
 type Reaper struct {
 	ended chan os.Signal
 
@@ -51,7 +51,7 @@ func New() *Reaper {
 	signal.Notify(r.ended, syscall.SIGCHLD)
 	go func() {
 		for open := true; open; _, open = <-r.ended {
-			r.reap()
+			_ = r.reap() // it fails only if there is no child
 		}
 	}()
 	return r

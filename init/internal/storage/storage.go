@@ -40,7 +40,7 @@ type Store struct {
 	// Step is told of work that may take long.
 	Step func(doing string)
 
-	// disk and device are set while the partition is mounted.
+	// disk is set once the partition is found, and device once it is mounted.
 	disk, device string
 }
 
@@ -130,6 +130,7 @@ func (s *Store) Provide(ctx context.Context, want config.Disk, seed string) erro
 
 // mount first formats a new partition, or checks and grows an old one.
 func (s *Store) mount(d *disk.Disk) error {
+	s.disk = d.Path
 	if err := d.GrowData(); err != nil {
 		return err
 	}
@@ -149,7 +150,7 @@ func (s *Store) mount(d *disk.Disk) error {
 	if err != nil {
 		return err
 	}
-	s.disk, s.device = d.Path, data.Device
+	s.device = data.Device
 	return s.grow(data.Size)
 }
 
@@ -188,7 +189,13 @@ func (s *Store) grow(size int64) error {
 
 // Reset gives up the data, so that the next boot starts empty. It returns the partition, or "" if none is there.
 func (s *Store) Reset() (device string, err error) {
-	d, err := s.holder(func(uuid string) (string, error) { return disk.Holding(uuid) })
+	d, err := s.holder(func(uuid string) (string, error) {
+		// Holding does not see a partition that was made or grown in this boot, as the kernel has no name for it.
+		if s.disk != "" {
+			return s.disk, nil
+		}
+		return disk.Holding(uuid)
+	})
 	if err == nil {
 		defer d.Close()
 		if data := d.Data(); data != nil {

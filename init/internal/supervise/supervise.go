@@ -46,7 +46,7 @@ type Status struct {
 	Failure string
 }
 
-// A Service's methods may be called from any goroutine.
+// A Service is a program under supervision. Its methods may be called from any goroutine.
 type Service struct {
 	options Options
 	restart chan syscall.Signal
