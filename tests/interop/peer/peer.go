@@ -1,0 +1,87 @@
+//go:build linux
+
+// Package peer runs Bluesky's own PDS and PLC directory on a test host. The script install beside it fetches them.
+package peer
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	_ "embed"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+
+	"github.com/bluesky-social/indigo/atproto/atclient"
+
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+// The origins of the two servers, as DID documents name them.
+const (
+	PLC = "http://localhost:2582"
+	PDS = "http://localhost:2583"
+)
+
+//go:embed peer.mjs
+var launcher string
+
+// Peer is a running PDS.
+type Peer struct {
+	host *rig.Host
+	http *http.Client
+}
+
+// Start runs both servers until the test ends.
+func Start(h *rig.Host) *Peer {
+	h.T.Helper()
+	dir, data := filepath.Join(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth"), "interop-peer"), h.T.TempDir()
+	if _, err := os.Stat(filepath.Join(dir, "installed")); err != nil {
+		h.T.Fatalf("%v: run tests/interop/peer/install", err)
+	}
+	script := filepath.Join(data, "peer.mjs")
+	rig.Check(h.T, os.WriteFile(script, []byte(launcher), 0o600))
+	node := h.Command(filepath.Join(dir, "node/bin/node"), script, data)
+	node.Dir, node.Stderr = dir, os.Stderr
+	h.Start(node)
+	h.T.Cleanup(func() { _, _ = node.Process.Kill(), node.Wait() })
+	p := &Peer{host: h, http: &http.Client{Transport: &http.Transport{
+		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) {
+			return h.Dial(ctx, network, "127.0.0.1:2583")
+		},
+	}}}
+	rig.Eventually(h.T, func() error {
+		return p.client("").Get(h.T.Context(), "com.atproto.server.describeServer", nil, nil)
+	})
+	return p
+}
+
+func (p *Peer) client(token string) *atclient.APIClient {
+	client := atclient.NewAPIClient(PDS)
+	if client.Client = p.http; token != "" {
+		client.Headers.Set("Authorization", "Bearer "+token)
+	}
+	return client
+}
+
+// Account is an ordinary account, with an app password.
+type Account struct{ Handle, DID, Password string }
+
+// Settings returns the account as the inside of a flow mapping under market.bidder or market.requester.
+func (a Account) Settings() string {
+	return fmt.Sprintf("handle: %s, password: %s, pds: %q", a.Handle, a.Password, PDS)
+}
+
+// Account makes the account name.test.
+func (p *Peer) Account(name string) Account {
+	t := p.host.T
+	t.Helper()
+	var made struct{ DID, AccessJwt string }
+	var app struct{ Password string }
+	request := map[string]string{"handle": name + ".test", "email": name + "@berth.test", "password": rand.Text()}
+	rig.Check(t, p.client("").Post(t.Context(), "com.atproto.server.createAccount", request, &made))
+	rig.Check(t, p.client(made.AccessJwt).Post(t.Context(), "com.atproto.server.createAppPassword", map[string]string{"name": "berth"}, &app))
+	return Account{Handle: name + ".test", DID: made.DID, Password: app.Password}
+}
