@@ -21,6 +21,8 @@ type Status struct {
 	Ports    string        `json:"ports"`
 	Checks   []Check       `json:"checks"`
 	Clusters map[Phase]int `json:"clusters"`
+	// Bidders has a line for each bidder: what it offers, has sold and has free.
+	Bidders []string `json:"bidders,omitempty"`
 	// Alerts says in plain words what is wrong with single clusters.
 	Alerts []string `json:"alerts,omitempty"`
 }

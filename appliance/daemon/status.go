@@ -69,6 +69,13 @@ func (d *daemon) status(ctx context.Context) api.Status {
 		status.Ready = status.Ready && c.OK
 	}
 	status.Checks = append(status.Checks, checkDisk(d.StateDir))
+	var bidders api.MarketBidderList
+	if err := d.objects.List(ctx, &bidders); err != nil {
+		status.Alerts = append(status.Alerts, "the bidders cannot be listed: "+err.Error())
+	}
+	for i := range bidders.Items {
+		status.Bidders = append(status.Bidders, bidders.Items[i].Summary())
+	}
 	for _, cluster := range clusters.Items {
 		status.Clusters[cluster.Phase()]++
 		if problem := cluster.Problem(); problem != "" {

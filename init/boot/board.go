@@ -51,6 +51,7 @@ type daemonFacts struct {
 	answers  bool
 	problems []string
 	clusters []console.Cluster
+	bidders  []string
 }
 
 // A board shares the facts between goroutines.
@@ -89,7 +90,7 @@ func (m *machine) view() console.View {
 		Hostname: f.hostname, Version: f.version, State: f.state,
 		Login: "not possible until a seed gives ssh_authorized_keys", Fingerprint: f.fingerprint,
 		Now: time.Now(), TimeSource: "not set by a time server yet",
-		Seed: f.seed, Clusters: f.daemon.clusters, Warnings: f.warnings,
+		Seed: f.seed, Clusters: f.daemon.clusters, Bidders: f.daemon.bidders, Warnings: f.warnings,
 		Problems: slices.DeleteFunc(f.problems[:], func(problem string) bool { return problem == "" }),
 	}
 	for _, address := range network.Addresses {
@@ -130,7 +131,7 @@ func (m *machine) view() console.View {
 	}
 	v.Problems = slices.Concat(v.Problems, f.daemon.problems, network.Problems)
 	if f.stopping != "" {
-		v.State, v.Clusters, v.Problems = f.stopping, nil, nil
+		v.State, v.Clusters, v.Bidders, v.Problems = f.stopping, nil, nil, nil
 	}
 	return v
 }

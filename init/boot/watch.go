@@ -38,7 +38,7 @@ func (m *machine) follow(ctx context.Context) error {
 		return err
 	}
 	var seen daemonFacts
-	if seen.problems, err = checkDaemon(ctx, daemon); err != nil {
+	if seen.bidders, seen.problems, err = checkDaemon(ctx, daemon); err != nil {
 		return err
 	}
 	// A watch with no version starts with every cluster that exists.
@@ -53,7 +53,7 @@ func (m *machine) follow(ctx context.Context) error {
 		m.board.update(func(f *facts) { f.daemon = seen })
 		select {
 		case <-tick:
-			if seen.problems, err = checkDaemon(ctx, daemon); err != nil {
+			if seen.bidders, seen.problems, err = checkDaemon(ctx, daemon); err != nil {
 				seen.problems = []string{fmt.Sprintf("The daemon does not answer: %v.", err)}
 			}
 		case change := <-changes.ResultChan():
@@ -75,7 +75,7 @@ func (m *machine) follow(ctx context.Context) error {
 	}
 }
 
-func checkDaemon(ctx context.Context, daemon *client.Client) (problems []string, err error) {
+func checkDaemon(ctx context.Context, daemon *client.Client) (bidders, problems []string, err error) {
 	ctx, cancel := context.WithTimeout(ctx, checkPause)
 	defer cancel()
 	status, err := daemon.Daemon(ctx)
@@ -84,5 +84,5 @@ func checkDaemon(ctx context.Context, daemon *client.Client) (problems []string,
 			problems = append(problems, check.Name+": "+check.Detail)
 		}
 	}
-	return append(problems, status.Alerts...), err
+	return status.Bidders, append(problems, status.Alerts...), err
 }

@@ -21,6 +21,7 @@ type View struct {
 	TimeSource         string
 	Disk               string
 	Seed               string
+	Bidders            []string
 	Clusters           []Cluster
 	// Problems have the root cause first, and the console shows only that one.
 	Problems []string
@@ -64,6 +65,9 @@ func (v View) items() []item {
 		item{"Clock", v.Now.UTC().Format("2006-01-02 15:04:05 UTC, ") + v.TimeSource, plain},
 		item{"Data", v.Disk, plain},
 		item{"Seed", v.Seed, plain})
+	for _, bidder := range v.Bidders {
+		items = append(items, item{"Bidder", bidder, plain})
+	}
 	width := 0
 	for _, c := range v.Clusters {
 		width = max(width, len(c.Name))

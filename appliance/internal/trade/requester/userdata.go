@@ -6,6 +6,7 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"io"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -81,8 +82,12 @@ func parseCloudConfig(text string) (*yaml.Node, error) {
 	var document yaml.Node
 	// The header becomes an empty line, which keeps the numbers in a message right.
 	_, body, _ := strings.Cut(text, "\n")
-	if err := yaml.Unmarshal([]byte("\n"+body), &document); err != nil {
+	documents := yaml.NewDecoder(strings.NewReader("\n" + body))
+	if err := documents.Decode(&document); err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
+	}
+	if !errors.Is(documents.Decode(new(yaml.Node)), io.EOF) {
+		return nil, errors.New("it must be one YAML document: remove the --- within it")
 	}
 	if len(document.Content) == 0 || document.Content[0].Tag == "!!null" {
 		return &yaml.Node{Kind: yaml.MappingNode}, nil
