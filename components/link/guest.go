@@ -94,7 +94,7 @@ func ServeGuest(ctx context.Context, file []byte, target string, announce func(T
 	for {
 		conn, err := streams.Accept()
 		if err != nil {
-			return nil //nolint:nilerr // only the end of ctx closes it
+			return nil // only the end of ctx closes it
 		}
 		go func() {
 			local, err := new(net.Dialer).DialContext(ctx, "tcp", target)

@@ -79,7 +79,8 @@ func (u user) write(method, key string, fields object) (cid string, err error) {
 // fetch returns a body as it is.
 func fetch(t *testing.T, m *localmarket.Market, url string) io.Reader {
 	t.Helper()
-	response := must(m.Client().Get(url))
+	response, err := m.Client().Get(url)
+	must(0, err)
 	defer response.Body.Close()
 	body := must(io.ReadAll(response.Body))
 	if response.StatusCode != http.StatusOK {

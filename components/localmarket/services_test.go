@@ -145,7 +145,8 @@ func plcDirectory(t *testing.T, m *localmarket.Market) {
 		{signed(stranger, prev, "at://stolen.test"), 400}, {changed, 400}, {signed(owner, prev, strings.Repeat("a", 8000)), 400},
 		{signed(owner, prev, "at://second.test"), 200}, {signed(owner, prev, "at://fork.test"), 400},
 	} {
-		response := must(m.Client().Post(m.URL(localmarket.PLC)+"/"+did.String(), "application/json", bytes.NewReader(must(json.Marshal(step.op)))))
+		response, err := m.Client().Post(m.URL(localmarket.PLC)+"/"+did.String(), "application/json", bytes.NewReader(must(json.Marshal(step.op))))
+		must(0, err)
 		if response.Body.Close(); response.StatusCode != step.want {
 			t.Errorf("operation %d gets %s, want %d", i, response.Status, step.want)
 		}
@@ -158,7 +159,8 @@ func plcDirectory(t *testing.T, m *localmarket.Market) {
 func dispatcher(t *testing.T, m *localmarket.Market) {
 	expect := func(want int) {
 		t.Helper()
-		response := must(m.Client().Get(m.URL("app")))
+		response, err := m.Client().Get(m.URL("app"))
+		must(0, err)
 		if response.Body.Close(); response.StatusCode != want {
 			t.Errorf("the app's origin answers %s, want %d", response.Status, want)
 		}

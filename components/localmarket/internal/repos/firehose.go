@@ -62,7 +62,7 @@ func (s *Store) subscribe(serving context.Context, w http.ResponseWriter, r *htt
 	// The firehose is public, so a page of any origin may read it.
 	conn, err := (&websocket.Upgrader{CheckOrigin: func(*http.Request) bool { return true }}).Upgrade(w, r, nil)
 	if err != nil {
-		return nil //nolint:nilerr // Upgrade has answered
+		return nil // Upgrade has answered
 	}
 	ctx, cancel := context.WithCancel(serving)
 	defer cancel()
