@@ -41,6 +41,7 @@ type ClusterList struct {
 // ClusterSpec is what is wanted of a cluster.
 //
 // +kubebuilder:validation:XValidation:rule="has(self.account) == has(oldSelf.account) && (!has(self.account) || self.account == oldSelf.account)",message="a cluster's account cannot change"
+// +kubebuilder:validation:XValidation:rule="has(self.version) == has(oldSelf.version) && (!has(self.version) || self.version == oldSelf.version)",message="a cluster's version cannot change"
 type ClusterSpec struct {
 	// Account is the owner's DID. Without one the cluster is the operator's.
 	// +kubebuilder:validation:MaxLength=155
@@ -54,7 +55,6 @@ type ClusterSpec struct {
 	// Version is the Kubernetes version of the first start, such as 1.34.3. Empty means the appliance's default.
 	// +kubebuilder:validation:MaxLength=16
 	// +kubebuilder:validation:Pattern=`^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$`
-	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="a cluster's version cannot change"
 	// +optional
 	Version string `json:"version,omitempty"`
 	// SleepAfter is how long the cluster may be idle before its members stop. Unset, it never sleeps.
@@ -186,6 +186,9 @@ const (
 	ReasonDraining                   = "Draining"
 )
 
+// ReasonFrontClosed is the Reachable condition's reason when a sleeping cluster has no listener.
+const ReasonFrontClosed = "FrontClosed"
+
 // The reasons of the TeardownBlocked condition.
 const (
 	ReasonSessionCapRefuses   = "SessionCapRefuses"
@@ -232,6 +235,9 @@ func (c *Cluster) Problem() string {
 	switch ready := c.Condition(ConditionReady); ready.Reason {
 	case ReasonInitTimeout, ReasonIdentityVerificationFailed, ReasonMembersUnhealthy:
 		return ready.Message
+	}
+	if reachable := c.Condition(ConditionReachable); reachable.Reason == ReasonFrontClosed {
+		return reachable.Message
 	}
 	if bootstrapped := c.Condition(ConditionTenantBootstrapped); bootstrapped.Status == metav1.ConditionFalse {
 		return bootstrapped.Message

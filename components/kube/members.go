@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/netns"
@@ -39,6 +40,8 @@ const (
 	podRange         = "10.42.0.0/16"
 	defaultIssuer    = "https://kubernetes.default.svc.cluster.local"
 	loopback         = "127.0.0.1"
+
+	unguardedFlag = "--disable-admission-plugins=MutatingAdmissionWebhook,ValidatingAdmissionWebhook,MutatingAdmissionPolicy,ValidatingAdmissionPolicy"
 
 	frontName         = "berth-front"
 	aggregatorName    = "berth-aggregator"
@@ -68,6 +71,8 @@ type Launch struct {
 	// Issuer and Audiences go into ServiceAccount tokens. Both may be empty.
 	Issuer    string
 	Audiences []string
+	// Unguarded turns off the admission webhooks and policies that a tenant can add.
+	Unguarded bool
 }
 
 // port is fixed, since each cluster has a namespace to itself. Slot b has its own so that both can run.
@@ -94,8 +99,17 @@ func (p *Plane) address(member Member) string {
 }
 
 // Adopt returns a member that outlived the previous daemon, or nil. The plane needs no network yet.
+// An unguarded apiserver must never serve, so it is ended instead.
 func (p *Plane) Adopt(member Member) (*process.Process, error) {
-	return process.Adopt(p.Group, p.User, func(args []string) bool { return slices.Contains(args, p.portFlag(member)) })
+	unguarded := false
+	found, err := process.Adopt(p.Group, p.User, func(args []string) bool {
+		unguarded = slices.Contains(args, unguardedFlag)
+		return slices.Contains(args, p.portFlag(member))
+	})
+	if found != nil && unguarded {
+		return nil, found.Stop(syscall.SIGKILL, 0)
+	}
+	return found, err
 }
 
 // Start runs a member. Verify and WriteSlot come first.
@@ -111,7 +125,9 @@ func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
 	mounts := []process.Mount{{Source: program}, {Source: p.identityFile("")}, {Source: p.slotFile("")}}
 	switch member {
 	case APIServer:
-		args = append(args, p.apiServerFlags(launch)...)
+		if args = append(args, p.apiServerFlags(launch)...); launch.Unguarded {
+			args = append(args, unguardedFlag)
+		}
 		mounts = append(mounts, process.Mount{Source: filepath.Dir(p.StoreSocket)}, process.Mount{Source: filepath.Dir(p.Log(Audit)), Writable: true})
 	case ControllerManager:
 		args = append(args, p.controllerManagerFlags()...)

@@ -111,14 +111,14 @@ spec:
                 maxLength: 16
                 pattern: ^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$
                 type: string
-                x-kubernetes-validations:
-                - message: a cluster's version cannot change
-                  rule: self == oldSelf
             type: object
             x-kubernetes-validations:
             - message: a cluster's account cannot change
               rule: has(self.account) == has(oldSelf.account) && (!has(self.account)
                 || self.account == oldSelf.account)
+            - message: a cluster's version cannot change
+              rule: has(self.version) == has(oldSelf.version) && (!has(self.version)
+                || self.version == oldSelf.version)
           status:
             description: ClusterStatus is what was observed of a cluster.
             properties:

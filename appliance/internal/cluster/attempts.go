@@ -115,7 +115,4 @@ func (p *pass) park(d lifecycle.Decision) {
 	in.cancelStart()
 	p.refuse("the cluster did not start: its operator must look into it")
 	p.report(d, message)
-	if len(in.plane.down()) == 0 {
-		p.after(upkeepInterval)
-	}
 }

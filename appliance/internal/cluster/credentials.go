@@ -155,7 +155,7 @@ func (r *Reconciler) Repair(ctx context.Context, key types.NamespacedName) error
 		if err := p.prepare(ctx); err != nil {
 			return err
 		}
-		identity, err := p.loadIdentity(ctx)
+		identity, err := p.loadIdentity(ctx, p.in)
 		if err != nil {
 			return err
 		}

@@ -57,7 +57,8 @@ type instance struct {
 // errVault marks a vault that could not be asked. Waiting for it does not count against a cluster's time to start.
 var errVault = errors.New("the vault cannot be used")
 
-func bundlePath(id string) string { return "clusters/" + id + "/identity" }
+// BundlePath returns where the vault keeps an instance's keys.
+func BundlePath(id string) string { return "clusters/" + id + "/identity" }
 
 func databaseName(id string) string { return "cluster_" + id }
 
@@ -81,7 +82,7 @@ func (p *pass) prepare(ctx context.Context) error {
 		in.lease, in.port, in.number = lease, lease.Port, lease.Number
 	}
 	if in.identity == nil {
-		identity, err := p.loadIdentity(ctx)
+		identity, err := p.loadIdentity(ctx, in)
 		if err != nil {
 			return err
 		}
@@ -99,9 +100,9 @@ func (r *Reconciler) portFree(port int) bool {
 }
 
 // loadIdentity reads the bundle from the vault, and mints one only for a cluster that never had any.
-func (p *pass) loadIdentity(ctx context.Context) (*kube.Identity, error) {
-	in, path := p.in, bundlePath(p.in.id)
-	bundle, err := p.Vault.Get(ctx, path)
+func (r *Reconciler) loadIdentity(ctx context.Context, in *instance) (*kube.Identity, error) {
+	path := BundlePath(in.id)
+	bundle, err := r.Vault.Get(ctx, path)
 	if errors.Is(err, vault.ErrNotFound) {
 		if in.lease.Identity != nil {
 			return nil, fmt.Errorf("%w: the vault has no secret %s", kube.ErrMismatch, path)
@@ -109,7 +110,7 @@ func (p *pass) loadIdentity(ctx context.Context) (*kube.Identity, error) {
 		if bundle, err = kube.MintIdentity(in.id); err != nil {
 			return nil, err
 		}
-		err = p.Vault.Create(ctx, path, bundle)
+		err = r.Vault.Create(ctx, path, bundle)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", errVault, err)
@@ -123,7 +124,7 @@ func (p *pass) loadIdentity(ctx context.Context) (*kube.Identity, error) {
 		return nil, fmt.Errorf("%w: %w", kube.ErrMismatch, err)
 	}
 	if in.lease.Identity == nil {
-		err = p.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.Identity = sum[:] })
+		err = r.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.Identity = sum[:] })
 	}
 	return identity, err
 }
@@ -145,7 +146,7 @@ func (p *pass) openFront(ctx context.Context) error {
 	}
 	listener, err := net.Listen("tcp", r.frontAddress(in.port))
 	if err != nil {
-		return fmt.Errorf("open the front: %w; port %d is this cluster's, so stop the program that has it", err, in.port)
+		return fmt.Errorf("open the front: %w; port %d is this cluster's, so stop the program that has it, or check network.bind and listen", err, in.port)
 	}
 	in.front = front.Serve(front.Options{
 		Listener: listener, Identity: in.identity, Serials: serials, Denied: denied, Count: r.metrics.countRequest, Log: in.log,

@@ -120,10 +120,9 @@ func (p *pass) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := p.act(ctx, lifecycle.Decide(facts)); err != nil {
-		return errors.Join(err, p.save(ctx))
-	}
-	return p.save(ctx)
+	err = p.act(ctx, lifecycle.Decide(facts))
+	p.rotateLogs()
+	return errors.Join(err, p.save(ctx))
 }
 
 // expire deletes a cluster whose deleteAfter has passed.

@@ -31,6 +31,8 @@ type plane struct {
 	retryAt      time.Time
 	// answeredAt is when the apiserver last said that it is ready.
 	answeredAt time.Time
+	// strikes counts the failed checks of the controller-manager and of the scheduler.
+	strikes [2]int
 
 	// These are the settings that the members run with.
 	launch   kube.Launch

@@ -4,7 +4,6 @@ package cluster
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -18,6 +17,7 @@ import (
 const (
 	upkeepInterval = 10 * time.Second
 	probeTimeout   = 10 * time.Second
+	maxStrikes     = 3
 	// bootstrapTimeout is long enough for a webhook that does not answer to be given up on.
 	bootstrapTimeout = 25 * time.Second
 	// reloadInterval is how often the controller-manager and the scheduler read their certificates again.
@@ -49,7 +49,38 @@ func (p *pass) probe(ctx context.Context) bool {
 		return false
 	}
 	plane.answeredAt = time.Now()
+	p.endHungMembers(ctx)
 	return true
+}
+
+// endHungMembers kills a controller-manager or scheduler that has failed its check several times running, so that it is restarted.
+func (p *pass) endHungMembers(ctx context.Context) {
+	plane := &p.in.plane
+	for i, member := range []kube.Member{kube.ControllerManager, kube.Scheduler} {
+		ctx, cancel := context.WithTimeout(ctx, probeTimeout/2)
+		err := plane.access.Probe(ctx, member)
+		cancel()
+		if plane.strikes[i]++; err == nil {
+			plane.strikes[i] = 0
+		} else if plane.strikes[i] >= maxStrikes {
+			p.in.log.Error("ending a member that does not answer", "member", member, "err", err)
+			plane.strikes[i] = 0
+			plane.stopMembers(member)
+		}
+	}
+}
+
+// rotateLogs runs in every phase, since a parked cluster has members too.
+func (p *pass) rotateLogs() {
+	if p.in.start != nil {
+		return
+	}
+	for _, member := range p.in.plane.running() {
+		p.after(upkeepInterval)
+		if err := process.RotateLog(p.in.plane.Log(kube.Member(member.Name))); err != nil {
+			p.in.log.Warn("a log was not rotated", "err", err)
+		}
+	}
 }
 
 func (p *pass) renewIfDue(ctx context.Context) error {
@@ -93,7 +124,6 @@ func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	}
 	p.report(d, "")
 	p.setCondition(api.ConditionTenantPathShut, false, "Running", "")
-	p.after(upkeepInterval)
 	if !plane.bootstrapped && time.Until(plane.retryAt) <= 0 {
 		if err := p.save(ctx); err != nil {
 			return err
@@ -103,12 +133,8 @@ func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	if plane.bootstrapped {
 		p.setCondition(api.ConditionTenantBootstrapped, true, "Applied", "")
 	}
-	errs := []error{plane.limit(limitsOf(p.Config()))}
-	for _, member := range kube.Members() {
-		errs = append(errs, process.RotateLog(plane.Log(member)))
-	}
-	if err := errors.Join(errs...); err != nil {
-		in.log.Warn("the cluster's upkeep failed", "err", err)
+	if err := plane.limit(limitsOf(p.Config())); err != nil {
+		in.log.Warn("the new limits are not in force", "err", err)
 	}
 	return p.sleepIfIdle(ctx)
 }

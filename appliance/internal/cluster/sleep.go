@@ -106,7 +106,9 @@ func (p *pass) fallAsleep(work kube.Work) error {
 func (p *pass) rest(d lifecycle.Decision) error {
 	in := p.in
 	in.withFront(func(f *front.Front) { f.Hold(wakingUp) })
-	in.attempts = attempts{}
+	if in.front != nil {
+		in.attempts = attempts{}
+	}
 	if err := in.stop(); err != nil {
 		return fmt.Errorf("go to sleep: %w", err)
 	}

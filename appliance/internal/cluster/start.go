@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
@@ -22,8 +23,11 @@ import (
 	"github.com/berth/berth/components/process"
 )
 
-// checkInterval is how often a member that is starting is asked whether it is ready.
-const checkInterval = 40 * time.Millisecond
+const (
+	// checkInterval is how often a member that is starting is asked whether it is ready.
+	checkInterval = 40 * time.Millisecond
+	vaultPatience = 3 * time.Second
+)
 
 // A start brings a plane up, from whatever part of it runs already. It runs beside the passes.
 type start struct {
@@ -32,6 +36,8 @@ type start struct {
 	cluster *api.Cluster
 	cfg     *config.Config
 	denied  bool
+	// failedBefore is true if the previous start did not succeed.
+	failedBefore bool
 
 	// step says what it is doing. working is false while it waits for a download or for its turn.
 	step    atomic.Pointer[string]
@@ -44,6 +50,7 @@ type start struct {
 func (p *pass) launchStart() {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &start{Reconciler: p.Reconciler, in: p.in, cluster: p.cluster.DeepCopy(), cfg: p.Config(), denied: p.denied, cancel: cancel, done: make(chan struct{})}
+	s.failedBefore = p.in.attempts.cause != nil && p.in.attempts.count > 0
 	s.step.Store(new("preparing the store"))
 	p.in.start, p.in.plane.checked = s, false
 	go func() {
@@ -79,7 +86,7 @@ func (s *start) run(ctx context.Context) error {
 	began, plane := time.Now(), &s.in.plane
 	plane.Files, plane.Identity = s.files(s.in.id, s.cluster.Status.Slot, s.in.number), s.in.identity
 	plane.StoreSocket = filepath.Join(s.Sockets, s.in.id, "kine.sock")
-	if err := plane.Verify(plane.Identity); err != nil {
+	if err := s.checkIdentity(ctx); err != nil {
 		return err
 	}
 	if err := s.within(ctx, s.openStore); err != nil {
@@ -109,6 +116,11 @@ func (s *start) run(ctx context.Context) error {
 	if err := errors.Join(plane.limit(limitsOf(s.cfg)), plane.renew(time.Duration(s.cfg.Certificates.Lifetime))); err != nil {
 		return err
 	}
+	if s.failedBefore && s.in.lease.Bootstrapped && !plane.alive(kube.APIServer) {
+		if err := s.within(ctx, s.restoreDefaults); err != nil {
+			return err
+		}
+	}
 	if err := s.within(ctx, func(ctx context.Context) error { return s.bringUp(ctx, kube.APIServer) }); err != nil {
 		return err
 	}
@@ -124,6 +136,30 @@ func (s *start) run(ctx context.Context) error {
 	plane.checked, plane.answeredAt = true, time.Now()
 	s.metrics.starts.Observe(time.Since(began).Seconds())
 	return nil
+}
+
+// checkIdentity compares the vault's bundle with its record, and the files with the bundle. A vault that
+// cannot be asked stops no cluster whose bundle is in memory.
+func (s *start) checkIdentity(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, vaultPatience)
+	defer cancel()
+	if _, err := s.loadIdentity(ctx, s.in); errors.Is(err, kube.ErrMismatch) {
+		return err
+	}
+	return s.in.plane.Verify(s.in.identity)
+}
+
+// restoreDefaults runs an apiserver without the tenant's admission rules until it is ready, and admits no tenant
+// meanwhile. An apiserver exits if it cannot put back a default object, and a webhook can forbid that.
+func (s *start) restoreDefaults(ctx context.Context) error {
+	plane := &s.in.plane
+	launch := plane.launch
+	launch.Unguarded = true
+	unguarded, err := plane.Start(kube.APIServer, launch)
+	if err != nil {
+		return err
+	}
+	return errors.Join(plane.await(ctx, kube.APIServer, unguarded), unguarded.Stop(unix.SIGTERM, stopGrace))
 }
 
 func limitsOf(cfg *config.Config) process.Limits {
@@ -215,15 +251,14 @@ func (s *start) bringUp(ctx context.Context, members ...kube.Member) error {
 		s.keep(s.in, member, started)
 	}
 	for _, member := range members {
-		if err := plane.await(ctx, member); err != nil {
+		if err := plane.await(ctx, member, plane.members[member]); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (p *plane) await(ctx context.Context, member kube.Member) error {
-	running := p.members[member]
+func (p *plane) await(ctx context.Context, member kube.Member, running *process.Process) error {
 	var last error
 	for {
 		asked := time.Now()

@@ -43,6 +43,9 @@ func (p *pass) report(d lifecycle.Decision, message string) {
 	p.cluster.Status.Phase = d.Phase
 	p.setCondition(api.ConditionReady, d.Phase == api.PhaseReady, d.Reason, message)
 	p.setCondition(api.ConditionReachable, d.Step == lifecycle.Serve || d.Step == lifecycle.Settle, d.Reason, "")
+	if cause := p.in.attempts.cause; d.Phase == api.PhaseSleeping && p.in.front == nil && cause != nil {
+		p.setCondition(api.ConditionReachable, false, api.ReasonFrontClosed, "no request can wake it: "+cause.Error())
+	}
 	if d.Phase != api.PhaseSleeping {
 		p.cluster.Status.WakeAt = nil
 	}

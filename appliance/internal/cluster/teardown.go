@@ -117,7 +117,7 @@ func (r *Reconciler) destroy(ctx context.Context, id string) error {
 			return fmt.Errorf("remove the cluster's files: %w", err)
 		}
 	}
-	if err := r.Vault.Delete(ctx, bundlePath(id)); err != nil {
+	if err := r.Vault.Delete(ctx, BundlePath(id)); err != nil {
 		return err
 	}
 	return r.Records.Release(ctx, id)
