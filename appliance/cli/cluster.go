@@ -54,6 +54,9 @@ func (c *clusters) on(use, short string, more int, run func(t target, args []str
 			if err := api.CheckName(args[0]); err != nil {
 				return err
 			}
+			if len(args) > 1 && strings.Trim(args[1], "./") == "" {
+				return fmt.Errorf("%q names nothing: the usage is `%s`", args[1], cmd.UseLine())
+			}
 			daemon, _, err := c.connect(cmd)
 			if err != nil {
 				return err
@@ -83,15 +86,17 @@ func (c *clusters) find(ctx context.Context, daemon *client.Client, name string)
 	var found []*api.Cluster
 	for i := range named.Items {
 		switch cluster := &named.Items[i]; {
-		case c.owner == "" && cluster.Namespace == api.OperatorNamespace:
+		case cluster.Namespace == api.Namespace(c.owner):
 			return cluster, nil
-		case c.owner == "" && cluster.Labels[api.OperatorLabel] != "", c.owner != "" && cluster.Spec.Account == c.owner:
+		case cluster.Spec.Account == c.owner, c.owner == "" && cluster.Labels[api.OperatorLabel] != "":
 			found = append(found, cluster)
 		}
 	}
 	switch {
 	case len(found) == 1:
 		return found[0], nil
+	case len(found) > 1 && found[0].Spec.Account == found[1].Spec.Account:
+		return nil, fmt.Errorf("cluster %s is in the namespaces %s and %s: use kubectl with the admin's kubeconfig", name, found[0].Namespace, found[1].Namespace)
 	case len(found) > 1 || c.owner == "" && len(named.Items) > 0:
 		return nil, fmt.Errorf("say whose cluster %s you mean with --owner: `berth cluster list` shows the owners", name)
 	}

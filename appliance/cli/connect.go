@@ -69,12 +69,20 @@ func (a *app) connect(cmd *cobra.Command) (*client.Client, api.Status, error) {
 			return c, status, err
 		}
 		if waited > launchGrace {
-			steps.show("waiting for the daemon to start")
+			steps.show(waitingFor(waited, err))
 		}
 		if err := pause(cmd.Context()); err != nil {
 			return nil, status, err
 		}
 	}
+}
+
+// waitingFor also gives the cause once a start would usually be over.
+func waitingFor(waited time.Duration, cause error) string {
+	if waited > 15*time.Second {
+		return "still waiting for the daemon: " + cause.Error()
+	}
+	return "waiting for the daemon to start"
 }
 
 func pause(ctx context.Context) error {

@@ -60,9 +60,6 @@ func (c *clusters) credentials() *cobra.Command {
 
 func (c *clusters) revoke() *cobra.Command {
 	return c.on("revoke NAME SERIAL", "End a kubeconfig and its open requests", 1, func(t target, args []string) error {
-		if args[0] == "" {
-			return errors.New("the serial is empty: `berth cluster credentials` lists them")
-		}
 		revoked, err := t.daemon.Revoke(t.cmd.Context(), t.Cluster, args[0])
 		if err != nil {
 			return err

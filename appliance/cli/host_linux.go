@@ -94,7 +94,10 @@ func reexecOnHangup(ctx context.Context, options daemon.Options) error {
 		for range hangups {
 			if ctx.Err() == nil {
 				options.Log.Info("executing the binary again", "path", program)
-				options.Log.Error("carrying on with the running binary", "err", reexec(ctx, program, options.ConfigFile))
+				// The new program inherits this, so that a second SIGHUP does not end it before it listens for one.
+				signal.Ignore(syscall.SIGHUP)
+				options.Log.Error("carrying on with the running binary", "err", reexec(ctx, program, cmp.Or(options.ConfigFile, state.Dir(options.StateDir).Config())))
+				signal.Notify(hangups, syscall.SIGHUP)
 			}
 		}
 	}()
@@ -103,13 +106,9 @@ func reexecOnHangup(ctx context.Context, options daemon.Options) error {
 
 // reexec returns only if the program does not run, or does not take the configuration.
 func reexec(ctx context.Context, program, configFile string) error {
-	trial := []string{"version"}
-	if configFile != "" {
-		trial = []string{"config", "check", "--", configFile}
-	}
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	if output, err := exec.CommandContext(ctx, program, trial...).CombinedOutput(); err != nil {
+	if output, err := exec.CommandContext(ctx, program, "config", "check", "--", configFile).CombinedOutput(); err != nil {
 		return fmt.Errorf("%w: %.500s", err, output)
 	}
 	return syscall.Exec(program, os.Args, os.Environ())

@@ -39,7 +39,7 @@ func (a *app) status(cmd *cobra.Command, flags waitFlags) (status api.Status, er
 		_, status, _, err = a.dial(cmd.Context())
 		return status, err
 	}
-	seen := false
+	seen, began := false, time.Now()
 	var goneSince time.Time
 	err = flags.poll(cmd, func(ctx context.Context) (string, bool, error) {
 		_, found, again, err := a.dial(ctx)
@@ -57,7 +57,7 @@ func (a *app) status(cmd *cobra.Command, flags waitFlags) (status api.Status, er
 			return "waiting for a daemon on " + a.stateDir, false, nil
 		case again:
 			seen, goneSince = true, time.Time{}
-			return "waiting for the daemon to start", false, nil
+			return waitingFor(time.Since(began), err), false, nil
 		case a.kubeconfig != "" && errors.As(err, new(*net.OpError)):
 			return err.Error(), false, nil
 		}

@@ -14,8 +14,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/google/renameio/v2"
+	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/controlapi"
@@ -45,8 +47,11 @@ func (d *daemon) frontNames() []string {
 		names = append(names, address.String())
 	}
 	names = append(names, loopback, "::1", "localhost", cfg.FQDN)
-	if cfg.Hostname != "" {
-		names = append(names, cfg.Hostname, cfg.Hostname+".local")
+	own, _ := os.Hostname() // without one the name is empty
+	for _, name := range []string{cfg.Hostname, strings.ToLower(own)} {
+		if len(validation.IsDNS1123Label(name)) == 0 {
+			names = append(names, name, name+".local")
+		}
 	}
 	seen := map[string]bool{"": true}
 	return slices.DeleteFunc(names, func(name string) bool {

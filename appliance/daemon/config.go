@@ -72,6 +72,8 @@ func (d *daemon) createConfigured(ctx context.Context, cfg *config.Config) error
 func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	merged, result := *running, api.ConfigResult{Applied: []string{}, NeedRestart: []string{}}
 	apply(&result, "publicNames", &merged.PublicNames, next.PublicNames)
+	apply(&result, "hostname", &merged.Hostname, next.Hostname)
+	apply(&result, "fqdn", &merged.FQDN, next.FQDN)
 	apply(&result, "clusters", &merged.Clusters, next.Clusters)
 	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
 	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
@@ -112,14 +114,7 @@ func (d *daemon) applyConfig(ctx context.Context, next *config.Config) (api.Conf
 	defer d.applying.Unlock()
 	merged, result := merge(d.cfg.Load(), next)
 	result.StartupFile = d.ConfigFile
-	// What would stop the next start is refused now, while someone is there to read the reason.
-	if network, overlaps := d.fabric.Host().Overlap(next.Network.Range.Prefix); overlaps {
-		return result, fmt.Errorf("network.range %s overlaps the host's network %s: choose another", next.Network.Range, network)
-	}
-	if _, err := d.kubernetesSource(next).Install(ctx, next.Kubernetes.Version, func(string, int64, int64) {}); err != nil {
-		return result, err
-	}
-	if err := checkLinks(next.Links); err != nil {
+	if err := d.try(ctx, next); err != nil {
 		return result, err
 	}
 	if err := d.saveConfig(ctx, next); err != nil {

@@ -15,6 +15,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -57,6 +58,19 @@ type Options struct {
 
 func (o Options) state() state.Dir { return state.Dir(o.StateDir) }
 
+// readableStamp also refuses a directory that cannot hold the state.
+func (o Options) readableStamp() (state.Stamp, error) {
+	stamp, err := o.state().Stamp()
+	switch {
+	case strings.HasPrefix(o.StateDir, "/usr/"):
+		// Members see the host's /usr, with its permissions, in place of their own directories.
+		err = fmt.Errorf("members cannot reach a state directory under /usr: name another with --state-dir, such as %s", state.DefaultDir)
+	case errors.Is(err, syscall.ENOTDIR):
+		err = fmt.Errorf("%s is not a directory: name one with --state-dir", o.StateDir)
+	}
+	return stamp, err
+}
+
 type daemon struct {
 	Options
 	startedAt time.Time
@@ -67,6 +81,8 @@ type daemon struct {
 	started atomic.Bool
 	// undo holds the steps of a shutdown, which run last first.
 	undo []func() error
+	// inherited is true if processes of a previous daemon were found. A start that fails then undoes nothing.
+	inherited bool
 
 	stamp    state.Stamp
 	claim    claims.Claim
@@ -98,6 +114,12 @@ func Serve(ctx context.Context, options Options) error {
 	if ctx.Err() != nil {
 		d.Log.Info("stopping")
 		err = nil
+	} else if _, unsaved := os.Stat(d.state().Config()); d.ConfigFile == "" && unsaved == nil && d.group != nil {
+		err = fmt.Errorf("%w (the configuration is %s; --config replaces it)", err, d.state().Config())
+	}
+	if err != nil && d.inherited {
+		d.Log.Warn("leaving the previous daemon's processes for the next one to adopt")
+		return err
 	}
 	d.started.Store(false)
 	for _, step := range slices.Backward(d.undo) {
@@ -126,7 +148,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := checkLinks(cfg.Links); err != nil {
+	if err := errors.Join(checkLinks(cfg.Links), checkBind(cfg)); err != nil {
 		return err
 	}
 	d.cfg.Store(cfg)
@@ -166,7 +188,7 @@ func (d *daemon) takeHost(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if _, err := d.state().Stamp(); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if _, err := d.readableStamp(); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	unlock, err := d.state().Lock(ctx)
@@ -178,6 +200,7 @@ func (d *daemon) takeHost(ctx context.Context) error {
 		return err
 	}
 	d.group = root.Child(groupName(d.stamp.Appliance))
+	d.inherited = d.group.Populated()
 	host, err := netns.ReadHost()
 	if err != nil {
 		return err
@@ -193,10 +216,8 @@ func (d *daemon) takeHost(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if d.listener, err = net.Listen("tcp", d.listenAddress()); err != nil {
-		return fmt.Errorf("open the control API's port: %w; stop the program that has it, or name another with --listen", err)
-	}
-	return nil
+	d.listener, err = listenControl(d.listenAddress())
+	return err
 }
 
 func groupName(appliance string) string { return "berth-" + appliance }

@@ -89,7 +89,7 @@ func checkRange(cfg *config.Config) api.Check {
 }
 
 func (o Options) checkState() api.Check {
-	stamp, err := o.state().Stamp()
+	stamp, err := o.readableStamp()
 	if errors.Is(err, fs.ErrNotExist) {
 		return check("state", o.StateDir+" is new", nil)
 	}

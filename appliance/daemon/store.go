@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/openbao"
 	"github.com/berth/berth/components/postgres"
@@ -66,16 +67,19 @@ func (d *daemon) openRecords(ctx context.Context) error {
 	if d.records, err = records.Open(ctx, pool); err != nil {
 		return err
 	}
-	cfg := d.cfg.Load().Vault
-	if bao := cfg.OpenBao; bao.Address != "" {
-		renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
-		d.onStop(func() error {
-			stop()
-			return nil
-		})
-		d.vault, err = openbao.Open(renewing, openbao.Options{Address: bao.Address, TokenFile: bao.TokenFile, CAFile: bao.CAFile, Mount: bao.Mount, Log: d.Log})
-		return err
-	}
-	d.vault, err = vault.OpenBuiltin(ctx, pool, cmp.Or(cfg.KeyFile, d.state().VaultKey()))
+	renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
+	d.onStop(func() error {
+		stop()
+		return nil
+	})
+	d.vault, err = d.openVault(renewing, d.cfg.Load().Vault)
 	return err
+}
+
+// openVault returns a vault that can be used until ctx ends.
+func (d *daemon) openVault(ctx context.Context, cfg config.Vault) (vault.Vault, error) {
+	if bao := cfg.OpenBao; bao.Address != "" {
+		return openbao.Open(ctx, openbao.Options{Address: bao.Address, TokenFile: bao.TokenFile, CAFile: bao.CAFile, Mount: bao.Mount, Log: d.Log})
+	}
+	return vault.OpenBuiltin(ctx, d.database, cmp.Or(cfg.KeyFile, d.state().VaultKey()))
 }

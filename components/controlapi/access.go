@@ -26,6 +26,10 @@ func newAuthorizer(routePrefix string) authorizer.Authorizer {
 	monitored := []string{metricsPath, "/healthz", "/livez", "/readyz", routePrefix + "/status"}
 	return authorizer.AuthorizerFunc(func(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
 		groups := a.GetUser().GetGroups()
+		// Deleting a definition would delete every object of its kind, and so every cluster.
+		if a.GetResource() == "customresourcedefinitions" && !a.IsReadOnly() && a.GetUser().GetName() != user.APIServerUser {
+			return authorizer.DecisionDeny, "only the daemon defines kinds", nil
+		}
 		monitors := slices.Contains(groups, MonitorGroup) && a.IsReadOnly() && slices.Contains(monitored, a.GetPath())
 		if monitors || slices.Contains(groups, AdminGroup) {
 			return authorizer.DecisionAllow, "", nil

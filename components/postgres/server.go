@@ -173,6 +173,14 @@ func (s *Server) provide(ctx context.Context, db Database, password string) erro
 	return s.execute(ctx, statements...)
 }
 
+// Has reports whether a database exists.
+func (s *Server) Has(ctx context.Context, name string) (found bool, err error) {
+	if err := s.admin.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_database WHERE datname = $1)`, name).Scan(&found); err != nil {
+		return false, fmt.Errorf("look for database %s: %w", name, err)
+	}
+	return found, nil
+}
+
 // Drop removes a database and its role, if they exist.
 func (s *Server) Drop(ctx context.Context, name string) error {
 	if err := s.execute(ctx, "DROP DATABASE IF EXISTS "+identifier(name)+" WITH (FORCE)", "DROP ROLE IF EXISTS "+identifier(name)); err != nil {

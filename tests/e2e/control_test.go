@@ -41,10 +41,12 @@ func TestControlAPI(t *testing.T) {
 		coldCluster("bad", "sleepAfter: soon"):           "spec.sleepAfter",
 		coldCluster("bad", "sleep: 1m"):                  "unknown field",
 		coldCluster("cold", "account: did:web:example"):  "cannot change",
+		coldCluster("cold", "version: 1.33.4"):           "cannot change",
 		coldCluster("bad", "apiAudiences: ['a,--flag']"): "spec.apiAudiences",
 	} {
 		control.Fails(control.KubectlCommand("apply", "-f", d.File(manifest)), word)
 	}
+	control.Fails(control.KubectlCommand("delete", "crd", "clusters.socialweb.computer"), "only the daemon")
 
 	t.Log("nothing is served without a certificate, and the monitor's reads only")
 	authority, err := os.ReadFile(filepath.Join(d.State, "control-ca.crt"))

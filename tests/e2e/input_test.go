@@ -63,7 +63,15 @@ func TestBadCommands(t *testing.T) {
 			t.Errorf("%s gives not one error: %+v", commandLine, result)
 		}
 	}
-	d.Fails(d.Command(rig.Binary(), "config", "apply", d.File("limits:\n  memroy: 1Gi\n")), "line 2", "memory")
+	for config, words := range map[string][]string{
+		"limits:\n  memroy: 1Gi\n":                             {"line 2", "memory"},
+		"listen: 192.0.2.9:7443":                               {"an address of this host"},
+		"network: {bind: 192.0.2.9}":                           {"network.bind"},
+		"vault: {keyFile: /nowhere/typo.key}":                  {"typo.key", "missing"},
+		"postgres: {url: 'postgres://someone@127.0.0.1:1/db'}": {"postgres.url"},
+	} {
+		d.Fails(d.Command(rig.Binary(), "config", "apply", d.File(config)), words...)
+	}
 	if list := d.Berth("cluster", "list"); strings.Count(list, "\n") != 2 {
 		t.Errorf("a refused command left a cluster:\n%s", list)
 	}

@@ -141,6 +141,7 @@ func TestTenantCannotLockThemselvesOut(t *testing.T) {
 	d := serve(t, "")
 	demo := d.Create("demo")
 	demo.Kubectl("label", "namespace", "users", "pod-security.kubernetes.io/enforce-")
+	demo.Kubectl("delete", "clusterrole", "view")
 	demo.Apply(refuseEverything)
 	d.Berth("cluster", "stop", "demo", "--wait")
 	d.Berth("cluster", "start", "demo", "--wait")
@@ -150,6 +151,8 @@ func TestTenantCannotLockThemselvesOut(t *testing.T) {
 		}
 		return nil
 	})
+	demo.Kubectl("get", "clusterrole", "view")
+	demo.Fails(demo.KubectlCommand("create", "configmap", "refused"), "everything.example.org")
 	demo.Kubectl("delete", "validatingwebhookconfiguration", "everything")
 	rig.Eventually(t, func() error {
 		if problem := d.Object("demo").Problem(); problem != "" {

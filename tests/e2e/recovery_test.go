@@ -31,8 +31,9 @@ func TestWritesSurviveEveryEnd(t *testing.T) {
 	}
 	writes.awaitMore()
 
-	t.Log("after kill -9, a new daemon adopts the members")
+	t.Log("after kill -9, a new daemon adopts the members, even if one failed to start in between")
 	d.Kill()
+	d.Fails(d.Command(rig.Binary(), "serve", "--config", d.File("vault: {keyFile: /nowhere/typo.key}")), "typo.key")
 	d = d.Serve("")
 	checkSameMembers()
 
@@ -47,8 +48,8 @@ func TestWritesSurviveEveryEnd(t *testing.T) {
 	})
 	checkSameMembers()
 
-	t.Log("a member that dies is restarted alone")
-	rig.Check(t, syscall.Kill(pids(first)[2], syscall.SIGKILL))
+	t.Log("a member that hangs is ended, and restarted alone")
+	rig.Check(t, syscall.Kill(pids(first)[2], syscall.SIGSTOP))
 	rig.Eventually(t, func() error {
 		if now := pids(d.AwaitReason("demo", api.ReasonServing)); len(now) != 3 || now[2] == pids(first)[2] || !slices.Equal(now[:2], pids(first)[:2]) {
 			return fmt.Errorf("the members are %v, and were %v", now, pids(first))
@@ -157,6 +158,12 @@ func TestTamperedIdentityHaltsUntilRepaired(t *testing.T) {
 
 	d.Berth("cluster", "repair", "victim", "--wait")
 	victim.Kubectl("get", "configmap", "kept")
+
+	t.Log("a bundle that the vault has lost halts it too, and is never minted again")
+	d.Berth("cluster", "stop", "victim", "--wait")
+	d.Count("berth_"+d.Status.Appliance, `DELETE FROM secrets WHERE path LIKE '%' || $1 || '%' RETURNING 1`, object.Status.Instance)
+	berthFails(d.Host, "cluster start victim --wait", "the vault has no secret")
+	berthFails(d.Host, "cluster repair victim", "the vault has no secret")
 }
 
 func TestStartThatNeverSucceedsIsParked(t *testing.T) {

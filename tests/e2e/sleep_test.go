@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -33,7 +34,16 @@ func TestSleepAndWake(t *testing.T) {
 
 	t.Log("strangers and a restart of the daemon do not wake it")
 	d.Stop()
+	squatter := d.Listen(object.Status.Front.Address)
 	d = d.Serve("")
+	contains(t, d.Berth("status"), "no request can wake it")
+	squatter.Close()
+	rig.Eventually(t, func() error {
+		if problem := d.Object("demo").Problem(); problem != "" {
+			return errors.New(problem)
+		}
+		return nil
+	})
 	for _, forged := range []string{"", "nonsense", token[:len(token)-10] + "AAAAAAAAAA"} {
 		if _, err := withToken(demo, forged).ServerVersion(); err == nil {
 			t.Errorf("the token %q is let in", forged)
