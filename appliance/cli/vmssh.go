@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/crypto/ssh"
 	"golang.org/x/term"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
@@ -61,6 +62,7 @@ func (v *vms) ssh() *cobra.Command {
 				return err
 			}
 			defer guest.Close()
+			go keepAlive(guest)
 			return runSession(cmd, guest, strings.Join(args, " "))
 		},
 	}
@@ -101,30 +103,54 @@ func sshConfig(cmd *cobra.Command, daemon *client.Client, c *api.ComputeContract
 	}, nil
 }
 
+// dialGuest tries again while the guest's sshd, or its place at its relay, may be yet to come.
 func dialGuest(ctx context.Context, daemon *client.Client, c *api.ComputeContract, config *ssh.ClientConfig) (*ssh.Client, error) {
 	for began := time.Now(); ; {
-		near, far := net.Pipe()
-		output, err := daemon.StreamSSH(ctx, c, io.NopCloser(far))
-		if err != nil {
-			return nil, err
-		}
-		go func() {
-			defer far.Close()
-			defer output.Close()
-			_, _ = io.Copy(far, output) // SSH notices the end of its stream
-		}()
-		_ = near.SetDeadline(time.Now().Add(sshPatience)) // a pipe has deadlines
-		conn, channels, requests, err := ssh.NewClientConn(near, c.Name, config)
+		guest, err := shakeHands(ctx, daemon, c, config)
 		if err == nil {
-			_ = near.SetDeadline(time.Time{})
-			return ssh.NewClient(conn, channels, requests), nil
+			return guest, nil
 		}
-		if closed := errors.Is(err, io.EOF) || errors.Is(err, io.ErrClosedPipe); !closed || time.Since(began) > sshPatience {
-			return nil, fmt.Errorf("log in to VM %s as %s: %w", c.Name, config.User, err)
+		away := errors.Is(err, io.EOF) || errors.Is(err, io.ErrClosedPipe) || apierrors.IsServiceUnavailable(err)
+		if !away || time.Since(began) > sshPatience {
+			return nil, fmt.Errorf("log in to VM %s as %s: %s", c.Name, config.User, printable(err.Error()))
 		}
-		if err := pause(ctx); err != nil {
-			return nil, err
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(time.Second):
 		}
+	}
+}
+
+func shakeHands(ctx context.Context, daemon *client.Client, c *api.ComputeContract, config *ssh.ClientConfig) (*ssh.Client, error) {
+	near, far := net.Pipe()
+	output, err := daemon.StreamSSH(ctx, c, far)
+	if err != nil {
+		return nil, errors.Join(err, near.Close())
+	}
+	go func() {
+		defer output.Close()
+		defer far.Close()
+		_, _ = io.Copy(far, output) // SSH notices the end of its stream
+	}()
+	_ = near.SetDeadline(time.Now().Add(sshPatience)) // a pipe has deadlines
+	conn, channels, requests, err := ssh.NewClientConn(near, c.Name, config)
+	if err != nil {
+		return nil, err
+	}
+	_ = near.SetDeadline(time.Time{})
+	return ssh.NewClient(conn, channels, requests), nil
+}
+
+// keepAlive closes the connection to a guest that no longer answers. One that lost its power says no goodbye.
+func keepAlive(guest *ssh.Client) {
+	silence := time.AfterFunc(sshPatience, func() { _ = guest.Close() })
+	defer silence.Stop()
+	for range time.Tick(sshPatience / 6) {
+		if _, _, err := guest.SendRequest("keepalive@openssh.com", true, nil); err != nil {
+			return
+		}
+		silence.Reset(sshPatience)
 	}
 }
 
@@ -154,6 +180,8 @@ func runSession(cmd *cobra.Command, guest *ssh.Client, command string) error {
 	}
 	if exit, ok := errors.AsType[*ssh.ExitError](err); ok {
 		return exitCode(exit.ExitStatus())
+	} else if errors.As(err, new(*ssh.ExitMissingError)) {
+		return errors.New("the connection to the guest was lost: `berth vm list` says whether it still runs")
 	}
 	return err
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/berth/berth/components/link"
 )
 
-const guestDialTimeout = time.Minute
+const guestDialTimeout = 30 * time.Second
 
 func (d *daemon) marketRoutes(mux *http.ServeMux) {
 	const contract = "/namespaces/{namespace}/computecontracts/{name}"
@@ -90,7 +90,7 @@ func (d *daemon) streamSSH(w http.ResponseWriter, r *http.Request) error {
 	defer cancel()
 	conn, err := node.Dial(dialling, ticket, link.SSHService)
 	if err != nil {
-		return fmt.Errorf("reach the guest: %w", err)
+		return apierrors.NewServiceUnavailable("reach the guest: " + err.Error())
 	}
 	defer context.AfterFunc(r.Context(), func() { _ = conn.Close() })()
 	w.Header().Set("Content-Type", "application/octet-stream")

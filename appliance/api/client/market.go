@@ -30,7 +30,13 @@ func (c *Client) SSHKey(ctx context.Context, contract *api.ComputeContract) (api
 
 // StreamSSH sends input to the sshd of a contract's guest, and returns what that sends back.
 func (c *Client) StreamSSH(ctx context.Context, contract *api.ComputeContract, input io.Reader) (io.ReadCloser, error) {
-	return c.stream(ctx, http.MethodPost, contractPath(contract)+"/ssh", input)
+	// HTTP/2 ends a request by closing its body, and waits until that has ended the read. A pipe makes it so.
+	body, feed := io.Pipe()
+	go func() {
+		_, err := io.Copy(feed, input)
+		feed.CloseWithError(err)
+	}()
+	return c.stream(ctx, http.MethodPost, contractPath(contract)+"/ssh", body)
 }
 
 // Vouches lists whom the apps of a name vouch for, or all apps for "".
