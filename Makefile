@@ -37,3 +37,4 @@ generate:
 
 -include image/image.mk
 -include image/guest/guest.mk
+-include tests/market/market.mk

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -87,7 +88,7 @@ func (m *Market) reconcileApp(ctx context.Context, request reconcile.Request, o 
 			return reconcile.Result{RequeueAfter: time.Second / 2}, errors.Join(err, save(api.AppDeleting, fmt.Sprintf("ending %d contracts", open)))
 		}
 		return reconcile.Result{}, m.remove(ctx, key, o)
-	case atproto.Refused(failure) || atproto.Status(failure) == 429:
+	case atproto.Refused(failure) || atproto.Status(failure) == http.StatusTooManyRequests:
 		return reconcile.Result{RequeueAfter: refusedRetry}, save(api.AppPending, failure.Error())
 	case failure != nil:
 		return reconcile.Result{RequeueAfter: startRetry}, save(api.AppPending, failure.Error())

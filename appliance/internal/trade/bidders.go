@@ -24,11 +24,14 @@ func (m *Market) reconcileBidder(ctx context.Context, request reconcile.Request)
 	b := new(api.MarketBidder)
 	o := object{Object: b, kind: api.KindBidder, spec: &b.Spec.MarketAppSpec, status: &b.Status.MarketAppStatus, waker: &m.bidders}
 	o.start = func(ctx context.Context, in *instance, progress func(string) error) error {
+		if err := m.machine.Check(b.Spec.Sell); err != nil {
+			return err
+		}
 		node, err := m.Endpoints.Link(ctx)
 		if err != nil {
 			return err
 		}
-		if b.Status.Phase != api.AppPending || b.Status.ObservedGeneration != b.Generation {
+		if b.DeletionTimestamp == nil && (b.Status.Phase != api.AppPending || b.Status.ObservedGeneration != b.Generation) {
 			if err := progress("preparing the guest image and the accelerator, and logging in"); err != nil {
 				return err
 			}

@@ -155,6 +155,12 @@ func (m *Market) join(ctx context.Context, in *instance, o object) (options app.
 	spec.Suspend = spec.Suspend || o.GetDeletionTimestamp() != nil
 	return app.Options{
 		Party: party, Spec: spec, Ledger: m.ledgers.Of(string(in.uid)), Now: time.Now,
-		Changed: func() { o.waker.wake(in.key.NamespacedName) }, Log: m.Log.With("app", in.key.String()),
+		Log: m.Log.With("app", in.key.String()),
+		// A start that fails must not ask for the next one at once.
+		Changed: func() {
+			if m.instance(in.key) == in {
+				o.waker.wake(in.key.NamespacedName)
+			}
+		},
 	}, k, nil
 }

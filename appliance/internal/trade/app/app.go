@@ -142,9 +142,9 @@ func (a *App) Listen(ctx context.Context, collections []string, keep func(atprot
 				if !keep(record) || authors.Admit(record.URI.Repo()) != nil {
 					return
 				}
-				// A stranger's broken PDS must not hold a place among the handlers for long.
+				// Anyone may write these two, and a stranger's broken PDS must not hold a place among the handlers for long.
 				patience := market.ReceiptWithin
-				if record.URI.Collection() == market.RFPNSID {
+				if kind := record.URI.Collection(); kind == market.RFPNSID || kind == market.BidNSID {
 					patience = 2 * time.Second
 				}
 				if err := Retry(ctx, 500*time.Millisecond, 30*time.Second, patience, atproto.Final, func() error { return handle(ctx, record) }); err != nil {

@@ -122,11 +122,17 @@ func (b *Bidder) resume() {
 
 // concerns keeps every RFP, and of other records those that refer to this bidder's.
 func (b *Bidder) concerns(record atproto.Record) bool {
-	var refs struct{ Bid, Receipt atproto.Ref }
-	if record.URI.Collection() == market.RFPNSID {
+	var refs struct{ RFP, Bid, Receipt atproto.Ref }
+	switch {
+	case record.URI.Collection() == market.RFPNSID:
 		return !b.Spec.Suspend
+	case record.Value.Decode(&refs) != nil:
+		return false
+	case record.URI.Collection() == market.AcceptNSID:
+		return refs.RFP.URI.Repo() == record.URI.Repo() && refs.Bid.URI == market.BidURI(b.DID, refs.RFP)
 	}
-	return record.Value.Decode(&refs) == nil && (refs.Bid.URI.Repo() == b.DID || refs.Receipt.URI.Repo() == b.DID && record.URI.Repo() != b.DID)
+	d, ok := b.deal(dealID(refs.Receipt.URI))
+	return ok && d.requester() == record.URI.Repo()
 }
 
 func (b *Bidder) hear(ctx context.Context, record atproto.Record) (err error) {
@@ -134,7 +140,14 @@ func (b *Bidder) hear(ctx context.Context, record atproto.Record) (err error) {
 	case market.RFPNSID:
 		_, err = b.consider(ctx, record.Ref())
 	case market.AcceptNSID:
-		_, err = b.admit(ctx, record.Ref())
+		// Only someone who got a bid is worth the retries that a broken PDS causes.
+		var accept market.Accept
+		if err = record.Value.Decode(&accept); err == nil {
+			_, err = b.Own(ctx, market.BidNSID, accept.Bid.URI.Key(), nil)
+		}
+		if err == nil {
+			_, err = b.admit(ctx, record.Ref())
+		}
 	default:
 		err = b.takeEvent(ctx, record)
 	}
@@ -233,6 +246,8 @@ func (b *Bidder) Retire(ctx context.Context) (open int, err error) {
 	for id, d := range deals {
 		if !d.Closed {
 			open++
+		}
+		if !d.Closed && d.End == nil {
 			err = errors.Join(err, b.end(ctx, id, ending{Reason: market.ReasonVMMExited}))
 		}
 	}

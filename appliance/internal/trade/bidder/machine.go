@@ -34,6 +34,12 @@ func NewMachine(guests Guests, size api.Capacity) *Machine {
 	return &Machine{Guests: guests, Size: size, reserved: map[string]api.Capacity{}}
 }
 
+// Check returns an error if the machine cannot carry a sale.
+func (m *Machine) Check(sale api.Sale) error {
+	_, err := newTerms(sale, m.Size)
+	return err
+}
+
 // held counts running guests too: after a restart, their bidder may not have reserved for them yet.
 func (m *Machine) held() (sum api.Capacity) {
 	holds := maps.Clone(m.reserved)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -138,7 +139,7 @@ func (r *Requester) ask(ctx context.Context, c *api.ComputeContract, a *auction,
 	}
 	var output market.RFPOutput
 	final := func(err error) bool {
-		return atproto.Refused(err) && atproto.Status(err) != 404 || atproto.ErrorName(err) == "Suspended" || errors.Is(err, atproto.ErrNotPublic)
+		return atproto.Refused(err) && atproto.Status(err) != http.StatusNotFound || atproto.ErrorName(err) == "Suspended" || errors.Is(err, atproto.ErrNotPublic)
 	}
 	err = app.Retry(ctx, 500*time.Millisecond, 4*time.Second, firstWindow, final, func() error {
 		err := r.Call(ctx, origin, did+market.Fragment, market.SubmitRFP, market.RFPInput(a.rfp), &output)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"slices"
 	"time"
 
@@ -56,7 +57,7 @@ func (r *Requester) discover(ctx context.Context) []string {
 	}
 	for _, relay := range distinct(relays, maxRelays) {
 		// A PDS has a firehose, and no list of accounts by collection.
-		if dids, err := r.ReposWith(ctx, relay, market.OfferingNSID); !atproto.Refused(err) && atproto.Status(err) != 501 {
+		if dids, err := r.ReposWith(ctx, relay, market.OfferingNSID); !atproto.Refused(err) && atproto.Status(err) != http.StatusNotImplemented {
 			gather(dids, err)
 		}
 	}

@@ -1,0 +1,12 @@
+# Trades of real guests: on a local market, on Bluesky's own PDS, and from behind NAT.
+.PHONY: test-market bench-market
+
+test-vm: test-market
+
+test-market: deps guest vm-tools
+	tests/interop/peer/install
+	go test -tags vm -count=1 -p 2 -timeout 30m -v -run VM ./tests/market ./tests/interop ./tests/network
+
+bench-market: deps guest vm-tools
+	go test -tags vm -timeout 30m -run '^$$' -bench Receipt -benchtime 15x ./tests/market
+	go test -tags vm -timeout 30m -run '^$$' -bench Held -benchtime 3x ./tests/market
