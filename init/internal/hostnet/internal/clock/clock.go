@@ -57,9 +57,17 @@ type Keeper struct {
 	failure error
 }
 
-// New raises the clock to the build time.
+// maxAge is in years. A clock that is later than that after the build has lost its battery too: firmware reads a
+// year of 70 as 2070.
+const maxAge = 15
+
+// New sets a clock that cannot be right to the build time.
 func New(clock Clock, built time.Time, log *slog.Logger) (*Keeper, error) {
 	k := &Keeper{clock: clock, built: built, log: log, changed: make(chan struct{}, 1), synced: make(chan struct{})}
+	if now := clock.Now(); now.After(built.AddDate(maxAge, 0, 0)) {
+		log.Warn("the clock is too far ahead to be right, and is set to the build time", "from", now, "to", built)
+		return k, clock.Adjust(built.Sub(now), false)
+	}
 	return k, k.raise(built)
 }
 

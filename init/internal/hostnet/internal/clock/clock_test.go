@@ -42,6 +42,7 @@ func TestFloor(t *testing.T) {
 		{1970, file(2020), 2025},
 		{1970, file(2030)[:25], 2025},
 		{2035, file(2030), 2035},
+		{2070, file(2030), 2030},
 	} {
 		clock, path := &stopped{year(c.battery)}, configtest.Save(t, "clock", c.saved)
 		keeper, err := New(clock, year(2025), slog.New(slog.DiscardHandler))
