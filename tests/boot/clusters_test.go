@@ -240,11 +240,12 @@ func secondMachine(t *testing.T) (id identity) {
 		m.powerOn(t, hardware...)
 		var edge string
 		id, edge = m.identify(t, "edge")
-		// kubectl would refuse a certificate that ran out in 1970.
+		// kubectl would refuse a certificate that is dated by the machine's own clock.
 		m.kubectl(t, edge, "get", "namespace", "default")
 		kubectl(edge, "create", "configmap", "second").must(t)
 		files := m.bundle(t)
-		contains(t, files["logs/kernel.log"], "setting system clock to 1970")
+		// OVMF hands 1970 on as 2070.
+		contains(t, files["logs/kernel.log"], "70-01-02T")
 		contains(t, files["hardware.txt"], "232 kvm")
 		contains(t, files["status.txt"], "/dev/nvme0n1p7", "of 3.2 GiB")
 	})

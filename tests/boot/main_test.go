@@ -24,7 +24,7 @@ const (
 	imageFile = "../../out/berth.raw"
 	berth     = "../../bin/berth"
 	// patience bounds each wait. It is for an emulated processor on a busy host, and says nothing about speed.
-	patience = 12 * time.Minute
+	patience = 15 * time.Minute
 )
 
 // TestMain runs the tests in a network namespace that has no way out.
