@@ -81,7 +81,7 @@ func (m *Market) reconcileApp(ctx context.Context, request reconcile.Request, o 
 	o.describe(in)
 	switch {
 	case ctx.Err() != nil:
-		return reconcile.Result{}, nil
+		return reconcile.Result{}, nil //nolint:nilerr // the daemon is stopping
 	case o.GetDeletionTimestamp() != nil:
 		open, err := o.retire(ctx, in)
 		if (open > 0 || err != nil) && time.Since(o.GetDeletionTimestamp().Time) < farewell {
@@ -105,7 +105,7 @@ func (m *Market) reconcileApp(ctx context.Context, request reconcile.Request, o 
 func (m *Market) ensure(ctx context.Context, key appKey, o object, progress func(string) error) (*instance, error) {
 	if in := m.instance(key); in != nil && in.uid == o.GetUID() && in.generation == o.GetGeneration() {
 		if password, err := m.password(ctx, o.spec.Account); err != nil || password == in.password {
-			return in, nil //nolint:nilerr // a vault that is away stops no app
+			return in, nil // a vault that is away stops no app
 		}
 	}
 	m.stop(key)

@@ -244,7 +244,7 @@ func TestSecretsGoToTheGuestAlone(t *testing.T) {
 	fetch := func(contract, token string) string {
 		request := must(http.NewRequest(http.MethodGet, b.Origin+"/xrpc/"+market.GetSecrets+"/"+contract, nil))
 		request.Header.Set("Authorization", "Bearer "+token)
-		response := must(s.HTTP.Do(request))
+		response := must(s.HTTP.Do(request)) //nolint:bodyclose // it is, on the next line
 		defer response.Body.Close()
 		return string(must(io.ReadAll(response.Body)))
 	}

@@ -22,7 +22,7 @@ const (
 	FollowNSID      = "app.bsky.graph.follow"
 )
 
-// AgentOf, followed by a DID, is how an agent's DID document names its operator.
+// AgentOf and a DID are how an agent's DID document names its operator.
 const AgentOf = "https://ident.link/agent-of/"
 
 // The bounds of one decision.

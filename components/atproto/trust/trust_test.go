@@ -33,7 +33,7 @@ func TestPolicies(t *testing.T) {
 	// A local market's DID documents name no operators, so this directory adds them.
 	var claims sync.Map
 	directory := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		response := must(m.Client().Get(m.URL(localmarket.PLC) + r.URL.Path))
+		response := must(m.Client().Get(m.URL(localmarket.PLC) + r.URL.Path)) //nolint:bodyclose // it is, on the next line
 		defer response.Body.Close()
 		var document identity.DIDDocument
 		must(0, json.NewDecoder(response.Body).Decode(&document))
