@@ -32,12 +32,12 @@ type ContractSecrets struct {
 
 // Check returns an error unless a guest can be given the files.
 func (s ContractSecrets) Check() error {
-	size, seen := 0, map[string]bool{}
+	size, seen, private := 0, map[string]bool{}, regexp.MustCompile(`^0?[0246]00$`)
 	for _, file := range s.Files {
 		if !path.IsAbs(file.Path) || path.Clean(file.Path) != file.Path || file.Path == "/" || len(file.Path) > 1024 || strings.ContainsFunc(file.Path, unicode.IsControl) {
 			return fmt.Errorf("%.80q is not a file's absolute path: write it like /etc/app/token", file.Path)
 		}
-		if ok, _ := regexp.MatchString(`^0?[0246]00$`, cmp.Or(file.Mode, "0600")); !ok {
+		if !private.MatchString(cmp.Or(file.Mode, "0600")) {
 			return fmt.Errorf("the mode of %s must be octal and within 0600", file.Path)
 		}
 		if seen[file.Path] {

@@ -225,7 +225,7 @@ func followContract(cmd *cobra.Command, daemon *client.Client, flags waitFlags, 
 			over, err := done(c.Name, nil)
 			return "", over, err
 		} else if err != nil {
-			return "the daemon does not answer: " + err.Error(), false, nil //nolint:nilerr // it may be restarting
+			return "the daemon does not answer: " + err.Error(), false, nil // it may be restarting
 		}
 		// Steps may pass between two looks, and their records still show them.
 		deal := now.Status.Contract
