@@ -111,7 +111,7 @@ func followNetwork(cmd *cobra.Command, daemon *client.Client, flags waitFlags, n
 		case apierrors.IsNotFound(err) || err == nil && now.UID != network.UID:
 			now = nil
 		case err != nil:
-			return "the daemon does not answer: " + err.Error(), false, nil //nolint:nilerr // it may be restarting
+			return "the daemon does not answer: " + err.Error(), false, nil // it may be restarting
 		case now.Status.ObservedGeneration < now.Generation:
 			return "waiting for the daemon to act", false, nil
 		default:

@@ -1,8 +1,6 @@
 # Trades of real guests: on a local market, on Bluesky's own PDS, and from behind NAT.
 .PHONY: test-market bench-market
 
-test-vm: test-market
-
 test-market: deps guest vm-tools
 	tests/interop/peer/install
 	go test -tags vm -count=1 -p 2 -timeout 30m -v -run VM ./tests/market ./tests/interop ./tests/network
