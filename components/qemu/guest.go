@@ -21,7 +21,7 @@ import (
 	"github.com/berth/berth/netns"
 )
 
-const rotateInterval = 2 * time.Second
+const watchInterval = 2 * time.Second
 
 var errGone = errors.New("the guest is gone")
 
@@ -213,24 +213,28 @@ func (g *guest) attend() error {
 }
 
 func (g *guest) watch(qemu *process.Process) {
-	for tick := time.Tick(rotateInterval); qemu.Alive(); {
+	end := func(cause error) {
+		g.changing.Lock()
+		ended := g.qemu == qemu && g.snapshot().Status.End == nil // and not released
+		if ended {
+			g.finish(cause)
+		}
+		g.changing.Unlock()
+		if ended {
+			g.announce()
+		}
+	}
+	for tick := time.Tick(watchInterval); qemu.Alive(); {
 		if err := errors.Join(process.RotateLog(g.file(consoleFile)), process.RotateLog(g.file(logFile))); err != nil {
 			g.host.options.Log.Error("cannot rotate a guest's log", "guest", g.id, "err", err)
 		}
 		select {
 		case <-qemu.Done():
 		case <-tick:
+			g.evictIfLargest(end)
 		}
 	}
-	g.changing.Lock()
-	ended := g.qemu == qemu // and not released
-	if ended {
-		g.finish(qemu.Wait(context.Background()))
-	}
-	g.changing.Unlock()
-	if ended {
-		g.announce()
-	}
+	end(qemu.Wait(context.Background()))
 }
 
 // finish records why the guest ended, and then frees what it had, because that takes the evidence away.

@@ -61,6 +61,7 @@ type Host struct {
 	boot        string
 	configuring sync.Mutex
 	machine     atomic.Pointer[machine]
+	evicting    sync.Mutex
 
 	mu     sync.Mutex
 	guests map[string]*guest
@@ -227,6 +228,9 @@ func (h *Host) List() (list []Status) {
 	}
 	return list
 }
+
+// ConsoleFile returns the file with a guest's serial output. The id is one from List.
+func (h *Host) ConsoleFile(id string) string { return filepath.Join(h.options.Dir, id, consoleFile) }
 
 // Destroy ends a guest and removes all that it had. An unknown id is no error.
 func (h *Host) Destroy(id string) error {

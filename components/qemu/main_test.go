@@ -33,7 +33,7 @@ const (
 	patience  = 10 * time.Minute
 )
 
-// TestMain moves the tests into a network namespace with no way out.
+// TestMain moves the tests into a network namespace with no way out, and keeps their mounts from the host.
 func TestMain(m *testing.M) {
 	var err error
 	switch os.Getenv(roleVariable) {
@@ -45,7 +45,7 @@ func TestMain(m *testing.M) {
 		err = startAndCrash()
 	default:
 		tests := again("tests", os.Args[1:]...)
-		tests.Stdout, tests.SysProcAttr = os.Stdout, &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+		tests.Stdout, tests.SysProcAttr = os.Stdout, &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Unshareflags: syscall.CLONE_NEWNS}
 		err = tests.Run()
 	}
 	if err != nil {
@@ -147,7 +147,7 @@ func (d daemon) await(t testing.TB, id string, wanted func(Status) bool) Status 
 func ended(s Status) bool { return s.End != nil }
 
 func (d daemon) console(id string) string {
-	text, _ := os.ReadFile(filepath.Join(d.options.Dir, id, consoleFile))
+	text, _ := os.ReadFile(d.ConsoleFile(id))
 	return string(text)
 }
 
