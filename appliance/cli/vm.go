@@ -230,7 +230,7 @@ func followContract(cmd *cobra.Command, daemon *client.Client, flags waitFlags, 
 		// Steps may pass between two looks, and their records still show them.
 		deal := now.Status.Contract
 		for _, record := range [][2]string{{"request", deal.RFP.URI}, {"bid", deal.Bid.URI}, {"accept", deal.Accept.URI}, {"receipt", deal.Receipt.URI}} {
-			if !shown[record[1]] && now.DeletionTimestamp == nil {
+			if !shown[record[1]] && now.DeletionTimestamp == nil && !now.Spec.Release {
 				shown[record[1]] = true
 				cmd.PrintErrf("%-8s %s\n", record[0], printable(record[1]))
 			}
@@ -272,6 +272,12 @@ func (v *vms) release() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			var end api.ComputeContractStatus
+			if flags.wait && !c.Status.Phase.Finished() {
+				if end, err = settle(cmd, daemon, flags, c); err != nil {
+					return err
+				}
+			}
 			if err := daemon.Delete(cmd.Context(), c, objects.Preconditions{UID: &c.UID}); objects.IgnoreNotFound(err) != nil {
 				return err
 			}
@@ -281,10 +287,29 @@ func (v *vms) release() *cobra.Command {
 			if err := followContract(cmd, daemon, flags, c, func(_ string, now *api.ComputeContract) (bool, error) { return now == nil, nil }); err != nil {
 				return err
 			}
+			if end.Contract.Receipt.URI != "" && end.Contract.Termination == nil {
+				return fmt.Errorf("VM %s is given up (%s), but its bidder has not reported the guest's end: it may run until its contract expires", c.Name, printable(end.Message))
+			}
 			return say(cmd, "VM %s is released", c.Name)
 		},
 	}
 	flags.add(cmd, "the bidder has destroyed it")
 	cmd.Flags().Lookup("wait").DefValue, flags.wait = "true", true
 	return cmd
+}
+
+// settle ends a contract and keeps its object, since a deleted one goes before its last status can be read.
+func settle(cmd *cobra.Command, daemon *client.Client, flags waitFlags, c *api.ComputeContract) (end api.ComputeContractStatus, err error) {
+	before := c.DeepCopy()
+	c.Spec.Release = true
+	if err := daemon.Patch(cmd.Context(), c, objects.MergeFrom(before)); err != nil {
+		return end, err
+	}
+	err = followContract(cmd, daemon, flags, c, func(_ string, now *api.ComputeContract) (bool, error) {
+		if now != nil && now.Status.Phase.Finished() {
+			end = now.Status
+		}
+		return now == nil || now.Status.Phase.Finished(), nil
+	})
+	return end, err
 }

@@ -32,6 +32,13 @@ func (d *daemon) marketRoutes(mux *http.ServeMux) {
 	})
 	mux.Handle("PUT /vouches", setVouch)
 	mux.Handle("DELETE /vouches", setVouch)
+	mux.HandleFunc("GET /guests/{id}/log", func(w http.ResponseWriter, r *http.Request) {
+		if path, ok := d.market.GuestLog(r.PathValue("id")); !ok {
+			fail(w, notFound("no one guest's id starts with %.64q: `berth market status` lists those that run", r.PathValue("id")))
+		} else if err := serveLog(w, r, path); err != nil {
+			fail(w, err)
+		}
+	})
 	mux.Handle("PUT "+contract+"/secrets", answer(func(r *http.Request) (api.SSHKey, error) {
 		var secrets api.ContractSecrets
 		// JSON may take six bytes for one.

@@ -197,21 +197,22 @@ func (d *daemon) getLog(w http.ResponseWriter, r *http.Request) {
 	}
 	logs, asked := append(kube.Members(), kube.Audit), kube.Member(strings.ToLower(r.PathValue("member")))
 	found := slices.IndexFunc(logs, func(member kube.Member) bool { return member == asked || member == "kube-"+asked })
-	tail, err := strconv.Atoi(cmp.Or(r.URL.Query().Get("tail"), "-1"))
-	switch {
-	case found < 0:
+	if found < 0 {
 		err = notFound("there is no log %.64q: choose one of %v", asked, logs)
-	case err != nil:
-		err = apierrors.NewBadRequest("tail is a number of lines")
-	default:
-		w.Header().Set("Content-Type", "text/plain; charset=utf-8")
-		w.Header().Set("X-Content-Type-Options", "nosniff")
-		err = process.CopyLog(r.Context(), flushwriter.Wrap(w), d.clusters.LogFile(cluster, logs[found]), tail, r.URL.Query().Get("follow") == "true")
-	}
-	if errors.Is(err, fs.ErrNotExist) {
+	} else if err = serveLog(w, r, d.clusters.LogFile(cluster, logs[found])); errors.Is(err, fs.ErrNotExist) {
 		err = notFound("%s of cluster %s has written nothing yet: `berth cluster get %[2]s` says why", logs[found], cluster.Name)
 	}
 	if err != nil {
 		fail(w, err)
 	}
+}
+
+func serveLog(w http.ResponseWriter, r *http.Request, path string) error {
+	tail, err := strconv.Atoi(cmp.Or(r.URL.Query().Get("tail"), "-1"))
+	if err != nil {
+		return apierrors.NewBadRequest("tail is a number of lines")
+	}
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	return process.CopyLog(r.Context(), flushwriter.Wrap(w), path, tail, r.URL.Query().Get("follow") == "true")
 }

@@ -4,6 +4,7 @@ package market
 
 import (
 	"encoding/json"
+	"errors"
 	"strings"
 	"testing"
 
@@ -60,7 +61,17 @@ func TestARequesterWithNoBidder(t *testing.T) {
 	fails("there is a VM alone already", "vm", "rent", "alone")
 	fails("not Held", "vm", "ssh", "alone")
 	fails("there is no VM", "vm", "release", "never")
+	fails("berth market status", "market", "logs", "../x")
 	h.Berth("vm", "release", "alone")
+
+	h.Output(h.Command(rig.Program("kubectl"), "--kubeconfig", h.State+"/admin.kubeconfig", "create", "-f", h.File(
+		`{apiVersion: socialweb.computer/v1alpha1, kind: ComputeContract, metadata: {name: brief, namespace: local--buyer}, spec: {requester: buyer, release: true, ttlSecondsAfterFinished: 1}}`)))
+	rig.Eventually(t, func() error {
+		if list := h.Berth("vm", "list"); strings.Contains(list, "brief") {
+			return errors.New("a contract outlives its time to live:\n" + list)
+		}
+		return nil
+	})
 
 	const friend = "did:plc:aaaaaaaaaaaaaaaaaaaaaaaa"
 	fails("not a DID", "market", "trust", "add", "did:x")

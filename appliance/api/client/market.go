@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"encoding/json"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -37,6 +38,11 @@ func (c *Client) StreamSSH(ctx context.Context, contract *api.ComputeContract, i
 		feed.CloseWithError(err)
 	}()
 	return c.stream(ctx, http.MethodPost, contractPath(contract)+"/ssh", body)
+}
+
+// GuestLog opens the serial output of a guest that the daemon runs, as Logs does. The start of its id is enough.
+func (c *Client) GuestLog(ctx context.Context, id string, tail int, follow bool) (io.ReadCloser, error) {
+	return c.open(ctx, http.MethodGet, fmt.Sprintf("/guests/%s/log?tail=%d&follow=%t", url.PathEscape(id), tail, follow), nil)
 }
 
 // Vouches lists whom the apps of a name vouch for, or all apps for "".

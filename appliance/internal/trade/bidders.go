@@ -73,6 +73,15 @@ func (m *Market) reconcileBidder(ctx context.Context, request reconcile.Request)
 	return m.reconcileApp(ctx, request, o)
 }
 
+// GuestLog returns the file with the serial output of the one guest whose id starts with a prefix.
+func (m *Market) GuestLog(prefix string) (path string, ok bool) {
+	found := slices.DeleteFunc(m.guests.List(), func(guest qemu.Status) bool { return !strings.HasPrefix(guest.ID, prefix) })
+	if len(found) != 1 {
+		return "", false
+	}
+	return m.guests.ConsoleFile(found[0].ID), true
+}
+
 // guestSettings opens the fence to the configured market's hosts, and to the relay that a guest's link needs.
 func guestSettings(spec api.MarketBidderSpec, node *link.Node) qemu.Settings {
 	network := qemu.Network{Hosts: map[string]netip.Addr{}, Bandwidth: spec.Sell.BandwidthMbit * 1e6, Mail: spec.Sell.AllowMail}

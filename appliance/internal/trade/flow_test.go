@@ -143,6 +143,16 @@ func TestTwentyRequestersRace(t *testing.T) {
 	}
 }
 
+func TestQEMUsOwnMemoryIsNotSold(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	s := w.seller(t, api.CommsXRPC, api.Sale{MemoryMiB: 16 << 10})
+	large, small := w.buyer(t, api.CommsXRPC, s), w.buyer(t, api.CommsXRPC, s)
+	large.contract.Spec.Memory, small.contract.Spec.Memory = "14G", "1G"
+	large.until(api.ContractHeld)
+	eventually(t, "the decline", func() bool { return strings.Contains(small.step().Message, "each guest's QEMU, 768 MiB are left") })
+}
+
 func TestEnds(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
@@ -182,6 +192,7 @@ func TestFailuresHaveOutcomes(t *testing.T) {
 			"denied", api.OutcomeBidsDenied, "another operator"},
 		"the bidder's policy": {func(s *seller, _ *buyer) { s.spec.Policy = "mutuals"; s.restart() }, "silent", api.OutcomeNoBids, "stays silent"},
 		"a drained bidder":    {func(s *seller, _ *buyer) { s.spec.Suspend = true; s.restart() }, "no bidder", api.OutcomeNoBids, "no bidder was found"},
+		"a full disk":         {func(s *seller, _ *buyer) { s.guests.full.Store(true) }, "is full", api.OutcomeNoBids, "capacity: the disk is full"},
 		"a silent guest":      {func(s *seller, _ *buyer) { s.guests.silent = true }, "booting", api.OutcomeNetworkTimeout, "did not report"},
 	} {
 		t.Run(name, func(t *testing.T) {

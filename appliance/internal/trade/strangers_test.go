@@ -226,3 +226,23 @@ func TestCapacityReturnsWhenADealLapses(t *testing.T) {
 		t.Error("there is a guest or a receipt")
 	}
 }
+
+func TestAReceiptForAnotherAcceptIsGivenBack(t *testing.T) {
+	t.Parallel()
+	w, ctx := newWorld(t), t.Context()
+	s := w.seller(t, api.CommsXRPC, api.Sale{})
+	b := w.buyer(t, api.CommsXRPC, s)
+	// The forgery takes the receipt's key before the bidder hears of the accept.
+	b.saved = func() {
+		if uri := atproto.URI(b.contract.Status.Contract.Accept.URI); uri != "" && s.count(market.ReceiptNSID) == 0 {
+			var accept market.Accept
+			record := must(s.Read(ctx, uri, &accept))
+			record.Value["createdAt"] = "2020-01-01T00:00:00Z"
+			must(s.PublishReceipt(ctx, market.Receipt{RFP: accept.RFP, Bid: accept.Bid, Accept: record.Ref(), CreatedAt: atproto.Now()}, record))
+		}
+	}
+	if deal := b.until(api.ContractFailed).Contract; deal.Outcome != api.OutcomeReceiptInvalid || deal.Termination == nil {
+		t.Errorf("the contract is %+v", deal)
+	}
+	eventually(t, "the bidder is idle", s.idle)
+}

@@ -185,6 +185,15 @@ type quickGuests struct {
 	// most is the largest number that ran at once.
 	most   int
 	silent bool
+	// full is set while the host's disk is.
+	full atomic.Bool
+}
+
+func (q *quickGuests) CheckSpace() error {
+	if q.full.Load() {
+		return errors.New("the disk is full")
+	}
+	return nil
 }
 
 func (q *quickGuests) Start(_ context.Context, spec qemu.Spec) error {

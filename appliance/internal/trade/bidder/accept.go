@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
@@ -107,8 +106,7 @@ func (b *Bidder) reserve(ctx context.Context, d deal) (deal, error) {
 		d.Declined = &market.Declined{Kind: declinedSuspended, Reason: "the bidder is suspended"}
 	}
 	if d.Declined == nil {
-		own := b.heldBy(d.requester())
-		if err := b.machine.reserve(d.ID, d.Order.Capacity, func(all api.Capacity) error { return b.terms.room(d.Order.Capacity, all, own) }); err != nil {
+		if err := b.machine.reserve(d.ID, d.Order.Capacity, func(all load) error { return b.room(d.Order.Capacity, all, d.requester()) }); err != nil {
 			d.Declined = &market.Declined{Kind: market.DeclinedCapacity, Reason: err.Error()}
 		}
 	}

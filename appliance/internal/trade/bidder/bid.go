@@ -132,7 +132,7 @@ func (b *Bidder) bid(ctx context.Context, ref atproto.Ref, key string) (*market.
 		return declined, err
 	}
 	b.mu.Lock()
-	err = b.terms.room(o.Capacity, b.machine.inUse(), b.heldBy(ref.URI.Repo()))
+	err = b.room(o.Capacity, b.machine.inUse(), ref.URI.Repo())
 	b.mu.Unlock()
 	if err != nil {
 		return &market.Declined{Kind: market.DeclinedCapacity, Reason: err.Error()}, nil //nolint:nilerr // that is the answer

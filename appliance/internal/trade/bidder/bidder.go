@@ -98,6 +98,7 @@ func Start(ctx context.Context, o Options) (_ *Bidder, err error) {
 		atproto.Procedure(server, market.SubmitAccept, http.StatusAccepted, b.submitAccept)
 		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, b.submitEvent)
 	}
+	b.Report("ledger", b.prune(ctx))
 	b.resume()
 	if err := b.Listen(ctx, []string{market.RFPNSID, market.AcceptNSID, market.EventNSID}, b.concerns, b.hear); err != nil {
 		return nil, err
@@ -114,7 +115,7 @@ func (b *Bidder) resume() {
 	defer b.mu.Unlock()
 	for id, d := range b.deals {
 		if d.holds() {
-			_ = b.machine.reserve(id, d.Order.Capacity, func(api.Capacity) error { return nil }) // it was sold already
+			_ = b.machine.reserve(id, d.Order.Capacity, func(load) error { return nil }) // it was sold already
 		}
 		b.tend(d)
 	}
@@ -213,7 +214,7 @@ func stamp(t time.Time) metav1.Time { return metav1.NewTime(t.Truncate(time.Seco
 func (b *Bidder) Describe(status *api.MarketBidderStatus) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	status.Capacity, status.Free = b.terms.capacity, new(subtract(b.terms.capacity, b.machine.inUse()))
+	status.Capacity, status.Free = b.terms.capacity, new(subtract(b.terms.capacity, b.machine.inUse().Capacity))
 	status.Guests, status.Declines, status.Usage = nil, nil, nil
 	usage := maps.Clone(b.usage)
 	for _, id := range slices.Sorted(maps.Keys(b.deals)) {

@@ -129,14 +129,18 @@ func (b *Bidder) deal(id string) (deal, bool) {
 	return d, ok
 }
 
-// heldBy needs mu.
-func (b *Bidder) heldBy(requester string) (sum api.Capacity) {
+// room returns why a requester's order does not fit now. It needs mu.
+func (b *Bidder) room(wanted api.Capacity, all load, requester string) error {
+	var own api.Capacity
 	for _, d := range b.deals {
 		if d.holds() && d.requester() == requester {
-			sum = add(sum, d.Order.Capacity)
+			own = add(own, d.Order.Capacity)
 		}
 	}
-	return sum
+	if err := b.terms.room(wanted, all, own); err != nil {
+		return err
+	}
+	return b.machine.CheckSpace()
 }
 
 // store needs mu.

@@ -17,6 +17,7 @@ type Guests interface {
 	Get(id string) (qemu.Status, bool)
 	List() []qemu.Status
 	Destroy(id string) error
+	CheckSpace() error
 }
 
 // Machine is the host whose CPUs and memory are sold. All its bidders share one, so that no two sell the same.
@@ -40,8 +41,14 @@ func (m *Machine) Check(sale api.Sale) error {
 	return err
 }
 
+// A load is what the guests of all bidders hold.
+type load struct {
+	api.Capacity
+	guests int64
+}
+
 // held counts running guests too: after a restart, their bidder may not have reserved for them yet.
-func (m *Machine) held() (sum api.Capacity) {
+func (m *Machine) held() (sum load) {
 	holds := maps.Clone(m.reserved)
 	for _, guest := range m.List() {
 		if guest.End == nil {
@@ -49,19 +56,19 @@ func (m *Machine) held() (sum api.Capacity) {
 		}
 	}
 	for _, hold := range holds {
-		sum = add(sum, hold)
+		sum = load{add(sum.Capacity, hold), sum.guests + 1}
 	}
 	return sum
 }
 
-func (m *Machine) inUse() api.Capacity {
+func (m *Machine) inUse() load {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.held()
 }
 
 // reserve holds capacity for a guest, unless check objects to what is held already.
-func (m *Machine) reserve(id string, wanted api.Capacity, check func(held api.Capacity) error) error {
+func (m *Machine) reserve(id string, wanted api.Capacity, check func(held load) error) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if err := check(m.held()); err != nil {

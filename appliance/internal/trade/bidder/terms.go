@@ -21,13 +21,18 @@ const (
 	maxRole = 256
 	// clockSlack is how far ahead a peer's clock may be.
 	clockSlack = 5 * time.Minute
+	// hostMiB is the memory that the host keeps, whatever is for sale.
+	hostMiB     = 512
+	overheadMiB = qemu.Overhead >> 20
 )
 
 // terms are a Sale with its defaults filled in.
 type terms struct {
 	capacity, perRequester api.Capacity
 	// largest is the most that one guest may have. Overcommitting sells more guests, not wider ones.
-	largest     api.Capacity
+	largest api.Capacity
+	// ceilingMiB bounds the guests' memory together with that of their QEMUs, which many small guests would multiply.
+	ceilingMiB  int64
 	maxDiskMiB  int64
 	maxLifetime time.Duration
 }
@@ -43,12 +48,13 @@ func newTerms(sale api.Sale, host api.Capacity) (terms, error) {
 		host.CPUs--
 	}
 	cpus, memory := cmp.Or(sale.CPUs, host.CPUs), cmp.Or(sale.MemoryMiB, host.MemoryMiB-max(host.MemoryMiB/4, 1024))
-	if memory < qemu.MinMemory>>20 {
+	ceiling := host.MemoryMiB - hostMiB
+	if memory = min(memory, ceiling-overheadMiB); memory < qemu.MinMemory>>20 {
 		return terms{}, fmt.Errorf("less than one guest's %d MiB is for sale: add memory, or say how much to sell", qemu.MinMemory>>20)
 	}
 	t := terms{
 		capacity:   api.Capacity{CPUs: cpus * cmp.Or(sale.CPUOvercommitPercent, 100) / 100, MemoryMiB: memory},
-		maxDiskMiB: min(cmp.Or(sale.MaxDiskMiB, 100<<10), qemu.MaxDisk>>20), maxLifetime: market.Lifetime,
+		maxDiskMiB: min(cmp.Or(sale.MaxDiskMiB, 100<<10), qemu.MaxDisk>>20), maxLifetime: market.Lifetime, ceilingMiB: ceiling,
 	}
 	t.perRequester = api.Capacity{CPUs: cmp.Or(sale.PerRequester.CPUs, t.capacity.CPUs), MemoryMiB: cmp.Or(sale.PerRequester.MemoryMiB, memory)}
 	t.largest = api.Capacity{CPUs: min(cpus, t.perRequester.CPUs, qemu.MaxCPUs), MemoryMiB: min(memory, t.perRequester.MemoryMiB)}
@@ -105,9 +111,12 @@ func (t terms) read(vm market.VM, now time.Time) (o order, err error) {
 }
 
 // room returns why an order does not fit beside what all, and its own requester, hold already.
-func (t terms) room(wanted, all, own api.Capacity) error {
-	if free := subtract(t.capacity, all); !within(wanted, free) {
+func (t terms) room(wanted api.Capacity, all load, own api.Capacity) error {
+	if free := subtract(t.capacity, all.Capacity); !within(wanted, free) {
 		return fmt.Errorf("%d CPUs and %d MiB are free, and %d and %d are asked for", free.CPUs, free.MemoryMiB, wanted.CPUs, wanted.MemoryMiB)
+	}
+	if left := t.ceilingMiB - all.MemoryMiB - (all.guests+1)*overheadMiB; wanted.MemoryMiB > left {
+		return fmt.Errorf("with %d MiB for each guest's QEMU, %d MiB are left, and %d are asked for", overheadMiB, max(left, 0), wanted.MemoryMiB)
 	}
 	if !within(add(own, wanted), t.perRequester) {
 		return fmt.Errorf("one requester may hold %d CPUs and %d MiB at a time", t.perRequester.CPUs, t.perRequester.MemoryMiB)
