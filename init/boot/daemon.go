@@ -41,7 +41,8 @@ func (m *machine) startDaemon(ctx context.Context, cfg *config.Config) error {
 		_ = m.net.WaitClock(wait) // the console says so, and the clock has its floor
 		cancel()
 	}
-	if ctx.Err() != nil {
+	// A bidder that started before there is a /dev/kvm would emulate its guests.
+	if awaitDrivers(ctx, m.drivers.Complete()); ctx.Err() != nil {
 		return ctx.Err()
 	}
 	m.board.setState("Starting the daemon")

@@ -123,16 +123,20 @@ func (m *machine) handleSignals() {
 // awaitDisks waits for the disks that are plugged in, since any of them may hold the seed.
 func (m *machine) awaitDisks(ctx context.Context) error {
 	m.board.setState("Loading drivers")
-	select {
-	case <-m.drivers.Settled():
-	case <-time.After(driverWait):
-	case <-ctx.Done():
-	}
+	awaitDrivers(ctx, m.drivers.Settled())
 	for start := time.Now(); disk.PendingUSB() && time.Since(start) < usbWait && ctx.Err() == nil; {
 		time.Sleep(100 * time.Millisecond)
 	}
 	m.log.Info("the drivers are loaded", "uptime", uptime())
 	return ctx.Err()
+}
+
+func awaitDrivers(ctx context.Context, loaded <-chan struct{}) {
+	select {
+	case <-loaded:
+	case <-time.After(driverWait):
+	case <-ctx.Done():
+	}
 }
 
 // uptime is the time since the kernel started, which unlike the clock never jumps.

@@ -19,11 +19,12 @@ import (
 
 // A Manager loads modules. Its methods may be called from any goroutine.
 type Manager struct {
-	log     *slog.Logger
-	index   *index
-	prober  *kmodule.Prober
-	events  int
-	settled chan struct{}
+	log    *slog.Logger
+	index  *index
+	prober *kmodule.Prober
+	events int
+	// settled is closed before complete.
+	settled, complete chan struct{}
 }
 
 // Open reads the list of modules and starts to queue the kernel's events for Run.
@@ -49,7 +50,7 @@ func Open(log *slog.Logger) (*Manager, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listen for new devices: %w", err)
 	}
-	return &Manager{log: log, index: index, prober: prober, events: events, settled: make(chan struct{})}, nil
+	return &Manager{log: log, index: index, prober: prober, events: events, settled: make(chan struct{}), complete: make(chan struct{})}, nil
 }
 
 // Load loads a module by its name.
@@ -68,17 +69,21 @@ func (m *Manager) Load(name string) error {
 // Settled is closed when the devices that were there at the start have their drivers. Disks on USB may still follow.
 func (m *Manager) Settled() <-chan struct{} { return m.settled }
 
+// Complete is closed when the processor has its modules too, KVM's among them.
+func (m *Manager) Complete() <-chan struct{} { return m.complete }
+
 // Run loads drivers for as long as the process lives. It loads one at a time, so that cards and disks get the same
 // names at every boot. It calls added with the path of each new device node.
 func (m *Manager) Run(added func(node string)) error {
-	// Nothing waits for the processor's modules, such as KVM's.
+	// The processor's modules come last, since only the daemon waits for them.
 	m.scan(func(bus string) bool { return bus != "cpu" })
 	err := m.follow(unix.MSG_DONTWAIT, added)
 	close(m.settled)
+	m.scan(func(bus string) bool { return bus == "cpu" })
+	close(m.complete)
 	if !errors.Is(err, unix.EAGAIN) {
 		return err
 	}
-	m.scan(func(bus string) bool { return bus == "cpu" })
 	return m.follow(0, added)
 }
 
@@ -91,8 +96,12 @@ func (m *Manager) scan(wanted func(bus string) bool) {
 		dir := filepath.Join("/sys/bus", bus.Name(), "devices")
 		entries, _ := os.ReadDir(dir)
 		for _, entry := range entries {
-			if modalias, err := os.ReadFile(filepath.Join(dir, entry.Name(), "modalias")); err == nil {
-				m.loadFor(strings.TrimSpace(string(modalias)))
+			// Not every device has a file named modalias: a processor has none.
+			event, _ := os.ReadFile(filepath.Join(dir, entry.Name(), "uevent"))
+			for line := range strings.Lines(string(event)) {
+				if modalias, ok := strings.CutPrefix(line, "MODALIAS="); ok {
+					m.loadFor(strings.TrimSpace(modalias))
+				}
 			}
 		}
 	}
