@@ -6,18 +6,14 @@ package boot_test
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"fmt"
-	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
-	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 const (
@@ -27,22 +23,7 @@ const (
 	patience = 15 * time.Minute
 )
 
-// TestMain runs the tests in a network namespace that has no way out.
-func TestMain(m *testing.M) {
-	const marker = "BERTH_BOOT_TEST_ISOLATED"
-	if os.Getenv(marker) != "" {
-		os.Exit(m.Run())
-	}
-	again := exec.Command("/proc/self/exe", os.Args[1:]...)
-	again.Env = append(os.Environ(), marker+"=1")
-	again.Stdout, again.Stderr = os.Stdout, os.Stderr
-	// As the first process of a PID namespace, the tests take every QEMU with them however they end.
-	again.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWPID, Pdeathsig: syscall.SIGKILL}
-	if err := again.Run(); err != nil {
-		fmt.Fprintln(os.Stderr, "the boot tests, which need root, failed:", err)
-		os.Exit(1)
-	}
-}
+func TestMain(m *testing.M) { rig.Main(m) }
 
 // result is how a program ended.
 type result struct {
@@ -85,9 +66,7 @@ func run(stdin string, args ...string) result {
 }
 
 func kubectl(kubeconfig string, args ...string) result {
-	// `make image` leaves kubectl in the cache, with the programs that go into the image.
-	program := filepath.Join(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth"), "kubernetes", config.Default().Kubernetes.Version, "kubectl")
-	return run("", append([]string{program, "--kubeconfig", kubeconfig, "--cache-dir", kubeconfig + ".cache", "--request-timeout", "2m"}, args...)...)
+	return run("", append([]string{rig.Program("kubectl"), "--kubeconfig", kubeconfig, "--cache-dir", kubeconfig + ".cache", "--request-timeout", "2m"}, args...)...)
 }
 
 func check(t testing.TB, err error) {

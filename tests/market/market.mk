@@ -1,8 +1,12 @@
 # Trades of real guests: on a local market, on Bluesky's own PDS, and from behind NAT.
-.PHONY: test-market bench-market
+.PHONY: test-market bench-market reference-pds
 
-test-market: deps guest vm-tools
+reference-pds:
 	tests/interop/peer/install
+
+test-vm: test-market reference-pds
+
+test-market: deps guest vm-tools reference-pds
 	go test -tags vm -count=1 -p 2 -timeout 30m -v -run VM ./tests/market ./tests/interop ./tests/network
 
 bench-market: deps guest vm-tools

@@ -15,6 +15,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -59,6 +60,23 @@ func guestAddresses(h *rig.Host, d *rig.Daemon) (addresses []netip.Addr) {
 	return addresses
 }
 
+// logInOtherWays uses the renter's own key, directly and through OpenSSH, and then a terminal.
+func logInOtherWays(h *rig.Host, name, identity string, hostKeys []string) {
+	command := rig.Binary() + " vm ssh " + name
+	terminal := h.Command("script", "--quiet", "--return", "--command", command, "/dev/null")
+	terminal.Stdin = strings.NewReader("tty; exit\n")
+	for want, cmd := range map[string]*exec.Cmd{
+		"root": h.Command(rig.Binary(), "vm", "ssh", name, "--identity", identity, "--", "whoami"),
+		name: h.Command("ssh", "-F", "/dev/null", "-i", identity, "-o", "BatchMode=yes", "-o", "ProxyCommand="+command+" --proxy",
+			"-o", "UserKnownHostsFile="+h.File(name+" "+strings.Join(hostKeys, "\n"+name+" ")+"\n"), "root@"+name, "hostname"),
+		"/dev/pts/": terminal,
+	} {
+		if got := h.Output(cmd); !strings.Contains(got, want) {
+			h.T.Errorf("%v printed %q, want %q", cmd.Args, got, want)
+		}
+	}
+}
+
 func TestVMIsRentedUsedAndReleased(t *testing.T) {
 	h := rig.NewHost(t)
 	d := h.Serve("")
@@ -66,11 +84,20 @@ func TestVMIsRentedUsedAndReleased(t *testing.T) {
 	h.Berth("vm", "rent", "other", "--memory", "512M", "--wait=false")
 	const secret = "it's \"quoted\" $(and) `so`\non"
 	userData := h.File("\ufeff#cloud-config\r\nwrite_files:\r\n  - {path: /etc/motto, content: 'yes: no'}\r\n")
-	contract := h.Rent("web", "--user-data", userData, "--secret", "/etc/my app/token="+h.File(secret)).Contract
+	identity := filepath.Join(t.TempDir(), "key")
+	h.Output(h.Command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", identity))
+	contract := h.Rent("web", "--user-data", userData, "--ssh-key", identity+".pub", "--secret", "/etc/my app/token="+h.File(secret)).Contract
 	h.InGuest("web", "hostname; cat /etc/motto", "web\nyes: no")
 	h.InGuest("web", `stat -c %a "/etc/my app/token"; cat "/etc/my app/token"`, "600\n"+secret)
 	if result := h.Run(h.Command(rig.Binary(), "vm", "ssh", "web", "--", "exit 7")); result.Code != 7 || result.Stderr != "" {
 		t.Errorf("a command's failure gave %+v", result)
+	}
+
+	logInOtherWays(h, "web", identity, contract.HostKeys)
+	for _, guest := range h.AwaitMarket(rig.Market.Ready).Bidders[0].Status.Guests {
+		if log := h.Berth("market", "logs", guest.ID[:8]); !strings.Contains(log, "SYSLINUX") {
+			t.Errorf("the serial output of %s is %q", guest.Role, log)
+		}
 	}
 
 	// The fence: a listener of this test's on the host, and the guests' namespaces.
