@@ -50,6 +50,8 @@ func newFixture(t *testing.T) *fixture {
 			case <-f.release:
 			case <-r.Context().Done():
 			}
+		case r.URL.Path == "/stuck":
+			<-r.Context().Done()
 		}
 		fmt.Fprint(w, r.Header.Get(kube.UserHeader))
 	}))
@@ -154,7 +156,7 @@ func TestDrainLetsRequestsFinish(t *testing.T) {
 	f := newFixture(t)
 	f.Open(f.backend)
 	client, _ := f.owner()
-	write, watch := f.get(client, "/slow"), f.get(client, "/slow?watch=1")
+	write, watch := f.get(client, "/slow"), f.get(client, "/stuck?watch=1")
 	f.awaitInFlight(2)
 	f.Drain(time.Hour)
 	f.expect(watch, "503", "going down")
@@ -162,7 +164,7 @@ func TestDrainLetsRequestsFinish(t *testing.T) {
 	f.expect(write, "200", "owner")
 
 	f.awaitInFlight(0)
-	stuck := f.get(client, "/slow")
+	stuck := f.get(client, "/stuck")
 	f.awaitInFlight(1)
 	f.Drain(time.Millisecond)
 	f.expect(stuck, "503", "going down")
