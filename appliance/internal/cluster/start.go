@@ -260,6 +260,7 @@ func (s *start) bringUp(ctx context.Context, members ...kube.Member) error {
 
 func (p *plane) await(ctx context.Context, member kube.Member, running *process.Process) error {
 	var last error
+	var previous time.Duration
 	for {
 		asked := time.Now()
 		err := p.access.Probe(ctx, member)
@@ -269,13 +270,17 @@ func (p *plane) await(ctx context.Context, member kube.Member, running *process.
 		if ctx.Err() == nil || last == nil {
 			last = err
 		}
+		// On a slow machine, asking would take the processor from the member. One slow answer is no sign of that: an
+		// apiserver accepts a connection long before it serves.
+		took := time.Since(asked)
+		pause := max(checkInterval, min(8*took, 8*previous, 3*time.Second))
+		previous = took
 		select {
 		case <-running.Done():
 			return fmt.Errorf("%s ended (%w); its log ends: %s", member, running.Wait(context.WithoutCancel(ctx)), process.LastLine(p.Log(member)))
 		case <-ctx.Done():
 			return fmt.Errorf("%s is not ready (%w): %w", member, context.Cause(ctx), last)
-		// On a slow machine, asking would take the processor from the member.
-		case <-time.After(max(checkInterval, min(8*time.Since(asked), 3*time.Second))):
+		case <-time.After(pause):
 		}
 	}
 }
