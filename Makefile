@@ -12,7 +12,7 @@ build:
 
 deps: build
 	.ci/install postgresql
-	bin/berth deps install
+	bin/berth deps install --nodes
 
 run: deps
 	.ci/demo
@@ -36,5 +36,7 @@ generate:
 	go run sigs.k8s.io/controller-tools/cmd/controller-gen@v0.23.0 object crd paths=./appliance/api output:crd:dir=appliance/api/crds
 
 -include image/image.mk
+-include image/node/node.mk
 -include image/guest/guest.mk
 -include tests/market/market.mk
+-include tests/nodes/nodes.mk

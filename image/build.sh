@@ -21,14 +21,6 @@ in_debian() {
 		--unshare-net --setenv PATH /usr/bin:/usr/sbin --setenv LC_ALL C --chdir /out "$@"
 }
 
-# packages installs those of the host's packages that are missing.
-packages() {
-	if [ "$(dpkg-query --show --showformat='${db:Status-Status}\n' "$@" 2>&1 | sort -u)" != installed ]; then
-		apt-get update -qq
-		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$@"
-	fi
-}
-
 # mirror prints the host's own source for the Debian archive with the given label.
 mirror() {
 	# shellcheck disable=SC2016 # apt expands it
@@ -41,27 +33,46 @@ source_entry() {
 		"$1" "$2" /usr/share/keyrings/debian-archive-keyring.gpg
 }
 
-# debian unpacks trixie's mkosi, since older ones will not do, and has it install the Debian tree.
-debian() {
-	packages python3 debian-archive-keyring
-	apt-get update -qq
-	local sources=$work/sandbox/etc/apt/sources.list.d/mkosi.sources main security
+# trixie_sources DIR writes DIR/mkosi.sources, which names Debian trixie on the host's own mirrors.
+trixie_sources() {
+	local main security
+	.ci/install indexes
 	main=${DEBIAN_MIRROR:-$(mirror Debian)}
 	security=$(mirror Debian-Security)
-	if [ -z "$main" ]; then
-		echo "This host's apt has no Debian source. Name one with DEBIAN_MIRROR=URL." >&2
-		exit 1
-	fi
-	rm -rf "$work/apt" "$work/mkosi"
-	mkdir -p "${sources%/*}" "$work/apt/lists/partial"
-	source_entry "$main" trixie >"$sources"
-	if [ -n "$security" ]; then source_entry "$security" trixie-security >>"$sources"; fi
+	mkdir -p "$1"
+	# A relative of Debian has apt, but no source for Debian itself.
+	source_entry "${main:-http://deb.debian.org/debian}" trixie >"$1/mkosi.sources"
+	if [ -n "$security" ]; then source_entry "$security" trixie-security >>"$1/mkosi.sources"; fi
+}
 
-	local apt=(apt-get -qq -o Dir::Etc::SourceList=/dev/null -o "Dir::Etc::SourceParts=${sources%/*}"
-		-o "Dir::State::Lists=$work/apt/lists" -o "Dir::Cache=$work/apt" -o APT::Sandbox::User=root)
+# unpack DIR ARCH PACKAGE... unpacks trixie's packages for a Debian architecture into DIR, and lists them in DIR/packages.
+# It installs nothing, and leaves the host's apt as it is.
+unpack() {
+	local to=$1 arch=$2 state deb
+	shift 2
+	.ci/install packages debian-archive-keyring
+	state=$(mktemp --directory --tmpdir="$work/workspace")
+	# shellcheck disable=SC2064 # the variable is gone by then
+	trap "rm -rf '$state'" EXIT
+	trixie_sources "$state/sources"
+	mkdir -p "$state/lists/partial" "$to"
+	local apt=(apt-get -qq -o Dir::Etc::SourceList=/dev/null -o "Dir::Etc::SourceParts=$state/sources"
+		-o "Dir::State::Lists=$state/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$state" -o APT::Sandbox::User=root
+		-o "APT::Architecture=$arch" -o "APT::Architectures=$arch" -o Acquire::Languages=none)
 	"${apt[@]}" update
-	(cd "$work/apt" && "${apt[@]}" download mkosi/trixie && dpkg-deb --extract mkosi_*.deb "$work/mkosi")
+	(cd "$state" && "${apt[@]}" download "$@")
+	for deb in "$state"/*.deb; do
+		dpkg-deb --extract "$deb" "$to"
+		dpkg-deb --show "$deb"
+	done >"$to/packages"
+}
 
+# debian unpacks trixie's mkosi, since older ones will not do, and has it install the Debian tree.
+debian() {
+	.ci/install packages python3
+	rm -rf "$work/mkosi"
+	unpack "$work/mkosi" "$(dpkg --print-architecture)" mkosi
+	trixie_sources "$work/sandbox/etc/apt/sources.list.d"
 	mkosi --directory image/debian --sandbox-tree "$work/sandbox" --output-directory "$work" \
 		--workspace-directory "$work/workspace" --package-cache-dir "$work/packages" --force build
 }
@@ -72,7 +83,7 @@ pick() {
 	in_debian "$work/picked" /image/pick.sh
 }
 
-# disk adds Berth, Kubernetes and the guest image, and has mkosi lay out the disk.
+# disk adds Berth, Kubernetes, the guest image and the node runtime, and has mkosi lay out the disk.
 disk() {
 	local version kubernetes programs=$work/programs berth=${BERTH:-bin/berth}
 	version=$("$berth" config check /dev/null | /usr/bin/python3 -c 'import json, sys; print(json.load(sys.stdin)["kubernetes"]["version"])')
@@ -83,6 +94,7 @@ disk() {
 	install -D --target-directory "$programs/usr/lib/berth/kubernetes/$version" \
 		"$kubernetes"/kube-{apiserver,controller-manager,scheduler}
 	install -D --mode 644 .tools/guest/guest.qcow2 "$programs/usr/lib/berth/guest/guest.qcow2"
+	install -D --mode 644 --target-directory "$programs/usr/lib/berth/nodes/x86_64" .tools/node/x86_64/runtime-1.tar.zst
 	echo "${SOURCE_DATE_EPOCH:-$(date +%s)}" >"$programs/usr/lib/berth/build-time"
 
 	go build -ldflags '-s -w' -o "$work/initrd/init" ./init/initrd

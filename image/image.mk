@@ -28,7 +28,7 @@ out/berth.raw: $(IMAGE_WORK)/picked.done $(IMAGE_WORK)/berth.sum mkosi.conf imag
 	image/build.sh disk
 
 vm-tools:
-	image/build.sh packages $(VM_PACKAGES)
+	.ci/install packages $(VM_PACKAGES)
 
 test-vm: image vm-tools
 	$(VM_TEST) -parallel 2

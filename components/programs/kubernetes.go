@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 )
 
@@ -76,24 +77,24 @@ func (k Kubernetes) Install(ctx context.Context, version string, report Progress
 		"kubernetes-server=="+version, "kubernetes-client=="+version)
 	if errConda != nil {
 		from = scratch
-		if err := downloadRelease(ctx, k.ReleaseURL, version, from, report); err != nil {
+		if err := downloadRelease(ctx, k.ReleaseURL, version, runtime.GOARCH, from, fetched(), report); err != nil {
 			return "", fmt.Errorf("cannot get Kubernetes %s: check the version and the network, or name a directory with its programs in kubernetes.paths"+
 				" (release site: %w; conda-forge: %w)", version, err, errConda)
 		}
 	}
-	if err := publish(from, filepath.Join(scratch, "version"), k.cached(version)); err != nil {
+	if err := publish(from, filepath.Join(scratch, "version"), k.cached(version), fetched()); err != nil {
 		return "", fmt.Errorf("put Kubernetes %s into the cache: %w", version, err)
 	}
 	return k.Find(version)
 }
 
 // publish gathers the programs with their checksums in staging, and renames that, so that a version is whole or absent.
-func publish(from, staging, to string) error {
+func publish(from, staging, to string, names []string) error {
 	if err := errors.Join(os.Mkdir(staging, 0o755), os.Chmod(staging, 0o755), os.MkdirAll(filepath.Dir(to), 0o755), os.RemoveAll(to)); err != nil {
 		return err
 	}
 	var sums strings.Builder
-	for _, name := range fetched() {
+	for _, name := range names {
 		path := filepath.Join(staging, name)
 		if err := errors.Join(os.Rename(filepath.Join(from, name), path), os.Chmod(path, 0o755), syncFile(path)); err != nil {
 			return err
@@ -112,19 +113,29 @@ func publish(from, staging, to string) error {
 
 // VerifySums checks the programs in dir against the checksums of their fetch. It returns false if dir has none.
 func VerifySums(dir string) (checked bool, err error) {
-	sums, err := os.ReadFile(filepath.Join(dir, sumsFile))
+	sums, err := storedSums(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
 	} else if err != nil {
 		return false, err
 	}
-	for line := range strings.Lines(string(sums)) {
-		want, name, _ := strings.Cut(strings.TrimSpace(line), "  ")
+	for name, want := range sums {
 		if got, err := sumOf(filepath.Join(dir, name)); err != nil || got != want {
 			return false, fmt.Errorf("%s has changed since it was fetched: remove %s and run `berth deps install`", name, dir)
 		}
 	}
 	return true, nil
+}
+
+// storedSums returns the checksums that were taken when the programs in dir were fetched, by name.
+func storedSums(dir string) (map[string]string, error) {
+	text, err := os.ReadFile(filepath.Join(dir, sumsFile))
+	sums := map[string]string{}
+	for line := range strings.Lines(string(text)) {
+		sum, name, _ := strings.Cut(strings.TrimSpace(line), "  ")
+		sums[name] = sum
+	}
+	return sums, err
 }
 
 func sumOf(path string) (string, error) {

@@ -9,7 +9,6 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"time"
 )
@@ -20,10 +19,10 @@ const (
 	silenceTimeout = time.Minute
 )
 
-// downloadRelease fetches a version's programs into dir, each checked against its published sha256.
-func downloadRelease(ctx context.Context, site, version, dir string, report Progress) error {
-	for _, name := range fetched() {
-		address, err := url.JoinPath(site, "v"+version, "bin", "linux", runtime.GOARCH, name)
+// downloadRelease fetches a version's programs for a GOARCH into dir, each checked against its published sha256.
+func downloadRelease(ctx context.Context, site, version, goarch, dir string, names []string, report Progress) error {
+	for _, name := range names {
+		address, err := url.JoinPath(site, "v"+version, "bin", "linux", goarch, name)
 		if err != nil {
 			return err
 		}

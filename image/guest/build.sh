@@ -14,7 +14,7 @@ tree() {
 
 # disk makes what any cloud image is: a qcow2 file that a BIOS can boot. It mounts nothing.
 disk() {
-	image/build.sh packages dosfstools e2fsprogs fdisk mtools qemu-utils syslinux syslinux-common
+	.ci/install packages dosfstools e2fsprogs fdisk mtools qemu-utils syslinux syslinux-common
 	local raw=$work/guest.raw mib=$((1 << 20))
 	rm -f "$raw"
 	# The root partition claims all that an MBR can. Linux cuts it to the disk that it finds, so no boot has to grow it.

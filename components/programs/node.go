@@ -1,0 +1,148 @@
+package programs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+)
+
+// NodeFile is a pinned download.
+type NodeFile struct{ Name, SHA256, Path string }
+
+// Nodes is where the programs come from that nodes download. An architecture is "x86_64" or "aarch64".
+type Nodes struct {
+	Kubernetes Kubernetes
+	// Dir is the directory that the configuration names, if any. It has a directory for each architecture.
+	Dir string
+}
+
+func nodePrograms() []string { return []string{"kubelet", "kube-proxy"} }
+
+// Runtime returns the archive of containerd, runc, nft, the CNI plugins and the pause image. The number in its name is
+// the version of its layout.
+func (n Nodes) Runtime(arch string) (NodeFile, error) {
+	return n.findOne(arch, "runtime-1.tar.zst", "run `make node-runtime ARCH="+arch+"` in Berth's source")
+}
+
+// Agent returns Berth's binary for an architecture, where the operator has provided one.
+func (n Nodes) Agent(arch string) (NodeFile, error) {
+	return n.findOne(arch, "berth", "build this version of Berth for that architecture and copy it there")
+}
+
+func (n Nodes) findOne(arch, name, wayOut string) (NodeFile, error) {
+	if _, err := goArch(arch); err != nil {
+		return NodeFile{}, err
+	}
+	files, err := n.find(arch, name)
+	if errors.Is(err, ErrMissing) {
+		return NodeFile{}, fmt.Errorf("%s for %s nodes is %w in %s: %s", name, arch, err, n.cached(arch), wayOut)
+	} else if err != nil {
+		return NodeFile{}, err
+	}
+	return files[0], nil
+}
+
+// Install returns kubelet and kube-proxy, in that order, and fetches them if they are missing. report may be nil.
+func (n Nodes) Install(ctx context.Context, version, arch string, report Progress) ([]NodeFile, error) {
+	goarch, err := goArch(arch)
+	if err != nil {
+		return nil, err
+	}
+	if wellFormed, _ := regexp.MatchString(`^[0-9][0-9A-Za-z.+-]*$`, version); !wellFormed {
+		return nil, fmt.Errorf("%.40q is not a version of Kubernetes: write it like 1.34.3", version)
+	}
+	sub := filepath.Join(arch, version)
+	if files, err := n.find(sub, nodePrograms()...); !errors.Is(err, ErrMissing) {
+		return files, err
+	}
+	scratch, unlock, err := n.Kubernetes.Cache.lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	// Whoever held the lock may have fetched them.
+	if files, err := n.find(sub, nodePrograms()...); !errors.Is(err, ErrMissing) {
+		return files, err
+	}
+	from, err := n.fetch(ctx, scratch, version, goarch, report)
+	if err != nil {
+		return nil, fmt.Errorf("cannot get Kubernetes %s for %s nodes: check the version and the network, or put %s into %s (%w)",
+			version, arch, strings.Join(nodePrograms(), " and "), n.cached(sub), err)
+	}
+	if err := publish(from, filepath.Join(scratch, "version"), n.cached(sub), nodePrograms()); err != nil {
+		return nil, fmt.Errorf("put Kubernetes %s for %s nodes into the cache: %w", version, arch, err)
+	}
+	return n.find(sub, nodePrograms()...)
+}
+
+// fetch returns the directory under scratch that it has put the programs into.
+func (n Nodes) fetch(ctx context.Context, scratch, version, goarch string, report Progress) (string, error) {
+	if report == nil {
+		report = func(string, int64, int64) {}
+	}
+	errConda := errors.New("it is asked only for the host's architecture")
+	if goarch == runtime.GOARCH {
+		prefix := filepath.Join(scratch, "conda")
+		errConda = conda(ctx, scratch, prefix, "Kubernetes "+version+" for nodes from conda-forge", report, "kubernetes-node=="+version)
+		if errConda == nil {
+			return filepath.Join(prefix, "bin"), nil
+		}
+	}
+	if err := downloadRelease(ctx, n.Kubernetes.ReleaseURL, version, goarch, scratch, nodePrograms(), report); err != nil {
+		return "", fmt.Errorf("release site: %w; conda-forge: %w", err, errConda)
+	}
+	return scratch, nil
+}
+
+func (n Nodes) cached(sub string) string {
+	return filepath.Join(string(n.Kubernetes.Cache), "nodes", sub)
+}
+
+// find returns the files of the first source that has them all under sub, or a bare ErrMissing.
+func (n Nodes) find(sub string, names ...string) ([]NodeFile, error) {
+	dirs := []string{filepath.Join(imageDir, "nodes", sub), n.cached(sub)}
+	if n.Dir != "" {
+		dirs = append([]string{filepath.Join(n.Dir, sub)}, dirs...)
+	}
+	for _, dir := range dirs {
+		if files, err := pin(dir, names); !errors.Is(err, fs.ErrNotExist) {
+			return files, err
+		}
+	}
+	return nil, ErrMissing
+}
+
+// pin hashes only the files that have no stored checksum. One that has changed since its fetch is refused by the node.
+func pin(dir string, names []string) (files []NodeFile, err error) {
+	sums, err := storedSums(dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("read the checksums of the nodes' programs: %w", err)
+	}
+	for _, name := range names {
+		file := NodeFile{Name: name, SHA256: sums[name], Path: filepath.Join(dir, name)}
+		if _, err = os.Stat(file.Path); err == nil && file.SHA256 == "" {
+			file.SHA256, err = sumOf(file.Path)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("read the nodes' %s: %w", name, err)
+		}
+		files = append(files, file)
+	}
+	return files, nil
+}
+
+func goArch(arch string) (string, error) {
+	switch arch {
+	case "x86_64":
+		return "amd64", nil
+	case "aarch64":
+		return "arm64", nil
+	}
+	return "", fmt.Errorf("there are no nodes of the architecture %.40q: use x86_64 or aarch64", arch)
+}
