@@ -7,7 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
+	"net"
 	"time"
 
 	"github.com/berth/berth/components/link"
@@ -82,7 +82,7 @@ func (p *peer) awaitBeat(stream *link.Conn) error {
 	silence := p.mesh.options.pace.silence
 	_ = stream.SetReadDeadline(time.Now().Add(silence)) // the read tells if the stream is broken
 	_, err := io.ReadFull(stream, make([]byte, 1))
-	if os.IsTimeout(err) {
+	if failure, ok := errors.AsType[net.Error](err); ok && failure.Timeout() {
 		// Or the link would put the next stream on the same dead connection.
 		_ = stream.Conn().Close()
 		return fmt.Errorf("no answer for %s", silence)
