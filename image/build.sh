@@ -3,7 +3,7 @@
 set -euo pipefail
 umask 022
 cd "$(dirname "$0")/.."
-work=$PWD/.tools/image
+work=$PWD/.tools/image berth=${BERTH:-bin/berth}
 mkdir -p "$work/workspace"
 
 mkosi() {
@@ -83,12 +83,16 @@ pick() {
 	in_debian "$work/picked" /image/pick.sh
 }
 
+# default_version prints the version of Kubernetes that Berth runs unless it is told otherwise.
+default_version() {
+	"$berth" config check /dev/null | /usr/bin/python3 -c 'import json, sys; print(json.load(sys.stdin)["kubernetes"]["version"])'
+}
+
 # disk adds Berth, Kubernetes, the guest image and the node runtime, and has mkosi lay out the disk.
 disk() {
-	local version kubernetes programs=$work/programs berth=${BERTH:-bin/berth}
-	version=$("$berth" config check /dev/null | /usr/bin/python3 -c 'import json, sys; print(json.load(sys.stdin)["kubernetes"]["version"])')
+	local version kubernetes programs=$work/programs
+	version=$(default_version)
 	kubernetes=${BERTH_CACHE_DIR:-/var/cache/berth}/kubernetes/$version
-	[ -d "$kubernetes" ] || "$berth" deps install
 	rm -rf "$programs" "$work/initrd"
 	install -D "$berth" "$programs/usr/bin/berth"
 	install -D --target-directory "$programs/usr/lib/berth/kubernetes/$version" \

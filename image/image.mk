@@ -6,9 +6,7 @@ VM_TEST := go test -tags vm -count=1 -timeout 60m -v ./tests/boot
 
 .PHONY: image test-vm bench-vm vm-tools
 
-# The second make sees whether `build` changed bin/berth.
-image: build
-	$(MAKE) out/berth.raw
+image: out/berth.raw
 
 $(IMAGE_WORK)/debian.done: image/debian/mkosi.conf
 	image/build.sh debian
@@ -19,9 +17,9 @@ $(IMAGE_WORK)/picked.done: $(IMAGE_WORK)/debian.done image/pick.sh $(wildcard im
 	touch $@
 
 # go build touches its output even when nothing changed, so the image depends on a checksum.
-$(IMAGE_WORK)/berth.sum: bin/berth
+$(IMAGE_WORK)/berth.sum: build
 	@mkdir -p $(@D)
-	@sha256sum --status --check $@ 2>/dev/null || sha256sum $< >$@
+	@sha256sum --status --check $@ 2>/dev/null || sha256sum bin/berth >$@
 
 out/berth.raw: $(IMAGE_WORK)/picked.done $(IMAGE_WORK)/berth.sum mkosi.conf image/build.sh \
 		$(shell find image/repart image/root init/initrd -type f)

@@ -108,10 +108,14 @@ func (g *guest) start(ctx context.Context, m machine, spec Spec) error {
 
 // prepare makes the guest's files. Its record comes last, and before anything outside its directory.
 func (g *guest) prepare(ctx context.Context, m machine, spec Spec) error {
+	sum, err := g.host.programSum.of(g.host.options.Program)
+	if err != nil {
+		return fmt.Errorf("hash Berth's binary: %w", err)
+	}
 	secret := rand.Text()
 	files, err := seed.Seed{
 		InstanceID: spec.ID, Hostname: spec.Hostname, UserData: spec.UserData, CA: spec.CA, Files: spec.Files,
-		Endpoint: fmt.Sprintf("%s:%d", netns.GuestGateway, endpointPort), Secret: secret,
+		Endpoint: fmt.Sprintf("%s:%d", netns.GuestGateway, endpointPort), Secret: secret, ProgramSum: sum,
 	}.Render()
 	if err != nil {
 		return fmt.Errorf("%w: %w", ErrInvalid, err)

@@ -62,6 +62,7 @@ type Host struct {
 	configuring sync.Mutex
 	machine     atomic.Pointer[machine]
 	evicting    sync.Mutex
+	programSum  fileSum
 
 	mu     sync.Mutex
 	guests map[string]*guest

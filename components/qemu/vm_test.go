@@ -5,6 +5,7 @@ package qemu
 import (
 	"cmp"
 	"crypto/ed25519"
+	"crypto/sha256"
 	"encoding/pem"
 	"fmt"
 	"net"
@@ -43,6 +44,9 @@ runcmd:
   - echo runcmd >>/root/ran
   - echo iroh://ticket >/run/guest-fqdn
 `
+
+// nodeModules are what containerd, kube-proxy and the pod network have the kernel load.
+const nodeModules = "overlay tun veth nf_conntrack_netlink nfnetlink_queue nft_{chain_nat,ct,fib_inet,masq,nat,numgen,queue,reject_inet}"
 
 func TestVMFromBootToPoweroff(t *testing.T) {
 	const hostAddress = "192.0.2.1"
@@ -84,6 +88,8 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 		t.Errorf("the address is %q", status.Address)
 	}
 
+	program, err := os.ReadFile(d.options.Program)
+	must(t, err)
 	run, err := login(d, status, key)
 	must(t, err)
 	for _, check := range []struct{ command, want string }{
@@ -94,6 +100,10 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 		{"runuser -u debian guest-login.sh token x", "guest-login.sh: only root gets tokens; run it with sudo"},
 		{"runuser -u debian ls /run/berth-seed/disk 2>/dev/null; echo $?", "2"},
 		{"runuser -u debian -- env " + roleVariable + "=crash /usr/local/bin/berth </dev/null", "EOF"},
+		{"stat -c %a /etc/berth/berth.sha256; cat /etc/berth/berth.sha256", fmt.Sprintf("644\n%x", sha256.Sum256(program))},
+		{"modprobe --all " + nodeModules + "; echo $?", "0"},
+		{"mkdir /run/berth-node; ln -s /usr/lib/berth/node/runtime-1 /run/berth-node/runtime; /run/berth-node/runtime/bin/nft add table inet t; echo $?", "0"},
+		{"cd /usr/lib/berth/node/kubernetes-*; ./kubelet --version | cut -c -13; find . -perm 755 -type f | sort", "Kubernetes v1\n./kube-proxy\n./kubelet"},
 		{"curl -sS " + open.String(), "hello"},
 		{"curl -s " + shut.String() + "; echo $?", "7"},
 		{fmt.Sprintf("curl -sS https://example.com:%d", front.Port()), "hello"},

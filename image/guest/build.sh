@@ -4,6 +4,7 @@ set -euo pipefail
 umask 022
 cd "$(dirname "$0")/../.."
 work=$PWD/.tools/guest
+node_programs=${BERTH_CACHE_DIR:-/var/cache/berth}/nodes/x86_64
 mkdir -p "$work/workspace"
 
 tree() {
@@ -12,9 +13,28 @@ tree() {
 	rm -rf "$work"/root/{boot/loader,efi,init,work} # mkosi's own
 }
 
+# kubernetes notes the default version, and leaves the note's time alone unless that has changed.
+kubernetes() {
+	local version
+	version=$(image/build.sh default_version)
+	cmp --silent - "$work/kubernetes.version" <<<"$version" || echo "$version" >"$work/kubernetes.version"
+}
+
+# gather DIR lays out the root file system: the tree without what the boot partition holds, and a node's programs.
+gather() {
+	local node=$1/usr/lib/berth/node version
+	version=$(<"$work/kubernetes.version")
+	rm -rf "$1"
+	cp --archive --link "$work/root" "$1"
+	rm -r "$1/boot/bios"
+	mkdir -p "$node/runtime-1"
+	tar --extract --file .tools/node/x86_64/runtime-1.tar.zst --directory "$node/runtime-1"
+	install -D --target-directory "$node/kubernetes-$version" "$node_programs/$version"/{kubelet,kube-proxy}
+}
+
 # disk makes what any cloud image is: a qcow2 file that a BIOS can boot. It mounts nothing.
 disk() {
-	.ci/install packages dosfstools e2fsprogs fdisk mtools qemu-utils syslinux syslinux-common
+	.ci/install packages dosfstools e2fsprogs fdisk mtools qemu-utils syslinux syslinux-common zstd
 	local raw=$work/guest.raw mib=$((1 << 20))
 	rm -f "$raw"
 	# The root partition claims all that an MBR can. Linux cuts it to the disk that it finds, so no boot has to grow it.
@@ -26,7 +46,9 @@ disk() {
 	mkfs.fat -F 16 -n BOOT --offset 2048 -h 2048 "$raw" $((31 * 1024)) >/dev/null 2>&1
 	mcopy -i "$raw@@$mib" "$work"/root/boot/bios/* ::
 	syslinux --install --offset $mib "$raw"
-	mke2fs -q -F -t ext4 -b 4096 -L root -d "$work/root" -E offset=$((32 * mib)),lazy_itable_init=0 "$raw" 992M
+	gather "$work/files"
+	mke2fs -q -F -t ext4 -b 4096 -L root -d "$work/files" -E offset=$((32 * mib)),lazy_itable_init=0 "$raw" 992M
+	rm -r "$work/files"
 
 	qemu-img convert -c -f raw -O qcow2 -o compression_type=zstd "$raw" "$work/guest.new"
 	rm "$raw"

@@ -16,12 +16,13 @@ $(GUEST_WORK)/tree.done: $(shell find image/guest -type f ! -name build.sh ! -na
 	image/guest/build.sh tree
 	touch $@
 
-$(GUEST_WORK)/guest.qcow2: $(GUEST_WORK)/tree.done image/guest/build.sh
+$(GUEST_WORK)/kubernetes.version: deps
+	@image/guest/build.sh kubernetes
+
+$(GUEST_WORK)/guest.qcow2: $(GUEST_WORK)/tree.done $(GUEST_WORK)/kubernetes.version $(NODE_WORK)/x86_64/$(RUNTIME) image/guest/build.sh
 	image/guest/build.sh disk
 
 out/berth.raw: $(GUEST_WORK)/guest.qcow2
-
-test-vm: test-guest
 
 test-guest: guest vm-tools
 	go test -tags vm -count=1 -timeout 30m -v -run VM ./components/qemu

@@ -80,8 +80,9 @@ debian_programs
 cni_plugins
 pause_image
 
-# The same inputs give the same archive, so a rebuild does not change the sum that nodes are told.
+# The same inputs give the same archive, so a rebuild does not change the sum that nodes are told. The window of
+# 64 MiB lets the programs share the code that they have in common.
 tar --create --directory "$root" --sort name --mtime @0 --owner 0 --group 0 --numeric-owner bin cni lib licenses pause.tar |
-	zstd -q -9 --long=23 --force -o "$work/runtime.new"
+	zstd -q -9 --long=26 --force -o "$work/runtime.new"
 rm -rf "$debian" "$root" "$work/pause"
 mv "$work/runtime.new" "$work/runtime-1.tar.zst"

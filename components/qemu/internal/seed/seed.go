@@ -37,6 +37,8 @@ type Seed struct {
 	Files                []File
 	// Endpoint is the host and port where the guest reports, with Secret as its bearer token.
 	Endpoint, Secret string
+	// ProgramSum is the hexadecimal sha256 of Berth's binary, which would take an emulated guest long to compute.
+	ProgramSum string
 }
 
 // Render returns the seed's files by name.
@@ -59,6 +61,7 @@ func (s Seed) own() []File {
 	files := []File{
 		// The secret is in a file so that it stands in no command line.
 		{"/etc/berth/authorization", 0o600, []byte("Authorization: Bearer " + s.Secret + "\n")},
+		{"/etc/berth/berth.sha256", 0o644, []byte(s.ProgramSum + "\n")},
 		{"/etc/berth/endpoint", 0o644, []byte(s.Endpoint + "\n")},
 		{"/etc/berth/report.sh", 0o644, script("report.sh")},
 		{"/etc/systemd/system/berth-report.service", 0o644, script("berth-report.service")},
