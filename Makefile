@@ -5,31 +5,51 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
-.PHONY: build run test lint generate deps bench
+.PHONY: build run test lint generate deps bench postgresql test-tools lint-tools test-setup test-vm test-paired
 
 build:
 	go build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/berth .
 
-deps: build
+# The tests take this binary, which saves each of their packages a link.
+test test-%: export BERTH_TEST_BUILT := $(CURDIR)/bin/berth
+
+postgresql:
 	.ci/install postgresql
+
+test-tools lint-tools:
+	.ci/install $(@:-tools=)
+
+deps: build postgresql
 	bin/berth deps install --nodes
 
 run: deps
 	.ci/demo
 
 # Packages run one at a time, since some need every core, and uncached, since Go cannot see what the built binary depends on.
-test: deps
-	.ci/install test
+test: deps test-tools
 	go test -p 1 -count=1 -timeout 40m ./...
+
+# Each paired suite keeps about one core busy, so two run at a time. The longest go first, so that both cores finish
+# together. A suite that needs every core makes itself a prerequisite of test-vm instead, and runs alone afterwards.
+PAIRED := $(PAIR_WITH) test-boot test-two-machines test-market test-seeded-bidder test-guest
+TEST_SETUP := deps test-tools vm-tools image guest reference-pds
+CORES := 2
+
+test-setup: $(TEST_SETUP)
+
+test-vm: test-paired
+
+# A suite that still had a prerequisite to wait for would lose its place in the order.
+test-paired: test-setup
+	$(MAKE) --jobs 2 --output-sync=target $(TEST_SETUP:%=--assume-old=%) CORES=1 $(PAIRED)
 
 bench: deps
 	.ci/install bench
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
 
-lint:
-	.ci/install lint
+# golangci-lint runs every analyzer of go vet. Started beside the build, it would compile the same packages again.
+lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
-	go vet -tags vm ./...
 	golangci-lint run
 
 generate:

@@ -4,7 +4,7 @@ IMAGE_WORK := .tools/image
 VM_PACKAGES := cloud-image-utils cpio dnsmasq-base iproute2 openssh-client ovmf qemu-system-x86
 VM_TEST := go test -tags vm -count=1 -timeout 60m -v ./tests/boot
 
-.PHONY: image test-vm bench-vm vm-tools
+.PHONY: image vm-tools test-boot test-two-machines test-seeded-bidder bench-vm
 
 image: out/berth.raw
 
@@ -28,8 +28,15 @@ out/berth.raw: $(IMAGE_WORK)/picked.done $(IMAGE_WORK)/berth.sum mkosi.conf imag
 vm-tools:
 	.ci/install packages $(VM_PACKAGES)
 
-test-vm: image vm-tools
-	$(VM_TEST) -parallel 2
+# tests/boot runs in three parts, which the Makefile pairs with other suites.
+test-boot: image vm-tools
+	$(VM_TEST) -parallel 1 -skip '^(TestTwoMachines|TestSeededBidder)$$'
+
+test-two-machines: image vm-tools
+	$(VM_TEST) -parallel 1 -run '^TestTwoMachines$$'
+
+test-seeded-bidder: image vm-tools reference-pds
+	$(VM_TEST) -run '^TestSeededBidder$$'
 
 bench-vm: image vm-tools
 	$(VM_TEST) -run '^$$' -bench . -benchtime 3x

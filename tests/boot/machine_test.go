@@ -99,9 +99,10 @@ func (m *machine) cidata(t testing.TB, name, userData string) {
 	run("", "cloud-localds", m.path(name), m.write(t, "user-data", userData)).must(t)
 }
 
-// drive returns QEMU's arguments for a disk on a bus. Its serial number is its name.
+// drive returns QEMU's arguments for a disk on a bus. Its serial number is its name. Flushes end in the host's memory,
+// which a cut of the machine's power does not lose.
 func (m *machine) drive(name, device string) string {
-	return fmt.Sprintf("-drive if=none,id=%s,format=raw,discard=unmap,file=%s -device %s,drive=%[1]s,serial=%[1]s", name, m.path(name), device)
+	return fmt.Sprintf("-drive if=none,id=%s,format=raw,cache=unsafe,discard=unmap,file=%s -device %s,drive=%[1]s,serial=%[1]s", name, m.path(name), device)
 }
 
 // powerOn starts the machine with more of QEMU's arguments. It emulates, since KVM does not work on every build host.

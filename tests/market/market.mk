@@ -4,10 +4,8 @@
 reference-pds:
 	tests/interop/peer/install
 
-test-vm: test-market reference-pds
-
 test-market: deps guest vm-tools reference-pds
-	go test -tags vm -count=1 -p 2 -timeout 30m -v -run VM ./tests/market ./tests/interop ./tests/network
+	go test -tags vm -count=1 -p $(CORES) -timeout 30m -v -run VM ./tests/market ./tests/interop ./tests/network
 
 bench-market: deps guest vm-tools
 	go test -tags vm -timeout 30m -run '^$$' -bench Receipt -benchtime 15x ./tests/market

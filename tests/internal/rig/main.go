@@ -19,6 +19,8 @@ import (
 
 const (
 	binaryVariable = "BERTH_TEST_BINARY"
+	// builtVariable is how make says that it has just built Berth, and where.
+	builtVariable = "BERTH_TEST_BUILT"
 	// Patience is how long a test waits for anything. It is no measure of speed.
 	Patience = 4 * time.Minute
 )
@@ -54,10 +56,11 @@ func runOutside(*testing.M) (int, error) {
 	if err := os.Chmod(dir, 0o755); err != nil {
 		return 0, err
 	}
-	for _, args := range [][]string{
-		{"go", "build", "-trimpath", "-ldflags=-s -w", "-o", binary, "github.com/berth/berth"},
-		{binary, "deps", "install", "--state-dir", dir},
-	} {
+	build := []string{"go", "build", "-trimpath", "-ldflags=-s -w", "-o", binary, "github.com/berth/berth"}
+	if built := os.Getenv(builtVariable); built != "" {
+		build = []string{"install", built, binary}
+	}
+	for _, args := range [][]string{build, {binary, "deps", "install", "--state-dir", dir}} {
 		step := exec.Command(args[0], args[1:]...)
 		step.Env = append(os.Environ(), "CGO_ENABLED=0")
 		if output, err := step.CombinedOutput(); err != nil {
