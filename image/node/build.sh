@@ -11,7 +11,7 @@ x86_64) arch=amd64 ;;
 aarch64) arch=arm64 ;;
 *) echo "usage: $0 x86_64|aarch64" >&2 && exit 2 ;;
 esac
-work=$PWD/.tools/node/$1
+machine=$1 work=$PWD/.tools/node/$1
 debian=$work/debian root=$work/root
 # The node agent makes /run/berth-node/runtime a link to wherever it unpacked the archive.
 libraries=/run/berth-node/runtime/lib
@@ -20,36 +20,11 @@ programs=(bin/containerd bin/containerd-shim-runc-v2 bin/ctr sbin/runc sbin/nft)
 packages=(containerd runc nftables
 	libbsd0 libc6 libedit2 libgmp10 libjansson4 libmd0 libmnl0 libnftables1 libnftnl11 libseccomp2 libtinfo6 libxtables12)
 
-# take_library copies a library under the name that programs ask for, and then the libraries that it needs.
-take_library() {
-	[ -e "$root/lib/$1" ] && return
-	if ! install "$debian"/usr/lib/*-linux-gnu/"$1" "$root/lib/$1"; then
-		echo "Debian's programs now need $1: add its package to $0." >&2
-		exit 1
-	fi
-	take_needed "$root/lib/$1"
-}
-
-take_needed() {
-	local needed name
-	needed=$(patchelf --print-needed "$1")
-	for name in $needed; do take_library "$name"; done
-}
-
 # debian_programs takes Debian's programs, and binds them to the archive's own loader and libraries.
 debian_programs() {
-	local program file loader package
+	local package
 	image/build.sh unpack "$debian" $arch base-files "${packages[@]}"
-	for program in "${programs[@]}"; do
-		file=$root/bin/${program#*/}
-		install "$debian/usr/$program" "$file"
-		loader=$(patchelf --print-interpreter "$file")
-		take_library "${loader##*/}"
-		take_needed "$file"
-		# An RPATH, unlike a RUNPATH, holds for the libraries' needs too. Neither is passed on to a container.
-		patchelf --set-interpreter "$libraries/${loader##*/}" "$file"
-		patchelf --force-rpath --set-rpath $libraries "$file"
-	done
+	go run ./image/node/bundle "$debian/usr/lib/$machine-linux-gnu" "$root" $libraries "${programs[@]/#/$debian/usr/}"
 	for package in "${packages[@]}"; do
 		install -D --mode 644 "$debian/usr/share/doc/$package/copyright" "$root/licenses/$package/copyright"
 	done
@@ -73,7 +48,7 @@ pause_image() {
 	go run ./image/node/pack berth.internal/pause:1 $arch <"$work/pause" >"$root/pause.tar"
 }
 
-.ci/install packages patchelf zstd
+.ci/install packages zstd
 rm -rf "$debian" "$root"
 mkdir -p "$root"/{bin,cni,lib,licenses}
 debian_programs
