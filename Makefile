@@ -47,9 +47,10 @@ bench: deps
 	.ci/install bench
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
 
-# golangci-lint runs every analyzer of go vet. Started beside the build, it would compile the same packages again.
+# Started beside the build, the checks would compile the same packages again.
 lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
+	go vet -tags vm ./...
 	golangci-lint run
 
 generate:

@@ -84,6 +84,8 @@ type ClusterSpec struct {
 	// StartRequests counts requests to start. Raising it wakes a sleeping cluster and retries one that timed out.
 	// +optional
 	StartRequests int64 `json:"startRequests,omitempty"`
+	// +optional
+	Nodes NodeSettings `json:"nodes,omitzero"`
 }
 
 // ClusterStatus is what was observed of a cluster.
@@ -124,6 +126,8 @@ type ClusterStatus struct {
 	// NodeExpiry is the Unix time at which the first node's session ends. Zero means never; absent means unknown.
 	// +optional
 	NodeExpiry *int64 `json:"nodeExpiry,omitempty"`
+	// +optional
+	Nodes ClusterNodes `json:"nodes,omitzero"`
 	// +listType=map
 	// +listMapKey=type
 	// +optional
@@ -205,6 +209,9 @@ func NewCluster(name, account string) *Cluster {
 	return cluster
 }
 
+// MadeByOperator reports whether the cluster is the operator's own, or one that they made for an account.
+func (c *Cluster) MadeByOperator() bool { return c.Spec.Account == "" || c.Labels[OperatorLabel] != "" }
+
 // IsRunning reports whether the spec asks for the control plane to be up.
 func (c *Cluster) IsRunning() bool { return c.Spec.Running == nil || *c.Spec.Running }
 
@@ -241,6 +248,15 @@ func (c *Cluster) Problem() string {
 	}
 	if bootstrapped := c.Condition(ConditionTenantBootstrapped); bootstrapped.Status == metav1.ConditionFalse {
 		return bootstrapped.Message
+	}
+	if links := c.Condition(ConditionNodeLinksUp); links.Status == metav1.ConditionFalse {
+		return links.Message
+	}
+	if nodes := c.Condition(ConditionNodesProvisioned); nodes.Reason == ReasonBackoff || nodes.Reason == ReasonMaxNodes {
+		return nodes.Message
+	}
+	if len(c.Status.Nodes.Warnings) > 0 {
+		return c.Status.Nodes.Warnings[0]
 	}
 	return ""
 }

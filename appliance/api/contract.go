@@ -99,6 +99,13 @@ type ComputeContractSpec struct {
 	// Secrets says that the guest fetches the bundle that was stored for this contract.
 	// +optional
 	Secrets bool `json:"secrets,omitempty"`
+	// OwnerDID is the account that the VM is rented for.
+	// +kubebuilder:validation:MaxLength=155
+	// +optional
+	OwnerDID string `json:"ownerDid,omitempty"`
+	// NodeJoin makes the guest a cluster's node. It then runs `berth node` in place of the link to its sshd.
+	// +optional
+	NodeJoin *NodeJoin `json:"nodeJoin,omitempty"`
 	// Adopt is the at-uri of the receipt of a guest that the account holds already. No request is published.
 	// +kubebuilder:validation:MaxLength=1024
 	// +kubebuilder:validation:Pattern=`^at://`
@@ -113,6 +120,27 @@ type ComputeContractSpec struct {
 	// +kubebuilder:default=691200
 	// +optional
 	TTLSecondsAfterFinished *int64 `json:"ttlSecondsAfterFinished,omitempty"`
+}
+
+// NodeJoin is the public part of what a guest needs to become a node.
+type NodeJoin struct {
+	ClusterRef ClusterRef `json:"clusterRef"`
+	NodeAgent  Download   `json:"nodeAgent"`
+}
+
+// Download pins a program, which is at BASE/downloads/SHA256/NAME.
+type Download struct {
+	// Base is an origin. Empty means the requester's.
+	// +kubebuilder:validation:MaxLength=2048
+	// +kubebuilder:validation:Pattern=`^https?://[-a-zA-Z0-9._~:/]+$`
+	// +optional
+	Base string `json:"base,omitempty"`
+	// +kubebuilder:validation:Pattern=`^[0-9a-f]{64}$`
+	// +optional
+	X8664 string `json:"x86_64,omitempty"`
+	// +kubebuilder:validation:Pattern=`^[0-9a-f]{64}$`
+	// +optional
+	AArch64 string `json:"aarch64,omitempty"`
 }
 
 // ContractPhase sums up a contract's state.

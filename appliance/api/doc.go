@@ -33,6 +33,7 @@ func NewScheme() *runtime.Scheme {
 	scheme.AddKnownTypes(version, &Cluster{}, &ClusterList{})
 	scheme.AddKnownTypes(version, &MarketBidder{}, &MarketBidderList{}, &MarketRequester{}, &MarketRequesterList{}, &ComputeContract{}, &ComputeContractList{})
 	scheme.AddKnownTypes(version, &MarketNetwork{}, &MarketNetworkList{})
+	scheme.AddKnownTypes(version, &NodeClaim{}, &NodeClaimList{}, &ClusterLink{}, &ClusterLinkList{})
 	metav1.AddToGroupVersion(scheme, version)
 	return scheme
 }

@@ -27,7 +27,7 @@ type app struct {
 func Run(version string, extra ...*cobra.Command) int {
 	a := &app{version: version}
 	root := group("berth", "Host many Kubernetes control planes on one machine",
-		a.clusterCommand(), a.statusCommand(), a.configCommand(), a.versionCommand())
+		a.clusterCommand(), a.nodeCommand(), a.statusCommand(), a.configCommand(), a.versionCommand())
 	root.AddCommand(group("market", "Sell and rent VMs on the compute market", a.marketUp(), a.marketDown(), a.marketStatus(), a.marketLogs(), a.marketTrust(), verifyRecord()),
 		a.vmCommand(), a.linkCommand())
 	root.AddCommand(append(a.hostCommands(), extra...)...)

@@ -27,8 +27,12 @@ func (a *app) clusterCommand() *cobra.Command {
 	c := &clusters{app: a}
 	cmd := group("cluster", "Create, reach and manage clusters",
 		c.create(), c.list(), c.get(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(),
-		c.start(), c.stop(), c.sleep(), c.repair(), c.delete())
+		c.start(), c.stop(), c.sleep(), c.repair(), c.delete(), c.scale(), c.loadImage(), c.images(), c.unloadImage())
 	cmd.Aliases = []string{"clusters"}
+	return c.withOwner(cmd)
+}
+
+func (c *clusters) withOwner(cmd *cobra.Command) *cobra.Command {
 	cmd.PersistentFlags().StringVar(&c.owner, "owner", "", "the `DID` of the account that owns the cluster")
 	cmd.PersistentPreRunE = func(*cobra.Command, []string) error {
 		if c.owner == "" {
@@ -120,6 +124,7 @@ func (c *clusters) create() *cobra.Command {
 		flags                   waitFlags
 		version                 string
 		sleepAfter, deleteAfter duration
+		nodes                   nodeFlags
 	)
 	cmd := &cobra.Command{
 		Use: "create NAME", Short: "Create a cluster", Args: takes(1, 1),
@@ -131,7 +136,7 @@ func (c *clusters) create() *cobra.Command {
 			}
 			cluster.Spec.SleepAfter, errSleep = timer("--sleep-after", sleepAfter)
 			cluster.Spec.DeleteAfter, errDelete = timer("--delete-after", deleteAfter)
-			if err := cmp.Or(api.CheckName(cluster.Name), errVersion, errSleep, errDelete); err != nil {
+			if err := cmp.Or(api.CheckName(cluster.Name), errVersion, errSleep, errDelete, nodes.apply(cmd, &cluster.Spec.Nodes)); err != nil {
 				return err
 			}
 			daemon, _, err := c.connect(cmd)
@@ -145,7 +150,8 @@ func (c *clusters) create() *cobra.Command {
 			return t.finish(flags, "created", api.ReasonServing)
 		},
 	}
-	flags.add(cmd, "it is Ready")
+	flags.add(cmd, "it is Ready, with the nodes of --min-nodes")
+	nodes.add(cmd)
 	cmd.Flags().StringVar(&version, "version", "", "the Kubernetes `version`, if not the configured one")
 	cmd.Flags().Var(&sleepAfter, "sleep-after", "put it to sleep when it has been idle this long")
 	cmd.Flags().Var(&deleteAfter, "delete-after", "delete it this long after its creation")

@@ -116,6 +116,7 @@ func reexec(ctx context.Context, program, configFile string) error {
 
 func (a *app) installCommand() *cobra.Command {
 	var version string
+	var nodes bool
 	cmd := a.onHost("install", "Fetch what serve otherwise fetches at its first start", func(cmd *cobra.Command, options daemon.Options) (err error) {
 		if cmd.Flags().Changed("kubernetes") {
 			if version, err = api.ParseVersion(version); err != nil {
@@ -127,8 +128,16 @@ func (a *app) installCommand() *cobra.Command {
 			return err
 		}
 		t := table{{"kubernetes", found.Kubernetes}, {"postgres", cmp.Or(found.Postgres.Dir, "an external server")}}
+		if nodes {
+			dir, err := daemon.InstallNodes(cmd.Context(), options, version)
+			if err != nil {
+				return err
+			}
+			t.add("nodes", dir)
+		}
 		return t.print(cmd.OutOrStdout())
 	})
+	cmd.Flags().BoolVar(&nodes, "nodes", false, "also fetch kubelet and kube-proxy, which serve fetches when a node first needs them")
 	cmd.Flags().StringVar(&version, "kubernetes", "", "the Kubernetes `version`, if not the configured one")
 	return cmd
 }

@@ -5,3 +5,5 @@ package cli
 import "github.com/spf13/cobra"
 
 func (*app) hostCommands() []*cobra.Command { return nil }
+
+func machineCommands() []*cobra.Command { return nil }

@@ -52,7 +52,15 @@ func (c *clusters) get() *cobra.Command {
 	var output format
 	cmd := c.on("get NAME", "Show a cluster, and why it is in its phase", 0, func(t target, _ []string) error {
 		t.TypeMeta, t.ManagedFields = typeOf("Cluster"), nil
-		return output.print(t.cmd, t.Cluster, describeCluster(t.Cluster))
+		rows := describeCluster(t.Cluster)
+		if output == "" {
+			claims, err := c.claims(t.cmd.Context(), t.daemon, t.Cluster)
+			if err != nil {
+				return err
+			}
+			describeNodes(&rows, t.Cluster, claims.Items)
+		}
+		return output.print(t.cmd, t.Cluster, rows)
 	})
 	output.add(cmd)
 	return cmd

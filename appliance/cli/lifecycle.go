@@ -137,6 +137,8 @@ func progress(cluster *api.Cluster, wanted string) (step string, done bool, err 
 			err = failure
 		}
 		return step, false, err
+	case ready.Reason == api.ReasonServing && ready.Reason == wanted && cluster.Status.Nodes.Ready < cluster.Spec.Nodes.Min:
+		return nodeProgress(cluster)
 	case ready.Reason == wanted, wanted == api.ReasonServing && ready.Reason == api.ReasonSleeping:
 		return step, true, nil
 	case cluster.DeletionTimestamp != nil, cluster.IsRunning() != (wanted == api.ReasonServing),

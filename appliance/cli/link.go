@@ -49,13 +49,7 @@ func linkGuest() *cobra.Command {
 			if err != nil {
 				return fmt.Errorf("%w; this command is for a guest that a Berth bidder runs", err)
 			}
-			return link.ServeGuest(cmd.Context(), grant, target, func(ticket link.Ticket) error {
-				// The bidder takes the first line that it sees as final, so it must never see a part of one.
-				if err := os.WriteFile(ticketFile+".new", []byte(ticket.String()+"\n"), 0o644); err != nil {
-					return err
-				}
-				return os.Rename(ticketFile+".new", ticketFile)
-			}, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+			return link.ServeGuest(cmd.Context(), grant, target, func(ticket link.Ticket) error { return link.Announce(ticketFile, ticket) }, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
 		},
 	}
 	cmd.Flags().StringVar(&grantFile, "grant", link.GrantFile, "the `file` that the bidder put in the guest")

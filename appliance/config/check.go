@@ -71,6 +71,7 @@ func (cfg *Config) check() *settingError {
 	c.postgres(cfg.Postgres)
 	c.vault(&cfg.Vault)
 	c.network(cfg.Network)
+	c.nodes(&cfg.Nodes)
 	c.links(&cfg.Links)
 	c.market(&cfg.Market, cfg.Links)
 	c.require(cfg.Limits.Memory >= 512<<20, "limits.memory", "a control plane needs at least 512Mi")
@@ -109,6 +110,7 @@ func (c *checker) clusters(clusters []Cluster) {
 			c.add(at+"owner", api.CheckDID(cluster.Owner))
 		}
 		c.require(cluster.SleepAfter == 0 || time.Duration(cluster.SleepAfter) >= time.Second, at+"sleepAfter", "expected at least 1s")
+		c.require(cluster.MinNodes >= 0 && cluster.MinNodes <= MaxNodes, at+"minNodes", "expected 0 to %d", MaxNodes)
 		key := [2]string{cluster.Owner, cluster.Name}
 		c.require(!seen[key], at+"name", "%q is listed twice", cluster.Name)
 		seen[key] = true

@@ -23,6 +23,7 @@ type Config struct {
 	Network      Network      `json:"network,omitzero"`
 	Limits       Limits       `json:"limits"`
 	Certificates Certificates `json:"certificates"`
+	Nodes        Nodes        `json:"nodes"`
 	Links        Links        `json:"links,omitzero"`
 	Market       Market       `json:"market,omitzero"`
 	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the disk that it booted from.
@@ -68,6 +69,7 @@ type Cluster struct {
 	Version    string   `json:"version,omitempty"`
 	Owner      string   `json:"owner,omitempty"`
 	SleepAfter Duration `json:"sleepAfter,omitzero"`
+	MinNodes   int      `json:"minNodes,omitempty"`
 }
 
 // Kubernetes says which Kubernetes new clusters get, and where its programs come from.
@@ -139,6 +141,7 @@ func Default() *Config {
 		Postgres:     Postgres{MaxConnections: 200, ClusterConnections: 4},
 		Limits:       Limits{Memory: 2 << 30, CPUs: 2, Processes: 512, StartTime: Duration(3 * time.Minute)},
 		Certificates: Certificates{Lifetime: Duration(30 * 24 * time.Hour)},
+		Nodes:        defaultNodes(),
 	}
 }
 

@@ -147,10 +147,7 @@ func (c *checker) party(at string, p *Party, m *Market, links Links) {
 	for i, did := range p.Trust {
 		c.add(fmt.Sprintf("%s.trust[%d]", at, i), api.CheckDID(did))
 	}
-	p.Policy = strings.ToLower(p.Policy)
-	c.require(regexp.MustCompile(`^(|(bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$`).MatchString(p.Policy),
-		at+".policy", "choose tangled-vouch, only-me, mutuals, open, under-4-cpus or bid-payload")
-	c.require(len(p.PolicyArgs) <= 8, at+".policyArgs", "a policy has at most 8 arguments")
+	c.policy(at, &p.Policy, p.PolicyArgs)
 	mode, ok := map[string]api.Comms{"": "", "xrpc": api.CommsXRPC, "firehose": api.CommsFirehose, "both": api.CommsBoth}[strings.ToLower(p.Comms)]
 	p.Comms = string(mode)
 	c.require(ok, at+".comms", "choose XRPC, Firehose or Both")
@@ -183,4 +180,11 @@ func (c *checker) sale(at string, s *Sale) {
 		s.Image.SHA256 = strings.ToLower(s.Image.SHA256)
 		c.require(regexp.MustCompile(`^[0-9a-f]{64}$`).MatchString(s.Image.SHA256), at+"image.sha256", "expected the image's 64 hexadecimal digits")
 	}
+}
+
+func (c *checker) policy(at string, name *string, args map[string]string) {
+	*name = strings.ToLower(*name)
+	c.require(regexp.MustCompile(`^(|(bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$`).MatchString(*name),
+		at+".policy", "choose tangled-vouch, only-me, mutuals, open, under-4-cpus or bid-payload")
+	c.require(len(args) <= 8, at+".policyArgs", "a policy has at most 8 arguments")
 }

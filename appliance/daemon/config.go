@@ -57,7 +57,7 @@ func allowed(cfg *config.Config) (prefixes []netip.Prefix) {
 func (d *daemon) createConfigured(ctx context.Context, cfg *config.Config) error {
 	for _, listed := range cfg.Clusters {
 		cluster := api.NewCluster(listed.Name, listed.Owner)
-		cluster.Spec.Version = listed.Version
+		cluster.Spec.Version, cluster.Spec.Nodes.Min = listed.Version, int32(listed.MinNodes)
 		if listed.SleepAfter != 0 {
 			cluster.Spec.SleepAfter = &metav1.Duration{Duration: time.Duration(listed.SleepAfter)}
 		}
@@ -78,6 +78,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
 	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
 	apply(&result, "market", &merged.Market, next.Market)
+	apply(&result, "nodes", &merged.Nodes, next.Nodes)
 	apply(&result, "limits", &merged.Limits, next.Limits)
 	apply(&result, "certificates", &merged.Certificates, next.Certificates)
 	apply(&result, "links.addresses", &merged.Links.Addresses, next.Links.Addresses)

@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/cluster"
+	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/components/controlapi"
 	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/pki"
@@ -75,10 +76,20 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("connect the reconcilers: %w", err)
 	}
+	d.downloads = downloads.New(d.downloadSource)
+	if err := d.startNetworks(ctx, mgr); err != nil {
+		return err
+	}
+	if err := d.startMarket(ctx, mgr); err != nil {
+		return err
+	}
+	if err := d.startNodes(mgr); err != nil {
+		return err
+	}
 	// The first port is the control API's, unless that listens elsewhere.
 	ports := config.PortRange{First: d.claim.Ports.First + 1, Last: d.claim.Ports.Last}
 	d.clusters, err = cluster.New(mgr, cluster.Host{
-		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Vault: d.vault, Postgres: d.postgres, Fabric: d.fabric,
+		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Vault: d.vault, Postgres: d.postgres, Fabric: d.fabric, Nodes: d.nodes,
 		Group: d.group, Dir: d.state().Clusters(), Sockets: d.sockets(),
 		FirstUser: d.claim.FirstUser + firstClusterUser, Range: d.claim.Range, Ports: ports,
 		Config: d.cfg.Load, Names: d.frontNames, Log: d.Log,
@@ -93,12 +104,6 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 		d.clusters.Close()
 		return nil
 	})
-	if err := d.startNetworks(ctx, mgr); err != nil {
-		return err
-	}
-	if err := d.startMarket(ctx, mgr); err != nil {
-		return err
-	}
 	d.background(func(ctx context.Context) {
 		if err := mgr.Start(ctx); err != nil {
 			d.Log.Error("the reconcilers stopped", "err", err)

@@ -27,6 +27,8 @@ import (
 	"github.com/berth/berth/appliance/internal/claims"
 	"github.com/berth/berth/appliance/internal/cluster"
 	"github.com/berth/berth/appliance/internal/endpoint"
+	"github.com/berth/berth/appliance/internal/nodes"
+	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/state"
 	"github.com/berth/berth/appliance/internal/trade"
@@ -101,6 +103,8 @@ type daemon struct {
 	links     links
 	endpoints endpoint.Sources
 	market    *trade.Market
+	downloads *downloads.Downloads
+	nodes     *nodes.Manager
 }
 
 // Serve runs the daemon until ctx ends. Then it stops all that it started, and keeps the data.
@@ -148,7 +152,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(checkLinks(cfg.Links), checkBind(cfg)); err != nil {
+	if err := errors.Join(checkLinks(cfg.Links), checkBind(cfg), d.checkDownloads(cfg)); err != nil {
 		return err
 	}
 	d.cfg.Store(cfg)
@@ -254,4 +258,5 @@ func (d *daemon) kubernetes(ctx context.Context, version string, report programs
 func (d *daemon) refresh() {
 	d.control.Renew()
 	d.clusters.Refresh()
+	d.nodes.Refresh()
 }

@@ -33,7 +33,7 @@ func (d *daemon) startMarket(ctx context.Context, mgr manager.Manager) error {
 		return fmt.Errorf("look at this machine: %w", err)
 	}
 	d.market, err = trade.New(ctx, mgr, trade.Host{
-		Objects: d.objects, DB: d.database, Vault: d.vault, Endpoints: d.endpoints, Log: d.Log,
+		Objects: d.objects, DB: d.database, Vault: d.vault, Endpoints: d.endpoints, Downloads: d.downloads, Log: d.Log,
 		Size: api.Capacity{CPUs: int64(runtime.NumCPU()), MemoryMiB: int64(system.Totalram) * int64(system.Unit) >> 20},
 		Guests: qemu.Options{
 			Dir: d.state().Guests(), Cache: programs.Cache(d.CacheDir), Group: d.group.Child("guests"), Fabric: d.fabric,

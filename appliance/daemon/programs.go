@@ -5,9 +5,11 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"path/filepath"
 	"syscall"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/programs"
 )
@@ -28,6 +30,19 @@ func Install(ctx context.Context, options Options, version string) (Installed, e
 	// Members run as other users.
 	syscall.Umask(0o022)
 	return options.install(ctx, cfg, cmp.Or(version, cfg.Kubernetes.Version))
+}
+
+// InstallNodes finds or fetches kubelet and kube-proxy for nodes of this machine's architecture, and returns their directory.
+func InstallNodes(ctx context.Context, options Options, version string) (string, error) {
+	cfg, err := options.loadConfig()
+	if err != nil {
+		return "", err
+	}
+	files, err := options.nodeSource(cfg).Install(ctx, cmp.Or(version, cfg.Kubernetes.Version), downloads.Arch(), options.Progress)
+	if err != nil {
+		return "", err
+	}
+	return filepath.Dir(files[0].Path), nil
 }
 
 func (o Options) install(ctx context.Context, cfg *config.Config, version string) (found Installed, err error) {

@@ -92,6 +92,9 @@ func (a *Access) roundTripper(certificates ...tls.Certificate) http.RoundTripper
 	return byUpgrade{upgrades: with(false), others: with(true)}
 }
 
+// Admin returns the way to the apiserver under Berth's own identity.
+func (a *Access) Admin() http.RoundTripper { return a.admin.Transport }
+
 // Due reports whether the certificates that were issued with this Access should be renewed.
 func (a *Access) Due(now time.Time) bool { return a.leaf.Due(now) }
 

@@ -12,4 +12,7 @@ rules:
   - level: None
     users: [system:apiserver]
     resources: [{group: coordination.k8s.io, resources: [leases]}]
+  - level: None
+    userGroups: [system:nodes]
+    resources: [{group: coordination.k8s.io, resources: [leases]}]
   - level: Metadata

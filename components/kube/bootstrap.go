@@ -13,6 +13,8 @@ import (
 	admission "k8s.io/api/admissionregistration/v1"
 	discovery "k8s.io/api/discovery/v1"
 	rbac "k8s.io/api/rbac/v1"
+	storage "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	admissionapply "k8s.io/client-go/applyconfigurations/admissionregistration/v1"
 	coreapply "k8s.io/client-go/applyconfigurations/core/v1"
@@ -24,6 +26,7 @@ const (
 	usersNamespace = "users"
 	enforceLabel   = "pod-security.kubernetes.io/enforce"
 	warnLabel      = "pod-security.kubernetes.io/warn"
+	nodeRoleName   = "berth:node"
 	secretsPolicy  = "berth-users-secrets"
 )
 
@@ -70,6 +73,10 @@ func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 	all.Go(func() error {
 		return failed("publish the apiserver's endpoint")(a.client.DiscoveryV1().EndpointSlices("default").Apply(ctx, endpoint(tenant.FrontPort), options))
 	})
+	all.Go(func() error {
+		return failed("give nodes their rights")(a.client.RbacV1().ClusterRoles().Apply(ctx, nodeRole(), options))
+	})
+	all.Go(func() error { return a.offerVolumes(ctx) })
 	return all.Wait()
 }
 
@@ -127,7 +134,31 @@ func bindings(tenant Tenant) []*rbacapply.ClusterRoleBindingApplyConfiguration {
 			rbacapply.Subject().WithKind(rbac.ServiceAccountKind).WithNamespace(usersNamespace).WithName(ownerAccount(tenant.Subject))),
 		bind(kubeletClientName, "system:kubelet-api-admin",
 			rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.UserKind).WithName(kubeletClientName)),
+		bind(nodeRoleName, nodeRoleName, rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.GroupKind).WithName(NodesGroup)),
 	}
+}
+
+// nodeRole is what kube-proxy, DNS and NetworkPolicy read on each node. It has no Secret or ConfigMap in it.
+func nodeRole() *rbacapply.ClusterRoleApplyConfiguration {
+	read := func(group string, resources ...string) *rbacapply.PolicyRuleApplyConfiguration {
+		return rbacapply.PolicyRule().WithAPIGroups(group).WithResources(resources...).WithVerbs("get", "list", "watch")
+	}
+	return rbacapply.ClusterRole(nodeRoleName).WithRules(
+		read("", "nodes", "pods", "namespaces", "services"), read(discovery.GroupName, "endpointslices"),
+		read("networking.k8s.io", "networkpolicies", "servicecidrs"),
+		rbacapply.PolicyRule().WithAPIGroups("events.k8s.io").WithResources("events").WithVerbs("create", "patch", "update"))
+}
+
+// offerVolumes leaves a class that exists alone, since the tenant may have chosen another default.
+func (a *Access) offerVolumes(ctx context.Context) error {
+	_, err := a.client.StorageV1().StorageClasses().Create(ctx, &storage.StorageClass{
+		ObjectMeta:  metav1.ObjectMeta{Name: VolumeClass, Annotations: map[string]string{"storageclass.kubernetes.io/is-default-class": "true"}},
+		Provisioner: Provisioner, VolumeBindingMode: new(storage.VolumeBindingWaitForFirstConsumer),
+	}, metav1.CreateOptions{FieldManager: "berth"})
+	if err != nil && !apierrors.IsAlreadyExists(err) {
+		return fmt.Errorf("make the StorageClass %s: %w", VolumeClass, err)
+	}
+	return nil
 }
 
 func secretsRule() (*admissionapply.ValidatingAdmissionPolicyApplyConfiguration, *admissionapply.ValidatingAdmissionPolicyBindingApplyConfiguration) {
@@ -147,6 +178,6 @@ func endpoint(port int32) *discoveryapply.EndpointSliceApplyConfiguration {
 	return discoveryapply.EndpointSlice("kubernetes", "default").
 		WithLabels(map[string]string{discovery.LabelServiceName: "kubernetes"}).
 		WithAddressType(discovery.AddressTypeIPv4).
-		WithEndpoints(discoveryapply.Endpoint().WithAddresses(advertiseAddress).WithConditions(discoveryapply.EndpointConditions().WithReady(true))).
+		WithEndpoints(discoveryapply.Endpoint().WithAddresses(AdvertiseAddress).WithConditions(discoveryapply.EndpointConditions().WithReady(true))).
 		WithPorts(discoveryapply.EndpointPort().WithName("https").WithPort(port).WithProtocol("TCP"))
 }

@@ -42,6 +42,7 @@ const (
 	kubeletClientFile = "kubelet-client.pem"
 	auditPolicyFile   = "audit-policy.yaml"
 	schedulerFile     = "scheduler.yaml"
+	egressFile        = "egress.yaml"
 )
 
 // ErrMismatch reports an identity file that is not what the vault holds.
@@ -160,7 +161,7 @@ func (f Files) write(path string, content []byte) error {
 // Running members pick the new certificates up by themselves.
 func (p *Plane) WriteSlot(lifetime time.Duration) error {
 	id, notAfter := p.Identity, time.Now().Add(lifetime)
-	files := map[string][]byte{auditPolicyFile: auditPolicy}
+	files := map[string][]byte{auditPolicyFile: auditPolicy, egressFile: egressConfig(p.EgressSocket())}
 	for _, leaf := range []struct {
 		file string
 		ca   *pki.Pair
@@ -212,4 +213,13 @@ leaderElection: {leaderElect: false}
 podInitialBackoffSeconds: 1
 podMaxBackoffSeconds: 1
 `, quoted)
+}
+
+func egressConfig(socket string) []byte {
+	return fmt.Appendf(nil, `apiVersion: apiserver.k8s.io/v1beta1
+kind: EgressSelectorConfiguration
+egressSelections:
+  - name: cluster
+    connection: {proxyProtocol: HTTPConnect, transport: {uds: {udsName: %q}}}
+`, socket)
 }

@@ -33,13 +33,9 @@ const (
 func Members() []Member { return []Member{APIServer, ControllerManager, Scheduler} }
 
 const (
-	// advertiseAddress is where pods find the apiserver. It is never routed: each node holds it on its own loopback.
-	advertiseAddress = "198.18.255.254"
-	serviceRange     = "10.43.0.0/16"
-	serviceAddress   = "10.43.0.1"
-	podRange         = "10.42.0.0/16"
-	defaultIssuer    = "https://kubernetes.default.svc.cluster.local"
-	loopback         = "127.0.0.1"
+	serviceAddress = "10.43.0.1"
+	defaultIssuer  = "https://kubernetes.default.svc.cluster.local"
+	loopback       = "127.0.0.1"
 
 	unguardedFlag = "--disable-admission-plugins=MutatingAdmissionWebhook,ValidatingAdmissionWebhook,MutatingAdmissionPolicy,ValidatingAdmissionPolicy"
 
@@ -50,7 +46,7 @@ const (
 
 // InClusterNames are the names by which pods know the apiserver. The front's certificate carries them.
 func InClusterNames() []string {
-	return []string{advertiseAddress, serviceAddress, "kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"}
+	return []string{AdvertiseAddress, serviceAddress, "kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"}
 }
 
 // Plane is one slot of a cluster's control plane.
@@ -61,6 +57,11 @@ type Plane struct {
 	Network  *netns.Tenant
 	// StoreSocket is kine's. Its directory is shown to the apiserver, and must outlast a restart of the daemon.
 	StoreSocket string
+}
+
+// EgressSocket is where the apiserver asks the daemon for a way to a node.
+func (p *Plane) EgressSocket() string {
+	return filepath.Join(filepath.Dir(p.StoreSocket), "nodes.sock")
 }
 
 // Launch is what a member's start depends on besides the plane.
@@ -152,9 +153,9 @@ func (p *Plane) apiServerFlags(launch Launch) []string {
 	return []string{
 		"--etcd-servers=unix://" + p.StoreSocket,
 		"--encryption-provider-config=" + p.identityFile(encryptionFile),
-		"--advertise-address=" + advertiseAddress,
+		"--advertise-address=" + AdvertiseAddress,
 		"--endpoint-reconciler-type=none",
-		"--service-cluster-ip-range=" + serviceRange,
+		"--service-cluster-ip-range=" + ServiceRange,
 		"--allow-privileged=true",
 		"--enable-admission-plugins=NodeRestriction",
 		"--authorization-mode=Node,RBAC",
@@ -170,6 +171,10 @@ func (p *Plane) apiServerFlags(launch Launch) []string {
 		"--kubelet-client-certificate=" + p.slotFile(kubeletClientFile),
 		"--kubelet-client-key=" + p.slotFile(kubeletClientFile),
 		"--kubelet-certificate-authority=" + p.identityFile(clientCAFile),
+		// The daemon picks a node's link by the node's name, or by the range that a pod's address is in.
+		"--egress-selector-config-file=" + p.slotFile(egressFile),
+		"--kubelet-preferred-address-types=Hostname",
+		"--enable-aggregator-routing=true",
 		"--service-account-issuer=" + issuer,
 		"--api-audiences=" + cmp.Or(strings.Join(launch.Audiences, ","), issuer),
 		"--service-account-key-file=" + p.identityFile(serviceAccountFile),
@@ -193,9 +198,6 @@ func (p *Plane) controllerManagerFlags() []string {
 		"--root-ca-file=" + p.identityFile(serverCAFile),
 		"--cluster-signing-cert-file=" + p.identityFile(clientCAFile),
 		"--cluster-signing-key-file=" + p.identityFile(clientCAKeyFile),
-		"--allocate-node-cidrs=true",
-		"--cluster-cidr=" + podRange,
-		"--service-cluster-ip-range=" + serviceRange,
 		"--flex-volume-plugin-dir=/tmp/flexvolume",
 	}
 }

@@ -83,7 +83,7 @@ func (w *Work) add(object runtime.Object, now time.Time) {
 	case *apps.StatefulSet:
 		pendingIf(ptr.Deref(o.Spec.Replicas, 1) > 0, "StatefulSet %s wants pods", o)
 	case *batch.Job:
-		pendingIf(!ptr.Deref(o.Spec.Suspend, false) && !finished(o), "Job %s has not finished", o)
+		pendingIf(!ptr.Deref(o.Spec.Suspend, false) && !Finished(o), "Job %s has not finished", o)
 	case *core.Pod:
 		pendingIf(o.Status.Phase != core.PodSucceeded && o.Status.Phase != core.PodFailed, "pod %s has not finished", o)
 	case *core.Namespace:
@@ -97,7 +97,8 @@ func (w *Work) add(object runtime.Object, now time.Time) {
 	}
 }
 
-func finished(job *batch.Job) bool {
+// Finished reports whether a Job has completed or failed.
+func Finished(job *batch.Job) bool {
 	return slices.ContainsFunc(job.Status.Conditions, func(c batch.JobCondition) bool {
 		return (c.Type == batch.JobComplete || c.Type == batch.JobFailed) && c.Status == core.ConditionTrue
 	})

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net"
 	"net/netip"
+	"os"
 	"time"
 )
 
@@ -48,7 +49,7 @@ type grant struct {
 // fence must be open to Port on the host's loopback, and its DNS must answer GuestRelayHost.
 func (n *Node) Sponsor(until time.Time) ([]byte, error) {
 	_, key, _ := ed25519.GenerateKey(nil) // the default source never fails
-	g := grant{Version: grantVersion, Seed: key.Seed(), Pass: signPass(n.options.Key, keyOf(key), until)}
+	g := grant{Version: grantVersion, Seed: key.Seed(), Pass: n.Pass(keyOf(key), until)}
 	g.Ticket = Ticket{Peer: Peer{Key: keyOf(key)}, Relay: n.options.Relay}
 	if g.Ticket.Relay == nil {
 		if n.relay == nil || n.Port() == 0 {
@@ -59,29 +60,55 @@ func (n *Node) Sponsor(until time.Time) ([]byte, error) {
 	return json.Marshal(g)
 }
 
-// ServeGuest passes each stream of SSHService on to a TCP address, until ctx ends. file is what Sponsor returned.
-// announce is called once the guest's ticket works.
-func ServeGuest(ctx context.Context, file []byte, target string, announce func(Ticket) error, log *slog.Logger) error {
-	var g grant
-	err := json.Unmarshal(file, &g)
+func readGrant(file []byte) (g grant, err error) {
+	err = json.Unmarshal(file, &g)
 	switch {
 	case g.Version > grantVersion:
-		return fmt.Errorf("the grant has format %d and this Berth knows formats up to %d: use the bidder's Berth", g.Version, grantVersion)
+		return g, fmt.Errorf("the grant has format %d and this Berth knows formats up to %d: use the bidder's Berth", g.Version, grantVersion)
 	case err != nil || len(g.Seed) != ed25519.SeedSize || len(g.Pass) != passSize || g.Ticket.Relay == nil:
-		return errors.New("the grant is damaged: it must stay as the bidder wrote it")
+		return g, errors.New("the grant is damaged: it must stay as the bidder wrote it")
 	}
+	return g, nil
+}
+
+// relay returns the grant's relay as the guest reaches it.
+func (g grant) relay(ctx context.Context) (Peer, error) {
 	relay := *g.Ticket.Relay
 	if g.Port != 0 {
 		found, err := net.DefaultResolver.LookupNetIP(ctx, "ip4", GuestRelayHost)
 		if err != nil {
-			return fmt.Errorf("find the bidder's relay: %w", err)
+			return relay, fmt.Errorf("find the bidder's relay: %w", err)
 		}
 		relay.Addrs = []netip.AddrPort{netip.AddrPortFrom(found[0].Unmap(), g.Port)}
 	}
-	node, err := Open(Options{Key: ed25519.NewKeyFromSeed(g.Seed), Relay: &relay, Log: log, pass: g.Pass})
+	return relay, nil
+}
+
+// Announce writes a guest's ticket where its bidder looks for it.
+func Announce(file string, ticket Ticket) error {
+	// The bidder takes the first line that it sees as final, so it must never see a part of one.
+	if err := os.WriteFile(file+".new", []byte(ticket.String()+"\n"), 0o644); err != nil {
+		return err
+	}
+	return os.Rename(file+".new", file)
+}
+
+// ServeGuest passes each stream of SSHService on to a TCP address, until ctx ends. file is what Sponsor returned.
+// announce is called once the guest's ticket works.
+func ServeGuest(ctx context.Context, file []byte, target string, announce func(Ticket) error, log *slog.Logger) error {
+	g, err := readGrant(file)
 	if err != nil {
 		return err
 	}
+	relay, err := g.relay(ctx)
+	if err != nil {
+		return err
+	}
+	node, err := Open(Options{Key: ed25519.NewKeyFromSeed(g.Seed), Relay: &relay, Log: log, Sponsored: true})
+	if err != nil {
+		return err
+	}
+	node.ShowPass(g.Pass)
 	defer node.Close()
 	streams, _ := node.Listen(SSHService) // the node is new
 	defer context.AfterFunc(ctx, func() { _ = streams.Close() })()

@@ -16,11 +16,11 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/libp2p/go-libp2p"
 	"github.com/libp2p/go-libp2p/core/crypto"
 	"github.com/libp2p/go-libp2p/core/host"
-	"github.com/libp2p/go-libp2p/core/network"
 	"github.com/libp2p/go-libp2p/core/peer"
 	"github.com/libp2p/go-libp2p/core/peerstore"
 	"github.com/libp2p/go-libp2p/p2p/net/swarm"
@@ -55,10 +55,9 @@ type Options struct {
 	Serves func(Key) bool
 	// Private reports whether an address that is not public may be dialled. Those of Relay always may.
 	Private func(netip.AddrPort) bool
-	Log     *slog.Logger
-
-	// pass is what a guest shows its relay.
-	pass []byte
+	// Sponsored makes the node wait for ShowPass before it asks Relay for a place.
+	Sponsored bool
+	Log       *slog.Logger
 }
 
 // Node is one end of any number of links. It is safe for concurrent use.
@@ -71,6 +70,9 @@ type Node struct {
 	stop    context.CancelFunc
 	closed  <-chan struct{}
 	running sync.WaitGroup
+	// pass is what a sponsored node shows its relay, and hasPass tells keepPlace that there is one.
+	pass    atomic.Pointer[[]byte]
+	hasPass func()
 	// services has a key for each service that has a listener.
 	services sync.Map
 }
@@ -111,8 +113,15 @@ func Open(options Options) (n *Node, err error) {
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	n.stop, n.closed = stop, ctx.Done()
+	waiting, hasPass := context.WithCancel(ctx)
+	if n.hasPass = hasPass; !options.Sponsored {
+		hasPass()
+	}
 	if options.Relay != nil {
-		n.running.Go(func() { n.keepPlace(ctx) })
+		n.running.Go(func() {
+			<-waiting.Done()
+			n.keepPlace(ctx)
+		})
 	}
 	return n, nil
 }
@@ -170,12 +179,12 @@ func keyOf(private ed25519.PrivateKey) Key { return Key(private.Public().(ed2551
 // Dial opens a stream to a service of the ticket's node. ctx bounds the dialling only.
 func (n *Node) Dial(ctx context.Context, ticket Ticket, service string) (*Conn, error) {
 	addrs := n.learn(ticket.Peer)
-	if ticket.Relay != nil && (n.learn(*ticket.Relay) > 0 || n.connected(ticket.Relay.Key)) {
+	if ticket.Relay != nil && (n.learn(*ticket.Relay) > 0 || n.Connected(ticket.Relay.Key)) {
 		circuit := multiaddr.StringCast("/p2p/" + ticket.Relay.Key.id().String() + "/p2p-circuit")
 		n.host.Peerstore().AddAddr(ticket.Key.id(), circuit, peerstore.TempAddrTTL)
 		addrs++
 	}
-	if !n.connected(ticket.Key) {
+	if !n.Connected(ticket.Key) {
 		if addrs == 0 {
 			return nil, fmt.Errorf("dial %.8s: its ticket has no address that is public or belongs to a configured local market", ticket.Key)
 		}
@@ -189,10 +198,6 @@ func (n *Node) Dial(ctx context.Context, ticket Ticket, service string) (*Conn, 
 		return nil, fmt.Errorf("dial %s of %.8s: %w", service, ticket.Key, err)
 	}
 	return &Conn{stream}, nil
-}
-
-func (n *Node) connected(key Key) bool {
-	return n.host.Network().Connectedness(key.id()) == network.Connected
 }
 
 // learn notes the addresses of a peer that may be dialled, and counts them.

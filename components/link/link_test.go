@@ -189,7 +189,9 @@ func TestGuest(t *testing.T) {
 		"a stranger's": signPass(key, keyOf(key), time.Now().Add(time.Hour)),
 	} {
 		t.Run(name, func(t *testing.T) {
-			await(t, open(t, Options{Key: key, Relay: at, pass: pass}), "refuses this guest's pass")
+			guest := open(t, Options{Key: key, Relay: at, Sponsored: true})
+			guest.ShowPass(pass)
+			await(t, guest, "refuses this guest's pass")
 		})
 	}
 	for text, want := range map[string]string{"": "damaged", `{"version":1}`: "damaged", `{"version":2,"ticket":1}`: "format 2"} {

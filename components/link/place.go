@@ -91,7 +91,7 @@ func (n *Node) reserve(ctx context.Context) error {
 	}
 	_, err := client.Reserve(ctx, n.host, peer.AddrInfo{ID: relay.Key.id()})
 	if refusal, ok := errors.AsType[client.ReservationError](err); ok && refusal.Status == pb.Status_PERMISSION_DENIED {
-		if n.options.pass != nil {
+		if n.options.Sponsored {
 			return fmt.Errorf("the relay %.8s refuses this guest's pass: it has expired, or the relay does not know the bidder", relay.Key)
 		}
 		return fmt.Errorf("the relay %.8s does not know this node: add %s to links.peers there", relay.Key, keyOf(n.options.Key))
@@ -102,7 +102,8 @@ func (n *Node) reserve(ctx context.Context) error {
 }
 
 func (n *Node) showPass(ctx context.Context) error {
-	if n.options.pass == nil {
+	pass := n.pass.Load()
+	if pass == nil {
 		return nil
 	}
 	conn, err := n.Dial(ctx, Ticket{Peer: *n.options.Relay}, passService)
@@ -111,7 +112,7 @@ func (n *Node) showPass(ctx context.Context) error {
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Reset() })()
-	if _, err := conn.Write(n.options.pass); err != nil {
+	if _, err := conn.Write(*pass); err != nil {
 		return err
 	}
 	// The relay ends the stream when it has taken note.

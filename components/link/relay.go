@@ -86,7 +86,7 @@ func (r *relay) admit(conn *Conn) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	maps.DeleteFunc(r.guests, func(guest Key, _ sponsorship) bool { return !r.node.connected(guest) })
+	maps.DeleteFunc(r.guests, func(guest Key, _ sponsorship) bool { return !r.node.Connected(guest) })
 	r.guests[conn.Peer()] = word
 }
 

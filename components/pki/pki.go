@@ -54,7 +54,18 @@ type Leaf struct {
 }
 
 // Issue returns a new key and its certificate, signed by p and with a random serial.
-func (p *Pair) Issue(leaf Leaf) (*Pair, error) {
+func (p *Pair) Issue(leaf Leaf) (*Pair, error) { return sign(leaf.template(), p) }
+
+// Certify returns a certificate, in PEM, for a key that stays with its holder.
+func (p *Pair) Certify(leaf Leaf, key *ecdsa.PublicKey) ([]byte, error) {
+	der, err := x509.CreateCertificate(rand.Reader, leaf.template(), p.Cert, key, p.Key)
+	if err != nil {
+		return nil, fmt.Errorf("sign the certificate of %s: %w", leaf.Name, err)
+	}
+	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), nil
+}
+
+func (leaf Leaf) template() *x509.Certificate {
 	template := &x509.Certificate{
 		Subject:               pkix.Name{CommonName: leaf.Name, Organization: leaf.Groups},
 		NotBefore:             time.Now().Add(-backdate),
@@ -74,7 +85,7 @@ func (p *Pair) Issue(leaf Leaf) (*Pair, error) {
 			template.DNSNames = append(template.DNSNames, host)
 		}
 	}
-	return sign(template, p)
+	return template
 }
 
 // sign gives template a new key. Without an issuer, the certificate signs itself.

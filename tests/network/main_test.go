@@ -6,7 +6,6 @@ package network
 import (
 	"encoding/json"
 	"fmt"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -55,16 +54,4 @@ func await(h *rig.Host, name string, phase api.NetworkPhase, words string) api.M
 		return nil
 	})
 	return network.Status
-}
-
-// withBlankImage gives a host a cache whose guest image is empty. That is enough for a bidder that sells nothing.
-func withBlankImage(h *rig.Host) *rig.Host {
-	cache, err := os.MkdirTemp("", "cache")
-	rig.Check(h.T, err)
-	rig.Check(h.T, os.Chmod(cache, 0o755))
-	rig.Check(h.T, os.Mkdir(filepath.Join(cache, "guest"), 0o755))
-	rig.Check(h.T, os.Symlink(filepath.Dir(filepath.Dir(rig.Program("kubectl"))), filepath.Join(cache, "kubernetes")))
-	h.Output(h.Command("qemu-img", "create", "-f", "qcow2", filepath.Join(cache, "guest", "guest.qcow2"), "1M"))
-	h.Env = append(h.Env, "BERTH_CACHE_DIR="+cache)
-	return h
 }

@@ -3,11 +3,7 @@
 package network
 
 import (
-	"context"
-	"crypto/tls"
-	"crypto/x509"
 	"fmt"
-	"net"
 	"net/http"
 	"reflect"
 	"strings"
@@ -19,24 +15,9 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// get asks for a URL at an address, as a peer on a host does, and returns the status.
-func get(h *rig.Host, address, authority, url string) (int, error) {
-	roots := x509.NewCertPool()
-	roots.AppendCertsFromPEM([]byte(authority))
-	client := http.Client{Timeout: rig.Patience, Transport: &http.Transport{
-		TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true,
-		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) { return h.Dial(ctx, network, address) },
-	}}
-	response, err := client.Get(url)
-	if err != nil {
-		return 0, err
-	}
-	return response.StatusCode, response.Body.Close()
-}
-
 func expect(h *rig.Host, market api.MarketAccess, url string, want int) {
 	h.T.Helper()
-	if got, err := get(h, market.Hosts[market.IngressHost], market.CABundle, url); got != want {
+	if got, _, err := h.Get(market.Hosts[market.IngressHost], market.CABundle, url); got != want {
 		h.T.Errorf("%s answers %d, %v; want %d", url, got, err, want)
 	}
 }
@@ -53,7 +34,7 @@ func conditions(status api.MarketNetworkStatus) string {
 
 func TestLifeOfAMarket(t *testing.T) {
 	t.Parallel()
-	h := withBlankImage(rig.NewHost(t))
+	h := rig.NewHost(t).WithBlankImage()
 	d := h.Serve("")
 	own := "berth_" + d.Status.Appliance
 	stored := func() [3]int {

@@ -15,54 +15,11 @@ import (
 	"testing"
 	"time"
 
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
-
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/tests/internal/rig"
 )
-
-// An internet is a router that joins test hosts and leads nowhere else. Its addresses look public, as libp2p requires.
-type internet struct {
-	*rig.Host
-	cables int
-}
-
-func newRouter(t *testing.T) *rig.Host {
-	h := rig.NewHost(t)
-	rig.Check(t, h.Do(func() error { return os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0) }))
-	return h
-}
-
-// connect gives a host the address 11.0.N.2, where N counts from 1.
-func (i *internet) connect(h *rig.Host) *rig.Host {
-	i.cables++
-	i.Cable(fmt.Sprint("wan", i.cables), fmt.Sprintf("11.0.%d.1/24", i.cables), h, fmt.Sprintf("11.0.%d.2/24", i.cables))
-	h.RouteVia(fmt.Sprintf("11.0.%d.1", i.cables))
-	return h
-}
-
-// behindNAT returns a host behind a home router, which masquerades and answers nobody.
-func (i *internet) behindNAT(t *testing.T) *rig.Host {
-	router, h := i.connect(newRouter(t)), rig.NewHost(t)
-	router.Cable("lan", "192.168.1.1/24", h, "192.168.1.2/24")
-	h.RouteVia("192.168.1.1")
-	rules, err := nftables.New(nftables.WithNetNSFd(router.FD()))
-	rig.Check(t, err)
-	table := rules.AddTable(&nftables.Table{Family: nftables.TableFamilyIPv4, Name: "home"})
-	rules.AddChain(&nftables.Chain{
-		Table: table, Name: "in", Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookInput, Priority: nftables.ChainPriorityFilter,
-		Policy: new(nftables.ChainPolicyDrop),
-	})
-	out := rules.AddChain(&nftables.Chain{
-		Table: table, Name: "out", Type: nftables.ChainTypeNAT, Hooknum: nftables.ChainHookPostrouting, Priority: nftables.ChainPriorityNATSource,
-	})
-	rules.AddRule(&nftables.Rule{Table: table, Chain: out, Exprs: []expr.Any{&expr.Masq{}}})
-	rig.Check(t, rules.Flush())
-	return h
-}
 
 func showLink(h *rig.Host) (shown api.Link) {
 	h.T.Helper()
@@ -72,8 +29,8 @@ func showLink(h *rig.Host) (shown api.Link) {
 
 func TestDispatcherServesABerthBehindNAT(t *testing.T) {
 	t.Parallel()
-	net := &internet{Host: newRouter(t)}
-	public, home, visitor := net.connect(rig.NewHost(t)), net.behindNAT(t), net.connect(rig.NewHost(t))
+	net := rig.NewInternet(t)
+	public, home, visitor := net.Connect(rig.NewHost(t)), net.BehindNAT(), net.Connect(rig.NewHost(t))
 	ca, err := pki.NewCA("test")
 	rig.Check(t, err)
 	leaf, err := ca.Issue(pki.Leaf{Hosts: []string{"*.apps.example.org"}, NotAfter: time.Now().Add(time.Hour)})
@@ -92,7 +49,7 @@ func TestDispatcherServesABerthBehindNAT(t *testing.T) {
 
 	// The app's own answer to a stranger shows that the request got through.
 	reached := func() error {
-		status, err := get(visitor, "11.0.1.2:443", string(ca.CertPEM()), origin+"/xrpc/com.publicdomainrelay.temp.compute.secrets.getSecrets/none")
+		status, _, err := visitor.Get("11.0.1.2:443", string(ca.CertPEM()), origin+"/xrpc/com.publicdomainrelay.temp.compute.secrets.getSecrets/none")
 		if status != http.StatusUnauthorized {
 			return fmt.Errorf("%s answers %d, %v", origin, status, err) //nolint:errorlint // it may be nil
 		}
@@ -109,8 +66,8 @@ func TestDispatcherServesABerthBehindNAT(t *testing.T) {
 
 func TestGuestIsReachedThroughTwoNATs(t *testing.T) {
 	t.Parallel()
-	net := &internet{Host: newRouter(t)}
-	public, guest, user := net.connect(rig.NewHost(t)), net.behindNAT(t), net.behindNAT(t)
+	net := rig.NewInternet(t)
+	public, guest, user := net.Connect(rig.NewHost(t)), net.BehindNAT(), net.BehindNAT()
 	bidderKey, private, _ := ed25519.GenerateKey(nil)
 	public.Serve(fmt.Sprintf("links: {addresses: [11.0.1.2], peers: [%s]}", link.Key(bidderKey)))
 	relay, err := link.ParseTicket(showLink(public).Ticket)

@@ -14,8 +14,8 @@ import (
 
 // The public Berth is requester, relay and dispatcher. The bidder takes no connection, and neither does its guest.
 func TestVMIsSoldFromBehindNAT(t *testing.T) {
-	net := &internet{Host: newRouter(t)}
-	public, home := net.connect(rig.NewHost(t)), net.behindNAT(t)
+	net := rig.NewInternet(t)
+	public, home := net.Connect(rig.NewHost(t)), net.BehindNAT()
 	pds := peer.Start(public)
 	seller, buyer := pds.Account("seller"), pds.Account("buyer")
 	ca, err := pki.NewCA("test")

@@ -81,6 +81,53 @@ spec:
                 x-kubernetes-validations:
                 - message: expected a duration of at least 1s, such as 2h
                   rule: duration(self) >= duration('1s')
+              nodes:
+                description: NodeSettings say how a cluster gets nodes. What is left
+                  out is the appliance's setting.
+                properties:
+                  hold:
+                    description: Hold is how long a node is kept when it is not needed.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: expected a duration of at least 1s, such as 2m
+                      rule: duration(self) >= duration('1s')
+                  max:
+                    description: Max caps the nodes. A higher Min raises it.
+                    format: int32
+                    maximum: 32
+                    minimum: 1
+                    type: integer
+                  min:
+                    description: Min is how many nodes the cluster keeps without demand.
+                    format: int32
+                    maximum: 32
+                    minimum: 0
+                    type: integer
+                  podsPerNode:
+                    description: PodsPerNode is how much demand one node is rented
+                      for.
+                    format: int32
+                    maximum: 110
+                    minimum: 1
+                    type: integer
+                  requester:
+                    description: Requester rents the nodes. Without it, a cluster
+                      that the operator made uses the appliance's own.
+                    properties:
+                      name:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                      namespace:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    - namespace
+                    type: object
+                type: object
               running:
                 default: true
                 description: Running says whether the control plane should be up.
@@ -236,6 +283,32 @@ spec:
                   session ends. Zero means never; absent means unknown.
                 format: int64
                 type: integer
+              nodes:
+                description: ClusterNodes sums up a cluster's nodes.
+                properties:
+                  claims:
+                    description: Claims counts all claims, and Ready the nodes that
+                      take pods.
+                    format: int32
+                    type: integer
+                  demand:
+                    description: Demand counts the pods that need a node, and Target
+                      the nodes that are wanted for them.
+                    format: int32
+                    type: integer
+                  ready:
+                    format: int32
+                    type: integer
+                  target:
+                    format: int32
+                    type: integer
+                  warnings:
+                    description: Warnings are those of the claims.
+                    items:
+                      type: string
+                    type: array
+                    x-kubernetes-list-type: atomic
+                type: object
               phase:
                 description: Phase sums up a cluster's state.
                 enum:

@@ -102,6 +102,43 @@ spec:
                 description: Memory is a size such as 512M or 4G.
                 pattern: ^[1-9][0-9]{0,8}[KMGTkmgt]?[iI]?[bB]?$
                 type: string
+              nodeJoin:
+                description: NodeJoin makes the guest a cluster's node. It then runs
+                  `berth node` in place of the link to its sshd.
+                properties:
+                  clusterRef:
+                    description: ClusterRef names a cluster in the same namespace.
+                    properties:
+                      name:
+                        maxLength: 63
+                        minLength: 1
+                        type: string
+                    required:
+                    - name
+                    type: object
+                  nodeAgent:
+                    description: Download pins a program, which is at BASE/downloads/SHA256/NAME.
+                    properties:
+                      aarch64:
+                        pattern: ^[0-9a-f]{64}$
+                        type: string
+                      base:
+                        description: Base is an origin. Empty means the requester's.
+                        maxLength: 2048
+                        pattern: ^https?://[-a-zA-Z0-9._~:/]+$
+                        type: string
+                      x86_64:
+                        pattern: ^[0-9a-f]{64}$
+                        type: string
+                    type: object
+                required:
+                - clusterRef
+                - nodeAgent
+                type: object
+              ownerDid:
+                description: OwnerDID is the account that the VM is rented for.
+                maxLength: 155
+                type: string
               policy:
                 description: Policy replaces the requester's own.
                 pattern: ^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$

@@ -20,6 +20,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/berth/berth/appliance/internal/front"
+	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/vault"
@@ -28,9 +29,10 @@ import (
 
 // An instance is what the daemon holds of one cluster. Only its passes use it, unless a field says otherwise.
 type instance struct {
-	id  string
-	key types.NamespacedName
-	log *slog.Logger
+	id    string
+	key   types.NamespacedName
+	log   *slog.Logger
+	nodes *nodes.Manager
 
 	// A start in progress has lease and plane to itself.
 	lease    records.Instance
@@ -155,7 +157,7 @@ func (p *pass) openFront(ctx context.Context) error {
 		},
 		Wake: func() {
 			if !in.wanted.Swap(true) {
-				r.poke(in.key)
+				r.Poke(in.key)
 			}
 		},
 	})
@@ -181,6 +183,7 @@ func (in *instance) traffic() front.Traffic {
 // stop ends the members, and a start in progress.
 func (in *instance) stop() error {
 	in.cancelStart()
+	in.nodes.Detach(in.key, in.id)
 	return in.plane.stop()
 }
 

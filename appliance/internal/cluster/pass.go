@@ -81,7 +81,7 @@ func (r *Reconciler) begin(ctx context.Context, key types.NamespacedName) (*pass
 	}
 	if in == nil {
 		id := cluster.Status.Instance
-		in = &instance{id: id, key: key, log: r.Log.With("cluster", key.String()), generation: cluster.Generation}
+		in = &instance{id: id, key: key, nodes: r.Nodes, log: r.Log.With("cluster", key.String()), generation: cluster.Generation}
 		in.plane.Group = r.Group.Child(id)
 		r.mu.Lock()
 		r.instances[key] = in
@@ -116,6 +116,7 @@ func (p *pass) run(ctx context.Context) error {
 	if expired, err := p.expire(ctx); expired || err != nil {
 		return err
 	}
+	p.describeNodes()
 	facts, err := p.gather(ctx)
 	if err != nil {
 		return err
@@ -195,6 +196,9 @@ func (p *pass) fail(err error) {
 
 func (p *pass) act(ctx context.Context, d lifecycle.Decision) error {
 	in := p.in
+	if d.Step != lifecycle.Serve {
+		p.Nodes.Pause(in.id)
+	}
 	switch d.Step {
 	case lifecycle.Teardown:
 		return p.tearDown(ctx, d)
@@ -248,7 +252,7 @@ func (p *pass) hold() {
 	p.setCondition(api.ConditionTenantPathShut, false, "Running", "")
 }
 
-// stop records that the path is shut, stops the members, and only then says Stopped.
+// stop records that the path is shut, stops the members, releases the nodes, and only then says Stopped.
 func (p *pass) stop(ctx context.Context, d lifecycle.Decision) error {
 	p.refuse(stoppedMessage(p.cluster))
 	if !p.isTrue(api.ConditionTenantPathShut) {
@@ -260,6 +264,11 @@ func (p *pass) stop(ctx context.Context, d lifecycle.Decision) error {
 	}
 	if err := p.in.stop(); err != nil {
 		return err
+	}
+	if p.cluster.Condition(api.ConditionReady).Reason != d.Reason {
+		if wait, err := p.releasingNodes(ctx, lifecycle.Decision{Phase: d.Phase, Reason: api.ReasonAwaitTenantPathShut}); wait || err != nil {
+			return err
+		}
 	}
 	p.report(d, stoppedMessage(p.cluster))
 	return nil

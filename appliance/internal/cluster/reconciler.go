@@ -26,6 +26,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
@@ -60,6 +61,7 @@ type Host struct {
 	Vault    vault.Vault
 	Postgres *postgres.Server
 	Fabric   *netns.Fabric
+	Nodes    *nodes.Manager
 	// Group, Dir and Sockets each get a child for every instance.
 	Group   *process.Group
 	Dir     string
@@ -113,8 +115,8 @@ func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 	return r, nil
 }
 
-// poke asks for a pass. Before the queue exists, the first pass over every cluster is still to come.
-func (r *Reconciler) poke(key types.NamespacedName) {
+// Poke asks for a pass. Before the queue exists, the first pass over every cluster is still to come.
+func (r *Reconciler) Poke(key types.NamespacedName) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.queue != nil {
@@ -125,7 +127,7 @@ func (r *Reconciler) poke(key types.NamespacedName) {
 // Refresh asks for a pass over every cluster, after a change of the configuration or the host's addresses.
 func (r *Reconciler) Refresh() {
 	for _, in := range r.hosted() {
-		r.poke(in.key)
+		r.Poke(in.key)
 	}
 }
 
@@ -179,7 +181,7 @@ func (r *Reconciler) ask(ctx context.Context, key types.NamespacedName, do func(
 	r.mu.Lock()
 	r.errands[key] = append(r.errands[key], e)
 	r.mu.Unlock()
-	r.poke(key)
+	r.Poke(key)
 	select {
 	case err := <-e.done:
 		return err

@@ -118,6 +118,9 @@ func (p *pass) openToTenant() {
 func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	in, plane := p.in, &p.in.plane
 	p.openToTenant()
+	if err := p.attachNodes(); err != nil {
+		in.log.Error("the cluster's nodes cannot be served", "err", err)
+	}
 	in.served, in.attempts.since, in.attempts.cause = true, time.Time{}, nil
 	if time.Since(in.attempts.endedAt) > steadyAfter {
 		in.attempts.count = 0

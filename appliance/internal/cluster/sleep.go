@@ -27,6 +27,9 @@ const (
 type sleepTimer struct{ busyAt time.Time }
 
 func (p *pass) work(ctx context.Context) (kube.Work, error) {
+	if pending := p.nodesPending(); pending != "" {
+		return kube.Work{Pending: pending}, nil
+	}
 	ctx, cancel := context.WithTimeout(ctx, workTimeout)
 	defer cancel()
 	return p.in.plane.access.Work(ctx, time.Now())

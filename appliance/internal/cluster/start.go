@@ -54,7 +54,7 @@ func (p *pass) launchStart() {
 	s.step.Store(new("preparing the store"))
 	p.in.start, p.in.plane.checked = s, false
 	go func() {
-		defer s.poke(s.in.key)
+		defer s.Poke(s.in.key)
 		defer close(s.done)
 		defer cancel()
 		s.err = s.run(ctx)
@@ -71,7 +71,7 @@ func (in *instance) cancelStart() {
 
 func (s *start) announce(step string) {
 	s.step.Store(&step)
-	s.poke(s.in.key)
+	s.Poke(s.in.key)
 }
 
 // within runs a step, which gets a third of the time to start.
@@ -230,7 +230,7 @@ func (r *Reconciler) keep(in *instance, member kube.Member, running *process.Pro
 	in.plane.members[member] = running
 	go func() {
 		<-running.Done()
-		r.poke(in.key)
+		r.Poke(in.key)
 	}()
 }
 

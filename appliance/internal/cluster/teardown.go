@@ -27,6 +27,8 @@ const (
 type teardownState struct {
 	drainingSince, failingSince, retryAt time.Time
 	failures                             int
+	// begun is true once the status says that the path is shut.
+	begun bool
 }
 
 func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
@@ -45,6 +47,7 @@ func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
 	p.refuse("the cluster is being deleted")
 	gates.PathShut = in.traffic().InFlight == 0
 	switch pass, blocked := gates.Pass(); {
+	case state.begun:
 	case blocked != "":
 		message := "requests are still in flight, so nothing is destroyed yet"
 		if blocked == api.ReasonSessionCapRefuses {
@@ -60,15 +63,22 @@ func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
 		p.after(drainInterval)
 		return nil
 	}
-	if state.failures == 0 {
-		p.report(d, "removing the members and the data")
+	if !state.begun {
+		p.report(d, "removing the nodes, the members and the data")
 		p.setCondition(api.ConditionTenantPathShut, true, d.Reason, "")
 		p.setCondition(api.ConditionTeardownBlocked, false, d.Reason, "")
 		if err := p.save(ctx); err != nil {
 			return err
 		}
+		state.begun = true
 	}
-	err := in.release()
+	wait, err := p.releasingNodes(ctx, d)
+	if wait {
+		return nil
+	}
+	if err == nil {
+		err = in.release()
+	}
 	if err == nil {
 		err = p.destroy(ctx, in.id)
 	}

@@ -4,6 +4,7 @@ package front
 
 import (
 	"context"
+	"crypto/tls"
 	"crypto/x509"
 	"encoding/base64"
 	"errors"
@@ -14,6 +15,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/pki"
 )
 
@@ -47,6 +49,8 @@ type caller struct {
 
 // A peer remembers what a connection's certificate says, since checking a signature costs more than the rest of a request.
 type peer struct {
+	// node is set if the connection came over that node's link.
+	node   string
 	once   sync.Once
 	caller caller
 	err    error
@@ -54,15 +58,19 @@ type peer struct {
 
 type peerKey struct{}
 
-func withPeer(ctx context.Context, _ net.Conn) context.Context {
-	return context.WithValue(ctx, peerKey{}, new(peer))
+func withPeer(ctx context.Context, conn net.Conn) context.Context {
+	p := new(peer)
+	if linked, ok := conn.(*tls.Conn).NetConn().(*nodeConn); ok {
+		p.node = linked.node
+	}
+	return context.WithValue(ctx, peerKey{}, p)
 }
 
 func (f *Front) identify(r *http.Request, now time.Time) (caller, error) {
 	err := unauthorized("this cluster needs a kubeconfig or a ServiceAccount token")
 	if len(r.TLS.PeerCertificates) > 0 {
 		p := r.Context().Value(peerKey{}).(*peer)
-		p.once.Do(func() { p.caller, p.err = f.certified(r.TLS.PeerCertificates[0]) })
+		p.once.Do(func() { p.caller, p.err = f.certified(r.TLS.PeerCertificates[0], p.node) })
 		if err = p.err; err == nil && (now.Before(p.caller.valid.NotBefore) || now.After(p.caller.valid.NotAfter)) {
 			err = errExpired
 		}
@@ -80,7 +88,7 @@ func (f *Front) identify(r *http.Request, now time.Time) (caller, error) {
 	return caller{}, nil
 }
 
-func (f *Front) certified(cert *x509.Certificate) (caller, error) {
+func (f *Front) certified(cert *x509.Certificate, node string) (caller, error) {
 	signedBy := func(ca *pki.Pair) bool {
 		// The dates are checked with each request.
 		_, err := cert.Verify(x509.VerifyOptions{Roots: ca.Pool(), CurrentTime: cert.NotAfter, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}})
@@ -92,8 +100,9 @@ func (f *Front) certified(cert *x509.Certificate) (caller, error) {
 		who.serial = pki.Serial(cert)
 	case !signedBy(f.options.Identity.ClientCA) || who.user == "":
 		return caller{}, unauthorized("this certificate is not one of this cluster's clients")
-	case strings.HasPrefix(strings.TrimSpace(who.user), "system:node:") || slices.Contains(who.groups, "system:nodes"):
-		return caller{}, unauthorized("no node of that name has joined this cluster")
+	case node != "" && who.user == kube.NodeUserPrefix+node:
+	case strings.HasPrefix(strings.TrimSpace(who.user), kube.NodeUserPrefix) || slices.Contains(who.groups, kube.NodesGroup):
+		return caller{}, unauthorized("no node of that name has joined this cluster over this link")
 	}
 	return who, nil
 }

@@ -68,6 +68,7 @@ type Front struct {
 	options Options
 	server  *http.Server
 	buffers bufferPool
+	linked  *linkListener
 
 	mu       sync.Mutex
 	backend  *Backend // nil unless requests are passed on
@@ -87,6 +88,7 @@ func Serve(options Options) *Front {
 		options: options, reason: "the cluster is starting", changed: make(chan struct{}),
 		serials: map[string]bool{}, denied: options.Denied, requests: map[*request]struct{}{},
 	}
+	f.linked = &linkListener{conns: make(chan net.Conn), closed: make(chan struct{}), addr: options.Listener.Addr()}
 	for _, serial := range options.Serials {
 		f.serials[serial] = true
 	}
@@ -104,11 +106,14 @@ func Serve(options Options) *Front {
 		HTTP2:    &http.HTTP2Config{SendPingTimeout: time.Minute, MaxConcurrentStreams: 1000},
 		ErrorLog: slog.NewLogLogger(options.Log.Handler(), slog.LevelDebug),
 	}
-	go func() {
-		if err := f.server.ServeTLS(netutil.LimitListener(options.Listener, maxConnections), "", ""); !errors.Is(err, http.ErrServerClosed) {
-			options.Log.Error("the front stopped serving", "err", err)
-		}
-	}()
+	// The link limits each node's connections, so strangers on the port crowd no node out.
+	for _, listener := range []net.Listener{netutil.LimitListener(options.Listener, maxConnections), f.linked} {
+		go func() {
+			if err := f.server.ServeTLS(listener, "", ""); !errors.Is(err, http.ErrServerClosed) {
+				options.Log.Error("the front stopped serving", "err", err)
+			}
+		}()
+	}
 	return f
 }
 
@@ -229,4 +234,5 @@ func (f *Front) Close() {
 	f.cut(errDrained, func(*request) bool { return true })
 	f.server.Close()
 	f.options.Listener.Close()
+	f.linked.Close()
 }

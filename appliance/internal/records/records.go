@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package records keeps what an appliance must remember beside its objects: leases, credentials and denies.
+// Package records keeps what an appliance must remember beside its objects: leases, credentials, denies and nodes.
 package records
 
 import (
@@ -33,7 +33,7 @@ type Records struct {
 
 // Open brings the tables in db to their newest format.
 func Open(ctx context.Context, db *postgres.Pool) (*Records, error) {
-	return &Records{db: db}, db.Migrate(ctx, "records", schema)
+	return &Records{db: db}, db.Migrate(ctx, "records", schema, nodesSchema)
 }
 
 // Instance is a cluster's leases, and the steps that are taken only once in its life.

@@ -65,7 +65,7 @@ func (m *Market) reconcileRequester(ctx context.Context, request reconcile.Reque
 			return err
 		}
 		if in.App = in.requester.App; in.site != nil {
-			in.site.Serve(in.requester.Handler)
+			in.site.Serve(m.withDownloads(in.requester.Handler))
 		}
 		return nil
 	}
@@ -130,7 +130,7 @@ func (m *Market) advance(ctx context.Context, c *api.ComputeContract) (time.Dura
 	status, ending := &c.Status, c.Spec.Release || c.DeletionTimestamp != nil
 	before := status.Message
 	switch {
-	case ending && status.Round.Number == 0 && status.Contract.Receipt.URI == "":
+	case ending && status.Round.Number == 0 && status.Contract.Receipt.URI == "" && (c.Spec.Adopt == "" || !c.Spec.Release):
 		status.Phase, status.Message = api.ContractReleased, "released"
 	case ending && gone:
 		status.Phase, status.Message = api.ContractFailed, "the requester is gone, so the release is not confirmed: a guest may run until its contract expires"

@@ -49,6 +49,8 @@ type Host struct {
 	DB        *postgres.Pool
 	Vault     vault.Vault
 	Endpoints endpoint.Sources
+	// Downloads serves the programs for nodes, on each requester's origin.
+	Downloads http.Handler
 	// Guests lacks Handler and Changed.
 	Guests qemu.Options
 	// Size is the machine's.

@@ -5,7 +5,11 @@ package rig
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"io"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -127,6 +131,23 @@ func (h *Host) Dial(ctx context.Context, network, address string) (conn net.Conn
 		return err
 	})
 	return conn, err
+}
+
+// Get asks for a URL at an address, trusting one authority, as a peer on the host does.
+func (h *Host) Get(address, authority, url string) (status int, body string, err error) {
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM([]byte(authority))
+	client := http.Client{Timeout: Patience, Transport: &http.Transport{
+		TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) { return h.Dial(ctx, network, address) },
+	}}
+	response, err := client.Get(url)
+	if err != nil {
+		return 0, "", err
+	}
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
+	return response.StatusCode, string(text), err
 }
 
 // Listen listens on the host until the test ends.

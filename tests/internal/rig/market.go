@@ -5,6 +5,8 @@ package rig
 import (
 	"encoding/json"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/berth/berth/appliance/api"
@@ -88,4 +90,16 @@ func (h *Host) InGuest(name, command, want string) {
 	if got := strings.TrimSpace(h.Berth("vm", "ssh", name, "--", command)); got != want {
 		h.T.Errorf("%s in %s printed %q, want %q", command, name, got, want)
 	}
+}
+
+// WithBlankImage gives a host a cache whose guest image is empty, so that its guests never boot.
+func (h *Host) WithBlankImage() *Host {
+	cache, err := os.MkdirTemp("", "cache")
+	Check(h.T, err)
+	Check(h.T, os.Chmod(cache, 0o755))
+	Check(h.T, os.Mkdir(filepath.Join(cache, "guest"), 0o755))
+	Check(h.T, os.Symlink(filepath.Dir(filepath.Dir(Program("kubectl"))), filepath.Join(cache, "kubernetes")))
+	h.Output(h.Command("qemu-img", "create", "-f", "qcow2", filepath.Join(cache, "guest", "guest.qcow2"), "1M"))
+	h.Env = append(h.Env, "BERTH_CACHE_DIR="+cache)
+	return h
 }

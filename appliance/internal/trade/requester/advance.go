@@ -60,6 +60,8 @@ func next(c *api.ComputeContract) step {
 		return awaitReceipt
 	case contract.Bid.URI != "":
 		return accept
+	case c.Spec.Adopt != "" && c.Spec.Release && contract.Failure == "":
+		return adopt // in order to release it
 	case ending(c):
 		return finish
 	case c.Spec.Adopt != "":

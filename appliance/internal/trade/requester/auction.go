@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -258,13 +259,15 @@ func (t tally) spent() bool {
 }
 
 // why says what stands between the request and a winner.
-func (t tally) why(self string) string {
+func (t tally) why(self string, denied []string) string {
 	if at := slices.IndexFunc(t.answers, func(a answer) bool { return a.Refused != "" }); at >= 0 {
 		return t.answers[at].Bidder + ": " + t.answers[at].Refused
 	}
 	switch {
 	case !t.complete:
 		return "asking the bidders"
+	case t.asked == 0 && len(denied) > 0:
+		return "no bidder was found but those that are left out: " + strings.Join(denied, ", ")
 	case t.asked == 0:
 		return "no bidder was found; vouch for one with `berth market trust add DID`, or name a relay"
 	}

@@ -212,6 +212,9 @@ func (p *pass) inspect(ctx context.Context, uri atproto.URI) (found api.Contract
 		RFP: stored(receipt.RFP), Bid: stored(receipt.Bid), Accept: stored(receipt.Accept), Receipt: stored(record.Ref()),
 		Winner: uri.Repo(), StartedAt: p.stamp(), ReceiptAt: p.stamp(),
 	}
+	if p.c.Spec.Release {
+		return found, nil
+	}
 	for _, nsid := range []string{market.HostKeysNSID, market.OnNetworkNSID} {
 		heard, err := p.readNews(ctx, record.Ref(), nsid)
 		if err != nil {

@@ -60,7 +60,11 @@ func (p *pass) publish(ctx context.Context) error {
 		}
 		secretsURL = p.Origin + "/xrpc/" + market.GetSecrets + "/" + p.c.Name
 	}
-	userData, err := composeUserData(spec.UserData, spec.SSHAuthorizedKeys, secretsURL, p.audience())
+	var node []string
+	if spec.NodeJoin != nil {
+		node = nodeCommand(spec.NodeJoin.NodeAgent, p.Origin)
+	}
+	userData, err := composeUserData(spec.UserData, spec.SSHAuthorizedKeys, secretsURL, p.audience(), node...)
 	if err != nil {
 		return p.fail("", "%v", err)
 	}
@@ -101,17 +105,18 @@ func (p *pass) collect(ctx context.Context) error {
 		p.say("accepting the bid of %s", winner.Bidder)
 		return nil
 	}
+	why := t.why(p.DID, p.c.Spec.DenyBidderDIDs)
 	switch {
 	case t.hopeless():
-		return p.fail(api.OutcomeNoBids, "no bidder can serve this VM: %s", t.why(p.DID))
+		return p.fail(api.OutcomeNoBids, "no bidder can serve this VM: %s", why)
 	case patience <= 0 && slices.ContainsFunc(t.answers, func(a answer) bool { return a.denied }):
-		return p.fail(api.OutcomeBidsDenied, "no bid was allowed: %s", t.why(p.DID))
+		return p.fail(api.OutcomeBidsDenied, "no bid was allowed: %s", why)
 	case patience <= 0:
-		return p.fail(api.OutcomeNoBids, "no bid came within %s: %s", seconds(p.c.Spec.BidTimeoutSec), t.why(p.DID))
+		return p.fail(api.OutcomeNoBids, "no bid came within %s: %s", seconds(p.c.Spec.BidTimeoutSec), why)
 	case window <= 0 || t.spent():
 		return p.withdraw(ctx)
 	}
-	p.wait(window, "waiting for bids: %s", t.why(p.DID))
+	p.wait(window, "waiting for bids: %s", why)
 	return nil
 }
 

@@ -9,6 +9,7 @@ package requester
 import (
 	"context"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -92,8 +93,10 @@ func (r *Requester) track(c *api.ComputeContract) *watch {
 	if w == nil || w.contract.UID != c.UID {
 		w = new(watch)
 	}
+	// A bidder that is no longer left out is asked at once.
+	reask := w.contract != nil && !slices.Equal(w.contract.Spec.DenyBidderDIDs, c.Spec.DenyBidderDIDs)
 	w.contract, r.watches[c.Name] = c.DeepCopy(), w
-	if a := w.auction; a != nil && (a.rfp != ref(c.Status.Contract.RFP) || c.Status.Contract.Receipt.URI != "" || c.Status.Phase.Finished()) {
+	if a := w.auction; a != nil && (reask || a.rfp != ref(c.Status.Contract.RFP) || c.Status.Contract.Receipt.URI != "" || c.Status.Phase.Finished()) {
 		a.cancel()
 		w.auction = nil
 	}

@@ -36,7 +36,8 @@ type additions struct {
 
 // composeUserData returns the user's cloud-config with the link, the keys and the fetch of the secrets ahead of its
 // own entries. It edits the YAML tree, so every other scalar reaches cloud-init as it was written.
-func composeUserData(own string, keys []string, secretsURL, audience string) (string, error) {
+// node is a command that takes the place of the link.
+func composeUserData(own string, keys []string, secretsURL, audience string, node ...string) (string, error) {
 	root, err := parseCloudConfig(own)
 	if err != nil {
 		return "", fmt.Errorf("the user data: %w", err)
@@ -44,6 +45,9 @@ func composeUserData(own string, keys []string, secretsURL, audience string) (st
 	var extra additions
 	if err := yaml.Unmarshal([]byte(link.GuestConfig), &extra); err != nil {
 		return "", err
+	}
+	if node != nil {
+		extra.Boot = [][]string{node}
 	}
 	var authorized strings.Builder
 	for i, line := range keys {

@@ -1,0 +1,343 @@
+package api
+
+import (
+	"cmp"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// MaxClaims is how many claims one cluster may have.
+const MaxClaims = 64
+
+// NodeClaim asks for one worker node, which gets the claim's name. Deleting it releases the node.
+//
+// +kubebuilder:object:root=true
+// +kubebuilder:subresource:status
+// +kubebuilder:selectablefield:JSONPath=".spec.clusterRef.name"
+// +kubebuilder:printcolumn:name="Cluster",type=string,JSONPath=".spec.clusterRef.name"
+// +kubebuilder:printcolumn:name="Phase",type=string,JSONPath=".status.phase"
+// +kubebuilder:printcolumn:name="Bidder",type=string,JSONPath=".status.contract.winner"
+// +kubebuilder:printcolumn:name="Message",type=string,JSONPath=".status.message",priority=1
+// +kubebuilder:printcolumn:name="Age",type=date,JSONPath=".metadata.creationTimestamp"
+// +kubebuilder:validation:XValidation:rule="self.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')",message="a node's name is at most 63 lowercase letters, digits and dashes, and starts and ends with a letter or digit"
+type NodeClaim struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata,omitzero"`
+
+	Spec NodeClaimSpec `json:"spec"`
+	// +optional
+	Status NodeClaimStatus `json:"status,omitzero"`
+}
+
+// NodeClaimList is a list of claims.
+//
+// +kubebuilder:object:root=true
+type NodeClaimList struct {
+	metav1.TypeMeta `json:",inline"`
+	metav1.ListMeta `json:"metadata,omitzero"`
+
+	Items []NodeClaim `json:"items"`
+}
+
+// ClusterRef names a cluster in the same namespace.
+type ClusterRef struct {
+	// +kubebuilder:validation:MinLength=1
+	// +kubebuilder:validation:MaxLength=63
+	Name string `json:"name"`
+}
+
+// NodeClaimSpec is the node that is wanted.
+//
+// +kubebuilder:validation:XValidation:rule="(has(self.ownMachine) && self.ownMachine) == (has(oldSelf.ownMachine) && oldSelf.ownMachine)",message="ownMachine cannot change"
+type NodeClaimSpec struct {
+	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="a claim's cluster cannot change"
+	ClusterRef ClusterRef `json:"clusterRef"`
+	// OwnerDID is the cluster's account.
+	// +kubebuilder:validation:MaxLength=155
+	// +optional
+	OwnerDID string `json:"ownerDid,omitempty"`
+	// Size is the VM's. What is left out is the appliance's default.
+	// +optional
+	Size NodeSize `json:"size,omitzero"`
+	// DenyBidderDIDs are left out, beside the bidders whose guests failed this cluster a moment ago.
+	// +kubebuilder:validation:MaxItems=128
+	// +listType=atomic
+	// +optional
+	DenyBidderDIDs []string `json:"denyBidderDids,omitempty"`
+	// AdoptJoinedNode takes over a node that joined under a claim which is gone. Nothing is rented.
+	// +optional
+	AdoptJoinedNode bool `json:"adoptJoinedNode,omitempty"`
+	// OwnMachine marks the claim of a machine that joins by token. Nothing is rented, and the scaler never releases it.
+	// +optional
+	OwnMachine bool `json:"ownMachine,omitempty"`
+}
+
+// NodeSize is the size of a node's VM.
+type NodeSize struct {
+	// +kubebuilder:validation:Minimum=1
+	// +kubebuilder:validation:Maximum=4096
+	// +optional
+	CPUs int64 `json:"cpus,omitempty"`
+	// +kubebuilder:validation:Minimum=512
+	// +kubebuilder:validation:Maximum=999999999
+	// +optional
+	MemoryMiB int64 `json:"memoryMiB,omitempty"`
+	// +kubebuilder:validation:Minimum=1024
+	// +kubebuilder:validation:Maximum=999999999
+	// +optional
+	DiskMiB int64 `json:"diskMiB,omitempty"`
+}
+
+// ClaimPhase sums up a claim's state.
+//
+// +kubebuilder:validation:Enum=Pending;Bidding;Adopting;Provisioning;Joining;Running;Failed;Lost;Released
+type ClaimPhase string
+
+// The phases of a claim.
+const (
+	ClaimPending      ClaimPhase = "Pending"
+	ClaimBidding      ClaimPhase = "Bidding"
+	ClaimAdopting     ClaimPhase = "Adopting"
+	ClaimProvisioning ClaimPhase = "Provisioning"
+	ClaimJoining      ClaimPhase = "Joining"
+	ClaimRunning      ClaimPhase = "Running"
+	ClaimFailed       ClaimPhase = "Failed"
+	ClaimLost         ClaimPhase = "Lost"
+	ClaimReleased     ClaimPhase = "Released"
+)
+
+// Ended reports whether the phase is a last one.
+func (p ClaimPhase) Ended() bool { return p == ClaimFailed || p == ClaimLost || p == ClaimReleased }
+
+// Drain says why a node is being emptied.
+//
+// +kubebuilder:validation:Enum=ScaleIn;Expiry
+type Drain string
+
+// The reasons for a drain.
+const (
+	DrainScaleIn Drain = "ScaleIn"
+	DrainExpiry  Drain = "Expiry"
+)
+
+// NodeClaimStatus is what was observed of a claim.
+type NodeClaimStatus struct {
+	// +optional
+	Phase ClaimPhase `json:"phase,omitempty"`
+	// Message names the step that the claim is at, or why it ended.
+	// +optional
+	Message string `json:"message,omitempty"`
+	// Instance is that of the cluster. A re-created cluster takes over no claim.
+	// +optional
+	Instance string `json:"instance,omitempty"`
+	// +optional
+	Infra Infra `json:"infra,omitzero"`
+	// Contract is a copy of the contract's.
+	// +optional
+	Contract Contract `json:"contract,omitzero"`
+	// FQDN is the address that the guest reported.
+	// +optional
+	FQDN string `json:"fqdn,omitempty"`
+	// Grant is the workload identity that may join as this node.
+	// +optional
+	Grant Grant `json:"grant,omitzero"`
+	// PodRange holds the node's pods. Its first address is the node's own.
+	// +optional
+	PodRange string `json:"podRange,omitempty"`
+	// JoinedAt is when the cluster first heard from the node's kubelet, and ReadyAt when that first took pods.
+	// +optional
+	JoinedAt *metav1.Time `json:"joinedAt,omitempty"`
+	// +optional
+	ReadyAt *metav1.Time `json:"readyAt,omitempty"`
+	// ExpiresAt is when the contract ends, or the join token while it is unused.
+	// +optional
+	ExpiresAt *metav1.Time `json:"expiresAt,omitempty"`
+	// +optional
+	EndedAt *metav1.Time `json:"endedAt,omitempty"`
+	// Ready is true while the node takes pods, which it does only once its DNS answers.
+	// +optional
+	Ready bool `json:"ready,omitempty"`
+	// LinkUp is true while logs, exec and webhooks can reach the node.
+	// +optional
+	LinkUp bool `json:"linkUp,omitempty"`
+	// +optional
+	Draining Drain `json:"draining,omitempty"`
+	// Warning is what the cluster's owner should know about the node.
+	// +optional
+	Warning string `json:"warning,omitempty"`
+}
+
+// Phase returns the claim's phase, also before its first status is written.
+func (c *NodeClaim) Phase() ClaimPhase { return cmp.Or(c.Status.Phase, ClaimPending) }
+
+// Live reports whether the claim has neither ended nor been deleted.
+func (c *NodeClaim) Live() bool { return c.DeletionTimestamp == nil && !c.Status.Phase.Ended() }
+
+// The labels of a node's contract.
+const (
+	// GroupLabel is the same on all contracts of one cluster. Deleting them by it releases the group.
+	GroupLabel = Group + "/node-group"
+	EntryLabel = Group + "/node-entry"
+)
+
+// Infra places a claim among its cluster's contracts.
+type Infra struct {
+	Group string `json:"group"`
+	Entry string `json:"entry"`
+	// +optional
+	State EntryState `json:"state,omitempty"`
+	// Contract names the ComputeContract, which is in its requester's namespace.
+	// +optional
+	Contract string `json:"contract,omitempty"`
+	// +optional
+	Requester RequesterRef `json:"requester,omitzero"`
+}
+
+// EntryState says what a claim wants of the market.
+//
+// +kubebuilder:validation:Enum=Staged;Requested;Released
+type EntryState string
+
+// The states of an entry.
+const (
+	EntryStaged    EntryState = "Staged"
+	EntryRequested EntryState = "Requested"
+	EntryReleased  EntryState = "Released"
+)
+
+// RequesterRef names a MarketRequester.
+type RequesterRef struct {
+	// +kubebuilder:validation:MinLength=1
+	// +kubebuilder:validation:MaxLength=253
+	Namespace string `json:"namespace"`
+	// +kubebuilder:validation:MinLength=1
+	// +kubebuilder:validation:MaxLength=253
+	Name string `json:"name"`
+}
+
+// NodeSettings say how a cluster gets nodes. What is left out is the appliance's setting.
+type NodeSettings struct {
+	// Min is how many nodes the cluster keeps without demand.
+	// +kubebuilder:validation:Minimum=0
+	// +kubebuilder:validation:Maximum=32
+	// +optional
+	Min int32 `json:"min,omitempty"`
+	// Max caps the nodes. A higher Min raises it.
+	// +kubebuilder:validation:Minimum=1
+	// +kubebuilder:validation:Maximum=32
+	// +optional
+	Max *int32 `json:"max,omitempty"`
+	// PodsPerNode is how much demand one node is rented for.
+	// +kubebuilder:validation:Minimum=1
+	// +kubebuilder:validation:Maximum=110
+	// +optional
+	PodsPerNode *int32 `json:"podsPerNode,omitempty"`
+	// Hold is how long a node is kept when it is not needed.
+	// +kubebuilder:validation:Type=string
+	// +kubebuilder:validation:MaxLength=32
+	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('1s')",message="expected a duration of at least 1s, such as 2m"
+	// +optional
+	Hold *metav1.Duration `json:"hold,omitempty"`
+	// Requester rents the nodes. Without it, a cluster that the operator made uses the appliance's own.
+	// +optional
+	Requester RequesterRef `json:"requester,omitzero"`
+}
+
+// ClusterNodes sums up a cluster's nodes.
+type ClusterNodes struct {
+	// Demand counts the pods that need a node, and Target the nodes that are wanted for them.
+	// +optional
+	Demand int32 `json:"demand,omitempty"`
+	// +optional
+	Target int32 `json:"target,omitempty"`
+	// Claims counts all claims, and Ready the nodes that take pods.
+	// +optional
+	Claims int32 `json:"claims,omitempty"`
+	// +optional
+	Ready int32 `json:"ready,omitempty"`
+	// Warnings are those of the claims.
+	// +listType=atomic
+	// +optional
+	Warnings []string `json:"warnings,omitempty"`
+}
+
+// The types of a cluster's conditions that concern its nodes.
+const (
+	// ConditionNodesProvisioned is false while pods wait for a node, and says why.
+	ConditionNodesProvisioned     = "NodesProvisioned"
+	ConditionNodeProvisionBackoff = "NodeProvisionBackoff"
+	ConditionNodeLinksUp          = "NodeLinksUp"
+)
+
+// The reasons of the NodesProvisioned condition.
+const (
+	ReasonEnoughNodes = "EnoughNodes"
+	ReasonRenting     = "Renting"
+	ReasonNoRequester = "NoRequester"
+	ReasonBackoff     = "Backoff"
+	ReasonMaxNodes    = "MaxNodes"
+)
+
+// ClusterLink says how nodes reach a cluster. The daemon keeps one for each cluster that has had a claim.
+//
+// +kubebuilder:object:root=true
+// +kubebuilder:subresource:status
+// +kubebuilder:selectablefield:JSONPath=".spec.clusterRef.name"
+// +kubebuilder:printcolumn:name="Cluster",type=string,JSONPath=".spec.clusterRef.name"
+// +kubebuilder:printcolumn:name="Phase",type=string,JSONPath=".status.phase"
+// +kubebuilder:printcolumn:name="Message",type=string,JSONPath=".status.message"
+// +kubebuilder:printcolumn:name="Age",type=date,JSONPath=".metadata.creationTimestamp"
+type ClusterLink struct {
+	metav1.TypeMeta   `json:",inline"`
+	metav1.ObjectMeta `json:"metadata,omitzero"`
+
+	Spec ClusterLinkSpec `json:"spec"`
+	// +optional
+	Status ClusterLinkStatus `json:"status,omitzero"`
+}
+
+// ClusterLinkList is a list of links.
+//
+// +kubebuilder:object:root=true
+type ClusterLinkList struct {
+	metav1.TypeMeta `json:",inline"`
+	metav1.ListMeta `json:"metadata,omitzero"`
+
+	Items []ClusterLink `json:"items"`
+}
+
+// ClusterLinkSpec says where a link leads.
+type ClusterLinkSpec struct {
+	ClusterRef ClusterRef `json:"clusterRef"`
+	Service    string     `json:"service"`
+	// TargetPort is the port of the cluster's front.
+	TargetPort int32 `json:"targetPort"`
+}
+
+// LinkPhase sums up a link's state.
+//
+// +kubebuilder:validation:Enum=Pending;Listening;Failed
+type LinkPhase string
+
+// The phases of a link.
+const (
+	LinkPending   LinkPhase = "Pending"
+	LinkListening LinkPhase = "Listening"
+	LinkFailed    LinkPhase = "Failed"
+)
+
+// ClusterLinkStatus is what was observed of a link.
+type ClusterLinkStatus struct {
+	// +optional
+	Phase LinkPhase `json:"phase,omitempty"`
+	// EndpointID is the ed25519 key that nodes dial, and DID the same as a did:key.
+	// +optional
+	EndpointID string `json:"endpointId,omitempty"`
+	// +optional
+	DID string `json:"did,omitempty"`
+	// Ticket grants nothing by itself.
+	// +optional
+	Ticket string `json:"ticket,omitempty"`
+	// +optional
+	Message string `json:"message,omitempty"`
+}

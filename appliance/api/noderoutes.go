@@ -1,0 +1,39 @@
+package api
+
+import "time"
+
+// NodeTokenRequest asks for a way to add a machine to a cluster.
+//
+// +kubebuilder:object:generate=false
+type NodeTokenRequest struct {
+	// Name is the node's. Empty lets Berth choose.
+	Name string `json:"name,omitempty"`
+	// TTLSeconds is how long the token can be used, up to a day. Zero means an hour.
+	TTLSeconds int64 `json:"ttlSeconds,omitempty"`
+}
+
+// NodeToken lets one machine join. Berth returns it once and keeps only its hash.
+//
+// +kubebuilder:object:generate=false
+type NodeToken struct {
+	Node      string    `json:"node"`
+	Token     string    `json:"token"`
+	ExpiresAt time.Time `json:"expiresAt"`
+}
+
+// Image is an archive of container images that a cluster's nodes import.
+//
+// +kubebuilder:object:generate=false
+type Image struct {
+	SHA256   string    `json:"sha256"`
+	Names    []string  `json:"names"`
+	Size     int64     `json:"size"`
+	LoadedAt time.Time `json:"loadedAt"`
+}
+
+// ImageList is a cluster's archives, oldest first.
+//
+// +kubebuilder:object:generate=false
+type ImageList struct {
+	Items []Image `json:"items"`
+}

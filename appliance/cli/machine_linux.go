@@ -1,0 +1,86 @@
+package cli
+
+import (
+	"bufio"
+	"io"
+	"log/slog"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+	"k8s.io/klog/v2"
+
+	"github.com/berth/berth/appliance/internal/nodes/agent"
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+)
+
+// machineCommands act on this machine as a node.
+func machineCommands() []*cobra.Command {
+	return []*cobra.Command{joinCommand(), {
+		Use: "run", Short: "Run this machine as the node that it has joined as, in the foreground", Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error { return agent.Run(cmd.Context(), nodeLog(cmd)) },
+	}, {
+		Use: "leave", Short: "Stop this machine's node and its pods, and forget its cluster", Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := agent.Leave(cmd.Context(), nodeLog(cmd)); err != nil {
+				return err
+			}
+			return say(cmd, "this machine is no node any more; `berth node delete` on the cluster's host removes its claim, and its volumes stay in %s", wire.VolumesDir)
+		},
+	}}
+}
+
+// nodeLog passes on only the libraries' errors.
+func nodeLog(cmd *cobra.Command) *slog.Logger {
+	klog.SetSlogLogger(slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelError})))
+	return slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
+}
+
+func joinCommand() *cobra.Command {
+	var foreground bool
+	cmd := &cobra.Command{
+		Use: "join [TOKEN]", Short: "Make this machine a node, with the line that `berth node token` printed",
+		Long: `Make this machine a node, with the line that "berth node token CLUSTER" printed. It needs root.
+
+The token is read from standard input unless it is given. With systemd the node becomes the service berth-node;
+otherwise it runs in the foreground, and "berth node run" starts it again.`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			line := strings.Join(args, " ")
+			if len(args) == 0 || line == "-" {
+				line = readToken(cmd)
+			}
+			token, err := wire.ParseToken(line)
+			if err != nil {
+				return err
+			}
+			log := nodeLog(cmd)
+			name, err := agent.Join(cmd.Context(), token, log)
+			if err != nil {
+				return err
+			}
+			if foreground || !agent.HasSystemd() {
+				cmd.PrintErrf("this machine has joined as node %s, and runs as that until this command ends\n", name)
+				return agent.Run(cmd.Context(), log)
+			}
+			if err := agent.Install(cmd.Context()); err != nil {
+				return err
+			}
+			return say(cmd, "this machine has joined as node %s; `journalctl --unit berth-node` shows its progress", name)
+		},
+	}
+	cmd.Flags().BoolVar(&foreground, "foreground", false, "install no service")
+	return cmd
+}
+
+// readToken takes one line from a terminal, and all of anything else. What cannot be read has no token in it.
+func readToken(cmd *cobra.Command) string {
+	input := io.LimitReader(cmd.InOrStdin(), wire.MaxLine)
+	if term.IsTerminal(int(os.Stdin.Fd())) {
+		cmd.PrintErr("Paste the join line: ")
+		line, _ := bufio.NewReader(input).ReadString('\n')
+		return line
+	}
+	text, _ := io.ReadAll(input)
+	return string(text)
+}

@@ -1,0 +1,164 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	objects "sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
+)
+
+func (a *app) nodeCommand() *cobra.Command {
+	c := &clusters{app: a}
+	cmd := c.withOwner(group("node", "List worker nodes, and add machines of your own", c.listNodes(), c.nodeToken(), c.deleteNode()))
+	cmd.Aliases = []string{"nodes"}
+	cmd.AddCommand(machineCommands()...)
+	return cmd
+}
+
+// claims returns those of a cluster, or with nil those of all clusters that --owner allows.
+func (c *clusters) claims(ctx context.Context, daemon *client.Client, cluster *api.Cluster) (list api.NodeClaimList, err error) {
+	var only []objects.ListOption
+	if cluster != nil {
+		only = append(only, objects.InNamespace(cluster.Namespace), objects.MatchingFields{"spec.clusterRef.name": cluster.Name})
+	} else if c.owner != "" {
+		only = append(only, objects.InNamespace(api.Namespace(c.owner)))
+	}
+	if err := daemon.List(ctx, &list, only...); err != nil {
+		return list, fmt.Errorf("list the nodes: %w", err)
+	}
+	list.TypeMeta = typeOf("NodeClaimList")
+	for i := range list.Items {
+		list.Items[i].TypeMeta, list.Items[i].ManagedFields = typeOf("NodeClaim"), nil
+	}
+	slices.SortStableFunc(list.Items, func(a, b api.NodeClaim) int { return a.CreationTimestamp.Compare(b.CreationTimestamp.Time) })
+	return list, nil
+}
+
+func bidderOf(claim api.NodeClaim) string {
+	if claim.Spec.OwnMachine {
+		return "own machine"
+	}
+	return cmp.Or(claim.Status.Contract.Winner, "-")
+}
+
+func (c *clusters) listNodes() *cobra.Command {
+	var output format
+	cmd := &cobra.Command{
+		Use: "list [CLUSTER]", Aliases: []string{"ls"}, Short: "Show each node's claim with its step, bidder and age", Args: takes(0, 1), ValidArgsFunction: c.complete,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			daemon, _, err := c.connect(cmd)
+			var cluster *api.Cluster
+			if err == nil && len(args) > 0 {
+				cluster, err = c.find(cmd.Context(), daemon, args[0])
+			}
+			if err != nil {
+				return err
+			}
+			list, err := c.claims(cmd.Context(), daemon, cluster)
+			if err != nil {
+				return err
+			}
+			t := table{{"NAME", "CLUSTER", "PHASE", "BIDDER", "AGE", "STEP"}}
+			for _, claim := range list.Items {
+				step := claim.Status.Message
+				if claim.Status.Warning != "" {
+					step += "; WARNING: " + claim.Status.Warning
+				}
+				t.add(claim.Name, claim.Spec.ClusterRef.Name, string(claim.Phase()), bidderOf(claim), age(claim.CreationTimestamp.Time), step)
+			}
+			return output.print(cmd, list, t)
+		},
+	}
+	output.add(cmd)
+	return cmd
+}
+
+// describeNodes adds a cluster's nodes to what `cluster get` shows.
+func describeNodes(t *table, cluster *api.Cluster, claims []api.NodeClaim) {
+	nodes := cluster.Status.Nodes
+	if nodes.Target > 0 || len(claims) > 0 {
+		t.add("nodes", fmt.Sprintf("%d ready, %d wanted for %d pods", nodes.Ready, nodes.Target, nodes.Demand))
+	}
+	if waits := cluster.Condition(api.ConditionNodesProvisioned); waits.Reason == api.ReasonNoRequester {
+		t.add("pods wait", waits.Message)
+	}
+	for _, claim := range claims {
+		t.add("node", fmt.Sprintf("%s, %s, bidder %s, age %s: %s", claim.Name, claim.Phase(), bidderOf(claim), age(claim.CreationTimestamp.Time), claim.Status.Message))
+	}
+	for _, warning := range nodes.Warnings {
+		if warning != cluster.Problem() {
+			t.add("warning", warning)
+		}
+	}
+}
+
+func (c *clusters) nodeToken() *cobra.Command {
+	var name string
+	ttl := duration(time.Hour)
+	cmd := c.on("token CLUSTER", "Print a line that makes one Linux machine a node of a cluster", 0, func(t target, _ []string) error {
+		if time.Duration(ttl) < time.Second {
+			return fmt.Errorf("--ttl %s is too short: give 1s to 24h", &ttl)
+		}
+		token, err := t.daemon.NodeToken(t.cmd.Context(), t.Cluster, api.NodeTokenRequest{Name: name, TTLSeconds: int64(time.Duration(ttl).Seconds())})
+		if err != nil {
+			return err
+		}
+		t.cmd.PrintErrf("Run this as root on the machine that is to be node %s. It works once, until %s.\n", token.Node, moment(token.ExpiresAt))
+		// A shell's echo is no process, so the token shows in no process list.
+		return say(t.cmd, "echo %s | berth node join", token.Token)
+	})
+	cmd.Flags().StringVar(&name, "name", "", "the node's `name`, if not one that Berth chooses")
+	cmd.Flags().Var(&ttl, "ttl", "how long the line can be used, up to 24h")
+	return cmd
+}
+
+func (c *clusters) deleteNode() *cobra.Command {
+	var flags waitFlags
+	cmd := &cobra.Command{
+		Use: "delete NAME", Short: "Release a node now, with its pods and volumes, or withdraw its token", Args: takes(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			daemon, _, err := c.connect(cmd)
+			if err != nil {
+				return err
+			}
+			list, err := c.claims(cmd.Context(), daemon, nil)
+			if err != nil {
+				return err
+			}
+			found := slices.DeleteFunc(list.Items, func(claim api.NodeClaim) bool { return claim.Name != args[0] })
+			if own := slices.IndexFunc(found, func(claim api.NodeClaim) bool { return claim.Namespace == api.OperatorNamespace }); own >= 0 {
+				found = found[own : own+1]
+			}
+			if len(found) == 0 {
+				return fmt.Errorf("node %.80q not found: `berth node list` shows those that exist", args[0])
+			} else if len(found) > 1 {
+				return fmt.Errorf("say whose node %s you mean with --owner", args[0])
+			}
+			claim := &found[0]
+			if err := daemon.Delete(cmd.Context(), claim, objects.Preconditions{UID: &claim.UID}); objects.IgnoreNotFound(err) != nil {
+				return err
+			}
+			if !flags.wait {
+				return say(cmd, "node %s is being released", claim.Name)
+			}
+			if err := flags.poll(cmd, func(ctx context.Context) (string, bool, error) {
+				var now api.NodeClaim
+				err := daemon.Get(ctx, objects.ObjectKeyFromObject(claim), &now)
+				return cmp.Or(now.Status.Message, "waiting for the daemon to act"), apierrors.IsNotFound(err) || err == nil && now.UID != claim.UID, nil
+			}); err != nil {
+				return err
+			}
+			return say(cmd, "node %s is gone", claim.Name)
+		},
+	}
+	flags.add(cmd, "its claim is gone")
+	return cmd
+}

@@ -1,0 +1,124 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+)
+
+// MaxNodes is the most nodes that the scaler keeps for one cluster. It is half of a cluster's claims, so that all can be replaced at once.
+const MaxNodes = 32
+
+// Nodes says how clusters get worker nodes. A cluster's spec may override the first three.
+type Nodes struct {
+	Max         int `json:"max"`
+	PodsPerNode int `json:"podsPerNode"`
+	// Hold is how long a node is kept when it is not needed.
+	Hold Duration `json:"hold"`
+	// Smallest is the least that is rented. Shared is the most for several pods together; one pod alone gets what it needs.
+	Smallest NodeSize `json:"smallest"`
+	Shared   NodeSize `json:"shared"`
+	// Lifetime is the length of a node's contract.
+	Lifetime Duration `json:"lifetime"`
+	// BootTimeout bounds each step from the receipt to a ready node. Unset, it is 2m, and 10m on a local market.
+	BootTimeout Duration `json:"bootTimeout,omitzero"`
+	// BidderPause is how long a bidder whose guest failed is left out of that cluster's requests.
+	BidderPause Duration `json:"bidderPause"`
+	// Policy replaces the requester's own for nodes.
+	Policy     string            `json:"policy,omitempty"`
+	PolicyArgs map[string]string `json:"policyArgs,omitempty"`
+	// UserData is a #cloud-config for every rented node. It is published for anyone to read.
+	UserData string `json:"userData,omitempty"`
+	// Mirrors maps a registry's host, or "*" for all, to the URLs that nodes try first.
+	Mirrors   map[string][]string `json:"mirrors,omitempty"`
+	Downloads Downloads           `json:"downloads,omitzero"`
+}
+
+// NodeSize is the size of a VM.
+type NodeSize struct {
+	CPUs   int   `json:"cpus"`
+	Memory Bytes `json:"memory"`
+	Disk   Bytes `json:"disk"`
+}
+
+// Downloads says where the programs for nodes come from.
+type Downloads struct {
+	// Dir has a directory for each architecture, and is searched before the cache.
+	Dir string `json:"dir,omitempty"`
+	// Base is an origin that serves the agent. Unset, that is the requester's.
+	Base string `json:"base,omitempty"`
+	// Agent maps x86_64 and aarch64 to the sha256 of the Berth that nodes run. Unset, that is the daemon's own binary.
+	Agent map[string]string `json:"agent,omitempty"`
+}
+
+func defaultNodes() Nodes {
+	return Nodes{
+		Max: 10, PodsPerNode: 8, Hold: Duration(2 * time.Minute), Lifetime: Duration(24 * time.Hour), BidderPause: Duration(2 * time.Minute),
+		Smallest: NodeSize{CPUs: 1, Memory: 2 << 30, Disk: 20 << 30}, Shared: NodeSize{CPUs: 4, Memory: 16 << 30, Disk: 100 << 30},
+	}
+}
+
+func (c *checker) nodes(n *Nodes) {
+	c.require(n.Max >= 1 && n.Max <= MaxNodes, "nodes.max", "expected 1 to %d", MaxNodes)
+	c.require(n.PodsPerNode >= 1 && n.PodsPerNode <= 110, "nodes.podsPerNode", "expected 1 to 110")
+	c.require(time.Duration(n.Hold) >= time.Second, "nodes.hold", "expected at least 1s")
+	c.require(time.Duration(n.Lifetime) >= time.Minute, "nodes.lifetime", "expected at least 1m")
+	c.require(n.BootTimeout == 0 || time.Duration(n.BootTimeout) >= time.Second && time.Duration(n.BootTimeout) <= 24*time.Hour, "nodes.bootTimeout", "expected 1s to 24h")
+	c.require(time.Duration(n.BidderPause) >= time.Second, "nodes.bidderPause", "expected at least 1s")
+	c.nodeSize("nodes.smallest", n.Smallest)
+	c.nodeSize("nodes.shared", n.Shared)
+	c.policy("nodes", &n.Policy, n.PolicyArgs)
+	header, _, _ := strings.Cut(strings.TrimLeft(n.UserData, "\ufeff \t\r\n"), "\n")
+	c.require(n.UserData == "" || strings.EqualFold(strings.TrimSpace(header), "#cloud-config") && len(n.UserData) <= 64<<10,
+		"nodes.userData", "expected up to 64 KiB that start with the line #cloud-config")
+	c.mirrors(n.Mirrors)
+	c.downloads(&n.Downloads)
+}
+
+func (c *checker) nodeSize(at string, size NodeSize) {
+	c.require(size.CPUs >= 1 && size.CPUs <= 4096, at+".cpus", "expected 1 to 4096")
+	c.require(size.Memory >= 512<<20 && size.Memory <= 64<<40, at+".memory", "expected 512Mi to 64Ti")
+	c.require(size.Disk >= 2<<30 && size.Disk <= 64<<40, at+".disk", "expected 2Gi to 64Ti")
+}
+
+func (c *checker) mirrors(mirrors map[string][]string) {
+	c.require(len(mirrors) <= 32, "nodes.mirrors", "at most 32 registries can have mirrors")
+	for _, written := range slices.Sorted(maps.Keys(mirrors)) {
+		at, registry, urls := "nodes.mirrors."+written, strings.ToLower(written), mirrors[written]
+		c.require(regexp.MustCompile(`^(\*|[a-z0-9][-a-z0-9.]{0,252}(:[0-9]{1,5})?)$`).MatchString(registry), at,
+			"name a registry by its host, such as registry.example.org, or all with \"*\"")
+		c.require(len(urls) >= 1 && len(urls) <= 8, at, "expected 1 to 8 URLs")
+		for i, url := range urls {
+			c.plainURL(fmt.Sprintf("%s[%d]", at, i), url)
+		}
+		delete(mirrors, written)
+		mirrors[registry] = urls
+	}
+}
+
+// plainURL admits nothing that would need quoting in a guest's files and scripts.
+func (c *checker) plainURL(setting, value string) {
+	c.webURL(setting, value)
+	c.require(len(value) <= 2048 && regexp.MustCompile(`^https?://[-a-zA-Z0-9._~:/]+$`).MatchString(value), setting, "write the URL with letters, digits and -._~:/ alone")
+}
+
+func (c *checker) downloads(d *Downloads) {
+	c.absolute("nodes.downloads.dir", d.Dir)
+	if d.Base = strings.TrimRight(d.Base, "/"); d.Base != "" {
+		c.plainURL("nodes.downloads.base", d.Base)
+	}
+	if d.Agent == nil {
+		return
+	}
+	sums := map[string]string{}
+	for arch, sum := range d.Agent {
+		sums[strings.ToLower(arch)] = strings.ToLower(sum)
+	}
+	d.Agent = sums
+	isSum := regexp.MustCompile(`^[0-9a-f]{64}$`).MatchString
+	c.require(len(sums) == 2 && isSum(sums["x86_64"]) && isSum(sums["aarch64"]), "nodes.downloads.agent", "give a sha256 for both x86_64 and aarch64")
+	c.require(d.Dir != "" || d.Base != "", "nodes.downloads.agent", "say where these files are, with nodes.downloads.dir or nodes.downloads.base")
+}

@@ -1,0 +1,231 @@
+//go:build linux
+
+// Package agent is `berth node`: it makes the machine that it runs on a cluster's node.
+//
+// It holds the link to the cluster's daemon, installs and supervises containerd, the kubelet and kube-proxy, and runs the
+// mesh, DNS and NetworkPolicy. Whatever fails is tried again, and shows in the node's claim meanwhile. Pods outlive it.
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/podnet"
+)
+
+// Where the agent keeps what is not under wire.DataDir.
+const (
+	runDir = "/run/berth-node"
+	// runtimeDir is where the runtime's programs look for their libraries.
+	runtimeDir = runDir + "/runtime"
+	logDir     = "/var/log/berth-node"
+)
+
+// errReleased ends a run for good.
+var errReleased = errors.New("the node was released")
+
+type agent struct {
+	*daemon
+	log    *slog.Logger
+	worker kube.Worker
+	report *report
+	// state is the daemon's last answer.
+	state latest[wire.State]
+	// own has the connections of the node's own programs to the apiserver.
+	own connections
+	// unpinned has the images that were just imported.
+	unpinned []string
+	// duties counts what runs until the agent stops.
+	duties sync.WaitGroup
+}
+
+// Run is the node's life, until ctx ends or the node is released. A rented guest joins first.
+func Run(ctx context.Context, log *slog.Logger) error {
+	unlock, err := takeMachine()
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	id, err := loadIdentity()
+	if err != nil {
+		return err
+	}
+	var d *daemon
+	if id.Place == nil {
+		d, err = joinAsGuest(ctx, id, log)
+	} else {
+		d, err = connect(ctx, id, log)
+	}
+	if err != nil {
+		return err
+	}
+	defer d.link.Close()
+	a := &agent{daemon: d, log: log, report: newReport(log), worker: kube.Worker{
+		Name: id.Place.Node, ProviderID: id.Place.ProviderID, Range: id.Place.PodRange, DNS: podnet.DNSAddress,
+		Runtime: runtimeDir, Run: runDir, Data: wire.DataDir, ResolvConf: resolvConf(),
+	}}
+	log.Info("starting the node", "node", a.worker.Name, "podRange", a.worker.Range)
+	running, end := context.WithCancelCause(ctx)
+	a.duties.Go(func() { end(a.keepInSync(running, id)) })
+	if err := a.start(running); running.Err() == nil && err != nil {
+		end(err)
+	}
+	<-running.Done()
+	a.duties.Wait()
+	switch cause := context.Cause(running); {
+	case ctx.Err() != nil:
+		return nil
+	case errors.Is(cause, errReleased):
+		log.Info("the node was released, so its pods are stopped")
+		return leave(ctx, log)
+	default:
+		return cause
+	}
+}
+
+// resolvConf skips systemd's stub, whose loopback address means nothing in a pod.
+func resolvConf() string {
+	for _, path := range []string{"/run/systemd/resolve/resolv.conf", "/etc/resolv.conf"} {
+		if _, err := os.Stat(path); err == nil {
+			return path
+		}
+	}
+	return ""
+}
+
+// start brings all parts up. The CNI configuration comes last, because the kubelet takes no pod without one:
+// so no pod starts before DNS answers, Services work, policies hold and the loaded images are there.
+func (a *agent) start(ctx context.Context) error {
+	state, _, err := a.state.after(ctx, nil)
+	if err != nil {
+		return err
+	}
+	var kubernetes string
+	if err := a.insist(ctx, "getting its programs", func() (err error) {
+		kubernetes, err = a.install(ctx, state.Version)
+		return err
+	}); err != nil {
+		return err
+	}
+	client, err := a.openNetwork(ctx, state)
+	if err != nil {
+		return err
+	}
+	a.duties.Go(func() { a.keepFiles(ctx) })
+	a.duties.Go(func() { a.supervise(ctx, runtimeDir+"/bin/containerd", a.worker.ContainerdArgs()) })
+	if err := a.insist(ctx, "starting containerd", func() error { return answers(ctx, "unix", a.worker.Path(kube.WorkerSocket)) }); err != nil {
+		return err
+	}
+	a.duties.Go(func() { a.supervise(ctx, kubernetes+"/kubelet", a.worker.KubeletArgs()) })
+	a.duties.Go(func() { a.supervise(ctx, kubernetes+"/kube-proxy", a.worker.ProxyArgs()) })
+
+	var gates sync.WaitGroup
+	for step, open := range map[string]func() error{
+		"starting DNS":           func() error { return podnet.StartDNS(ctx, podnet.DNSOptions{Client: client, Log: a.log}) },
+		"starting NetworkPolicy": func() error { return a.enforcePolicies(ctx, client) },
+		"starting kube-proxy":    func() error { return proxyHealthy(ctx) },
+		"importing images":       func() error { return a.importFirst(ctx) },
+	} {
+		gates.Go(func() { _ = a.insist(ctx, step, open) }) // it fails only when ctx ends
+	}
+	gates.Wait()
+	a.duties.Go(func() { a.keepImages(ctx) })
+	return a.insist(ctx, "admitting pods", func() error {
+		return writeFile(a.worker.Path(kube.WorkerCNIDir+"/10-berth.conflist"), podnet.CNIConfig(podNetwork(a.worker.Range), a.worker.Path("addresses")))
+	})
+}
+
+// errNotYet marks a step that only has to be waited for.
+var errNotYet = errors.New("not yet")
+
+// insist repeats a step until it works or ctx ends.
+func (a *agent) insist(ctx context.Context, step string, do func() error) error {
+	began := time.Now()
+	a.report.doing(step, step)
+	defer a.report.doing(step, "")
+	for pause := 100 * time.Millisecond; ctx.Err() == nil; sleep(ctx, pause) {
+		switch err := do(); {
+		case err == nil:
+			a.log.Info("done", "step", step, "took", time.Since(began).Round(time.Millisecond))
+			return nil
+		case errors.Is(err, errNotYet):
+			pause = 250 * time.Millisecond
+		case ctx.Err() == nil:
+			a.report.failing(step, fmt.Errorf("%s: %w", step, err))
+			pause = min(2*pause, 15*time.Second)
+		}
+	}
+	return context.Cause(ctx)
+}
+
+func sleep(ctx context.Context, pause time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(pause):
+	}
+}
+
+func localAddresses() []netip.Addr { return []netip.Addr{netip.MustParseAddr(kube.AdvertiseAddress)} }
+
+// latest is a value that others wait for changes of. The zero value has none yet.
+type latest[T any] struct {
+	mu      sync.Mutex
+	value   *T
+	changed chan struct{}
+}
+
+func (l *latest[T]) set(value T) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.value = &value; l.changed != nil {
+		close(l.changed)
+		l.changed = nil
+	}
+}
+
+// after returns the value once it is another than the seen one, with the mark to pass next time.
+func (l *latest[T]) after(ctx context.Context, seen *T) (T, *T, error) {
+	for {
+		l.mu.Lock()
+		if l.changed == nil {
+			l.changed = make(chan struct{})
+		}
+		value, changed := l.value, l.changed
+		l.mu.Unlock()
+		if value != seen {
+			return *value, value, nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return *new(T), seen, context.Cause(ctx)
+		}
+	}
+}
+
+// follow calls apply with each new state, and again after a failure, until ctx ends.
+func (a *agent) follow(ctx context.Context, step string, apply func(wire.State) error) {
+	var seen *wire.State
+	for ctx.Err() == nil {
+		state, mark, err := a.state.after(ctx, seen)
+		if err != nil {
+			return
+		}
+		if err := apply(state); err != nil && ctx.Err() == nil {
+			a.report.failing(step, fmt.Errorf("%s: %w", step, err))
+			seen = nil
+			sleep(ctx, 5*time.Second)
+			continue
+		}
+		seen = mark
+		a.report.doing(step, "")
+	}
+}

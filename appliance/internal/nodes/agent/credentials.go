@@ -1,0 +1,69 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/pki"
+)
+
+// certify gets the node's first certificates, and then renews them at half of their life.
+func (a *agent) certify(ctx context.Context, server string) error {
+	var due time.Time
+	renew := func() error {
+		lifetime, err := a.renew(ctx, server)
+		// Without its monotonic part, the time also comes while a machine is suspended.
+		due = time.Now().Round(0).Add(lifetime / 2)
+		return err
+	}
+	if err := a.insist(ctx, "getting its certificates", renew); err != nil {
+		return err
+	}
+	a.duties.Go(func() {
+		for ; ctx.Err() == nil; sleep(ctx, 5*time.Second) {
+			if time.Now().After(due) && a.insist(ctx, "renewing its certificates", renew) == nil {
+				// A connection keeps the certificate that it began with. Clients remember a file for a second.
+				sleep(ctx, 2*time.Second)
+				a.own.close()
+			}
+		}
+	})
+	return nil
+}
+
+// renew has a new key certified. The kubelet and kube-proxy read the files again by themselves.
+func (a *agent) renew(ctx context.Context, server string) (time.Duration, error) {
+	key, err := pki.NewKey()
+	if err != nil {
+		return 0, err
+	}
+	public, _ := x509.MarshalPKIXPublicKey(&key.PublicKey) // it fails only for an unknown curve
+	issued, err := call[wire.Credentials](ctx, a.daemon, wire.LinkTimeout, wire.CredentialsPath, wire.CredentialsRequest{PublicKey: public})
+	if err != nil {
+		return 0, err
+	}
+	block, _ := pem.Decode(issued.ServerCA)
+	if block == nil {
+		return 0, errors.New("the cluster names no authority")
+	}
+	kubeconfig, err := pki.Kubeconfig{
+		Name: "berth", Server: server, ServerName: "kubernetes", ServerCA: &pki.Pair{Cert: &x509.Certificate{Raw: block.Bytes}},
+		ClientFile: a.worker.Path(kube.WorkerClientFile),
+	}.Marshal()
+	a.link.ShowPass(issued.Pass)
+	files := a.worker.Files()
+	files[kube.WorkerKubeconfigFile], files[kube.WorkerClientCAFile] = kubeconfig, issued.ClientCA
+	files[kube.WorkerClientFile], files[kube.WorkerServerFile] = slices.Concat(issued.Client, pki.KeyPEM(key)), slices.Concat(issued.Server, pki.KeyPEM(key))
+	for name, content := range files {
+		err = errors.Join(err, writeFile(a.worker.Path(name), content))
+	}
+	return issued.Lifetime, err
+}

@@ -1,0 +1,141 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/kube"
+)
+
+// importedDir has an empty file for each archive that containerd has.
+const importedDir = wire.DataDir + "/imported"
+
+// ctr runs containerd's client on the kubelet's part of it.
+func ctr(ctx context.Context, input io.Reader, args ...string) (string, error) {
+	own := []string{"--address", filepath.Join(runDir, kube.WorkerSocket), "--namespace", "k8s.io"}
+	cmd := command(ctx, runtimeDir+"/bin/ctr", append(own, args...)...)
+	cmd.Stdin = input
+	output, err := cmd.Output()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
+		err = errors.New(strings.TrimSpace(string(exit.Stderr)))
+	}
+	return string(output), err
+}
+
+// importArchive returns the names of the images.
+func importArchive(ctx context.Context, archive io.Reader) (names []string, err error) {
+	output, err := ctr(ctx, archive, "images", "import", "-")
+	for line := range strings.Lines(output) {
+		if words := strings.Fields(line); len(words) > 1 && words[0] == "unpacking" {
+			names = append(names, words[1])
+		}
+	}
+	return names, err
+}
+
+// pinImages keeps the kubelet from removing loaded images to make room, since no registry could give them back.
+// It is not a part of the import, so that it holds up no pod.
+func (a *agent) pinImages(ctx context.Context) error {
+	for ; len(a.unpinned) > 0; a.unpinned = a.unpinned[1:] {
+		if _, err := ctr(ctx, nil, "images", "label", "--", a.unpinned[0], "io.cri-containerd.pinned=pinned"); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// importFirst brings in what the first pod may need.
+func (a *agent) importFirst(ctx context.Context) error {
+	pause, err := os.Open(runtimeDir + "/pause.tar")
+	if err != nil {
+		return err
+	}
+	defer pause.Close()
+	if _, err := importArchive(ctx, pause); err != nil {
+		return err
+	}
+	state, _, err := a.state.after(ctx, nil)
+	if err != nil {
+		return err
+	}
+	return a.importImages(ctx, state)
+}
+
+func (a *agent) keepImages(ctx context.Context) {
+	a.follow(ctx, "import images", func(state wire.State) error { return errors.Join(a.importImages(ctx, state), a.pinImages(ctx)) })
+}
+
+// importImages imports the archives that are new. One that containerd refuses is reported, and holds nothing up.
+func (a *agent) importImages(ctx context.Context, state wire.State) error {
+	marks, _ := os.ReadDir(importedDir) // there may be none yet
+	for _, mark := range marks {
+		// An archive that was replaced and is loaded again must win its names back.
+		if !slices.Contains(state.Images, mark.Name()) {
+			if err := os.Remove(filepath.Join(importedDir, mark.Name())); err != nil {
+				return err
+			}
+		}
+	}
+	results, before := map[string]string{}, a.report.images()
+	for _, sum := range state.Images {
+		mark := filepath.Join(importedDir, filepath.Base(sum))
+		if _, missing := os.Stat(mark); missing == nil || before[sum] != "" {
+			results[sum] = before[sum]
+			continue
+		}
+		body, err := a.open(ctx, wire.ImagesPath+sum, nil)
+		if err != nil {
+			return err
+		}
+		archive := &watchedReader{Reader: body}
+		names, refused := importArchive(ctx, archive)
+		a.unpinned = append(a.unpinned, names...)
+		switch _ = body.Close(); {
+		case archive.err != nil:
+			return fmt.Errorf("fetch an archive: %w", archive.err)
+		case refused != nil && (ctx.Err() != nil || answers(ctx, "unix", a.worker.Path(kube.WorkerSocket)) != nil):
+			return refused
+		case refused != nil:
+			results[sum] = refused.Error()
+		default:
+			if results[sum], err = "", writeFile(mark, nil); err != nil {
+				return err
+			}
+		}
+	}
+	if !maps.Equal(results, before) {
+		a.report.edit(func(r *wire.Report) { r.Images = results })
+	}
+	return nil
+}
+
+func (r *report) images() map[string]string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.rest.Images
+}
+
+// A watchedReader tells a link that failed from an archive that is bad.
+type watchedReader struct {
+	io.Reader
+	err error
+}
+
+func (r *watchedReader) Read(buffer []byte) (int, error) {
+	n, err := r.Reader.Read(buffer)
+	if err != nil && !errors.Is(err, io.EOF) {
+		r.err = err
+	}
+	return n, err
+}

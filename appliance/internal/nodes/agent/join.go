@@ -1,0 +1,146 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"context"
+	"crypto/ed25519"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/link"
+)
+
+const (
+	// guestLogin is where every bidder puts the program that gives a guest its workload tokens.
+	guestLogin   = "/usr/local/bin/guest-login.sh"
+	joinPatience = 30 * time.Second
+)
+
+// Join makes this machine a node with a token, and returns the node's name. Run does the rest.
+func Join(ctx context.Context, token wire.Token, log *slog.Logger) (string, error) {
+	unlock, err := takeMachine()
+	if err != nil {
+		return "", err
+	}
+	defer unlock()
+	id, err := loadIdentity()
+	if err != nil {
+		return "", err
+	}
+	if id.Place != nil {
+		return "", fmt.Errorf("this machine is the node %s already: `berth node run` starts it, and `berth node leave` frees it", id.Place.Node)
+	}
+	id.Ticket, id.Own = token.Ticket.String(), true
+	d, err := connect(ctx, id, log)
+	if err != nil {
+		return "", err
+	}
+	defer d.link.Close()
+	ctx, cancel := context.WithTimeout(ctx, joinPatience)
+	defer cancel()
+	err = d.join(ctx, id, log, func() (wire.Join, error) { return wire.Join{Secret: token.Secret[:]}, nil })
+	if err != nil && !final(err) {
+		return "", fmt.Errorf("%w; this machine must reach the host at one of %v by TCP or UDP, or its relay", err, token.Ticket.Addrs)
+	} else if err != nil {
+		return "", err
+	}
+	return id.Place.Node, nil
+}
+
+// join asks until it has a place or a final refusal. The key is stored first, so that an answer which is lost costs no token.
+func (d *daemon) join(ctx context.Context, id *identity, log *slog.Logger, request func() (wire.Join, error)) error {
+	if err := id.save(); err != nil {
+		return fmt.Errorf("store the node's key: %w", err)
+	}
+	var last error
+	for began := time.Now(); ctx.Err() == nil; sleep(ctx, time.Second/2) {
+		join, err := request()
+		var place wire.Place
+		if err == nil {
+			place, err = call[wire.Place](ctx, d, joinPatience, wire.JoinPath, join)
+		}
+		switch {
+		case err == nil:
+			id.Place = &place
+			return id.save()
+		case final(err):
+			return err
+		case last == nil || ctx.Err() == nil:
+			if time.Since(began) > joinPatience {
+				log.Warn("still trying to join", "err", err)
+				began = time.Now()
+			}
+			last = err
+		}
+	}
+	return cmp.Or(last, ctx.Err())
+}
+
+// joinAsGuest tells the bidder that the guest is up, waits for the bundle, and joins with a workload token.
+func joinAsGuest(ctx context.Context, id *identity, log *slog.Logger) (*daemon, error) {
+	if _, err := os.Stat(guestLogin); err != nil {
+		return nil, errors.New("this machine has joined no cluster: run `berth node join` with the line that `berth node token CLUSTER` prints")
+	}
+	own := link.Ticket{Peer: link.Peer{Key: link.Key(id.key().Public().(ed25519.PublicKey))}}
+	if err := errors.Join(id.save(), link.Announce(link.TicketFile, own)); err != nil {
+		return nil, fmt.Errorf("report the guest's address: %w", err)
+	}
+	log.Info("waiting for the bundle")
+	claim, err := readBundle(id)
+	for ; errors.Is(err, os.ErrNotExist) && ctx.Err() == nil; claim, err = readBundle(id) {
+		sleep(ctx, 200*time.Millisecond)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read the bundle: %w", err)
+	}
+	d, err := connect(ctx, id, log)
+	if err != nil {
+		return nil, err
+	}
+	join, gotAt := wire.Join{Cluster: claim.Cluster, Node: claim.Node}, time.Time{}
+	err = d.join(ctx, id, log, func() (wire.Join, error) {
+		if time.Since(gotAt) > time.Minute {
+			token, err := exec.CommandContext(ctx, guestLogin, "token", claim.Audience).Output()
+			if err != nil {
+				return join, fmt.Errorf("get a workload token: %w", err)
+			}
+			join.WorkloadToken, gotAt = strings.TrimSpace(string(token)), time.Now()
+		}
+		return join, nil
+	})
+	if err == nil {
+		err = unix.Sethostname([]byte(claim.Node))
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("join: %w", err), d.link.Close())
+	}
+	return d, nil
+}
+
+// readBundle returns the claim, and gives the identity its ticket.
+func readBundle(id *identity) (claim wire.Claim, err error) {
+	env, errEnv := os.ReadFile(filepath.Join(wire.BundleDir, wire.EnvFile))
+	text, errClaim := os.ReadFile(filepath.Join(wire.BundleDir, wire.ClaimFile))
+	if err := errors.Join(errEnv, errClaim); err != nil {
+		return claim, err
+	}
+	for line := range strings.Lines(string(env)) {
+		if ticket, ok := strings.CutPrefix(line, "APISERVER_TICKET="); ok {
+			id.Ticket = strings.TrimSpace(ticket)
+		}
+	}
+	err = json.Unmarshal(text, &claim)
+	return claim, err
+}

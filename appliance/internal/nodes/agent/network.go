@@ -1,0 +1,183 @@
+//go:build linux
+
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/components/mesh"
+	"github.com/berth/berth/components/podnet"
+)
+
+// statusAddress serves the mesh's /status, /healthz and /metrics.
+const statusAddress = "127.0.0.1:10244"
+
+func podNetwork(own netip.Prefix) podnet.Options {
+	return podnet.Options{
+		Range: own, Pods: netip.MustParsePrefix(kube.PodRange), Services: netip.MustParsePrefix(kube.ServiceRange), MTU: mesh.MTU, Local: localAddresses(),
+	}
+}
+
+// openNetwork joins the mesh, opens the ways to and from the apiserver, and returns a client with the node's rights.
+func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kubernetes.Interface, err error) {
+	network := podNetwork(a.worker.Range)
+	var m *mesh.Mesh
+	if err := a.insist(ctx, "preparing the network", func() (err error) {
+		if err = podnet.Prepare(network); err == nil {
+			m, err = mesh.Open(mesh.Options{Link: a.link, Range: network.Range, Routes: []netip.Prefix{network.Pods, network.Services}, Log: a.log})
+		}
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	a.duties.Go(func() {
+		defer m.Close()
+		a.follow(ctx, "follow the other nodes", func(state wire.State) error { return a.setPeers(m, state.Peers) })
+	})
+
+	var forPods, forNode, status net.Listener
+	if err := a.insist(ctx, "opening its ports", func() error {
+		return errors.Join(
+			listen(ctx, &forPods, net.JoinHostPort(kube.AdvertiseAddress, strconv.Itoa(state.APIServerPort))),
+			listen(ctx, &forNode, "127.0.0.1:0"), listen(ctx, &status, statusAddress))
+	}); err != nil {
+		return nil, err
+	}
+	tunnels, err := a.link.Listen(wire.TunnelService)
+	if err != nil {
+		return nil, err
+	}
+	go each(forPods, func(conn net.Conn) { a.forward(ctx, conn) })
+	go each(forNode, func(conn net.Conn) {
+		defer a.own.hold(conn)()
+		a.forward(ctx, conn)
+	})
+	go each(tunnels, func(conn net.Conn) { a.tunnel(ctx, conn.(*link.Conn)) })
+	go func() { _ = (&http.Server{Handler: m.Handler(), ReadHeaderTimeout: time.Minute}).Serve(status) }()
+
+	if err := a.certify(ctx, "https://"+forNode.Addr().String()); err != nil {
+		return nil, err
+	}
+	cfg, err := clientcmd.BuildConfigFromFlags("", a.worker.Path(kube.WorkerKubeconfigFile))
+	if err != nil {
+		return nil, err
+	}
+	cfg.UserAgent, cfg.QPS, cfg.WarningHandler = "berth-node", 50, rest.NoWarnings{}
+	cfg.Burst = 100
+	return kubernetes.NewForConfig(cfg)
+}
+
+// listen opens a port until ctx ends, unless it is open already.
+func listen(ctx context.Context, listener *net.Listener, address string) error {
+	if *listener != nil {
+		return nil
+	}
+	opened, err := net.Listen("tcp4", address)
+	if err == nil {
+		*listener = opened
+		context.AfterFunc(ctx, func() { _ = opened.Close() })
+	}
+	return err
+}
+
+func each(listener net.Listener, serve func(net.Conn)) {
+	for {
+		if conn, err := listener.Accept(); err == nil {
+			go serve(conn)
+		} else if errors.Is(err, net.ErrClosed) {
+			return
+		} else {
+			time.Sleep(time.Second) // out of descriptors
+		}
+	}
+}
+
+func (a *agent) setPeers(m *mesh.Mesh, listed []wire.Peer) error {
+	var peers []mesh.Peer
+	var nearby []netip.AddrPort
+	for _, peer := range listed {
+		key, err := link.ParseKey(peer.Key)
+		if err != nil {
+			return err
+		}
+		ticket := link.Ticket{Peer: link.Peer{Key: key, Addrs: peer.Addresses}, Relay: &a.relay}
+		peers, nearby = append(peers, mesh.Peer{Name: peer.Node, Ticket: ticket, Range: peer.PodRange}), append(nearby, peer.Addresses...)
+	}
+	a.nearby.Store(&nearby)
+	return m.SetPeers(peers)
+}
+
+// forward carries a connection to the cluster's front. Its TLS ends there.
+func (a *agent) forward(ctx context.Context, near net.Conn) {
+	far, err := a.dial(ctx, wire.APIServerService)
+	if err != nil {
+		_ = near.Close()
+		return
+	}
+	link.Join(near.(*net.TCPConn), far)
+}
+
+// tunnel connects the cluster's daemon, and no one else, to this node or one of its pods, and nothing else.
+func (a *agent) tunnel(ctx context.Context, far *link.Conn) {
+	if far.Peer() != a.ticket.Load().Key {
+		_ = far.Reset()
+		return
+	}
+	line, _ := wire.ReadLine(far) // a part of one is no address
+	target, err := netip.ParseAddrPort(line)
+	var near *net.TCPConn
+	if err == nil && a.worker.Range.Contains(target.Addr()) {
+		near, err = (&net.Dialer{Timeout: 8 * time.Second}).DialTCP(ctx, "tcp4", netip.AddrPort{}, target)
+	} else {
+		err = fmt.Errorf("%.60q is not in this node's pod range", line)
+	}
+	if err != nil {
+		_, _ = fmt.Fprintln(far, strings.ReplaceAll(err.Error(), "\n", " "))
+		_ = far.Close()
+		return
+	}
+	_, _ = fmt.Fprintln(far) // a stream that is broken ends the join
+	link.Join(near, far)
+}
+
+func (a *agent) enforcePolicies(ctx context.Context, client kubernetes.Interface) error {
+	err := podnet.EnforcePolicies(ctx, client, a.worker.Name, a.log)
+	if errors.Is(err, podnet.ErrNoQueue) {
+		a.log.Warn("NetworkPolicy is not enforced on this node", "err", err)
+		a.report.edit(func(r *wire.Report) {
+			r.Warning = "NetworkPolicy is not enforced there, since its kernel has no nft_queue"
+		})
+		return nil
+	}
+	return err
+}
+
+// connections is a set that can be closed all at once. The zero value is empty.
+type connections struct{ open sync.Map }
+
+func (c *connections) hold(conn net.Conn) (release func()) {
+	c.open.Store(conn, nil)
+	return func() { c.open.Delete(conn) }
+}
+
+func (c *connections) close() {
+	for conn := range c.open.Range {
+		_ = conn.(net.Conn).Close()
+	}
+}

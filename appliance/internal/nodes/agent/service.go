@@ -1,0 +1,124 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/exec"
+	"strings"
+	"time"
+
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/podnet"
+)
+
+const (
+	unitName = "berth-node.service"
+	unitFile = "/etc/systemd/system/" + unitName
+	// installedAgent is a copy, so that the node outlives the download that it was joined with.
+	installedAgent = programsDir + "/berth"
+
+	unit = `[Unit]
+Description=Berth node
+Wants=network-online.target
+After=network-online.target
+ConditionPathExists=` + identityFile + `
+
+[Service]
+ExecStart=` + installedAgent + ` node run
+Restart=on-failure
+RestartSec=2
+# Pods outlive the agent.
+KillMode=process
+Delegate=yes
+TasksMax=infinity
+
+[Install]
+WantedBy=multi-user.target
+`
+)
+
+// HasSystemd reports whether Install can work.
+func HasSystemd() bool {
+	_, err := os.Stat("/run/systemd/system")
+	return err == nil
+}
+
+func systemctl(ctx context.Context, args ...string) error {
+	if output, err := exec.CommandContext(ctx, "systemctl", args...).CombinedOutput(); err != nil {
+		return fmt.Errorf("systemctl %s: %w: %.300s", args[0], err, output)
+	}
+	return nil
+}
+
+// Install has systemd run the node of a machine that has joined, now and at each boot.
+func Install(ctx context.Context) error {
+	binary, err := os.ReadFile("/proc/self/exe")
+	if err == nil {
+		err = errors.Join(writeFile(installedAgent, binary), os.Chmod(installedAgent, 0o755), os.WriteFile(unitFile, []byte(unit), 0o644))
+	}
+	if err == nil {
+		err = errors.Join(systemctl(ctx, "daemon-reload"), systemctl(ctx, "enable", "--now", unitName))
+	}
+	if err != nil {
+		return fmt.Errorf("install %s: %w; the machine has joined, and `berth node run` runs it without a service", unitName, err)
+	}
+	return nil
+}
+
+// Leave stops the node and its pods, and forgets the cluster. It keeps the volumes and the images.
+func Leave(ctx context.Context, log *slog.Logger) error {
+	if _, missing := os.Stat(unitFile); missing == nil && HasSystemd() {
+		if err := cmp.Or(systemctl(ctx, "disable", "--now", unitName), os.Remove(unitFile)); err != nil {
+			return err
+		}
+	}
+	unlock, err := takeMachine()
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	return leave(ctx, log)
+}
+
+// leave needs the machine, with no agent at work on it.
+func leave(ctx context.Context, log *slog.Logger) error {
+	if err := stopPods(ctx); err != nil {
+		log.Warn("some pods may run until the machine reboots", "err", err)
+	}
+	worker := kube.Worker{Run: runDir}
+	return errors.Join(podnet.Remove(podnet.Options{Local: localAddresses()}), os.RemoveAll(identityFile),
+		os.RemoveAll(worker.Path(kube.WorkerCNIDir)), os.RemoveAll(worker.Path(kube.WorkerClientFile)), os.RemoveAll(worker.Path(kube.WorkerServerFile)))
+}
+
+// stopPods runs containerd once more, without the kubelet that would start them again.
+func stopPods(ctx context.Context) error {
+	worker := kube.Worker{Run: runDir, Data: wire.DataDir}
+	if _, err := os.Stat(worker.Path("containerd")); err != nil {
+		return nil //nolint:nilerr // none has run since the boot
+	}
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	ended := make(chan error, 1)
+	go func() {
+		defer cancel()
+		ended <- runLogged(ctx, runtimeDir+"/bin/containerd", worker.ContainerdArgs(), logDir+"/containerd.log")
+	}()
+	defer func() {
+		cancel()
+		<-ended
+	}()
+	for ctx.Err() == nil && answers(ctx, "unix", worker.Path(kube.WorkerSocket)) != nil {
+		sleep(ctx, 100*time.Millisecond)
+	}
+	tasks, err := ctr(ctx, nil, "tasks", "list", "--quiet")
+	if ids := strings.Fields(tasks); len(ids) > 0 {
+		_, err = ctr(ctx, nil, append([]string{"tasks", "delete", "--force"}, ids...)...)
+	}
+	return err
+}

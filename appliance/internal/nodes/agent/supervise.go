@@ -1,0 +1,101 @@
+//go:build linux
+
+package agent
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"syscall"
+	"time"
+
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/process"
+)
+
+// steadyAfter is how long a program must run for its last end to be forgotten.
+const steadyAfter = 15 * time.Second
+
+// command returns one of the node's programs, which finds the runtime's before the machine's own.
+func command(ctx context.Context, program string, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Env = append(os.Environ(), "PATH="+runtimeDir+"/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, 10*time.Second
+	return cmd
+}
+
+// supervise keeps a program running until ctx ends.
+func (a *agent) supervise(ctx context.Context, program string, args []string) {
+	name := filepath.Base(program)
+	log := filepath.Join(logDir, name+".log")
+	for pause := time.Second; ; pause = min(2*pause, 30*time.Second) {
+		ended := make(chan error, 1)
+		go func() { ended <- runLogged(ctx, program, args, log) }()
+		var err error
+		for tick := time.Tick(steadyAfter); err == nil; {
+			select {
+			case <-tick:
+				pause = time.Second
+				a.report.doing(name, "")
+				if err := process.RotateLog(log); err != nil {
+					a.log.Warn("a log was not rotated", "err", err)
+				}
+			case err = <-ended:
+			}
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		a.report.failing(name, fmt.Errorf("%s ended (%w); its log ends: %s", name, err, process.LastLine(log)))
+		sleep(ctx, pause)
+	}
+}
+
+// runLogged never returns nil, since none of these programs should end.
+func runLogged(ctx context.Context, program string, args []string, path string) error {
+	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	cmd := command(ctx, program, args...)
+	// The program ends with the thread that started it, so an agent that is killed leaves none behind.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
+	return cmp.Or(cmd.Run(), errors.New("exit status 0"))
+}
+
+func answers(ctx context.Context, network, address string) error {
+	conn, err := new(net.Dialer).DialContext(ctx, network, address)
+	if err != nil {
+		return errNotYet
+	}
+	return conn.Close()
+}
+
+// proxyHealthy returns nil once kube-proxy has written its rules. It calls itself healthy before that too.
+func proxyHealthy(ctx context.Context) error {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+kube.ProxyHealthAddress+"/livez", nil)
+	if err != nil {
+		return err
+	}
+	response, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
+	if err != nil {
+		return errNotYet
+	}
+	defer response.Body.Close()
+	var health struct{ LastUpdated time.Time }
+	if json.NewDecoder(response.Body).Decode(&health) != nil || health.LastUpdated.IsZero() {
+		return errNotYet
+	}
+	return nil
+}

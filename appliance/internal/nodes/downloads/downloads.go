@@ -1,0 +1,193 @@
+//go:build linux
+
+// Package downloads serves the programs that nodes run, each under its own sha256 alone.
+package downloads
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"runtime"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/programs"
+)
+
+const (
+	// ownBinary stays the running one when an update has replaced the file.
+	ownBinary = "/proc/self/exe"
+	// maxServed is how many downloads run at once.
+	maxServed = 64
+)
+
+// Arch returns this machine's architecture as nodes name it.
+func Arch() string {
+	return strings.NewReplacer("amd64", "x86_64", "arm64", "aarch64").Replace(runtime.GOARCH)
+}
+
+// Downloads knows the files that were pinned. It is safe for concurrent use.
+type Downloads struct {
+	source func() (programs.Nodes, config.Downloads)
+	ownSum func() (string, error)
+	// recall pins the agent for a guest that was promised it before this daemon started.
+	recall func()
+	served chan struct{}
+
+	mu    sync.Mutex
+	files map[wire.Program]pinned
+}
+
+type pinned struct {
+	path string
+	as   os.FileInfo
+}
+
+// New returns downloads from the source that is configured at each moment.
+func New(source func() (programs.Nodes, config.Downloads)) *Downloads {
+	d := &Downloads{source: source, served: make(chan struct{}, maxServed), files: map[wire.Program]pinned{}}
+	d.recall = sync.OnceFunc(func() { _, _ = d.Agent() })
+	d.ownSum = sync.OnceValues(func() (string, error) {
+		binary, err := os.Open(ownBinary)
+		if err != nil {
+			return "", err
+		}
+		defer binary.Close()
+		hash := sha256.New()
+		_, err = io.Copy(hash, binary)
+		return hex.EncodeToString(hash.Sum(nil)), err
+	})
+	return d
+}
+
+// Check refuses a configured agent whose files are missing or are not the pinned ones.
+func Check(source programs.Nodes, cfg config.Downloads) error {
+	if cfg.Dir == "" {
+		return nil
+	}
+	for arch, want := range cfg.Agent {
+		if file, err := source.Agent(arch); err != nil {
+			return fmt.Errorf("nodes.downloads.agent: %w", err)
+		} else if file.SHA256 != want {
+			return fmt.Errorf("nodes.downloads.agent: %s has sha256 %s, not %s: correct the file or the sum", file.Path, file.SHA256, want)
+		}
+	}
+	return nil
+}
+
+// Agent returns the pins of the Berth that guests run. An architecture for which there is none has no pin.
+func (d *Downloads) Agent() (api.Download, error) {
+	source, cfg := d.source()
+	sums := map[string]string{}
+	for _, arch := range []string{"x86_64", "aarch64"} {
+		var file programs.NodeFile
+		var err error
+		if arch == Arch() && cfg.Agent == nil {
+			file.Name, file.Path = "berth", ownBinary
+			file.SHA256, err = d.ownSum()
+		} else {
+			file, err = source.Agent(arch)
+		}
+		if err == nil {
+			sums[arch] = file.SHA256
+			_, err = d.pin(file)
+		}
+		if err != nil && !errors.Is(err, programs.ErrMissing) {
+			return api.Download{}, fmt.Errorf("pin the node agent: %w", err)
+		}
+	}
+	if cfg.Agent != nil {
+		sums = cfg.Agent
+	}
+	return api.Download{Base: cfg.Base, X8664: sums["x86_64"], AArch64: sums["aarch64"]}, nil
+}
+
+// Runtime returns the pin of the archive with containerd.
+func (d *Downloads) Runtime(arch string) ([]wire.Program, error) {
+	source, _ := d.source()
+	file, err := source.Runtime(arch)
+	if err != nil {
+		return nil, err
+	}
+	return d.pin(file)
+}
+
+// Kubernetes returns the pins of kubelet and kube-proxy, and fetches them first if need be.
+func (d *Downloads) Kubernetes(ctx context.Context, version, arch string) ([]wire.Program, error) {
+	source, _ := d.source()
+	files, err := source.Install(ctx, version, arch, nil)
+	if err != nil {
+		return nil, err
+	}
+	return d.pin(files...)
+}
+
+func (d *Downloads) pin(files ...programs.NodeFile) (pins []wire.Program, err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, file := range files {
+		info, err := os.Stat(file.Path)
+		if err != nil {
+			return nil, err
+		}
+		pin := wire.Program{Name: file.Name, SHA256: file.SHA256}
+		d.files[pin], pins = pinned{path: file.Path, as: info}, append(pins, pin)
+	}
+	return pins, nil
+}
+
+// open returns nil also for a file that has changed since it was pinned.
+func (d *Downloads) open(pin wire.Program) *os.File {
+	d.mu.Lock()
+	known, ok := d.files[pin]
+	d.mu.Unlock()
+	if !ok {
+		return nil
+	}
+	file, err := os.Open(known.path)
+	if err != nil {
+		return nil
+	}
+	if now, err := file.Stat(); err != nil || !os.SameFile(now, known.as) || !now.ModTime().Equal(known.as.ModTime()) {
+		file.Close()
+		return nil
+	}
+	return file
+}
+
+// ServeHTTP answers GET /downloads/SHA256/NAME, to anyone: a guest has no credential before it has its agent.
+func (d *Downloads) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.Method != http.MethodGet && r.Method != http.MethodHead {
+		http.Error(w, "downloads can only be read", http.StatusMethodNotAllowed)
+		return
+	}
+	select {
+	case d.served <- struct{}{}:
+		defer func() { <-d.served }()
+	default:
+		w.Header().Set("Retry-After", "5")
+		http.Error(w, "too many downloads are running: try again", http.StatusTooManyRequests)
+		return
+	}
+	d.recall()
+	sum, name, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, wire.DownloadsPath), "/")
+	file := d.open(wire.Program{Name: name, SHA256: sum})
+	if file == nil {
+		http.Error(w, "no file of that name has that sha256", http.StatusNotFound)
+		return
+	}
+	defer file.Close()
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("Cache-Control", "public, max-age=31536000, immutable")
+	w.Header().Set("ETag", `"`+sum+`"`)
+	http.ServeContent(w, r, name, time.Time{}, file)
+}

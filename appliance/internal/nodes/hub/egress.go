@@ -1,0 +1,120 @@
+//go:build linux
+
+package hub
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/net/netutil"
+
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/link"
+)
+
+const (
+	tunnelTimeout = 10 * time.Second
+	// maxTunnels is how many connections one apiserver has into its nodes.
+	maxTunnels = 1024
+)
+
+// ServeEgress answers an apiserver's CONNECT requests on a unix socket that only its user can open, until the result is closed.
+// A target is only ever passed down the link of one of that cluster's nodes, and never dialled from here.
+func (h *Hub) ServeEgress(instance, socket string, user int) (io.Closer, error) {
+	_ = os.Remove(socket) // a crash leaves it behind
+	listener, err := net.Listen("unix", socket)
+	if err != nil {
+		return nil, fmt.Errorf("open the way to the nodes: %w", err)
+	}
+	if err := errors.Join(os.Chmod(socket, 0o600), os.Chown(socket, user, user)); err != nil {
+		return nil, errors.Join(fmt.Errorf("open the way to the nodes: %w", err), listener.Close())
+	}
+	server := &http.Server{ReadHeaderTimeout: tunnelTimeout, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		near, _, err := http.NewResponseController(w).Hijack()
+		if err != nil {
+			return
+		}
+		defer near.Close()
+		far, err := h.tunnel(instance, r.URL.Host)
+		if err != nil {
+			// The apiserver shows the user the status line, and not the body.
+			_, _ = fmt.Fprintf(near, "HTTP/1.1 502 %s\r\nContent-Length: 0\r\n\r\n", strings.Trim(strconv.QuoteToASCII(err.Error()), `"`))
+			return
+		}
+		defer far.Close()
+		_, _ = io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
+		go func() {
+			_, _ = io.Copy(far, near)
+			_ = far.Close()
+		}()
+		_, _ = io.Copy(near, far)
+	})}
+	go func() { _ = server.Serve(netutil.LimitListener(listener, maxTunnels)) }()
+	return closer(func() error {
+		// The server may not have the listener yet, and a later close would remove its successor's socket.
+		_ = listener.Close()
+		return server.Close()
+	}), nil
+}
+
+type closer func() error
+
+func (c closer) Close() error { return c() }
+
+// choose returns the node that a host names or whose pod range holds it, and the address to ask that node for.
+func (h *Hub) choose(instance, host string) (Member, netip.Addr, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	address, _ := netip.ParseAddr(host)
+	for _, s := range h.clusters[instance] {
+		switch {
+		case s.Name != host && !s.Range.Contains(address):
+		case !s.up:
+			return s.Member, address, fmt.Errorf("the link of node %s is down", s.Name)
+		case s.Name == host:
+			return s.Member, s.Range.Addr().Next(), nil
+		default:
+			return s.Member, address, nil
+		}
+	}
+	return Member{}, address, fmt.Errorf("%.100s is neither a node of this cluster nor a pod on one", host)
+}
+
+func (h *Hub) tunnel(instance, target string) (*link.Conn, error) {
+	host, port, err := net.SplitHostPort(target)
+	if err != nil {
+		return nil, err
+	}
+	member, address, err := h.choose(instance, host)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), tunnelTimeout)
+	defer cancel()
+	// The ticket has no address, so this uses the connection that the node made, or none.
+	conn, err := h.node.Dial(ctx, link.Ticket{Peer: link.Peer{Key: member.Key}}, wire.TunnelService)
+	if err != nil {
+		return nil, fmt.Errorf("the link of node %s is down", member.Name)
+	}
+	_ = conn.SetDeadline(time.Now().Add(tunnelTimeout))
+	_, _ = fmt.Fprintln(conn, net.JoinHostPort(address.String(), port)) // the read fails too
+	answer, err := wire.ReadLine(conn)
+	switch _ = conn.SetDeadline(time.Time{}); {
+	case err != nil:
+		err = fmt.Errorf("node %s does not answer on its link", member.Name)
+	case answer != "":
+		err = fmt.Errorf("node %s: %s", member.Name, answer)
+	default:
+		return conn, nil
+	}
+	return nil, errors.Join(err, conn.Reset())
+}

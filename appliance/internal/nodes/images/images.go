@@ -1,0 +1,165 @@
+//go:build linux
+
+// Package images keeps the archives that a cluster's nodes import.
+package images
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/oci"
+)
+
+// The limits of one cluster's archives.
+const (
+	MaxBytes    = 8 << 30
+	maxArchives = 64
+	// diskReserve is left to the database.
+	diskReserve = 1 << 30
+
+	format = 1
+)
+
+// ErrRefused marks an archive that is at fault, and ErrNotFound a name that no archive has.
+var (
+	ErrRefused  = errors.New("the archive is refused")
+	ErrNotFound = errors.New("no such image")
+)
+
+// Store is one cluster's archives. It is safe for concurrent use.
+type Store struct {
+	Dir string
+
+	// writing admits one change at a time, so that uploads together keep to the limits. Readers need no lock.
+	writing sync.Mutex
+}
+
+type index struct {
+	Format int         `json:"format"`
+	Images []api.Image `json:"images"`
+}
+
+// Path returns the file of the archive with a sha256 that List gave.
+func (s *Store) Path(sum string) string { return filepath.Join(s.Dir, sum+".tar") }
+
+func (s *Store) indexFile() string { return filepath.Join(s.Dir, "index.json") }
+
+// List returns the archives, oldest first.
+func (s *Store) List() ([]api.Image, error) {
+	var stored index
+	text, err := os.ReadFile(s.indexFile())
+	if errors.Is(err, fs.ErrNotExist) {
+		return []api.Image{}, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("list the images: %w", err)
+	}
+	if json.Unmarshal(text, &stored) != nil || stored.Format > format {
+		return nil, fmt.Errorf("%s is damaged or has a newer format: run the Berth that wrote it, or remove its directory", s.indexFile())
+	}
+	return stored.Images, nil
+}
+
+// Add stores an archive. Older ones go once newer ones have all their names. An archive that is refused changes nothing.
+func (s *Store) Add(archive io.Reader) (api.Image, error) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	all, err := s.List()
+	if err != nil {
+		return api.Image{}, err
+	}
+	var disk unix.Statfs_t
+	if err := errors.Join(os.MkdirAll(s.Dir, 0o700), unix.Statfs(s.Dir, &disk)); err != nil {
+		return api.Image{}, fmt.Errorf("store the archive: %w", err)
+	}
+	pending, err := renameio.NewPendingFile(s.Path("new"), renameio.WithTempDir(s.Dir))
+	if err != nil {
+		return api.Image{}, fmt.Errorf("store the archive: %w", err)
+	}
+	defer pending.Cleanup() //nolint:errcheck // it does nothing after the rename
+
+	room := max(min(MaxBytes, int64(disk.Bavail)*disk.Bsize-diskReserve), 0)
+	hash, limited := sha256.New(), &io.LimitedReader{R: archive, N: room + 1}
+	copied := io.TeeReader(limited, io.MultiWriter(pending, hash))
+	names, err := oci.Names(copied)
+	if err == nil {
+		_, err = io.Copy(io.Discard, copied)
+	}
+	if limited.N == 0 {
+		return api.Image{}, fmt.Errorf("%w: there is room for %d MiB; a cluster keeps up to %d, and 1 GiB of the disk stays free", ErrRefused, room>>20, MaxBytes>>20)
+	} else if err != nil {
+		return api.Image{}, fmt.Errorf("%w: %w", ErrRefused, err)
+	}
+	image := api.Image{SHA256: hex.EncodeToString(hash.Sum(nil)), Names: names, Size: room + 1 - limited.N, LoadedAt: time.Now().Truncate(time.Second)}
+	all, total := current(append(all, image))
+	if len(all) > maxArchives || total > MaxBytes {
+		return api.Image{}, fmt.Errorf("%w: a cluster keeps up to %d archives and %d GiB; make room with `berth cluster unload-image`", ErrRefused, maxArchives, MaxBytes>>30)
+	}
+	err = pending.CloseAtomicallyReplace()
+	if err == nil {
+		err = os.Rename(s.Path("new"), s.Path(image.SHA256))
+	}
+	if err != nil {
+		return api.Image{}, fmt.Errorf("store the archive: %w", err)
+	}
+	return image, s.write(all)
+}
+
+// current returns the archives that have a name which no later one has, and their size.
+func current(all []api.Image) (kept []api.Image, total int64) {
+	taken := map[string]bool{}
+	for _, image := range slices.Backward(all) {
+		if slices.ContainsFunc(image.Names, func(name string) bool { return !taken[name] }) {
+			kept, total = append(kept, image), total+image.Size
+		}
+		for _, name := range image.Names {
+			taken[name] = true
+		}
+	}
+	slices.Reverse(kept)
+	return kept, total
+}
+
+// Remove drops the archives that hold an image's name. Nodes that have imported them keep the images.
+func (s *Store) Remove(name string) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	all, err := s.List()
+	if err != nil {
+		return err
+	}
+	count := len(all)
+	if all = slices.DeleteFunc(all, func(image api.Image) bool { return slices.Contains(image.Names, name) }); len(all) == count {
+		return ErrNotFound
+	}
+	return s.write(all)
+}
+
+// write replaces the index, and then removes each file that it does not name, also one that a crash left.
+func (s *Store) write(all []api.Image) error {
+	text, _ := json.Marshal(index{Format: format, Images: all}) // nothing in it can fail
+	if err := renameio.WriteFile(s.indexFile(), text, 0o600); err != nil {
+		return fmt.Errorf("write the list of images: %w", err)
+	}
+	files, err := os.ReadDir(s.Dir)
+	for _, file := range files {
+		path := filepath.Join(s.Dir, file.Name())
+		if path != s.indexFile() && !slices.ContainsFunc(all, func(image api.Image) bool { return s.Path(image.SHA256) == path }) {
+			err = errors.Join(err, os.Remove(path))
+		}
+	}
+	return err
+}

@@ -1,0 +1,118 @@
+//go:build linux
+
+package nodes
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/nodes/hub"
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/link"
+)
+
+const linkService = "apiserver"
+
+// keepLink opens the appliance's link for a cluster that has claims, and describes it in the cluster's ClusterLink.
+// That object then lasts as long as the cluster.
+func (p *pass) keepLink(ctx context.Context) error {
+	var list api.ClusterLinkList
+	if err := p.Objects.List(ctx, &list, client.InNamespace(p.key.Namespace), client.MatchingFields{clusterField: p.key.Name}); err != nil {
+		return fmt.Errorf("list the cluster's links: %w", err)
+	}
+	object := &api.ClusterLink{ObjectMeta: metav1.ObjectMeta{Namespace: p.key.Namespace, Name: p.instance + "-" + linkService}}
+	gone := p.cluster == nil || p.releasing && p.cluster.DeletionTimestamp != nil
+	for i, found := range list.Items {
+		if found.Name == object.Name && !gone {
+			object = &list.Items[i]
+		} else if err := p.Objects.Delete(ctx, &found); client.IgnoreNotFound(err) != nil {
+			return fmt.Errorf("remove a link: %w", err)
+		}
+	}
+	if gone || object.UID == "" && len(p.claims)+len(p.known) == 0 {
+		return nil
+	}
+	p.describeLink(ctx)
+	if object.UID == "" {
+		object.Spec = api.ClusterLinkSpec{ClusterRef: api.ClusterRef{Name: p.key.Name}, Service: linkService, TargetPort: p.cluster.Status.Front.Port}
+		if object.Spec.TargetPort == 0 {
+			return nil
+		}
+		if err := p.Objects.Create(ctx, object); err != nil {
+			return fmt.Errorf("make the cluster's link: %w", err)
+		}
+	}
+	if object.Status == p.link {
+		return nil
+	}
+	object.Status = p.link
+	return p.Objects.Status().Update(ctx, object)
+}
+
+func (p *pass) describeLink(ctx context.Context) {
+	node, err := p.hub.Open(ctx)
+	if err != nil {
+		p.link, p.busy = api.ClusterLinkStatus{Phase: api.LinkFailed, Message: err.Error()}, true
+		return
+	}
+	ticket := node.Ticket()
+	p.link = api.ClusterLinkStatus{Phase: api.LinkPending, EndpointID: ticket.Key.String(), DID: ticket.Key.DID(), Ticket: ticket.String()}
+	switch err := node.RelayError(); {
+	case p.tenant == nil:
+		p.link.Message = "the cluster is not awake"
+	case err != nil:
+		p.link.Message, p.busy = err.Error(), true
+	default:
+		p.link.Phase, p.pathOpen = api.LinkListening, true
+	}
+}
+
+// seat tells the hub which nodes the cluster has, and what each of them should have. Without a view it only takes seats away.
+func (p *pass) seat() error {
+	if p.view == nil || p.link.Ticket == "" {
+		p.hub.Retain(p.instance, func(name string) bool { return p.tenant != nil && p.belongs(name) })
+		return nil
+	}
+	stored, unread := p.images.List()
+	var members []hub.Member
+	for _, name := range slices.Sorted(maps.Keys(p.known)) {
+		// A kubelet that came before its Node would make one without a pod range.
+		if _, listed := p.view.Nodes[name]; listed && p.belongs(name) && len(p.known[name].LinkKey) == len(link.Key{}) {
+			members = append(members, hub.Member{Name: name, Key: link.Key(p.known[name].LinkKey), Range: kube.NodeRange(p.known[name].PodRange)})
+		}
+	}
+	for i := range members {
+		name, state := members[i].Name, &members[i].State
+		*state = wire.State{Ticket: p.link.Ticket, Version: p.cluster.Status.Version, APIServerPort: int(p.cluster.Status.Front.Port), Mirrors: p.cfg.Mirrors}
+		for _, image := range stored {
+			state.Images = append(state.Images, image.SHA256)
+		}
+		state.Volumes, state.Erase = p.volumesOn(name)
+		for _, other := range members {
+			peer := wire.Peer{Node: other.Name, Key: other.Key.String(), PodRange: other.Range}
+			// A stranger's guest neither learns the addresses of the owner's networks nor names any to dial there.
+			if p.known[name].TokenSum != nil && p.known[other.Name].TokenSum != nil {
+				report, _ := p.hub.Heard(p.instance, other.Name)
+				peer.Addresses = report.Addresses
+			}
+			if other.Name != name {
+				state.Peers = append(state.Peers, peer)
+			}
+		}
+	}
+	p.hub.Seat(p.instance, hub.Cluster{Identity: p.tenant.identity, Adopt: p.tenant.adopt, Images: &p.images, Changed: p.poker()}, members)
+	return unread
+}
+
+// poker holds on to nothing of the pass.
+func (p *pass) poker() func() {
+	m, key := p.Manager, p.key
+	return func() { m.poke(key) }
+}

@@ -1,0 +1,152 @@
+//go:build linux
+
+package nodes
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"slices"
+	"sync/atomic"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/nodes/view"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/kube"
+)
+
+// This file has what the cluster reconciler tells the manager, and asks of it.
+
+// Serving is a control plane that admits its tenant.
+type Serving struct {
+	Plane  *kube.Plane
+	Access *kube.Access
+	// Adopt hands the front a connection of a node.
+	Adopt func(conn net.Conn, node string)
+}
+
+// A plane is the manager's way into a cluster that is awake.
+type plane struct {
+	identity *kube.Identity
+	adopt    func(net.Conn, string)
+	client   kubernetes.Interface
+	watcher  *view.Watcher
+	egress   io.Closer
+	cancel   context.CancelFunc
+	// access is replaced when the daemon's certificate is renewed.
+	access atomic.Pointer[kube.Access]
+	paused atomic.Bool
+}
+
+// RoundTrip makes a plane the transport of its client.
+func (p *plane) RoundTrip(r *http.Request) (*http.Response, error) {
+	return p.access.Load().Admin().RoundTrip(r)
+}
+
+// Attach says that a cluster serves. It is called again and again, and never at the same time as Pause or Detach.
+func (m *Manager) Attach(key types.NamespacedName, s Serving) error {
+	instance := s.Plane.Identity.Instance
+	f := m.fleet(instance)
+	if p := m.planeOf(f); p != nil {
+		if p.access.Store(s.Access); p.paused.Swap(false) {
+			m.poke(key)
+		}
+		return nil
+	}
+	p := &plane{identity: s.Plane.Identity, adopt: s.Adopt}
+	p.access.Store(s.Access)
+	var err error
+	cfg := &rest.Config{Host: "https://" + s.Access.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
+	if p.client, err = kubernetes.NewForConfigAndClient(cfg, &http.Client{Transport: p}); err != nil {
+		return fmt.Errorf("make a client for the apiserver: %w", err)
+	}
+	if p.egress, err = m.hub.ServeEgress(instance, s.Plane.EgressSocket(), s.Plane.User); err != nil {
+		return err
+	}
+	watching, cancel := context.WithCancel(context.Background())
+	p.watcher, p.cancel = view.Watch(watching, p.client, func() { m.poke(key) }), cancel
+	m.mu.Lock()
+	f.plane = p
+	m.mu.Unlock()
+	m.poke(key)
+	return nil
+}
+
+func (m *Manager) planeOf(f *fleet) *plane {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return f.plane
+}
+
+// Pause says that an instance does not serve now. Until the next Attach, no node is blamed, rented or scaled in.
+func (m *Manager) Pause(instance string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if f := m.fleets[instance]; f != nil && f.plane != nil {
+		f.plane.paused.Store(true)
+	}
+}
+
+// Detach says that a cluster's members are about to stop. Its nodes stay rented.
+func (m *Manager) Detach(key types.NamespacedName, instance string) {
+	var p *plane
+	m.mu.Lock()
+	if f := m.fleets[instance]; f != nil {
+		p, f.plane = f.plane, nil
+	}
+	m.mu.Unlock()
+	if p != nil {
+		p.paused.Store(true)
+		p.cancel()
+		_ = p.egress.Close() // nothing is buffered
+		m.poke(key)
+	}
+}
+
+// Summary is a cluster's nodes as its status has them.
+type Summary struct {
+	Nodes      api.ClusterNodes
+	Expiry     *int64
+	Conditions []metav1.Condition
+}
+
+// Summary returns nil until this daemon has looked at an instance's nodes. The caller must not change the result.
+func (m *Manager) Summary(instance string) *Summary {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if f := m.fleets[instance]; f != nil {
+		return f.summary
+	}
+	return nil
+}
+
+// Unreleased counts the nodes that a stopped or deleted cluster still has to give up, and asks for that.
+// The cluster's stored status must say that its path is shut.
+func (m *Manager) Unreleased(ctx context.Context, cluster *api.Cluster) (int, error) {
+	key, deleted := client.ObjectKeyFromObject(cluster), cluster.DeletionTimestamp != nil
+	claims, err := m.claimsOf(ctx, key)
+	if err != nil {
+		return 0, err
+	}
+	known, err := m.Records.Nodes(ctx, cluster.Status.Instance)
+	if err != nil {
+		return 0, err
+	}
+	if !deleted {
+		claims = slices.DeleteFunc(claims, func(claim *api.NodeClaim) bool { return claim.Spec.OwnMachine })
+		known = slices.DeleteFunc(known, func(node records.Node) bool { return node.TokenSum != nil })
+	}
+	left := max(len(claims), len(known))
+	if left > 0 {
+		m.poke(key)
+	}
+	return left, nil
+}

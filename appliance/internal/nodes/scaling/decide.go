@@ -1,0 +1,171 @@
+package scaling
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/berth/berth/appliance/api"
+)
+
+// settleTime is how long all nodes must have been ready before a refused pod is believed.
+const settleTime = 10 * time.Second
+
+// Plan is what to do next.
+type Plan struct {
+	Demand, Target int
+	// Missing counts the nodes that are wanted and have no claim. Add has the sizes of those that may be claimed now.
+	Missing int
+	Add     []api.NodeSize
+	// Capped is true if pods wait because of Max.
+	Capped bool
+	// Cordon names the nodes whose drain begins, and Keep those whose drain is called off.
+	Cordon map[string]api.Drain
+	Keep   []string
+	// Evict has the pods to move off draining nodes, and Release the nodes that have nothing left.
+	Evict   []Pod
+	Release []string
+}
+
+// Decide returns the plan, and updates the memory.
+func Decide(f Facts, m *Memory) Plan {
+	plan := Plan{Demand: f.demand(), Cordon: map[string]api.Drain{}}
+	supply := slices.DeleteFunc(slices.Clone(f.Nodes), f.expiring)
+	limit := max(f.Max, f.Min)
+	wanted := max((plan.Demand+f.PodsPerNode-1)/f.PodsPerNode, f.largestSpread(), f.Min)
+	if wanted <= len(supply) && f.crowded(supply) {
+		wanted = len(supply) + 1
+	}
+	// The pods of a node that is about to end need another, also if they made the cluster grow beyond its demand.
+	if slices.ContainsFunc(f.Nodes, func(n Node) bool { return f.expiring(n) && !f.fitElsewhere(f.displaced(n), supply) }) &&
+		!slices.ContainsFunc(supply, func(n Node) bool { return n.Joining || len(f.tenants(n)) == 0 }) {
+		wanted = max(wanted, len(supply)+1)
+	}
+	plan.Target = min(wanted, limit)
+	plan.Capped = wanted > limit && slices.ContainsFunc(f.Pods, func(p Pod) bool { return p.Refused && p.counts() })
+	plan.Missing = max(plan.Target-len(supply), 0)
+
+	idle := plan.Demand == 0
+	if idle && f.Min == 0 {
+		m.Join()
+	}
+	since(&m.IdleSince, idle, f.Now)
+	since(&m.SurplusSince, len(supply) > plan.Target, f.Now)
+	if !f.Now.Before(m.RetryAt()) {
+		plan.Add = f.sizes(plan.Missing, m.Failures)
+	}
+	f.replace(&plan, supply)
+	f.shrink(&plan, supply, m)
+	return plan
+}
+
+func since(start *time.Time, holds bool, now time.Time) {
+	if !holds {
+		*start = time.Time{}
+	} else if start.IsZero() {
+		*start = now
+	}
+}
+
+func (p Pod) counts() bool { return !p.Resident && !p.Leaving }
+
+func (f Facts) expiring(n Node) bool {
+	return !n.Expires.IsZero() && n.Expires.Sub(f.Now) <= f.Lead
+}
+
+// each calls count for each workload, and for each pod that none of them stands for.
+func (f Facts) each(count func(Needs, int)) {
+	counted := map[string]bool{}
+	for _, w := range f.Workloads {
+		counted[w.ID] = true
+		count(w.Needs, w.Pods)
+	}
+	for _, p := range f.Pods {
+		if p.counts() && !counted[p.Workload] {
+			count(p.Needs, 1)
+		}
+	}
+}
+
+func (f Facts) demand() (sum int) {
+	f.each(func(_ Needs, pods int) { sum += pods })
+	return sum
+}
+
+func (f Facts) largestSpread() int {
+	groups := map[string]int{"": 0}
+	f.each(func(needs Needs, pods int) {
+		if needs.Spread != "" {
+			groups[needs.Spread] += pods
+		}
+	})
+	return slices.Max(slices.Collect(maps.Values(groups)))
+}
+
+// tenants returns the pods on a node that are there for their own sake.
+func (f Facts) tenants(n Node) (pods []Pod) {
+	for _, p := range f.Pods {
+		if p.Node == n.Name && p.counts() {
+			pods = append(pods, p)
+		}
+	}
+	return pods
+}
+
+// displaced returns the pods that need another node when this one goes.
+func (f Facts) displaced(n Node) []Pod {
+	return slices.DeleteFunc(f.tenants(n), func(p Pod) bool { return p.Anchored })
+}
+
+// crowded reports whether a pod that every node refused would be helped by one more.
+func (f Facts) crowded(supply []Node) bool {
+	var empty []Node
+	for _, n := range supply {
+		if n.ReadySince.IsZero() || f.Now.Sub(n.ReadySince) < settleTime {
+			return false
+		}
+		if !n.Closed && len(f.tenants(n)) == 0 {
+			empty = append(empty, n)
+		}
+	}
+	return slices.ContainsFunc(f.Pods, func(p Pod) bool {
+		// If an empty node of its size refuses a pod, another would too.
+		return p.Refused && p.counts() && !p.Particular &&
+			!slices.ContainsFunc(empty, func(n Node) bool { return p.Plus(f.Overhead).within(n.Capacity) })
+	})
+}
+
+// fitElsewhere reports whether the nodes that take pods have room for some more.
+func (f Facts) fitElsewhere(pods []Pod, nodes []Node) bool {
+	type room struct {
+		free   Size
+		groups map[string]bool
+	}
+	rooms, byName := []*room{}, map[string]*room{}
+	for _, n := range nodes {
+		if !n.ReadySince.IsZero() && !n.Closed && n.Draining == "" {
+			byName[n.Name] = &room{free: n.Capacity, groups: map[string]bool{}}
+			rooms = append(rooms, byName[n.Name])
+		}
+	}
+	take := func(r *room, p Pod) { r.free, r.groups[p.Spread] = r.free.minus(p.Size), p.Spread != "" }
+	for _, p := range f.Pods {
+		if r := byName[p.Node]; r != nil {
+			take(r, p)
+		}
+	}
+	for _, p := range slices.SortedFunc(slices.Values(pods), func(a, b Pod) int { return larger(a.Size, b.Size) }) {
+		at := slices.IndexFunc(rooms, func(r *room) bool { return p.within(r.free) && !r.groups[p.Spread] })
+		if at < 0 {
+			return false
+		}
+		take(rooms[at], p)
+	}
+	return true
+}
+
+// larger orders sizes from the largest down, counting a CPU as 2 GiB.
+func larger(a, b Size) int {
+	return cmp.Compare(2*b.MilliCPU+b.MemoryMiB, 2*a.MilliCPU+a.MemoryMiB)
+}

@@ -1,0 +1,104 @@
+package view
+
+import (
+	"slices"
+
+	core "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/types"
+	volumes "k8s.io/component-helpers/storage/volume"
+	"k8s.io/utils/ptr"
+
+	"github.com/berth/berth/appliance/internal/nodes/scaling"
+	"github.com/berth/berth/components/kube"
+)
+
+// What Berth writes on a cluster's objects.
+const (
+	ClusterLabel = "node.socialweb.computer/cluster"
+	// CordonAnnotation marks a cordon as Berth's, so that it never lifts the tenant's.
+	CordonAnnotation = "node.socialweb.computer/cordoned"
+	// VolumeAnnotation names the node that a volume is on.
+	VolumeAnnotation = "node.socialweb.computer/node"
+)
+
+// Node is what matters of a Node.
+type Node struct {
+	Name string
+	UID  types.UID
+	// Cluster is its ClusterLabel.
+	Cluster string
+	// Reported is true once its kubelet has written to it.
+	Reported, Ready bool
+	// Complaint is why it is not ready.
+	Complaint                    string
+	Cordoned, OurCordon, Tainted bool
+	Capacity                     scaling.Size
+}
+
+func reduceNode(o *core.Node) (Node, bool) {
+	node := Node{
+		Name: o.Name, UID: o.UID, Cluster: o.Labels[ClusterLabel], Reported: o.Status.NodeInfo.KubeletVersion != "", Capacity: sizeOf(o.Status.Allocatable),
+		Cordoned: o.Spec.Unschedulable, OurCordon: o.Annotations[CordonAnnotation] != "",
+		Tainted: slices.ContainsFunc(o.Spec.Taints, func(taint core.Taint) bool { return taint.Effect != core.TaintEffectPreferNoSchedule }),
+	}
+	for _, condition := range o.Status.Conditions {
+		if condition.Type == core.NodeReady {
+			node.Ready, node.Complaint = condition.Status == core.ConditionTrue, condition.Message[:min(len(condition.Message), 300)]
+		}
+	}
+	return node, true
+}
+
+// Volume is a PersistentVolume that Berth made.
+type Volume struct {
+	Name, Node string
+	UID        types.UID
+	// Claim is the PersistentVolumeClaim that it was made for.
+	Claim core.ObjectReference
+	// Released is true once that is gone, and Erase if the data is then to go too.
+	Released, Erase bool
+}
+
+func reduceVolume(o *core.PersistentVolume) (Volume, bool) {
+	if o.Annotations[volumes.AnnDynamicallyProvisioned] != kube.Provisioner {
+		return Volume{}, false
+	}
+	released := o.Status.Phase == core.VolumeReleased
+	return Volume{
+		Name: o.Name, UID: o.UID, Node: o.Annotations[VolumeAnnotation], Claim: ptr.Deref(o.Spec.ClaimRef, core.ObjectReference{}),
+		Released: released, Erase: released && o.Spec.PersistentVolumeReclaimPolicy == core.PersistentVolumeReclaimDelete,
+	}, true
+}
+
+// Request is a PersistentVolumeClaim for Berth's provisioner.
+type Request struct {
+	core.ObjectReference
+	Class string
+	Size  resource.Quantity
+	Modes []core.PersistentVolumeAccessMode
+	// Node is the scheduler's choice, once it has made one.
+	Node  string
+	Bound bool
+	// Unsupported says what it asks for that a directory cannot be.
+	Unsupported string
+}
+
+func reduceRequest(o *core.PersistentVolumeClaim) (Request, bool) {
+	request := Request{
+		ObjectReference: core.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: o.Namespace, Name: o.Name, UID: o.UID},
+		Class:           volumes.GetPersistentVolumeClaimClass(o), Size: *o.Spec.Resources.Requests.Storage(), Modes: o.Spec.AccessModes,
+		Node: o.Annotations[volumes.AnnSelectedNode], Bound: o.Spec.VolumeName != "",
+	}
+	switch {
+	case ptr.Deref(o.Spec.VolumeMode, core.PersistentVolumeFilesystem) != core.PersistentVolumeFilesystem:
+		request.Unsupported = "volumeMode"
+	case o.Spec.DataSourceRef != nil:
+		request.Unsupported = "dataSource"
+	case o.Spec.Selector != nil:
+		request.Unsupported = "selector"
+	}
+	// The provisioner is noted on a claim only once its node is chosen, and its size is needed before that.
+	provisioner := o.Annotations[volumes.AnnStorageProvisioner]
+	return request, provisioner == kube.Provisioner || provisioner == "" && !request.Bound && request.Class == kube.VolumeClass
+}

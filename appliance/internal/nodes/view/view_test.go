@@ -1,0 +1,103 @@
+package view
+
+import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	apps "k8s.io/api/apps/v1"
+	batch "k8s.io/api/batch/v1"
+	core "k8s.io/api/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+	"sigs.k8s.io/yaml"
+)
+
+func parse[T any](t *testing.T, text string) *T {
+	object := new(T)
+	if err := yaml.UnmarshalStrict([]byte(text), object); err != nil {
+		t.Fatal(err)
+	}
+	return object
+}
+
+func TestPods(t *testing.T) {
+	owned := func(kind, name string) string {
+		return fmt.Sprintf("metadata: {namespace: ns, labels: {pod-template-hash: abc}, ownerReferences: [{kind: %s, name: %s, controller: true}]}", kind, name)
+	}
+	const apart = "spec: {affinity: {podAntiAffinity: {requiredDuringSchedulingIgnoredDuringExecution: [{topologyKey: %s, labelSelector: {matchLabels: {app: a}}}]}}}, metadata: {labels: {app: %s}}"
+	for text, want := range map[string]string{
+		owned("ReplicaSet", "web-abc"): "Deployment/ns/web movable",
+		owned("ReplicaSet", "web"):     "ReplicaSet/ns/web movable",
+		owned("Job", "sum"):            "Job/ns/sum",
+		owned("DaemonSet", "logs"):     "DaemonSet/ns/logs resident",
+		"status: {phase: Succeeded}":   "finished",
+
+		"metadata: {annotations: {kubernetes.io/config.mirror: x}}":                            "resident",
+		"status: {conditions: [{type: PodScheduled, reason: Unschedulable}]}":                  "refused",
+		"status: {conditions: [{type: PodScheduled, reason: SchedulingGated}]}":                "",
+		"spec: {nodeSelector: {kubernetes.io/os: linux}}":                                      "",
+		"spec: {nodeSelector: {disk: ssd}}":                                                    "particular",
+		"spec: {containers: [{resources: {requests: {example.org/gpu: 1}}}]}":                  "particular",
+		"spec: {volumes: [{persistentVolumeClaim: {claimName: bound}}]}":                       "particular anchored",
+		"spec: {containers: [{resources: {requests: {cpu: 250m, memory: 1e30}}}]}":             "{250 1073741824 0}",
+		"spec: {initContainers: [{resources: {requests: {cpu: 2}}}], containers: [{name: a}]}": "{2000 0 0}",
+		fmt.Sprintf(apart, "kubernetes.io/hostname", "a"):                                      "/app=a",
+		fmt.Sprintf(apart, "kubernetes.io/hostname", "b"):                                      "",
+		fmt.Sprintf(apart, "topology.kubernetes.io/zone", "a"):                                 "",
+	} {
+		reduced, ok := reducePod(parse[core.Pod](t, "{"+text+"}"))
+		p := reduced.with(map[string]Request{"/bound": {Bound: true}})
+		got := p.Workload + p.Spread + strings.TrimPrefix(fmt.Sprint(p.Size), "{0 0 0}")
+		for i, holds := range []bool{!ok, p.Movable, p.Resident, p.Refused, p.Particular, p.Anchored} {
+			if holds {
+				got += " " + strings.Fields("finished movable resident refused particular anchored")[i]
+			}
+		}
+		if got = strings.TrimSpace(got); got != want {
+			t.Errorf("%s is %q, want %q", text, got, want)
+		}
+	}
+}
+
+func TestWorkloads(t *testing.T) {
+	for text, want := range map[string]int{
+		"{}": 1, "{spec: {completions: 5}, status: {succeeded: 2}}": 3, "{spec: {parallelism: 4}}": 4,
+		"{spec: {suspend: true}}": 0, "{status: {conditions: [{type: Failed, status: 'True'}]}}": 0,
+	} {
+		if got, _ := reduceJob(parse[batch.Job](t, text)); got.Pods != want {
+			t.Errorf("the Job %s wants %d pods, not %d", text, want, got.Pods)
+		}
+	}
+	got, _ := reduceDeployment(parse[apps.Deployment](t, "spec: {replicas: 3, template: {spec: {containers: [{resources: {requests: {cpu: 1}, limits: {cpu: 2, memory: 1Gi}}}]}}}"))
+	if got.Pods != 3 || fmt.Sprint(got.Size) != "{1000 1024 0}" {
+		t.Errorf("the Deployment wants %+v", got)
+	}
+}
+
+func TestListThatFailsGivesNoView(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		switch query := r.URL.Query(); {
+		case strings.HasSuffix(r.URL.Path, "/jobs"), query.Has("sendInitialEvents"):
+			http.Error(w, "the store is away", http.StatusInternalServerError)
+		case query.Has("watch"):
+			_ = http.NewResponseController(w).Flush()
+			<-r.Context().Done()
+		default:
+			fmt.Fprint(w, `{"metadata": {"resourceVersion": "1"}}`)
+		}
+	}))
+	t.Cleanup(server.Close)
+	w := Watch(t.Context(), kubernetes.NewForConfigOrDie(&rest.Config{Host: server.URL, QPS: -1}), func() {})
+	if !cache.WaitForCacheSync(t.Context().Done(), w.nodes.synced, w.pods.synced, w.deployments.synced, w.statefulSets.synced,
+		w.daemonSets.synced, w.volumes.synced, w.requests.synced, func() bool { return w.jobs.failure.Load() != nil }) {
+		t.Fatal("the other lists were not read")
+	}
+	if v, err := w.View(); v != nil || !strings.Contains(fmt.Sprint(err), "the store is away") {
+		t.Errorf("without the Jobs there is the view %+v, and the error %v", v, err)
+	}
+}

@@ -1,0 +1,130 @@
+//go:build linux
+
+package nodes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	core "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	volumes "k8s.io/component-helpers/storage/volume"
+	"k8s.io/utils/ptr"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/nodes/view"
+	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/kube"
+)
+
+// reminderInterval is how often a warning is repeated. The cluster keeps an Event for an hour.
+const reminderInterval = 30 * time.Minute
+
+// volumesOn returns the names of a node's volumes.
+func (p *pass) volumesOn(node string) (keep, erase []string) {
+	for _, v := range p.view.Volumes {
+		if v.Node == node && v.Erase {
+			erase = append(erase, v.Name)
+		} else if v.Node == node {
+			keep = append(keep, v.Name)
+		}
+	}
+	slices.Sort(keep)
+	slices.Sort(erase)
+	return keep, erase
+}
+
+// keepVolumes is the provisioner of node-local volumes. The node makes and erases their directories.
+func (p *pass) keepVolumes(ctx context.Context) (failures error) {
+	for _, request := range p.view.Requests {
+		made := slices.ContainsFunc(p.view.Volumes, func(v view.Volume) bool { return v.Claim.UID == request.UID })
+		if !request.Bound && request.Node != "" && !made {
+			failures = errors.Join(failures, p.provision(ctx, request))
+		}
+	}
+	for _, v := range p.view.Volumes {
+		if report, _ := p.hub.Heard(p.instance, v.Node); v.Erase && (!p.belongs(v.Node) || slices.Contains(report.Erased, v.Name)) {
+			failures = errors.Join(failures, p.write(ctx, "delete the volume "+v.Name, func(ctx context.Context) error {
+				return p.tenant.client.CoreV1().PersistentVolumes().Delete(ctx, v.Name, *metav1.NewPreconditionDeleteOptions(string(v.UID)))
+			}))
+		} else if reason, message := p.danger(v); reason != "" {
+			failures = errors.Join(failures, p.remind(ctx, v.Claim, reason, message))
+		}
+	}
+	return failures
+}
+
+func (p *pass) provision(ctx context.Context, request view.Request) error {
+	if request.Unsupported != "" {
+		return p.remind(ctx, request.ObjectReference, "ProvisioningFailed", "a node-local volume is a plain directory: remove spec."+request.Unsupported)
+	}
+	client := p.tenant.client
+	return p.write(ctx, "make a volume for "+request.Name, func(ctx context.Context) error {
+		if !p.belongs(request.Node) {
+			// The scheduler then chooses again.
+			patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:null}}}`, volumes.AnnSelectedNode)
+			_, err := client.CoreV1().PersistentVolumeClaims(request.Namespace).Patch(ctx, request.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+			return err
+		}
+		class, err := client.StorageV1().StorageClasses().Get(ctx, request.Class, metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		name := "pvc-" + string(request.UID)
+		onNode := core.NodeSelectorRequirement{Key: core.LabelHostname, Operator: core.NodeSelectorOpIn, Values: []string{request.Node}}
+		_, err = client.CoreV1().PersistentVolumes().Create(ctx, &core.PersistentVolume{
+			ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{volumes.AnnDynamicallyProvisioned: kube.Provisioner, view.VolumeAnnotation: request.Node}},
+			Spec: core.PersistentVolumeSpec{
+				PersistentVolumeSource: core.PersistentVolumeSource{Local: &core.LocalVolumeSource{Path: path.Join(wire.VolumesDir, name)}},
+				Capacity:               core.ResourceList{core.ResourceStorage: request.Size}, AccessModes: request.Modes,
+				ClaimRef: &request.ObjectReference, StorageClassName: class.Name,
+				PersistentVolumeReclaimPolicy: ptr.Deref(class.ReclaimPolicy, core.PersistentVolumeReclaimDelete),
+				NodeAffinity: &core.VolumeNodeAffinity{Required: &core.NodeSelector{
+					NodeSelectorTerms: []core.NodeSelectorTerm{{MatchExpressions: []core.NodeSelectorRequirement{onNode}}},
+				}},
+			},
+		}, metav1.CreateOptions{})
+		return err
+	})
+}
+
+// danger says whether a bound volume has gone with its node, or will in the second half of that node's contract.
+func (p *pass) danger(v view.Volume) (reason, message string) {
+	subject := fmt.Sprintf("the volume of PersistentVolumeClaim %s/%s", v.Claim.Namespace, v.Claim.Name)
+	switch claim := p.claim(v.Node); {
+	case v.Released || v.Claim.Name == "":
+	case !p.belongs(v.Node):
+		return "VolumeLost", fmt.Sprintf("%s went with node %s: delete that claim and its pod to start with an empty one", subject, v.Node)
+	case claim != nil && p.endsSoon(claim):
+		return "VolumeEnding", fmt.Sprintf("%s ends with node %s at %s: copy its data off before then", subject, v.Node, claim.Status.ExpiresAt.UTC().Format(time.RFC3339))
+	}
+	return "", ""
+}
+
+func (p *pass) endsSoon(claim *api.NodeClaim) bool {
+	end := claim.Status.ExpiresAt
+	return end != nil && !claim.Spec.OwnMachine && end.Sub(p.now) <= end.Sub(claim.CreationTimestamp.Time)/2
+}
+
+// remind puts a warning where `kubectl describe` shows it.
+func (p *pass) remind(ctx context.Context, about core.ObjectReference, reason, message string) error {
+	period := p.now.Truncate(reminderInterval).Unix()
+	name := fmt.Sprintf("berth-%s.%s.%d", about.UID, reason, period)
+	if p.since.held(name, p.now) != p.now {
+		return nil
+	}
+	now := metav1.NewTime(p.now)
+	return p.write(ctx, "warn about "+about.Name, func(ctx context.Context) error {
+		_, err := p.tenant.client.CoreV1().Events(about.Namespace).Create(ctx, &core.Event{
+			ObjectMeta: metav1.ObjectMeta{Name: strings.ToLower(name)}, InvolvedObject: about, Type: core.EventTypeWarning, Reason: reason, Message: message,
+			Source: core.EventSource{Component: "berth"}, FirstTimestamp: now, LastTimestamp: now, Count: 1,
+		}, metav1.CreateOptions{})
+		return err
+	})
+}

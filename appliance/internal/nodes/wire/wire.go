@@ -1,0 +1,146 @@
+// Package wire is what a node and its cluster's daemon say to each other over the link. It builds everywhere.
+//
+// The link proves the node's key. A join ties that key to one node, and from then on no request names a node or a cluster.
+package wire
+
+import (
+	"errors"
+	"io"
+	"net/netip"
+	"time"
+)
+
+// The link's services.
+const (
+	// ControlService is HTTP from the node to the daemon, with the paths below.
+	ControlService = "node"
+	// APIServerService carries one connection to the cluster's front.
+	APIServerService = "apiserver"
+	// TunnelService leads from the daemon into the node: a line with an address and port, a line that is empty or says
+	// why not, and then the connection.
+	TunnelService = "tunnel"
+)
+
+// The paths of ControlService. A refusal is plain text. 410 says that the node has no place in any cluster,
+// any other 4xx that asking again will not help.
+const (
+	JoinPath        = "/v1/join"
+	CredentialsPath = "/v1/credentials"
+	SyncPath        = "/v1/sync"
+	ProgramsPath    = "/v1/programs/" // and ARCHITECTURE/runtime or ARCHITECTURE/kubernetes
+	ImagesPath      = "/v1/images/"   // and the sha256
+	DownloadsPath   = "/downloads/"   // and SHA256/NAME
+)
+
+// SyncInterval is the longest that the daemon holds a sync. A link that is silent for LinkTimeout counts as down.
+const (
+	SyncInterval = 8 * time.Second
+	LinkTimeout  = 20 * time.Second
+)
+
+// BundleDir is where a rented guest finds its bundle: EnvFile and ClaimFile.
+const (
+	BundleDir = "/etc/socialweb/node"
+	EnvFile   = "apiserver.env"
+	ClaimFile = "claim.json"
+)
+
+// Claim is the contents of ClaimFile.
+type Claim struct {
+	Node     string `json:"node"`
+	Cluster  string `json:"cluster"`
+	Role     string `json:"role"`
+	Audience string `json:"audience"`
+}
+
+// Join asks for a place. A guest names its claim and shows its workload token; someone's own machine has a secret.
+type Join struct {
+	Cluster       string `json:"cluster,omitempty"`
+	Node          string `json:"node,omitempty"`
+	WorkloadToken string `json:"workloadToken,omitempty"`
+	Secret        []byte `json:"secret,omitempty"`
+}
+
+// Place is the answer to a Join. It never changes.
+type Place struct {
+	Node       string       `json:"node"`
+	ProviderID string       `json:"providerId"`
+	PodRange   netip.Prefix `json:"podRange"`
+}
+
+// CredentialsRequest has the public half of a P-256 key, in PKIX form.
+type CredentialsRequest struct {
+	PublicKey []byte `json:"publicKey"`
+}
+
+// Credentials are good for one node, over its own link, for Lifetime. The certificates are PEM.
+type Credentials struct {
+	Client   []byte        `json:"client"`
+	Server   []byte        `json:"server"`
+	ServerCA []byte        `json:"serverCA"`
+	ClientCA []byte        `json:"clientCA"`
+	Pass     []byte        `json:"pass"`
+	Lifetime time.Duration `json:"lifetime"`
+}
+
+// Report is what a node says of itself with each sync.
+type Report struct {
+	// Seen is the Digest of the state that the node has. The daemon answers at once if its own differs.
+	Seen string `json:"seen,omitempty"`
+	// Step is what the node is doing, or what fails. It is empty when all is well.
+	Step    string `json:"step,omitempty"`
+	Warning string `json:"warning,omitempty"`
+	// Addresses are where machines on the node's own networks reach its link.
+	Addresses []netip.AddrPort `json:"addresses,omitempty"`
+	// Images maps the sha256 of each archive that was tried to "" or to why it failed.
+	Images map[string]string `json:"images,omitempty"`
+	// Erased names the volumes that are to be erased and are gone.
+	Erased []string `json:"erased,omitempty"`
+}
+
+// State is what a node should have.
+type State struct {
+	Digest string `json:"digest"`
+	// Ticket is the daemon's, which changes with its addresses.
+	Ticket        string `json:"ticket"`
+	Version       string `json:"version"`
+	APIServerPort int    `json:"apiserverPort"`
+	Peers         []Peer `json:"peers,omitempty"`
+	// Images are imported in this order.
+	Images  []string            `json:"images,omitempty"`
+	Mirrors map[string][]string `json:"mirrors,omitempty"`
+	// Volumes are directories to have under VolumesDir, and Erase those to remove. One in neither list is left alone.
+	Volumes []string `json:"volumes,omitempty"`
+	Erase   []string `json:"erase,omitempty"`
+}
+
+// DataDir holds all that a node keeps, and VolumesDir its volumes.
+const (
+	DataDir    = "/var/lib/berth-node"
+	VolumesDir = DataDir + "/volumes"
+)
+
+// Peer is another node of the cluster.
+type Peer struct {
+	Node      string           `json:"node"`
+	Key       string           `json:"key"`
+	PodRange  netip.Prefix     `json:"podRange"`
+	Addresses []netip.AddrPort `json:"addresses,omitempty"`
+}
+
+// Program is a pinned download.
+type Program struct {
+	Name   string `json:"name"`
+	SHA256 string `json:"sha256"`
+}
+
+// ReadLine reads one line of a tunnel's opening, and nothing beyond it.
+func ReadLine(from io.Reader) (string, error) {
+	var line []byte
+	for next := make([]byte, 1); len(line) < 512; line = append(line, next[0]) {
+		if _, err := io.ReadFull(from, next); err != nil || next[0] == '\n' {
+			return string(line), err
+		}
+	}
+	return "", errors.New("the line is too long")
+}

@@ -1,0 +1,55 @@
+package kube
+
+import (
+	"crypto/ecdsa"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/berth/berth/components/pki"
+)
+
+// The addresses that every cluster has.
+const (
+	// AdvertiseAddress is where pods find the apiserver. It is never routed: each node holds it on its own loopback.
+	AdvertiseAddress = "198.18.255.254"
+	ServiceRange     = "10.43.0.0/16"
+	PodRange         = "10.42.0.0/16"
+	// PodRanges is how many nodes PodRange has room for.
+	PodRanges = 256
+	// KubeletPort is the same on every node.
+	KubeletPort = 10250
+)
+
+// The class of node-local volumes, and who makes them.
+const (
+	VolumeClass = "local"
+	Provisioner = "socialweb.computer/local"
+)
+
+// How the apiserver knows a node.
+const (
+	NodeUserPrefix = "system:node:"
+	NodesGroup     = "system:nodes"
+)
+
+// NodeRange returns the index-th part of PodRange.
+func NodeRange(index int) netip.Prefix {
+	address := netip.MustParsePrefix(PodRange).Addr().As4()
+	address[2] = byte(index)
+	return netip.PrefixFrom(netip.AddrFrom4(address), 24)
+}
+
+// CertifyNode returns a node's certificates as the apiserver's client and as the kubelet's server, in PEM.
+// Neither has any name but the node's.
+func (id *Identity) CertifyNode(node string, key *ecdsa.PublicKey, notAfter time.Time) (client, server []byte, err error) {
+	leaf := pki.Leaf{Name: NodeUserPrefix + node, Groups: []string{NodesGroup}, NotAfter: notAfter}
+	if client, err = id.ClientCA.Certify(leaf, key); err == nil {
+		leaf.Hosts = []string{node}
+		server, err = id.ClientCA.Certify(leaf, key)
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("certify node %s: %w", node, err)
+	}
+	return client, server, nil
+}

@@ -1,0 +1,138 @@
+package kube
+
+import (
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"strings"
+)
+
+// Worker is what the programs of one node are configured from. Its paths and names hold no character that needs escaping
+// beyond what %q does.
+type Worker struct {
+	Name, ProviderID string
+	Range            netip.Prefix
+	DNS              string
+	// Runtime has containerd's programs and the CNI plugins, Run the configuration and sockets, and Data what outlasts a boot.
+	Runtime, Run, Data string
+	// ResolvConf is the machine's own, for pods that ask for it.
+	ResolvConf string
+}
+
+// PauseImage holds each pod's namespaces. The node's runtime carries it.
+const PauseImage = "berth.internal/pause:1"
+
+// The files of a worker, under Run. The agent writes the certificates, and Files has the rest.
+const (
+	WorkerClientFile     = "client.pem"
+	WorkerServerFile     = "server.pem"
+	WorkerClientCAFile   = "client-ca.crt"
+	WorkerKubeconfigFile = "kubeconfig"
+	WorkerCNIDir         = "cni"
+	WorkerMirrorsDir     = "mirrors"
+	WorkerSocket         = "containerd.sock"
+)
+
+// ProxyHealthAddress is where kube-proxy says whether its rules are in place.
+const ProxyHealthAddress = "127.0.0.1:10256"
+
+// Path returns the place of one of the worker's files.
+func (w Worker) Path(name string) string { return filepath.Join(w.Run, name) }
+
+// Address returns the node's own, which the other nodes reach through the mesh.
+func (w Worker) Address() netip.Addr { return w.Range.Addr().Next() }
+
+// Files returns the configuration files by name.
+func (w Worker) Files() map[string][]byte {
+	return map[string][]byte{"containerd.toml": w.containerd(), "kubelet.yaml": w.kubelet(), "kube-proxy.yaml": w.proxy()}
+}
+
+// ContainerdArgs returns containerd's arguments.
+func (w Worker) ContainerdArgs() []string { return []string{"--config=" + w.Path("containerd.toml")} }
+
+// KubeletArgs returns the kubelet's arguments.
+func (w Worker) KubeletArgs() []string {
+	return []string{
+		"--config=" + w.Path("kubelet.yaml"), "--kubeconfig=" + w.Path(WorkerKubeconfigFile),
+		"--hostname-override=" + w.Name, "--node-ip=" + w.Address().String(),
+	}
+}
+
+// ProxyArgs returns kube-proxy's arguments.
+func (w Worker) ProxyArgs() []string { return []string{"--config=" + w.Path("kube-proxy.yaml")} }
+
+// containerd keeps to directories of its own, so that a machine's Docker is left alone.
+func (w Worker) containerd() []byte {
+	return fmt.Appendf(nil, `version = 2
+root = %q
+state = %q
+oom_score = -999
+disabled_plugins = [
+  "io.containerd.internal.v1.opt", "io.containerd.internal.v1.tracing", "io.containerd.tracing.processor.v1.otlp",
+  "io.containerd.snapshotter.v1.aufs", "io.containerd.snapshotter.v1.blockfile", "io.containerd.snapshotter.v1.btrfs",
+  "io.containerd.snapshotter.v1.devmapper", "io.containerd.snapshotter.v1.zfs",
+]
+[grpc]
+address = %q
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = %q
+# Where containerd may not lower its own score, as in a container, no pod could start otherwise.
+restrict_oom_score_adj = true
+enable_unprivileged_ports = true
+enable_unprivileged_icmp = true
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = %q
+conf_dir = %q
+[plugins."io.containerd.grpc.v1.cri".registry]
+config_path = %q
+`, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), PauseImage,
+		filepath.Join(w.Runtime, "cni"), w.Path(WorkerCNIDir), w.Path(WorkerMirrorsDir))
+}
+
+// nodeReserve is the memory, in MiB, that a node keeps from its pods.
+const nodeReserve = 256
+
+func (w Worker) kubelet() []byte {
+	return fmt.Appendf(nil, `apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+address: %q
+port: %d
+tlsCertFile: %q
+tlsPrivateKeyFile: %[3]q
+authentication: {x509: {clientCAFile: %q}}
+containerRuntimeEndpoint: %q
+providerID: %q
+clusterDomain: cluster.local
+clusterDNS: [%q]
+resolvConf: %q
+kubeReserved: {memory: %dMi}
+volumePluginDir: %q
+failSwapOn: false
+failCgroupV1: false
+makeIPTablesUtilChains: false
+serializeImagePulls: false
+`, w.Address(), KubeletPort, w.Path(WorkerServerFile), w.Path(WorkerClientCAFile), "unix://"+w.Path(WorkerSocket), w.ProviderID, w.DNS, w.ResolvConf,
+		nodeReserve, filepath.Join(w.Data, "flexvolume"))
+}
+
+// proxy leaves the size of the conntrack table alone: it belongs to the whole machine.
+func (w Worker) proxy() []byte {
+	return fmt.Appendf(nil, `apiVersion: kubeproxy.config.k8s.io/v1alpha1
+kind: KubeProxyConfiguration
+clientConnection: {kubeconfig: %q}
+hostnameOverride: %q
+mode: nftables
+clusterCIDR: %q
+nodePortAddresses: [0.0.0.0/0]
+healthzBindAddress: %q
+conntrack: {maxPerCore: 0}
+`, w.Path(WorkerKubeconfigFile), w.Name, PodRange, ProxyHealthAddress)
+}
+
+// MirrorFile returns the name, under WorkerMirrorsDir, and the contents of the file that sends containerd to a registry's mirrors.
+func MirrorFile(registry string, urls []string) (name string, content []byte) {
+	for _, url := range urls {
+		content = fmt.Appendf(content, "[host.%q]\ncapabilities = [\"pull\", \"resolve\"]\n", url)
+	}
+	return filepath.Join(strings.Replace(registry, "*", "_default", 1), "hosts.toml"), content
+}

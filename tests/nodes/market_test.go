@@ -1,0 +1,144 @@
+//go:build linux
+
+package nodes
+
+import (
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+func (c cluster) contracts() []api.ComputeContract {
+	var list api.ComputeContractList
+	rig.Check(c.T, json.Unmarshal([]byte(c.Berth("vm", "list", "-o", "json")), &list))
+	return list.Items
+}
+
+func awaitNothingRented(c cluster) {
+	c.T.Helper()
+	rig.Eventually(c.T, func() error {
+		if left := c.admin("get", "nodeclaims,computecontracts", "-A", "-o", "name"); left != "" {
+			return fmt.Errorf("these objects are left:\n%s%s", left, c.Berth("node", "list"))
+		}
+		return nil
+	})
+	c.AwaitMarket(rig.Market.Idle)
+}
+
+func (c cluster) awaitBooting() api.NodeClaim {
+	c.T.Helper()
+	claim := c.awaitClaim("booting", func(claim api.NodeClaim) bool { return claim.Live() && claim.Status.Contract.Receipt.URI != "" })
+	c.AwaitMarket(func(m rig.Market) bool { return len(m.Bidders[0].Status.Guests) == 1 })
+	return claim
+}
+
+// The bidder's guests are real, and their disk is blank, so they never boot.
+func TestGuestsThatNeverBoot(t *testing.T) {
+	h := rig.NewHost(t).WithBlankImage()
+	h.Serve("nodes: {bootTimeout: 3s, bidderPause: 25s}")
+	c := cluster{h.Create("web")}
+
+	t.Log("without a requester, the cluster says why pods wait")
+	c.apply(deployment("large", 1, "resources: {limits: {memory: 3Gi}}"))
+	c.awaitCondition(api.ConditionNodesProvisioned, api.ReasonNoRequester, "berth market up")
+	h.Fails(h.Command(rig.Binary(), "cluster", "scale", "web", "--min-nodes", "1", "--wait"), "no requester")
+	c.apply("{apiVersion: v1, kind: Node, metadata: {name: imagined}}")
+	c.eventually("No resources", "get", "nodes")
+
+	t.Log("a guest is sized for the pod, and told nothing secret")
+	h.Berth("market", "up", "--wait")
+	failed := c.awaitClaim("Failed", func(claim api.NodeClaim) bool { return claim.Phase() == api.ClaimFailed })
+	contract, bidder := c.contracts()[0], failed.Status.Contract.Winner
+	if spec := contract.Spec; spec.Memory != "3840M" || spec.Policy != "requester-tangled-vouch" || spec.VMName != failed.Name ||
+		!regexp.MustCompile(`^infra-nodes-[0-9a-f]{20}-node-[0-9a-f]{12}$`).MatchString(contract.Name) {
+		t.Errorf("contract %s asks for %+v", contract.Name, spec)
+	}
+	checkPublicRecord(c, contract)
+
+	t.Log("the failure costs one time-out, and the bidder sits the next round out")
+	if !strings.Contains(failed.Status.Message, "did not report") || bidder == "" {
+		t.Errorf("the claim failed at %q with: %s", bidder, failed.Status.Message)
+	}
+	c.awaitCondition(api.ConditionNodeProvisionBackoff, "ClaimFailed", "did not report")
+	h.Berth("config", "apply", h.File("nodes: {bidderPause: 25s}"))
+	c.awaitClaim("waiting for another bidder", func(claim api.NodeClaim) bool { return strings.Contains(claim.Status.Message, "left out: "+bidder) })
+	if second := c.awaitBooting(); second.Name == failed.Name || slices.ContainsFunc(c.claims(), func(claim api.NodeClaim) bool { return claim.Name == failed.Name && claim.DeletionTimestamp == nil }) {
+		t.Errorf("the bidder won again before its pause was over:\n%s", h.Berth("node", "list"))
+	}
+	h.Fails(h.Command(rig.Binary(), "cluster", "sleep", "web"), "nodes")
+
+	t.Log("a stop releases the guest, and so does a deletion")
+	h.Berth("cluster", "stop", "web", "--wait")
+	if claims := c.claims(); len(claims) > 0 {
+		t.Errorf("a stopped cluster has claims:\n%s", h.Berth("node", "list"))
+	}
+	awaitNothingRented(c)
+	h.Berth("cluster", "start", "web")
+	c.awaitBooting()
+	h.Berth("cluster", "delete", "web", "--wait")
+	awaitNothingRented(c)
+}
+
+func checkPublicRecord(c cluster, contract api.ComputeContract) {
+	var network api.MarketNetwork
+	rig.Check(c.T, json.Unmarshal([]byte(c.admin("get", "marketnetwork", "local", "-o", "json")), &network))
+	access, requester := network.Status.Network, c.AwaitMarket(rig.Market.Ready).Requesters[0]
+	fetch := func(url string) string {
+		status, body, err := c.Get(access.Hosts[access.IngressHost], access.CABundle, url)
+		if status != 200 {
+			c.T.Fatalf("%s answers %d, %v", url, status, err)
+		}
+		return body
+	}
+	record := fetch(fmt.Sprintf("%s/xrpc/com.atproto.repo.getRecord?repo=%s&collection=com.publicdomainrelay.temp.compute.vm&rkey=%s",
+		requester.Spec.Account.PDS, requester.Status.DID, contract.Status.Round.Key))
+	var link api.ClusterLink
+	rig.Check(c.T, json.Unmarshal([]byte(c.admin("get", "clusterlink", c.Object(c.Name).Status.Instance+"-apiserver", "-o", "json")), &link))
+	pin := contract.Spec.NodeJoin.NodeAgent.X8664
+	if link.Status.Phase != api.LinkListening || strings.Contains(record, link.Status.Ticket) || strings.Contains(record, "BEGIN") || !strings.Contains(record, pin) {
+		c.T.Errorf("with the link %+v, the public record is %s", link.Status, record)
+	}
+	if got := fmt.Sprintf("%x", sha256.Sum256([]byte(fetch(requester.Status.Endpoint+"/downloads/"+pin+"/berth")))); got != pin {
+		c.T.Errorf("the agent has sha256 %s, and %s is pinned", got, pin)
+	}
+}
+
+func TestBadInput(t *testing.T) {
+	h := rig.NewHost(t)
+	h.Serve("")
+	c, m := cluster{h.Create("web", "--sleep-after", "1h")}, newMachine(h)
+	for want, args := range map[string][]string{
+		"0 to 32":              {"cluster", "create", "big", "--min-nodes", "33"},
+		"at least --min-nodes": {"cluster", "scale", "web", "--min-nodes", "2", "--max-nodes", "1"},
+		"not an archive":       {"cluster", "load-image", "web", h.File("FROM scratch\n")},
+		"docker save":          {"cluster", "load-image", "web", "/no/such.tar"},
+		"cluster images web":   {"cluster", "unload-image", "web", "none:1"},
+		"not a node's name":    {"node", "token", "web", "--name", "../x"},
+		"to a day":             {"node", "token", "web", "--ttl", "25h"},
+		"node list":            {"node", "delete", "none"},
+		"nodes.max":            {"config", "check", h.File("nodes: {max: 0}")},
+		"both x86_64":          {"config", "check", h.File("nodes: {downloads: {agent: {x86_64: abc}}}")},
+	} {
+		h.Fails(h.Command(rig.Binary(), args...), want)
+	}
+	m.Fails(m.shell("berth node run"), "has joined no cluster")
+	m.Fails(m.shell("echo hello | berth node join"), "no join token")
+
+	t.Log("a token wakes its cluster, and counts only until it expires or is withdrawn")
+	h.Berth("cluster", "sleep", "web")
+	late, withdrawn := h.Berth("node", "token", "web", "--ttl", "1s"), h.Berth("node", "token", "web", "--name", "desk")
+	h.Fails(h.Command(rig.Binary(), "node", "token", "web", "--name", "desk"), "already")
+	h.AwaitReason("web", api.ReasonServing)
+	h.Berth("node", "delete", "desk", "--wait")
+	c.awaitClaim("expired", func(claim api.NodeClaim) bool { return strings.Contains(claim.Status.Message, "expired unused") })
+	for _, line := range []string{late, withdrawn} {
+		m.Fails(m.shell(line), "expired or was withdrawn")
+	}
+}

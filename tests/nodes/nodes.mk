@@ -1,0 +1,11 @@
+# Nodes in rented guests. Two emulated nodes run at once, so this suite has the cores to itself.
+.PHONY: test-nodes bench-nodes
+
+test-vm: test-nodes
+
+test-nodes: deps guest vm-tools
+	go test -tags vm -count=1 -timeout 40m -v -run VM ./tests/nodes
+
+bench-nodes: deps guest vm-tools
+	go test -tags vm -timeout 40m -run '^$$' -bench . -benchtime 3x ./tests/nodes
+	go test -run '^$$' -bench . -benchtime 5x ./components/mesh

@@ -1,0 +1,115 @@
+// Probe is the program in the tests' image. Its first argument says what it does.
+package main
+
+import (
+	"archive/tar"
+	"crypto/sha256"
+	"crypto/tls"
+	"encoding/json"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func main() {
+	if filepath.Base(os.Args[0]) == "tar" {
+		untar(os.Args[len(os.Args)-1])
+		return
+	}
+	switch args := os.Args[2:]; os.Args[1] {
+	case "serve":
+		serve()
+	case "job":
+		// It looks a name up first, to show that DNS answers as soon as a pod runs.
+		fmt.Println("the apiserver is", must(net.LookupHost("kubernetes.default")))
+		for _, err := os.Stat("/done"); err != nil; _, err = os.Stat("/done") {
+			time.Sleep(time.Second)
+		}
+	case "get":
+		get(args[0])
+	case "write":
+		check(os.WriteFile(args[0], []byte(args[1]), 0o644))
+	case "read":
+		fmt.Print(string(must(os.ReadFile(args[0]))))
+	}
+}
+
+// get prints a short answer, and the size and sha256 of a long one.
+func get(url string) {
+	request := must(http.NewRequest(http.MethodGet, url, nil))
+	if token, err := os.ReadFile("/var/run/secrets/kubernetes.io/serviceaccount/token"); err == nil && request.URL.Scheme == "https" {
+		request.Header.Set("Authorization", "Bearer "+string(token))
+		check(os.Setenv("SSL_CERT_FILE", "/var/run/secrets/kubernetes.io/serviceaccount/ca.crt"))
+	}
+	transport := &http.Transport{DialContext: (&net.Dialer{Timeout: 8 * time.Second}).DialContext}
+	body := must(io.ReadAll(must(transport.RoundTrip(request)).Body))
+	if len(body) > 4096 {
+		body = fmt.Appendf(nil, "%d %x", len(body), sha256.Sum256(body))
+	}
+	fmt.Print(string(body))
+}
+
+// untar is as much of tar as `kubectl cp` needs to copy a file in.
+func untar(dir string) {
+	for files := tar.NewReader(os.Stdin); ; {
+		header, err := files.Next()
+		if err == io.EOF {
+			return
+		}
+		check(err)
+		check(os.WriteFile(filepath.Join(dir, header.Name), must(io.ReadAll(files)), 0o644))
+	}
+}
+
+// serve is a web server and, with a certificate, an admission webhook and an aggregated API too.
+func serve() {
+	// A pod that is not root goes without.
+	_, _ = os.MkdirAll("/usr/bin", 0o755), os.Symlink("/program", "/usr/bin/tar")
+	http.HandleFunc("/{$}", func(w http.ResponseWriter, r *http.Request) {
+		from, _, _ := net.SplitHostPort(r.RemoteAddr)
+		fmt.Fprint(w, must(os.Hostname()), " hears ", from)
+	})
+	http.HandleFunc("/bytes/{count}", func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.WriteString(w, strings.Repeat("0123456789abcdef", must(strconv.Atoi(r.PathValue("count")))/16))
+	})
+	http.HandleFunc("/admit", func(w http.ResponseWriter, r *http.Request) {
+		var review struct{ Request struct{ UID string } }
+		check(json.NewDecoder(r.Body).Decode(&review))
+		fmt.Fprintf(w, `{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":{"uid":%q,"allowed":false,"status":{"message":"the probe says no"}}}`, review.Request.UID)
+	})
+	http.HandleFunc("/apis/probe.test/v1", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprint(w, `{"apiVersion":"v1","kind":"APIResourceList","groupVersion":"probe.test/v1","resources":[{"name":"echoes","kind":"Echo","verbs":[]}]}`)
+	})
+	if pair, err := tls.LoadX509KeyPair("/tls/pair.pem", "/tls/pair.pem"); err == nil {
+		go func() {
+			check(http.Serve(must(tls.Listen("tcp", ":8443", &tls.Config{Certificates: []tls.Certificate{pair}})), nil))
+		}()
+	}
+	listener := must(net.Listen("tcp", ":8080"))
+	go func() { check(http.Serve(listener, nil)) }()
+	fmt.Println("serving")
+	stop := make(chan os.Signal, 1)
+	signal.Notify(stop, syscall.SIGTERM)
+	<-stop
+}

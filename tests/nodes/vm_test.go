@@ -1,0 +1,180 @@
+//go:build linux && vm
+
+package nodes
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	core "k8s.io/api/core/v1"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+// awaitRented waits for a rented node other than the known ones. A boot under emulation may outlast one Patience.
+func (c cluster) awaitRented(known ...string) api.NodeClaim {
+	c.T.Helper()
+	claim := c.awaitClaim("new", func(claim api.NodeClaim) bool {
+		return !claim.Spec.OwnMachine && !strings.Contains(strings.Join(known, " ")+" ", claim.Name+" ")
+	})
+	for _, phase := range []api.ClaimPhase{api.ClaimProvisioning, api.ClaimJoining} {
+		c.awaitClaim("past "+string(phase), func(now api.NodeClaim) bool {
+			if now.Name == claim.Name && now.Phase().Ended() {
+				c.T.Fatalf("the claim is %s: %s", now.Phase(), now.Status.Message)
+			}
+			return now.Name == claim.Name && (now.Phase() == api.ClaimRunning || now.Phase() == api.ClaimJoining && phase == api.ClaimProvisioning)
+		})
+	}
+	return c.awaitReady(claim.Name)
+}
+
+// showGuests has a failing test print what the guests wrote on their consoles.
+func showGuests(h *rig.Host) {
+	h.T.Cleanup(func() {
+		logs, _ := filepath.Glob(filepath.Join(h.State, "guests", "*", "console.log"))
+		for _, path := range logs {
+			if text, _ := os.ReadFile(path); h.T.Failed() {
+				h.T.Logf("the end of a guest's console:\n%s", text[max(len(text)-6000, 0):])
+			}
+		}
+	})
+}
+
+// killGuest ends the one QEMU that the daemon runs.
+func killGuest(d *rig.Daemon) {
+	guests := d.AwaitMarket(func(m rig.Market) bool { return len(m.Bidders[0].Status.Guests) == 1 }).Bidders[0].Status.Guests
+	pids, err := d.Group().Child("guests").Child("guest-" + guests[0].ID).Processes()
+	rig.Check(d.T, err)
+	rig.Check(d.T, syscall.Kill(pids[0], syscall.SIGKILL))
+}
+
+// One story, since each boot is dear: from no node to a rented one, through its faults, and back to none.
+func TestVMNodesComeAndGo(t *testing.T) {
+	net := rig.NewInternet(t)
+	h := net.Connect(rig.NewHost(t))
+	const config = "nodes: {hold: 5s, bidderPause: 10s}"
+	d := h.Serve(config)
+	showGuests(h)
+	h.Berth("market", "up", "--wait")
+	c := cluster{h.Create("web")}
+	// A replacement runs beside the node that it replaces, also on a host with one CPU to sell.
+	c.admin("patch", "marketnetwork", "local", "--type=json", "-p", `[{"op": "add", "path": "/spec/apps/0/sell", "value": {"cpuOvercommit": 2}}]`)
+	h.Berth("market", "up", "--wait")
+	h.Berth("cluster", "load-image", "web", probeImage(h, image))
+
+	t.Log("a Job rents a node")
+	c.apply(job("sum"))
+	first := c.awaitRented()
+	sum := c.awaitPod("sum", nil).Name
+	c.eventually("the apiserver is [10.43.0.1]", "logs", sum)
+	c.Kubectl(inPod(sum, "write", "/note", "written")...)
+	checkNode(c, first)
+
+	t.Log("a crash of the daemon changes nothing")
+	d.Kill()
+	d = h.Serve(config)
+	c.eventually("written", inPod(sum, "read", "/note")...)
+	if claims, contracts := c.claims(), c.contracts(); len(claims) != 1 || claims[0].UID != first.UID || len(contracts) != 1 {
+		t.Fatalf("there are %d claims and %d contracts:\n%s", len(claims), len(contracts), h.Berth("node", "list"))
+	}
+
+	t.Log("a node whose claim and contract are lost is adopted")
+	d.Kill()
+	d.Count("berth_"+d.Status.Appliance+"_objects", `WITH lost AS (DELETE FROM kine WHERE name LIKE '%/nodeclaims/%' OR name LIKE '%/computecontracts/%' RETURNING 1) SELECT count(*) FROM lost`)
+	d = h.Serve(config)
+	showGuests(h)
+	if adopted := c.awaitReady(first.Name); !adopted.Spec.AdoptJoinedNode || adopted.Status.Contract.Receipt != first.Status.Contract.Receipt || len(c.claims()) != 1 {
+		t.Fatalf("the claim is %+v", adopted)
+	}
+
+	t.Log("the guest and a machine, each behind a NAT, share a pod network with policies")
+	c.apply(deployment("server", 1, ""), service("server"))
+	c.awaitPod("server", nil)
+	desk := newMachine(net.BehindNAT()).start(strings.TrimSpace(h.Berth("node", "token", "web", "--name", "desk")))
+	c.awaitReady("desk")
+	c.apply(pod("client", "", on("desk")))
+	c.awaitPod("client", nil)
+	c.transfer("client", "server")
+	const policy = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: server}, spec: {podSelector: {matchLabels: {app: server}}, ingress: [{from: [{podSelector: {matchLabels: {friend: 'yes'}}}]}]}}"
+	c.apply(policy)
+	c.eventually("!timeout", inPod("client", "get", "http://server/")...)
+	c.Kubectl("label", "pod", "client", "friend=yes")
+	c.eventually("hears", inPod("client", "get", "http://server/")...)
+
+	t.Log("a disruption budget keeps a node that is not needed")
+	c.apply("{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: server}, spec: {minAvailable: 1, selector: {matchLabels: {app: server}}}}")
+	c.Kubectl("delete", "job", "sum")
+	rig.Eventually(t, func() error {
+		if !strings.Contains(d.Log(), "disruption budget") {
+			return fmt.Errorf("no eviction was refused:\n%s", h.Berth("node", "list"))
+		}
+		return nil
+	})
+	h.Berth("node", "delete", "desk", "--wait")
+	rig.Check(t, <-desk.ended)
+	c.Kubectl("delete", "pdb", "server")
+	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == first.Name })
+
+	t.Log("a guest that is killed is lost, and a new node takes its pod")
+	killGuest(d)
+	c.awaitClaim("Lost", func(claim api.NodeClaim) bool {
+		return claim.Phase() == api.ClaimLost && strings.Contains(claim.Status.Message, "vmm_exited")
+	})
+	second := c.awaitRented(first.Name)
+	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == second.Name })
+
+	t.Log("a node near the end of its contract is replaced first, and warns of its volume")
+	checkExpiry(c, second)
+
+	t.Log("when the work is done, all is given back")
+	c.Kubectl("delete", "deployment", "server")
+	awaitNothingRented(c)
+	c.eventually("No resources", "get", "nodes")
+}
+
+func checkNode(c cluster, claim api.NodeClaim) {
+	var node core.Node
+	rig.Check(c.T, json.Unmarshal([]byte(c.Kubectl("get", "node", claim.Name, "-o", "json")), &node))
+	status := c.Object(c.Name).Status
+	if node.Spec.ProviderID != "socialweb://"+status.Instance+"/"+claim.Name || node.Labels["node.socialweb.computer/cluster"] != status.Instance {
+		c.T.Errorf("the node has the id %s and the labels %v", node.Spec.ProviderID, node.Labels)
+	}
+	if status.NodeExpiry == nil || *status.NodeExpiry != claim.Status.ExpiresAt.Unix() || claim.Status.Warning != "" {
+		c.T.Errorf("nodeExpiry is %v, with the claim %+v", status.NodeExpiry, claim.Status)
+	}
+	for _, shown := range []string{c.Berth("node", "list"), c.Berth("cluster", "get", c.Name)} {
+		if !strings.Contains(shown, claim.Name) || !strings.Contains(shown, claim.Status.Contract.Winner) {
+			c.T.Errorf("the node or its bidder is missing from:\n%s", shown)
+		}
+	}
+}
+
+// checkExpiry moves the end of a contract close, in place of waiting a day for it.
+func checkExpiry(c cluster, old api.NodeClaim) {
+	c.apply("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}",
+		pod("db", "volumeMounts: [{name: data, mountPath: /data}]", "volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]"))
+	c.awaitPod("db", nil)
+	end := time.Now().Add(29 * time.Minute).UTC().Format(time.RFC3339)
+	c.admin("patch", "nodeclaim", old.Name, "--subresource=status", "--type=merge", "-p", `{"status": {"expiresAt": `+strconv.Quote(end)+`}}`)
+	c.awaitClaim("warning", func(claim api.NodeClaim) bool {
+		return strings.Contains(claim.Status.Warning, "default/data ends with node")
+	})
+	c.eventually("VolumeEnding", "describe", "pvc", "data")
+	if shown := c.Berth("cluster", "get", c.Name); !strings.Contains(shown, "copy its data off") {
+		c.T.Errorf("there is no warning in:\n%s", shown)
+	}
+	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == old.Name })
+	next := c.awaitRented(old.Name, strings.TrimSuffix(old.Name, "2")+"1")
+	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == next.Name })
+	c.awaitPod("db", nil)
+	c.Kubectl("delete", "pod/db", "pvc/data")
+	c.eventually("!NotFound", "get", "node", old.Name)
+}
