@@ -30,7 +30,8 @@ func startEngine(ctx context.Context, client kubernetes.Interface, node string, 
 	}
 	watches.Start(ctx.Done())
 	ended := make(chan error, 1)
-	go func() { ended <- engine.Run(logr.NewContextWithSlogLogger(ctx, log)) }()
+	// The engine tells of each change of its rules, which is for debugging.
+	go func() { ended <- engine.Run(logr.NewContext(ctx, logr.FromSlogHandler(log.Handler()).V(1))) }()
 	return ended, nil
 }
 

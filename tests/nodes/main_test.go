@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	core "k8s.io/api/core/v1"
 
@@ -55,10 +56,20 @@ func (c cluster) claims() []api.NodeClaim {
 	return list.Items
 }
 
+// await asks less and less often, since each look takes the processor from the nodes.
+func (c cluster) await(look func() error) {
+	c.T.Helper()
+	began := time.Now()
+	rig.Eventually(c.T, func() error {
+		time.Sleep(min(time.Since(began)/4, 2*time.Second))
+		return look()
+	})
+}
+
 // awaitClaim returns the first claim that look is content with.
 func (c cluster) awaitClaim(what string, look func(api.NodeClaim) bool) (found api.NodeClaim) {
 	c.T.Helper()
-	rig.Eventually(c.T, func() error {
+	c.await(func() error {
 		claims := c.claims()
 		at := slices.IndexFunc(claims, look)
 		if at < 0 {
@@ -78,7 +89,7 @@ func (c cluster) awaitReady(name string) api.NodeClaim {
 // awaitCondition waits for a reason, and for some words in the message.
 func (c cluster) awaitCondition(kind, reason, words string) {
 	c.T.Helper()
-	rig.Eventually(c.T, func() error {
+	c.await(func() error {
 		if got := c.Object(c.Name).Condition(kind); got.Reason != reason || !strings.Contains(got.Message, words) {
 			return fmt.Errorf("%s is %s (%s), want %s (%s)", kind, got.Reason, got.Message, reason, words)
 		}
@@ -89,7 +100,7 @@ func (c cluster) awaitCondition(kind, reason, words string) {
 // awaitPod returns a running pod with a label app that look is content with.
 func (c cluster) awaitPod(app string, look func(core.Pod) bool) (found core.Pod) {
 	c.T.Helper()
-	rig.Eventually(c.T, func() error {
+	c.await(func() error {
 		var list core.PodList
 		rig.Check(c.T, json.Unmarshal([]byte(c.Kubectl("get", "pods", "-l", "app="+app, "-o", "json")), &list))
 		for _, pod := range list.Items {
@@ -106,7 +117,7 @@ func (c cluster) awaitPod(app string, look func(core.Pod) bool) (found core.Pod)
 func (c cluster) eventually(words string, args ...string) {
 	c.T.Helper()
 	words, fails := strings.CutPrefix(words, "!")
-	rig.Eventually(c.T, func() error {
+	c.await(func() error {
 		if got := c.Run(c.KubectlCommand(args...)); (got.Code != 0) != fails || !strings.Contains(got.Stdout+got.Stderr, words) {
 			return fmt.Errorf("kubectl %v gives %+v, want %q", args, got, words)
 		}

@@ -23,7 +23,7 @@ func (c cluster) contracts() []api.ComputeContract {
 
 func awaitNothingRented(c cluster) {
 	c.T.Helper()
-	rig.Eventually(c.T, func() error {
+	c.await(func() error {
 		if left := c.admin("get", "nodeclaims,computecontracts", "-A", "-o", "name"); left != "" {
 			return fmt.Errorf("these objects are left:\n%s%s", left, c.Berth("node", "list"))
 		}

@@ -19,12 +19,10 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// awaitRented waits for a rented node other than the known ones. A boot under emulation may outlast one Patience.
-func (c cluster) awaitRented(known ...string) api.NodeClaim {
+// awaitRented waits for a rented node other than a known one. A boot under emulation may outlast one Patience.
+func (c cluster) awaitRented(known string) api.NodeClaim {
 	c.T.Helper()
-	claim := c.awaitClaim("new", func(claim api.NodeClaim) bool {
-		return !claim.Spec.OwnMachine && !strings.Contains(strings.Join(known, " ")+" ", claim.Name+" ")
-	})
+	claim := c.awaitClaim("new", func(claim api.NodeClaim) bool { return !claim.Spec.OwnMachine && claim.Name != known })
 	for _, phase := range []api.ClaimPhase{api.ClaimProvisioning, api.ClaimJoining} {
 		c.awaitClaim("past "+string(phase), func(now api.NodeClaim) bool {
 			if now.Name == claim.Name && now.Phase().Ended() {
@@ -60,19 +58,19 @@ func killGuest(d *rig.Daemon) {
 func TestVMNodesComeAndGo(t *testing.T) {
 	net := rig.NewInternet(t)
 	h := net.Connect(rig.NewHost(t))
-	const config = "nodes: {hold: 5s, bidderPause: 10s}"
+	const config = "nodes: {hold: 5s, bidderPause: 10s, smallest: {cpus: 2}}"
 	d := h.Serve(config)
 	showGuests(h)
 	h.Berth("market", "up", "--wait")
 	c := cluster{h.Create("web")}
-	// A replacement runs beside the node that it replaces, also on a host with one CPU to sell.
+	// A replacement runs beside the node that it replaces, and each has both CPUs of a small host.
 	c.admin("patch", "marketnetwork", "local", "--type=json", "-p", `[{"op": "add", "path": "/spec/apps/0/sell", "value": {"cpuOvercommit": 2}}]`)
 	h.Berth("market", "up", "--wait")
 	h.Berth("cluster", "load-image", "web", probeImage(h, image))
 
 	t.Log("a Job rents a node")
 	c.apply(job("sum"))
-	first := c.awaitRented()
+	first := c.awaitRented("")
 	sum := c.awaitPod("sum", nil).Name
 	c.eventually("the apiserver is [10.43.0.1]", "logs", sum)
 	c.Kubectl(inPod(sum, "write", "/note", "written")...)
@@ -112,7 +110,7 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	t.Log("a disruption budget keeps a node that is not needed")
 	c.apply("{apiVersion: policy/v1, kind: PodDisruptionBudget, metadata: {name: server}, spec: {minAvailable: 1, selector: {matchLabels: {app: server}}}}")
 	c.Kubectl("delete", "job", "sum")
-	rig.Eventually(t, func() error {
+	c.await(func() error {
 		if !strings.Contains(d.Log(), "disruption budget") {
 			return fmt.Errorf("no eviction was refused:\n%s", h.Berth("node", "list"))
 		}
@@ -132,10 +130,10 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == second.Name })
 
 	t.Log("a node near the end of its contract is replaced first, and warns of its volume")
-	checkExpiry(c, second)
+	checkExpiry(c, second, desk.machine)
 
 	t.Log("when the work is done, all is given back")
-	c.Kubectl("delete", "deployment", "server")
+	c.Kubectl("delete", "pod/db", "pvc/data")
 	awaitNothingRented(c)
 	c.eventually("No resources", "get", "nodes")
 }
@@ -157,24 +155,32 @@ func checkNode(c cluster, claim api.NodeClaim) {
 	}
 }
 
-// checkExpiry moves the end of a contract close, in place of waiting a day for it.
-func checkExpiry(c cluster, old api.NodeClaim) {
+// checkExpiry moves the end of a contract close, in place of waiting a day for it. A machine stands in for the successor, which saves a boot.
+func checkExpiry(c cluster, old api.NodeClaim, m *machine) {
+	expire := func(after time.Duration) {
+		end := time.Now().Add(after).UTC().Format(time.RFC3339)
+		c.admin("patch", "nodeclaim", old.Name, "--subresource=status", "--type=merge", "-p", `{"status": {"expiresAt": `+strconv.Quote(end)+`}}`)
+	}
 	c.apply("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}",
 		pod("db", "volumeMounts: [{name: data, mountPath: /data}]", "volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]"))
 	c.awaitPod("db", nil)
-	end := time.Now().Add(29 * time.Minute).UTC().Format(time.RFC3339)
-	c.admin("patch", "nodeclaim", old.Name, "--subresource=status", "--type=merge", "-p", `{"status": {"expiresAt": `+strconv.Quote(end)+`}}`)
-	c.awaitClaim("warning", func(claim api.NodeClaim) bool {
-		return strings.Contains(claim.Status.Warning, "default/data ends with node")
-	})
+	expire(29 * time.Minute)
+	c.awaitClaim("warning", func(claim api.NodeClaim) bool { return strings.Contains(claim.Status.Warning, "default/data ends with node") })
 	c.eventually("VolumeEnding", "describe", "pvc", "data")
 	if shown := c.Berth("cluster", "get", c.Name); !strings.Contains(shown, "copy its data off") {
 		c.T.Errorf("there is no warning in:\n%s", shown)
 	}
-	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == old.Name })
-	next := c.awaitRented(old.Name, strings.TrimSuffix(old.Name, "2")+"1")
-	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == next.Name })
+	c.awaitClaim("a successor", func(claim api.NodeClaim) bool { return claim.Phase() == api.ClaimProvisioning })
+	if draining := c.awaitReady(old.Name).Status.Draining; draining != "" {
+		c.T.Errorf("the node is drained for %s before its successor is ready", draining)
+	}
+
+	desk := m.start(strings.TrimSpace(c.Berth("node", "token", c.Name, "--name", "desk")))
+	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == "desk" })
 	c.awaitPod("db", nil)
-	c.Kubectl("delete", "pod/db", "pvc/data")
-	c.eventually("!NotFound", "get", "node", old.Name)
+	expire(24 * time.Hour)
+	c.awaitClaim("kept", func(claim api.NodeClaim) bool { return claim.Name == old.Name && claim.Status.Draining == "" })
+	c.Kubectl("delete", "deployment", "server")
+	c.Berth("node", "delete", "desk", "--wait")
+	rig.Check(c.T, <-desk.ended)
 }

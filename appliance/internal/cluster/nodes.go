@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -36,6 +37,10 @@ func (p *pass) describeNodes() {
 // releasingNodes reports whether nodes are still to be given back, and then says so in the status.
 func (p *pass) releasingNodes(ctx context.Context, d lifecycle.Decision) (bool, error) {
 	left, err := p.Nodes.Unreleased(ctx, p.cluster)
+	if summary := p.Nodes.Summary(p.in.id); left > 0 && summary != nil && summary.Stuck != "" {
+		p.report(d, "releasing its nodes: "+summary.Stuck)
+		return false, errors.New("release the nodes: " + summary.Stuck)
+	}
 	if left > 0 {
 		p.report(d, fmt.Sprintf("releasing its nodes, with %d to go", left))
 		p.after(releaseInterval)

@@ -125,7 +125,7 @@ func (p *pass) advance(ctx context.Context, claim *api.NodeClaim, contract *api.
 			return err
 		}
 	}
-	return p.observe(ctx, claim)
+	return p.observe(ctx, claim, contract)
 }
 
 // enrol gives a new claim its finalizer, its record and its names, before anything is rented.
@@ -210,7 +210,7 @@ func (p *pass) awaitMachine(claim *api.NodeClaim) {
 }
 
 // observe adds what the node's link and the cluster say of it.
-func (p *pass) observe(ctx context.Context, claim *api.NodeClaim) error {
+func (p *pass) observe(ctx context.Context, claim *api.NodeClaim, contract *api.ComputeContract) error {
 	status := &claim.Status
 	if !claim.Live() {
 		return nil
@@ -229,7 +229,7 @@ func (p *pass) observe(ctx context.Context, claim *api.NodeClaim) error {
 	}
 	if joining := status.Phase == api.ClaimJoining || status.Phase == api.ClaimRunning; joining {
 		status.Message, status.Warning = p.step(claim, report, listed), p.warning(claim, report)
-		if !node.Ready && p.pathOpen {
+		if !node.Ready && p.pathOpen && (up || contract == nil || p.online(ctx, contract)) {
 			node.Waited = p.now.Sub(p.since.held("silent "+claim.Name, p.now))
 		}
 	}

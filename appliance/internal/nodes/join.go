@@ -57,7 +57,7 @@ func (m *Manager) Token(ctx context.Context, key types.NamespacedName, request a
 			err = p.add(ctx, claim)
 		}
 		if claim.UID == "" && (err == nil || apierrors.IsAlreadyExists(err)) {
-			return apierrors.NewBadRequest(fmt.Sprintf("there is a node %s already: choose another name, or run `berth node delete %[1]s`", name))
+			return apierrors.NewBadRequest(fmt.Sprintf("a cluster of this owner has a node %s already, as `berth node list` shows: choose another name", name))
 		} else if err != nil {
 			return err
 		}

@@ -7,18 +7,23 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/nodes/hub"
+	"github.com/berth/berth/appliance/internal/nodes/images"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/link"
 )
 
-const linkService = "apiserver"
+const (
+	linkService   = "apiserver"
+	probeInterval = 10 * time.Second
+)
 
 // keepLink opens the appliance's link for a cluster that has claims, and describes it in the cluster's ClusterLink.
 // That object then lasts as long as the cluster.
@@ -74,13 +79,26 @@ func (p *pass) describeLink(ctx context.Context) {
 	}
 }
 
+// online reports whether this machine reaches the market. While it does not, its own uplink may be why a node is silent.
+func (p *pass) online(ctx context.Context, contract *api.ComputeContract) bool {
+	if p.now.Sub(p.probedAt) >= probeInterval {
+		ctx, cancel := context.WithTimeout(ctx, probeInterval/2)
+		defer cancel()
+		p.probedAt, p.wasOnline = p.now, p.Market.Online(ctx, contract)
+	}
+	return p.wasOnline
+}
+
 // seat tells the hub which nodes the cluster has, and what each of them should have. Without a view it only takes seats away.
 func (p *pass) seat() error {
-	if p.view == nil || p.link.Ticket == "" {
-		p.hub.Retain(p.instance, func(name string) bool { return p.tenant != nil && p.belongs(name) })
-		return nil
-	}
 	stored, unread := p.images.List()
+	if unread == nil {
+		p.loaded = stored
+	}
+	if p.view == nil || p.link.Ticket == "" || p.loaded == nil {
+		p.hub.Retain(p.instance, func(name string) bool { return p.tenant != nil && p.belongs(name) })
+		return unread
+	}
 	var members []hub.Member
 	for _, name := range slices.Sorted(maps.Keys(p.known)) {
 		// A kubelet that came before its Node would make one without a pod range.
@@ -91,8 +109,8 @@ func (p *pass) seat() error {
 	for i := range members {
 		name, state := members[i].Name, &members[i].State
 		*state = wire.State{Ticket: p.link.Ticket, Version: p.cluster.Status.Version, APIServerPort: int(p.cluster.Status.Front.Port), Mirrors: p.cfg.Mirrors}
-		for _, image := range stored {
-			state.Images = append(state.Images, image.SHA256)
+		for _, image := range p.loaded {
+			state.Images = append(state.Images, images.LoadID(image))
 		}
 		state.Volumes, state.Erase = p.volumesOn(name)
 		for _, other := range members {

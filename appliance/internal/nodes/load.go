@@ -65,8 +65,8 @@ func (m *Manager) LoadImage(ctx context.Context, cluster *api.Cluster, archive i
 		report, up := m.hub.Heard(cluster.Status.Instance, claims[0].Name)
 		// A newer load may have replaced this one.
 		stored, _ := store.List()
-		wanted := slices.ContainsFunc(stored, func(other api.Image) bool { return other.SHA256 == image.SHA256 })
-		switch failure, tried := report.Images[image.SHA256]; {
+		wanted := slices.ContainsFunc(stored, func(other api.Image) bool { return images.LoadID(other) == images.LoadID(image) })
+		switch failure, tried := report.Images[images.LoadID(image)]; {
 		case failure != "":
 			err = fmt.Errorf("the archive is stored, but node %s cannot import it: %s", claims[0].Name, failure)
 		case tried || !wanted || !up || !claims[0].Status.Ready:

@@ -51,6 +51,7 @@ const (
 type Market interface {
 	StoreBundle(ctx context.Context, contract types.NamespacedName, files []api.SecretFile) error
 	VerifyGuest(ctx context.Context, c *api.ComputeContract, token, audience string) error
+	Online(ctx context.Context, c *api.ComputeContract) bool
 }
 
 // Host is what the appliance lends the nodes.
@@ -93,6 +94,11 @@ type fleet struct {
 	memory  scaling.Memory
 	// lastFailure is the message of the claim that memory last counted.
 	lastFailure string
+	// wasOnline is whether the market answered at probedAt.
+	wasOnline bool
+	probedAt  time.Time
+	// loaded is the last list of images that could be read, or nil.
+	loaded []api.Image
 	// since has the start of each state that a time limit applies to.
 	since stopwatch
 

@@ -25,7 +25,7 @@ import (
 
 const (
 	passTimeout = time.Minute
-	// tenantTimeout bounds one write in a cluster, where a webhook may hang.
+	// A webhook may hang each write in a cluster. tenantTimeout bounds one, and half of a pass bounds them all.
 	tenantTimeout = 15 * time.Second
 	// busyInterval is the pause between passes while a time limit runs, and steadyInterval while there are only ready nodes.
 	busyInterval   = 2 * time.Second
@@ -173,7 +173,7 @@ func (p *pass) run(ctx context.Context) error {
 	for _, claim := range p.claims {
 		failures = append(failures, p.save(ctx, claim))
 	}
-	p.sumUp()
+	p.sumUp(errors.Join(failures...))
 	return errors.Join(append(failures, p.wake(ctx))...)
 }
 
@@ -211,7 +211,7 @@ func (p *pass) wake(ctx context.Context) error {
 
 // write does one thing in the cluster.
 func (p *pass) write(ctx context.Context, step string, do func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, tenantTimeout)
+	ctx, cancel := context.WithTimeout(ctx, min(tenantTimeout, passTimeout/2-time.Since(p.now)))
 	defer cancel()
 	if err := do(ctx); client.IgnoreNotFound(client.IgnoreAlreadyExists(err)) != nil {
 		return fmt.Errorf("%s: %w", step, err)

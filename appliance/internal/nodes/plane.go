@@ -116,6 +116,8 @@ type Summary struct {
 	Nodes      api.ClusterNodes
 	Expiry     *int64
 	Conditions []metav1.Condition
+	// Stuck is what keeps a stopped or deleted cluster from releasing them, or empty.
+	Stuck string
 }
 
 // Summary returns nil until this daemon has looked at an instance's nodes. The caller must not change the result.

@@ -51,7 +51,7 @@ func (p *pass) requester(ctx context.Context) (*api.MarketRequester, error) {
 	}
 	rank := func(r api.MarketRequester) int {
 		switch ref := (api.RequesterRef{Namespace: r.Namespace, Name: r.Name}); {
-		case r.DeletionTimestamp != nil || named.Name != "" && ref != named:
+		case r.Name == "" || r.DeletionTimestamp != nil || named.Name != "" && ref != named:
 			return 0
 		case r.Spec.Suspend || r.Spec.Stopped:
 			return 1
@@ -121,7 +121,7 @@ func (p *pass) request(ctx context.Context, claim *api.NodeClaim) error {
 	requester, err := p.requester(ctx)
 	switch {
 	case errors.Is(err, errNoRequester):
-		status.Message = err.Error()
+		status.Message, p.waiting = err.Error(), err
 	case err != nil:
 		return err
 	case p.link.Phase != api.LinkListening:

@@ -21,6 +21,9 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/view"
 )
 
+// ownStartLimit is how long an own machine that is linked counts without being ready.
+const ownStartLimit = 5 * time.Minute
+
 func (p *pass) settings() scaling.Settings {
 	own := p.cluster.Spec.Nodes
 	return scaling.Settings{
@@ -45,9 +48,7 @@ func (p *pass) facts() scaling.Facts {
 		if !node.Own && status.ExpiresAt != nil {
 			node.Expires = status.ExpiresAt.Time
 		}
-		// Someone's own machine that has yet to come, or has gone, is no reason for pods to wait.
-		absent := node.Own && !listed.Ready && (claim.Phase() == api.ClaimPending || !status.LinkUp && p.now.Sub(p.since.held("away "+claim.Name, p.now)) >= claimstate.NotReadyLimit)
-		if claim.Live() && !absent {
+		if claim.Live() && (!node.Own || listed.Ready || p.awaited(claim)) {
 			facts.Nodes = append(facts.Nodes, node)
 		}
 	}
@@ -58,6 +59,15 @@ func (p *pass) facts() scaling.Facts {
 		}
 	}
 	return facts
+}
+
+// awaited reports whether pods should wait for someone's own machine that is not ready.
+func (p *pass) awaited(claim *api.NodeClaim) bool {
+	if claim.Phase() == api.ClaimPending {
+		return false
+	}
+	waited := p.now.Sub(p.since.held("away "+claim.Name, p.now))
+	return waited < claimstate.NotReadyLimit || claim.Status.LinkUp && waited < ownStartLimit
 }
 
 // scale performs the scaler's plan.
@@ -71,7 +81,11 @@ func (p *pass) scale(ctx context.Context) error {
 	p.busy = p.busy || p.plan.Missing > 0 || rented && len(facts.Nodes) > p.plan.Target || slices.ContainsFunc(facts.Pods, func(pod scaling.Pod) bool { return pod.Refused })
 	failures := p.grow(ctx)
 	for name, why := range p.plan.Cordon {
-		p.claim(name).Status.Draining, p.busy = why, true
+		status := &p.claim(name).Status
+		if status.Draining = why; why == api.DrainExpiry && status.ReadyAt == nil {
+			p.memory.Fail(p.now)
+			p.lastFailure = "its contract was about to end before the node was ready: raise nodes.lifetime"
+		}
 		p.poke(p.key)
 	}
 	for _, name := range p.plan.Keep {
@@ -142,7 +156,7 @@ func (p *pass) release(ctx context.Context, claim *api.NodeClaim) error {
 			return fmt.Errorf("look at the pods of %s: %w", claim.Name, err)
 		}
 		for i := range pods.Items {
-			if pod, ok := view.Unfinished(&pods.Items[i]); ok && !pod.Resident {
+			if pod, ok := view.Unfinished(&pods.Items[i]); ok && pod.Holds(p.now) {
 				return nil
 			}
 		}

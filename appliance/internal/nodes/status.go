@@ -75,11 +75,14 @@ func condition(kind string, holds bool, reason, message string) metav1.Condition
 }
 
 // sumUp leaves the cluster reconciler what the cluster's status should say.
-func (p *pass) sumUp() {
+func (p *pass) sumUp(failure error) {
 	claims := slices.DeleteFunc(slices.Clone(p.claims), func(claim *api.NodeClaim) bool { return p.saved[claim.Name] == nil })
 	s := &Summary{Expiry: claimstate.Expiry(claims), Nodes: api.ClusterNodes{
 		Demand: int32(min(p.plan.Demand, math.MaxInt32)), Target: int32(p.plan.Target), Claims: int32(len(claims)),
 	}}
+	if failure != nil && p.releasing {
+		s.Stuck = failure.Error()
+	}
 	var down []string
 	for _, claim := range claims {
 		if claim.Status.Ready {

@@ -109,7 +109,7 @@ func (p *pass) danger(v view.Volume) (reason, message string) {
 
 func (p *pass) endsSoon(claim *api.NodeClaim) bool {
 	end := claim.Status.ExpiresAt
-	return end != nil && !claim.Spec.OwnMachine && end.Sub(p.now) <= end.Sub(claim.CreationTimestamp.Time)/2
+	return end != nil && !claim.Spec.OwnMachine && end.Sub(p.now) <= time.Duration(p.cfg.Lifetime)/2
 }
 
 // remind puts a warning where `kubectl describe` shows it.

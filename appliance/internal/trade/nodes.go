@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/atproto"
 )
 
 // StoreBundle stores what the guest of a contract that is yet to be made will fetch.
@@ -34,6 +35,16 @@ func (m *Market) VerifyGuest(ctx context.Context, c *api.ComputeContract, token,
 		return errors.New("the contract's requester is not running")
 	}
 	return in.requester.VerifyGuest(ctx, c, token, audience)
+}
+
+// Online reports whether the PDS of a contract's requester answers now.
+func (m *Market) Online(ctx context.Context, c *api.ComputeContract) bool {
+	in := m.instance(appKey{requesterOf(c), api.KindRequester})
+	if in == nil {
+		return false
+	}
+	_, err := in.Read(ctx, atproto.URI(c.Status.Contract.Accept.URI), nil)
+	return atproto.Settled(err)
 }
 
 // withDownloads adds the nodes' programs to a requester's origin, where a guest finds them before it has a link.

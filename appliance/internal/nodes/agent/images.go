@@ -13,13 +13,18 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 )
 
-// importedDir has an empty file for each archive that containerd has.
-const importedDir = wire.DataDir + "/imported"
+const (
+	// importedDir has an empty file for each archive that containerd has.
+	importedDir = wire.DataDir + "/imported"
+	// pinDelay is less than the two minutes for which the kubelet spares any new image.
+	pinDelay = time.Minute
+)
 
 // ctr runs containerd's client on the kubelet's part of it.
 func ctr(ctx context.Context, input io.Reader, args ...string) (string, error) {
@@ -73,6 +78,10 @@ func (a *agent) importFirst(ctx context.Context) error {
 }
 
 func (a *agent) keepImages(ctx context.Context) {
+	// The first pods have the processor before the pins do.
+	first, cancel := context.WithTimeout(ctx, pinDelay)
+	defer cancel()
+	a.follow(first, "import images", func(state wire.State) error { return a.importImages(ctx, state) })
 	a.follow(ctx, "import images", func(state wire.State) error { return errors.Join(a.importImages(ctx, state), a.pinImages(ctx)) })
 }
 
@@ -80,7 +89,6 @@ func (a *agent) keepImages(ctx context.Context) {
 func (a *agent) importImages(ctx context.Context, state wire.State) error {
 	marks, _ := os.ReadDir(importedDir) // there may be none yet
 	for _, mark := range marks {
-		// An archive that was replaced and is loaded again must win its names back.
 		if !slices.Contains(state.Images, mark.Name()) {
 			if err := os.Remove(filepath.Join(importedDir, mark.Name())); err != nil {
 				return err
@@ -88,13 +96,13 @@ func (a *agent) importImages(ctx context.Context, state wire.State) error {
 		}
 	}
 	results, before := map[string]string{}, a.report.images()
-	for _, sum := range state.Images {
-		mark := filepath.Join(importedDir, filepath.Base(sum))
-		if _, missing := os.Stat(mark); missing == nil || before[sum] != "" {
-			results[sum] = before[sum]
+	for _, id := range state.Images {
+		mark := filepath.Join(importedDir, filepath.Base(id))
+		if _, missing := os.Stat(mark); missing == nil || before[id] != "" {
+			results[id] = before[id]
 			continue
 		}
-		body, err := a.open(ctx, wire.ImagesPath+sum, nil)
+		body, err := a.open(ctx, wire.ImagesPath+id, nil)
 		if err != nil {
 			return err
 		}
@@ -107,9 +115,9 @@ func (a *agent) importImages(ctx context.Context, state wire.State) error {
 		case refused != nil && (ctx.Err() != nil || answers(ctx, "unix", a.worker.Path(kube.WorkerSocket)) != nil):
 			return refused
 		case refused != nil:
-			results[sum] = refused.Error()
+			results[id] = refused.Error()
 		default:
-			if results[sum], err = "", writeFile(mark, nil); err != nil {
+			if results[id], err = "", writeFile(mark, nil); err != nil {
 				return err
 			}
 		}

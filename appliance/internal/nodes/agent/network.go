@@ -25,8 +25,12 @@ import (
 	"github.com/berth/berth/components/podnet"
 )
 
-// statusAddress serves the mesh's /status, /healthz and /metrics.
-const statusAddress = "127.0.0.1:10244"
+const (
+	// statusAddress serves the mesh's /status, /healthz and /metrics.
+	statusAddress = "127.0.0.1:10244"
+	// maxPodConnections leaves the kubelet some of the link's streams to the apiserver.
+	maxPodConnections = 300
+)
 
 func podNetwork(own netip.Prefix) podnet.Options {
 	return podnet.Options{
@@ -63,7 +67,16 @@ func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kuber
 	if err != nil {
 		return nil, err
 	}
-	go each(forPods, func(conn net.Conn) { a.forward(ctx, conn) })
+	places := make(chan struct{}, maxPodConnections)
+	go each(forPods, func(conn net.Conn) {
+		select {
+		case places <- struct{}{}:
+			a.forward(ctx, conn)
+			<-places
+		default:
+			_ = conn.Close()
+		}
+	})
 	go each(forNode, func(conn net.Conn) {
 		defer a.own.hold(conn)()
 		a.forward(ctx, conn)

@@ -28,6 +28,8 @@ const steadyAfter = 15 * time.Second
 func command(ctx context.Context, program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Env = append(os.Environ(), "PATH="+runtimeDir+"/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+	// These programs start with small heaps, which they would otherwise collect again and again as they grow.
+	cmd.Env = append(cmd.Env, "GOGC=200")
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, 10*time.Second
 	return cmd
 }

@@ -17,6 +17,8 @@ const (
 	NotReadyLimit = time.Minute
 	// SettleLimit is how long a deleted claim waits for its contract to finish.
 	SettleLimit = 2 * time.Minute
+	// expiryGrace is how long after the end of its contract a bidder ends a guest.
+	expiryGrace = 10 * time.Minute
 )
 
 // End gives a claim a last phase, unless it has one.
@@ -58,6 +60,9 @@ func Follow(claim *api.NodeClaim, contract api.ComputeContractStatus, now time.T
 		End(status, api.ClaimLost, describeEnd(end), now)
 	case contract.Phase == api.ContractReleased:
 		End(status, api.ClaimReleased, contract.Message, now)
+	case status.ExpiresAt != nil && now.Sub(status.ExpiresAt.Time) > expiryGrace:
+		// A bidder that has vanished reports no end, and the session cap gate would stay shut.
+		End(status, api.ClaimReleased, "its contract has expired", now)
 	case status.Phase == api.ClaimJoining || status.Phase == api.ClaimRunning:
 	case contract.Phase == api.ContractHeld && claim.Spec.AdoptJoinedNode:
 		status.Phase, status.Message, status.JoinedAt = api.ClaimRunning, "adopted", stamp(now)

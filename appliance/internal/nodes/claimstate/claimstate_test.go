@@ -78,6 +78,10 @@ func TestFollowCopiesTheContract(t *testing.T) {
 	if got := claim.Status; got.Contract.Receipt != receipt || got.FQDN != "ticket" || got.Grant.Audience != "api://socialweb-node?actx=key/key-node1" {
 		t.Errorf("the status is %+v", got)
 	}
+	claim.Status.ExpiresAt = at(-expiryGrace - time.Second)
+	if Follow(claim, api.ComputeContractStatus{Phase: api.ContractHeld}, noon()); claim.Phase() != api.ClaimReleased {
+		t.Errorf("a claim whose contract has expired is %s", claim.Phase())
+	}
 	claim.Spec.AdoptJoinedNode = true
 	if Requested(claim); claim.Phase() != api.ClaimAdopting {
 		t.Errorf("an adoption that was just requested is %s", claim.Phase())

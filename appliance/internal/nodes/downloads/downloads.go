@@ -26,8 +26,8 @@ import (
 const (
 	// ownBinary stays the running one when an update has replaced the file.
 	ownBinary = "/proc/self/exe"
-	// maxServed is how many downloads run at once.
-	maxServed = 64
+	// stallTimeout ends a download whose client reads nothing.
+	stallTimeout = time.Minute
 )
 
 // Arch returns this machine's architecture as nodes name it.
@@ -41,20 +41,26 @@ type Downloads struct {
 	ownSum func() (string, error)
 	// recall pins the agent for a guest that was promised it before this daemon started.
 	recall func()
-	served chan struct{}
 
 	mu    sync.Mutex
 	files map[wire.Program]pinned
 }
 
+// A pinned file stays open, so that it outlasts being replaced, and so that a download costs no descriptor.
 type pinned struct {
-	path string
-	as   os.FileInfo
+	*os.File
+	as os.FileInfo
+}
+
+// intact is false if there is no file, or it was written to since it was pinned.
+func (p pinned) intact() bool {
+	now, err := p.Stat()
+	return err == nil && now.ModTime().Equal(p.as.ModTime())
 }
 
 // New returns downloads from the source that is configured at each moment.
 func New(source func() (programs.Nodes, config.Downloads)) *Downloads {
-	d := &Downloads{source: source, served: make(chan struct{}, maxServed), files: map[wire.Program]pinned{}}
+	d := &Downloads{source: source, files: map[wire.Program]pinned{}}
 	d.recall = sync.OnceFunc(func() { _, _ = d.Agent() })
 	d.ownSum = sync.OnceValues(func() (string, error) {
 		binary, err := os.Open(ownBinary)
@@ -135,33 +141,21 @@ func (d *Downloads) pin(files ...programs.NodeFile) (pins []wire.Program, err er
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, file := range files {
-		info, err := os.Stat(file.Path)
+		pin := wire.Program{Name: file.Name, SHA256: file.SHA256}
+		if pins = append(pins, pin); d.files[pin].intact() {
+			continue
+		}
+		opened, err := os.Open(file.Path)
 		if err != nil {
 			return nil, err
 		}
-		pin := wire.Program{Name: file.Name, SHA256: file.SHA256}
-		d.files[pin], pins = pinned{path: file.Path, as: info}, append(pins, pin)
+		info, err := opened.Stat()
+		if err != nil {
+			return nil, errors.Join(err, opened.Close())
+		}
+		d.files[pin] = pinned{opened, info}
 	}
 	return pins, nil
-}
-
-// open returns nil also for a file that has changed since it was pinned.
-func (d *Downloads) open(pin wire.Program) *os.File {
-	d.mu.Lock()
-	known, ok := d.files[pin]
-	d.mu.Unlock()
-	if !ok {
-		return nil
-	}
-	file, err := os.Open(known.path)
-	if err != nil {
-		return nil
-	}
-	if now, err := file.Stat(); err != nil || !os.SameFile(now, known.as) || !now.ModTime().Equal(known.as.ModTime()) {
-		file.Close()
-		return nil
-	}
-	return file
 }
 
 // ServeHTTP answers GET /downloads/SHA256/NAME, to anyone: a guest has no credential before it has its agent.
@@ -170,24 +164,24 @@ func (d *Downloads) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "downloads can only be read", http.StatusMethodNotAllowed)
 		return
 	}
-	select {
-	case d.served <- struct{}{}:
-		defer func() { <-d.served }()
-	default:
-		w.Header().Set("Retry-After", "5")
-		http.Error(w, "too many downloads are running: try again", http.StatusTooManyRequests)
-		return
-	}
 	d.recall()
 	sum, name, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, wire.DownloadsPath), "/")
-	file := d.open(wire.Program{Name: name, SHA256: sum})
-	if file == nil {
+	d.mu.Lock()
+	file := d.files[wire.Program{Name: name, SHA256: sum}]
+	d.mu.Unlock()
+	if !file.intact() {
 		http.Error(w, "no file of that name has that sha256", http.StatusNotFound)
 		return
 	}
-	defer file.Close()
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Cache-Control", "public, max-age=31536000, immutable")
 	w.Header().Set("ETag", `"`+sum+`"`)
-	http.ServeContent(w, r, name, time.Time{}, file)
+	http.ServeContent(impatient{w}, r, name, time.Time{}, io.NewSectionReader(file, 0, file.as.Size()))
+}
+
+type impatient struct{ http.ResponseWriter }
+
+func (w impatient) Write(data []byte) (int, error) {
+	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(stallTimeout)) // the write fails too
+	return w.ResponseWriter.Write(data)
 }

@@ -71,7 +71,7 @@ func TestConfiguredAgent(t *testing.T) {
 		t.Errorf("got %d %q", got.Code, got.Body)
 	}
 	put("aarch64", "new")
-	if got := get(d, cfg.Agent["aarch64"]+"/berth"); got.Code != http.StatusNotFound {
-		t.Errorf("a file that has changed gives %d %q", got.Code, got.Body)
+	if got := get(d, cfg.Agent["aarch64"]+"/berth"); got.Body.String() != "arm" {
+		t.Errorf("a file that was replaced gives %d %q", got.Code, got.Body)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
@@ -26,6 +27,9 @@ const (
 	// maxLifetime is that of a node's certificates and of its pass, unless the configuration's is shorter.
 	maxLifetime = time.Hour
 	maxText     = 400
+	// maxStrangers is how many streams the keys without a seat have together, and strangerTime how long each lasts.
+	maxStrangers = 256
+	strangerTime = 30 * time.Second
 )
 
 // Refusal is an answer to a node other than "try again".
@@ -35,6 +39,45 @@ type Refusal struct {
 }
 
 func (r Refusal) Error() string { return r.Message }
+
+// A doorman keeps keys without a seat from taking the streams that the nodes need.
+type doorman struct {
+	net.Listener
+	hub    *Hub
+	places chan struct{}
+}
+
+func (d *doorman) Accept() (net.Conn, error) {
+	for {
+		accepted, err := d.Listener.Accept()
+		if err != nil {
+			return nil, err
+		}
+		conn := accepted.(*link.Conn)
+		if _, _, seated := d.hub.find(conn.Peer()); seated {
+			return conn, nil
+		}
+		select {
+		case d.places <- struct{}{}:
+			leave := sync.OnceFunc(func() { <-d.places })
+			return &stranger{Conn: conn, leave: leave, limit: time.AfterFunc(strangerTime, func() { _ = conn.Reset() })}, nil
+		default:
+			_ = conn.Reset()
+		}
+	}
+}
+
+type stranger struct {
+	*link.Conn
+	leave func()
+	limit *time.Timer
+}
+
+func (s *stranger) Close() error {
+	s.limit.Stop()
+	s.leave()
+	return s.Conn.Close()
+}
 
 type peerKey struct{}
 
@@ -61,11 +104,11 @@ func (h *Hub) newServer() *http.Server {
 		return wire.State{}, errNotServing
 	})))
 	mux.Handle("GET "+wire.ProgramsPath+"{arch}/{kind}", h.route(true, h.listPrograms))
-	mux.Handle("GET "+wire.ImagesPath+"{sum}", h.route(true, func(w http.ResponseWriter, r *http.Request, c caller) error {
-		if !slices.Contains(c.member.State.Images, r.PathValue("sum")) {
+	mux.Handle("GET "+wire.ImagesPath+"{id}", h.route(true, func(w http.ResponseWriter, r *http.Request, c caller) error {
+		if !slices.Contains(c.member.State.Images, r.PathValue("id")) {
 			return Refusal{http.StatusNotFound, "the cluster has no such archive"}
 		}
-		http.ServeFile(w, r, c.cluster.Images.Path(r.PathValue("sum")))
+		http.ServeFile(w, r, c.cluster.Images.Path(r.PathValue("id")))
 		return nil
 	}))
 	mux.Handle(wire.DownloadsPath, h.route(true, func(w http.ResponseWriter, r *http.Request, _ caller) error {
@@ -76,7 +119,7 @@ func (h *Hub) newServer() *http.Server {
 		Handler: mux, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: time.Minute, MaxHeaderBytes: 8 << 10,
 		ErrorLog: slog.NewLogLogger(h.options.Log.Handler(), slog.LevelDebug),
 		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			return context.WithValue(ctx, peerKey{}, conn.(*link.Conn).Peer())
+			return context.WithValue(ctx, peerKey{}, conn.RemoteAddr())
 		},
 	}
 }
@@ -93,7 +136,10 @@ func (h *Hub) route(seated bool, serve handler) http.Handler {
 		c := caller{key: r.Context().Value(peerKey{}).(link.Key)}
 		var ok bool
 		var err error
-		if c.member, c.cluster, ok = h.find(c.key); ok || !seated {
+		if c.member, c.cluster, ok = h.find(c.key); !ok {
+			w.Header().Set("Connection", "close")
+		}
+		if ok || !seated {
 			err = serve(w, r, c)
 		} else {
 			err = h.explain(r.Context(), c.key)

@@ -113,7 +113,9 @@ func (h *Hub) Open(ctx context.Context) (*link.Node, error) {
 	h.mu.Unlock()
 	h.server = h.newServer()
 	// Both end with the link.
-	go func() { _ = h.server.Serve(control) }()
+	go func() {
+		_ = h.server.Serve(&doorman{Listener: control, hub: h, places: make(chan struct{}, maxStrangers)})
+	}()
 	go h.passToFronts(apiserver)
 	return node, nil
 }

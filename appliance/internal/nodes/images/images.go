@@ -14,6 +14,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -53,8 +54,14 @@ type index struct {
 	Images []api.Image `json:"images"`
 }
 
-// Path returns the file of the archive with a sha256 that List gave.
-func (s *Store) Path(sum string) string { return filepath.Join(s.Dir, sum+".tar") }
+// LoadID tells one load of an archive from another, so that nodes import it again each time.
+func LoadID(image api.Image) string { return fmt.Sprint(image.SHA256, "-", image.LoadedAt.UnixNano()) }
+
+// Path returns the file of an archive that List gave, by its sha256 or its LoadID.
+func (s *Store) Path(id string) string {
+	sum, _, _ := strings.Cut(id, "-")
+	return filepath.Join(s.Dir, sum+".tar")
+}
 
 func (s *Store) indexFile() string { return filepath.Join(s.Dir, "index.json") }
 
@@ -70,7 +77,7 @@ func (s *Store) List() ([]api.Image, error) {
 	if json.Unmarshal(text, &stored) != nil || stored.Format > format {
 		return nil, fmt.Errorf("%s is damaged or has a newer format: run the Berth that wrote it, or remove its directory", s.indexFile())
 	}
-	return stored.Images, nil
+	return append([]api.Image{}, stored.Images...), nil
 }
 
 // Add stores an archive. Older ones go once newer ones have all their names. An archive that is refused changes nothing.
@@ -103,7 +110,7 @@ func (s *Store) Add(archive io.Reader) (api.Image, error) {
 	} else if err != nil {
 		return api.Image{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
-	image := api.Image{SHA256: hex.EncodeToString(hash.Sum(nil)), Names: names, Size: room + 1 - limited.N, LoadedAt: time.Now().Truncate(time.Second)}
+	image := api.Image{SHA256: hex.EncodeToString(hash.Sum(nil)), Names: names, Size: room + 1 - limited.N, LoadedAt: time.Now()}
 	all, total := current(append(all, image))
 	if len(all) > maxArchives || total > MaxBytes {
 		return api.Image{}, fmt.Errorf("%w: a cluster keeps up to %d archives and %d GiB; make room with `berth cluster unload-image`", ErrRefused, maxArchives, MaxBytes>>30)

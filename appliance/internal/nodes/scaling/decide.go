@@ -9,8 +9,14 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
-// settleTime is how long all nodes must have been ready before a refused pod is believed.
-const settleTime = 10 * time.Second
+const (
+	// settleTime is how long all nodes must have been ready before a refused pod is believed.
+	settleTime = 10 * time.Second
+	// hopelessTime is how long no node is rented for a pod that an empty one refused.
+	hopelessTime = time.Hour
+	// leavingGrace is how long past its time a pod that shuts down may keep its node.
+	leavingGrace = time.Minute
+)
 
 // Plan is what to do next.
 type Plan struct {
@@ -34,9 +40,7 @@ func Decide(f Facts, m *Memory) Plan {
 	supply := slices.DeleteFunc(slices.Clone(f.Nodes), f.expiring)
 	limit := max(f.Max, f.Min)
 	wanted := max((plan.Demand+f.PodsPerNode-1)/f.PodsPerNode, f.largestSpread(), f.Min)
-	if wanted <= len(supply) && f.crowded(supply) {
-		wanted = len(supply) + 1
-	}
+	wanted = max(wanted, f.forRefused(supply, m))
 	// The pods of a node that is about to end need another, also if they made the cluster grow beyond its demand.
 	if slices.ContainsFunc(f.Nodes, func(n Node) bool { return f.expiring(n) && !f.fitElsewhere(f.displaced(n), supply) }) &&
 		!slices.ContainsFunc(supply, func(n Node) bool { return n.Joining || len(f.tenants(n)) == 0 }) {
@@ -68,7 +72,12 @@ func since(start *time.Time, holds bool, now time.Time) {
 	}
 }
 
-func (p Pod) counts() bool { return !p.Resident && !p.Leaving }
+func (p Pod) counts() bool { return !p.Resident && p.LeavesBy.IsZero() }
+
+// Holds reports whether a pod keeps its node from being released. It does so also while it shuts down, though not for ever.
+func (p Pod) Holds(now time.Time) bool {
+	return !p.Resident && (p.LeavesBy.IsZero() || now.Sub(p.LeavesBy) < leavingGrace)
+}
 
 func (f Facts) expiring(n Node) bool {
 	return !n.Expires.IsZero() && n.Expires.Sub(f.Now) <= f.Lead
@@ -118,22 +127,34 @@ func (f Facts) displaced(n Node) []Pod {
 	return slices.DeleteFunc(f.tenants(n), func(p Pod) bool { return p.Anchored })
 }
 
-// crowded reports whether a pod that every node refused would be helped by one more.
-func (f Facts) crowded(supply []Node) bool {
+// forRefused returns how many nodes the pods that every node refused call for: none, those that there are, or one more.
+func (f Facts) forRefused(supply []Node, m *Memory) (wanted int) {
+	maps.DeleteFunc(m.Hopeless, func(_ string, since time.Time) bool { return f.Now.Sub(since) >= hopelessTime })
+	settled := true
 	var empty []Node
 	for _, n := range supply {
-		if n.ReadySince.IsZero() || f.Now.Sub(n.ReadySince) < settleTime {
-			return false
-		}
+		settled = settled && !n.ReadySince.IsZero() && f.Now.Sub(n.ReadySince) >= settleTime
 		if !n.Closed && len(f.tenants(n)) == 0 {
 			empty = append(empty, n)
 		}
 	}
-	return slices.ContainsFunc(f.Pods, func(p Pod) bool {
-		// If an empty node of its size refuses a pod, another would too.
-		return p.Refused && p.counts() && !p.Particular &&
-			!slices.ContainsFunc(empty, func(n Node) bool { return p.Plus(f.Overhead).within(n.Capacity) })
-	})
+	for _, p := range f.Pods {
+		switch _, hopeless := m.Hopeless[p.UID]; {
+		case !p.Refused || !p.counts() || p.Particular || hopeless:
+		case !settled:
+			// A node that is on its way may be for this pod.
+			return len(supply)
+		case !slices.ContainsFunc(empty, func(n Node) bool { return p.Plus(f.Overhead).within(n.Capacity) }):
+			wanted = len(supply) + 1
+		case f.Now.Sub(p.Created) >= settleTime:
+			// If an empty node of its size refuses a pod, another would too.
+			if m.Hopeless == nil {
+				m.Hopeless = map[string]time.Time{}
+			}
+			m.Hopeless[p.UID] = f.Now
+		}
+	}
+	return wanted
 }
 
 // fitElsewhere reports whether the nodes that take pods have room for some more.

@@ -27,9 +27,8 @@ func (f Facts) replace(plan *Plan, supply []Node) {
 	}
 }
 
-// vacant is false also while a pod is shutting down.
 func (f Facts) vacant(n Node) bool {
-	return !slices.ContainsFunc(f.Pods, func(p Pod) bool { return p.Node == n.Name && !p.Resident })
+	return !slices.ContainsFunc(f.Pods, func(p Pod) bool { return p.Node == n.Name && p.Holds(f.Now) })
 }
 
 // spare reports whether a node could go at no loss.

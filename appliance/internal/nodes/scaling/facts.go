@@ -65,8 +65,8 @@ type Pod struct {
 	Movable bool
 	// Anchored is true if it uses a volume on its node.
 	Anchored bool
-	// Leaving is true while it is being deleted.
-	Leaving bool
+	// LeavesBy is zero unless it is being deleted.
+	LeavesBy time.Time
 }
 
 // Node is a live claim, with its Node if it has one.
@@ -106,6 +106,8 @@ type Memory struct {
 	// Failures counts the claims that ended without a node since the last join, and FailedAt is the last one's end.
 	Failures int
 	FailedAt time.Time
+	// Hopeless has the UID of each pod that an empty node refused, with the time.
+	Hopeless map[string]time.Time
 }
 
 // Fail notes that a claim ended without a node.

@@ -86,7 +86,7 @@ func TestDemandAndTarget(t *testing.T) {
 		"a bare pod":                       {facts(bare("")), "demand 1, target 1, missing 1"},
 		"a pod and its controller":         {facts(web(3), replica("", 0), replica("", 0)), "demand 3, target 1, missing 1"},
 		"a controller that is not counted": {facts(replica("", 0), replica("", 0)), "demand 2, target 1, missing 1"},
-		"residents and leavers":            {facts(Pod{Resident: true}, Pod{Leaving: true}), "demand 0, target 0, missing 0"},
+		"residents and leavers":            {facts(Pod{Resident: true}, Pod{LeavesBy: ago(0)}), "demand 0, target 0, missing 0"},
 		"eight to a node":                  {facts(web(8)), "demand 8, target 1, missing 1"},
 		"nine":                             {facts(web(9)), "demand 9, target 2, missing 2"},
 		"a claim counts before its node":   {facts(web(9), joining("a")), "demand 9, target 2, missing 1"},
@@ -99,7 +99,7 @@ func TestDemandAndTarget(t *testing.T) {
 
 		"a refused pod":                   {facts(append(full, refused(500))...), "demand 2, target 2, missing 1"},
 		"two refused pods":                {facts(append(full, refused(500), refused(900))...), "demand 3, target 2, missing 1"},
-		"refused while one joins":         {facts(append(full, refused(500), joining("b"))...), "demand 2, target 1, missing 0"},
+		"refused while one joins":         {facts(append(full, refused(500), joining("b"))...), "demand 2, target 2, missing 0"},
 		"refused by a node just ready":    {facts(refused(500), with(node("a"), func(n *Node) { n.ReadySince = ago(9 * time.Second) }), bare("a")), "demand 2, target 1, missing 0"},
 		"refused by an empty node":        {facts(append(full, refused(500), node("b"))...), "demand 2, target 1, missing 0"},
 		"too large for the empty node":    {facts(refused(3000), node("a")), "demand 1, target 2, missing 1"},
@@ -135,6 +135,7 @@ func TestSizes(t *testing.T) {
 		"a volume":                  {facts(Pod{Needs: Needs{Size: Size{DiskMiB: 40960}}}), 0, "[{1 2048 55296}]"},
 		"together, up to a limit":   {facts(Workload{Needs: cpu(1000), ID: "web", Pods: 8}), 0, "[{4 2048 20480}]"},
 		"dealt out":                 {facts(refused(3000), refused(2000), floor(3)), 0, "[{3 2048 20480} {2 2048 20480} {1 2048 20480}]"},
+		"the pod of a lost node":    {facts(web(1), replica("gone", 3000)), 0, "[{3 2048 20480}]"},
 		"after a failure":           {facts(refused(1000), refused(2000)), 1, "[{2 2048 20480}]"},
 		"after another":             {facts(refused(1000), refused(2000)), 2, "[{1 2048 20480}]"},
 	} {
@@ -164,7 +165,7 @@ func moves(plan Plan) string {
 func TestDrains(t *testing.T) {
 	own, volumes := func(n *Node) { n.Own = true }, func(n *Node) { n.Volumes = true }
 	anchored := with(replica("a", 0), func(p *Pod) { p.Name, p.Anchored, p.Particular = "db", true, true })
-	leaving := with(replica("b", 0), func(p *Pod) { p.Leaving = true })
+	leaving := with(replica("b", 0), func(p *Pod) { p.LeavesBy = ago(0) })
 	soon := ending(draining("a", api.DrainExpiry), 20*time.Minute)
 	for name, row := range map[string]struct {
 		facts Facts
@@ -186,11 +187,13 @@ func TestDrains(t *testing.T) {
 		"a young pod has no node":    {facts(node("a"), node("b"), bare("a"), Pod{Created: ago(hold - 1)}), hold, ""},
 		"an old pod has no node":     {facts(node("a"), node("b"), bare("a"), Pod{Created: ago(hold)}), hold, "cordon b for ScaleIn"},
 
-		"cordoned, with pods":         {facts(web(1), node("a"), node("c"), draining("b", api.DrainScaleIn), replica("b", 0)), hold, "evict web-b"},
-		"cordoned, as they shut down": {facts(web(1), node("a"), draining("b", api.DrainScaleIn), leaving, Pod{Workload: "web", Created: ago(0)}), hold, ""},
-		"cordoned and vacant":         {facts(web(1), node("a"), draining("b", api.DrainScaleIn), Pod{Resident: true, Node: "b"}), hold, "release b"},
-		"cordoned, and work arrives":  {facts(draining("a", api.DrainScaleIn), bare("")), hold, "keep a"},
-		"cordoned, and a pod landed":  {facts(node("a"), draining("b", api.DrainScaleIn), bare("b")), hold, "keep b"},
+		"cordoned, with pods":            {facts(web(1), node("a"), node("c"), draining("b", api.DrainScaleIn), replica("b", 0)), hold, "evict web-b"},
+		"cordoned, as they shut down":    {facts(web(1), node("a"), draining("b", api.DrainScaleIn), leaving, Pod{Workload: "web", Created: ago(0)}), hold, ""},
+		"cordoned, and one never ends":   {facts(draining("b", api.DrainScaleIn), with(leaving, func(p *Pod) { p.LeavesBy = ago(time.Minute) })), hold, "release b"},
+		"a node boots for a refused pod": {facts(node("a"), bare("a"), with(refused(0), func(p *Pod) { p.Created = ago(time.Hour) }), joining("b")), hold, ""},
+		"cordoned and vacant":            {facts(web(1), node("a"), draining("b", api.DrainScaleIn), Pod{Resident: true, Node: "b"}), hold, "release b"},
+		"cordoned, and work arrives":     {facts(draining("a", api.DrainScaleIn), bare("")), hold, "keep a"},
+		"cordoned, and a pod landed":     {facts(node("a"), draining("b", api.DrainScaleIn), bare("b")), hold, "keep b"},
 
 		"ending, before the lead":       {facts(web(1), ending(node("a"), 31*time.Minute), replica("a", 0)), 0, ""},
 		"ending, successor joins":       {facts(web(1), ending(node("a"), 20*time.Minute), replica("a", 0), joining("b")), 0, ""},
@@ -226,6 +229,19 @@ func TestOneNodeGoesInEachHold(t *testing.T) {
 	}
 	if got := strings.Join(released, ", "); got != "c after 2m1s, b after 4m1s" {
 		t.Errorf("released %s", got)
+	}
+}
+
+func TestPodThatNoNodeTakesRentsOnlyOne(t *testing.T) {
+	f, memory := facts(node("a"), bare("a"), refused(0), node("b")), new(Memory)
+	Decide(f, memory)
+	f.Nodes = f.Nodes[:1]
+	if plan := Decide(f, memory); plan.Missing != 0 {
+		t.Errorf("once the empty node has gone, %d are missing", plan.Missing)
+	}
+	f.Now = f.Now.Add(hopelessTime)
+	if plan := Decide(f, memory); plan.Missing != 1 {
+		t.Errorf("an hour later, %d are missing", plan.Missing)
 	}
 }
 

@@ -16,13 +16,13 @@ const (
 
 // unplaced returns the sizes of the pods that new nodes are for, largest first.
 func (f Facts) unplaced() (sizes []Size) {
-	ending, made := map[string]bool{}, map[string]bool{}
+	staying, made := map[string]bool{}, map[string]bool{}
 	for _, n := range f.Nodes {
-		ending[n.Name] = f.expiring(n)
+		staying[n.Name] = !f.expiring(n)
 	}
 	for _, p := range f.Pods {
 		made[p.Workload] = true
-		if p.counts() && (p.Node == "" && !p.Particular || ending[p.Node] && !p.Anchored) {
+		if p.counts() && (p.Node == "" && !p.Particular || p.Node != "" && !staying[p.Node] && !p.Anchored) {
 			sizes = append(sizes, p.Size)
 		}
 	}

@@ -32,9 +32,10 @@ func TestPods(t *testing.T) {
 	for text, want := range map[string]string{
 		owned("ReplicaSet", "web-abc"): "Deployment/ns/web movable",
 		owned("ReplicaSet", "web"):     "ReplicaSet/ns/web movable",
-		owned("Job", "sum"):            "Job/ns/sum",
-		owned("DaemonSet", "logs"):     "DaemonSet/ns/logs resident",
-		"status: {phase: Succeeded}":   "finished",
+		owned("ReplicaSet", "web") + ", spec: {containers: [{ports: [{hostPort: 80}]}]}": "ReplicaSet/ns/web",
+		owned("Job", "sum"):          "Job/ns/sum",
+		owned("DaemonSet", "logs"):   "DaemonSet/ns/logs resident",
+		"status: {phase: Succeeded}": "finished",
 
 		"metadata: {annotations: {kubernetes.io/config.mirror: x}}":                            "resident",
 		"status: {conditions: [{type: PodScheduled, reason: Unschedulable}]}":                  "refused",

@@ -53,7 +53,7 @@ func reducePod(o *core.Pod) (p pod, ok bool) {
 		return p, false
 	}
 	p.Pod = scaling.Pod{
-		Needs: needsOf(o), Namespace: o.Namespace, Name: o.Name, UID: string(o.UID), Node: o.Spec.NodeName, Created: o.CreationTimestamp.Time, Leaving: o.DeletionTimestamp != nil,
+		Needs: needsOf(o), Namespace: o.Namespace, Name: o.Name, UID: string(o.UID), Node: o.Spec.NodeName, Created: o.CreationTimestamp.Time, LeavesBy: ptr.Deref(o.DeletionTimestamp, metav1.Time{}).Time,
 		Refused: o.Spec.NodeName == "" && slices.ContainsFunc(o.Status.Conditions, func(c core.PodCondition) bool {
 			return c.Type == core.PodScheduled && c.Reason == core.PodReasonUnschedulable
 		}),
@@ -62,7 +62,8 @@ func reducePod(o *core.Pod) (p pod, ok bool) {
 	if owner := metav1.GetControllerOf(o); owner != nil {
 		kind, name := owner.Kind, owner.Name
 		p.Resident = p.Resident || kind == "DaemonSet"
-		p.Movable = slices.Contains([]string{"ReplicaSet", "StatefulSet", "ReplicationController"}, kind) && o.Annotations[keepAnnotation] != "false"
+		p.Movable = slices.Contains([]string{"ReplicaSet", "StatefulSet", "ReplicationController"}, kind) &&
+			o.Annotations[keepAnnotation] != "false" && !choosy(o, p.Spread != "")
 		if deployment, cut := strings.CutSuffix(name, "-"+o.Labels[apps.DefaultDeploymentUniqueLabelKey]); cut && kind == "ReplicaSet" {
 			kind, name = "Deployment", deployment
 		}
@@ -76,6 +77,19 @@ func reducePod(o *core.Pod) (p pod, ok bool) {
 		}
 	}
 	return p, true
+}
+
+// choosy reports whether a pod has a need that the scaler does not weigh, so that another node with room may refuse it.
+func choosy(o *core.Pod, spread bool) bool {
+	affinity, weighed := ptr.Deref(o.Spec.Affinity, core.Affinity{}), 0
+	if spread {
+		weighed = 1
+	}
+	return len(ptr.Deref(affinity.PodAffinity, core.PodAffinity{}).RequiredDuringSchedulingIgnoredDuringExecution) > 0 ||
+		len(ptr.Deref(affinity.PodAntiAffinity, core.PodAntiAffinity{}).RequiredDuringSchedulingIgnoredDuringExecution) > weighed ||
+		slices.ContainsFunc(o.Spec.Containers, func(c core.Container) bool {
+			return slices.ContainsFunc(c.Ports, func(port core.ContainerPort) bool { return port.HostPort != 0 })
+		})
 }
 
 func workloadID(kind, namespace, name string) string { return kind + "/" + namespace + "/" + name }

@@ -28,7 +28,7 @@ const (
 	CredentialsPath = "/v1/credentials"
 	SyncPath        = "/v1/sync"
 	ProgramsPath    = "/v1/programs/" // and ARCHITECTURE/runtime or ARCHITECTURE/kubernetes
-	ImagesPath      = "/v1/images/"   // and the sha256
+	ImagesPath      = "/v1/images/"   // and one of the state's Images
 	DownloadsPath   = "/downloads/"   // and SHA256/NAME
 )
 
@@ -92,7 +92,7 @@ type Report struct {
 	Warning string `json:"warning,omitempty"`
 	// Addresses are where machines on the node's own networks reach its link.
 	Addresses []netip.AddrPort `json:"addresses,omitempty"`
-	// Images maps the sha256 of each archive that was tried to "" or to why it failed.
+	// Images maps each archive that was tried to "" or to why it failed.
 	Images map[string]string `json:"images,omitempty"`
 	// Erased names the volumes that are to be erased and are gone.
 	Erased []string `json:"erased,omitempty"`
@@ -106,7 +106,7 @@ type State struct {
 	Version       string `json:"version"`
 	APIServerPort int    `json:"apiserverPort"`
 	Peers         []Peer `json:"peers,omitempty"`
-	// Images are imported in this order.
+	// Images name the archives, which are imported in this order.
 	Images  []string            `json:"images,omitempty"`
 	Mirrors map[string][]string `json:"mirrors,omitempty"`
 	// Volumes are directories to have under VolumesDir, and Erase those to remove. One in neither list is left alone.
