@@ -3,13 +3,15 @@
 package nodes
 
 import (
-	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
+
+	"sigs.k8s.io/yaml"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/tests/internal/rig"
@@ -52,7 +54,7 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 	c.apply("{apiVersion: v1, kind: Node, metadata: {name: imagined}}")
 	c.eventually("No resources", "get", "nodes")
 
-	t.Log("a guest is sized for the pod, and told nothing secret")
+	t.Log("a guest is sized for the pod")
 	h.Berth("market", "up", "--wait")
 	failed := c.awaitClaim("Failed", func(claim api.NodeClaim) bool { return claim.Phase() == api.ClaimFailed })
 	contract, bidder := c.contracts()[0], failed.Status.Contract.Winner
@@ -60,7 +62,6 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 		!regexp.MustCompile(`^infra-nodes-[0-9a-f]{20}-node-[0-9a-f]{12}$`).MatchString(contract.Name) {
 		t.Errorf("contract %s asks for %+v", contract.Name, spec)
 	}
-	checkPublicRecord(c, contract)
 
 	t.Log("the failure costs one time-out, and the bidder sits the next round out")
 	if !strings.Contains(failed.Status.Message, "did not report") || bidder == "" {
@@ -72,6 +73,7 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 	if second := c.awaitBooting(); second.Name == failed.Name || slices.ContainsFunc(c.claims(), func(claim api.NodeClaim) bool { return claim.Name == failed.Name && claim.DeletionTimestamp == nil }) {
 		t.Errorf("the bidder won again before its pause was over:\n%s", h.Berth("node", "list"))
 	}
+	checkPublicRecord(c, contract)
 	h.Fails(h.Command(rig.Binary(), "cluster", "sleep", "web"), "nodes")
 
 	t.Log("a stop releases the guest, and so does a deletion")
@@ -86,28 +88,35 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 	awaitNothingRented(c)
 }
 
+// checkPublicRecord reads what a contract published, which outlasts it.
 func checkPublicRecord(c cluster, contract api.ComputeContract) {
 	var network api.MarketNetwork
 	rig.Check(c.T, json.Unmarshal([]byte(c.admin("get", "marketnetwork", "local", "-o", "json")), &network))
 	access, requester := network.Status.Network, c.AwaitMarket(rig.Market.Ready).Requesters[0]
-	fetch := func(url string) string {
-		status, body, err := c.Get(access.Hosts[access.IngressHost], access.CABundle, url)
-		if status != 200 {
-			c.T.Fatalf("%s answers %d, %v", url, status, err)
-		}
-		return body
-	}
-	record := fetch(fmt.Sprintf("%s/xrpc/com.atproto.repo.getRecord?repo=%s&collection=com.publicdomainrelay.temp.compute.vm&rkey=%s",
+	address := access.Hosts[access.IngressHost]
+	_, record, err := c.Get(address, access.CABundle, fmt.Sprintf("%s/xrpc/com.atproto.repo.getRecord?repo=%s&collection=com.publicdomainrelay.temp.compute.vm&rkey=%s",
 		requester.Spec.Account.PDS, requester.Status.DID, contract.Status.Round.Key))
+	rig.Check(c.T, err)
 	var link api.ClusterLink
 	rig.Check(c.T, json.Unmarshal([]byte(c.admin("get", "clusterlink", c.Object(c.Name).Status.Instance+"-apiserver", "-o", "json")), &link))
 	pin := contract.Spec.NodeJoin.NodeAgent.X8664
 	if link.Status.Phase != api.LinkListening || strings.Contains(record, link.Status.Ticket) || strings.Contains(record, "BEGIN") || !strings.Contains(record, pin) {
 		c.T.Errorf("with the link %+v, the public record is %s", link.Status, record)
 	}
-	if got := fmt.Sprintf("%x", sha256.Sum256([]byte(fetch(requester.Status.Endpoint+"/downloads/"+pin+"/berth")))); got != pin {
-		c.T.Errorf("the agent has sha256 %s, and %s is pinned", got, pin)
+
+	// A machine that is no guest of Berth's runs the record's script. It gets as far as the pinned agent, which then finds no bidder.
+	var vm struct {
+		Value struct {
+			UserData string `json:"user_data"`
+		}
 	}
+	var userData struct{ Bootcmd [][]string }
+	rig.Check(c.T, errors.Join(json.Unmarshal([]byte(record), &vm), yaml.Unmarshal([]byte(vm.Value.UserData), &userData)))
+	script, origin, m := c.File(userData.Bootcmd[0][3]), userData.Bootcmd[0][4], newMachine(c.Host)
+	settings := c.File(fmt.Sprintf("connect-to = ::%s\ncacert = %s\n", address, c.File(access.CABundle)))
+	run := fmt.Sprintf("cp %s /run/.curlrc && CURL_HOME=/run sh %s %s ", settings, script, origin)
+	m.Fails(m.shell(run+strings.Repeat("0", 64)+" none"), "404")
+	m.Fails(m.shell(run+strings.Join(userData.Bootcmd[0][5:], " ")), "has joined no cluster")
 }
 
 func TestBadInput(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -19,19 +20,17 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// awaitRented waits for a rented node other than a known one. A boot under emulation may outlast one Patience.
-func (c cluster) awaitRented(known string) api.NodeClaim {
+// awaitBooted waits for a rented guest other than a known one. Under emulation, its boot and its join may each need a Patience.
+func (c cluster) awaitBooted(known string) api.NodeClaim {
 	c.T.Helper()
 	claim := c.awaitClaim("new", func(claim api.NodeClaim) bool { return !claim.Spec.OwnMachine && claim.Name != known })
-	for _, phase := range []api.ClaimPhase{api.ClaimProvisioning, api.ClaimJoining} {
-		c.awaitClaim("past "+string(phase), func(now api.NodeClaim) bool {
-			if now.Name == claim.Name && now.Phase().Ended() {
-				c.T.Fatalf("the claim is %s: %s", now.Phase(), now.Status.Message)
-			}
-			return now.Name == claim.Name && (now.Phase() == api.ClaimRunning || now.Phase() == api.ClaimJoining && phase == api.ClaimProvisioning)
-		})
-	}
-	return c.awaitReady(claim.Name)
+	c.awaitClaim("Joining", func(now api.NodeClaim) bool {
+		if now.Name == claim.Name && now.Phase().Ended() {
+			c.T.Fatalf("the claim is %s: %s", now.Phase(), now.Status.Message)
+		}
+		return now.Name == claim.Name && (now.Phase() == api.ClaimJoining || now.Phase() == api.ClaimRunning)
+	})
+	return claim
 }
 
 // showGuests has a failing test print what the guests wrote on their consoles.
@@ -58,19 +57,17 @@ func killGuest(d *rig.Daemon) {
 func TestVMNodesComeAndGo(t *testing.T) {
 	net := rig.NewInternet(t)
 	h := net.Connect(rig.NewHost(t))
+	// A second CPU shortens each boot.
 	const config = "nodes: {hold: 5s, bidderPause: 10s, smallest: {cpus: 2}}"
 	d := h.Serve(config)
 	showGuests(h)
 	h.Berth("market", "up", "--wait")
 	c := cluster{h.Create("web")}
-	// A replacement runs beside the node that it replaces, and each has both CPUs of a small host.
-	c.admin("patch", "marketnetwork", "local", "--type=json", "-p", `[{"op": "add", "path": "/spec/apps/0/sell", "value": {"cpuOvercommit": 2}}]`)
-	h.Berth("market", "up", "--wait")
 	h.Berth("cluster", "load-image", "web", probeImage(h, image))
 
 	t.Log("a Job rents a node")
 	c.apply(job("sum"))
-	first := c.awaitRented("")
+	first := c.awaitReady(c.awaitBooted("").Name)
 	sum := c.awaitPod("sum", nil).Name
 	c.eventually("the apiserver is [10.43.0.1]", "logs", sum)
 	c.Kubectl(inPod(sum, "write", "/note", "written")...)
@@ -126,7 +123,12 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	c.awaitClaim("Lost", func(claim api.NodeClaim) bool {
 		return claim.Phase() == api.ClaimLost && strings.Contains(claim.Status.Message, "vmm_exited")
 	})
-	second := c.awaitRented(first.Name)
+	second := c.awaitBooted(first.Name)
+	h.Berth("cluster", "scale", "web", "--min-nodes", "1", "--wait")
+	if !slices.ContainsFunc(c.claims(), func(claim api.NodeClaim) bool { return claim.Name == second.Name && claim.Status.Ready }) {
+		t.Errorf("the wait for the floor ended early:\n%s", h.Berth("node", "list"))
+	}
+	h.Berth("cluster", "scale", "web", "--min-nodes", "0")
 	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == second.Name })
 
 	t.Log("a node near the end of its contract is replaced first, and warns of its volume")
@@ -165,12 +167,14 @@ func checkExpiry(c cluster, old api.NodeClaim, m *machine) {
 		pod("db", "volumeMounts: [{name: data, mountPath: /data}]", "volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]"))
 	c.awaitPod("db", nil)
 	expire(29 * time.Minute)
-	c.awaitClaim("warning", func(claim api.NodeClaim) bool { return strings.Contains(claim.Status.Warning, "default/data ends with node") })
+	c.awaitClaim("warning", func(claim api.NodeClaim) bool {
+		return strings.Contains(claim.Status.Warning, "default/data ends with node")
+	})
 	c.eventually("VolumeEnding", "describe", "pvc", "data")
 	if shown := c.Berth("cluster", "get", c.Name); !strings.Contains(shown, "copy its data off") {
 		c.T.Errorf("there is no warning in:\n%s", shown)
 	}
-	c.awaitClaim("a successor", func(claim api.NodeClaim) bool { return claim.Phase() == api.ClaimProvisioning })
+	c.awaitClaim("a successor", func(claim api.NodeClaim) bool { return claim.Live() && claim.Status.Contract.RFP.URI != "" && claim.Name != old.Name })
 	if draining := c.awaitReady(old.Name).Status.Draining; draining != "" {
 		c.T.Errorf("the node is drained for %s before its successor is ready", draining)
 	}

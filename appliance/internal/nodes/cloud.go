@@ -46,6 +46,10 @@ func (p *pass) register(ctx context.Context, claim *api.NodeClaim) error {
 			Annotations: map[string]string{api.Group + "/mesh-endpoint": key.String(), api.Group + "/mesh-did": key.DID()},
 		},
 		Spec: core.NodeSpec{ProviderID: claimstate.ProviderID(p.instance, claim.Name), PodCIDR: kube.NodeRange(p.known[claim.Name].PodRange).String()},
+		// Without a condition it would have no taint, and would be given pods with its kubelet's first report.
+		Status: core.NodeStatus{Conditions: []core.NodeCondition{{
+			Type: core.NodeReady, Status: core.ConditionFalse, Reason: "Joining", LastHeartbeatTime: metav1.Now(), LastTransitionTime: metav1.Now(),
+		}}},
 	}
 	return p.write(ctx, "make the Node "+claim.Name, func(ctx context.Context) error {
 		_, err := p.tenant.client.CoreV1().Nodes().Create(ctx, node, metav1.CreateOptions{})
