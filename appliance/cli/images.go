@@ -44,7 +44,7 @@ if its tag is not "latest", or if its imagePullPolicy is IfNotPresent or Never.`
 func gunzip(archive io.Reader) (io.Reader, error) {
 	buffered := bufio.NewReader(archive)
 	switch magic, err := buffered.Peek(2); {
-	case err != nil && err != io.EOF: //nolint:errorlint // Peek returns it as it is
+	case err != nil && err != io.EOF:
 		return nil, err
 	case string(magic) == "\x1f\x8b":
 		return gzip.NewReader(buffered)

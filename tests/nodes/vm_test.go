@@ -174,7 +174,9 @@ func checkExpiry(c cluster, old api.NodeClaim, m *machine) {
 	if shown := c.Berth("cluster", "get", c.Name); !strings.Contains(shown, "copy its data off") {
 		c.T.Errorf("there is no warning in:\n%s", shown)
 	}
-	c.awaitClaim("a successor", func(claim api.NodeClaim) bool { return claim.Live() && claim.Status.Contract.RFP.URI != "" && claim.Name != old.Name })
+	c.awaitClaim("a successor", func(claim api.NodeClaim) bool {
+		return claim.Live() && claim.Status.Contract.RFP.URI != "" && claim.Name != old.Name
+	})
 	if draining := c.awaitReady(old.Name).Status.Draining; draining != "" {
 		c.T.Errorf("the node is drained for %s before its successor is ready", draining)
 	}

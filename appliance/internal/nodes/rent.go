@@ -167,9 +167,9 @@ func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api
 	}
 	if client.IgnoreAlreadyExists(err) != nil {
 		p.fail(claim, "prepare the request: %v", err)
-		return nil
+	} else {
+		claimstate.Requested(claim)
 	}
-	claimstate.Requested(claim)
 	return nil
 }
 

@@ -101,7 +101,7 @@ func leave(ctx context.Context, log *slog.Logger) error {
 func stopPods(ctx context.Context) error {
 	worker := kube.Worker{Run: runDir, Data: wire.DataDir}
 	if _, err := os.Stat(worker.Path("containerd")); err != nil {
-		return nil //nolint:nilerr // none has run since the boot
+		return nil // none has run since the boot
 	}
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	ended := make(chan error, 1)
