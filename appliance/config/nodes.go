@@ -31,7 +31,7 @@ type Nodes struct {
 	Policy     string            `json:"policy,omitempty"`
 	PolicyArgs map[string]string `json:"policyArgs,omitempty"`
 	// UserData is a #cloud-config for every rented node. It is published for anyone to read.
-	UserData string `json:"userData,omitempty"`
+	UserData string `json:"userData,omitempty" yaml:"lines"`
 	// Mirrors maps a registry's host, or "*" for all, to the URLs that nodes try first.
 	Mirrors   map[string][]string `json:"mirrors,omitempty"`
 	Downloads Downloads           `json:"downloads,omitzero"`

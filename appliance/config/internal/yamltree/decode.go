@@ -12,7 +12,8 @@ import (
 )
 
 // A Decoder fills structs by their json tags. A Null leaves its field as it was, a field of type *Node takes
-// whatever was written, and a list that is tagged `yaml:"single"` also takes one value alone.
+// whatever was written, and a list that is tagged `yaml:"single"` also takes one value alone. A string is one line,
+// unless it is tagged `yaml:"lines"`.
 type Decoder struct {
 	// Unknown is told of each key that no field has. If it is nil, such a key is an error.
 	Unknown func(at Place, path, nearest string)
@@ -158,8 +159,13 @@ func (d *Decoder) decodeStruct(node *Node, into reflect.Value, path string) erro
 			continue
 		}
 		value := entry.Value
-		if field.Tag.Get("yaml") == "single" {
+		switch tag := field.Tag.Get("yaml"); {
+		case tag == "single":
 			value = &Node{Kind: List, At: value.At, Items: value.AsList()}
+		case tag == "lines" && value.Kind == Scalar && Printable(strings.Join(strings.Fields(value.Text), "")):
+			d.places[Join(path, entry.Key)] = value.At
+			into.FieldByIndex(field.Index).SetString(value.Text)
+			continue
 		}
 		if err := d.decode(value, into.FieldByIndex(field.Index), Join(path, entry.Key)); err != nil {
 			return err
