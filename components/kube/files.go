@@ -169,7 +169,6 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 	}{
 		{servingFile, id.ServerCA, pki.Leaf{Name: "members", Hosts: []string{p.Network.Address.String(), loopback}}},
 		{aggregatorFile, id.FrontProxyCA, pki.Leaf{Name: aggregatorName}},
-		{kubeletClientFile, id.ClientCA, pki.Leaf{Name: kubeletClientName}},
 		{clientFile(ControllerManager), id.ClientCA, pki.Leaf{Name: "system:kube-controller-manager", Groups: []string{mastersGroup}}},
 		{clientFile(Scheduler), id.ClientCA, pki.Leaf{Name: "system:kube-scheduler"}},
 	} {
@@ -196,6 +195,19 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 	}
 	if err := writes.Wait(); err != nil {
 		return fmt.Errorf("write the members' certificates: %w", err)
+	}
+	return nil
+}
+
+// writeKubeletClient issues a certificate that lasts as long as the apiserver runs, since that cuts every connection to a
+// kubelet when the file changes. The members hold its authority's key, so an expiry would protect nothing.
+func (p *Plane) writeKubeletClient() error {
+	pair, err := p.Identity.ClientCA.Issue(pki.Leaf{Name: kubeletClientName, NotAfter: pki.Forever(), Timeless: true})
+	if err == nil {
+		err = p.write(p.slotFile(kubeletClientFile), pair.PEM())
+	}
+	if err != nil {
+		return fmt.Errorf("write the apiserver's certificate for kubelets: %w", err)
 	}
 	return nil
 }

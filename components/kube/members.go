@@ -126,6 +126,9 @@ func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
 	mounts := []process.Mount{{Source: program}, {Source: p.identityFile("")}, {Source: p.slotFile("")}}
 	switch member {
 	case APIServer:
+		if err := p.writeKubeletClient(); err != nil {
+			return nil, err
+		}
 		if args = append(args, p.apiServerFlags(launch)...); launch.Unguarded {
 			args = append(args, unguardedFlag)
 		}

@@ -34,17 +34,24 @@ func awaitNothingRented(c cluster) {
 	c.AwaitMarket(rig.Market.Idle)
 }
 
-func (c cluster) awaitBooting() api.NodeClaim {
+// awaitBooting waits for a guest that has the default time to boot.
+func (c cluster) awaitBooting() {
 	c.T.Helper()
-	claim := c.awaitClaim("booting", func(claim api.NodeClaim) bool { return claim.Live() && claim.Status.Contract.Receipt.URI != "" })
+	c.await(func() error {
+		if !slices.ContainsFunc(c.contracts(), func(contract api.ComputeContract) bool {
+			return contract.Spec.VMReadyTimeoutSec == 600 && contract.Status.Contract.Receipt.URI != ""
+		}) {
+			return fmt.Errorf("no guest boots:\n%s", c.Berth("vm", "list"))
+		}
+		return nil
+	})
 	c.AwaitMarket(func(m rig.Market) bool { return len(m.Bidders[0].Status.Guests) == 1 })
-	return claim
 }
 
 // The bidder's guests are real, and their disk is blank, so they never boot.
 func TestGuestsThatNeverBoot(t *testing.T) {
 	h := rig.NewHost(t).WithBlankImage()
-	h.Serve("nodes: {bootTimeout: 3s, bidderPause: 25s}")
+	h.Serve("nodes: {bootTimeout: 3s, bidderPause: 1h}")
 	c := cluster{h.Create("web")}
 
 	t.Log("without a requester, the cluster says why pods wait")
@@ -68,11 +75,17 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 		t.Errorf("the claim failed at %q with: %s", bidder, failed.Status.Message)
 	}
 	c.awaitCondition(api.ConditionNodeProvisionBackoff, "ClaimFailed", "did not report")
-	h.Berth("config", "apply", h.File("nodes: {bidderPause: 25s}"))
-	c.awaitClaim("waiting for another bidder", func(claim api.NodeClaim) bool { return strings.Contains(claim.Status.Message, "left out: "+bidder) })
-	if second := c.awaitBooting(); second.Name == failed.Name || slices.ContainsFunc(c.claims(), func(claim api.NodeClaim) bool { return claim.Name == failed.Name && claim.DeletionTimestamp == nil }) {
-		t.Errorf("the bidder won again before its pause was over:\n%s", h.Berth("node", "list"))
-	}
+	h.Berth("config", "apply", h.File("nodes: {bidderPause: 1h}"))
+	c.await(func() error {
+		for _, next := range c.contracts() {
+			if slices.Equal(next.Spec.DenyBidderDIDs, []string{bidder}) && strings.Contains(next.Status.Message, bidder) && next.Status.Contract.Winner == "" {
+				return nil
+			}
+		}
+		return fmt.Errorf("no request leaves the bidder out:\n%s", h.Berth("vm", "list"))
+	})
+	h.Berth("config", "apply", h.File("nodes: {bidderPause: 1s}"))
+	c.awaitBooting()
 	checkPublicRecord(c, contract)
 	h.Fails(h.Command(rig.Binary(), "cluster", "sleep", "web"), "nodes")
 
@@ -113,7 +126,7 @@ func checkPublicRecord(c cluster, contract api.ComputeContract) {
 	var userData struct{ Bootcmd [][]string }
 	rig.Check(c.T, errors.Join(json.Unmarshal([]byte(record), &vm), yaml.Unmarshal([]byte(vm.Value.UserData), &userData)))
 	script, origin, m := c.File(userData.Bootcmd[0][3]), userData.Bootcmd[0][4], newMachine(c.Host)
-	settings := c.File(fmt.Sprintf("connect-to = ::%s\ncacert = %s\n", address, c.File(access.CABundle)))
+	settings := c.File(fmt.Sprintf("connect-to = %q\ncacert = %q\n", "::"+address, c.File(access.CABundle)))
 	run := fmt.Sprintf("cp %s /run/.curlrc && CURL_HOME=/run sh %s %s ", settings, script, origin)
 	m.Fails(m.shell(run+strings.Repeat("0", 64)+" none"), "404")
 	m.Fails(m.shell(run+strings.Join(userData.Bootcmd[0][5:], " ")), "has joined no cluster")
