@@ -3,12 +3,8 @@
 package daemon
 
 import (
-	"encoding/json"
-	"fmt"
-	"io"
 	"net/http"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
@@ -45,10 +41,8 @@ func (d *daemon) startNodes(mgr manager.Manager) (err error) {
 func (d *daemon) nodeRoutes(mux *http.ServeMux, cluster string) {
 	mux.Handle("POST "+cluster+"/node-tokens", onCluster(d, func(r *http.Request, _ *api.Cluster) (api.NodeToken, error) {
 		var request api.NodeTokenRequest
-		body := json.NewDecoder(io.LimitReader(r.Body, 4<<10))
-		body.DisallowUnknownFields()
-		if err := body.Decode(&request); err != nil {
-			return api.NodeToken{}, apierrors.NewBadRequest(fmt.Sprintf(`expected a body like {"name": "desk", "ttlSeconds": 3600}: %v`, err))
+		if err := readBody(r, &request, `{"name": "desk", "ttlSeconds": 3600}`); err != nil {
+			return api.NodeToken{}, err
 		}
 		return d.nodes.Token(r.Context(), keyOf(r), request)
 	}))

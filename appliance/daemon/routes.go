@@ -103,6 +103,16 @@ func notFound(format string, args ...any) error {
 	return &apierrors.StatusError{ErrStatus: metav1.Status{Code: http.StatusNotFound, Reason: metav1.StatusReasonNotFound, Message: fmt.Sprintf(format, args...)}}
 }
 
+// readBody decodes a small body that has no unknown field. Its error shows the example.
+func readBody(r *http.Request, into any, example string) error {
+	body := json.NewDecoder(io.LimitReader(r.Body, 4<<10))
+	body.DisallowUnknownFields()
+	if err := body.Decode(into); err != nil {
+		return apierrors.NewBadRequest(fmt.Sprintf("expected a body like %s: %v", example, err))
+	}
+	return nil
+}
+
 func keyOf(r *http.Request) types.NamespacedName {
 	return types.NamespacedName{Namespace: r.PathValue("namespace"), Name: r.PathValue("name")}
 }
@@ -154,10 +164,8 @@ func (d *daemon) putKubernetes(w http.ResponseWriter, r *http.Request) {
 
 func (d *daemon) postCredential(r *http.Request) (api.Kubeconfig, error) {
 	var request api.KubeconfigRequest
-	body := json.NewDecoder(io.LimitReader(r.Body, 4<<10))
-	body.DisallowUnknownFields()
-	if err := body.Decode(&request); err != nil {
-		return api.Kubeconfig{}, apierrors.NewBadRequest(fmt.Sprintf(`expected a body like {"ttlSeconds": 3600}: %v`, err))
+	if err := readBody(r, &request, `{"ttlSeconds": 3600}`); err != nil {
+		return api.Kubeconfig{}, err
 	}
 	if seconds := request.TTLSeconds; seconds != 0 && (seconds < int64(minTTL.Seconds()) || seconds > int64(maxTTL.Seconds())) {
 		return api.Kubeconfig{}, apierrors.NewBadRequest("a kubeconfig lasts from a minute to 100 years, or with 0 until it is revoked")

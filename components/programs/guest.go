@@ -58,7 +58,7 @@ func (g GuestImage) fetch(ctx context.Context, want, path string) error {
 	if err := errors.Join(err, file.Chmod(0o644), file.Sync(), file.Close()); err != nil {
 		return err
 	}
-	if got, err := sumOf(file.Name()); err != nil {
+	if got, err := SumOf(file.Name()); err != nil {
 		return err
 	} else if got != want {
 		return fmt.Errorf("%s has sha256 %s, not %s: correct the URL or the sum", g.URL, got, want)

@@ -99,7 +99,7 @@ func publish(from, staging, to string, names []string) error {
 		if err := errors.Join(os.Rename(filepath.Join(from, name), path), os.Chmod(path, 0o755), syncFile(path)); err != nil {
 			return err
 		}
-		sum, err := sumOf(path)
+		sum, err := SumOf(path)
 		if err != nil {
 			return err
 		}
@@ -120,7 +120,7 @@ func VerifySums(dir string) (checked bool, err error) {
 		return false, err
 	}
 	for name, want := range sums {
-		if got, err := sumOf(filepath.Join(dir, name)); err != nil || got != want {
+		if got, err := SumOf(filepath.Join(dir, name)); err != nil || got != want {
 			return false, fmt.Errorf("%s has changed since it was fetched: remove %s and run `berth deps install`", name, dir)
 		}
 	}
@@ -138,7 +138,8 @@ func storedSums(dir string) (map[string]string, error) {
 	return sums, err
 }
 
-func sumOf(path string) (string, error) {
+// SumOf returns the sha256 of a file, in hexadecimal.
+func SumOf(path string) (string, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return "", err

@@ -127,7 +127,7 @@ func pin(dir string, names []string) (files []NodeFile, err error) {
 	for _, name := range names {
 		file := NodeFile{Name: name, SHA256: sums[name], Path: filepath.Join(dir, name)}
 		if _, err = os.Stat(file.Path); err == nil && file.SHA256 == "" {
-			file.SHA256, err = sumOf(file.Path)
+			file.SHA256, err = SumOf(file.Path)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("read the nodes' %s: %w", name, err)

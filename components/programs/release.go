@@ -38,7 +38,7 @@ func downloadRelease(ctx context.Context, site, version, goarch, dir string, nam
 		if err := errors.Join(err, file.Close()); err != nil {
 			return err
 		}
-		got, err := sumOf(file.Name())
+		got, err := SumOf(file.Name())
 		if err != nil {
 			return err
 		}

@@ -5,8 +5,6 @@ package downloads
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -62,16 +60,7 @@ func (p pinned) intact() bool {
 func New(source func() (programs.Nodes, config.Downloads)) *Downloads {
 	d := &Downloads{source: source, files: map[wire.Program]pinned{}}
 	d.recall = sync.OnceFunc(func() { _, _ = d.Agent() })
-	d.ownSum = sync.OnceValues(func() (string, error) {
-		binary, err := os.Open(ownBinary)
-		if err != nil {
-			return "", err
-		}
-		defer binary.Close()
-		hash := sha256.New()
-		_, err = io.Copy(hash, binary)
-		return hex.EncodeToString(hash.Sum(nil)), err
-	})
+	d.ownSum = sync.OnceValues(func() (string, error) { return programs.SumOf(ownBinary) })
 	return d
 }
 
