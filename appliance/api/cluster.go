@@ -86,6 +86,14 @@ type ClusterSpec struct {
 	StartRequests int64 `json:"startRequests,omitempty"`
 	// +optional
 	Nodes NodeSettings `json:"nodes,omitzero"`
+
+	// Gateway is the one whose quotas and node settings apply, and whose deletion deletes the cluster.
+	// +optional
+	Gateway GatewayRef `json:"gateway,omitzero"`
+
+	// PublishInfra has the gateway mirror the cluster's nodes to a record in its owner's repo.
+	// +optional
+	PublishInfra bool `json:"publishInfra,omitempty"`
 }
 
 // ClusterStatus is what was observed of a cluster.
@@ -128,6 +136,10 @@ type ClusterStatus struct {
 	NodeExpiry *int64 `json:"nodeExpiry,omitempty"`
 	// +optional
 	Nodes ClusterNodes `json:"nodes,omitzero"`
+
+	// StoredBytes is the size of the cluster's objects, rounded up to 64 KiB. It is measured only under a gateway's quota.
+	// +optional
+	StoredBytes int64 `json:"storedBytes,omitempty"`
 	// +listType=map
 	// +listMapKey=type
 	// +optional

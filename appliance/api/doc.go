@@ -34,6 +34,7 @@ func NewScheme() *runtime.Scheme {
 	scheme.AddKnownTypes(version, &MarketBidder{}, &MarketBidderList{}, &MarketRequester{}, &MarketRequesterList{}, &ComputeContract{}, &ComputeContractList{})
 	scheme.AddKnownTypes(version, &MarketNetwork{}, &MarketNetworkList{})
 	scheme.AddKnownTypes(version, &NodeClaim{}, &NodeClaimList{}, &ClusterLink{}, &ClusterLinkList{})
+	scheme.AddKnownTypes(version, &Gateway{}, &GatewayList{}, &SshGateway{}, &SshGatewayList{})
 	metav1.AddToGroupVersion(scheme, version)
 	return scheme
 }

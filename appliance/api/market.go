@@ -69,6 +69,11 @@ type MarketAppSpec struct {
 	// Endpoint says how peers reach the app. On a local market it may be left out.
 	// +optional
 	Endpoint MarketEndpoint `json:"endpoint,omitzero"`
+	// SharedOrigin replaces Endpoint with the origin of a gateway on this machine, which passes the market's calls on to a requester.
+	// +kubebuilder:validation:MaxLength=300
+	// +optional
+	SharedOrigin string `json:"sharedOrigin,omitempty"`
+
 	// Policy says whom the app trades with. Empty means those it vouches for.
 	// +kubebuilder:validation:Pattern=`^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$`
 	// +optional
@@ -93,6 +98,8 @@ type MarketAppSpec struct {
 }
 
 // MarketAccount is an ordinary account on any PDS.
+//
+// +kubebuilder:validation:XValidation:rule="has(self.passwordRef) != has(self.grantRef)",message="give either passwordRef or grantRef"
 type MarketAccount struct {
 	// Handle is the account's handle or DID.
 	// +kubebuilder:validation:MinLength=3
@@ -106,7 +113,14 @@ type MarketAccount struct {
 	// PasswordRef is the vault path of the account's app password.
 	// +kubebuilder:validation:MinLength=1
 	// +kubebuilder:validation:MaxLength=512
-	PasswordRef string `json:"passwordRef"`
+	// +optional
+	PasswordRef string `json:"passwordRef,omitempty"`
+
+	// GrantRef is the vault path of an OAuth grant, which a gateway got when the account signed in.
+	// +kubebuilder:validation:MinLength=1
+	// +kubebuilder:validation:MaxLength=512
+	// +optional
+	GrantRef string `json:"grantRef,omitempty"`
 }
 
 // MarketAccess says how a market is reached. A MarketNetwork publishes one for its apps.
@@ -189,6 +203,10 @@ type Sale struct {
 	// PerRequester caps what one account holds at a time. A zero is no cap.
 	// +optional
 	PerRequester Capacity `json:"perRequester,omitzero"`
+	// MaxGuests is how many guests the machine holds for a bid to be made. The default is 64.
+	// +optional
+	MaxGuests Cap `json:"maxGuests,omitempty"`
+
 	// MaxLifetime is the longest that a request's expiresAt may ask for. Unset means 24h.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32

@@ -23,4 +23,8 @@ type MarketEndpoint struct {
 	// Dispatcher takes the origin from the public Berth that links.relay names, for a machine behind NAT.
 	// +optional
 	Dispatcher bool `json:"dispatcher,omitempty"`
+
+	// SharedPort takes the origin of the appliance's sharedPort. One app can have it.
+	// +optional
+	SharedPort bool `json:"sharedPort,omitempty"`
 }

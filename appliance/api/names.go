@@ -47,6 +47,12 @@ func CheckDID(did string) error {
 	return nil
 }
 
+// IsPolicy reports whether name is that of a built-in policy.
+func IsPolicy(name string) bool {
+	ok, _ := regexp.MatchString(`^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$`, name)
+	return ok
+}
+
 // ParseVersion returns a Kubernetes version in the form that objects carry, without a leading v.
 func ParseVersion(version string) (string, error) {
 	plain := strings.TrimPrefix(strings.ToLower(version), "v")

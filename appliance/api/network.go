@@ -65,18 +65,20 @@ type MarketNetworkSpec struct {
 
 // AppKind is the kind of object that a local market makes for an app.
 //
-// +kubebuilder:validation:Enum=MarketBidder;MarketRequester
+// +kubebuilder:validation:Enum=MarketBidder;MarketRequester;Gateway
 type AppKind string
 
 // The kinds of app.
 const (
 	KindBidder    AppKind = "MarketBidder"
 	KindRequester AppKind = "MarketRequester"
+	KindGateway   AppKind = "Gateway"
 )
 
-// NetworkApp is a bidder or a requester of a local market. Its settings are those of its kind.
+// NetworkApp is a bidder, a requester or a gateway of a local market. Its settings are those of its kind.
 //
 // +kubebuilder:validation:XValidation:rule="!(self.name in ['plc', 'relay', 'alice', 'bob', 'dispatcher'])",message="plc, relay, alice, bob and dispatcher are the services' names: choose another"
+// +kubebuilder:validation:XValidation:rule="!has(self.options) && !has(self.quota) || self.kind == 'Gateway'",message="only a Gateway has options and quota"
 // +kubebuilder:validation:XValidation:rule="!has(self.sell) || self.kind == 'MarketBidder'",message="only a MarketBidder has sell"
 type NetworkApp struct {
 	// +kubebuilder:validation:MaxLength=30
@@ -94,6 +96,13 @@ type NetworkApp struct {
 	Endpoint MarketEndpoint `json:"endpoint,omitzero"`
 	// +optional
 	Sell Sale `json:"sell,omitzero"`
+
+	// +kubebuilder:validation:MaxProperties=16
+	// +optional
+	Options map[string]string `json:"options,omitempty"`
+
+	// +optional
+	Quota GatewayQuota `json:"quota,omitzero"`
 	// +optional
 	Suspend bool `json:"suspend,omitempty"`
 	// +optional

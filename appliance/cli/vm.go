@@ -73,6 +73,8 @@ func (v *vms) owner(ctx context.Context, daemon *client.Client) (*api.MarketRequ
 	if err := daemon.List(ctx, &list); err != nil {
 		return nil, err
 	}
+	// A gateway's requesters rent for its tenants.
+	list.Items = slices.DeleteFunc(list.Items, func(r api.MarketRequester) bool { return r.Labels[api.GatewayLabel] != "" })
 	var names []string
 	for _, r := range list.Items {
 		names = append(names, r.Namespace+"/"+r.Name)

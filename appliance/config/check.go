@@ -74,6 +74,10 @@ func (cfg *Config) check() *settingError {
 	c.nodes(&cfg.Nodes)
 	c.links(&cfg.Links)
 	c.market(&cfg.Market, cfg.Links)
+	c.sharedPort(&cfg.SharedPort, cfg.Links)
+	if cfg.Gateway != nil {
+		c.gateway(cfg.Gateway, cfg.SharedPort)
+	}
 	c.require(cfg.Limits.Memory >= 512<<20, "limits.memory", "a control plane needs at least 512Mi")
 	c.require(cfg.Limits.CPUs >= 0.1 && cfg.Limits.CPUs <= 1024, "limits.cpus", "expected 0.1 to 1024")
 	c.require(cfg.Limits.Processes >= 128 && cfg.Limits.Processes <= 1<<20, "limits.processes", "expected 128 to 1048576; threads count too")

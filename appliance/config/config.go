@@ -26,6 +26,8 @@ type Config struct {
 	Nodes        Nodes        `json:"nodes"`
 	Links        Links        `json:"links,omitzero"`
 	Market       Market       `json:"market,omitzero"`
+	SharedPort   SharedPort   `json:"sharedPort,omitzero"`
+	Gateway      *Gateway     `json:"gateway,omitempty"`
 	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the disk that it booted from.
 	DataDisk Disk `json:"dataDisk,omitzero"`
 	// Install is a disk that the image copies itself to.

@@ -55,6 +55,7 @@ type Sale struct {
 	CPUOvercommit float64        `json:"cpuOvercommit,omitempty"`
 	MaxDisk       Bytes          `json:"maxDisk,omitempty"`
 	PerRequester  Share          `json:"perRequester,omitzero"`
+	MaxGuests     int            `json:"maxGuests,omitempty"`
 	MaxLifetime   Duration       `json:"maxLifetime,omitempty"`
 	BandwidthMbit int            `json:"bandwidthMbit,omitempty"`
 	AllowMail     bool           `json:"allowMail,omitempty"`
@@ -80,11 +81,16 @@ func (m Market) Redacted() Market {
 	return m
 }
 
+// Access returns where the market is, as objects have it.
+func (m Market) Access(caBundle string) api.MarketAccess {
+	return api.MarketAccess{PLCURL: m.PLCURL, Relays: m.Relays, CABundle: caBundle, Hosts: m.Hosts}
+}
+
 // Spec returns a party's settings as its object has them.
 func (m Market) Spec(p Party, passwordRef, caBundle string) api.MarketAppSpec {
 	return *(&api.MarketAppSpec{
 		Account: api.MarketAccount{Handle: p.Handle, PDS: p.PDS, PasswordRef: passwordRef},
-		Network: api.MarketAccess{PLCURL: m.PLCURL, Relays: m.Relays, CABundle: caBundle, Hosts: m.Hosts},
+		Network: m.Access(caBundle),
 		Comms:   api.Comms(p.Comms), Endpoint: p.Endpoint, Policy: p.Policy, PolicyArgs: p.PolicyArgs, Trust: p.Trust, Suspend: p.Suspend,
 	}).DeepCopy()
 }
@@ -94,7 +100,7 @@ func (s Sale) Spec() api.Sale {
 	sale := api.Sale{
 		CPUs: int64(s.CPUs), MemoryMiB: int64(s.Memory >> 20), CPUOvercommitPercent: int64(s.CPUOvercommit*100 + 0.5), MaxDiskMiB: int64(s.MaxDisk >> 20),
 		PerRequester:  api.Capacity{CPUs: int64(s.PerRequester.CPUs), MemoryMiB: int64(s.PerRequester.Memory >> 20)},
-		BandwidthMbit: int64(s.BandwidthMbit), AllowMail: s.AllowMail, Image: s.Image,
+		BandwidthMbit: int64(s.BandwidthMbit), AllowMail: s.AllowMail, Image: s.Image, MaxGuests: api.Cap(s.MaxGuests),
 	}
 	if s.MaxLifetime != 0 {
 		sale.MaxLifetime = &metav1.Duration{Duration: time.Duration(s.MaxLifetime)}
@@ -156,11 +162,17 @@ func (c *checker) party(at string, p *Party, m *Market, links Links) {
 	case e.Dispatcher:
 		c.require(*e == api.MarketEndpoint{Dispatcher: true}, at+".endpoint", "dispatcher replaces the other settings: remove them")
 		c.require(links.Relay != "", at+".endpoint.dispatcher", "set links.relay to the ticket that `berth link show` prints on the public Berth")
+	case e.SharedPort:
+		c.require(*e == api.MarketEndpoint{SharedPort: true}, at+".endpoint", "sharedPort replaces the other settings: remove them")
 	case *e != api.MarketEndpoint{}:
-		c.origin(at+".endpoint.url", &e.URL)
-		c.require(strings.HasPrefix(e.URL, "https://") && len(e.URL) <= 300, at+".endpoint.url", "expected an origin like https://rack7.example.org")
-		c.certificateSource(at+".endpoint", e.Listen, e.CertFile, e.KeyFile, e.ACMEDirectory)
+		c.ownEndpoint(at+".endpoint", e)
 	}
+}
+
+func (c *checker) ownEndpoint(at string, e *api.MarketEndpoint) {
+	c.origin(at+".url", &e.URL)
+	c.require(strings.HasPrefix(e.URL, "https://") && len(e.URL) <= 300, at+".url", "expected an origin like https://rack7.example.org")
+	c.certificateSource(at, e.Listen, e.CertFile, e.KeyFile, e.ACMEDirectory)
 }
 
 func (c *checker) sale(at string, s *Sale) {
@@ -172,6 +184,7 @@ func (c *checker) sale(at string, s *Sale) {
 		c.require(share.Memory == 0 || share.Memory >= 256<<20, share.at+"memory", "a guest needs at least 256Mi: write the size with its unit, like 8Gi")
 	}
 	c.require(s.CPUOvercommit == 0 || s.CPUOvercommit >= 1 && s.CPUOvercommit <= 64, at+"cpuOvercommit", "expected a ratio from 1 to 64")
+	c.require(s.MaxGuests >= -1, at+"maxGuests", "expected a count, or -1 for no limit")
 	c.require(s.MaxDisk == 0 || s.MaxDisk >= 1<<30, at+"maxDisk", "expected at least 1Gi")
 	c.require(s.MaxLifetime == 0 || s.MaxLifetime >= Duration(time.Minute), at+"maxLifetime", "expected at least 1m")
 	c.require(s.BandwidthMbit >= 0 && s.BandwidthMbit <= 1e6, at+"bandwidthMbit", "expected 1 to 1000000")
@@ -184,7 +197,7 @@ func (c *checker) sale(at string, s *Sale) {
 
 func (c *checker) policy(at string, name *string, args map[string]string) {
 	*name = strings.ToLower(*name)
-	c.require(regexp.MustCompile(`^(|(bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$`).MatchString(*name),
+	c.require(*name == "" || api.IsPolicy(*name),
 		at+".policy", "choose tangled-vouch, only-me, mutuals, open, under-4-cpus or bid-payload")
 	c.require(len(args) <= 8, at+".policyArgs", "a policy has at most 8 arguments")
 }

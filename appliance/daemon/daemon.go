@@ -27,6 +27,7 @@ import (
 	"github.com/berth/berth/appliance/internal/claims"
 	"github.com/berth/berth/appliance/internal/cluster"
 	"github.com/berth/berth/appliance/internal/endpoint"
+	"github.com/berth/berth/appliance/internal/grants"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/records"
@@ -102,6 +103,7 @@ type daemon struct {
 
 	links     links
 	endpoints endpoint.Sources
+	grants    *grants.Store
 	market    *trade.Market
 	downloads *downloads.Downloads
 	nodes     *nodes.Manager

@@ -17,10 +17,10 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/grants"
 	"github.com/berth/berth/appliance/internal/trade"
 	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/components/qemu"
-	"github.com/berth/berth/components/vault"
 )
 
 // configuredLabel marks the apps that the configuration describes.
@@ -32,8 +32,9 @@ func (d *daemon) startMarket(ctx context.Context, mgr manager.Manager) error {
 	if err := errors.Join(err, unix.Sysinfo(&system)); err != nil {
 		return fmt.Errorf("look at this machine: %w", err)
 	}
+	d.grants = &grants.Store{Vault: d.vault}
 	d.market, err = trade.New(ctx, mgr, trade.Host{
-		Objects: d.objects, DB: d.database, Vault: d.vault, Endpoints: d.endpoints, Downloads: d.downloads, Log: d.Log,
+		Objects: d.objects, DB: d.database, Vault: d.vault, Grants: d.grants, Endpoints: d.endpoints, Downloads: d.downloads, Log: d.Log,
 		Size: api.Capacity{CPUs: int64(runtime.NumCPU()), MemoryMiB: int64(system.Totalram) * int64(system.Unit) >> 20},
 		Guests: qemu.Options{
 			Dir: d.state().Guests(), Cache: programs.Cache(d.CacheDir), Group: d.group.Child("guests"), Fabric: d.fabric,
@@ -96,14 +97,5 @@ func (d *daemon) storePassword(ctx context.Context, path, password string) error
 	if password == config.InVault {
 		return nil
 	}
-	switch stored, err := d.vault.Get(ctx, path); {
-	case errors.Is(err, vault.ErrNotFound):
-	case err != nil || string(stored) == password:
-		return err
-	default:
-		if err := d.vault.Delete(ctx, path); err != nil {
-			return err
-		}
-	}
-	return d.vault.Create(ctx, path, []byte(password))
+	return d.vault.Put(ctx, path, []byte(password))
 }

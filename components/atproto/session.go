@@ -80,6 +80,9 @@ func (s *Session) do(ctx context.Context, call func(*atclient.APIClient) error) 
 	if name := ErrorName(err); name != "ExpiredToken" && name != "InvalidToken" && Status(err) != http.StatusUnauthorized {
 		return err
 	}
+	if s.account.Password == "" {
+		return fmt.Errorf("%w; the account's grant may have ended, so sign in again", err)
+	}
 	if err := s.login(ctx); err != nil {
 		return err
 	}

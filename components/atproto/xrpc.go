@@ -10,25 +10,11 @@ import (
 	"net"
 	"net/http"
 	"slices"
-	"strings"
 	"sync"
-	"time"
 
 	"github.com/bluesky-social/indigo/atproto/atclient"
-	"github.com/bluesky-social/indigo/atproto/auth"
-	"github.com/bluesky-social/indigo/atproto/syntax"
-	"github.com/golang-jwt/jwt/v5"
 	"golang.org/x/time/rate"
 	"k8s.io/utils/lru"
-)
-
-// MaxToken bounds a bearer token.
-const MaxToken = 8192
-
-// The slack that a service token's times get.
-const (
-	expirySlack = 5 * time.Second
-	issueSlack  = 30 * time.Second
 )
 
 // Refusal returns an XRPC error.
@@ -42,6 +28,25 @@ type refusal struct{ *atclient.APIError }
 func (r refusal) Error() string { return r.Message }
 
 func (r refusal) Unwrap() error { return r.APIError }
+
+// AsRefusal returns what Refusal was given, or nil for any other error.
+func AsRefusal(err error) *atclient.APIError {
+	own, _ := errors.AsType[refusal](err)
+	return own.APIError
+}
+
+// WriteJSON answers a request with a value that no cache may keep.
+func WriteJSON(w http.ResponseWriter, status int, value any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("Cache-Control", "no-store")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(value) // the caller may have gone
+}
+
+// WriteError answers a request with an XRPC error.
+func WriteError(w http.ResponseWriter, status int, name, message string) {
+	WriteJSON(w, status, atclient.ErrorBody{Name: name, Message: message})
+}
 
 // Status returns the HTTP status of an XRPC error, or 0 if err is none.
 func Status(err error) int {
@@ -126,15 +131,12 @@ func (s *Server) Route(pattern string, status int, route func(*http.Request) (an
 		if err != nil {
 			status, answer = s.describe(r, err)
 		}
-		w.Header().Set("Content-Type", "application/json")
-		w.Header().Set("Cache-Control", "no-store")
-		w.WriteHeader(status)
-		_ = json.NewEncoder(w).Encode(answer) // the caller may have gone
+		WriteJSON(w, status, answer)
 	})
 }
 
 func (s *Server) describe(r *http.Request, err error) (int, atclient.ErrorBody) {
-	if own, ok := errors.AsType[refusal](err); ok {
+	if own := AsRefusal(err); own != nil {
 		return own.StatusCode, atclient.ErrorBody{Name: own.Name, Message: own.Message}
 	}
 	if Settled(err) {
@@ -148,7 +150,7 @@ func (s *Server) describe(r *http.Request, err error) (int, atclient.ErrorBody) 
 // Procedure serves a method. handle gets the DID that the caller has proved.
 func Procedure[In, Out any](s *Server, method string, status int, handle func(ctx context.Context, caller string, input In) (Out, error)) {
 	s.Route("POST /xrpc/"+method, status, func(r *http.Request) (any, error) {
-		caller, err := s.authenticate(r, method)
+		caller, err := s.network.Authenticate(r, method, TokenRules{Audiences: s.audiences})
 		if err != nil {
 			return nil, err
 		}
@@ -165,44 +167,4 @@ func Procedure[In, Out any](s *Server, method string, status int, handle func(ct
 		}
 		return handle(r.Context(), caller, input)
 	})
-}
-
-// Bearer returns a request's token, or "" if it has none of a bearable size.
-func Bearer(r *http.Request) string {
-	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	if !strings.EqualFold(scheme, "Bearer") || len(token) > MaxToken {
-		return ""
-	}
-	return token
-}
-
-// authenticate never remembers a token's id: peers use one token for many calls.
-func (s *Server) authenticate(r *http.Request, method string) (string, error) {
-	refuse := func(format string, args ...any) (string, error) {
-		return "", Refusal(http.StatusUnauthorized, "Unauthorized", format, args...)
-	}
-	// indigo checks for one audience, with one slack for both times, so those are looked at first.
-	var claims jwt.RegisteredClaims
-	if _, _, err := jwt.NewParser().ParseUnverified(Bearer(r), &claims); err != nil {
-		return refuse("send a service token as Authorization: Bearer")
-	}
-	ours := slices.IndexFunc(claims.Audience, func(audience string) bool { return slices.Contains(s.audiences, audience) })
-	if ours < 0 {
-		return refuse("the token is not for %s", s.audiences[0])
-	}
-	if claims.ExpiresAt == nil || time.Since(claims.ExpiresAt.Time) > expirySlack {
-		return refuse("the token has expired, or does not say when it does")
-	}
-	// A directory that is away is no reason for the caller to give up.
-	if _, err := s.network.Identity(r.Context(), claims.Issuer); !Settled(err) && strings.HasPrefix(claims.Issuer, "did:plc:") {
-		return "", err
-	} else if err != nil {
-		return refuse("the token's issuer cannot be resolved")
-	}
-	validator := auth.ServiceAuthValidator{Audience: claims.Audience[ours], Dir: s.network.directory, TimestampLeeway: issueSlack}
-	caller, err := validator.Validate(r.Context(), Bearer(r), new(syntax.NSID(method)))
-	if err != nil {
-		return refuse("the token is not its issuer's, or not valid now for %s", method)
-	}
-	return caller.String(), nil
 }

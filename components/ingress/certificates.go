@@ -109,12 +109,8 @@ func (c vaultCache) Get(ctx context.Context, name string) ([]byte, error) {
 	return data, err
 }
 
-// Put takes two steps. A crash between them costs one more certificate.
 func (c vaultCache) Put(ctx context.Context, name string, data []byte) error {
-	if err := c.Delete(ctx, name); err != nil {
-		return err
-	}
-	return c.vault.Create(ctx, c.path(name), data)
+	return c.vault.Put(ctx, c.path(name), data)
 }
 
 func (c vaultCache) Delete(ctx context.Context, name string) error {

@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/k3s-io/kine/pkg/server"
@@ -32,6 +33,7 @@ type backend struct {
 	history *history
 	queue   chan *change
 	stopped chan struct{}
+	room    atomic.Pointer[func() int64]
 
 	compacting sync.Mutex
 }

@@ -18,6 +18,8 @@ type history struct {
 	mu        sync.RWMutex
 	current   int64
 	compacted int64
+	// grown is what the live values have gained since the store was opened.
+	grown int64
 	// events holds every event after revision from, and sizes their sizes.
 	from    int64
 	events  []*server.Event
@@ -36,6 +38,12 @@ func (h *history) revisions() (current, compacted int64) {
 	return h.current, h.compacted
 }
 
+func (h *history) growth() (revision, grown int64) {
+	h.mu.RLock()
+	defer h.mu.RUnlock()
+	return h.current, h.grown
+}
+
 // publish makes committed rows visible to reads and watches.
 func (h *history) publish(rows []*row) {
 	h.mu.Lock()
@@ -49,7 +57,7 @@ func (h *history) publish(rows []*row) {
 	h.events, h.sizes = h.events[dropped:], h.sizes[dropped:]
 	for _, r := range rows {
 		h.events, h.sizes, h.size = append(h.events, r.event()), append(h.sizes, r.size()), h.size+r.size()
-		h.current = r.id
+		h.current, h.grown = r.id, h.grown+r.growth()
 	}
 	close(h.changed)
 	h.changed = make(chan struct{})

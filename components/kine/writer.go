@@ -116,7 +116,7 @@ func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error
 		if err != nil {
 			return nil, err
 		}
-		rows, outcomes := plan(batch, heads, revision)
+		rows, outcomes := plan(batch, heads, revision, b.roomLeft())
 		if len(rows) == 0 {
 			return outcomes, nil
 		}
@@ -145,7 +145,7 @@ func sameRow(a, b *row) bool {
 }
 
 // plan applies changes in order to the keys' newest rows, and returns the rows that follow revision.
-func plan(batch []*change, heads []*row, revision int64) (rows []*row, outcomes []outcome) {
+func plan(batch []*change, heads []*row, revision, room int64) (rows []*row, outcomes []outcome) {
 	newest := make(map[string]*row, len(batch))
 	for _, head := range heads {
 		newest[head.name] = head
@@ -160,15 +160,18 @@ func plan(batch []*change, heads []*row, revision int64) (rows []*row, outcomes 
 			outcomes = append(outcomes, refused)
 			continue
 		}
-		revision++
-		next := &row{id: revision, name: c.key, created: c.kind == create, deleted: c.kind == remove, lease: c.lease, value: c.value}
+		next := &row{id: revision + 1, name: c.key, created: c.kind == create, deleted: c.kind == remove, lease: c.lease, value: c.value}
 		if head != nil {
 			next.prevRevision = head.id
 		}
 		if head.live() {
 			next.createRevision, next.oldValue = head.keyValue().CreateRevision, head.value
 		}
-		newest[c.key] = next
+		if !next.fits(room) {
+			outcomes = append(outcomes, outcome{revision: revision, err: errFull})
+			continue
+		}
+		newest[c.key], revision, room = next, next.id, room-next.growth()
 		rows = append(rows, next)
 		outcomes = append(outcomes, outcome{revision: revision, kv: next.keyValue(), applied: true})
 	}

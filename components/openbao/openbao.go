@@ -133,6 +133,11 @@ func (s *store) Create(ctx context.Context, path string, secret []byte) error {
 	return s.explain("write secret "+path, err)
 }
 
+func (s *store) Put(ctx context.Context, path string, secret []byte) error {
+	_, err := s.client.KVv2(s.Mount).Put(ctx, prefix+path, map[string]any{field: secret})
+	return s.explain("write secret "+path, err)
+}
+
 func (s *store) Delete(ctx context.Context, path string) error {
 	return s.explain("delete secret "+path, s.client.KVv2(s.Mount).DeleteMetadata(ctx, prefix+path))
 }

@@ -117,6 +117,14 @@ func (v *builtin) Create(ctx context.Context, path string, secret []byte) error 
 	return nil
 }
 
+func (v *builtin) Put(ctx context.Context, path string, secret []byte) error {
+	_, err := v.db.Exec(ctx, `INSERT INTO secrets VALUES ($1, $2) ON CONFLICT (path) DO UPDATE SET sealed = $2`, path, v.aead.Seal(nil, nil, secret, []byte(path)))
+	if err != nil {
+		return fmt.Errorf("write secret %s: %w", path, err)
+	}
+	return nil
+}
+
 func (v *builtin) Delete(ctx context.Context, path string) error {
 	if _, err := v.db.Exec(ctx, `DELETE FROM secrets WHERE path = $1`, path); err != nil {
 		return fmt.Errorf("delete secret %s: %w", path, err)

@@ -19,6 +19,8 @@ type Vault interface {
 	Get(ctx context.Context, path string) ([]byte, error)
 	// Create stores a secret durably, or returns ErrExists and changes nothing.
 	Create(ctx context.Context, path string, secret []byte) error
+	// Put stores a secret durably, in place of any that is there.
+	Put(ctx context.Context, path string, secret []byte) error
 	// Delete removes a secret for good. One that does not exist is no error.
 	Delete(ctx context.Context, path string) error
 	// Check returns nil if the vault can be used now.

@@ -47,7 +47,7 @@ func New(kubeconfig string) (*Client, error) {
 	}
 	// The kinds are known, which saves each command the round trips of discovery.
 	mapper := meta.NewDefaultRESTMapper(nil)
-	for _, kind := range []string{"Cluster", "MarketBidder", "MarketRequester", "ComputeContract", "MarketNetwork", "NodeClaim", "ClusterLink"} {
+	for _, kind := range []string{"Cluster", "MarketBidder", "MarketRequester", "ComputeContract", "MarketNetwork", "NodeClaim", "ClusterLink", "Gateway", "SshGateway"} {
 		mapper.Add(schema.GroupVersionKind{Group: api.Group, Version: api.Version, Kind: kind}, meta.RESTScopeNamespace)
 	}
 	// With no logger of its own, a client that is made after 30 seconds prints a stack trace.

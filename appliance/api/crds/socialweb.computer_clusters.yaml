@@ -81,6 +81,22 @@ spec:
                 x-kubernetes-validations:
                 - message: expected a duration of at least 1s, such as 2h
                   rule: duration(self) >= duration('1s')
+              gateway:
+                description: Gateway is the one whose quotas and node settings apply,
+                  and whose deletion deletes the cluster.
+                properties:
+                  name:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  namespace:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                required:
+                - name
+                - namespace
+                type: object
               nodes:
                 description: NodeSettings say how a cluster gets nodes. What is left
                   out is the appliance's setting.
@@ -128,6 +144,10 @@ spec:
                     - namespace
                     type: object
                 type: object
+              publishInfra:
+                description: PublishInfra has the gateway mirror the cluster's nodes
+                  to a record in its owner's repo.
+                type: boolean
               running:
                 default: true
                 description: Running says whether the control plane should be up.
@@ -324,6 +344,11 @@ spec:
                 - a
                 - b
                 type: string
+              storedBytes:
+                description: StoredBytes is the size of the cluster's objects, rounded
+                  up to 64 KiB. It is measured only under a gateway's quota.
+                format: int64
+                type: integer
               subnet:
                 description: Subnet is the subnet of the cluster's network namespace.
                 type: string

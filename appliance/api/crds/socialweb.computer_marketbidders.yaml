@@ -59,6 +59,12 @@ spec:
               account:
                 description: MarketAccount is an ordinary account on any PDS.
                 properties:
+                  grantRef:
+                    description: GrantRef is the vault path of an OAuth grant, which
+                      a gateway got when the account signed in.
+                    maxLength: 512
+                    minLength: 1
+                    type: string
                   handle:
                     description: Handle is the account's handle or DID.
                     maxLength: 253
@@ -78,8 +84,10 @@ spec:
                     type: string
                 required:
                 - handle
-                - passwordRef
                 type: object
+                x-kubernetes-validations:
+                - message: give either passwordRef or grantRef
+                  rule: has(self.passwordRef) != has(self.grantRef)
               comms:
                 description: Comms says how the app hears from its peers. Empty means
                   Both.
@@ -110,6 +118,10 @@ spec:
                     description: Listen is the address behind URL. Empty means URL's
                       port on every address. Endpoints may share one.
                     type: string
+                  sharedPort:
+                    description: SharedPort takes the origin of the appliance's sharedPort.
+                      One app can have it.
+                    type: boolean
                   url:
                     description: URL is the origin that peers dial.
                     maxLength: 300
@@ -212,6 +224,12 @@ spec:
                     format: int64
                     minimum: 1024
                     type: integer
+                  maxGuests:
+                    description: MaxGuests is how many guests the machine holds for
+                      a bid to be made. The default is 64.
+                    format: int64
+                    minimum: -1
+                    type: integer
                   maxLifetime:
                     description: MaxLifetime is the longest that a request's expiresAt
                       may ask for. Unset means 24h.
@@ -241,6 +259,11 @@ spec:
                         type: integer
                     type: object
                 type: object
+              sharedOrigin:
+                description: SharedOrigin replaces Endpoint with the origin of a gateway
+                  on this machine, which passes the market's calls on to a requester.
+                maxLength: 300
+                type: string
               stopped:
                 description: Stopped shuts the app down and keeps its state. It shows
                   Pending.

@@ -56,8 +56,8 @@ spec:
                 description: Apps each get an account. Every bidder and every requester
                   vouch for each other.
                 items:
-                  description: NetworkApp is a bidder or a requester of a local market.
-                    Its settings are those of its kind.
+                  description: NetworkApp is a bidder, a requester or a gateway of
+                    a local market. Its settings are those of its kind.
                   properties:
                     endpoint:
                       description: Endpoint replaces the origin that the market gives
@@ -81,6 +81,10 @@ spec:
                           description: Listen is the address behind URL. Empty means
                             URL's port on every address. Endpoints may share one.
                           type: string
+                        sharedPort:
+                          description: SharedPort takes the origin of the appliance's
+                            sharedPort. One app can have it.
+                          type: boolean
                         url:
                           description: URL is the origin that peers dial.
                           maxLength: 300
@@ -96,11 +100,17 @@ spec:
                       enum:
                       - MarketBidder
                       - MarketRequester
+                      - Gateway
                       type: string
                     name:
                       maxLength: 30
                       pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
                       type: string
+                    options:
+                      additionalProperties:
+                        type: string
+                      maxProperties: 16
+                      type: object
                     policy:
                       maxLength: 64
                       type: string
@@ -108,6 +118,43 @@ spec:
                       additionalProperties:
                         type: string
                       maxProperties: 8
+                      type: object
+                    quota:
+                      description: GatewayQuota bounds what a gateway's accounts hold.
+                      properties:
+                        accounts:
+                          description: Accounts is how many grants are kept. The default
+                            is 1024.
+                          format: int64
+                          minimum: -1
+                          type: integer
+                        claimsPerCluster:
+                          description: ClaimsPerCluster is 64 by default.
+                          format: int64
+                          minimum: -1
+                          type: integer
+                        clustersPerAccount:
+                          description: ClustersPerAccount is 5 by default.
+                          format: int64
+                          minimum: -1
+                          type: integer
+                        contracts:
+                          description: Contracts bounds the open ones of all the gateway's
+                            requesters. The default is 1024.
+                          format: int64
+                          minimum: -1
+                          type: integer
+                        contractsPerRequester:
+                          description: ContractsPerRequester is 64 by default.
+                          format: int64
+                          minimum: -1
+                          type: integer
+                        storedBytesPerAccount:
+                          description: StoredBytesPerAccount bounds the objects in
+                            all of an account's clusters. The default is 1 GiB.
+                          format: int64
+                          minimum: -1
+                          type: integer
                       type: object
                     sell:
                       description: Sale says what a bidder sells.
@@ -156,6 +203,12 @@ spec:
                           format: int64
                           minimum: 1024
                           type: integer
+                        maxGuests:
+                          description: MaxGuests is how many guests the machine holds
+                            for a bid to be made. The default is 64.
+                          format: int64
+                          minimum: -1
+                          type: integer
                         maxLifetime:
                           description: MaxLifetime is the longest that a request's
                             expiresAt may ask for. Unset means 24h.
@@ -198,6 +251,9 @@ spec:
                       names: choose another'
                     rule: '!(self.name in [''plc'', ''relay'', ''alice'', ''bob'',
                       ''dispatcher''])'
+                  - message: only a Gateway has options and quota
+                    rule: '!has(self.options) && !has(self.quota) || self.kind ==
+                      ''Gateway'''
                   - message: only a MarketBidder has sell
                     rule: '!has(self.sell) || self.kind == ''MarketBidder'''
                 maxItems: 32
@@ -249,6 +305,7 @@ spec:
                       enum:
                       - MarketBidder
                       - MarketRequester
+                      - Gateway
                       type: string
                     message:
                       type: string

@@ -54,6 +54,12 @@ spec:
               account:
                 description: MarketAccount is an ordinary account on any PDS.
                 properties:
+                  grantRef:
+                    description: GrantRef is the vault path of an OAuth grant, which
+                      a gateway got when the account signed in.
+                    maxLength: 512
+                    minLength: 1
+                    type: string
                   handle:
                     description: Handle is the account's handle or DID.
                     maxLength: 253
@@ -73,8 +79,10 @@ spec:
                     type: string
                 required:
                 - handle
-                - passwordRef
                 type: object
+                x-kubernetes-validations:
+                - message: give either passwordRef or grantRef
+                  rule: has(self.passwordRef) != has(self.grantRef)
               bidderDids:
                 description: BidderDIDs are asked for every contract, beside the bidders
                   that are found.
@@ -113,6 +121,10 @@ spec:
                     description: Listen is the address behind URL. Empty means URL's
                       port on every address. Endpoints may share one.
                     type: string
+                  sharedPort:
+                    description: SharedPort takes the origin of the appliance's sharedPort.
+                      One app can have it.
+                    type: boolean
                   url:
                     description: URL is the origin that peers dial.
                     maxLength: 300
@@ -169,6 +181,11 @@ spec:
                   for bid-payload.
                 maxProperties: 8
                 type: object
+              sharedOrigin:
+                description: SharedOrigin replaces Endpoint with the origin of a gateway
+                  on this machine, which passes the market's calls on to a requester.
+                maxLength: 300
+                type: string
               stopped:
                 description: Stopped shuts the app down and keeps its state. It shows
                   Pending.

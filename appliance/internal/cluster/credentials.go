@@ -89,13 +89,28 @@ func (r *Reconciler) Revoke(ctx context.Context, cluster *api.Cluster, serial st
 	return revoked, err
 }
 
+// RevokeAll ends every kubeconfig of a cluster.
+func (r *Reconciler) RevokeAll(ctx context.Context, cluster *api.Cluster) error {
+	credentials, err := r.Records.Credentials(ctx, cluster.Status.Instance)
+	for _, credential := range credentials {
+		if !credential.Revoked && err == nil {
+			_, err = r.Revoke(ctx, cluster, credential.Serial)
+		}
+	}
+	return err
+}
+
 func (r *Reconciler) tellFront(cluster *api.Cluster, tell func(*front.Front)) {
+	// A front that opens later reads the records.
+	r.withInstance(cluster, func(in *instance) { in.withFront(tell) })
+}
+
+func (r *Reconciler) withInstance(cluster *api.Cluster, use func(*instance)) {
 	r.mu.Lock()
 	in := r.instances[client.ObjectKeyFromObject(cluster)]
 	r.mu.Unlock()
-	// A front that opens later reads the records.
 	if in != nil && in.id == cluster.Status.Instance {
-		in.withFront(tell)
+		use(in)
 	}
 }
 

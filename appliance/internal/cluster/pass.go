@@ -40,6 +40,8 @@ type pass struct {
 	in    *instance
 	// denied is true if the cluster's owner was revoked.
 	denied bool
+	// storedQuota bounds the bytes in all of the owner's clusters.
+	storedQuota int64
 	// again is when the next pass is due at the latest, or zero.
 	again time.Duration
 }
@@ -160,7 +162,7 @@ func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 			p.after(probeInterval)
 		}
 	}
-	if err := p.readDeny(ctx); err != nil {
+	if err := errors.Join(p.readDeny(ctx), p.readQuota(ctx)); err != nil {
 		return lifecycle.Facts{}, err
 	}
 	traffic := in.traffic()

@@ -24,6 +24,8 @@ type plane struct {
 	store   *kine.Store
 	access  *kube.Access
 	members map[kube.Member]*process.Process
+	// stored gives the size of the store, once a quota has had that measured.
+	stored func() int64
 	// checked is true if every member has passed its check since it was started or adopted.
 	checked bool
 	// bootstrapped is true if the hardening was applied since the last start, and retryAt is when to try that again.

@@ -84,6 +84,8 @@ type Reconciler struct {
 	Host
 	metrics *metrics
 	turns   chan struct{}
+	cache   client.Reader
+	stored  tally
 
 	mu        sync.Mutex
 	queue     workqueue.TypedRateLimitingInterface[reconcile.Request]
@@ -94,7 +96,7 @@ type Reconciler struct {
 // New returns a reconciler that runs when mgr does.
 func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 	r := &Reconciler{
-		Host: host, metrics: newMetrics(), turns: make(chan struct{}, startsAtOnce()),
+		Host: host, cache: mgr.GetCache(), metrics: newMetrics(), turns: make(chan struct{}, startsAtOnce()),
 		instances: map[types.NamespacedName]*instance{}, errands: map[types.NamespacedName][]errand{},
 	}
 	err := builder.ControllerManagedBy(mgr).For(&api.Cluster{}).

@@ -117,6 +117,9 @@ func (p *pass) openToTenant() {
 // serve admits tenant traffic, and then does what a running cluster needs from time to time.
 func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	in, plane := p.in, &p.in.plane
+	if err := p.limitStore(ctx); err != nil {
+		return err
+	}
 	p.openToTenant()
 	if err := p.attachNodes(); err != nil {
 		in.log.Error("the cluster's nodes cannot be served", "err", err)

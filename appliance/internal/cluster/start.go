@@ -183,6 +183,7 @@ func (s *start) openStore(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	plane.store.Limit(nil)
 	if !in.lease.Provisioned {
 		if err := s.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.Provisioned = true }); err != nil {
 			return err

@@ -130,6 +130,7 @@ func (r *Reconciler) destroy(ctx context.Context, id string) error {
 	if err := r.Vault.Delete(ctx, BundlePath(id)); err != nil {
 		return err
 	}
+	r.stored.forget(id)
 	return r.Records.Release(ctx, id)
 }
 

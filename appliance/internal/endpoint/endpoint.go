@@ -1,4 +1,4 @@
-// Package endpoint gives each market app its https origin, from the source that the app's spec chooses.
+// Package endpoint gives each market app its https origin, from the source that the app's spec chooses, and its way to its peers.
 package endpoint
 
 import (
@@ -8,6 +8,7 @@ import (
 	"log/slog"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/link"
 )
@@ -22,13 +23,22 @@ type Sources struct {
 	Link func(context.Context) (*link.Node, error)
 	// Local returns an app's site on the local market that has an ingress host.
 	Local func(ctx context.Context, ingressHost, app string) (*ingress.Site, error)
-	Log   *slog.Logger
+	// Shared returns the site of the shared port's own name.
+	Shared func(context.Context) (*ingress.Site, error)
+	Log    *slog.Logger
+}
+
+// Dial returns a way to the peers of a market. The configured origins are dialled even if they are not public.
+func Dial(access api.MarketAccess, configured ...string) (*atproto.Network, error) {
+	return atproto.NewNetwork(atproto.Access{PLCURL: access.PLCURL, Origins: append(configured, access.Relays...), Hosts: access.Hosts, CABundle: access.CABundle})
 }
 
 // Open returns the site of an app, whose name is a DNS label. The caller announces its Origin, calls Serve,
 // and closes it when the app stops. Any error but ErrNone is worth trying again.
 func (s Sources) Open(ctx context.Context, app string, spec api.MarketAppSpec) (*ingress.Site, error) {
 	switch wanted := spec.Endpoint; {
+	case wanted.SharedPort:
+		return s.Shared(ctx)
 	case wanted.Dispatcher:
 		node, err := s.Link(ctx)
 		if err != nil {

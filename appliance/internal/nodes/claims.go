@@ -145,8 +145,8 @@ func (p *pass) enrol(ctx context.Context, claim *api.NodeClaim) error {
 	}
 	status.Phase, status.Instance = api.ClaimPending, p.instance
 	switch {
-	case slices.Index(p.claims, claim) >= api.MaxClaims:
-		p.fail(claim, "a cluster has at most %d claims: delete one", api.MaxClaims)
+	case slices.Index(p.claims, claim) >= p.maxClaims():
+		p.fail(claim, "a cluster has at most %d claims: delete one", p.maxClaims())
 	case claim.Spec.OwnMachine != (node.TokenSum != nil):
 		p.fail(claim, "the claim of your own machine is made by `berth node token`")
 	case claim.Spec.AdoptJoinedNode && node.LinkKey == nil:

@@ -42,8 +42,8 @@ func (m *Manager) Token(ctx context.Context, key types.NamespacedName, request a
 	token := wire.NewToken(node.Ticket())
 	sum, expires := sha256.Sum256(token.Secret[:]), time.Now().Add(cmp.Or(time.Duration(request.TTLSeconds)*time.Second, time.Hour)).Truncate(time.Second)
 	err = m.look(ctx, key, func(p *pass) (err error) {
-		if p.cluster == nil || p.cluster.DeletionTimestamp != nil || !p.cluster.IsRunning() || len(p.claims) >= api.MaxClaims {
-			return apierrors.NewBadRequest(fmt.Sprintf("cluster %s must be running, with fewer than %d claims", key.Name, api.MaxClaims))
+		if p.cluster == nil || p.cluster.DeletionTimestamp != nil || !p.cluster.IsRunning() || len(p.claims) >= p.maxClaims() {
+			return apierrors.NewBadRequest(fmt.Sprintf("cluster %s must be running, with fewer than %d claims", key.Name, p.maxClaims()))
 		}
 		name := request.Name
 		if name == "" {

@@ -75,7 +75,10 @@ type Host struct {
 // Manager looks after the nodes of one appliance's clusters.
 type Manager struct {
 	Host
-	hub *hub.Hub
+	hub   *hub.Hub
+	cache client.Reader
+	// renting makes a quota's check and the contract that it admits one step.
+	renting sync.Mutex
 
 	mu     sync.Mutex
 	queue  workqueue.TypedRateLimitingInterface[reconcile.Request]
@@ -109,7 +112,7 @@ type fleet struct {
 
 // New returns a manager that runs when mgr does.
 func New(mgr manager.Manager, host Host) (*Manager, error) {
-	m := &Manager{Host: host, fleets: map[string]*fleet{}, instances: map[types.NamespacedName]string{}}
+	m := &Manager{Host: host, cache: mgr.GetCache(), fleets: map[string]*fleet{}, instances: map[types.NamespacedName]string{}}
 	m.hub = hub.New(hub.Options{
 		Link: host.Link, Downloads: host.Downloads, Join: m.join, Joined: m.joined, Log: host.Log,
 		Lifetime: func() time.Duration { return time.Duration(host.Config().Certificates.Lifetime) },

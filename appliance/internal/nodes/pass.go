@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"slices"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/records"
@@ -44,6 +46,7 @@ type pass struct {
 
 	// cluster is nil if it is gone.
 	cluster *api.Cluster
+	terms   terms.Terms
 	claims  []*api.NodeClaim
 	// saved has each claim's status as it is stored, and known each node's record.
 	saved map[string]*api.NodeClaimStatus
@@ -113,6 +116,9 @@ func (m *Manager) look(ctx context.Context, key types.NamespacedName, do func(*p
 		return nil
 	default:
 		p.fleet = m.fleet(p.cluster.Status.Instance)
+		if p.terms, err = terms.Of(ctx, m.cache, p.cluster); err != nil {
+			return err
+		}
 	}
 	m.track(key, p.instance)
 	p.passing.Lock()
@@ -218,6 +224,8 @@ func (p *pass) write(ctx context.Context, step string, do func(context.Context) 
 	}
 	return nil
 }
+
+func (p *pass) maxClaims() int { return int(min(p.terms.Quota.ClaimsPerCluster, math.MaxInt32)) }
 
 func (p *pass) claim(name string) *api.NodeClaim {
 	if at := slices.IndexFunc(p.claims, func(claim *api.NodeClaim) bool { return claim.Name == name }); at >= 0 {

@@ -18,6 +18,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
@@ -41,7 +42,10 @@ func (p *pass) bootTimeout(requester api.RequesterRef) time.Duration {
 
 // requester returns the one that the cluster names. For the operator's cluster it is otherwise a local market's, or else the configured one.
 func (p *pass) requester(ctx context.Context) (*api.MarketRequester, error) {
-	named := p.cluster.Spec.Nodes.Requester
+	named := p.terms.Nodes.Requester
+	if p.terms.Halted != nil {
+		return nil, fmt.Errorf("%w: %w", errNoRequester, p.terms.Halted)
+	}
 	if named.Name == "" && !p.cluster.MadeByOperator() {
 		return nil, fmt.Errorf("%w for this account: its cluster names none in spec.nodes.requester", errNoRequester)
 	}
@@ -51,7 +55,7 @@ func (p *pass) requester(ctx context.Context) (*api.MarketRequester, error) {
 	}
 	rank := func(r api.MarketRequester) int {
 		switch ref := (api.RequesterRef{Namespace: r.Namespace, Name: r.Name}); {
-		case r.Name == "" || r.DeletionTimestamp != nil || named.Name != "" && ref != named:
+		case r.Name == "" || r.DeletionTimestamp != nil || (named.Name != "" || r.Labels[api.GatewayLabel] != "") && ref != named:
 			return 0
 		case r.Spec.Suspend || r.Spec.Stopped:
 			return 1
@@ -68,8 +72,10 @@ func (p *pass) requester(ctx context.Context) (*api.MarketRequester, error) {
 		return nil, fmt.Errorf("%w: %s/%s is suspended or stopped", errNoRequester, best.Namespace, best.Name)
 	case rank(best) > 1:
 		return &best, nil
+	case p.terms.Grant:
+		return nil, fmt.Errorf("%w: they are rented with the owner's grant, so sign in to the gateway once, in a browser or with `berth login`", errNoRequester)
 	case named.Name != "":
-		return nil, fmt.Errorf("%w: %s/%s, which spec.nodes.requester names, does not exist", errNoRequester, named.Namespace, named.Name)
+		return nil, fmt.Errorf("%w: %s/%s, which the cluster or its gateway names, does not exist", errNoRequester, named.Namespace, named.Name)
 	}
 	return nil, fmt.Errorf("%w: run `berth market up`, configure market.requester, or add a machine with `berth node token %s`", errNoRequester, p.key.Name)
 }
@@ -138,11 +144,12 @@ func (p *pass) request(ctx context.Context, claim *api.NodeClaim) error {
 
 func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api.MarketRequester) error {
 	status, node := &claim.Status, p.known[claim.Name]
-	agent, err := p.Downloads.Agent()
+	agent, err := p.Downloads.AgentIn(p.terms.Options.DownloadsDir)
 	if err != nil {
 		p.fail(claim, "%v", err)
 		return nil
 	}
+	agent.Base = cmp.Or(p.terms.Options.DownloadBase, agent.Base)
 	// Where the contract will be is stored first, so that a restart finds it.
 	expires := p.now.Add(time.Duration(p.cfg.Lifetime)).Truncate(time.Second)
 	status.Infra.Requester, status.ExpiresAt = api.RequesterRef{Namespace: requester.Namespace, Name: requester.Name}, new(metav1.NewTime(expires))
@@ -158,8 +165,16 @@ func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api
 	spec.UserData, spec.Secrets, spec.NodeJoin = p.cfg.UserData, true, &api.NodeJoin{ClusterRef: claim.Spec.ClusterRef, NodeAgent: agent}
 	spec.ExpiresAt, spec.DenyBidderDIDs = status.ExpiresAt, p.denied(claim)
 	spec.BidTimeoutSec, spec.VMReadyTimeoutSec = int64(bidTimeout.Seconds()), int64(p.bootTimeout(status.Infra.Requester).Seconds())
-	if spec.Policy, spec.PolicyArgs = p.cfg.Policy, p.cfg.PolicyArgs; spec.Policy == "" {
-		spec.Policy, spec.PolicyArgs = cmp.Or(requester.Spec.Policy, "requester-tangled-vouch"), requester.Spec.PolicyArgs
+	spec.Policy, spec.PolicyArgs = p.policy(requester)
+	if p.terms.Gateway != "" {
+		p.renting.Lock()
+		defer p.renting.Unlock()
+	}
+	if err := p.terms.Admit(ctx, p.Objects, contract); errors.Is(err, terms.ErrQuota) {
+		status.Message, p.waiting, p.busy = err.Error(), err, true
+		return nil
+	} else if err != nil {
+		return err
 	}
 	err = p.Market.StoreBundle(ctx, client.ObjectKeyFromObject(contract), p.bundle(claim))
 	if err == nil {
@@ -171,6 +186,17 @@ func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api
 		claimstate.Requested(claim)
 	}
 	return nil
+}
+
+// policy is the gateway's, or else the appliance's, or else the requester's.
+func (p *pass) policy(requester *api.MarketRequester) (string, map[string]string) {
+	switch options := p.terms.Options; {
+	case options.Policy != "":
+		return options.Policy, options.PolicyArgs
+	case p.cfg.Policy != "":
+		return p.cfg.Policy, p.cfg.PolicyArgs
+	}
+	return cmp.Or(requester.Spec.Policy, "requester-tangled-vouch"), requester.Spec.PolicyArgs
 }
 
 func sizeOf(size config.NodeSize) api.NodeSize {

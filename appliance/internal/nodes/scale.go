@@ -25,7 +25,7 @@ import (
 const ownStartLimit = 5 * time.Minute
 
 func (p *pass) settings() scaling.Settings {
-	own := p.cluster.Spec.Nodes
+	own := p.terms.Nodes
 	return scaling.Settings{
 		Min: int(own.Min), Max: int(ptr.Deref(own.Max, int32(p.cfg.Max))), PodsPerNode: int(ptr.Deref(own.PodsPerNode, int32(p.cfg.PodsPerNode))),
 		Hold:     ptr.Deref(own.Hold, metav1.Duration{Duration: time.Duration(p.cfg.Hold)}).Duration,
@@ -109,7 +109,7 @@ func (p *pass) grow(ctx context.Context) error {
 	} else if p.waiting != nil {
 		return p.waiting
 	}
-	for _, size := range p.plan.Add[:min(len(p.plan.Add), max(api.MaxClaims-len(p.claims), 0))] {
+	for _, size := range p.plan.Add[:min(len(p.plan.Add), max(p.maxClaims()-len(p.claims), 0))] {
 		name, err := p.nextName(ctx)
 		if err != nil {
 			return err

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package records keeps what an appliance must remember beside its objects: leases, credentials, denies and nodes.
+// Package records keeps what an appliance must remember beside its objects: leases, credentials, denies, nodes and tokens.
 package records
 
 import (
@@ -27,13 +27,13 @@ const schema = `
 
 // Records is the tables. It is safe for concurrent use.
 type Records struct {
-	db      *postgres.Pool
-	leasing sync.Mutex
+	db               *postgres.Pool
+	leasing, minting sync.Mutex
 }
 
 // Open brings the tables in db to their newest format.
 func Open(ctx context.Context, db *postgres.Pool) (*Records, error) {
-	return &Records{db: db}, db.Migrate(ctx, "records", schema, nodesSchema)
+	return &Records{db: db}, db.Migrate(ctx, "records", schema, nodesSchema, gatewaySchema)
 }
 
 // Instance is a cluster's leases, and the steps that are taken only once in its life.

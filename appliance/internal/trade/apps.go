@@ -104,7 +104,7 @@ func (m *Market) reconcileApp(ctx context.Context, request reconcile.Request, o 
 // ensure returns the running app of the object's spec, or nil if it is to be stopped or cannot start.
 func (m *Market) ensure(ctx context.Context, key appKey, o object, progress func(string) error) (*instance, error) {
 	if in := m.instance(key); in != nil && in.uid == o.GetUID() && in.generation == o.GetGeneration() {
-		if password, err := m.password(ctx, o.spec.Account); err != nil || password == in.password {
+		if credential, err := m.credential(ctx, o.spec.Account); err != nil || credential == in.credential {
 			return in, nil // a vault that is away stops no app
 		}
 	}

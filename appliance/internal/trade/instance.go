@@ -35,7 +35,7 @@ type instance struct {
 	key        appKey
 	uid        types.UID
 	generation int64
-	password   string
+	credential string
 	site       *ingress.Site
 	// One of these is set.
 	bidder    *bidder.Bidder
@@ -98,7 +98,12 @@ func (m *Market) keys(ctx context.Context, uid types.UID) (k keys, err error) {
 	return k, fmt.Errorf("%s in the vault is damaged or has a newer format: run the Berth that wrote it", keysPath(uid))
 }
 
-func (m *Market) password(ctx context.Context, account api.MarketAccount) (string, error) {
+// credential returns what an app is started anew for when it changes: its password, or the id of its grant.
+func (m *Market) credential(ctx context.Context, account api.MarketAccount) (string, error) {
+	if account.GrantRef != "" {
+		grant, err := m.Grants.Get(ctx, account.GrantRef)
+		return grant.Session.SessionID, err
+	}
 	password, err := m.Vault.Get(ctx, account.PasswordRef)
 	if err != nil {
 		return "", fmt.Errorf("read the account's password from %s in the vault: %w", account.PasswordRef, err)
@@ -106,32 +111,50 @@ func (m *Market) password(ctx context.Context, account api.MarketAccount) (strin
 	return string(password), nil
 }
 
+func (m *Market) logIn(ctx context.Context, in *instance, network *atproto.Network, account api.MarketAccount) (_ *atproto.Session, err error) {
+	if account.GrantRef == "" {
+		if in.credential, err = m.credential(ctx, account); err != nil {
+			return nil, err
+		}
+		return network.Login(ctx, atproto.Account{Handle: account.Handle, PDS: account.PDS, Password: in.credential})
+	}
+	grant, err := m.Grants.Get(ctx, account.GrantRef)
+	if err != nil {
+		return nil, err
+	}
+	in.credential = grant.Session.SessionID
+	return network.Resume(grant, func(ctx context.Context, next atproto.Grant) {
+		ctx, cancel := context.WithTimeout(ctx, time.Minute)
+		defer cancel()
+		if err := m.Grants.Update(ctx, account.GrantRef, next); err != nil {
+			m.Log.Warn("a refreshed grant was not stored, so a restart would end it", "app", in.key.String(), "err", err)
+		}
+	})
+}
+
 // join takes the app's endpoint and logs in. The endpoint comes first, because a PDS limits logins and this is
 // tried again. The caller closes the instance if anything fails.
 func (m *Market) join(ctx context.Context, in *instance, o object) (options app.Options, k keys, err error) {
-	spec, origin := *o.spec, ""
+	spec, origin := *o.spec, o.spec.SharedOrigin
 	// A requester on the firehose alone needs an endpoint only for its guests' secrets.
-	if in.site, err = m.Endpoints.Open(ctx, in.key.Name, spec); err == nil {
-		origin = in.site.Origin
-	} else if !errors.Is(err, endpoint.ErrNone) || in.key.kind == api.KindBidder {
-		return options, k, err
+	if origin == "" || in.key.kind == api.KindBidder {
+		if in.site, err = m.Endpoints.Open(ctx, in.key.Name, spec); err == nil {
+			origin = in.site.Origin
+		} else if !errors.Is(err, endpoint.ErrNone) || in.key.kind == api.KindBidder {
+			return options, k, err
+		}
 	}
 	if spec.Comms == api.CommsFirehose && len(spec.Network.Relays) == 0 {
 		return options, k, errors.New("comms is Firehose and no relay is named: add one to relays")
 	}
-	network, err := atproto.NewNetwork(atproto.Access{
-		PLCURL: spec.Network.PLCURL, Origins: append([]string{spec.Account.PDS}, spec.Network.Relays...), Hosts: spec.Network.Hosts, CABundle: spec.Network.CABundle,
-	})
+	network, err := endpoint.Dial(spec.Network, spec.Account.PDS)
 	if err != nil {
 		return options, k, err
 	}
 	if k, err = m.keys(ctx, in.uid); err != nil {
 		return options, k, err
 	}
-	if in.password, err = m.password(ctx, spec.Account); err != nil {
-		return options, k, err
-	}
-	session, err := network.Login(ctx, atproto.Account{Handle: spec.Account.Handle, PDS: spec.Account.PDS, Password: in.password})
+	session, err := m.logIn(ctx, in, network, spec.Account)
 	if err != nil {
 		return options, k, err
 	}

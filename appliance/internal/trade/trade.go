@@ -29,6 +29,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/endpoint"
+	"github.com/berth/berth/appliance/internal/grants"
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/appliance/internal/trade/bidder"
 	"github.com/berth/berth/components/postgres"
@@ -48,6 +49,7 @@ type Host struct {
 	Objects   client.Client
 	DB        *postgres.Pool
 	Vault     vault.Vault
+	Grants    *grants.Store
 	Endpoints endpoint.Sources
 	// Downloads serves the programs for nodes, on each requester's origin.
 	Downloads http.Handler

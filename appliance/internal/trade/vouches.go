@@ -16,7 +16,10 @@ import (
 
 // named returns the running apps that have a name or a namespace/name, or all of them for "".
 func (m *Market) named(name string) ([]*instance, error) {
-	apps := slices.DeleteFunc(m.running(), func(in *instance) bool { return name != "" && in.key.Name != name && in.key.String() != name })
+	apps := slices.DeleteFunc(m.running(), func(in *instance) bool {
+		// A tenant's grant is for renting, and not for the operator to vouch with.
+		return in.Spec.Account.GrantRef != "" || name != "" && in.key.Name != name && in.key.String() != name
+	})
 	if len(apps) == 0 {
 		return nil, apierrors.NewBadRequest("no such bidder or requester is running: `berth market status` lists them")
 	}

@@ -8,8 +8,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strings"
 	"sync"
@@ -104,6 +106,42 @@ func (d *Downloads) Agent() (api.Download, error) {
 		sums = cfg.Agent
 	}
 	return api.Download{Base: cfg.Base, X8664: sums["x86_64"], AArch64: sums["aarch64"]}, nil
+}
+
+// AgentIn returns the pins of DIR/ARCH/berth, which must be there for both architectures. Without a directory it is Agent.
+func (d *Downloads) AgentIn(dir string) (api.Download, error) {
+	if dir == "" {
+		return d.Agent()
+	}
+	var agent api.Download
+	for arch, sum := range map[string]*string{"x86_64": &agent.X8664, "aarch64": &agent.AArch64} {
+		file := programs.NodeFile{Name: "berth", Path: filepath.Join(dir, arch, "berth")}
+		var err error
+		if file.SHA256, err = d.sumOf(file.Path); err == nil {
+			_, err = d.pin(file)
+		}
+		if *sum = file.SHA256; err != nil {
+			return agent, fmt.Errorf("pin the node agent, which is needed for both x86_64 and aarch64: %w", err)
+		}
+	}
+	return agent, nil
+}
+
+// sumOf does not read a file again that is pinned as it stands.
+func (d *Downloads) sumOf(path string) (string, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return "", err
+	}
+	d.mu.Lock()
+	files := maps.Clone(d.files)
+	d.mu.Unlock()
+	for pin, file := range files {
+		if os.SameFile(info, file.as) && file.intact() {
+			return pin.SHA256, nil
+		}
+	}
+	return programs.SumOf(path)
 }
 
 // Runtime returns the pin of the archive with containerd.

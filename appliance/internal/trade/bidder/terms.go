@@ -34,6 +34,7 @@ type terms struct {
 	// ceilingMiB bounds the guests' memory together with that of their QEMUs, which many small guests would multiply.
 	ceilingMiB  int64
 	maxDiskMiB  int64
+	maxGuests   int64
 	maxLifetime time.Duration
 }
 
@@ -54,7 +55,7 @@ func newTerms(sale api.Sale, host api.Capacity) (terms, error) {
 	}
 	t := terms{
 		capacity:   api.Capacity{CPUs: cpus * cmp.Or(sale.CPUOvercommitPercent, 100) / 100, MemoryMiB: memory},
-		maxDiskMiB: min(cmp.Or(sale.MaxDiskMiB, 100<<10), qemu.MaxDisk>>20), maxLifetime: market.Lifetime, ceilingMiB: ceiling,
+		maxDiskMiB: min(cmp.Or(sale.MaxDiskMiB, 100<<10), qemu.MaxDisk>>20), maxLifetime: market.Lifetime, ceilingMiB: ceiling, maxGuests: sale.MaxGuests.Or(64),
 	}
 	t.perRequester = api.Capacity{CPUs: cmp.Or(sale.PerRequester.CPUs, t.capacity.CPUs), MemoryMiB: cmp.Or(sale.PerRequester.MemoryMiB, memory)}
 	t.largest = api.Capacity{CPUs: min(cpus, t.perRequester.CPUs, qemu.MaxCPUs), MemoryMiB: min(memory, t.perRequester.MemoryMiB)}
@@ -117,6 +118,9 @@ func (t terms) room(wanted api.Capacity, all load, own api.Capacity) error {
 	}
 	if left := t.ceilingMiB - all.MemoryMiB - (all.guests+1)*overheadMiB; wanted.MemoryMiB > left {
 		return fmt.Errorf("with %d MiB for each guest's QEMU, %d MiB are left, and %d are asked for", overheadMiB, max(left, 0), wanted.MemoryMiB)
+	}
+	if all.guests >= t.maxGuests {
+		return fmt.Errorf("this machine holds at most %d guests", t.maxGuests)
 	}
 	if !within(add(own, wanted), t.perRequester) {
 		return fmt.Errorf("one requester may hold %d CPUs and %d MiB at a time", t.perRequester.CPUs, t.perRequester.MemoryMiB)

@@ -118,6 +118,16 @@ func (r *Requester) find(match func(*api.ComputeContract) bool) *api.ComputeCont
 	return nil
 }
 
+// Holds reports whether the requester has an open contract of a name.
+func (r *Requester) Holds(contract string) bool {
+	return r.find(func(c *api.ComputeContract) bool { return c.Name == contract }) != nil
+}
+
+// Expects reports whether the requester has an open contract with an RFP or with a receipt.
+func (r *Requester) Expects(rfp, receipt atproto.URI) bool {
+	return r.withRFP(rfp) != nil || r.withReceipt(receipt) != nil
+}
+
 func (r *Requester) withRFP(rfp atproto.URI) *api.ComputeContract {
 	return r.find(func(c *api.ComputeContract) bool {
 		return rfp == atproto.NewURI(r.DID, market.RFPNSID, c.Status.Round.Key)
