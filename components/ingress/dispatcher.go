@@ -38,7 +38,7 @@ type leaseAnswer struct {
 }
 
 // Dispatcher gives the apps of known peers origins below its own name, and passes their requests down a link.
-// It ends TLS, so it can read them.
+// It ends their TLS, so it can read them. A peer's Domain it carries unopened.
 type Dispatcher struct {
 	Fronts *Fronts
 	Link   link.Link
@@ -57,39 +57,58 @@ type lease struct {
 
 // Start serves until stop is called.
 func (d *Dispatcher) Start() (stop func(), err error) {
-	streams, err := d.Link.Listen(dispatchService)
+	apps, err := d.Link.Listen(dispatchService)
 	if err != nil {
 		return nil, err
+	}
+	ports, err := d.Link.Listen(carryService)
+	if err != nil {
+		return nil, errors.Join(err, apps.Close())
 	}
 	d.leases = map[link.Key]map[string]*lease{}
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	running.Go(func() {
+	serve := func(streams net.Listener, hold func(context.Context, *link.Conn, Public) error) {
 		for conn, err := streams.Accept(); err == nil; conn, err = streams.Accept() {
 			running.Go(func() {
 				defer conn.Close()
-				if err := d.hold(ctx, conn.(*link.Conn)); err != nil {
+				public, err := d.admit(conn.(*link.Conn).Peer())
+				if err == nil {
+					err = hold(ctx, conn.(*link.Conn), public)
+				}
+				if err != nil {
 					_ = json.NewEncoder(conn).Encode(leaseAnswer{Error: err.Error()})
 				}
 			})
 		}
-	})
+	}
+	running.Go(func() { serve(apps, d.hold) })
+	running.Go(func() { serve(ports, d.carry) })
 	return func() {
 		cancel()
-		_ = streams.Close()
+		_, _ = apps.Close(), ports.Close()
 		running.Wait()
 	}, nil
 }
 
-// hold serves one app for as long as its stream is open.
-func (d *Dispatcher) hold(ctx context.Context, conn *link.Conn) error {
-	peer, public := conn.Peer(), d.Public()
+// admit returns the origin that a peer gets its names below.
+func (d *Dispatcher) admit(peer link.Key) (Public, error) {
+	public := d.Public()
 	if !d.Serves(peer) {
-		return fmt.Errorf("it does not know this machine: add %s to links.peers there", peer)
+		return public, fmt.Errorf("it does not know this machine: add %s to links.peers there", peer)
 	}
 	if public.URL == "" {
-		return errors.New("it gives out no origins: set links.dispatcher there")
+		return public, errors.New("it gives out no origins: set links.dispatcher there")
 	}
+	return public, nil
+}
+
+// labelOf has 80 bits of a key, which keep one peer from taking another's names.
+func labelOf(peer link.Key) string { return peer.String()[:16] }
+
+// hold serves one app for as long as its stream is open.
+func (d *Dispatcher) hold(ctx context.Context, conn *link.Conn, public Public) error {
+	peer := conn.Peer()
 	ctx, end := context.WithCancel(ctx)
 	defer end()
 	context.AfterFunc(ctx, func() { _ = conn.SetReadDeadline(time.Now()) })
@@ -106,8 +125,7 @@ func (d *Dispatcher) hold(ctx context.Context, conn *link.Conn) error {
 		return err
 	}
 	defer release()
-	// 80 bits of the key keep one peer from taking another's names.
-	site, err := d.Fronts.openBelow(ctx, public, fmt.Sprintf("%s-%.16s.", request.App, peer))
+	site, err := d.Fronts.openBelow(ctx, public, request.App+"-"+labelOf(peer)+".")
 	if err != nil {
 		return err
 	}

@@ -1,8 +1,11 @@
 // Package ingress gives an HTTP handler an https origin: on a port of this machine, where any number of sites
 // share a listener by name, or through the dispatcher of a public Berth, for a machine behind NAT.
+//
+// A port reads each connection's TLS server name before it answers, so it can also pass a connection on unopened.
 package ingress
 
 import (
+	"context"
 	"crypto/tls"
 	"fmt"
 	"log/slog"
@@ -12,13 +15,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/crypto/acme"
-	"golang.org/x/net/netutil"
 )
-
-// maxConnections is how many connections one listener holds. Further ones wait.
-const maxConnections = 2048
 
 // Certificate finds a site's certificate for a handshake.
 type Certificate func(*tls.ClientHelloInfo) (*tls.Certificate, error)
@@ -29,8 +26,30 @@ type Site struct {
 	Origin string
 
 	certificate Certificate
-	handler     atomic.Pointer[http.Handler]
-	release     func()
+	// source is nil unless this package looks after the certificate.
+	source source
+	// take gets the site's connections in place of the front's server, and with below those of every name below too.
+	take  func(net.Conn)
+	below bool
+	// limit is nil for a site whose connections count against the front's own.
+	limit   *Limit
+	handler atomic.Pointer[http.Handler]
+	release func()
+}
+
+// A source is where one name's certificate comes from.
+type source interface {
+	certificate(*tls.ClientHelloInfo) (*tls.Certificate, error)
+	// keep looks after the certificate until ctx ends.
+	keep(ctx context.Context)
+	// tried is closed once there is a certificate or a problem.
+	tried() <-chan struct{}
+	// problem says why there is no certificate.
+	problem() error
+}
+
+func origin(host, port string) string {
+	return "https://" + strings.TrimSuffix(net.JoinHostPort(host, port), ":443")
 }
 
 // Serve passes the site's requests to handler from now on.
@@ -38,6 +57,50 @@ func (s *Site) Serve(handler http.Handler) { s.handler.Store(&handler) }
 
 // Close gives the origin up. It may be called again.
 func (s *Site) Close() { s.release() }
+
+// Err says why the site has no certificate. It is nil while the first is on its way.
+func (s *Site) Err() error {
+	if s.source == nil {
+		return nil
+	}
+	return s.source.problem()
+}
+
+// onClose adds a last step to Close.
+func (s *Site) onClose(step func()) {
+	before := s.release
+	s.release = sync.OnceFunc(func() {
+		before()
+		step()
+	})
+}
+
+// start looks after the certificate until Close. The site must have its name, since an authority calls there.
+func (s *Site) start() *Site {
+	ctx, stop := context.WithCancel(context.Background())
+	var keeping sync.WaitGroup
+	keeping.Go(func() { s.source.keep(ctx) })
+	s.onClose(func() {
+		stop()
+		keeping.Wait()
+	})
+	return s
+}
+
+// await closes a site that gets no certificate. That shows the failure to the operator, and not to the first peer.
+func (s *Site) await(ctx context.Context) (_ *Site, err error) {
+	select {
+	case <-s.source.tried():
+		err = s.Err()
+	case <-ctx.Done():
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		s.Close()
+		return nil, fmt.Errorf("get a certificate for %s: %w", s.Origin, err)
+	}
+	return s, nil
+}
 
 func (s *Site) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	if handler := s.handler.Load(); handler != nil {
@@ -59,75 +122,4 @@ func newServer(handler http.HandlerFunc, log *slog.Logger) *http.Server {
 		Handler: handler, ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
 		ReadHeaderTimeout: 30 * time.Second, ReadTimeout: time.Minute, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 	}
-}
-
-// Front ends TLS on one listener, and passes each request to the site that it names.
-type Front struct {
-	server  *http.Server
-	serving sync.WaitGroup
-
-	mu    sync.Mutex
-	sites map[string]*Site
-}
-
-// NewFront serves a listener until Close.
-func NewFront(listener net.Listener, log *slog.Logger) *Front {
-	f := &Front{sites: map[string]*Site{}}
-	f.server = newServer(f.route, log)
-	f.server.TLSConfig = &tls.Config{GetCertificate: f.certificate, NextProtos: []string{"h2", "http/1.1", acme.ALPNProto}}
-	f.serving.Go(func() { _ = f.server.ServeTLS(netutil.LimitListener(listener, maxConnections), "", "") })
-	return f
-}
-
-// Close ends the listener and its connections.
-func (f *Front) Close() {
-	_ = f.server.Close()
-	f.serving.Wait()
-}
-
-// Add holds a host name for a site. "*.name" stands for every name one label below that has no site of its own.
-// port is the one that peers dial.
-func (f *Front) Add(host, port string, certificate Certificate) (*Site, error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.sites[host] != nil {
-		return nil, fmt.Errorf("another app has the name %s: give each its own", host)
-	}
-	site := &Site{Origin: "https://" + strings.TrimSuffix(net.JoinHostPort(host, port), ":443"), certificate: certificate}
-	site.release = sync.OnceFunc(func() {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		delete(f.sites, host)
-	})
-	f.sites[host] = site
-	return site, nil
-}
-
-func (f *Front) find(host string) *Site {
-	if name, _, err := net.SplitHostPort(host); err == nil {
-		host = name
-	}
-	host = strings.ToLower(strings.Trim(host, ".[]"))
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if site := f.sites[host]; site != nil {
-		return site
-	}
-	_, parent, _ := strings.Cut(host, ".")
-	return f.sites["*."+parent]
-}
-
-func (f *Front) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-	if site := f.find(hello.ServerName); site != nil {
-		return site.certificate(hello)
-	}
-	return nil, fmt.Errorf("no site has the name %.80q", hello.ServerName)
-}
-
-func (f *Front) route(w http.ResponseWriter, r *http.Request) {
-	if site := f.find(r.Host); site != nil {
-		site.serveHTTP(w, r)
-		return
-	}
-	refuse(w, http.StatusNotFound, "NotFound", "no app has this name now")
 }

@@ -3,7 +3,6 @@ package ingress
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -77,67 +76,97 @@ func (f *Fronts) Open(ctx context.Context, p Public) (*Site, error) { return f.o
 
 // openBelow opens the name that is prefix and then p's.
 func (f *Fronts) openBelow(ctx context.Context, p Public, prefix string) (*Site, error) {
-	if err := p.Check(); err != nil {
+	host, _, _ := p.hostPort()
+	site := f.certified(p, prefix+host, nil)
+	if err := f.hold(p, prefix, site); err != nil {
 		return nil, err
 	}
-	host, port, _ := p.hostPort()
-	host = prefix + host
-	site, err := f.add(p, host, port)
-	if err != nil {
-		return nil, err
-	}
-	// Asking now shows a failure to the operator, and not to the first peer.
-	got := make(chan error, 1)
-	go func() {
-		_, err := site.certificate(&tls.ClientHelloInfo{ServerName: host, CipherSuites: []uint16{tls.TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256}})
-		got <- err
-	}()
-	select {
-	case err = <-got:
-	case <-ctx.Done():
-		err = context.Cause(ctx)
-	}
-	if err != nil {
-		site.Close()
-		return nil, fmt.Errorf("get a certificate for %s: %w", host, err)
-	}
-	return site, nil
+	return site.start().await(ctx)
 }
 
-func (f *Fronts) add(p Public, host, port string) (*Site, error) {
+// hold gives a site the name that is prefix and then p's, on p's listener.
+func (f *Fronts) hold(p Public, prefix string, site *Site) error {
+	if err := p.Check(); err != nil {
+		return err
+	}
+	front, leave, err := f.use(p)
+	if err != nil {
+		return err
+	}
+	host, port, _ := p.hostPort()
+	if err := front.hold(prefix+host, port, site); err != nil {
+		leave()
+		return err
+	}
+	site.onClose(leave)
+	return nil
+}
+
+func (p Public) address() string {
+	_, port, _ := p.hostPort()
+	return cmp.Or(p.Listen, ":"+port)
+}
+
+// TryListen returns an error if p's address could not be listened on once these fronts are closed.
+func (f *Fronts) TryListen(p Public) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	address := cmp.Or(p.Listen, ":"+port)
+	host, port, _ := net.SplitHostPort(p.address())
+	for address := range f.open {
+		if strings.HasSuffix(address, ":"+port) {
+			port = "0"
+		}
+	}
+	listener, err := p.listen(net.JoinHostPort(host, port))
+	if err != nil {
+		return err
+	}
+	return listener.Close()
+}
+
+func (p Public) listen(address string) (net.Listener, error) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("open the port of %s: %w; stop the program that has it, or set listen", p.URL, err)
+	}
+	return listener, nil
+}
+
+// use keeps the front on p's address open until leave is called.
+func (f *Fronts) use(p Public) (_ *Front, leave func(), err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	address := p.address()
 	front := f.open[address]
 	if front == nil {
-		listener, err := net.Listen("tcp", address)
+		listener, err := p.listen(address)
 		if err != nil {
-			return nil, fmt.Errorf("open the port of %s: %w; stop the program that has it, or set listen", host, err)
+			return nil, nil, err
 		}
 		front = &sharedFront{Front: NewFront(listener, f.log)}
 		f.open[address] = front
 	}
-	certificate := (&files{cert: p.CertFile, key: p.KeyFile, log: f.log}).certificate
-	if p.ACMEDirectory != "" {
-		if f.authorities[p.ACMEDirectory] == nil {
-			f.authorities[p.ACMEDirectory] = newAuthority(p.ACMEDirectory, f.vault)
-		}
-		certificate = f.authorities[p.ACMEDirectory].certificate
-	}
-	site, err := front.Add(host, port, certificate)
-	if err != nil {
-		return nil, err
-	}
 	front.users++
-	remove := site.release
-	site.release = sync.OnceFunc(func() {
+	return front.Front, sync.OnceFunc(func() {
 		f.mu.Lock()
 		defer f.mu.Unlock()
-		remove()
 		if front.users--; front.users == 0 {
 			delete(f.open, address)
 			front.Close()
 		}
-	})
-	return site, nil
+	}), nil
+}
+
+// certified returns a site whose certificate for a name comes from where p says. tenant is nil for the operator's own.
+func (f *Fronts) certified(p Public, host string, tenant *tenancy) *Site {
+	var from source = &files{cert: p.CertFile, key: p.KeyFile, host: host, log: f.log}
+	if p.ACMEDirectory != "" {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		if f.authorities[p.ACMEDirectory] == nil {
+			f.authorities[p.ACMEDirectory] = newAuthority(p.ACMEDirectory, f.vault, f.log)
+		}
+		from = f.authorities[p.ACMEDirectory].keeper(host, tenant)
+	}
+	return &Site{certificate: from.certificate, source: from}
 }

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -9,6 +10,8 @@ import (
 	"github.com/libp2p/go-libp2p/core/network"
 	"github.com/libp2p/go-libp2p/core/protocol"
 )
+
+const maxLine = 1024
 
 func protocolOf(service string) protocol.ID { return protocol.ID("/berth/" + service + "/1") }
 
@@ -106,4 +109,15 @@ func Join(a, b HalfCloser) {
 	pump(b, a)
 	back.Wait()
 	closeBoth()
+}
+
+// ReadLine reads one line of a stream's opening, and nothing beyond it.
+func ReadLine(from io.Reader) (string, error) {
+	var line []byte
+	for next := make([]byte, 1); len(line) < maxLine; line = append(line, next[0]) {
+		if _, err := io.ReadFull(from, next); err != nil || next[0] == '\n' {
+			return string(line), err
+		}
+	}
+	return "", errors.New("the line is too long")
 }

@@ -152,7 +152,7 @@ func (a *agent) tunnel(ctx context.Context, far *link.Conn) {
 		_ = far.Reset()
 		return
 	}
-	line, _ := wire.ReadLine(far) // a part of one is no address
+	line, _ := link.ReadLine(far) // a part of one is no address
 	target, err := netip.ParseAddrPort(line)
 	var near *net.TCPConn
 	if err == nil && a.worker.Range.Contains(target.Addr()) {

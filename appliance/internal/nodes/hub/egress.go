@@ -107,7 +107,7 @@ func (h *Hub) tunnel(instance, target string) (*link.Conn, error) {
 	}
 	_ = conn.SetDeadline(time.Now().Add(tunnelTimeout))
 	_, _ = fmt.Fprintln(conn, net.JoinHostPort(address.String(), port)) // the read fails too
-	answer, err := wire.ReadLine(conn)
+	answer, err := link.ReadLine(conn)
 	switch _ = conn.SetDeadline(time.Time{}); {
 	case err != nil:
 		err = fmt.Errorf("node %s does not answer on its link", member.Name)

@@ -4,8 +4,6 @@
 package wire
 
 import (
-	"errors"
-	"io"
 	"net/netip"
 	"time"
 )
@@ -19,6 +17,8 @@ const (
 	// TunnelService leads from the daemon into the node: a line with an address and port, a line that is empty or says
 	// why not, and then the connection.
 	TunnelService = "tunnel"
+	// VisitorService is a link.Bundle from the daemon, each of whose strands is such a tunnel for an Ingress.
+	VisitorService = "visitors"
 )
 
 // The paths of ControlService. A refusal is plain text. 410 says that the node has no place in any cluster,
@@ -132,15 +132,4 @@ type Peer struct {
 type Program struct {
 	Name   string `json:"name"`
 	SHA256 string `json:"sha256"`
-}
-
-// ReadLine reads one line of a tunnel's opening, and nothing beyond it.
-func ReadLine(from io.Reader) (string, error) {
-	var line []byte
-	for next := make([]byte, 1); len(line) < 512; line = append(line, next[0]) {
-		if _, err := io.ReadFull(from, next); err != nil || next[0] == '\n' {
-			return string(line), err
-		}
-	}
-	return "", errors.New("the line is too long")
 }

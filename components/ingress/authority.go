@@ -1,0 +1,172 @@
+package ingress
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/crypto/acme"
+
+	"github.com/berth/berth/components/vault"
+)
+
+const (
+	orderTimeout = 90 * time.Second
+	// After a failed order a name waits, each time twice as long. Let's Encrypt takes five failures an hour.
+	firstOrderPause   = time.Minute
+	longestOrderPause = 16 * time.Minute
+	accountName       = "acme_account+key"
+)
+
+// An authority issues certificates by ACME's TLS-ALPN-01 challenge. Package autocert does not fit names that come and go:
+// it renews each for as long as the process lives.
+type authority struct {
+	directory string
+	vault     vault.Vault
+	log       *slog.Logger
+
+	// registering guards client. It is a channel so that waiting for it can be given up.
+	registering chan struct{}
+	client      *acme.Client
+	// shelving makes the reading and writing of a tenant's certificates one step.
+	shelving sync.Mutex
+
+	mu sync.Mutex
+	// setbacks outlast a site, since a caller that is refused opens a new one.
+	setbacks map[string]setback
+}
+
+type setback struct {
+	err   error
+	at    time.Time
+	pause time.Duration
+}
+
+func newAuthority(directory string, secrets vault.Vault, log *slog.Logger) *authority {
+	return &authority{directory: directory, vault: secrets, log: log, registering: make(chan struct{}, 1), setbacks: map[string]setback{}}
+}
+
+// pausing returns the failure that a name still has to wait out.
+func (a *authority) pausing(host string) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if last := a.setbacks[host]; time.Since(last.at) < last.pause {
+		return last.err
+	}
+	return nil
+}
+
+func (a *authority) setBack(host string, err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	maps.DeleteFunc(a.setbacks, func(_ string, s setback) bool { return time.Since(s.at) > 2*longestOrderPause })
+	a.setbacks[host] = setback{err, time.Now(), min(max(2*a.setbacks[host].pause, firstOrderPause), longestOrderPause)}
+}
+
+func newKey() (key *ecdsa.PrivateKey, text []byte) {
+	key, _ = ecdsa.GenerateKey(elliptic.P256(), rand.Reader) // the default source never fails
+	der, _ := x509.MarshalECPrivateKey(key)                  // nor does a known curve
+	return key, pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der})
+}
+
+// account returns a client whose key the authority knows.
+func (a *authority) account(ctx context.Context) (*acme.Client, error) {
+	select {
+	case a.registering <- struct{}{}:
+		defer func() { <-a.registering }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if a.client != nil {
+		return a.client, nil
+	}
+	text, err := a.vault.Get(ctx, a.path(accountName))
+	if errors.Is(err, vault.ErrNotFound) {
+		_, text = newKey()
+		err = a.vault.Create(ctx, a.path(accountName), text)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("get the ACME account's key from the vault: %w", err)
+	}
+	client := &acme.Client{DirectoryURL: a.directory, UserAgent: "berth"}
+	if block, _ := pem.Decode(text); block != nil {
+		client.Key, err = x509.ParseECPrivateKey(block.Bytes)
+	}
+	if client.Key == nil || err != nil {
+		return nil, fmt.Errorf("%s in the vault is no key: remove it to make a new ACME account", a.path(accountName))
+	}
+	if _, err := client.Register(ctx, new(acme.Account), acme.AcceptTOS); err != nil && !errors.Is(err, acme.ErrAccountAlreadyExists) {
+		return nil, fmt.Errorf("register with %s: %w", a.directory, err)
+	}
+	a.client = client
+	return client, nil
+}
+
+// order returns a new key and its chain in PEM. show is given the certificate that answers the challenge.
+func (a *authority) order(ctx context.Context, host string, show func(*tls.Certificate)) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, orderTimeout)
+	defer cancel()
+	client, err := a.account(ctx)
+	if err != nil {
+		return nil, err
+	}
+	order, err := client.AuthorizeOrder(ctx, acme.DomainIDs(host))
+	if err != nil {
+		return nil, fmt.Errorf("place the order: %w", err)
+	}
+	for _, url := range order.AuthzURLs {
+		if err := prove(ctx, client, url, host, show); err != nil {
+			return nil, fmt.Errorf("%w; the authority must reach this machine under that name on port 443", err)
+		}
+	}
+	if order, err = client.WaitOrder(ctx, order.URI); err != nil {
+		return nil, fmt.Errorf("wait for the order: %w", err)
+	}
+	// There is no common name, since that holds only 64 characters.
+	key, text := newKey()
+	request, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{DNSNames: []string{host}}, key)
+	if err != nil {
+		return nil, fmt.Errorf("write the request: %w", err)
+	}
+	chain, _, err := client.CreateCertFromOrder(ctx, order, request, true)
+	if err != nil {
+		return nil, fmt.Errorf("finish the order: %w", err)
+	}
+	for _, der := range chain {
+		text = append(text, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})...)
+	}
+	return text, nil
+}
+
+func prove(ctx context.Context, client *acme.Client, url, host string, show func(*tls.Certificate)) error {
+	authorization, err := client.GetAuthorization(ctx, url)
+	if err != nil || authorization.Status == acme.StatusValid {
+		return err
+	}
+	at := slices.IndexFunc(authorization.Challenges, func(c *acme.Challenge) bool { return c.Type == "tls-alpn-01" })
+	if at < 0 {
+		return errors.New("no TLS-ALPN-01 challenge is offered")
+	}
+	answer, err := client.TLSALPN01ChallengeCert(authorization.Challenges[at].Token, host)
+	if err != nil {
+		return err
+	}
+	show(&answer)
+	defer show(nil)
+	if _, err := client.Accept(ctx, authorization.Challenges[at]); err != nil {
+		return err
+	}
+	_, err = client.WaitAuthorization(ctx, url)
+	return err
+}

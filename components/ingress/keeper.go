@@ -1,0 +1,163 @@
+package ingress
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/crypto/acme"
+)
+
+const (
+	// retryInterval is short, since it is the authority's setbacks that pace the orders.
+	retryInterval = 2 * time.Second
+	// lookInterval bounds a wait for a renewal, because the clock may be set meanwhile.
+	lookInterval = time.Hour
+	storeTimeout = 10 * time.Second
+	// maxHandshakeWait is how long a visitor is held for a name's first certificate.
+	maxHandshakeWait = 25 * time.Second
+)
+
+// A keeper gets one name's certificate from an authority, and renews it after two thirds of its life.
+// No visitor can make it order anything.
+type keeper struct {
+	*authority
+	host   string
+	tenant *tenancy // nil for the operator's own name
+
+	current, challenge atomic.Pointer[tls.Certificate]
+	failure            atomic.Pointer[error]
+	first              chan struct{}
+	// loaded is true once the vault has been read.
+	loaded bool
+}
+
+func (a *authority) keeper(host string, tenant *tenancy) *keeper {
+	return &keeper{authority: a, host: host, tenant: tenant, first: make(chan struct{})}
+}
+
+func (k *keeper) tried() <-chan struct{} { return k.first }
+
+func (k *keeper) good() *tls.Certificate {
+	if current := k.current.Load(); current != nil && time.Now().Before(current.Leaf.NotAfter) {
+		return current
+	}
+	return nil
+}
+
+func (k *keeper) problem() error {
+	if failure := k.failure.Load(); failure != nil && k.good() == nil {
+		return *failure
+	}
+	return nil
+}
+
+func (k *keeper) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+	if slices.Equal(hello.SupportedProtos, []string{acme.ALPNProto}) {
+		return k.challenge.Load(), nil
+	}
+	select {
+	case <-k.first:
+	case <-time.After(maxHandshakeWait):
+	}
+	if good := k.good(); good != nil {
+		return good, nil
+	}
+	return nil, errors.New(k.host + " has no certificate")
+}
+
+func (k *keeper) keep(ctx context.Context) {
+	settle := sync.OnceFunc(func() { close(k.first) })
+	defer settle()
+	for said := ""; ; {
+		err := k.load(ctx)
+		if k.good() != nil {
+			settle()
+		}
+		if err == nil && k.due() <= 0 {
+			err = k.renew(ctx)
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		k.failure.Store(&err)
+		settle()
+		if err != nil && err.Error() != said {
+			said = err.Error()
+			k.log.Warn("cannot get a certificate; trying on", "name", k.host, "err", err)
+			if k.tenant != nil {
+				k.tenant.Failed()
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(min(max(k.due(), retryInterval), lookInterval)):
+		}
+	}
+}
+
+func (k *keeper) load(ctx context.Context) error {
+	if k.loaded {
+		return nil
+	}
+	stored, err := k.authority.load(ctx, k.host, k.tenant)
+	k.current.Store(stored)
+	k.loaded = err == nil
+	return err
+}
+
+// due returns how long it is until a certificate should be ordered.
+func (k *keeper) due() time.Duration {
+	good := k.good()
+	if good == nil {
+		return 0
+	}
+	return time.Until(good.Leaf.NotAfter) - good.Leaf.NotAfter.Sub(good.Leaf.NotBefore)/3
+}
+
+func (k *keeper) renew(ctx context.Context) error {
+	refund, err := k.permit()
+	if err != nil {
+		return err
+	}
+	text, err := k.order(ctx, k.host, k.challenge.Store)
+	issued := usable(text)
+	if err == nil && issued == nil {
+		err = errors.New("the authority's certificate is unusable: check this machine's clock")
+	}
+	if err != nil {
+		// An order that was broken off may have been filled.
+		if ctx.Err() == nil {
+			refund()
+			k.setBack(k.host, err)
+		}
+		return err
+	}
+	k.current.Store(issued)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
+	defer cancel()
+	if err := k.store(ctx, k.host, k.tenant, text); err != nil {
+		k.log.Warn("a certificate was not stored, so the next start orders another", "name", k.host, "err", err)
+	}
+	return nil
+}
+
+// permit says whether an order may be placed now. Only a tenant's new names come out of a budget.
+func (k *keeper) permit() (refund func(), err error) {
+	if err := k.pausing(k.host); err != nil || k.tenant == nil {
+		return func() {}, err
+	}
+	if err := k.tenant.unreachable(); err != nil {
+		return nil, fmt.Errorf("the name cannot be reached: %w", err)
+	}
+	if k.good() != nil {
+		return func() {}, nil
+	}
+	return k.tenant.Orders.spend(time.Now())
+}
