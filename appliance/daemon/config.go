@@ -96,6 +96,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 		{"network.bind", running.Network.Bind == next.Network.Bind},
 		{"links.port", running.Links.Port == next.Links.Port},
 		{"links.relay", running.Links.Relay == next.Links.Relay},
+		{"sharedPort", running.SharedPort == next.SharedPort},
 	} {
 		if !setting.same {
 			result.NeedRestart = append(result.NeedRestart, setting.name)

@@ -154,7 +154,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(checkLinks(cfg.Links), checkBind(cfg), d.checkDownloads(cfg)); err != nil {
+	if err := errors.Join(checkLinks(cfg.Links), checkSharedPort(cfg.SharedPort), checkBind(cfg), d.checkDownloads(cfg)); err != nil {
 		return err
 	}
 	d.cfg.Store(cfg)

@@ -33,6 +33,8 @@ const (
 // links is the appliance's node. It is opened when the configuration or an app first needs it.
 type links struct {
 	fronts *ingress.Fronts
+	// shared is nil unless there is a shared port.
+	shared *ingress.Domain
 
 	mu   sync.Mutex
 	node *link.Node
@@ -57,7 +59,10 @@ func (d *daemon) openLinks(ctx context.Context) error {
 		d.links.stop()
 		return d.links.node.Close()
 	})
-	return d.followLinks(ctx, d.cfg.Load())
+	if err := d.followLinks(ctx, d.cfg.Load()); err != nil {
+		return err
+	}
+	return d.openSharedPort(ctx)
 }
 
 // followLinks opens the node if a configuration asks for it.

@@ -21,6 +21,6 @@ func (d *daemon) startNetworks(ctx context.Context, mgr manager.Manager) error {
 		networks.Close()
 		return nil
 	})
-	d.endpoints = endpoint.Sources{Fronts: d.links.fronts, Link: d.link, Local: networks.Site, Log: d.Log}
+	d.endpoints = endpoint.Sources{Fronts: d.links.fronts, Link: d.link, Local: networks.Site, Shared: d.sharedSite, Log: d.Log}
 	return networks.Resume(ctx)
 }

@@ -69,6 +69,7 @@ func (d *daemon) status(ctx context.Context) api.Status {
 		status.Ready = status.Ready && c.OK
 	}
 	status.Checks = append(status.Checks, checkDisk(d.StateDir))
+	status.Checks = append(status.Checks, d.sharedPortChecks()...)
 	var bidders api.MarketBidderList
 	if err := d.objects.List(ctx, &bidders); err != nil {
 		status.Alerts = append(status.Alerts, "the bidders cannot be listed: "+err.Error())

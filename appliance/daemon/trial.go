@@ -21,7 +21,8 @@ import (
 func (d *daemon) try(ctx context.Context, next *config.Config) error {
 	quiet := d.Options
 	quiet.Progress = func(string, int64, int64) {}
-	if err := errors.Join(checkLinks(next.Links), checkBind(next), d.checkDownloads(next), d.tryNetwork(ctx, next), d.tryPostgres(ctx, next), d.tryVault(ctx, next)); err != nil {
+	if err := errors.Join(checkLinks(next.Links), d.trySharedPort(next.SharedPort), checkBind(next), d.checkDownloads(next),
+		d.tryNetwork(ctx, next), d.tryPostgres(ctx, next), d.tryVault(ctx, next)); err != nil {
 		return err
 	}
 	_, err := quiet.install(ctx, next, next.Kubernetes.Version)
