@@ -2,8 +2,10 @@ package api
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 )
@@ -209,9 +211,6 @@ type GatewayStatus struct {
 	// ObservedGeneration is the generation of the spec that the phase is about.
 	// +optional
 	ObservedGeneration int64 `json:"observedGeneration,omitempty"`
-	// Digest is that of the components' specs, as they were last applied.
-	// +optional
-	Digest string `json:"digest,omitempty"`
 	// DID is an audience for service tokens.
 	// +optional
 	DID string `json:"did,omitempty"`
@@ -232,6 +231,16 @@ type GatewayStatus struct {
 	// +listMapKey=type
 	// +optional
 	Conditions []metav1.Condition `json:"conditions,omitempty"`
+}
+
+// Report sets the phase and the condition Ready, as of a generation of the spec.
+func (s *GatewayStatus) Report(generation int64, phase GatewayPhase, message string) {
+	s.Phase, s.Message, s.ObservedGeneration = phase, fmt.Sprintf("%.2000s", message), generation
+	ready := metav1.Condition{Type: ConditionReady, Status: metav1.ConditionFalse, Reason: string(phase), Message: s.Message, ObservedGeneration: generation}
+	if phase == GatewayReady {
+		ready.Status = metav1.ConditionTrue
+	}
+	meta.SetStatusCondition(&s.Conditions, ready)
 }
 
 // GatewayComponent is one part of a gateway.

@@ -23,6 +23,8 @@ type Status struct {
 	Clusters map[Phase]int `json:"clusters"`
 	// Bidders has a line for each bidder: what it offers, has sold and has free.
 	Bidders []string `json:"bidders,omitempty"`
+	// Gateways has a line for each gateway: its phase and its address.
+	Gateways []string `json:"gateways,omitempty"`
 	// Alerts says in plain words what is wrong with single clusters.
 	Alerts []string `json:"alerts,omitempty"`
 }

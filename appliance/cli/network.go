@@ -34,13 +34,13 @@ func (a *app) onNetwork(use, short string, run func(*cobra.Command, *client.Clie
 
 func (a *app) marketUp() *cobra.Command {
 	var flags waitFlags
-	cmd := a.onNetwork("up", "Start a private market on this machine, with a bidder and a requester", func(cmd *cobra.Command, daemon *client.Client, network *api.MarketNetwork) error {
+	cmd := a.onNetwork("up", "Start a private market on this machine, with a bidder, a requester and a gateway", func(cmd *cobra.Command, daemon *client.Client, network *api.MarketNetwork) error {
 		_, err := controllerutil.CreateOrPatch(cmd.Context(), daemon, network, func() error {
 			if network.DeletionTimestamp != nil {
 				return fmt.Errorf("market %s is being removed: wait for that with `berth market down %[1]s --wait`", network.Name)
 			}
 			if network.Spec.Suspend = false; network.UID == "" {
-				network.Spec.Apps = []api.NetworkApp{{Name: "bidder", Kind: api.KindBidder}, {Name: "requester", Kind: api.KindRequester}}
+				network.Spec.Apps = []api.NetworkApp{{Name: "bidder", Kind: api.KindBidder}, {Name: "requester", Kind: api.KindRequester}, {Name: "gateway", Kind: api.KindGateway}}
 			}
 			return nil
 		})

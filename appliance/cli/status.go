@@ -89,6 +89,9 @@ func describeDaemon(status api.Status) (t table) {
 	for _, bidder := range status.Bidders {
 		t.add("bidder", bidder)
 	}
+	for _, gateway := range status.Gateways {
+		t.add("gateway", gateway)
+	}
 	for _, alert := range status.Alerts {
 		t.add("alert", alert)
 	}

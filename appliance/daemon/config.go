@@ -38,7 +38,7 @@ func (o Options) loadConfig() (*config.Config, error) {
 
 // saveConfig keeps the market's passwords in the vault alone.
 func (d *daemon) saveConfig(ctx context.Context, cfg *config.Config) error {
-	if err := d.followMarket(ctx, cfg.Market); err != nil {
+	if err := d.followMarket(ctx, cfg); err != nil {
 		return err
 	}
 	saved := *cfg
@@ -78,6 +78,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
 	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
 	apply(&result, "market", &merged.Market, next.Market)
+	apply(&result, "gateway", &merged.Gateway, next.Gateway)
 	apply(&result, "nodes", &merged.Nodes, next.Nodes)
 	apply(&result, "limits", &merged.Limits, next.Limits)
 	apply(&result, "certificates", &merged.Certificates, next.Certificates)

@@ -104,6 +104,9 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 		d.clusters.Close()
 		return nil
 	})
+	if err := d.startGateways(mgr); err != nil {
+		return err
+	}
 	d.background(func(ctx context.Context) {
 		if err := mgr.Start(ctx); err != nil {
 			d.Log.Error("the reconcilers stopped", "err", err)

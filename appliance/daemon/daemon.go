@@ -27,6 +27,7 @@ import (
 	"github.com/berth/berth/appliance/internal/claims"
 	"github.com/berth/berth/appliance/internal/cluster"
 	"github.com/berth/berth/appliance/internal/endpoint"
+	"github.com/berth/berth/appliance/internal/gateway"
 	"github.com/berth/berth/appliance/internal/grants"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
@@ -107,6 +108,7 @@ type daemon struct {
 	market    *trade.Market
 	downloads *downloads.Downloads
 	nodes     *nodes.Manager
+	gateways  *gateway.Reconciler
 }
 
 // Serve runs the daemon until ctx ends. Then it stops all that it started, and keeps the data.

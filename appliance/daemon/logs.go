@@ -18,6 +18,7 @@ import (
 // routeLibraryLogs takes over the global loggers of the embedded libraries.
 func routeLibraryLogs(log *slog.Logger) {
 	handler := libraryHandler{log.Handler()}
+	slog.SetDefault(slog.New(handler))
 	klog.SetSlogLogger(slog.New(handler))
 	controllerlog.SetLogger(logr.FromSlogHandler(handler))
 	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard))

@@ -47,55 +47,57 @@ func (d *daemon) startMarket(ctx context.Context, mgr manager.Manager) error {
 	return err
 }
 
-// followMarket moves the configuration's passwords to the vault, and gives its apps their specs.
-func (d *daemon) followMarket(ctx context.Context, m config.Market) error {
+// followMarket moves the configuration's passwords to the vault, and gives its apps and its gateway their specs.
+func (d *daemon) followMarket(ctx context.Context, cfg *config.Config) (err error) {
+	m := cfg.Market
+	var authorities []byte
+	if m.CAFile != "" {
+		if authorities, err = os.ReadFile(m.CAFile); err != nil {
+			return fmt.Errorf("market.caFile: %w", err)
+		}
+	}
+	configureApp := func(party *config.Party, object client.Object, spec *api.MarketAppSpec, rest func()) error {
+		setting, path := "market."+object.GetName(), "market/passwords/"+object.GetName()
+		if party != nil && party.Password != config.InVault {
+			if err := d.vault.Put(ctx, path, []byte(party.Password)); err != nil {
+				return fmt.Errorf("store the password of %s: %w", setting, err)
+			}
+		}
+		defer d.market.Retry(client.ObjectKeyFromObject(object))
+		return d.configure(ctx, setting, object, &spec.Suspend, party != nil, func() {
+			*spec = m.Spec(*party, path, string(authorities))
+			rest()
+		})
+	}
 	bidder := &api.MarketBidder{ObjectMeta: metav1.ObjectMeta{Namespace: api.OperatorNamespace, Name: "bidder"}}
 	requester := &api.MarketRequester{ObjectMeta: metav1.ObjectMeta{Namespace: api.OperatorNamespace, Name: "requester"}}
 	var seller *config.Party
 	if m.Bidder != nil {
 		seller = &m.Bidder.Party
 	}
-	if err := d.configureApp(ctx, m, seller, bidder, &bidder.Spec.MarketAppSpec, func() { bidder.Spec.Sell = m.Bidder.Sell.Spec() }); err != nil {
-		return err
-	}
-	return d.configureApp(ctx, m, m.Requester, requester, &requester.Spec.MarketAppSpec, func() {})
+	return errors.Join(
+		configureApp(seller, bidder, &bidder.Spec.MarketAppSpec, func() { bidder.Spec.Sell = m.Bidder.Sell.Spec() }),
+		configureApp(m.Requester, requester, &requester.Spec.MarketAppSpec, func() {}),
+		d.followGateway(ctx, cfg.Gateway, m.Access(string(authorities))))
 }
 
-// configureApp suspends an app that is no longer configured. Deleting it would end its contracts.
-func (d *daemon) configureApp(ctx context.Context, m config.Market, party *config.Party, object client.Object, spec *api.MarketAppSpec, rest func()) error {
-	key, path := client.ObjectKeyFromObject(object), "market/passwords/"+object.GetName()
-	var authorities []byte
-	if m.CAFile != "" {
-		var err error
-		if authorities, err = os.ReadFile(m.CAFile); err != nil {
-			return fmt.Errorf("market.caFile: %w", err)
-		}
-	}
-	if party == nil {
-		if err := d.objects.Get(ctx, key, object); err != nil || object.GetLabels()[configuredLabel] == "" {
+// configure has describe give an object its spec, if a setting asks for it. An object whose setting has gone is
+// suspended, since deleting it would end its contracts.
+func (d *daemon) configure(ctx context.Context, setting string, object client.Object, suspend *bool, wanted bool, describe func()) error {
+	if !wanted {
+		if err := d.objects.Get(ctx, client.ObjectKeyFromObject(object), object); err != nil || object.GetLabels()[configuredLabel] == "" {
 			return client.IgnoreNotFound(err)
 		}
-	} else if err := d.storePassword(ctx, path, party.Password); err != nil {
-		return fmt.Errorf("store the password of market.%s: %w", key.Name, err)
 	}
 	_, err := controllerutil.CreateOrPatch(ctx, d.objects, object, func() error {
-		if spec.Suspend = true; party != nil {
+		if *suspend = true; wanted {
 			object.SetLabels(map[string]string{configuredLabel: "true"})
-			*spec = m.Spec(*party, path, string(authorities))
-			rest()
+			describe()
 		}
 		return nil
 	})
 	if err != nil {
-		return fmt.Errorf("apply market.%s: %w", key.Name, err)
+		return fmt.Errorf("apply %s: %w", setting, err)
 	}
-	d.market.Retry(key)
 	return nil
-}
-
-func (d *daemon) storePassword(ctx context.Context, path, password string) error {
-	if password == config.InVault {
-		return nil
-	}
-	return d.vault.Put(ctx, path, []byte(password))
 }

@@ -71,6 +71,7 @@ func (d *daemon) routes() http.Handler {
 	mux.Handle("POST "+cluster+"/sleep", answer(func(r *http.Request) (done, error) { return done{}, d.clusters.Sleep(r.Context(), keyOf(r)) }))
 	mux.HandleFunc("GET "+cluster+"/logs/{member}", d.getLog)
 	d.marketRoutes(mux)
+	d.tokenRoutes(mux)
 	d.nodeRoutes(mux, cluster)
 	return http.StripPrefix(api.RoutePrefix, mux)
 }

@@ -77,6 +77,7 @@ func (d *daemon) status(ctx context.Context) api.Status {
 	for i := range bidders.Items {
 		status.Bidders = append(status.Bidders, bidders.Items[i].Summary())
 	}
+	d.describeGateways(ctx, &status)
 	for _, cluster := range clusters.Items {
 		status.Clusters[cluster.Phase()]++
 		if problem := cluster.Problem(); problem != "" {

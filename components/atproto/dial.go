@@ -109,13 +109,17 @@ func newTransport(access Access) (*http.Transport, error) {
 	}, nil
 }
 
-// bounded cuts every answer off at MaxBody.
-type bounded struct{ http.RoundTripper }
+// Bounded cuts every answer off at Max bytes.
+type Bounded struct {
+	http.RoundTripper
+	Max int64
+}
 
-func (b bounded) RoundTrip(request *http.Request) (*http.Response, error) {
+// RoundTrip implements http.RoundTripper.
+func (b Bounded) RoundTrip(request *http.Request) (*http.Response, error) {
 	response, err := b.RoundTripper.RoundTrip(request)
 	if err == nil {
-		response.Body = http.MaxBytesReader(nil, response.Body, MaxBody)
+		response.Body = http.MaxBytesReader(nil, response.Body, b.Max)
 	}
 	return response, err
 }

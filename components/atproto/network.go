@@ -42,7 +42,7 @@ func NewNetwork(access Access) (*Network, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Network{HTTP: &http.Client{Transport: bounded{transport}, Timeout: callTimeout}, transport: transport}
+	n := &Network{HTTP: &http.Client{Transport: Bounded{transport, MaxBody}, Timeout: callTimeout}, transport: transport}
 	// The market goes by DIDs, so a peer's handle is never looked up.
 	base := &identity.BaseDirectory{PLCURL: strings.TrimSuffix(access.PLCURL, "/"), HTTPClient: *n.HTTP, SkipHandleVerification: true}
 	n.directory = newDirectory(base)

@@ -114,7 +114,7 @@ func TestFaultsAreNamed(t *testing.T) {
 	d := h.Serve("")
 	for spec, want := range map[string]string{
 		`{apps: [{name: plc, kind: MarketBidder}]}`: "the services' names", `{apps: [{name: a--b, kind: MarketBidder}]}`: "should match",
-		`{apps: [{name: a, kind: Gateway}]}`: "MarketRequester", `{bindAddress: 0.0.0.0}`: "one IPv4 address",
+		`{apps: [{name: a, kind: Cluster}]}`: "MarketRequester", `{bindAddress: 0.0.0.0}`: "one IPv4 address",
 	} {
 		if result := kubectl(h, "create", "-f", manifest(h, "bad", spec)); !strings.Contains(result.Stderr, want) {
 			t.Errorf("%s gives %q, want %q", spec, result.Stderr, want)

@@ -370,10 +370,6 @@ spec:
               did:
                 description: DID is an audience for service tokens.
                 type: string
-              digest:
-                description: Digest is that of the components' specs, as they were
-                  last applied.
-                type: string
               endpoint:
                 description: Endpoint is the origin of the API and the console.
                 type: string

@@ -25,15 +25,25 @@ var (
 	errSuspended = errors.New("it is not made while the market is suspended")
 )
 
-// objectOf returns an app's empty object, and the place of its status in it.
-func objectOf(app api.NetworkAppStatus) (client.Object, *api.MarketAppStatus) {
+// objectOf returns an app's empty object, and what reads the status from it.
+func objectOf(app api.NetworkAppStatus) (client.Object, func() api.MarketAppStatus) {
 	name := metav1.ObjectMeta{Namespace: app.Namespace, Name: app.Name}
-	if app.Kind == api.KindBidder {
+	switch app.Kind {
+	case api.KindBidder:
 		bidder := &api.MarketBidder{ObjectMeta: name}
-		return bidder, &bidder.Status.MarketAppStatus
+		return bidder, func() api.MarketAppStatus { return bidder.Status.MarketAppStatus }
+	case api.KindGateway:
+		gateway := &api.Gateway{ObjectMeta: name}
+		return gateway, func() api.MarketAppStatus {
+			status := api.MarketAppStatus{Phase: api.AppPhase(gateway.Status.Phase), Message: gateway.Status.Message, ObservedGeneration: gateway.Status.ObservedGeneration}
+			if phase := gateway.Status.Phase; phase == api.GatewayProvisioning || phase == api.GatewayFailed {
+				status.Phase = api.AppPending
+			}
+			return status
+		}
 	}
 	requester := &api.MarketRequester{ObjectMeta: name}
-	return requester, &requester.Status
+	return requester, func() api.MarketAppStatus { return requester.Status }
 }
 
 func pdsOf(kind api.AppKind) string {
@@ -73,10 +83,10 @@ func (p *pass) placeApps(ctx context.Context) []appFacts {
 		switch {
 		case err != nil:
 			app.Phase, app.Message = api.AppPending, err.Error()
-		case observed.ObservedGeneration < object.GetGeneration():
+		case observed().ObservedGeneration < object.GetGeneration():
 			app.Phase, app.Message = api.AppPending, notObserved
 		default:
-			app.Phase, app.Message = observed.Phase, observed.Message
+			app.Phase, app.Message = observed().Phase, observed().Message
 		}
 		found[i] = appFacts{NetworkAppStatus: *app, placed: err == nil, foreign: errors.Is(err, errForeign)}
 	}
@@ -97,10 +107,15 @@ func (p *pass) describe(ctx context.Context, object client.Object, i int, accoun
 	} else if !p.owns(object) {
 		return errForeign
 	}
-	var peers []string
+	// Bidders are the peers of all who rent, and a gateway admits those.
+	var peers, fellows []string
 	for _, other := range network.Status.Apps[:len(network.Spec.Apps)] {
-		if other.Kind != app.Kind && other.DID != "" {
+		switch {
+		case other.DID == "":
+		case (other.Kind == api.KindBidder) != (app.Kind == api.KindBidder):
 			peers = append(peers, other.DID)
+		default:
+			fellows = append(fellows, other.DID)
 		}
 	}
 	spec := api.MarketAppSpec{
@@ -114,6 +129,11 @@ func (p *pass) describe(ctx context.Context, object client.Object, i int, accoun
 		(&api.MarketBidderSpec{MarketAppSpec: spec, Sell: wanted.Sell}).DeepCopyInto(&object.Spec)
 	case *api.MarketRequester:
 		(&api.MarketRequesterSpec{MarketAppSpec: spec, BidderDIDs: peers}).DeepCopyInto(&object.Spec)
+	case *api.Gateway:
+		(&api.GatewaySpec{
+			Profile: api.NetworkProfile, Suspend: spec.Suspend, Stopped: spec.Stopped, Network: spec.Network, Identity: &spec.Account, Comms: spec.Comms,
+			Ingress: spec.Endpoint, Admission: api.Admission{Policy: wanted.Policy, Accounts: fellows}, BidderDIDs: peers, Options: wanted.Options, Quota: wanted.Quota,
+		}).DeepCopyInto(&object.Spec)
 	}
 	return nil
 }
@@ -143,7 +163,7 @@ func (p *pass) remove(ctx context.Context, app api.NetworkAppStatus) {
 	} else if err == nil && object.GetDeletionTimestamp() == nil {
 		err = client.IgnoreNotFound(p.Objects.Delete(ctx, object))
 	}
-	if status.Apps[i].Phase, status.Apps[i].Message = api.AppDeleting, observed.Message; err != nil {
+	if status.Apps[i].Phase, status.Apps[i].Message = api.AppDeleting, observed().Message; err != nil {
 		status.Apps[i].Message = err.Error()
 	}
 }

@@ -100,10 +100,10 @@ func condition(name, reason string, faults []string) metav1.Condition {
 	return metav1.Condition{Type: name, Status: metav1.ConditionFalse, Reason: reason, Message: fmt.Sprintf("%.2000s", strings.Join(faults, "; "))}
 }
 
-// leaveNext returns which of the remaining apps a teardown removes now. Requesters go first,
+// leaveNext returns which of the remaining apps a teardown removes now. Requesters and gateways go first,
 // because they need the bidders to release their contracts.
 func leaveNext(remaining []api.NetworkAppStatus, waited time.Duration) []api.NetworkAppStatus {
-	requesters := slices.DeleteFunc(slices.Clone(remaining), func(app api.NetworkAppStatus) bool { return app.Kind != api.KindRequester })
+	requesters := slices.DeleteFunc(slices.Clone(remaining), func(app api.NetworkAppStatus) bool { return app.Kind == api.KindBidder })
 	if len(requesters) > 0 && waited < releasePatience {
 		return requesters
 	}

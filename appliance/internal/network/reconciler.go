@@ -75,6 +75,7 @@ func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 		return nil
 	})
 	err := builder.ControllerManagedBy(mgr).For(&api.MarketNetwork{}).Watches(&api.MarketBidder{}, owner).Watches(&api.MarketRequester{}, owner).
+		Watches(&api.Gateway{}, owner).
 		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).Complete(r)
 	if err != nil {
 		return nil, fmt.Errorf("set up the local markets' reconciler: %w", err)

@@ -44,7 +44,9 @@ func (m *Market) Share(mux *http.ServeMux, origin string) {
 			return
 		}
 		r.Body = io.NopCloser(bytes.NewReader(body))
-		pass(w, r, func(one *requester.Requester) bool { return one.Expects(input.Record.RFP.URI, input.Record.Receipt.URI) })
+		pass(w, r, func(one *requester.Requester) bool {
+			return one.Expects(input.Record.RFP.URI, input.Record.Receipt.URI)
+		})
 	}
 	mux.HandleFunc("POST /xrpc/"+market.SubmitBid, submit)
 	mux.HandleFunc("POST /xrpc/"+market.SubmitEvent, submit)

@@ -30,6 +30,14 @@ func QuotaOf(q api.GatewayQuota) Quota {
 	}
 }
 
+// Shown returns a bound as a status gives it, with -1 for one that is lifted.
+func Shown(bound int64) int64 {
+	if bound == math.MaxInt64 {
+		return -1
+	}
+	return bound
+}
+
 // Terms are what one account has at one gateway.
 type Terms struct {
 	// Gateway is empty for a cluster that has none.

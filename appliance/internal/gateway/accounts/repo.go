@@ -1,0 +1,104 @@
+//go:build linux
+
+package accounts
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"net/http"
+	"slices"
+	"strings"
+
+	"golang.org/x/crypto/ssh"
+
+	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/trust"
+)
+
+const (
+	// sshService marks a key binding whose key may log in as the account.
+	sshService = "requester_associate"
+	// maxBindings is how many of a repo's newest key bindings are looked at.
+	maxBindings = 500
+)
+
+func invalid(format string, args ...any) error {
+	return atproto.Refusal(http.StatusBadRequest, "InvalidRequest", format, args...)
+}
+
+// describeKey leaves out the key's comment, which often names a person or a machine.
+func describeKey(id string, key ssh.PublicKey) tenant.SSHKey {
+	return tenant.SSHKey{ID: id, Key: strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key))), Fingerprint: ssh.FingerprintSHA256(key)}
+}
+
+// SSHKeys returns the keys that an account's repo claims now.
+func (a *Accounts) SSHKeys(ctx context.Context, did string) (tenant.SSHKeys, error) {
+	keys := tenant.SSHKeys{Items: []tenant.SSHKey{}}
+	found, err := a.Network.List(ctx, did, atproto.KeyBindingNSID, maxBindings)
+	for _, record := range found {
+		var binding atproto.KeyBinding
+		if record.Value.Decode(&binding) != nil || binding.Service != sshService || binding.Challenge != did {
+			continue
+		}
+		if key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(binding.KeyID)); err == nil {
+			keys.Items = append(keys.Items, describeKey(record.URI.Key(), key))
+		}
+	}
+	return keys, err
+}
+
+// AddSSHKey makes an account's repo claim a key.
+func (a *Accounts) AddSSHKey(ctx context.Context, did, line string) (tenant.SSHKey, error) {
+	key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(strings.TrimPrefix(line, "\ufeff")))
+	if err != nil {
+		return tenant.SSHKey{}, invalid("this is not a public SSH key: paste the contents of a .pub file")
+	}
+	repo, err := a.Repo(ctx, did)
+	if err != nil {
+		return tenant.SSHKey{}, err
+	}
+	sum := sha256.Sum256(key.Marshal())
+	added := describeKey("ssh-"+hex.EncodeToString(sum[:12]), key)
+	_, err = repo.Put(ctx, atproto.KeyBindingNSID, added.ID, atproto.KeyBinding{KeyID: added.Key, Challenge: did, Service: sshService, CreatedAt: atproto.Now()})
+	return added, err
+}
+
+// RemoveSSHKey deletes the record that claims a key, and no other binding.
+func (a *Accounts) RemoveSSHKey(ctx context.Context, did, id string) error {
+	keys, err := a.SSHKeys(ctx, did)
+	if err != nil || !slices.ContainsFunc(keys.Items, func(key tenant.SSHKey) bool { return key.ID == id }) {
+		return err
+	}
+	repo, err := a.Repo(ctx, did)
+	if err != nil {
+		return err
+	}
+	return repo.Delete(ctx, atproto.KeyBindingNSID, id)
+}
+
+// Bidders returns the gateway's, each with whether an account vouches for it.
+func (a *Accounts) Bidders(ctx context.Context, did string) (tenant.Bidders, error) {
+	bidders := tenant.Bidders{Items: []tenant.Bidder{}}
+	vouched, err := trust.Vouched(ctx, a.Network, did)
+	for _, bidder := range a.Gateway().Spec.BidderDIDs {
+		bidders.Items = append(bidders.Items, tenant.Bidder{DID: bidder, Vouched: slices.Contains(vouched, bidder)})
+	}
+	return bidders, err
+}
+
+// SetVouch writes or deletes an account's vouch for one of the gateway's bidders.
+func (a *Accounts) SetVouch(ctx context.Context, did string, bidder tenant.Bidder) error {
+	if !slices.Contains(a.Gateway().Spec.BidderDIDs, bidder.DID) {
+		return invalid("%.160q is not one of this gateway's bidders", bidder.DID)
+	}
+	repo, err := a.Repo(ctx, did)
+	if err != nil {
+		return err
+	}
+	if bidder.Vouched {
+		return trust.Vouch(ctx, repo, bidder.DID)
+	}
+	return repo.Delete(ctx, trust.VouchNSID, bidder.DID)
+}

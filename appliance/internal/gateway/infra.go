@@ -1,0 +1,168 @@
+//go:build linux
+
+package gateway
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/builder"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/gateway/accounts"
+	"github.com/berth/berth/appliance/internal/nodes/claimstate"
+	"github.com/berth/berth/components/atproto"
+)
+
+const (
+	publishTimeout = 30 * time.Second
+	// republishInterval is how long an edit that was made elsewhere stands.
+	republishInterval = 10 * time.Minute
+	maxEntries        = 64
+)
+
+// infra is a computer.socialweb.infra record. It is public, so it has names and phases alone.
+type infra struct {
+	Description string       `json:"description"`
+	Contracts   []infraEntry `json:"contracts"`
+	Status      infraStatus  `json:"status"`
+	CreatedAt   string       `json:"createdAt"`
+}
+
+type infraEntry struct {
+	Name   string `json:"name"`
+	State  string `json:"state"`
+	VMName string `json:"vmName"`
+}
+
+type infraStatus struct {
+	Phase     string             `json:"phase"`
+	Contracts []infraEntryStatus `json:"contracts"`
+	EndedAt   string             `json:"endedAt,omitempty"`
+	EndReason string             `json:"endReason,omitempty"`
+}
+
+type infraEntryStatus struct {
+	Name   string `json:"name"`
+	Phase  string `json:"phase"`
+	Winner string `json:"winner,omitempty"`
+}
+
+func describeInfra(c *api.Cluster, claims []api.NodeClaim) infra {
+	record := infra{
+		Description: "The nodes of the Kubernetes cluster " + c.Name, CreatedAt: atproto.Timestamp(c.CreationTimestamp.Time),
+		Contracts: []infraEntry{}, Status: infraStatus{Phase: "deployed", Contracts: []infraEntryStatus{}},
+	}
+	if c.DeletionTimestamp != nil {
+		record.Status.Phase, record.Status.EndedAt, record.Status.EndReason = "ended", atproto.Timestamp(c.DeletionTimestamp.Time), "deleted"
+		return record
+	}
+	slices.SortFunc(claims, func(a, b api.NodeClaim) int { return strings.Compare(a.Name, b.Name) })
+	for _, claim := range claims {
+		entry := claim.Status.Infra
+		if claim.Spec.ClusterRef.Name != c.Name || entry.State == "" || claim.Spec.OwnMachine || len(record.Contracts) == maxEntries {
+			continue
+		}
+		phase := entryPhase(&claim)
+		if phase == "staged" || phase == "requesting" {
+			record.Status.Phase = "deploying"
+		}
+		record.Contracts = append(record.Contracts, infraEntry{Name: entry.Entry, State: strings.ToLower(string(entry.State)), VMName: claim.Name})
+		record.Status.Contracts = append(record.Status.Contracts, infraEntryStatus{Name: entry.Entry, Phase: phase, Winner: claim.Status.Contract.Winner})
+	}
+	return record
+}
+
+func entryPhase(claim *api.NodeClaim) string {
+	switch phase := claim.Phase(); {
+	case phase == api.ClaimFailed || phase == api.ClaimLost:
+		return "failed"
+	case phase == api.ClaimReleased:
+		return "released"
+	case claim.DeletionTimestamp != nil:
+		return "releasing"
+	case phase == api.ClaimPending:
+		return "staged"
+	case phase == api.ClaimRunning:
+		return "deployed"
+	}
+	return "requesting"
+}
+
+// A publisher mirrors the nodes of the clusters that ask for it, one way.
+type publisher struct {
+	*Reconciler
+	// written has what each cluster's record was last seen to be, so that a change of no interest asks no server.
+	written sync.Map
+}
+
+type written struct {
+	record infra
+	at     time.Time
+}
+
+func (r *Reconciler) publishInfra(mgr manager.Manager) error {
+	clusterOf := handler.TypedEnqueueRequestsFromMapFunc(func(_ context.Context, claim client.Object) []reconcile.Request {
+		return []reconcile.Request{{NamespacedName: types.NamespacedName{Namespace: claim.GetNamespace(), Name: claim.(*api.NodeClaim).Spec.ClusterRef.Name}}}
+	})
+	return builder.ControllerManagedBy(mgr).Named("infra").For(&api.Cluster{}).Watches(&api.NodeClaim{}, clusterOf).
+		WithOptions(controller.Options{MaxConcurrentReconciles: 8}).Complete(&publisher{Reconciler: r})
+}
+
+func (p *publisher) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
+	ctx, cancel := context.WithTimeout(ctx, publishTimeout)
+	defer cancel()
+	c := new(api.Cluster)
+	if err := p.Cache.Get(ctx, request.NamespacedName, c); err != nil || !c.Spec.PublishInfra || c.Status.Instance == "" {
+		p.written.Delete(request.NamespacedName)
+		return reconcile.Result{}, client.IgnoreNotFound(err)
+	}
+	if err := p.publish(ctx, request.NamespacedName, c); err != nil {
+		p.Log.Debug("a cluster's nodes were not published", "cluster", request.String(), "err", err)
+		return reconcile.Result{RequeueAfter: publishTimeout}, nil
+	}
+	return reconcile.Result{RequeueAfter: republishInterval}, nil
+}
+
+func (p *publisher) publish(ctx context.Context, key types.NamespacedName, c *api.Cluster) error {
+	var claims api.NodeClaimList
+	if err := p.Cache.List(ctx, &claims, client.InNamespace(c.Namespace)); err != nil {
+		return fmt.Errorf("list the claims: %w", err)
+	}
+	record := describeInfra(c, claims.Items)
+	if last, ok := p.written.Load(key); ok && reflect.DeepEqual(last.(written).record, record) && time.Since(last.(written).at) < republishInterval {
+		return nil
+	}
+	served := p.Service(types.NamespacedName(c.Spec.Gateway))
+	if served == nil {
+		return errors.New("its gateway is not open")
+	}
+	if err := served.CheckDeny(ctx, c.Spec.Account); err != nil {
+		return err
+	}
+	repo, err := served.Repo(ctx, c.Spec.Account)
+	if err != nil {
+		return err
+	}
+	var stored infra
+	name := claimstate.Group(c.Namespace, c.Status.Instance)
+	if _, err = repo.Own(ctx, accounts.InfraNSID, name, &stored); atproto.Settled(err) && !reflect.DeepEqual(stored, record) {
+		_, err = repo.Put(ctx, accounts.InfraNSID, name, record)
+	}
+	if err == nil {
+		p.written.Store(key, written{record, time.Now()})
+	}
+	return err
+}

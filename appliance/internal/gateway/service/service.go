@@ -1,0 +1,140 @@
+//go:build linux
+
+// Package service is what a gateway does for a caller who has proved who they are, whichever way they came in.
+//
+// An error that is an atproto.Refusal is for the caller to see. Any other means that something could not be read or
+// written, and so that nothing is known.
+package service
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/cluster"
+	"github.com/berth/berth/appliance/internal/gateway/accounts"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/components/atproto"
+)
+
+// Host is what all gateways of an appliance share.
+type Host struct {
+	// Objects reads without a cache.
+	Objects  client.Client
+	Cache    client.Reader
+	Clusters *cluster.Reconciler
+	Changes  *Changes
+	// HasVersion reports whether a Kubernetes version is installed.
+	HasVersion func(string) bool
+
+	// creating makes the count of clusters and the making of one a single step.
+	creating sync.Mutex
+}
+
+// Service is one gateway's. It is safe for concurrent use.
+type Service struct {
+	*Host
+	*accounts.Accounts
+	// Way says how a client reaches the gateway. It has no secret.
+	Way tenant.Token
+
+	mu sync.Mutex
+	// streams counts the open ones of each account.
+	streams map[string]int
+}
+
+// Caller is who asks.
+type Caller struct {
+	// DID is empty for a token of the operator's.
+	DID string
+	// Token is empty for a service token.
+	Token records.Token
+}
+
+// scoped reports whether the caller has only the clusters that its token made.
+func (c Caller) scoped() bool { return c.Token.Kind == records.CIToken }
+
+func invalid(format string, args ...any) error {
+	return atproto.Refusal(http.StatusBadRequest, "InvalidRequest", format, args...)
+}
+
+func forbidden(format string, args ...any) error {
+	return atproto.Refusal(http.StatusForbidden, "Forbidden", format, args...)
+}
+
+func unavailable(format string, args ...any) error {
+	return atproto.Refusal(http.StatusServiceUnavailable, "ClusterUnavailable", format, args...)
+}
+
+func notFound(name string) error {
+	return atproto.Refusal(http.StatusNotFound, "ClusterNotFound", "you have no cluster %s", name)
+}
+
+func isNotFound(err error) bool { return atproto.ErrorName(err) == "ClusterNotFound" }
+
+func draining(name string) error {
+	return atproto.Refusal(http.StatusConflict, "ClusterDraining", "cluster %s is being deleted: wait until it is gone", name)
+}
+
+func initializing(name string) error {
+	return atproto.Refusal(http.StatusTooManyRequests, "ClusterInitializing", "cluster %s is starting: try again", name)
+}
+
+func (s *Service) ref() api.GatewayRef {
+	return api.GatewayRef(client.ObjectKeyFromObject(s.Gateway()))
+}
+
+// sees goes by the whole DID. A cluster that the operator made for an account shows at every gateway.
+func (s *Service) sees(caller Caller, c *api.Cluster) bool {
+	return c.Spec.Account == caller.DID && (c.Spec.Gateway == api.GatewayRef{} || c.Spec.Gateway == s.ref()) &&
+		(!caller.scoped() || c.Labels[api.TokenLabel] == caller.Token.ID)
+}
+
+func (s *Service) find(ctx context.Context, caller Caller, name string) (*api.Cluster, error) {
+	if err := api.CheckName(name); err != nil {
+		return nil, invalid("%v", err)
+	}
+	c := new(api.Cluster)
+	switch err := s.Objects.Get(ctx, client.ObjectKey{Namespace: api.Namespace(caller.DID), Name: name}, c); {
+	case apierrors.IsNotFound(err) || err == nil && !s.sees(caller, c):
+		return nil, notFound(name)
+	case err != nil:
+		return nil, fmt.Errorf("read cluster %s: %w", name, err)
+	}
+	return c, nil
+}
+
+// list reads one namespace, so its cost does not grow with the clusters of other accounts.
+func (s *Service) list(ctx context.Context, caller Caller) ([]api.Cluster, error) {
+	var list api.ClusterList
+	if err := s.Objects.List(ctx, &list, client.InNamespace(api.Namespace(caller.DID))); err != nil {
+		return nil, fmt.Errorf("list the clusters: %w", err)
+	}
+	return slices.DeleteFunc(list.Items, func(c api.Cluster) bool { return !s.sees(caller, &c) }), nil
+}
+
+// change writes only if edit changed the spec, since a write wakes a sleeping cluster.
+func (s *Service) change(ctx context.Context, caller Caller, name string, edit func(*api.Cluster) error) (*api.Cluster, error) {
+	c, err := s.find(ctx, caller, name)
+	if err != nil {
+		return nil, err
+	}
+	before := c.DeepCopy()
+	if err := edit(c); err != nil || equality.Semantic.DeepEqual(before.Spec, c.Spec) {
+		return c, err
+	}
+	// With the UID in it, the patch fails on a namesake that was made meanwhile.
+	before.UID = ""
+	if err := s.Objects.Patch(ctx, c, client.MergeFrom(before)); err != nil {
+		return nil, fmt.Errorf("change cluster %s: %w", name, err)
+	}
+	return c, nil
+}

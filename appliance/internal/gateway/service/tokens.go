@@ -1,0 +1,83 @@
+//go:build linux
+
+package service
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/components/atproto"
+)
+
+const day = 24 * 60 * 60
+
+func showToken(t records.Token) api.Token {
+	return api.Token{ID: t.ID, Name: t.Name, MaxClusters: t.MaxClusters, CreatedAt: t.CreatedAt, ExpiresAt: t.ExpiresAt}
+}
+
+// Mint records a token of this gateway, and returns it as a client carries it.
+func (s *Service) Mint(ctx context.Context, t *records.Token, lifetime time.Duration) (string, error) {
+	t.Gateway = string(s.Gateway().UID)
+	secret, err := s.Records.AddToken(ctx, t, lifetime)
+	if errors.Is(err, records.ErrTooManyTokens) {
+		err = overQuota("%v", err)
+	}
+	return tenant.Token{URL: s.Way.URL, Address: s.Way.Address, CA: s.Way.CA, Secret: secret}.Encode(), err
+}
+
+// CreateToken gives an account, or with the empty DID the operator, a token for CI.
+func (s *Service) CreateToken(ctx context.Context, did string, in api.TokenRequest) (api.Token, error) {
+	ttl, most := cmp.Or(in.TTLSeconds, 30*day), cmp.Or(in.MaxClusters, 2)
+	switch {
+	case len(in.Name) > 64 || strings.ContainsFunc(in.Name, func(r rune) bool { return !unicode.IsPrint(r) }):
+		return api.Token{}, invalid("a token's name is up to 64 bytes of printable text")
+	case ttl < 60 || ttl > 366*day:
+		return api.Token{}, invalid("a token lasts from a minute to a year")
+	case most < 1 || most > 1000:
+		return api.Token{}, invalid("a token may have from 1 to 1000 clusters")
+	}
+	if err := s.Admit(ctx, did); err != nil {
+		return api.Token{}, err
+	}
+	t := records.Token{Kind: records.CIToken, Account: did, Name: in.Name, MaxClusters: most}
+	text, err := s.Mint(ctx, &t, time.Duration(ttl)*time.Second)
+	shown := showToken(t)
+	shown.Token = text
+	return shown, err
+}
+
+// Tokens lists an account's tokens for CI.
+func (s *Service) Tokens(ctx context.Context, did string) (api.TokenList, error) {
+	list := api.TokenList{Items: []api.Token{}}
+	found, err := s.Records.Tokens(ctx, records.CIToken, string(s.Gateway().UID), did)
+	for _, t := range found {
+		list.Items = append(list.Items, showToken(t))
+	}
+	return list, err
+}
+
+// RevokeToken ends a token and the kubeconfigs of its clusters. The clusters stay, as their account's.
+func (s *Service) RevokeToken(ctx context.Context, did, id string) error {
+	found, err := s.Records.Tokens(ctx, records.CIToken, string(s.Gateway().UID), did)
+	at := slices.IndexFunc(found, func(t records.Token) bool { return t.ID == id })
+	if err != nil {
+		return err
+	} else if at < 0 {
+		return atproto.Refusal(http.StatusNotFound, "TokenNotFound", "there is no token %.32q: `berth token list` shows the ids", id)
+	}
+	// The first round can be repeated if it fails, and the second ends what was issued meanwhile.
+	holder := Caller{DID: did, Token: found[at]}
+	if err := s.revokeAll(ctx, holder); err != nil {
+		return err
+	}
+	return errors.Join(s.Records.DropToken(ctx, holder.Token), s.revokeAll(ctx, holder))
+}
