@@ -26,7 +26,7 @@ run: deps
 	.ci/demo
 
 # Packages run one at a time, since some need every core, and uncached, since Go cannot see what the built binary depends on.
-test: deps test-tools
+test: deps test-tools reference-pds
 	go test -p 1 -count=1 -timeout 40m ./...
 
 # Each paired suite keeps about one core busy, so two run at a time. The longest go first, so that both cores finish

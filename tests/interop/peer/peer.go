@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 
 	"github.com/bluesky-social/indigo/atproto/atclient"
@@ -35,16 +36,23 @@ type Peer struct {
 }
 
 // Start runs both servers until the test ends.
-func Start(h *rig.Host) *Peer {
+func Start(h *rig.Host) *Peer { return start(h, "localhost") }
+
+// Node returns a command that runs a script among the peer's packages.
+func Node(h *rig.Host, script string, args ...string) *exec.Cmd {
 	h.T.Helper()
-	dir, data := filepath.Join(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth"), "interop-peer"), h.T.TempDir()
+	dir := filepath.Join(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth"), "interop-peer")
 	if _, err := os.Stat(filepath.Join(dir, "installed")); err != nil {
 		h.T.Fatalf("%v: run tests/interop/peer/install", err)
 	}
-	script := filepath.Join(data, "peer.mjs")
-	rig.Check(h.T, os.WriteFile(script, []byte(launcher), 0o600))
-	node := h.Command(filepath.Join(dir, "node/bin/node"), script, data)
+	node := h.Command(filepath.Join(dir, "node/bin/node"), append([]string{"--input-type=module", "--eval", script, "--"}, args...)...)
 	node.Dir, node.Stderr = dir, os.Stderr
+	return node
+}
+
+func start(h *rig.Host, hostname string) *Peer {
+	h.T.Helper()
+	node := Node(h, launcher, h.T.TempDir(), hostname)
 	h.Start(node)
 	h.T.Cleanup(func() { _, _ = node.Process.Kill(), node.Wait() })
 	p := &Peer{host: h, http: &http.Client{Transport: &http.Transport{
@@ -67,7 +75,13 @@ func (p *Peer) client(token string) *atclient.APIClient {
 }
 
 // Account is an ordinary account, with an app password.
-type Account struct{ Handle, DID, Password string }
+type Account struct {
+	Handle, DID, Password string
+	// Secret is the account's own password, which its OAuth pages ask for.
+	Secret string
+	// API is its server, logged in as the account.
+	API *atclient.APIClient
+}
 
 // Settings returns the account as the inside of a flow mapping under market.bidder or market.requester.
 func (a Account) Settings() string {
@@ -83,5 +97,5 @@ func (p *Peer) Account(name string) Account {
 	request := map[string]string{"handle": name + ".test", "email": name + "@berth.test", "password": rand.Text()}
 	rig.Check(t, p.client("").Post(t.Context(), "com.atproto.server.createAccount", request, &made))
 	rig.Check(t, p.client(made.AccessJwt).Post(t.Context(), "com.atproto.server.createAppPassword", map[string]string{"name": "berth"}, &app))
-	return Account{Handle: name + ".test", DID: made.DID, Password: app.Password}
+	return Account{Handle: name + ".test", DID: made.DID, Password: app.Password, Secret: request["password"], API: p.client(made.AccessJwt)}
 }

@@ -1,29 +1,23 @@
 // Runs Bluesky's PLC directory and PDS as they are published. Both listen on every address, so this belongs
-// in a network namespace of its own. The argument is a directory for their data.
+// in a network namespace of its own. The arguments are a directory for their data, and the PDS's host name.
 import { randomBytes } from 'node:crypto'
-import { createRequire } from 'node:module'
-import { pathToFileURL } from 'node:url'
+import plc from '@did-plc/server'
+import { PDS, envToCfg, envToSecrets } from '@atproto/pds'
 
-// The packages are installed in the working directory, and this file is not.
-const find = createRequire(`${process.cwd()}/`).resolve
-const load = async (name) => {
-  const loaded = await import(pathToFileURL(find(name)))
-  return { ...loaded.default, ...loaded }
-}
-const { PlcServer, Database } = await load('@did-plc/server')
-const { PDS, envToCfg, envToSecrets } = await load('@atproto/pds')
-
+const { PlcServer, Database } = plc
 await PlcServer.create({ db: Database.mock(), port: 2582 }).start()
 
 const settings = {
   port: 2583,
-  hostname: 'localhost',
+  hostname: process.argv[2],
   didPlcUrl: 'http://localhost:2582',
-  dataDirectory: process.argv[2],
-  blobstoreDiskLocation: process.argv[2],
+  dataDirectory: process.argv[1],
+  blobstoreDiskLocation: process.argv[1],
   serviceHandleDomains: ['.test'],
   devMode: true,
   inviteRequired: false,
+  // An OAuth client's metadata is on the same test host.
+  disableSsrfProtection: true,
 }
 for (const secret of ['jwtSecret', 'adminPassword', 'plcRotationKeyK256PrivateKeyHex']) {
   settings[secret] = randomBytes(32).toString('hex')
