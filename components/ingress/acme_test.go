@@ -13,6 +13,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/letsencrypt/pebble/v2/ca"
@@ -34,7 +35,7 @@ func TestMain(m *testing.M) {
 }
 
 // pebble starts Let's Encrypt's test authority, for which every name is loopback and challenges go to one port.
-func pebble(t *testing.T, port uint16) (server *httptest.Server, roots *x509.CertPool) {
+func pebble(t *testing.T, port uint16, profile ca.Profile) (server *httptest.Server, roots *x509.CertPool) {
 	resolver := &dns.Server{Listener: must(net.Listen("tcp", "127.0.0.1:0")), Handler: dns.HandlerFunc(func(w dns.ResponseWriter, question *dns.Msg) {
 		answer := new(dns.Msg).SetReply(question)
 		if q := question.Question[0]; q.Qtype == dns.TypeA {
@@ -47,7 +48,7 @@ func pebble(t *testing.T, port uint16) (server *httptest.Server, roots *x509.Cer
 
 	t.Setenv("PEBBLE_VA_NOSLEEP", "1")
 	logger, store := log.New(io.Discard, "", 0), db.NewMemoryStore()
-	authority := ca.New(logger, store, "", "ecdsa", 0, 1, map[string]ca.Profile{"default": {}})
+	authority := ca.New(logger, store, "", "ecdsa", 0, 1, map[string]ca.Profile{"default": profile})
 	validator := va.New(logger, int(port), int(port), false, resolver.Listener.Addr().String(), store)
 	front := wfe.New(logger, store, validator, authority, []string{"pebble.example.org"}, false, false, 1, 1)
 	server = httptest.NewTLSServer(front.Handler())
@@ -62,11 +63,15 @@ func pebble(t *testing.T, port uint16) (server *httptest.Server, roots *x509.Cer
 	return server, roots
 }
 
-func TestACME(t *testing.T) {
+func openVault(t *testing.T) vault.Vault {
 	pool := pgtest.Open(t, pgtest.Start(t, pgtest.Options(t)), "vault")
-	secrets := must(vault.OpenBuiltin(t.Context(), pool, filepath.Join(t.TempDir(), "key")))
+	return must(vault.OpenBuiltin(t.Context(), pool, filepath.Join(t.TempDir(), "key")))
+}
+
+func TestACME(t *testing.T) {
+	secrets := openVault(t)
 	p := ingress.Public{URL: "https://bidder.example.org", Listen: freeAddress()}
-	authority, roots := pebble(t, netip.MustParseAddrPort(p.Listen).Port())
+	authority, roots := pebble(t, netip.MustParseAddrPort(p.Listen).Port(), ca.Profile{})
 	p.ACMEDirectory = authority.URL + wfe.DirectoryPath
 	fronts := ingress.NewFronts(secrets, quiet())
 	check := func(site *ingress.Site) (serial string) {
@@ -93,4 +98,55 @@ func TestACME(t *testing.T) {
 	if again := check(must(ingress.NewFronts(secrets, quiet()).Open(t.Context(), p))); again != first {
 		t.Errorf("after a restart the certificate is %s, want %s from the vault", again, first)
 	}
+}
+
+// The authority calls at the dispatcher's port, and the machine behind it answers the challenges.
+func TestACMEThroughTheDispatcher(t *testing.T) {
+	secrets, outside := openVault(t), withFiles(t, "https://apps.example.org")
+	authority, roots := pebble(t, netip.MustParseAddrPort(outside.Listen).Port(), ca.Profile{})
+	public, _ := dispatch(t, link.Options{Listen: netip.MustParseAddrPort(freeAddress()), Serves: func(link.Key) bool { return true }}, ingress.NewFronts(nil, quiet()), outside)
+	home := behind(t, public, nil)
+	p := ingress.Public{URL: carriedURL(home), ACMEDirectory: authority.URL + wfe.DirectoryPath}
+	domain := must(ingress.NewFronts(secrets, quiet()).CarryDomain(p, home, public))
+	defer domain.Close()
+	must(domain.Open(t.Context())).Close()
+
+	owner, label := tenant(8), strings.Repeat("a", 63)
+	site := must(domain.Add(label, owner, http.HandlerFunc(greet)))
+	answer, first := visit(site.Origin, outside.Listen, roots)
+	if answer != greeting(site) {
+		t.Fatalf("%s answers %q (%v)", site.Origin, answer, site.Err())
+	}
+	if answer, _ := visit(domain.Origin("stranger"), outside.Listen, roots); !strings.Contains(answer, "unrecognized name") {
+		t.Errorf("a name that nobody has gives %q", answer)
+	}
+	site.Close()
+
+	owner.Orders.SpendAll()
+	site, extra := must(domain.Add(label, owner, http.HandlerFunc(greet))), must(domain.Add("extra", owner, http.HandlerFunc(greet)))
+	defer site.Close()
+	defer extra.Close()
+	if _, again := visit(site.Origin, outside.Listen, roots); again != first {
+		t.Errorf("a name that comes back has the certificate %q, want %s from the vault", again, first)
+	}
+	eventually(t, "the name beyond the budget is refused", func() bool { return extra.Err() != nil })
+	refused(t, extra.Err(), "new names a week")
+	if stored := must(secrets.Get(t.Context(), owner.Certificates)); strings.Count(string(stored), "BEGIN EC PRIVATE KEY") != 1 {
+		t.Error("the tenant's secret does not have exactly its one key")
+	}
+}
+
+func TestRenewal(t *testing.T) {
+	p := ingress.Public{URL: "https://berth.example.org", Listen: freeAddress()}
+	authority, roots := pebble(t, netip.MustParseAddrPort(p.Listen).Port(), ca.Profile{ValidityPeriod: 9})
+	p.ACMEDirectory = authority.URL + wfe.DirectoryPath
+	site := must(ingress.NewFronts(openVault(t), quiet()).Open(t.Context(), p))
+	defer site.Close()
+	serials := map[string]bool{}
+	eventually(t, "a second certificate is served", func() bool {
+		if _, serial := visit(site.Origin, p.Listen, roots); serial != "" {
+			serials[serial] = true
+		}
+		return len(serials) > 1
+	})
 }

@@ -83,8 +83,8 @@ func refused(t *testing.T, err error, want string) {
 }
 
 // issue writes a certificate as an editor on Windows saves it.
-func issue(ca *pki.Pair, p ingress.Public, host string, lifetime time.Duration) (serial string) {
-	leaf := must(ca.Issue(pki.Leaf{Hosts: []string{host}, NotAfter: time.Now().Add(lifetime)}))
+func issue(ca *pki.Pair, p ingress.Public, host string, lifetime time.Duration, more ...string) (serial string) {
+	leaf := must(ca.Issue(pki.Leaf{Hosts: append(more, host), NotAfter: time.Now().Add(lifetime)}))
 	for file, text := range map[string][]byte{p.CertFile: leaf.CertPEM(), p.KeyFile: pki.KeyPEM(leaf.Key)} {
 		must(0, os.WriteFile(file, []byte("\uFEFF"+strings.ReplaceAll(string(text), "\n", "\r\n")), 0o600))
 	}
@@ -131,7 +131,7 @@ func TestFiles(t *testing.T) {
 }
 
 func TestBadDescriptions(t *testing.T) {
-	for _, url := range []string{"", "a.example.org", "http://a.example.org", "https://a.example.org/x", "https://u@a.example.org", "https://192.0.2.1", "https://*.example.org"} {
+	for _, url := range []string{"", "a.example.org", "http://a.example.org", "https://a.example.org/x", "https://u@a.example.org", "https://192.0.2.1", "https://*.example.org", "https://a.example.org:65536"} {
 		refused(t, ingress.Public{URL: url, ACMEDirectory: "https://ca.example.org"}.Check(), "not an https origin")
 	}
 	refused(t, ingress.Public{URL: "https://a.example.org"}.Check(), "give either")

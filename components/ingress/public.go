@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/url"
 	"regexp"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -44,8 +45,9 @@ func (p Public) Check() error {
 func (p Public) hostPort() (host, port string, err error) {
 	u, err := url.Parse(strings.ToLower(p.URL))
 	if err == nil && u.Scheme == "https" && strings.TrimSuffix(u.String(), "/") == "https://"+u.Host {
-		if named, _ := regexp.MatchString(`^([a-z0-9-]{1,63}\.)+[a-z][a-z0-9-]*$`, u.Hostname()); named {
-			return u.Hostname(), cmp.Or(u.Port(), "443"), nil
+		named, _ := regexp.MatchString(`^([a-z0-9-]{1,63}\.)+[a-z][a-z0-9-]*$`, u.Hostname())
+		if port, err := strconv.ParseUint(cmp.Or(u.Port(), "443"), 10, 16); named && err == nil && port != 0 {
+			return u.Hostname(), fmt.Sprint(port), nil
 		}
 	}
 	return "", "", errors.New("url is not an https origin with a DNS name and no path: write it like https://market.example.org")
