@@ -92,7 +92,7 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Vault: d.vault, Postgres: d.postgres, Fabric: d.fabric, Nodes: d.nodes,
 		Group: d.group, Dir: d.state().Clusters(), Sockets: d.sockets(),
 		FirstUser: d.claim.FirstUser + firstClusterUser, Range: d.claim.Range, Ports: ports,
-		Config: d.cfg.Load, Names: d.frontNames, Log: d.Log,
+		Config: d.cfg.Load, Names: d.frontNames, Shared: d.links.shared, Ingresses: d.links.ingresses, Log: d.Log,
 		Programs: func(ctx context.Context, version string) (string, error) {
 			return d.kubernetes(ctx, version, func(string, int64, int64) {})
 		},

@@ -19,6 +19,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/ingresses"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/vault"
@@ -33,8 +34,9 @@ const (
 // links is the appliance's node. It is opened when the configuration or an app first needs it.
 type links struct {
 	fronts *ingress.Fronts
-	// shared is nil unless there is a shared port.
-	shared *ingress.Domain
+	// shared and ingresses are nil unless there is a shared port.
+	shared    *ingress.Domain
+	ingresses *ingresses.Controller
 
 	mu   sync.Mutex
 	node *link.Node

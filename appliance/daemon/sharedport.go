@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/ingresses"
 	"github.com/berth/berth/components/ingress"
 )
 
@@ -43,7 +44,7 @@ func (d *daemon) trySharedPort(next config.SharedPort) error {
 	return nil
 }
 
-// openSharedPort sets d.links.shared, if the configuration asks for it.
+// openSharedPort sets d.links.shared and d.links.ingresses, if the configuration asks for it.
 func (d *daemon) openSharedPort(ctx context.Context) (err error) {
 	switch s := d.cfg.Load().SharedPort; {
 	case s.URL == "":
@@ -64,7 +65,8 @@ func (d *daemon) openSharedPort(ctx context.Context) (err error) {
 		d.links.shared.Close()
 		return nil
 	})
-	return nil
+	d.links.ingresses, err = ingresses.New(d.links.shared)
+	return err
 }
 
 // sharedSite returns the site of the shared port's own name.

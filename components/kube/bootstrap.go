@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	admission "k8s.io/api/admissionregistration/v1"
 	discovery "k8s.io/api/discovery/v1"
+	networking "k8s.io/api/networking/v1"
 	rbac "k8s.io/api/rbac/v1"
 	storage "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -37,6 +38,8 @@ type Tenant struct {
 	// Revoked withholds the owner's ServiceAccount.
 	Revoked   bool
 	FrontPort int32
+	// Ingresses is true if Berth serves them.
+	Ingresses bool
 }
 
 // ownerAccount returns the name of the owner's ServiceAccount.
@@ -77,6 +80,9 @@ func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 		return failed("give nodes their rights")(a.client.RbacV1().ClusterRoles().Apply(ctx, nodeRole(), options))
 	})
 	all.Go(func() error { return a.offerVolumes(ctx) })
+	if tenant.Ingresses {
+		all.Go(func() error { return a.offerIngresses(ctx) })
+	}
 	return all.Wait()
 }
 
@@ -157,6 +163,18 @@ func (a *Access) offerVolumes(ctx context.Context) error {
 	}, metav1.CreateOptions{FieldManager: "berth"})
 	if err != nil && !apierrors.IsAlreadyExists(err) {
 		return fmt.Errorf("make the StorageClass %s: %w", VolumeClass, err)
+	}
+	return nil
+}
+
+// offerIngresses leaves a class that exists alone too.
+func (a *Access) offerIngresses(ctx context.Context) error {
+	_, err := a.client.NetworkingV1().IngressClasses().Create(ctx, &networking.IngressClass{
+		ObjectMeta: metav1.ObjectMeta{Name: IngressClass, Annotations: map[string]string{networking.AnnotationIsDefaultIngressClass: "true"}},
+		Spec:       networking.IngressClassSpec{Controller: IngressController},
+	}, metav1.CreateOptions{FieldManager: "berth"})
+	if err != nil && !apierrors.IsAlreadyExists(err) {
+		return fmt.Errorf("make the IngressClass %s: %w", IngressClass, err)
 	}
 	return nil
 }

@@ -27,6 +27,12 @@ const (
 	Provisioner = "socialweb.computer/local"
 )
 
+// The class of the Ingresses that Berth serves, and its controller.
+const (
+	IngressClass      = "berth"
+	IngressController = "socialweb.computer/ingress"
+)
+
 // How the apiserver knows a node.
 const (
 	NodeUserPrefix = "system:node:"

@@ -141,6 +141,7 @@ func (p *pass) readDeny(ctx context.Context) (err error) {
 		return err
 	}
 	p.in.withFront((*front.Front).Deny)
+	p.in.closeIngresses()
 	switch {
 	case p.in.start != nil: // it has the lease
 	case p.in.lease.OwnerErased:

@@ -22,6 +22,7 @@ import (
 	"github.com/berth/berth/appliance/internal/front"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/vault"
 	"github.com/berth/berth/netns"
@@ -45,6 +46,9 @@ type instance struct {
 	// admission makes a change of the credential records and of the front one step. A pass reads front without it.
 	admission sync.Mutex
 	front     *front.Front
+	// sharedName is the front's name on the shared port, and stopIngresses is set while those are served.
+	sharedName    *ingress.Site
+	stopIngresses func()
 	// wanted is set by the front when it holds a request.
 	wanted atomic.Bool
 
@@ -91,9 +95,11 @@ func (p *pass) prepare(ctx context.Context) error {
 		in.identity = identity
 	}
 	if in.front == nil {
-		return p.openFront(ctx)
+		if err := p.openFront(ctx); err != nil {
+			return err
+		}
 	}
-	return nil
+	return p.shareFront()
 }
 
 func (r *Reconciler) portFree(port int) bool {
@@ -153,7 +159,7 @@ func (p *pass) openFront(ctx context.Context) error {
 	in.front = front.Serve(front.Options{
 		Listener: listener, Identity: in.identity, Serials: serials, Denied: denied, Count: r.metrics.countRequest, Log: in.log,
 		Names: func() ([]string, time.Duration) {
-			return slices.Concat(r.Names(), kube.InClusterNames()), time.Duration(r.Config().Certificates.Lifetime)
+			return slices.Concat(r.Names(), r.sharedNames(in.id), kube.InClusterNames()), time.Duration(r.Config().Certificates.Lifetime)
 		},
 		Wake: func() {
 			if !in.wanted.Swap(true) {
@@ -183,12 +189,14 @@ func (in *instance) traffic() front.Traffic {
 // stop ends the members, and a start in progress.
 func (in *instance) stop() error {
 	in.cancelStart()
+	in.closeIngresses()
 	in.nodes.Detach(in.key, in.id)
 	return in.plane.stop()
 }
 
 // release ends all that runs of an instance, and touches no data.
 func (in *instance) release() error {
+	in.unshareFront()
 	in.withFront(func(f *front.Front) {
 		f.Close()
 		in.front = nil

@@ -26,8 +26,10 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/ingresses"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/components/vault"
@@ -62,6 +64,9 @@ type Host struct {
 	Postgres *postgres.Server
 	Fabric   *netns.Fabric
 	Nodes    *nodes.Manager
+	// Shared and Ingresses are nil unless there is a shared port.
+	Shared    *ingress.Domain
+	Ingresses *ingresses.Controller
 	// Group, Dir and Sockets each get a child for every instance.
 	Group   *process.Group
 	Dir     string

@@ -124,6 +124,7 @@ func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	if err := p.attachNodes(); err != nil {
 		in.log.Error("the cluster's nodes cannot be served", "err", err)
 	}
+	p.serveIngresses()
 	in.served, in.attempts.since, in.attempts.cause = true, time.Time{}, nil
 	if time.Since(in.attempts.endedAt) > steadyAfter {
 		in.attempts.count = 0
@@ -149,7 +150,7 @@ func (p *pass) bootstrapAgain(ctx context.Context) {
 	plane := &p.in.plane
 	ctx, cancel := context.WithTimeout(ctx, bootstrapTimeout)
 	defer cancel()
-	err := plane.access.Bootstrap(ctx, p.in.tenant(p.cluster, p.denied))
+	err := plane.access.Bootstrap(ctx, p.tenant(p.in, p.cluster, p.denied))
 	if plane.bootstrapped = err == nil; err != nil {
 		plane.retryAt = time.Now().Add(3 * upkeepInterval)
 		p.setCondition(api.ConditionTenantBootstrapped, false, "Failed", err.Error())

@@ -292,13 +292,13 @@ func (s *start) bootstrapOnce(ctx context.Context) error {
 	if in.lease.Bootstrapped {
 		return nil
 	}
-	if err := in.plane.access.Bootstrap(ctx, in.tenant(s.cluster, s.denied)); err != nil {
+	if err := in.plane.access.Bootstrap(ctx, s.tenant(in, s.cluster, s.denied)); err != nil {
 		return err
 	}
 	in.plane.bootstrapped = true
 	return s.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.Bootstrapped = true })
 }
 
-func (in *instance) tenant(cluster *api.Cluster, denied bool) kube.Tenant {
-	return kube.Tenant{Subject: cluster.Subject(), Revoked: denied, FrontPort: int32(in.port)}
+func (r *Reconciler) tenant(in *instance, cluster *api.Cluster, denied bool) kube.Tenant {
+	return kube.Tenant{Subject: cluster.Subject(), Revoked: denied, FrontPort: int32(in.port), Ingresses: r.Ingresses != nil}
 }

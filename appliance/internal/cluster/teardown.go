@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -127,7 +128,7 @@ func (r *Reconciler) destroy(ctx context.Context, id string) error {
 			return fmt.Errorf("remove the cluster's files: %w", err)
 		}
 	}
-	if err := r.Vault.Delete(ctx, BundlePath(id)); err != nil {
+	if err := errors.Join(r.Vault.Delete(ctx, BundlePath(id)), r.Vault.Delete(ctx, certificatesPath(id))); err != nil {
 		return err
 	}
 	r.stored.forget(id)

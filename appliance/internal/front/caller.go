@@ -68,7 +68,8 @@ func withPeer(ctx context.Context, conn net.Conn) context.Context {
 
 func (f *Front) identify(r *http.Request, now time.Time) (caller, error) {
 	err := unauthorized("this cluster needs a kubeconfig or a ServiceAccount token")
-	if len(r.TLS.PeerCertificates) > 0 {
+	// An HTTP/2 request that gives its scheme as http has no TLS state.
+	if r.TLS != nil && len(r.TLS.PeerCertificates) > 0 {
 		p := r.Context().Value(peerKey{}).(*peer)
 		p.once.Do(func() { p.caller, p.err = f.certified(r.TLS.PeerCertificates[0], p.node) })
 		if err = p.err; err == nil && (now.Before(p.caller.valid.NotBefore) || now.After(p.caller.valid.NotAfter)) {

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/net/netutil"
 
+	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/pki"
 )
@@ -68,7 +69,8 @@ type Front struct {
 	options Options
 	server  *http.Server
 	buffers bufferPool
-	linked  *linkListener
+	// handed has the connections that come by a link or by the shared port.
+	handed *ingress.Queue
 
 	mu       sync.Mutex
 	backend  *Backend // nil unless requests are passed on
@@ -86,9 +88,8 @@ type Front struct {
 func Serve(options Options) *Front {
 	f := &Front{
 		options: options, reason: "the cluster is starting", changed: make(chan struct{}),
-		serials: map[string]bool{}, denied: options.Denied, requests: map[*request]struct{}{},
+		serials: map[string]bool{}, denied: options.Denied, requests: map[*request]struct{}{}, handed: ingress.NewQueue(),
 	}
-	f.linked = &linkListener{conns: make(chan net.Conn), closed: make(chan struct{}), addr: options.Listener.Addr()}
 	for _, serial := range options.Serials {
 		f.serials[serial] = true
 	}
@@ -107,7 +108,7 @@ func Serve(options Options) *Front {
 		ErrorLog: slog.NewLogLogger(options.Log.Handler(), slog.LevelDebug),
 	}
 	// The link limits each node's connections, so strangers on the port crowd no node out.
-	for _, listener := range []net.Listener{netutil.LimitListener(options.Listener, maxConnections), f.linked} {
+	for _, listener := range []net.Listener{netutil.LimitListener(options.Listener, maxConnections), f.handed} {
 		go func() {
 			if err := f.server.ServeTLS(listener, "", ""); !errors.Is(err, http.ErrServerClosed) {
 				options.Log.Error("the front stopped serving", "err", err)
@@ -234,5 +235,5 @@ func (f *Front) Close() {
 	f.cut(errDrained, func(*request) bool { return true })
 	f.server.Close()
 	f.options.Listener.Close()
-	f.linked.Close()
+	f.handed.Close()
 }

@@ -2,46 +2,16 @@
 
 package front
 
-import (
-	"net"
-	"sync"
-)
+import "net"
 
 // Adopt serves a connection that came over a node's link. Only on such a connection does that node's certificate count,
 // so it is of no use to another node, nor once the link is cut.
-func (f *Front) Adopt(conn net.Conn, node string) {
-	select {
-	case f.linked.conns <- &nodeConn{Conn: conn, node: node}:
-	case <-f.linked.closed:
-		_ = conn.Close()
-	}
-}
+func (f *Front) Adopt(conn net.Conn, node string) { f.handed.Put(&nodeConn{Conn: conn, node: node}) }
+
+// Receive serves a connection from another port like one on the front's own. The caller limits their number.
+func (f *Front) Receive(conn net.Conn) { f.handed.Put(conn) }
 
 type nodeConn struct {
 	net.Conn
 	node string
 }
-
-// linkListener hands the server the connections of Adopt.
-type linkListener struct {
-	conns  chan net.Conn
-	closed chan struct{}
-	once   sync.Once
-	addr   net.Addr
-}
-
-func (l *linkListener) Accept() (net.Conn, error) {
-	select {
-	case conn := <-l.conns:
-		return conn, nil
-	case <-l.closed:
-		return nil, net.ErrClosed
-	}
-}
-
-func (l *linkListener) Close() error {
-	l.once.Do(func() { close(l.closed) })
-	return nil
-}
-
-func (l *linkListener) Addr() net.Addr { return l.addr }

@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/mirror"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/records"
@@ -197,7 +198,7 @@ func (p *pass) gather(ctx context.Context) (unread, err error) {
 		}
 	}
 	if p.tenant = p.planeOf(p.fleet); p.tenant != nil && !p.tenant.paused.Load() {
-		if p.view, unread = p.tenant.watcher.View(); errors.Is(unread, view.ErrUnread) {
+		if p.view, unread = p.tenant.watcher.View(); errors.Is(unread, mirror.ErrUnread) {
 			unread = nil
 		}
 	}

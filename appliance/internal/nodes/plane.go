@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 
@@ -84,6 +85,19 @@ func (m *Manager) planeOf(f *fleet) *plane {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return f.plane
+}
+
+// Client returns Berth's own way into an instance, which follows renewals. It is nil unless the instance is attached.
+func (m *Manager) Client(instance string) kubernetes.Interface {
+	if p := m.planeOf(m.fleet(instance)); p != nil {
+		return p.client
+	}
+	return nil
+}
+
+// Visit connects to a pod of an instance, down the link of its node. The address may be a tenant's invention.
+func (m *Manager) Visit(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
+	return m.hub.Visit(ctx, instance, pod)
 }
 
 // Pause says that an instance does not serve now. Until the next Attach, no node is blamed, rented or scaled in.

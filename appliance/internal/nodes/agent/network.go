@@ -63,8 +63,9 @@ func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kuber
 	}); err != nil {
 		return nil, err
 	}
-	tunnels, err := a.link.Listen(wire.TunnelService)
-	if err != nil {
+	tunnels, errTunnels := a.link.Listen(wire.TunnelService)
+	visitors, errVisitors := a.link.Listen(wire.VisitorService)
+	if err := errors.Join(errTunnels, errVisitors); err != nil {
 		return nil, err
 	}
 	places := make(chan struct{}, maxPodConnections)
@@ -81,7 +82,10 @@ func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kuber
 		defer a.own.hold(conn)()
 		a.forward(ctx, conn)
 	})
-	go each(tunnels, func(conn net.Conn) { a.tunnel(ctx, conn.(*link.Conn)) })
+	go each(tunnels, a.fromDaemon(func(conn *link.Conn) { a.tunnel(ctx, conn) }))
+	go each(visitors, a.fromDaemon(func(conn *link.Conn) {
+		_ = link.ServeBundle(ctx, conn, func(strand link.Strand) { a.tunnel(ctx, strand) }) // the daemon opens another
+	}))
 	go func() { _ = (&http.Server{Handler: m.Handler(), ReadHeaderTimeout: time.Minute}).Serve(status) }()
 
 	if err := a.certify(ctx, "https://"+forNode.Addr().String()); err != nil {
@@ -146,12 +150,19 @@ func (a *agent) forward(ctx context.Context, near net.Conn) {
 	link.Join(near.(*net.TCPConn), far)
 }
 
-// tunnel connects the cluster's daemon, and no one else, to this node or one of its pods, and nothing else.
-func (a *agent) tunnel(ctx context.Context, far *link.Conn) {
-	if far.Peer() != a.ticket.Load().Key {
-		_ = far.Reset()
-		return
+// fromDaemon serves the streams of the cluster's daemon, and of no one else.
+func (a *agent) fromDaemon(serve func(*link.Conn)) func(net.Conn) {
+	return func(conn net.Conn) {
+		if far := conn.(*link.Conn); far.Peer() == a.ticket.Load().Key {
+			serve(far)
+		} else {
+			_ = far.Reset()
+		}
 	}
+}
+
+// tunnel connects a stream to this node or one of its pods, and nothing else.
+func (a *agent) tunnel(ctx context.Context, far link.Strand) {
 	line, _ := link.ReadLine(far) // a part of one is no address
 	target, err := netip.ParseAddrPort(line)
 	var near *net.TCPConn

@@ -70,8 +70,15 @@ type closer func() error
 
 func (c closer) Close() error { return c() }
 
-// choose returns the node that a host names or whose pod range holds it, and the address to ask that node for.
-func (h *Hub) choose(instance, host string) (Member, netip.Addr, error) {
+// A route is a node, and the address to ask it for.
+type route struct {
+	Member
+	visitors *visitors
+	address  netip.Addr
+}
+
+// choose returns the route to the node that a host names, or whose pod range holds it.
+func (h *Hub) choose(instance, host string) (route, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	address, _ := netip.ParseAddr(host)
@@ -79,42 +86,57 @@ func (h *Hub) choose(instance, host string) (Member, netip.Addr, error) {
 		switch {
 		case s.Name != host && !s.Range.Contains(address):
 		case !s.up:
-			return s.Member, address, fmt.Errorf("the link of node %s is down", s.Name)
+			return route{}, linkDown(s.Name)
 		case s.Name == host:
-			return s.Member, s.Range.Addr().Next(), nil
+			return route{s.Member, &s.visitors, s.Range.Addr().Next()}, nil
 		default:
-			return s.Member, address, nil
+			return route{s.Member, &s.visitors, address}, nil
 		}
 	}
-	return Member{}, address, fmt.Errorf("%.100s is neither a node of this cluster nor a pod on one", host)
+	return route{}, fmt.Errorf("%.100s is neither a node of this cluster nor a pod on one", host)
 }
+
+func linkDown(node string) error { return fmt.Errorf("the link of node %s is down", node) }
 
 func (h *Hub) tunnel(instance, target string) (*link.Conn, error) {
 	host, port, err := net.SplitHostPort(target)
 	if err != nil {
 		return nil, err
 	}
-	member, address, err := h.choose(instance, host)
+	to, err := h.choose(instance, host)
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), tunnelTimeout)
 	defer cancel()
-	// The ticket has no address, so this uses the connection that the node made, or none.
-	conn, err := h.node.Dial(ctx, link.Ticket{Peer: link.Peer{Key: member.Key}}, wire.TunnelService)
+	conn, err := h.dial(ctx, to.Member, wire.TunnelService)
 	if err != nil {
-		return nil, fmt.Errorf("the link of node %s is down", member.Name)
+		return nil, err
 	}
+	return conn, to.connect(conn, port)
+}
+
+// dial uses the connection that the node made, or none, since its ticket has no address.
+func (h *Hub) dial(ctx context.Context, member Member, service string) (*link.Conn, error) {
+	conn, err := h.node.Dial(ctx, link.Ticket{Peer: link.Peer{Key: member.Key}}, service)
+	if err != nil {
+		return nil, linkDown(member.Name)
+	}
+	return conn, nil
+}
+
+// connect has the node join a new tunnel to a port. It ends one that fails.
+func (r route) connect(conn link.Strand, port string) error {
 	_ = conn.SetDeadline(time.Now().Add(tunnelTimeout))
-	_, _ = fmt.Fprintln(conn, net.JoinHostPort(address.String(), port)) // the read fails too
+	_, _ = fmt.Fprintln(conn, net.JoinHostPort(r.address.String(), port)) // the read fails too
 	answer, err := link.ReadLine(conn)
 	switch _ = conn.SetDeadline(time.Time{}); {
 	case err != nil:
-		err = fmt.Errorf("node %s does not answer on its link", member.Name)
+		err = fmt.Errorf("node %s does not answer on its link", r.Name)
 	case answer != "":
-		err = fmt.Errorf("node %s: %s", member.Name, answer)
+		err = fmt.Errorf("node %s: %s", r.Name, answer)
 	default:
-		return conn, nil
+		return nil
 	}
-	return nil, errors.Join(err, conn.Reset())
+	return errors.Join(err, conn.Reset())
 }

@@ -73,6 +73,8 @@ type seat struct {
 	// silence ends up unless a sync comes first, and syncs counts those.
 	silence *time.Timer
 	syncs   int
+	// visitors guards itself.
+	visitors visitors
 }
 
 // Hub serves the nodes of all clusters. It is safe for concurrent use.

@@ -1,0 +1,160 @@
+package ingresses
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/berth/berth/appliance/internal/ingresses/routes"
+)
+
+const (
+	// maxRequests is how many requests and WebSockets one cluster's apps have open together.
+	maxRequests = 256
+	// maxTries is how many pods are asked to take a connection for one request.
+	maxTries = 3
+	// answerTimeout runs from the end of a request to the start of its answer.
+	answerTimeout = 5 * time.Minute
+)
+
+var errUnreached = errors.New("the pod took no connection")
+
+// A proxy passes visitors' requests on to one cluster's pods.
+type proxy struct {
+	transport *http.Transport
+	places    chan struct{}
+	log       *log.Logger
+}
+
+func newProxy(visit func(context.Context, netip.AddrPort) (net.Conn, error), log *slog.Logger) *proxy {
+	return &proxy{
+		places: make(chan struct{}, maxRequests), log: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+		transport: &http.Transport{
+			DisableCompression: true, MaxIdleConns: 64, MaxIdleConnsPerHost: 64, MaxConnsPerHost: maxRequests, IdleConnTimeout: time.Minute,
+			ResponseHeaderTimeout: answerTimeout, MaxResponseHeaderBytes: 64 << 10,
+			DialContext: func(ctx context.Context, _, address string) (conn net.Conn, err error) {
+				pod, err := netip.ParseAddrPort(address)
+				if err == nil {
+					conn, err = visit(ctx, pod)
+				}
+				if err != nil {
+					return nil, fmt.Errorf("%w: %w", errUnreached, err)
+				}
+				return conn, nil
+			},
+		},
+	}
+}
+
+func (p *proxy) close() { p.transport.CloseIdleConnections() }
+
+// page answers a visitor, who may be anyone, so it names nothing inside the cluster.
+func page(w http.ResponseWriter, status int, what, forOwner string) {
+	text := fmt.Sprintf("%d %s\n\n%s", status, http.StatusText(status), what)
+	if forOwner != "" {
+		text += "\nIf the app is yours: " + forOwner
+	}
+	w.Header().Set("Cache-Control", "no-store")
+	http.Error(w, text, status)
+}
+
+func (p *proxy) serve(w http.ResponseWriter, r *http.Request, site *routes.Site) {
+	switch backend := site.Match(r.URL.Path); {
+	case !routes.Plain(r.URL.Path):
+		page(w, http.StatusBadRequest, `A path starts with "/", and has no "." or ".." between its slashes.`, "")
+	case backend == nil:
+		page(w, http.StatusNotFound, "This app has nothing at that path.", "`kubectl describe ingress` lists its paths.")
+	case len(backend.Pods) == 0:
+		page(w, http.StatusServiceUnavailable, "This app is not running. Try again later.",
+			"its Service has no ready pod. `kubectl describe ingress` and `kubectl get pods` say why.")
+	default:
+		select {
+		case p.places <- struct{}{}:
+			defer func() { <-p.places }()
+			p.pass(w, r, backend.Pods)
+		default:
+			w.Header().Set("Retry-After", "1")
+			page(w, http.StatusServiceUnavailable, "This app is busy. Try again.", fmt.Sprintf("a cluster has at most %d requests open at once.", maxRequests))
+		}
+	}
+}
+
+func (p *proxy) pass(w http.ResponseWriter, r *http.Request, pods []netip.AddrPort) {
+	// An upload may take any time.
+	_ = http.NewResponseController(w).SetReadDeadline(time.Time{})
+	(&httputil.ReverseProxy{
+		Transport: balancer{p.transport, pods}, ErrorLog: p.log,
+		Rewrite: func(r *httputil.ProxyRequest) {
+			// Nothing here reads the query, so it goes as it came.
+			r.Out.URL.Scheme, r.Out.URL.RawQuery = "http", r.In.URL.RawQuery
+			for name := range r.Out.Header {
+				// Some servers read an underscore as a dash.
+				if dashed := strings.ToLower(strings.ReplaceAll(name, "_", "-")); strings.HasPrefix(dashed, "x-forwarded-") || dashed == "x-real-ip" {
+					delete(r.Out.Header, name)
+				}
+			}
+			// After an upgrade to HTTP/2, further requests would pass no rule.
+			if strings.Contains(strings.ToLower(r.Out.Header.Get("Upgrade")), "h2c") {
+				r.Out.Header.Del("Upgrade")
+				r.Out.Header.Del("Connection")
+			}
+			r.SetXForwarded()
+			routes.ScrubRequest(r.Out.Header)
+		},
+		ModifyResponse: func(answer *http.Response) error {
+			routes.ScrubResponse(answer.Header)
+			return nil
+		},
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
+			if p.log.Print(err); errors.Is(err, errUnreached) {
+				page(w, http.StatusServiceUnavailable, "This app cannot be reached. Try again later.",
+					"its pod does not listen on the Service's target port, or its node's link is down.")
+			} else {
+				page(w, http.StatusBadGateway, "This app gave no answer.", "it must speak HTTP/1.1 without TLS. `kubectl logs` may say more.")
+			}
+		},
+	}).ServeHTTP(hints{w}, r)
+}
+
+// A balancer sends a request to a random pod, and on to the next if that takes no connection.
+type balancer struct {
+	transport http.RoundTripper
+	pods      []netip.AddrPort
+}
+
+func (b balancer) RoundTrip(r *http.Request) (answer *http.Response, err error) {
+	first := rand.N(len(b.pods))
+	for try := range min(len(b.pods), maxTries) {
+		out, url := *r, *r.URL
+		out.URL, url.Host = &url, b.pods[(first+try)%len(b.pods)].String()
+		if r.Body != nil {
+			out.Body = io.NopCloser(r.Body) // a try that fails closes it
+		}
+		if answer, err = b.transport.RoundTrip(&out); !errors.Is(err, errUnreached) {
+			break
+		}
+	}
+	return answer, err
+}
+
+// hints scrubs the 1xx answers, which ReverseProxy passes on without ModifyResponse.
+type hints struct{ http.ResponseWriter }
+
+func (h hints) WriteHeader(status int) {
+	if status < http.StatusOK {
+		routes.ScrubResponse(h.Header())
+	}
+	h.ResponseWriter.WriteHeader(status)
+}
+
+func (h hints) Unwrap() http.ResponseWriter { return h.ResponseWriter }
