@@ -10,6 +10,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -20,6 +21,9 @@ import (
 	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/tests/internal/rig"
 )
+
+// appProbe is a path where an app's own answer to a stranger, a 401, shows that the request got through.
+const appProbe = "/xrpc/com.publicdomainrelay.temp.compute.secrets.getSecrets/none"
 
 func showLink(h *rig.Host) (shown api.Link) {
 	h.T.Helper()
@@ -47,9 +51,8 @@ func TestDispatcherServesABerthBehindNAT(t *testing.T) {
 	await(home, "local", api.NetworkReady, "")
 	origin := mustKubectl(home, "get", "marketrequesters", "-A", "-o", "jsonpath={.items[0].status.endpoint}")
 
-	// The app's own answer to a stranger shows that the request got through.
 	reached := func() error {
-		status, _, err := visitor.Get("11.0.1.2:443", string(ca.CertPEM()), origin+"/xrpc/com.publicdomainrelay.temp.compute.secrets.getSecrets/none")
+		status, _, err := visitor.Get("11.0.1.2:443", string(ca.CertPEM()), origin+appProbe)
 		if status != http.StatusUnauthorized {
 			return fmt.Errorf("%s answers %d, %v", origin, status, err) //nolint:errorlint // it may be nil
 		}
@@ -99,6 +102,56 @@ func TestGuestIsReachedThroughTwoNATs(t *testing.T) {
 	if got := user.Output(user.Command(self, dialRole, string(ticket))); got != "hello, relayed false" {
 		t.Errorf("the last stream gave %q, want a direct one", got)
 	}
+}
+
+func TestSharedPortOnThisMachine(t *testing.T) {
+	t.Parallel()
+	net := rig.NewInternet(t)
+	h, visitor := net.Connect(rig.NewHost(t)), net.Connect(rig.NewHost(t))
+	ca, err := pki.NewCA("test")
+	rig.Check(t, err)
+	config := func(listen string, hosts ...string) string {
+		leaf, err := ca.Issue(pki.Leaf{Hosts: hosts, NotAfter: time.Now().Add(time.Hour)})
+		rig.Check(t, err)
+		return fmt.Sprintf("sharedPort: {url: 'https://berth.example.org', listen: %q, certFile: %q, keyFile: %[2]q}", listen, h.File(string(leaf.PEM())))
+	}
+	// A router forwards port 443 to this one.
+	const address = "11.0.1.2:8443"
+	names := []string{"berth.example.org", "*.berth.example.org"}
+	h.Serve(config(":8443", names...))
+	h.Listen(":9443")
+	for text, words := range map[string]string{
+		config(":8443", names[0]): "not *.berth.example.org", config(":9443", names...): "stop the program that has it",
+		strings.Replace(config(":8443", names...), ".org'", ".org/berth'", 1): "not an https origin",
+	} {
+		h.Fails(h.Command(rig.Binary(), "config", "apply", h.File(text)), "sharedPort", words)
+	}
+
+	mustKubectl(h, "create", "-f", manifest(h, "local", `{apps: [{name: shop, kind: MarketRequester, endpoint: {sharedPort: true}}]}`))
+	c := h.Create("web")
+	await(h, "local", api.NetworkReady, "")
+	if status, _, err := visitor.Get(address, string(ca.CertPEM()), "https://berth.example.org"+appProbe); status != http.StatusUnauthorized {
+		t.Errorf("the app on the port's own name answers %d, %v", status, err)
+	}
+	object := h.Object("web")
+	name := object.Status.Instance + ".berth.example.org"
+	if object.Status.URL != "https://"+name {
+		t.Errorf("the cluster's URL is %s, want %s", object.Status.URL, name)
+	}
+	classes := func(server ...string) *exec.Cmd {
+		return c.KubectlCommand(append([]string{"get", "ingressclass", "berth"}, server...)...)
+	}
+	shared := []string{"--server", "https://" + address, "--tls-server-name", name}
+	visitor.Output(classes("--server", fmt.Sprint("https://11.0.1.2:", object.Status.Front.Port)))
+	h.Berth("cluster", "sleep", "web")
+	visitor.Output(classes(shared...))
+
+	var issued api.CredentialList
+	rig.Check(t, json.Unmarshal([]byte(h.Berth("cluster", "credentials", "web", "-o", "json")), &issued))
+	h.Berth("cluster", "revoke", "web", issued.Items[0].Serial)
+	visitor.Fails(classes(shared...), "was revoked")
+	h.Berth("cluster", "delete", "web", "--wait")
+	visitor.Fails(classes(shared...), "unrecognized name")
 }
 
 const dialRole = "dial"

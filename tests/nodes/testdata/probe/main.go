@@ -92,6 +92,17 @@ func serve() {
 	http.HandleFunc("/bytes/{count}", func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.WriteString(w, strings.Repeat("0123456789abcdef", must(strconv.Atoi(r.PathValue("count")))/16))
 	})
+	http.HandleFunc("/headers", func(w http.ResponseWriter, r *http.Request) {
+		w.Header()["Set-Cookie"] = r.URL.Query()["cookie"]
+		_ = r.Header.Write(w)
+	})
+	http.HandleFunc("/echo", func(w http.ResponseWriter, _ *http.Request) {
+		conn, stream, err := http.NewResponseController(w).Hijack()
+		check(err)
+		defer conn.Close()
+		fmt.Fprint(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+		_, _ = io.Copy(conn, stream)
+	})
 	http.HandleFunc("/admit", func(w http.ResponseWriter, r *http.Request) {
 		var review struct{ Request struct{ UID string } }
 		check(json.NewDecoder(r.Body).Decode(&review))
