@@ -1,6 +1,7 @@
 package view
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -14,6 +15,8 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/yaml"
+
+	"github.com/berth/berth/appliance/internal/mirror"
 )
 
 func parse[T any](t *testing.T, text string) *T {
@@ -79,6 +82,15 @@ func TestWorkloads(t *testing.T) {
 	}
 }
 
+// tried holds once a list has arrived or failed.
+func tried[T any](m *mirror.Mirror[T]) cache.InformerSynced {
+	return func() bool {
+		var err error
+		m.All(&err)
+		return !errors.Is(err, mirror.ErrUnread)
+	}
+}
+
 func TestListThatFailsGivesNoView(t *testing.T) {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
@@ -94,8 +106,8 @@ func TestListThatFailsGivesNoView(t *testing.T) {
 	}))
 	t.Cleanup(server.Close)
 	w := Watch(t.Context(), kubernetes.NewForConfigOrDie(&rest.Config{Host: server.URL, QPS: -1}), func() {})
-	if !cache.WaitForCacheSync(t.Context().Done(), w.nodes.synced, w.pods.synced, w.deployments.synced, w.statefulSets.synced,
-		w.daemonSets.synced, w.volumes.synced, w.requests.synced, func() bool { return w.jobs.failure.Load() != nil }) {
+	if !cache.WaitForCacheSync(t.Context().Done(), tried(w.nodes), tried(w.pods), tried(w.deployments), tried(w.statefulSets),
+		tried(w.daemonSets), tried(w.volumes), tried(w.requests), tried(w.jobs)) {
 		t.Fatal("the other lists were not read")
 	}
 	if v, err := w.View(); v != nil || !strings.Contains(fmt.Sprint(err), "the store is away") {
