@@ -139,7 +139,10 @@ func (k *keeper) renew(ctx context.Context) error {
 		}
 		return err
 	}
-	k.current.Store(issued)
+	if k.current.Store(issued); k.due() <= 0 {
+		// Otherwise one order would follow another without a pause.
+		k.setBack(k.host, errors.New("a new certificate is due for renewal already: check this machine's clock"))
+	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
 	defer cancel()
 	if err := k.store(ctx, k.host, k.tenant, text); err != nil {
