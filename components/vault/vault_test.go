@@ -52,6 +52,10 @@ func suite(t *testing.T, v vault.Vault) {
 	holds("a/b", nil, vault.ErrNotFound)
 	holds("a/b/c", []byte("below"), nil)
 	must(t, v.Create(ctx, "a/b", []byte("again")))
+	must(t, errors.Join(v.Put(ctx, "put", []byte("first")), v.Put(ctx, "put", []byte("second"))))
+	if got, err := v.Get(ctx, "put"); string(got) != "second" {
+		t.Errorf("a secret that was put twice is %q, %v", got, err)
+	}
 	holds("a/b", []byte("again"), nil)
 
 	var racers sync.WaitGroup

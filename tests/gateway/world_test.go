@@ -28,11 +28,13 @@ type world struct {
 	*rig.Daemon
 	pds                         *peer.Public
 	operator, alice, bob, carol peer.Account
+	// more are the configuration's other lines.
+	more []string
 }
 
 // newWorld starts one on a host. Its gateway gets some more settings, as the inside of a flow mapping.
-func newWorld(h *rig.Host, settings string) *world {
-	w := &world{pds: peer.StartPublic(h, "olivia", "alice", "bob", "carol")}
+func newWorld(h *rig.Host, settings string, more ...string) *world {
+	w := &world{more: more, pds: peer.StartPublic(h, "olivia", "alice", "bob", "carol")}
 	w.operator, w.alice, w.bob, w.carol = w.pds.Account("olivia"), w.pds.Account("alice"), w.pds.Account("bob"), w.pds.Account("carol")
 	for _, tenant := range []peer.Account{w.alice, w.bob} {
 		vouch(h, w.operator, tenant.DID)
@@ -44,7 +46,8 @@ func newWorld(h *rig.Host, settings string) *world {
 
 // configuration takes more settings for market and for gateway, each as the inside of a flow mapping.
 func (w *world) configuration(market, gateway string) string {
-	return fmt.Sprintf("market: {%s, %s}\ngateway: {operator: %q, endpoint: %s, %s}\n", w.pds.Access(), market, w.operator.DID, w.pds.Endpoint(""), gateway)
+	return fmt.Sprintf("market: {%s, %s}\ngateway: {operator: %q, endpoint: %s, %s}\n%s\n",
+		w.pds.Access(), market, w.operator.DID, w.pds.Endpoint(""), gateway, strings.Join(w.more, "\n"))
 }
 
 // sell makes the operator's account a bidder, whom the gateway asks. It sells to those that the operator vouches for.

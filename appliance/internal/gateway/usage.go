@@ -17,7 +17,7 @@ import (
 
 // attach has the clusters of a borrowed requester's DID rent through it.
 func (p *pass) attach(ctx context.Context) error {
-	if p.g.Spec.Profile != api.ProfileRequester || p.frozen() {
+	if p.g.Spec.Profile != api.ProfileRequester || p.g.DeletionTimestamp != nil {
 		return nil
 	}
 	held, err := clustersOf(ctx, p.Cache, p.g)

@@ -63,9 +63,9 @@ func StartPublic(h *rig.Host, names ...string) *Public {
 	return p
 }
 
-// Access returns where the servers are, as the inside of a flow mapping under market. Nothing answers at down.internal.
+// Access returns where the servers are, as the inside of a flow mapping under market. Nothing answers at down.test.
 func (p *Public) Access() string {
-	return fmt.Sprintf(`plcUrl: %q, caFile: %q, hosts: {%s: "%s:443", test: "%[4]s:443", %s: "127.0.0.1:443", "localhost:2583": "127.0.0.1:2583", down.internal: "127.0.0.1:1"}`,
+	return fmt.Sprintf(`plcUrl: %q, caFile: %q, hosts: {%s: "%s:443", test: "%[4]s:443", %s: "127.0.0.1:443", "localhost:2583": "127.0.0.1:2583", down.test: "127.0.0.1:1"}`,
 		PLC, p.CAFile, PublicPDS, pdsAddress, Berth)
 }
 
