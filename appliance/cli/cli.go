@@ -29,7 +29,7 @@ func Run(version string, extra ...*cobra.Command) int {
 	root := group("berth", "Host many Kubernetes control planes on one machine",
 		a.clusterCommand(), a.nodeCommand(), a.statusCommand(), a.configCommand(), a.versionCommand())
 	root.AddCommand(group("market", "Sell and rent VMs on the compute market", a.marketUp(), a.marketDown(), a.marketStatus(), a.marketLogs(), a.marketTrust(), verifyRecord()),
-		a.vmCommand(), a.linkCommand())
+		a.vmCommand(), a.linkCommand(), a.consoleCommand(), a.tokenCommand(), loginCommand(), logoutCommand())
 	root.AddCommand(append(a.hostCommands(), extra...)...)
 	root.Version, root.SilenceUsage, root.SilenceErrors = version, true, true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
+	"github.com/berth/berth/appliance/internal/tenant"
 )
 
 // clusters holds the commands about clusters, and their shared flag.
@@ -29,6 +30,7 @@ func (a *app) clusterCommand() *cobra.Command {
 		c.create(), c.list(), c.get(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(),
 		c.start(), c.stop(), c.sleep(), c.repair(), c.delete(), c.scale(), c.loadImage(), c.images(), c.unloadImage())
 	cmd.Aliases = []string{"clusters"}
+	refuseAtGateway(cmd)
 	return c.withOwner(cmd)
 }
 
@@ -155,7 +157,10 @@ func (c *clusters) create() *cobra.Command {
 	cmd.Flags().StringVar(&version, "version", "", "the Kubernetes `version`, if not the configured one")
 	cmd.Flags().Var(&sleepAfter, "sleep-after", "put it to sleep when it has been idle this long")
 	cmd.Flags().Var(&deleteAfter, "delete-after", "delete it this long after its creation")
-	return cmd
+	return atGateway(cmd, func(g *gateway, args []string) error {
+		life := int64((time.Duration(deleteAfter) + time.Second - 1) / time.Second)
+		return g.create(tenant.CreateInput{Name: args[0], Version: version, MinNodes: &nodes.least, TTLSeconds: &life}, flags)
+	}, "sleep-after", "max-nodes")
 }
 
 func timer(flag string, value duration) (*metav1.Duration, error) {
@@ -181,7 +186,11 @@ func (t target) create() error {
 	}
 	err := t.daemon.Create(ctx, t.Cluster)
 	if apierrors.IsAlreadyExists(err) {
-		return fmt.Errorf("cluster %s already exists: choose another name, or run `berth cluster delete %[1]s --wait` first", t.Name)
+		return errExists(t.Name)
 	}
 	return err
+}
+
+func errExists(name string) error {
+	return fmt.Errorf("cluster %s already exists: choose another name, or run `berth cluster delete %[1]s --wait` first", name)
 }

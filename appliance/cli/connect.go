@@ -41,7 +41,7 @@ func (a *app) dial(ctx context.Context) (c *client.Client, status api.Status, ag
 		case err != nil:
 			return nil, status, false, fmt.Errorf("look for a daemon: %w", err)
 		case !running:
-			return nil, status, false, fmt.Errorf("%w on %s: start one with `berth serve`, or pass --state-dir or --kubeconfig", errNoDaemon, dir)
+			return nil, status, false, fmt.Errorf("%w on %s: start one with `berth serve`, pass --state-dir or --kubeconfig, or use a gateway with `berth login`", errNoDaemon, dir)
 		}
 		kubeconfig = dir.AdminKubeconfig()
 	}
@@ -85,11 +85,13 @@ func waitingFor(waited time.Duration, cause error) string {
 	return "waiting for the daemon to start"
 }
 
-func pause(ctx context.Context) error {
+func pause(ctx context.Context) error { return pauseFor(ctx, pollInterval) }
+
+func pauseFor(ctx context.Context, length time.Duration) error {
 	select {
 	case <-ctx.Done():
 		return context.Cause(ctx)
-	case <-time.After(pollInterval):
+	case <-time.After(length):
 		return nil
 	}
 }
@@ -98,6 +100,8 @@ func pause(ctx context.Context) error {
 type waitFlags struct {
 	wait    bool
 	timeout duration
+	// interval is the time between two looks, if not pollInterval.
+	interval time.Duration
 }
 
 func (w *waitFlags) add(cmd *cobra.Command, until string) {
@@ -123,7 +127,7 @@ func (w *waitFlags) poll(cmd *cobra.Command, look func(context.Context) (step st
 		if ctx.Err() == nil || steps.last == "" {
 			steps.show(step)
 		}
-		if err := pause(ctx); errors.Is(err, context.DeadlineExceeded) {
+		if err := pauseFor(ctx, max(w.interval, pollInterval)); errors.Is(err, context.DeadlineExceeded) {
 			return fmt.Errorf("gave up after %s, at this step: %s", time.Duration(w.timeout), steps.last)
 		} else if err != nil {
 			return err

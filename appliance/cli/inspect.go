@@ -45,7 +45,7 @@ func (c *clusters) list() *cobra.Command {
 		},
 	}
 	output.add(cmd)
-	return cmd
+	return atGateway(cmd, func(g *gateway, _ []string) error { return g.list(output) })
 }
 
 func (c *clusters) get() *cobra.Command {
@@ -63,7 +63,7 @@ func (c *clusters) get() *cobra.Command {
 		return output.print(t.cmd, t.Cluster, rows)
 	})
 	output.add(cmd)
-	return cmd
+	return atGateway(cmd, func(g *gateway, args []string) error { return g.get(args[0], output) })
 }
 
 func moment(t time.Time) string { return t.UTC().Format(time.RFC3339) }

@@ -12,6 +12,7 @@ import (
 	objects "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/tenant"
 )
 
 // patch changes the spec. The UID keeps it from hitting a cluster that was made again under the same name.
@@ -32,7 +33,9 @@ func (c *clusters) start() *cobra.Command {
 		return t.finish(flags, "starting", api.ReasonServing)
 	})
 	flags.add(cmd, "it is Ready")
-	return cmd
+	return atGateway(cmd, func(g *gateway, args []string) error {
+		return g.change(tenant.ControlPlaneUp, tenant.Named{Name: args[0]}, args[0], flags, "starting", api.ReasonServing)
+	})
 }
 
 func (c *clusters) stop() *cobra.Command {
@@ -44,7 +47,9 @@ func (c *clusters) stop() *cobra.Command {
 		return t.finish(flags, "stopping", api.ReasonStopped)
 	})
 	flags.add(cmd, "its members have stopped")
-	return cmd
+	return atGateway(cmd, func(g *gateway, args []string) error {
+		return g.change(tenant.ControlPlaneDown, tenant.Named{Name: args[0]}, args[0], flags, "stopping", api.ReasonStopped)
+	})
 }
 
 func (c *clusters) sleep() *cobra.Command {
@@ -81,7 +86,9 @@ func (c *clusters) delete() *cobra.Command {
 		}
 		return t.finish(flags, "being deleted", api.ReasonDraining)
 	})
-	run := cmd.RunE
+	run := atGateway(cmd, func(g *gateway, args []string) error {
+		return g.change(tenant.DeleteCluster, tenant.Named{Name: args[0]}, args[0], flags, "being deleted", api.ReasonDraining)
+	}).RunE
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		err := run(cmd, args)
 		if ignoreNotFound && errors.As(err, new(notFound)) {

@@ -55,7 +55,7 @@ func (c *clusters) scale() *cobra.Command {
 	})
 	flags.add(cmd, "it has the nodes of --min-nodes")
 	nodes.add(cmd)
-	return cmd
+	return atGateway(cmd, func(g *gateway, args []string) error { return g.scale(args[0], nodes.least, flags) }, "max-nodes")
 }
 
 // nodeProgress says how far a serving cluster is from its floor of nodes. A node is ready only once its DNS answers.

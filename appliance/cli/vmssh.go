@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -19,12 +18,8 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
+	"github.com/berth/berth/appliance/internal/guestssh"
 )
-
-// sshPatience is how long a guest's sshd may take to answer. A guest reports its keys before sshd has started.
-const sshPatience = 90 * time.Second
-
-var errHostKey = errors.New("the guest's host key is none of those that its bidder reported: someone else may be answering")
 
 // exitCode ends the program with a remote command's code, and no message.
 type exitCode int
@@ -62,7 +57,7 @@ func (v *vms) ssh() *cobra.Command {
 				return err
 			}
 			defer guest.Close()
-			go keepAlive(guest)
+			go guestssh.KeepAlive(guest, 5)
 			return runSession(cmd, guest, strings.Join(args, " "))
 		},
 	}
@@ -72,7 +67,6 @@ func (v *vms) ssh() *cobra.Command {
 	return cmd
 }
 
-// sshConfig accepts the host keys that the bidder reported, and no other.
 func sshConfig(cmd *cobra.Command, daemon *client.Client, c *api.ComputeContract, user, identity string) (*ssh.ClientConfig, error) {
 	var private []byte
 	var err error
@@ -90,17 +84,7 @@ func sshConfig(cmd *cobra.Command, daemon *client.Client, c *api.ComputeContract
 	if err != nil {
 		return nil, fmt.Errorf("read the private key: %w; for one with a passphrase, use ssh with `berth vm ssh --proxy`", err)
 	}
-	return &ssh.ClientConfig{
-		User: user, Auth: []ssh.AuthMethod{ssh.PublicKeys(signer)}, HostKeyAlgorithms: []string{ssh.KeyAlgoED25519},
-		HostKeyCallback: func(_ string, _ net.Addr, key ssh.PublicKey) error {
-			for _, reported := range c.Status.Contract.HostKeys {
-				if bytes.Equal(ssh.MarshalAuthorizedKey(key), []byte(reported+"\n")) {
-					return nil
-				}
-			}
-			return errHostKey
-		},
-	}, nil
+	return guestssh.Config(user, signer, c.Status.Contract.HostKeys), nil
 }
 
 // dialGuest tries again while the guest's sshd, or its place at its relay, may be yet to come.
@@ -111,7 +95,7 @@ func dialGuest(ctx context.Context, daemon *client.Client, c *api.ComputeContrac
 			return guest, nil
 		}
 		away := errors.Is(err, io.EOF) || errors.Is(err, io.ErrClosedPipe) || apierrors.IsServiceUnavailable(err)
-		if !away || time.Since(began) > sshPatience {
+		if !away || time.Since(began) > guestssh.Patience {
 			return nil, fmt.Errorf("log in to VM %s as %s: %s", c.Name, config.User, printable(err.Error()))
 		}
 		select {
@@ -133,25 +117,7 @@ func shakeHands(ctx context.Context, daemon *client.Client, c *api.ComputeContra
 		defer far.Close()
 		_, _ = io.Copy(far, output) // SSH notices the end of its stream
 	}()
-	_ = near.SetDeadline(time.Now().Add(sshPatience)) // a pipe has deadlines
-	conn, channels, requests, err := ssh.NewClientConn(near, c.Name, config)
-	if err != nil {
-		return nil, err
-	}
-	_ = near.SetDeadline(time.Time{})
-	return ssh.NewClient(conn, channels, requests), nil
-}
-
-// keepAlive closes the connection to a guest that no longer answers. One that lost its power says no goodbye.
-func keepAlive(guest *ssh.Client) {
-	silence := time.AfterFunc(sshPatience, func() { _ = guest.Close() })
-	defer silence.Stop()
-	for range time.Tick(sshPatience / 6) {
-		if _, _, err := guest.SendRequest("keepalive@openssh.com", true, nil); err != nil {
-			return
-		}
-		silence.Reset(sshPatience)
-	}
+	return guestssh.Login(near, config)
 }
 
 func runSession(cmd *cobra.Command, guest *ssh.Client, command string) error {

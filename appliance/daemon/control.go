@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/cluster"
+	"github.com/berth/berth/appliance/internal/console"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/components/controlapi"
 	"github.com/berth/berth/components/kine"
@@ -56,6 +57,7 @@ func (d *daemon) openControlAPI(ctx context.Context) error {
 			return append(d.frontNames(), d.localHost()), max(time.Duration(d.cfg.Load().Certificates.Lifetime), time.Hour)
 		}},
 		RoutePrefix: api.RoutePrefix, Routes: d.onceStarted(d.routes), Metrics: d.onceStarted(d.metrics), Ready: d.ready,
+		PagesPrefix: console.OperatorPath, Pages: d.onceStarted(d.operatorConsole),
 	})
 	if err != nil {
 		return err

@@ -29,6 +29,8 @@ import (
 	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/gateway"
 	"github.com/berth/berth/appliance/internal/grants"
+	"github.com/berth/berth/appliance/internal/hostload"
+	"github.com/berth/berth/appliance/internal/logtail"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/records"
@@ -109,11 +111,16 @@ type daemon struct {
 	downloads *downloads.Downloads
 	nodes     *nodes.Manager
 	gateways  *gateway.Reconciler
+
+	// load and logTail are for the operator's console.
+	load    hostload.History
+	logTail logtail.Tail
 }
 
 // Serve runs the daemon until ctx ends. Then it stops all that it started, and keeps the data.
 func Serve(ctx context.Context, options Options) error {
 	d := &daemon{Options: options, startedAt: time.Now()}
+	d.load.Dir, d.Log = d.StateDir, slog.New(slog.NewMultiHandler(d.Log.Handler(), slog.NewTextHandler(&d.logTail, nil)))
 	err := d.start(ctx)
 	if err == nil {
 		d.Log.Info("Berth is ready", "version", d.Version, "listen", d.listener.Addr().String(), "kubeconfig", d.state().AdminKubeconfig())
@@ -186,6 +193,7 @@ func (d *daemon) start(ctx context.Context) error {
 		return err
 	}
 	d.started.Store(true)
+	d.background(d.load.Keep)
 	d.background(func(ctx context.Context) { d.fabric.Keep(ctx, d.refresh) })
 	return nil
 }

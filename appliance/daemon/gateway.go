@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"strings"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/gateway"
 	"github.com/berth/berth/appliance/internal/gateway/service"
+	"github.com/berth/berth/appliance/internal/sshgateway"
 	"github.com/berth/berth/components/atproto"
 )
 
@@ -38,7 +40,15 @@ func (d *daemon) startGateways(mgr manager.Manager) (err error) {
 		d.gateways.Close()
 		return nil
 	})
-	return nil
+	ssh, err := sshgateway.New(mgr, sshgateway.Host{
+		Objects: d.objects, Vault: d.vault, Market: d.market, Gateway: d.gateways.Service, Renting: d.nodes.Renting(), Log: d.Log,
+		Dial: func(ctx context.Context, c *api.ComputeContract) (net.Conn, error) { return d.dialGuest(ctx, c) },
+	})
+	d.onStop(func() error {
+		ssh.Close()
+		return nil
+	})
+	return err
 }
 
 // followGateway gives the configured gateway and its SSH gateway their specs.

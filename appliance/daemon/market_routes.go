@@ -8,19 +8,12 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"net/netip"
-	"slices"
-	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apiserver/pkg/util/flushwriter"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/components/link"
 )
-
-const guestDialTimeout = 30 * time.Second
 
 func (d *daemon) marketRoutes(mux *http.ServeMux) {
 	const contract = "/namespaces/{namespace}/computecontracts/{name}"
@@ -32,13 +25,7 @@ func (d *daemon) marketRoutes(mux *http.ServeMux) {
 	})
 	mux.Handle("PUT /vouches", setVouch)
 	mux.Handle("DELETE /vouches", setVouch)
-	mux.HandleFunc("GET /guests/{id}/log", func(w http.ResponseWriter, r *http.Request) {
-		if path, ok := d.market.GuestLog(r.PathValue("id")); !ok {
-			fail(w, notFound("no one guest's id starts with %.64q: `berth market status` lists those that run", r.PathValue("id")))
-		} else if err := serveLog(w, r, path); err != nil {
-			fail(w, err)
-		}
-	})
+	mux.HandleFunc("GET /guests/{id}/log", d.getGuestLog)
 	mux.Handle("PUT "+contract+"/secrets", answer(func(r *http.Request) (api.SSHKey, error) {
 		var secrets api.ContractSecrets
 		// JSON may take six bytes for one.
@@ -61,6 +48,14 @@ func (d *daemon) marketRoutes(mux *http.ServeMux) {
 	})
 }
 
+func (d *daemon) getGuestLog(w http.ResponseWriter, r *http.Request) {
+	if path, ok := d.market.GuestLog(r.PathValue("id")); !ok {
+		fail(w, notFound("no one guest's id starts with %.64q: `berth market status` lists those that run", r.PathValue("id")))
+	} else if err := serveLog(w, r, path); err != nil {
+		fail(w, err)
+	}
+}
+
 func (d *daemon) heldContract(r *http.Request) (*api.ComputeContract, error) {
 	c := new(api.ComputeContract)
 	err := d.objects.Get(r.Context(), keyOf(r), c)
@@ -76,29 +71,14 @@ func (d *daemon) streamSSH(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	ticket, err := link.ParseTicket(c.Status.Contract.VMAddress)
-	if err != nil {
-		return apierrors.NewBadRequest("the guest's address is an iroh ticket, which Berth cannot dial: give it to dumbpipe")
-	}
 	if r.ProtoMajor < 2 {
 		return apierrors.NewBadRequest("this stream needs HTTP/2, which something between here and the daemon prevents")
 	}
-	var owner api.MarketRequester
-	if err := d.objects.Get(r.Context(), client.ObjectKey{Namespace: c.Namespace, Name: c.Spec.Requester}, &owner); err != nil {
-		return err
-	}
-	// A node of its own, since the appliance's may be the guest's relay and cannot dial itself.
-	node, err := link.Open(link.Options{Private: d.knownLinks(owner.Spec.Network), Log: d.Log})
+	conn, err := d.dialGuest(r.Context(), c)
 	if err != nil {
 		return err
 	}
-	defer node.Close()
-	dialling, cancel := context.WithTimeout(r.Context(), guestDialTimeout)
-	defer cancel()
-	conn, err := node.Dial(dialling, ticket, link.SSHService)
-	if err != nil {
-		return apierrors.NewServiceUnavailable("reach the guest: " + err.Error())
-	}
+	defer conn.Close()
 	defer context.AfterFunc(r.Context(), func() { _ = conn.Close() })()
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.WriteHeader(http.StatusOK)
@@ -109,26 +89,4 @@ func (d *daemon) streamSSH(w http.ResponseWriter, r *http.Request) error {
 	}()
 	_, _ = io.Copy(flushwriter.Wrap(w), conn)
 	return nil
-}
-
-// knownLinks says which private addresses a guest's ticket may lead to: this machine's own link, its relay,
-// and the other machines of the configured market.
-func (d *daemon) knownLinks(market api.MarketAccess) func(netip.AddrPort) bool {
-	var known []netip.AddrPort
-	if relay, err := link.ParseTicket(d.cfg.Load().Links.Relay); err == nil {
-		known = relay.Addrs
-	}
-	d.links.mu.Lock()
-	defer d.links.mu.Unlock()
-	if d.links.node != nil {
-		known = append(known, d.links.node.Ticket().Addrs...)
-	}
-	return func(address netip.AddrPort) bool {
-		for _, target := range market.Hosts {
-			if host, err := netip.ParseAddrPort(target); err == nil && host.Addr() == address.Addr() && !host.Addr().IsLoopback() {
-				return true
-			}
-		}
-		return slices.Contains(known, address)
-	}
 }

@@ -57,6 +57,7 @@ func (d *daemon) routes() http.Handler {
 	mux.Handle("PUT /config", answer(d.putConfig))
 	mux.Handle("POST /kubeconfig", answer(d.postAdminKubeconfig))
 	mux.Handle("POST /link", answer(d.postLink))
+	mux.Handle("POST /console", answer(d.postConsole))
 	mux.HandleFunc("PUT /kubernetes/{version}", d.putKubernetes)
 	mux.Handle("PUT /denies/{did}", answer(func(r *http.Request) (done, error) {
 		if err := api.CheckDID(r.PathValue("did")); err != nil {

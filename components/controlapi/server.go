@@ -40,6 +40,9 @@ type Options struct {
 	RoutePrefix string
 	Routes      http.Handler
 	Metrics     http.Handler
+	// Pages serves every path under PagesPrefix to browsers, which have no certificate. It authenticates them itself.
+	PagesPrefix string
+	Pages       http.Handler
 	// Ready is part of /readyz.
 	Ready func(context.Context) error
 }
@@ -115,6 +118,16 @@ func configure(o Options, certificate *servingCertificate) (*apiserver.Config, e
 	cfg.Authentication.Authenticator = certauth.New(verify, certauth.CommonNameUserConversion)
 	cfg.Authorization.Authorizer = newAuthorizer(o.RoutePrefix)
 	cfg.EnableMetrics = false
+	cfg.BuildHandlerChainFunc = func(objects http.Handler, c *genericserver.Config) http.Handler {
+		guarded := genericserver.DefaultBuildHandlerChain(objects, c)
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if o.Pages != nil && strings.HasPrefix(r.URL.Path, o.PagesPrefix) {
+				o.Pages.ServeHTTP(w, r)
+			} else {
+				guarded.ServeHTTP(w, r)
+			}
+		})
+	}
 	isWatch := cfg.LongRunningFunc
 	cfg.LongRunningFunc = func(r *http.Request, info *request.RequestInfo) bool {
 		return strings.HasPrefix(r.URL.Path, o.RoutePrefix+"/") || isWatch(r, info)

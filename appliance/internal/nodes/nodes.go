@@ -196,3 +196,6 @@ func (s *stopwatch) held(state string, now time.Time) time.Time {
 
 // lap ends a pass, and forgets the states that it did not see.
 func (s *stopwatch) lap() { s.started, s.seen = s.seen, nil }
+
+// Renting returns the lock of all who count a gateway's contracts and then make one.
+func (m *Manager) Renting() sync.Locker { return &m.renting }

@@ -1,0 +1,115 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/appliance/internal/tenant"
+)
+
+// gatewayPollInterval keeps several commands that wait within a gateway's rate.
+const gatewayPollInterval = time.Second
+
+// A gateway is where a tenant's command acts, in place of a daemon.
+type gateway struct {
+	*tenant.Client
+	cmd *cobra.Command
+	url string
+}
+
+func newGateway(cmd *cobra.Command, token tenant.Token) (*gateway, error) {
+	client, err := tenant.NewClient(token)
+	return &gateway{client, cmd, token.URL}, err
+}
+
+// gatewayOf returns nil for a command that is meant for a daemon. A flag goes before the environment, and that before a login.
+func gatewayOf(cmd *cobra.Command) (*gateway, error) {
+	var token tenant.Token
+	var err error
+	switch carried := os.Getenv("BERTH_TOKEN"); {
+	case cmd.Flags().Changed("kubeconfig") || cmd.Flags().Changed("state-dir"):
+	case carried != "":
+		if token, err = tenant.ParseToken(carried); err != nil {
+			err = fmt.Errorf("BERTH_TOKEN: %w", err)
+		}
+	case os.Getenv("BERTH_STATE_DIR") == "":
+		token, err = readLogin()
+	}
+	if token.URL == "" {
+		return nil, err
+	}
+	return newGateway(cmd, token)
+}
+
+// atGateway gives a command what it does for a tenant, and names the flags that no gateway has.
+func atGateway(cmd *cobra.Command, run func(g *gateway, args []string) error, lacks ...string) *cobra.Command {
+	local := cmd.RunE
+	cmd.Annotations = map[string]string{"gateway": "true"}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		g, err := gatewayOf(cmd)
+		if err != nil {
+			return err
+		} else if g == nil {
+			return local(cmd, args)
+		}
+		for _, flag := range append(lacks, "owner") {
+			if cmd.Flags().Changed(flag) {
+				return g.lacks("--" + flag)
+			}
+		}
+		return run(g, args)
+	}
+	return cmd
+}
+
+// refuseAtGateway keeps a group's other commands from acting on a daemon while their fellows act on a gateway.
+func refuseAtGateway(group *cobra.Command) {
+	for _, cmd := range group.Commands() {
+		if cmd.Annotations["gateway"] == "" {
+			atGateway(cmd, func(g *gateway, _ []string) error { return g.lacks("`" + cmd.CommandPath() + "`") })
+		}
+	}
+}
+
+func (g *gateway) lacks(what string) error {
+	return fmt.Errorf("the gateway %s does not offer %s: to reach a daemon of your own, pass --state-dir or --kubeconfig", g.url, what)
+}
+
+// statusOf returns zero for an error that is not a gateway's answer.
+func statusOf(err error) int {
+	if refusal, ok := errors.AsType[*tenant.Refusal](err); ok {
+		return refusal.Status
+	}
+	return 0
+}
+
+// ask calls a route, with a message that is fit for a terminal if it is refused.
+func ask[Out any](g *gateway, method, path string, input any) (Out, error) {
+	out, err := tenant.Call[Out](g.cmd.Context(), g.Client, method, path, input)
+	if refusal, ok := errors.AsType[*tenant.Refusal](err); ok {
+		refusal.Message = printable(refusal.Message)
+	}
+	return out, err
+}
+
+func procedure[Out any](g *gateway, nsid string, input any) (Out, error) {
+	return ask[Out](g, http.MethodPost, "/xrpc/"+nsid, input)
+}
+
+// poll is waitFlags.poll, and goes on while the gateway is away or busy.
+func (g *gateway) poll(flags waitFlags, look func(context.Context) (step string, done bool, err error)) error {
+	flags.interval = gatewayPollInterval
+	return flags.poll(g.cmd, func(ctx context.Context) (string, bool, error) {
+		step, done, err := look(ctx)
+		if status := statusOf(err); !done && err != nil && (status == 0 || status >= http.StatusTooManyRequests) {
+			return "still waiting: " + err.Error(), false, nil
+		}
+		return step, done, err
+	})
+}

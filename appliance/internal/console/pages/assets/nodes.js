@@ -1,0 +1,36 @@
+// A cluster's nodes, each with the steps of its rental.
+import { call } from "./app.js";
+import { h, live } from "./dom.js";
+import { procedure } from "./watch.js";
+import { badge, button, code, empty, link, problem, section, when } from "./widgets.js";
+
+const steps = { requestedAt: "Request posted", acceptedAt: "Bid accepted", receiptAt: "Receipt signed", bootedAt: "VM booted", joinedAt: "Joined", readyAt: "Ready" };
+
+function rental(claim) {
+  const ended = ["Failed", "Lost", "Released"].includes(claim.phase);
+  const times = Object.keys(steps).map((step) => claim[step]);
+  const reached = times.findLastIndex(Boolean);
+  return h("div.stack",
+    h("div.row", h("h3", claim.nodeName), badge(claim.phase), claim.bidder && h("small", "from ", code(claim.bidder))),
+    h("ol.steps", Object.values(steps).map((label, i) =>
+      h(i <= reached ? "li.done" : "li", { "aria-current": i === reached + 1 && !ended && "step" }, label, h("small", when(times[i], { timeStyle: "medium" }))))),
+    !claim.ready && claim.message && h("small", claim.message));
+}
+
+export function nodesSection(signal, state, name) {
+  const list = live(() => {
+    const cluster = state.clusters.get(name), claims = state.claimsOf(name);
+    const floor = (minNodes) => () => procedure("createCluster", { name, minNodes });
+    return cluster && [
+      claims.map(rental),
+      claims.length === 0 && empty("There is no node. One is rented with your account when a pod needs it, and given back when it is idle."),
+      cluster.nodesMessage && h("p.soft", "Pods are waiting: ", cluster.nodesMessage),
+      cluster.running && h("div.row", cluster.minNodes ? button("Let idle nodes go", floor(0)) : button("Keep one node", floor(1))),
+    ];
+  });
+  state.follow(signal, list.update);
+  const hint = live(({ items }) => items.length > 0 && !items.some((bidder) => bidder.vouched) &&
+    problem(["You vouch for none of this gateway's bidders, so their bids may be turned down. Choose one under ", link("Account", "account"), "."]));
+  call("GET", "/api/bidders").then(hint.update, () => {}); // a rental that fails says why
+  return section("Nodes", hint, list);
+}

@@ -1,0 +1,138 @@
+//go:build linux
+
+package sshgateway
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+	"unicode"
+
+	"golang.org/x/crypto/ssh"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/guestssh"
+)
+
+// A teller shows a user the steps, each once.
+type teller struct {
+	to   io.Writer
+	last string
+	// raw is true for a terminal, which the client has stopped from adding carriage returns.
+	raw bool
+}
+
+// say keeps text that a bidder may have written from moving the cursor.
+func (t *teller) say(step string) {
+	if step == t.last || step == "" {
+		return
+	}
+	t.last = step
+	line := strings.Join(strings.FieldsFunc(step, unicode.IsControl), " ")
+	if t.raw {
+		line += "\r"
+	}
+	fmt.Fprintln(t.to, "berth:", line)
+}
+
+func pause(ctx context.Context) error {
+	select {
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(500 * time.Millisecond):
+		return nil
+	}
+}
+
+// reach returns the connection's guest. The first call finds or rents it.
+func (c *connection) reach(ctx context.Context, w wish, steps *teller) (*ssh.Client, error) {
+	c.reaching.Do(func() {
+		c.contract, c.failed = c.order(ctx, w)
+		if c.failed == nil {
+			c.guest, c.failed = c.enter(ctx, c.contract.DeepCopy(), steps)
+		}
+		if ctx.Err() == nil {
+			c.failed = c.explain(c.failed)
+		}
+		if c.failed != nil {
+			return
+		}
+		if w.keep {
+			steps.say(fmt.Sprintf("this VM is kept until %s: come back with LC_SESSION=%s",
+				c.contract.Spec.ExpiresAt.UTC().Format("15:04 MST"), c.contract.Annotations[sessionNote]))
+		}
+		context.AfterFunc(ctx, func() { _ = c.guest.Close() })
+		go guestssh.KeepAlive(c.guest, maxMisses)
+	})
+	return c.guest, c.failed
+}
+
+func (c *connection) order(ctx context.Context, w wish) (*api.ComputeContract, error) {
+	via, spec := c.gateway(), c.spec.Load()
+	if via == nil {
+		return nil, errAway
+	} else if err := w.check(); err != nil {
+		return nil, err
+	}
+	given, err := via.Terms(ctx, c.did)
+	if err != nil {
+		return nil, err
+	}
+	o := order{wish: w, did: c.did, terms: given, size: spec.Size, barred: given.Halted, maxAccounts: c.maxAccounts()}
+	if spec.Suspend {
+		o.barred = errors.New("the SSH gateway is suspended")
+	} else if given.Nodes.Requester.Name == "" {
+		o.barred = errors.New("the gateway has no account to rent with")
+	}
+	return c.rentals.take(ctx, o)
+}
+
+// enter waits until a VM is held, and logs in.
+func (c *connection) enter(ctx context.Context, contract *api.ComputeContract, steps *teller) (*ssh.Client, error) {
+	for contract.Status.Phase != api.ContractHeld {
+		if ending(contract) {
+			return nil, refuse("no VM was rented: %s", contract.Status.Message)
+		}
+		steps.say(contract.Status.Message)
+		if err := errors.Join(pause(ctx), c.Objects.Get(ctx, client.ObjectKeyFromObject(contract), contract)); err != nil {
+			return nil, err
+		}
+	}
+	key, err := c.Market.SSHKey(ctx, contract)
+	if err != nil {
+		return nil, err
+	}
+	signer, err := ssh.ParsePrivateKey([]byte(key.Private))
+	if err != nil {
+		return nil, fmt.Errorf("read the VM's key: %w", err)
+	}
+	config := guestssh.Config("root", signer, contract.Status.Contract.HostKeys)
+	// Its sshd, or its place at its relay, may be yet to come.
+	for began := time.Now(); ; {
+		guest, err := c.shakeHands(ctx, contract, config)
+		switch {
+		case err == nil:
+			return guest, nil
+		case errors.Is(err, guestssh.ErrHostKey):
+			return nil, refuse("%v", guestssh.ErrHostKey)
+		case time.Since(began) > guestssh.Patience:
+			c.Log.Info("a guest did not let the SSH gateway in", "contract", contract.Name, "err", err)
+			return nil, refuse("the VM was rented, but does not answer: try again")
+		case pause(ctx) != nil:
+			return nil, ctx.Err()
+		}
+	}
+}
+
+func (c *connection) shakeHands(ctx context.Context, contract *api.ComputeContract, config *ssh.ClientConfig) (*ssh.Client, error) {
+	stream, err := c.Dial(ctx, contract)
+	if err != nil {
+		return nil, err
+	}
+	defer context.AfterFunc(ctx, func() { _ = stream.Close() })()
+	return guestssh.Login(stream, config)
+}

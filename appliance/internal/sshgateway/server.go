@@ -1,0 +1,145 @@
+//go:build linux
+
+package sshgateway
+
+import (
+	"context"
+	"errors"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/crypto/ssh"
+	"golang.org/x/net/netutil"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/gateway/service"
+	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/components/atproto"
+)
+
+const (
+	maxConnections = 4096
+	// maxPerAddress also bounds the connections of one account that hold no VM.
+	maxPerAddress = 64
+	loginTimeout  = 30 * time.Second
+)
+
+// A server is one SshGateway's. Only its reconciler calls listen and close.
+type server struct {
+	Host
+	namespace string
+	spec      atomic.Pointer[api.SSHGatewaySpec]
+	hostKey   ssh.Signer
+	rentals   *rentals
+	arrivals  *atproto.Limiter
+
+	life     context.Context
+	end      context.CancelFunc
+	running  sync.WaitGroup
+	listener net.Listener
+	// listening is the spec's address for listener.
+	listening string
+
+	mu sync.Mutex
+	// open counts the connections of each address.
+	open map[string]int
+}
+
+func newServer(host Host, g *api.SshGateway, hostKey ssh.Signer) *server {
+	host.Log = host.Log.With("gateway", g.Namespace+"/"+g.Name)
+	s := &server{
+		Host: host, namespace: g.Namespace, hostKey: hostKey, arrivals: atproto.NewLimiter(1, 30), open: map[string]int{},
+		rentals: &rentals{Host: host, owner: g.UID, uses: map[types.NamespacedName]*use{}},
+	}
+	s.life, s.end = context.WithCancel(context.Background())
+	return s
+}
+
+func (s *server) gateway() *service.Service {
+	return s.Gateway(types.NamespacedName{Namespace: s.namespace, Name: s.spec.Load().Gateway})
+}
+
+func (s *server) idleTimeout() time.Duration {
+	if given := s.spec.Load().IdleTimeout; given != nil {
+		return given.Duration
+	}
+	return 5 * time.Minute
+}
+
+func (s *server) maxAccounts() int64 { return s.spec.Load().MaxAccounts.Or(64) }
+
+func (s *server) shownAccounts() int64 { return terms.Shown(s.maxAccounts()) }
+
+// listen moves to an address, and leaves the connections that exist.
+func (s *server) listen(address string) (*net.TCPAddr, error) {
+	if s.listening != address {
+		s.stopListening()
+		listener, err := net.Listen("tcp", address)
+		if err != nil {
+			return nil, err
+		}
+		s.listener, s.listening = netutil.LimitListener(listener, maxConnections), address
+		accepting := s.listener
+		s.running.Go(func() { s.accept(accepting) })
+	}
+	return s.listener.Addr().(*net.TCPAddr), nil
+}
+
+func (s *server) stopListening() {
+	if s.listener != nil {
+		_ = s.listener.Close() // nothing is left to do about it
+	}
+	s.listener, s.listening = nil, ""
+}
+
+func (s *server) close() {
+	s.stopListening()
+	s.end()
+	s.running.Wait()
+}
+
+func (s *server) accept(listener net.Listener) {
+	for {
+		switch conn, err := listener.Accept(); {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil:
+			time.Sleep(time.Second) // there are no descriptors left
+		default:
+			s.running.Go(func() { s.serve(conn) })
+		}
+	}
+}
+
+func (s *server) count(address string, change int) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.open[address] += change; s.open[address] == 0 {
+		delete(s.open, address)
+	}
+	return s.open[address]
+}
+
+func (s *server) serve(conn net.Conn) {
+	defer conn.Close()
+	address, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
+	defer s.count(address, -1)
+	if s.count(address, 1) > maxPerAddress || s.arrivals.Admit(address) != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(s.life, maxLife)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	slow := time.AfterFunc(loginTimeout, cancel)
+	who := &login{server: s}
+	user, channels, requests, err := ssh.NewServerConn(conn, who.config(ctx))
+	if slow.Stop(); err != nil {
+		return
+	}
+	s.Log.Info("an account logged in over SSH", "account", who.did, "from", address)
+	go ssh.DiscardRequests(requests)
+	(&connection{server: s, user: user, did: who.did}).serve(ctx, channels)
+}
