@@ -31,7 +31,7 @@ test: deps test-tools reference-pds
 
 # Each paired suite keeps about one core busy, so two run at a time. The longest go first, so that both cores finish
 # together. A suite that needs every core makes itself a prerequisite of test-vm instead, and runs alone afterwards.
-PAIRED := $(PAIR_WITH) test-boot test-two-machines test-market test-seeded-bidder test-guest
+PAIRED := $(PAIR_WITH) test-boot test-two-machines test-gateway test-market test-seeded-bidder test-guest
 TEST_SETUP := deps test-tools vm-tools image guest reference-pds
 CORES := 2
 
@@ -59,5 +59,6 @@ generate:
 -include image/image.mk
 -include image/node/node.mk
 -include image/guest/guest.mk
+-include tests/gateway/gateway.mk
 -include tests/market/market.mk
 -include tests/nodes/nodes.mk

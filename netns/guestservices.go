@@ -135,7 +135,7 @@ func (g *Guest) forward(openings []netip.AddrPort) error {
 		}
 		listener, err := g.Listen(to.Port())
 		if err != nil {
-			return err
+			return fmt.Errorf("%w; a guest sees all of loopback at one address, so %s needs a port of its own there", err, to)
 		}
 		g.forwards[to] = listener
 		go relay(netutil.LimitListener(listener, maxForwarded), to)

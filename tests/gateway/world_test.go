@@ -53,10 +53,15 @@ func (w *world) configuration(market, gateway string) string {
 // sell makes the operator's account a bidder, whom the gateway asks. It sells to those that the operator vouches for.
 func (w *world) sell(gateway string) {
 	w.T.Helper()
-	bidder := fmt.Sprintf("bidder: {%s, endpoint: %s}", w.operator.Settings(), w.pds.Endpoint("bidder."))
-	w.Berth("config", "apply", w.File(w.configuration(bidder, fmt.Sprintf("bidders: [%q], %s", w.operator.DID, gateway))))
+	w.Berth("config", "apply", w.File(w.selling(gateway)))
 	w.AwaitMarket(rig.Market.Ready)
 	awaitGateway(w.Host, "default", "gateway", api.GatewayReady, "")
+}
+
+// selling returns the configuration that sell applies.
+func (w *world) selling(gateway string) string {
+	bidder := fmt.Sprintf("bidder: {%s, endpoint: %s}", w.operator.Settings(), w.pds.Endpoint("bidder."))
+	return w.configuration(bidder, fmt.Sprintf("bidders: [%q], %s", w.operator.DID, gateway))
 }
 
 func vouch(h *rig.Host, voucher peer.Account, subject string) {

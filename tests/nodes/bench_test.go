@@ -16,10 +16,10 @@ import (
 func BenchmarkApplyToRunning(b *testing.B) {
 	h := rig.NewHost(b)
 	h.Serve("nodes: {hold: 1s}")
-	showGuests(h)
+	h.ShowGuests()
 	h.Berth("market", "up", "--wait")
 	c, bareBoot := cluster{h.Create("web")}, rig.BareGuests(b, 2<<30)
-	h.Berth("cluster", "load-image", "web", probeImage(h, image))
+	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
 	figures := map[string][]float64{}
 	for b.Loop() {
 		began := time.Now()

@@ -140,7 +140,7 @@ func TestSharedPortBehindNAT(t *testing.T) {
 		return cluster{local}, object.Status.Instance, kubectl
 	}
 	c, instance, kubectl := reach(home.Create("web"))
-	home.Berth("cluster", "load-image", "web", probeImage(home, image))
+	home.Berth("cluster", "load-image", "web", home.ProbeImage(image))
 	node.start(strings.TrimSpace(home.Berth("node", "token", "web", "--name", "desk")))
 	home.AwaitReason("other", api.ReasonServing)
 	other, otherInstance, _ := reach(home.Reach("other"))

@@ -8,10 +8,7 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
-	"os"
-	"os/exec"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -20,7 +17,6 @@ import (
 	core "k8s.io/api/core/v1"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/components/oci"
 	"github.com/berth/berth/tests/internal/rig"
 )
 
@@ -30,19 +26,6 @@ const image = "berth.test/probe:1"
 
 // A cluster has the helpers that these tests share.
 type cluster struct{ *rig.Cluster }
-
-// probeImage builds an archive of the program in testdata/probe, and returns its path.
-func probeImage(h *rig.Host, name string) string {
-	path := filepath.Join(h.T.TempDir(), "probe")
-	build := exec.Command("go", "build", "-trimpath", "-ldflags=-s -w", "-o", path, "./testdata/probe")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	h.Output(build)
-	program, err := os.ReadFile(path)
-	rig.Check(h.T, err)
-	var archive bytes.Buffer
-	rig.Check(h.T, oci.Write(&archive, name, runtime.GOARCH, program))
-	return h.File(archive.String())
-}
 
 func (c cluster) admin(args ...string) string {
 	c.T.Helper()

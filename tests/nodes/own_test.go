@@ -29,7 +29,7 @@ func TestOwnMachines(t *testing.T) {
 	const config = `{links: {addresses: [11.0.1.2]}, certificates: {lifetime: 1m}, nodes: {hold: 1s, mirrors: {registry.example.org: ["http://11.0.1.2:5000"]}}}`
 	d := h.Serve(config)
 	c := cluster{h.Create("web")}
-	h.Berth("cluster", "load-image", "web", probeImage(h, image))
+	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
 
 	line := strings.TrimSpace(h.Berth("node", "token", "web", "--name", "left"))
 	leftAgent := left.start(line)
@@ -68,7 +68,7 @@ func TestOwnMachines(t *testing.T) {
 	checkPosing(c, left, right)
 
 	t.Log("images reach nodes that are there already, and mirrors are asked")
-	h.Berth("cluster", "load-image", "web", probeImage(h, "berth.test/late:1"))
+	h.Berth("cluster", "load-image", "web", h.ProbeImage("berth.test/late:1"))
 	c.Kubectl("run", "late", "--labels=app=late", "--image=berth.test/late:1", "--image-pull-policy=Never", "--", "serve")
 	c.awaitPod("late", nil)
 	checkMirror(c)

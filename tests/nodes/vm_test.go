@@ -5,8 +5,6 @@ package nodes
 import (
 	"encoding/json"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -33,18 +31,6 @@ func (c cluster) awaitBooted(known string) api.NodeClaim {
 	return claim
 }
 
-// showGuests has a failing test print what the guests wrote on their consoles.
-func showGuests(h *rig.Host) {
-	h.T.Cleanup(func() {
-		logs, _ := filepath.Glob(filepath.Join(h.State, "guests", "*", "console.log"))
-		for _, path := range logs {
-			if text, _ := os.ReadFile(path); h.T.Failed() {
-				h.T.Logf("the end of a guest's console:\n%s", text[max(len(text)-6000, 0):])
-			}
-		}
-	})
-}
-
 // killGuest ends the one QEMU that the daemon runs.
 func killGuest(d *rig.Daemon) {
 	guests := d.AwaitMarket(func(m rig.Market) bool { return len(m.Bidders[0].Status.Guests) == 1 }).Bidders[0].Status.Guests
@@ -60,14 +46,22 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	// A second CPU shortens each boot.
 	const config = "nodes: {hold: 5s, bidderPause: 10s, smallest: {cpus: 2}}"
 	d := h.Serve(config)
-	showGuests(h)
+	h.ShowGuests()
 	h.Berth("market", "up", "--wait")
 	c := cluster{h.Create("web")}
-	h.Berth("cluster", "load-image", "web", probeImage(h, image))
+	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
 
-	t.Log("a Job rents a node")
+	t.Log("a Job rents a node, through a gateway that borrows the market's requester")
+	c.admin("apply", "-f", h.File("---\n{apiVersion: socialweb.computer/v1alpha1, kind: Gateway, metadata: {name: nodes, namespace: local--requester},"+
+		" spec: {profile: requester, requesterRef: {name: requester}}}"))
+	c.admin("patch", "cluster", "web", "--type=merge", "-p", `{"spec": {"gateway": {"namespace": "local--requester", "name": "nodes"}}}`)
+	c.admin("wait", "gateway/nodes", "-n", "local--requester", "--for=condition=Ready", "--timeout=4m")
 	c.apply(job("sum"))
 	first := c.awaitReady(c.awaitBooted("").Name)
+	uid, did, _ := strings.Cut(c.admin("get", "gateway/nodes", "-n", "local--requester", "-o", "jsonpath={.metadata.uid} {.status.did}"), " ")
+	if contract := c.contracts()[0]; contract.Labels[api.GatewayLabel] != uid || !strings.HasPrefix(contract.Status.Contract.Accept.URI, "at://"+did+"/") {
+		t.Errorf("the gateway %s of %s has rented with %+v", uid, did, contract)
+	}
 	sum := c.awaitPod("sum", nil).Name
 	c.eventually("the apiserver is [10.43.0.1]", "logs", sum)
 	c.Kubectl(inPod(sum, "write", "/note", "written")...)
@@ -85,7 +79,7 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	d.Kill()
 	d.Count("berth_"+d.Status.Appliance+"_objects", `WITH lost AS (DELETE FROM kine WHERE name LIKE '%/nodeclaims/%' OR name LIKE '%/computecontracts/%' RETURNING 1) SELECT count(*) FROM lost`)
 	d = h.Serve(config)
-	showGuests(h)
+	h.ShowGuests()
 	if adopted := c.awaitReady(first.Name); !adopted.Spec.AdoptJoinedNode || adopted.Status.Contract.Receipt != first.Status.Contract.Receipt || len(c.claims()) != 1 {
 		t.Fatalf("the claim is %+v", adopted)
 	}

@@ -22,7 +22,8 @@ const (
 	PublicPDS = "pds.pier.internal"
 	Berth     = "berth.pier.internal"
 
-	pdsAddress = "127.0.0.2"
+	// pdsAddress is not on loopback, whose port 443 a guest could not tell from Berth's.
+	pdsAddress = "10.77.0.2"
 )
 
 // Public is a PDS on https, with an authority that every command on its host trusts.
@@ -53,6 +54,7 @@ func StartPublic(h *rig.Host, names ...string) *Public {
 	rig.Check(t, unix.Mount(table, "/etc/hosts", "", unix.MS_BIND, ""))
 	t.Cleanup(func() { rig.Check(t, unix.Unmount("/etc/hosts", unix.MNT_DETACH)) })
 
+	h.AddAddress("lo", pdsAddress+"/32")
 	p.Peer = start(h, PublicPDS)
 	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: "localhost"})
 	proxy.Transport = p.http.Transport

@@ -45,6 +45,8 @@ func main() {
 		for _, err := os.Stat("/done"); err != nil; _, err = os.Stat("/done") {
 			time.Sleep(time.Second)
 		}
+	case "say":
+		fmt.Println("the probe says", args[0])
 	case "get":
 		get(args[0])
 	case "write":
