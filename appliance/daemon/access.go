@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -33,12 +34,16 @@ func (d *daemon) listenAddress() string {
 func (d *daemon) controlAddress() *net.TCPAddr { return d.listener.Addr().(*net.TCPAddr) }
 
 // frontNames returns every name by which a client may know this host. The first goes into kubeconfigs: a public
-// name, the fronts' own address, the host's if it is managed from elsewhere, or else loopback, which never changes.
+// name, the fronts' own address, the gateway's name, the host's if it is managed from elsewhere, or else loopback, which never changes.
 func (d *daemon) frontNames() []string {
 	cfg := d.cfg.Load()
 	names := slices.Clone(cfg.PublicNames)
 	if bind := net.ParseIP(cfg.Network.Bind); bind != nil && !bind.IsUnspecified() {
 		names = append(names, bind.String())
+	}
+	if cfg.Gateway != nil {
+		origin, _ := url.Parse(cfg.Gateway.Endpoint.URL) // the configuration was checked
+		names = append(names, origin.Hostname())
 	}
 	if d.controlAddress().IP.IsLoopback() {
 		names = append(names, loopback)

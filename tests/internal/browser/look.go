@@ -38,6 +38,7 @@ func (b *Browser) Look(name string) {
 		})
 		rig.Check(b.T, err)
 		b.Do(chromedp.EmulateViewport(view.width, 640))
+		b.Eval(`new Promise(painted => requestAnimationFrame(() => requestAnimationFrame(painted)))`)
 		if found := b.Eval(flaws); found != "" {
 			b.T.Errorf("the %s page %s: %s:\n%s", view.name, name, found, b.Text())
 		}

@@ -24,7 +24,7 @@ export function nodesSection(signal, state, name) {
     return cluster && [
       claims.map(rental),
       claims.length === 0 && empty("There is no node. One is rented with your account when a pod needs it, and given back when it is idle."),
-      cluster.nodesMessage && h("p.soft", "Pods are waiting: ", cluster.nodesMessage),
+      cluster.nodesMessage && !claims.some((claim) => cluster.nodesMessage.includes(claim.nodeName)) && h("p.soft", "Pods are waiting: ", cluster.nodesMessage),
       cluster.running && h("div.row", cluster.minNodes ? button("Let idle nodes go", floor(0)) : button("Keep one node", floor(1))),
     ];
   });

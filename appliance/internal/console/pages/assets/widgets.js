@@ -4,7 +4,9 @@ import { h } from "./dom.js";
 export const section = (title, ...children) => h("section", h("h2", title), children);
 export const empty = (...text) => h("p.empty", text);
 export const code = (text) => h("code", text);
-export const problem = (text) => h("p.problem", { role: "alert" }, text);
+// A message has its commands in backticks.
+const marked = (text) => (typeof text === "string" ? text.split("`").map((part, i) => (i % 2 ? code(part) : part)) : text);
+export const problem = (text) => h("p.problem", { role: "alert" }, marked(text));
 export const link = (text, ...path) => h("a", { href: "#/" + path.map(encodeURIComponent).join("/") }, text);
 export const facts = (rows) => h("dl", Object.entries(rows).map(([name, value]) => value && [h("dt", name), h("dd", value)]));
 
@@ -39,7 +41,7 @@ async function attempt(button, action) {
   try {
     await action();
   } catch (error) {
-    place.append(h("p.problem.of-action", { role: "alert" }, error.message));
+    place.append(h("p.problem.of-action", { role: "alert" }, marked(error.message)));
   } finally {
     button.ariaDisabled = null;
   }
