@@ -10,7 +10,7 @@ import metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 // +kubebuilder:printcolumn:name="URL",type=string,JSONPath=".status.listeners[0].url"
 // +kubebuilder:printcolumn:name="Message",type=string,JSONPath=".status.message"
 // +kubebuilder:printcolumn:name="Age",type=date,JSONPath=".metadata.creationTimestamp"
-type SshGateway struct { //nolint:revive // the protocol spells the kind so
+type SshGateway struct { //nolint:revive,staticcheck // the protocol spells the kind so
 	metav1.TypeMeta   `json:",inline"`
 	metav1.ObjectMeta `json:"metadata,omitzero"`
 
@@ -22,7 +22,7 @@ type SshGateway struct { //nolint:revive // the protocol spells the kind so
 // SshGatewayList is a list of SSH gateways.
 //
 // +kubebuilder:object:root=true
-type SshGatewayList struct { //nolint:revive // the kind's name decides it
+type SshGatewayList struct { //nolint:revive,staticcheck // the kind's name decides it
 	metav1.TypeMeta `json:",inline"`
 	metav1.ListMeta `json:"metadata,omitzero"`
 

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/crypto/ssh"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/guestssh"
 )
 
 func TestOnlyAReportedHostKeyIsAccepted(t *testing.T) {
@@ -34,7 +35,7 @@ func TestOnlyAReportedHostKeyIsAccepted(t *testing.T) {
 	if err := config.HostKeyCallback("web", nil, reported); err != nil {
 		t.Errorf("the reported key: %v", err)
 	}
-	if err := config.HostKeyCallback("web", nil, impostor); !errors.Is(err, errHostKey) {
+	if err := config.HostKeyCallback("web", nil, impostor); !errors.Is(err, guestssh.ErrHostKey) {
 		t.Errorf("another key: got %v", err)
 	}
 }

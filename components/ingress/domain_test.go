@@ -78,7 +78,7 @@ func statuses(address string, config *tls.Config, hosts ...string) string {
 	answers := bufio.NewReader(conn)
 	for _, host := range hosts {
 		_, _ = fmt.Fprintf(conn, "GET / HTTP/1.1\r\nHost: %s\r\n\r\n", host)
-		answer := must(http.ReadResponse(answers, nil))
+		answer := must(http.ReadResponse(answers, nil)) //nolint:bodyclose // it is, below
 		_, _ = io.Copy(io.Discard, answer.Body)
 		_, codes = answer.Body.Close(), append(codes, answer.StatusCode)
 	}

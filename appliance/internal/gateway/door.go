@@ -97,7 +97,7 @@ func (p *pass) open(ctx context.Context, access api.MarketAccess) (d *door, err 
 	}
 	g.Status.Endpoint, g.Status.Listeners = d.site.Origin, []api.Listener{{Name: "api", URL: d.site.Origin}}
 	if g.Spec.Profile != api.ProfileRequester && g.Spec.Identity == nil {
-		g.Status.DID = web.WebDID(d.site.Origin)
+		g.Status.DID = web.DID(d.site.Origin)
 	}
 	return d, nil
 }

@@ -66,7 +66,7 @@ func before(t *testing.T, app http.HandlerFunc) (*proxy, string) {
 }
 
 func send(request *http.Request) (string, http.Header) {
-	answer := must(http.DefaultClient.Do(request))
+	answer := must(http.DefaultClient.Do(request)) //nolint:bodyclose // it is, below
 	defer answer.Body.Close()
 	return fmt.Sprint(answer.StatusCode, " ", string(must(io.ReadAll(answer.Body)))), answer.Header
 }
@@ -133,7 +133,7 @@ func TestSlowUploadAndStream(t *testing.T) {
 		fmt.Fprint(upload, "late")
 		_ = upload.Close()
 	}()
-	answer := must(http.Post(url+"/app", "text/plain", body))
+	answer := must(http.Post(url+"/app", "text/plain", body)) //nolint:bodyclose // it is, below
 	defer answer.Body.Close()
 	if line, err := bufio.NewReader(answer.Body).ReadString('\n'); line != "early late\n" {
 		t.Errorf("got %q, %v", line, err)

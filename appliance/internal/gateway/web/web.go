@@ -74,14 +74,14 @@ func Mount(mux *http.ServeMux, o Options) error {
 	return s.mountSignIn()
 }
 
-// WebDID returns the did:web of an origin.
-func WebDID(origin string) string {
+// DID returns the did:web of an origin.
+func DID(origin string) string {
 	return "did:web:" + strings.ReplaceAll(strings.TrimPrefix(origin, "https://"), ":", "%3A")
 }
 
 func (s *server) document(http.ResponseWriter, *http.Request) (any, error) {
 	return identity.DIDDocument{
-		DID: syntax.DID(WebDID(s.Origin)), AlsoKnownAs: []string{trust.AgentOf + accounts.Operator(s.Service.Gateway())},
+		DID: syntax.DID(DID(s.Origin)), AlsoKnownAs: []string{trust.AgentOf + accounts.Operator(s.Service.Gateway())},
 		Service: []identity.DocService{{ID: "#gateway", Type: "ClusterGateway", ServiceEndpoint: s.Origin}},
 	}, nil
 }
@@ -93,7 +93,7 @@ func (s *server) audiences() []string {
 		return []string{g.Status.DID}
 	}
 	origin, _ := url.Parse(s.Origin) // the site was opened under it
-	web := WebDID(s.Origin)
+	web := DID(s.Origin)
 	return []string{g.Status.DID, web, web + "#gateway", "did:web:" + origin.Hostname()}
 }
 

@@ -15,8 +15,9 @@ import (
 )
 
 const (
-	// MaxNames is how many names one cluster has, and MaxPaths how many paths one name has.
+	// MaxNames is how many names one cluster has.
 	MaxNames = 16
+	// MaxPaths is how many paths one name has.
 	MaxPaths = 256
 	// maxWarnings is how many one Ingress gets.
 	maxWarnings = 8
