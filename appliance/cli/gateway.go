@@ -21,11 +21,13 @@ type gateway struct {
 	*tenant.Client
 	cmd *cobra.Command
 	url string
+	// ca is the one that the user gave, if any.
+	ca string
 }
 
 func newGateway(cmd *cobra.Command, token tenant.Token) (*gateway, error) {
 	client, err := tenant.NewClient(token)
-	return &gateway{client, cmd, token.URL}, err
+	return &gateway{client, cmd, token.URL, token.CA}, err
 }
 
 // gatewayOf returns nil for a command that is meant for a daemon. A flag goes before the environment, and that before a login.

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/http"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
+	"github.com/berth/berth/appliance/internal/tenant"
 )
 
 // tokens are the commands about tokens for CI: a tenant's at their gateway, or the operator's through the daemon.
@@ -66,7 +68,15 @@ func (t *tokens) create() *cobra.Command {
 			return daemon.CreateToken(cmd.Context(), t.gateway, request)
 		},
 		func(g *gateway, _ []string) (api.Token, error) {
-			return ask[api.Token](g, http.MethodPost, "/api/tokens", request)
+			made, err := ask[api.Token](g, http.MethodPost, "/api/tokens", request)
+			if err != nil {
+				return made, err
+			}
+			// A gateway does not know the authority that its user was told to trust.
+			token, err := tenant.ParseToken(made.Token)
+			token.CA = cmp.Or(token.CA, g.ca)
+			made.Token = token.Encode()
+			return made, err
 		},
 		func(token api.Token) error {
 			cmd.PrintErrf("id %s, valid until %s\n", printable(token.ID), moment(token.ExpiresAt))

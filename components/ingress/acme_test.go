@@ -134,6 +134,14 @@ func TestACMEThroughTheDispatcher(t *testing.T) {
 	if stored := must(secrets.Get(t.Context(), owner.Certificates)); strings.Count(string(stored), "BEGIN EC PRIVATE KEY") != 1 {
 		t.Error("the tenant's secret does not have exactly its one key")
 	}
+
+	must(0, domain.Err())
+	authority.Close()
+	late := must(domain.Add("late", tenant(8), http.HandlerFunc(greet)))
+	defer late.Close()
+	eventually(t, "the order fails", func() bool { return late.Err() != nil })
+	refused(t, late.Err(), "its operator can see the cause")
+	refused(t, domain.Err(), authority.URL)
 }
 
 func TestRenewal(t *testing.T) {

@@ -20,6 +20,9 @@ type Budget struct {
 	issued, failures []time.Time
 }
 
+// spent is the error of a budget that has nothing left.
+type spent struct{ error }
+
 // spend counts a certificate, which refund turns into a failed order.
 func (b *Budget) spend(now time.Time) (refund func(), err error) {
 	b.mu.Lock()
@@ -28,10 +31,10 @@ func (b *Budget) spend(now time.Time) (refund func(), err error) {
 	b.failures = slices.DeleteFunc(b.failures, func(at time.Time) bool { return now.Sub(at) >= time.Hour })
 	switch {
 	case len(b.issued) >= certificatesPerWeek:
-		return nil, fmt.Errorf("one owner gets certificates for %d new names a week: use a name that had one, or wait until %s",
-			certificatesPerWeek, b.issued[0].Add(week).UTC().Format(time.RFC3339))
+		return nil, spent{fmt.Errorf("one owner gets certificates for %d new names a week: use a name that had one, or wait until %s",
+			certificatesPerWeek, b.issued[0].Add(week).UTC().Format(time.RFC3339))}
 	case len(b.failures) >= failuresPerHour:
-		return nil, fmt.Errorf("%d orders of this owner have failed within an hour: the next waits for that to pass", failuresPerHour)
+		return nil, spent{fmt.Errorf("%d orders of this owner have failed within an hour: the next waits for that to pass", failuresPerHour)}
 	}
 	b.issued = append(b.issued, now)
 	return func() {

@@ -19,6 +19,7 @@ const (
 	maxCarried = 2048
 	// reviewInterval is how soon a change of the dispatcher's configuration ends what it no longer allows.
 	reviewInterval = time.Second
+	stallTimeout   = 2 * time.Minute
 )
 
 // carry passes the connections for a peer's name, and for every name below it, down a stream for as long as that is open.
@@ -74,5 +75,13 @@ func passDown(ctx context.Context, client net.Conn, bundle *link.Bundle) {
 			_ = strand.Reset()
 		}
 	}()
-	_, _ = io.Copy(client, strand)
+	_, _ = io.Copy(impatient{client}, strand)
+}
+
+// impatient gives up on a client that takes nothing for stallTimeout.
+type impatient struct{ client net.Conn }
+
+func (i impatient) Write(p []byte) (int, error) {
+	_ = i.client.SetWriteDeadline(time.Now().Add(stallTimeout)) // the write fails too
+	return i.client.Write(p)
 }

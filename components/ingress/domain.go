@@ -1,6 +1,7 @@
 package ingress
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -8,12 +9,17 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"sync/atomic"
 
 	"github.com/berth/berth/components/link"
 )
 
-// maxLabel is the length of the longest label of a DNS name.
-const maxLabel = 63
+const (
+	// maxLabel is the length of the longest label of a DNS name.
+	maxLabel = 63
+	// maxAstray bounds the connections to names that have no site.
+	maxAstray = 64
+)
 
 // Domain is a name and the names one label below it, on one port. It is safe for concurrent use.
 type Domain struct {
@@ -25,6 +31,8 @@ type Domain struct {
 	front   *Front
 	leave   func()
 	carrier *carrier // nil unless a dispatcher brings the connections
+	// lastOrder is how the newest try for a tenant's certificate ended.
+	lastOrder atomic.Pointer[error]
 }
 
 // Tenant is what the sites of one tenant have in common.
@@ -41,6 +49,7 @@ type tenancy struct {
 	Tenant
 	// unreachable says why an authority would call in vain.
 	unreachable func() error
+	lastOrder   *atomic.Pointer[error]
 }
 
 // CheckDomain is Check for a description that is to have names below it.
@@ -115,7 +124,9 @@ func (d *Domain) unreachable() error {
 }
 
 // Err says what keeps the domain from working.
-func (d *Domain) Err() error { return errors.Join(d.unreachable(), d.public.CheckFiles()) }
+func (d *Domain) Err() error {
+	return errors.Join(d.unreachable(), d.public.CheckFiles(), *cmp.Or(d.lastOrder.Load(), new(error)))
+}
 
 // Open returns the site of the domain's own name, once that can be reached and has a good certificate.
 func (d *Domain) Open(ctx context.Context) (*Site, error) {
@@ -137,7 +148,7 @@ func (d *Domain) Open(ctx context.Context) (*Site, error) {
 
 // Add returns a tenant's site. It does not wait for the certificate, and keeps trying for one.
 func (d *Domain) Add(label string, tenant Tenant, handler http.Handler) (*Site, error) {
-	site := d.fronts.certified(d.public, d.Host(label), &tenancy{tenant, d.unreachable})
+	site := d.fronts.certified(d.public, d.Host(label), &tenancy{tenant, d.unreachable, &d.lastOrder})
 	site.limit = tenant.Connections
 	site.Serve(handler)
 	if err := d.front.hold(d.Host(label), d.Port, site); err != nil {
@@ -161,14 +172,16 @@ func (d *Domain) Otherwise(match func(label string) bool, handler http.Handler) 
 		return nil
 	}
 	wildcard := d.fronts.certified(d.public, d.Host("*"), nil).certificate
-	site, err := d.front.Add(d.Host("*"), d.Port, func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+	site := &Site{limit: NewLimit(maxAstray), certificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 		if label, _, _ := strings.Cut(hello.ServerName, "."); !match(label) {
 			return nil, nil
 		}
 		return wildcard(hello)
-	})
-	if err == nil {
-		site.Serve(handler)
-	}
-	return err
+	}}
+	site.Serve(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// The name may get a site, whose limit this connection would escape.
+		w.Header().Set("Connection", "close")
+		handler.ServeHTTP(w, r)
+	}))
+	return d.front.hold(d.Host("*"), d.Port, site)
 }

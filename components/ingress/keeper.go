@@ -85,7 +85,7 @@ func (k *keeper) keep(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		k.failure.Store(&err)
+		k.failure.Store(new(k.shown(err)))
 		settle()
 		if err != nil && err.Error() != said {
 			said = err.Error()
@@ -100,6 +100,14 @@ func (k *keeper) keep(ctx context.Context) {
 		case <-time.After(min(max(k.due(), retryInterval), lookInterval)):
 		}
 	}
+}
+
+// shown keeps from a tenant what is not their doing, since that may name the operator's files and servers.
+func (k *keeper) shown(err error) error {
+	if err == nil || k.tenant == nil || errors.As(err, new(spent)) {
+		return err
+	}
+	return errors.New("no certificate could be had yet: Berth keeps trying, and its operator can see the cause")
 }
 
 func (k *keeper) load(ctx context.Context) error {
@@ -131,6 +139,9 @@ func (k *keeper) renew(ctx context.Context) error {
 	if err == nil && issued == nil {
 		err = errors.New("the authority's certificate is unusable: check this machine's clock")
 	}
+	if k.tenant != nil && ctx.Err() == nil {
+		k.tenant.lastOrder.Store(new(orderError(k.host, err)))
+	}
 	if err != nil {
 		// An order that was broken off may have been filled.
 		if ctx.Err() == nil {
@@ -149,6 +160,13 @@ func (k *keeper) renew(ctx context.Context) error {
 		k.log.Warn("a certificate was not stored, so the next start orders another", "name", k.host, "err", err)
 	}
 	return nil
+}
+
+func orderError(host string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("the newest order of a certificate, for %s, failed: %w", host, err)
 }
 
 // permit says whether an order may be placed now. Only a tenant's new names come out of a budget.

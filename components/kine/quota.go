@@ -45,6 +45,9 @@ func (b *backend) roomLeft() int64 {
 // Limit refuses writes that add more bytes than room returns. Nil lifts the limit. room must not block.
 func (s *Store) Limit(room func() int64) { s.backend.room.Store(&room) }
 
+// Full reports whether there is too little room left to count on for a new object.
+func (s *Store) Full() bool { return s.backend.roomLeft() < 16*smallGrowth }
+
 // Measure adds up the live values, and returns a function that gives their size from then on without a query.
 func (s *Store) Measure(ctx context.Context) (func() int64, error) {
 	history := s.backend.history

@@ -167,9 +167,13 @@ func (a *Access) offerVolumes(ctx context.Context) error {
 	return nil
 }
 
-// offerIngresses leaves a class that exists alone too.
+// offerIngresses leaves a cluster alone that has a class, since the tenant may have put their own in the place of this one.
 func (a *Access) offerIngresses(ctx context.Context) error {
-	_, err := a.client.NetworkingV1().IngressClasses().Create(ctx, &networking.IngressClass{
+	classes := a.client.NetworkingV1().IngressClasses()
+	if found, err := classes.List(ctx, metav1.ListOptions{Limit: 1}); err != nil || len(found.Items) > 0 {
+		return failed("look for an IngressClass")(nil, err)
+	}
+	_, err := classes.Create(ctx, &networking.IngressClass{
 		ObjectMeta: metav1.ObjectMeta{Name: IngressClass, Annotations: map[string]string{networking.AnnotationIsDefaultIngressClass: "true"}},
 		Spec:       networking.IngressClassSpec{Controller: IngressController},
 	}, metav1.CreateOptions{FieldManager: "berth"})

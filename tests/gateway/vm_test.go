@@ -139,11 +139,12 @@ func checkSessions(s openSSH) {
 	t.Log("an idle session is released, and a kept one when the gateway goes")
 	patch(`{"suspend": false}`)
 	s.await(api.GatewayReady)
-	kept := s.as(alice, "LC_KEEP_VM=1", "true")
-	s.Start(kept)
+	s.Output(s.as(alice, "LC_SESSION=work LC_KEEP_VM=1", "true"))
+	idle := s.as(alice, "LC_SESSION=other", "true")
+	s.Start(idle)
 	s.awaitGuests(2)
-	rig.Check(t, kept.Process.Kill())
-	_ = kept.Wait() // it was killed
+	rig.Check(t, idle.Process.Kill())
+	_ = idle.Wait() // it was killed
 	patch(`{"idleTimeout": "1s"}`)
 	s.awaitGuests(1)
 	if left := admin(s.Host, "get", "computecontracts", "-A", "-o", "jsonpath={.items[*].metadata.annotations}"); !strings.Contains(left, "ssh-keep") {

@@ -119,14 +119,15 @@ func (r *Reconciler) Deny(ctx context.Context, account string) error {
 	if err := r.Records.Deny(ctx, account); err != nil {
 		return err
 	}
-	defer r.Refresh()
+	// A pass begins with the cache's news of a cluster, so one that is missing there has yet to read the record.
 	var clusters api.ClusterList
-	if err := r.Objects.List(ctx, &clusters); err != nil {
+	if err := r.cache.List(context.WithoutCancel(ctx), &clusters, client.UnsafeDisableDeepCopy); err != nil {
 		return fmt.Errorf("list the clusters: %w", err)
 	}
 	for _, cluster := range clusters.Items {
 		if cluster.Spec.Account == account {
 			r.tellFront(&cluster, (*front.Front).Deny)
+			r.Poke(client.ObjectKeyFromObject(&cluster))
 		}
 	}
 	return nil

@@ -19,7 +19,7 @@ const releaseInterval = time.Second
 
 func (p *pass) attachNodes() error {
 	plane := &p.in.plane
-	return p.Nodes.Attach(p.in.key, nodes.Serving{Plane: &plane.Plane, Access: plane.access, Adopt: p.in.front.Adopt})
+	return p.Nodes.Attach(p.in.key, nodes.Serving{Plane: &plane.Plane, Access: plane.access, Adopt: p.in.front.Adopt, Full: plane.store.Full})
 }
 
 // describeNodes copies what is known of the nodes into the status.

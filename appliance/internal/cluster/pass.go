@@ -229,6 +229,9 @@ func (p *pass) act(ctx context.Context, d lifecycle.Decision) error {
 		return p.serve(ctx, d)
 	case lifecycle.Park:
 		p.park(d)
+		if in.plane.store != nil {
+			return p.limitStore(ctx)
+		}
 	case lifecycle.Probe:
 		p.hold()
 		p.openWindow()

@@ -9,13 +9,9 @@ import (
 	"net/netip"
 
 	"github.com/berth/berth/appliance/internal/ingresses"
-	"github.com/berth/berth/components/ingress"
 )
 
 // This file has what a cluster has on the shared port: its front, and its Ingresses.
-
-// maxSharedConnections is less than a front takes on its own port, so that one cluster cannot fill a dispatcher.
-const maxSharedConnections = 1024
 
 // certificatesPath returns where the vault keeps the certificates of an instance's Ingresses.
 func certificatesPath(id string) string { return "clusters/" + id + "/certificates" }
@@ -32,7 +28,7 @@ func (p *pass) shareFront() (err error) {
 	if p.Shared == nil || in.sharedName != nil {
 		return nil
 	}
-	if in.sharedName, err = p.Shared.Pass(in.id, ingress.NewLimit(maxSharedConnections), in.front.Receive); err != nil {
+	if in.sharedName, err = p.Shared.Pass(in.id, p.Ingresses.ShareOf(p.cluster.Spec.Account).Fronts, in.front.Receive); err != nil {
 		return fmt.Errorf("take the cluster's name on the shared port: %w", err)
 	}
 	return nil
@@ -53,7 +49,7 @@ func (p *pass) serveIngresses() {
 	}
 	if client := nodes.Client(in.id); client != nil {
 		in.stopIngresses = p.Ingresses.Serve(ingresses.Cluster{
-			Instance: in.id, Owner: p.cluster.Subject(), Certificates: certificatesPath(in.id), Client: client, Log: in.log,
+			Instance: in.id, Account: p.cluster.Spec.Account, Certificates: certificatesPath(in.id), Client: client, Log: in.log,
 			Visit: func(ctx context.Context, pod netip.AddrPort) (net.Conn, error) { return nodes.Visit(ctx, in.id, pod) },
 		})
 	}

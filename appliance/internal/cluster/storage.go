@@ -76,7 +76,7 @@ func (p *pass) countStored() {
 	p.stored.set(p.cluster.Subject(), p.in.id, size)
 }
 
-// limitStore puts the account's quota in force on a cluster that is about to serve. A start lifts it again, so that
+// limitStore puts the account's quota in force on a cluster that is about to serve, or is parked. A start lifts it again, so that
 // a full cluster still comes up.
 func (p *pass) limitStore(ctx context.Context) (err error) {
 	plane, quota, account := &p.in.plane, p.storedQuota, p.cluster.Subject()

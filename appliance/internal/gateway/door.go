@@ -83,12 +83,18 @@ func (d *door) follow(g *api.Gateway) {
 }
 
 // open returns the gateway's door, and notes its origin in the status.
-func (p *pass) open(ctx context.Context, access api.MarketAccess) (d *door, err error) {
-	g := p.g
+func (p *pass) open(ctx context.Context, access api.MarketAccess) (*door, error) {
+	g, d := p.g, p.door(p.key)
 	wanted := frame{g.UID, g.Spec.Profile, g.Spec.Ingress, access}
-	if d = p.door(p.key); d == nil || !reflect.DeepEqual(d.frame, wanted) {
+	if d == nil || !reflect.DeepEqual(d.frame, wanted) {
+		// Settings that cannot be used leave the door that is open.
+		network, err := endpoint.Dial(access)
+		if err != nil {
+			return nil, failure{fmt.Errorf("network: %w", err)}
+		}
 		p.shut(p.key)
-		if d, err = p.build(ctx, wanted); err != nil {
+		if d, err = p.build(ctx, wanted, network); err != nil {
+			network.Close()
 			return nil, err
 		}
 		p.mu.Lock()
@@ -102,11 +108,8 @@ func (p *pass) open(ctx context.Context, access api.MarketAccess) (d *door, err 
 	return d, nil
 }
 
-func (p *pass) build(ctx context.Context, f frame) (_ *door, err error) {
-	d, release := &door{frame: f}, func() {}
-	if d.network, err = endpoint.Dial(f.network); err != nil {
-		return nil, failure{fmt.Errorf("network: %w", err)}
-	}
+func (p *pass) build(ctx context.Context, f frame, network *atproto.Network) (_ *door, err error) {
+	d, release := &door{frame: f, network: network}, func() {}
 	switch {
 	case f.profile == api.ProfileRequester:
 		d.site, release, err = p.listenLocally()

@@ -149,9 +149,6 @@ func (p *publisher) publish(ctx context.Context, key types.NamespacedName, c *ap
 	if served == nil {
 		return errors.New("its gateway is not open")
 	}
-	if err := served.CheckDeny(ctx, c.Spec.Account); err != nil {
-		return err
-	}
 	repo, err := served.Repo(ctx, c.Spec.Account)
 	if err != nil {
 		return err

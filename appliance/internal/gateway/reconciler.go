@@ -191,6 +191,9 @@ func (p *pass) converge(ctx context.Context) error {
 	if err := terms.Check(g); err != nil {
 		return failure{err}
 	}
+	if err := p.tryOverrides(ctx); err != nil {
+		return err
+	}
 	if dir := g.Spec.Options["downloads-dir"]; dir != "" {
 		if _, err := p.Downloads.AgentIn(dir); err != nil {
 			return failure{fmt.Errorf("the option downloads-dir: %w", err)}
@@ -211,14 +214,14 @@ func (p *pass) converge(ctx context.Context) error {
 	if p.component("api", err) != nil {
 		return fmt.Errorf("waiting for the API: %w", err)
 	}
-	waiting, err := p.placeRequesters(ctx)
-	if err != nil {
-		return err
-	}
+	waiting, unplaced := p.placeRequesters(ctx)
 	if g.Status.DID != "" {
 		if err := p.serve(ctx, d); err != nil {
 			return fmt.Errorf("waiting for the API: %w", err)
 		}
+	}
+	if unplaced != nil {
+		return unplaced
 	}
 	if err := errors.Join(unready, waiting, p.attach(ctx), p.count(ctx)); err != nil || p.frozen() {
 		return err

@@ -22,7 +22,8 @@ import (
 	"github.com/berth/berth/components/ingress"
 )
 
-// maxConnections is how many connections visitors have to one cluster's names together.
+// maxConnections is how many connections an account's fronts have together, and how many its Ingresses have. So no
+// account fills a dispatcher, and its visitors do not shut its owner out.
 const maxConnections = 512
 
 // Controller serves the Ingresses of one appliance's clusters. It is safe for concurrent use.
@@ -30,8 +31,14 @@ type Controller struct {
 	domain *ingress.Domain
 
 	mu sync.Mutex
-	// budgets are by owner, so that a new cluster brings no new one.
-	budgets map[string]*ingress.Budget
+	// shares are by account, so that a new cluster brings no new one.
+	shares map[string]*Share
+}
+
+// Share is what one account has of the shared port.
+type Share struct {
+	Fronts, visitors *ingress.Limit
+	orders           *ingress.Budget
 }
 
 // New returns a controller for the names below a domain.
@@ -43,12 +50,14 @@ func New(domain *ingress.Domain) (*Controller, error) {
 	if err != nil {
 		return nil, fmt.Errorf("answer for the names that no Ingress has: %w", err)
 	}
-	return &Controller{domain: domain, budgets: map[string]*ingress.Budget{}}, nil
+	return &Controller{domain: domain, shares: map[string]*Share{}}, nil
 }
 
 // Cluster is one that is awake.
 type Cluster struct {
-	Instance, Owner string
+	Instance string
+	// Account is empty for the operator.
+	Account string
 	// Certificates is the path in the vault for those of its names.
 	Certificates string
 	Client       kubernetes.Interface
@@ -65,7 +74,8 @@ func (c *Controller) Serve(cluster Cluster) (stop func()) {
 		proxy: newProxy(cluster.Visit, cluster.Log), reporter: newReporter(cluster.Client, cluster.Log),
 		names: map[string]*name{}, changed: make(chan struct{}, 1),
 	}
-	s.tenant = ingress.Tenant{Connections: ingress.NewLimit(maxConnections), Orders: c.budget(cluster.Owner), Certificates: cluster.Certificates, Failed: s.poke}
+	share := c.ShareOf(cluster.Account)
+	s.tenant = ingress.Tenant{Connections: share.visitors, Orders: share.orders, Certificates: cluster.Certificates, Failed: s.poke}
 	ctx, cancel := context.WithCancel(context.Background())
 	var loops sync.WaitGroup
 	loops.Go(func() { s.run(ctx) })
@@ -76,11 +86,16 @@ func (c *Controller) Serve(cluster Cluster) (stop func()) {
 	}
 }
 
-func (c *Controller) budget(owner string) *ingress.Budget {
+// ShareOf returns an account's. Each of the operator's clusters has connections of its own.
+func (c *Controller) ShareOf(account string) Share {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.budgets[owner] == nil {
-		c.budgets[owner] = new(ingress.Budget)
+	fresh := Share{ingress.NewLimit(maxConnections), ingress.NewLimit(maxConnections), new(ingress.Budget)}
+	if c.shares[account] == nil {
+		c.shares[account] = &fresh
 	}
-	return c.budgets[owner]
+	if account == "" {
+		return Share{fresh.Fronts, fresh.visitors, c.shares[account].orders}
+	}
+	return *c.shares[account]
 }

@@ -33,12 +33,13 @@ var errUnreached = errors.New("the pod took no connection")
 type proxy struct {
 	transport *http.Transport
 	places    chan struct{}
+	patience  time.Duration
 	log       *log.Logger
 }
 
 func newProxy(visit func(context.Context, netip.AddrPort) (net.Conn, error), log *slog.Logger) *proxy {
 	return &proxy{
-		places: make(chan struct{}, maxRequests), log: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+		places: make(chan struct{}, maxRequests), patience: stallTimeout, log: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
 		transport: &http.Transport{
 			DisableCompression: true, MaxIdleConns: 64, MaxIdleConnsPerHost: 64, MaxConnsPerHost: maxRequests, IdleConnTimeout: time.Minute,
 			ResponseHeaderTimeout: answerTimeout, MaxResponseHeaderBytes: 64 << 10,
@@ -90,8 +91,11 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request, site *routes.Site)
 }
 
 func (p *proxy) pass(w http.ResponseWriter, r *http.Request, pods []netip.AddrPort) {
-	// An upload may take any time.
-	_ = http.NewResponseController(w).SetReadDeadline(time.Time{})
+	v := &visit{ResponseWriter: w, ReadCloser: r.Body, patience: p.patience, control: http.NewResponseController(w)}
+	defer v.end()
+	v.set((*http.ResponseController).SetReadDeadline, time.Time{})
+	r = r.WithContext(r.Context())
+	r.Body = v
 	(&httputil.ReverseProxy{
 		Transport: balancer{p.transport, pods}, ErrorLog: p.log,
 		Rewrite: func(r *httputil.ProxyRequest) {
@@ -123,7 +127,7 @@ func (p *proxy) pass(w http.ResponseWriter, r *http.Request, pods []netip.AddrPo
 				page(w, http.StatusBadGateway, "This app gave no answer.", "it must speak HTTP/1.1 without TLS. `kubectl logs` may say more.")
 			}
 		},
-	}).ServeHTTP(hints{w}, r)
+	}).ServeHTTP(hints{v}, r)
 }
 
 // A balancer sends a request to a random pod, and on to the next if that takes no connection.

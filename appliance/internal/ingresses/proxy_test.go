@@ -90,6 +90,33 @@ func TestPages(t *testing.T) {
 	expect("/app", "503", "busy")
 }
 
+func TestStalledVisitors(t *testing.T) {
+	for name, request := range map[string]string{
+		"an upload": "POST /app HTTP/1.1\r\nHost: web\r\nContent-Length: 9\r\n\r\nhalf",
+		"an answer": "GET /app HTTP/1.1\r\nHost: web\r\n\r\n",
+	} {
+		t.Run(name, func(t *testing.T) {
+			cut := make(chan error, 1)
+			p, url := before(t, func(w http.ResponseWriter, r *http.Request) {
+				_, err := io.Copy(io.Discard, r.Body)
+				for err == nil {
+					_, err = w.Write(make([]byte, 1<<16))
+				}
+				cut <- err
+			})
+			p.patience = 50 * time.Millisecond
+			conn := must(net.Dial("tcp", strings.TrimPrefix(url, "http://")))
+			defer conn.Close()
+			must(io.WriteString(conn, request))
+			select {
+			case <-cut:
+			case <-time.After(time.Minute):
+				t.Error("the pod is still kept waiting")
+			}
+		})
+	}
+}
+
 func TestHeaders(t *testing.T) {
 	_, url := before(t, func(w http.ResponseWriter, r *http.Request) {
 		body := must(io.ReadAll(r.Body))

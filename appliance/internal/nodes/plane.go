@@ -32,12 +32,15 @@ type Serving struct {
 	Access *kube.Access
 	// Adopt hands the front a connection of a node.
 	Adopt func(conn net.Conn, node string)
+	// Full reports whether the store takes no new object.
+	Full func() bool
 }
 
 // A plane is the manager's way into a cluster that is awake.
 type plane struct {
 	identity *kube.Identity
 	adopt    func(net.Conn, string)
+	full     func() bool
 	client   kubernetes.Interface
 	watcher  *view.Watcher
 	egress   io.Closer
@@ -62,7 +65,7 @@ func (m *Manager) Attach(key types.NamespacedName, s Serving) error {
 		}
 		return nil
 	}
-	p := &plane{identity: s.Plane.Identity, adopt: s.Adopt}
+	p := &plane{identity: s.Plane.Identity, adopt: s.Adopt, full: s.Full}
 	p.access.Store(s.Access)
 	var err error
 	cfg := &rest.Config{Host: "https://" + s.Access.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}

@@ -130,6 +130,9 @@ func (p *pass) request(ctx context.Context, claim *api.NodeClaim) error {
 		status.Message, p.waiting = err.Error(), err
 	case err != nil:
 		return err
+	case p.tenant != nil && p.tenant.full():
+		// The guest could not make its Node, and its bidder would be blamed.
+		p.wait(claim, fmt.Errorf("%w: this account's clusters hold all the bytes that it allows, so delete some objects", terms.ErrQuota))
 	case p.link.Phase != api.LinkListening:
 		status.Message = "waiting for the cluster's link: " + p.link.Message
 	case requester.Status.Phase != api.AppReady:
@@ -142,6 +145,11 @@ func (p *pass) request(ctx context.Context, claim *api.NodeClaim) error {
 	return nil
 }
 
+// wait leaves a claim Pending until a quota has room.
+func (p *pass) wait(claim *api.NodeClaim, why error) {
+	claim.Status.Message, p.waiting, p.busy = why.Error(), why, true
+}
+
 func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api.MarketRequester) error {
 	status, node := &claim.Status, p.known[claim.Name]
 	agent, err := p.Downloads.AgentIn(p.terms.Options.DownloadsDir)
@@ -150,15 +158,28 @@ func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api
 		return nil
 	}
 	agent.Base = cmp.Or(p.terms.Options.DownloadBase, agent.Base)
+	infra := status.Infra
+	infra.Requester = api.RequesterRef{Namespace: requester.Namespace, Name: requester.Name}
+	contract, wanted, least := p.newContract(infra, claim.Name), claim.Spec.Size, sizeOf(p.cfg.Smallest)
+	if p.terms.Gateway != "" {
+		p.renting.Lock()
+		defer p.renting.Unlock()
+	}
+	if err := p.terms.Admit(ctx, p.Objects, contract); errors.Is(err, terms.ErrQuota) {
+		p.wait(claim, err)
+		return nil
+	} else if err != nil {
+		return err
+	}
+
 	// Where the contract will be is stored first, so that a restart finds it.
 	expires := p.now.Add(time.Duration(p.cfg.Lifetime)).Truncate(time.Second)
-	status.Infra.Requester, status.ExpiresAt = api.RequesterRef{Namespace: requester.Namespace, Name: requester.Name}, new(metav1.NewTime(expires))
+	status.Infra, status.ExpiresAt = infra, new(metav1.NewTime(expires))
 	node.RequesterNamespace, node.Requester, node.Contract, node.ExpiresAt = requester.Namespace, requester.Name, status.Infra.Contract, &expires
 	if err := errors.Join(p.putRecord(ctx, node), p.save(ctx, claim)); err != nil {
 		return err
 	}
 
-	contract, wanted, least := p.newContract(status.Infra, claim.Name), claim.Spec.Size, sizeOf(p.cfg.Smallest)
 	spec := &contract.Spec
 	spec.CPUs = cmp.Or(wanted.CPUs, least.CPUs)
 	spec.Memory, spec.Disk = fmt.Sprint(cmp.Or(wanted.MemoryMiB, least.MemoryMiB), "M"), fmt.Sprint(cmp.Or(wanted.DiskMiB, least.DiskMiB), "M")
@@ -166,16 +187,6 @@ func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api
 	spec.ExpiresAt, spec.DenyBidderDIDs = status.ExpiresAt, p.denied(claim)
 	spec.BidTimeoutSec, spec.VMReadyTimeoutSec = int64(bidTimeout.Seconds()), int64(p.bootTimeout(status.Infra.Requester).Seconds())
 	spec.Policy, spec.PolicyArgs = p.policy(requester)
-	if p.terms.Gateway != "" {
-		p.renting.Lock()
-		defer p.renting.Unlock()
-	}
-	if err := p.terms.Admit(ctx, p.Objects, contract); errors.Is(err, terms.ErrQuota) {
-		status.Message, p.waiting, p.busy = err.Error(), err, true
-		return nil
-	} else if err != nil {
-		return err
-	}
 	err = p.Market.StoreBundle(ctx, client.ObjectKeyFromObject(contract), p.bundle(claim))
 	if err == nil {
 		err = p.Objects.Create(ctx, contract)

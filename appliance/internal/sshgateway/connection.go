@@ -34,6 +34,8 @@ type connection struct {
 	did  string
 	// channels counts the open ones.
 	channels atomic.Int32
+	// idle hangs up after linger, unless a channel is open then.
+	idle *time.Timer
 
 	reaching sync.Once
 	contract *api.ComputeContract
@@ -44,6 +46,12 @@ type connection struct {
 func (c *connection) serve(ctx context.Context, channels <-chan ssh.NewChannel) {
 	ctx, cancel := context.WithCancel(ctx)
 	var relays sync.WaitGroup
+	c.idle = time.AfterFunc(maxLife, func() {
+		if c.channels.Load() == 0 {
+			_ = c.user.Close()
+		}
+	})
+	defer c.idle.Stop()
 	go guestssh.KeepAlive(c.user, maxMisses)
 	relays.Go(func() { c.watchDeny(ctx) })
 	for asked := range channels {
@@ -90,13 +98,7 @@ func (c *connection) session(ctx context.Context, asked ssh.NewChannel) {
 	if err != nil {
 		return
 	}
-	defer func() {
-		time.AfterFunc(linger, func() {
-			if c.channels.Load() == 0 {
-				_ = c.user.Close()
-			}
-		})
-	}()
+	defer c.idle.Reset(linger)
 	defer near.Close()
 	begun, ok := awaitCommand(requests)
 	if !ok {

@@ -3,6 +3,7 @@
 package sshgateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -55,8 +56,14 @@ func (c *connection) reach(ctx context.Context, w wish, steps *teller) (*ssh.Cli
 		if c.failed == nil {
 			c.guest, c.failed = c.enter(ctx, c.contract.DeepCopy(), steps)
 		}
+		if c.failed == nil && w.keep {
+			c.failed = c.rentals.keep(ctx, c.contract)
+		}
 		if ctx.Err() == nil {
 			c.failed = c.explain(c.failed)
+		}
+		if c.guest != nil {
+			context.AfterFunc(ctx, func() { _ = c.guest.Close() })
 		}
 		if c.failed != nil {
 			return
@@ -65,7 +72,6 @@ func (c *connection) reach(ctx context.Context, w wish, steps *teller) (*ssh.Cli
 			steps.say(fmt.Sprintf("this VM is kept until %s: come back with LC_SESSION=%s",
 				c.contract.Spec.ExpiresAt.UTC().Format("15:04 MST"), c.contract.Annotations[sessionNote]))
 		}
-		context.AfterFunc(ctx, func() { _ = c.guest.Close() })
 		go guestssh.KeepAlive(c.guest, maxMisses)
 	})
 	return c.guest, c.failed
@@ -93,8 +99,9 @@ func (c *connection) order(ctx context.Context, w wish) (*api.ComputeContract, e
 
 // enter waits until a VM is held, and logs in.
 func (c *connection) enter(ctx context.Context, contract *api.ComputeContract, steps *teller) (*ssh.Client, error) {
-	for contract.Status.Phase != api.ContractHeld {
-		if ending(contract) {
+	for began := time.Now(); contract.Status.Phase != api.ContractHeld; {
+		// A contract's own limits begin with its request, which a requester that cannot start never makes.
+		if ending(contract) || cmp.Or(contract.Status.Phase, api.ContractPending) == api.ContractPending && time.Since(began) > bidTimeout {
 			return nil, refuse("no VM was rented: %s", contract.Status.Message)
 		}
 		steps.say(contract.Status.Message)

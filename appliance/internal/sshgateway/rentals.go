@@ -3,6 +3,7 @@
 package sshgateway
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -33,6 +34,7 @@ const (
 )
 
 const (
+	namePrefix = "ssh-"
 	// maxLife bounds a connection and a VM.
 	maxLife = time.Hour
 	// A user waits for these.
@@ -96,13 +98,6 @@ func (r *rentals) take(ctx context.Context, o order) (*api.ComputeContract, erro
 		case c.Spec.OwnerDID != o.did:
 			others[c.Spec.OwnerDID] = true
 		case o.session != "" && c.Annotations[sessionNote] == o.session:
-			if o.keep {
-				before := c.DeepCopy()
-				c.Annotations[keepNote] = "true"
-				if err := r.Objects.Patch(ctx, &c, client.MergeFrom(before)); err != nil {
-					return nil, err
-				}
-			}
 			r.useOf(&c).connections++
 			return &c, nil
 		default:
@@ -123,10 +118,9 @@ func (r *rentals) take(ctx context.Context, o order) (*api.ComputeContract, erro
 }
 
 func (r *rentals) newContract(o order) *api.ComputeContract {
-	id := strings.ToLower(rand.Text()[:10])
-	c := &api.ComputeContract{
+	return &api.ComputeContract{
 		ObjectMeta: metav1.ObjectMeta{
-			Namespace: o.terms.Nodes.Requester.Namespace, Name: "ssh-" + id,
+			Namespace: o.terms.Nodes.Requester.Namespace, Name: namePrefix + strings.ToLower(rand.Text()[:10]),
 			Labels: map[string]string{ownerLabel: string(r.owner)}, Annotations: map[string]string{sessionNote: o.session},
 		},
 		Spec: api.ComputeContractSpec{
@@ -135,13 +129,14 @@ func (r *rentals) newContract(o order) *api.ComputeContract {
 			BidTimeoutSec: int64(bidTimeout.Seconds()), VMReadyTimeoutSec: int64(bootTimeout.Seconds()),
 		},
 	}
-	if o.keep {
-		c.Annotations[keepNote] = "true"
-	}
-	if o.keep && o.session == "" {
-		c.Annotations[sessionNote] = id
-	}
-	return c
+}
+
+// keep marks a VM that its user has reached. One who leaves sooner would never learn its session's name.
+func (r *rentals) keep(ctx context.Context, c *api.ComputeContract) error {
+	before := c.DeepCopy()
+	metav1.SetMetaDataAnnotation(&c.ObjectMeta, keepNote, "true")
+	c.Annotations[sessionNote] = cmp.Or(c.Annotations[sessionNote], strings.TrimPrefix(c.Name, namePrefix))
+	return r.Objects.Patch(ctx, c, client.MergeFrom(before))
 }
 
 func mebibytes(size int64) string {

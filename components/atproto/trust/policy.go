@@ -30,6 +30,8 @@ type Deal struct {
 	CPUs       int64
 	// Payload is the NSID of the bid's payload.
 	Payload string
+	// InPerson is true if trust in the peer's operators does not pass to the peer, unless they are ours too.
+	InPerson bool
 }
 
 // Check returns nil if the policy allows a deal.
@@ -77,10 +79,12 @@ func (g *graph) objection(ctx context.Context, name string, deal Deal) (string, 
 	if err != nil {
 		return "", err
 	}
+	if deal.InPerson && !overlap(ours, theirs) {
+		theirs, theirRoots = []string{deal.Peer}, []string{deal.Peer}
+	}
 	switch name {
 	case "only-me":
-		ok, err := anyPair(ourRoots, theirRoots, func(string, string) (bool, error) { return false, nil })
-		return unless(ok, "%s has another operator than %s", deal.Peer, deal.Self), err
+		return unless(overlap(ourRoots, theirRoots), "%s has another operator than %s", deal.Peer, deal.Self), nil
 	case "mutuals":
 		ok, err := anyPair(ourRoots, theirRoots, func(a, b string) (bool, error) {
 			if ok, err := g.follows(ctx, a, b); !ok {
@@ -94,9 +98,13 @@ func (g *graph) objection(ctx context.Context, name string, deal Deal) (string, 
 	return unless(ok, "%s has no vouch for %s", deal.Self, deal.Peer), err
 }
 
+func overlap(ours, theirs []string) bool {
+	return slices.ContainsFunc(ours, func(did string) bool { return slices.Contains(theirs, did) })
+}
+
 // anyPair reports whether two lists share a DID, or hold a pair that is related.
 func anyPair(ours, theirs []string, related func(ours, theirs string) (bool, error)) (bool, error) {
-	if slices.ContainsFunc(ours, func(did string) bool { return slices.Contains(theirs, did) }) {
+	if overlap(ours, theirs) {
 		return true, nil
 	}
 	for _, a := range ours {

@@ -101,6 +101,11 @@ func TestPolicies(t *testing.T) {
 			t.Errorf("%s: got %v, want allowed %t", name, err, test.allowed)
 		}
 	}
+	for peer, allowed := range map[*atproto.Session]bool{ben: true, box: true, shop: false} {
+		if err := (trust.Policy{}).Check(ctx, network, trust.Deal{Self: ann.DID, Peer: peer.DID, InPerson: true}); allowed != (err == nil) {
+			t.Errorf("%s in person: got %v, want allowed %t", peer.DID, err, allowed)
+		}
+	}
 
 	m.Close()
 	if err := (trust.Policy{}).Check(ctx, network, trust.Deal{Self: ann.DID, Peer: ben.DID}); err == nil {

@@ -82,7 +82,8 @@ func (a *Accounts) Admit(ctx context.Context, did string) error {
 	if err := a.CheckDeny(ctx, did); err != nil || did == "" || did == Operator(g) || slices.Contains(g.Spec.Admission.Accounts, did) {
 		return err
 	}
-	err := trust.Policy{Name: g.Spec.Admission.Policy}.Check(ctx, a.Network, trust.Deal{Self: Operator(g), Peer: did})
+	// An account can have any number of agents, and each would have a quota of its own.
+	err := trust.Policy{Name: g.Spec.Admission.Policy}.Check(ctx, a.Network, trust.Deal{Self: Operator(g), Peer: did, InPerson: true})
 	if errors.Is(err, trust.ErrDenied) {
 		return forbidden("this gateway has not admitted %s: ask its operator, %s, to vouch for it", did, Operator(g))
 	}
@@ -128,6 +129,9 @@ func (a *Accounts) Terms(ctx context.Context, did string) (terms.Terms, error) {
 
 // Repo returns the session that writes to an account's own repo.
 func (a *Accounts) Repo(ctx context.Context, did string) (*atproto.Session, error) {
+	if err := a.CheckDeny(ctx, did); err != nil {
+		return nil, err
+	}
 	given, err := a.Terms(ctx, did)
 	if err != nil {
 		return nil, err

@@ -139,7 +139,8 @@ func (s *Service) SignOut(ctx context.Context, caller Caller) error {
 	if err := s.revokeAll(ctx, caller); err != nil {
 		return err
 	}
-	return s.Records.DropSessions(ctx, caller.Token.Gateway, caller.DID)
+	// The second round ends what was issued meanwhile.
+	return errors.Join(s.Records.DropSessions(ctx, caller.Token.Gateway, caller.DID), s.revokeAll(ctx, caller))
 }
 
 // RevokeIdentity shuts the caller out of all their clusters, for good.

@@ -145,6 +145,16 @@ func readLog(ctx context.Context, from corev1.PodInterface, pod, container strin
 		return "", err
 	}
 	defer stream.Close()
-	text, err := io.ReadAll(stream)
-	return strings.ToValidUTF8(string(text[max(len(text)-maxLog, 0):]), "?"), err
+	var end ending
+	_, err = io.Copy(&end, stream)
+	return strings.ToValidUTF8(string(end), "?"), err
+}
+
+// An ending keeps the last maxLog bytes that are written to it.
+type ending []byte
+
+func (e *ending) Write(p []byte) (int, error) {
+	*e = append(*e, p...)
+	*e = (*e)[max(len(*e)-maxLog, 0):]
+	return len(p), nil
 }

@@ -15,8 +15,11 @@ import (
 	"github.com/berth/berth/components/atproto"
 )
 
-// maxAnswer bounds what is read from a cluster, whose owner decides what it answers.
-const maxAnswer = 8 << 20
+// These bound what is read from an account's clusters, whose owner decides what they answer.
+const (
+	maxAnswer = 8 << 20
+	maxVisits = 8
+)
 
 // asOwner returns a client for a Ready cluster of the caller's. It lasts as long as ctx.
 func (s *Service) asOwner(ctx context.Context, caller Caller, name string) (kubernetes.Interface, error) {
@@ -29,6 +32,9 @@ func (s *Service) asOwner(ctx context.Context, caller Caller, name string) (kube
 	}
 	if err != nil {
 		return nil, err
+	}
+	if !s.visits.take(ctx, caller.DID, maxVisits) {
+		return nil, atproto.Refusal(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d calls into its clusters at a time: wait for one", maxVisits)
 	}
 	cfg, err := s.Clusters.AsOwner(c)
 	if err != nil {

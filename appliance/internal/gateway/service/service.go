@@ -46,9 +46,8 @@ type Service struct {
 	// Way says how a client reaches the gateway. It has no secret.
 	Way tenant.Token
 
-	mu sync.Mutex
-	// streams counts the open ones of each account.
-	streams map[string]int
+	// visits are the calls that read from a cluster.
+	streams, visits places
 }
 
 // Caller is who asks.

@@ -77,11 +77,11 @@ type picture map[string]Frame
 // Subscribe follows a caller's clusters, or the one with a name, until ctx ends.
 func (s *Service) Subscribe(ctx context.Context, caller Caller, name string) (*Stream, error) {
 	namespace := api.Namespace(caller.DID)
-	if !s.countStream(namespace, 1) {
-		return nil, atproto.Refusal(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d streams: close one", maxStreams)
-	}
 	ctx, end := context.WithCancelCause(ctx)
-	context.AfterFunc(ctx, func() { s.countStream(namespace, -1) })
+	if !s.streams.take(ctx, caller.DID, maxStreams) {
+		end(atproto.Refusal(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d streams: close one", maxStreams))
+		return nil, context.Cause(ctx)
+	}
 	if name != "" && api.CheckName(name) != nil {
 		end(invalid("%v", api.CheckName(name)))
 		return nil, context.Cause(ctx)
@@ -99,21 +99,6 @@ func (s *Service) Subscribe(ctx context.Context, caller Caller, name string) (*S
 	go func() { end(s.follow(ctx, caller, name, seen, changed, frames)) }()
 	snapshot := append(differences(nil, seen, tenant.Mark{Snapshot: true}), Frame{tenant.InfoFrame, tenant.InfoEvent{Name: "SnapshotComplete"}})
 	return &Stream{Snapshot: snapshot, Changes: frames, Context: ctx}, nil
-}
-
-func (s *Service) countStream(namespace string, change int) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.streams == nil {
-		s.streams = map[string]int{}
-	}
-	if s.streams[namespace]+change > maxStreams {
-		return false
-	}
-	if s.streams[namespace] += change; s.streams[namespace] == 0 {
-		delete(s.streams, namespace)
-	}
-	return true
 }
 
 func (s *Service) follow(ctx context.Context, caller Caller, name string, seen picture, changed <-chan struct{}, frames chan<- Frame) error {

@@ -3,10 +3,12 @@
 package web
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/subtle"
 	"net/http"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -86,6 +88,15 @@ func (s *server) collectLogin(ctx context.Context, _ service.Caller, in tenant.L
 		return tenant.LoginResult{}, nil
 	}
 	s.pending.Remove(loginKey(in.Code))
-	token, err := s.Service.Mint(ctx, &records.Token{Kind: records.LoginToken, Account: session.Account, Name: session.Name}, loginLife)
-	return tenant.LoginResult{Token: token, DID: session.Account}, err
+	minted := records.Token{Kind: records.LoginToken, Account: session.Account, Name: session.Name}
+	token, err := s.Service.Mint(ctx, &minted, loginLife)
+	if err != nil {
+		return tenant.LoginResult{}, err
+	}
+	// A sign-out ends the logins that its session confirmed. One that comes after this look finds the token.
+	sessions, err := s.Service.Records.Tokens(ctx, session.Kind, session.Gateway, session.Account)
+	if !slices.ContainsFunc(sessions, func(t records.Token) bool { return t.ID == session.ID }) {
+		return tenant.LoginResult{}, cmp.Or(s.Service.Records.DropToken(ctx, minted), err, noLogin())
+	}
+	return tenant.LoginResult{Token: token, DID: session.Account}, nil
 }

@@ -137,7 +137,8 @@ func (s *server) callback(ctx context.Context, r *http.Request) (secret, did, fa
 	return "", did, "failed"
 }
 
-// welcome keeps an admitted account's grant. One that is no longer admitted still gets a session for the clusters that it has.
+// welcome keeps an admitted account's grant. One that is no longer admitted still gets a session for the clusters that it
+// has, and its grant is kept to release their nodes with.
 func (s *server) welcome(ctx context.Context, grant atproto.Grant, handle string) (string, error) {
 	if err := api.CheckDID(grant.DID()); err != nil {
 		return "", err
@@ -146,7 +147,9 @@ func (s *server) welcome(ctx context.Context, grant atproto.Grant, handle string
 	if err == nil {
 		err = s.Service.Keep(ctx, grant)
 	} else if held, _ := s.Service.ListClusters(ctx, service.Caller{DID: grant.DID()}, struct{}{}); len(held.Clusters) > 0 {
-		err = nil
+		if err = s.Service.Keep(ctx, grant); errors.Is(err, accounts.ErrFull) {
+			err = nil
+		}
 	}
 	if err != nil {
 		return "", err

@@ -1,0 +1,61 @@
+package ingresses
+
+import (
+	"errors"
+	"io"
+	"net/http"
+	"os"
+	"sync"
+	"time"
+)
+
+// stallTimeout is how long a visitor may leave an upload or an answer where it is. Either may take any time in all.
+const stallTimeout = 2 * time.Minute
+
+// A visit is one request's two directions, each with a deadline while it waits for the visitor.
+type visit struct {
+	http.ResponseWriter
+	io.ReadCloser
+	patience time.Duration
+
+	mu sync.Mutex
+	// control is nil after the handler, which the transport's last read may outlast.
+	control *http.ResponseController
+}
+
+func (v *visit) set(deadline func(*http.ResponseController, time.Time) error, at time.Time) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.control != nil {
+		_ = deadline(v.control, at) // the connection has ended
+	}
+}
+
+func (v *visit) Read(p []byte) (int, error) {
+	v.set((*http.ResponseController).SetReadDeadline, time.Now().Add(v.patience))
+	n, err := v.ReadCloser.Read(p)
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		v.set((*http.ResponseController).SetReadDeadline, time.Time{})
+	}
+	return n, err
+}
+
+func (v *visit) Write(p []byte) (int, error) {
+	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.patience))
+	defer v.set((*http.ResponseController).SetWriteDeadline, time.Time{})
+	return v.ResponseWriter.Write(p)
+}
+
+func (v *visit) FlushError() error {
+	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.patience))
+	defer v.set((*http.ResponseController).SetWriteDeadline, time.Time{})
+	return http.NewResponseController(v.ResponseWriter).Flush()
+}
+
+func (v *visit) Unwrap() http.ResponseWriter { return v.ResponseWriter }
+
+func (v *visit) end() {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.control = nil
+}
