@@ -106,6 +106,8 @@ type Database struct {
 	Connections int
 	// Own exempts it from the budget, so that no tenant can starve Berth itself.
 	Own bool
+	// Shared leaves the role's password as it is, so that others who have the database open go on.
+	Shared bool
 	// Settings are run-time parameters for each connection.
 	Settings map[string]string
 }
@@ -123,15 +125,22 @@ func (p *Pool) Close() {
 }
 
 // Open returns a pool that logs in as the database's role. The role gets a new password each time,
-// which lives only in the pool.
+// which lives only in the pool. A shared one logs in as the server's user, and then takes the role.
 func (s *Server) Open(ctx context.Context, db Database) (*Pool, error) {
 	password := rand.Text()
 	if err := s.provide(ctx, db, password); err != nil {
 		return nil, fmt.Errorf("open database %s: %w", db.Name, err)
 	}
 	cfg := s.admin.Config()
-	cfg.ConnConfig.Database, cfg.ConnConfig.User, cfg.ConnConfig.Password = db.Name, db.Name, password
-	cfg.MaxConns = int32(db.Connections)
+	cfg.ConnConfig.Database, cfg.MaxConns = db.Name, int32(db.Connections)
+	if db.Shared {
+		cfg.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
+			_, err := conn.Exec(ctx, "SET ROLE "+identifier(db.Name))
+			return err
+		}
+	} else {
+		cfg.ConnConfig.User, cfg.ConnConfig.Password = db.Name, password
+	}
 	maps.Copy(cfg.ConnConfig.RuntimeParams, db.Settings)
 	if !db.Own {
 		s.budget.charge(cfg)
@@ -155,6 +164,9 @@ func (s *Server) provide(ctx context.Context, db Database, password string) erro
 	}
 	if !hasDatabase && !db.Create {
 		return ErrNoDatabase
+	}
+	if hasDatabase && db.Shared {
+		return nil
 	}
 	verifier, err := scramVerifier(password)
 	if err != nil {
