@@ -5,7 +5,7 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
-.PHONY: build run test lint generate deps bench postgresql test-tools lint-tools test-setup test-vm test-paired
+.PHONY: build run test lint generate deps old-kubernetes bench postgresql test-tools lint-tools test-setup test-vm test-paired
 
 build:
 	go build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/berth .
@@ -22,17 +22,22 @@ test-tools lint-tools:
 deps: build postgresql
 	bin/berth deps install --nodes
 
+# The upgrade tests start from these.
+old-kubernetes: deps
+	bin/berth deps install --kubernetes 1.33.4
+	bin/berth deps install --kubernetes 1.34.0
+
 run: deps
 	.ci/demo
 
 # Packages run one at a time, since some need every core, and uncached, since Go cannot see what the built binary depends on.
-test: deps test-tools reference-pds
+test: old-kubernetes test-tools reference-pds
 	go test -p 1 -count=1 -timeout 40m ./...
 
 # Each paired suite keeps about one core busy, so two run at a time. The longest go first, so that both cores finish
 # together. A suite that needs every core makes itself a prerequisite of test-vm instead, and runs alone afterwards.
 PAIRED := $(PAIR_WITH) test-boot test-two-machines test-gateway test-market test-seeded-bidder test-guest
-TEST_SETUP := deps test-tools vm-tools image guest reference-pds
+TEST_SETUP := deps old-kubernetes test-tools vm-tools image guest reference-pds
 CORES := 2
 
 test-setup: $(TEST_SETUP)
@@ -43,7 +48,7 @@ test-vm: test-paired
 test-paired: test-setup
 	$(MAKE) --jobs 2 --output-sync=target $(TEST_SETUP:%=--assume-old=%) CORES=1 $(PAIRED)
 
-bench: deps
+bench: old-kubernetes
 	.ci/install bench
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
 

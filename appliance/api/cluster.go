@@ -2,6 +2,7 @@ package api
 
 import (
 	"cmp"
+	"fmt"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -41,7 +42,6 @@ type ClusterList struct {
 // ClusterSpec is what is wanted of a cluster.
 //
 // +kubebuilder:validation:XValidation:rule="has(self.account) == has(oldSelf.account) && (!has(self.account) || self.account == oldSelf.account)",message="a cluster's account cannot change"
-// +kubebuilder:validation:XValidation:rule="has(self.version) == has(oldSelf.version) && (!has(self.version) || self.version == oldSelf.version)",message="a cluster's version cannot change"
 type ClusterSpec struct {
 	// Account is the owner's DID. Without one the cluster is the operator's.
 	// +kubebuilder:validation:MaxLength=155
@@ -52,11 +52,17 @@ type ClusterSpec struct {
 	// +kubebuilder:default=true
 	// +optional
 	Running *bool `json:"running,omitempty"`
-	// Version is the Kubernetes version of the first start, such as 1.34.3. Empty means the appliance's default.
+	// Version is the wanted Kubernetes version, such as 1.34.3. A change is an upgrade. Empty means the one that it has, which at first is the appliance's default.
 	// +kubebuilder:validation:MaxLength=16
 	// +kubebuilder:validation:Pattern=`^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$`
 	// +optional
 	Version string `json:"version,omitempty"`
+	// PodWait is how long an upgrade waits for the pods outside kube-system to end before it goes ahead. Unset, that is 30 minutes.
+	// +kubebuilder:validation:Type=string
+	// +kubebuilder:validation:MaxLength=32
+	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('0s')",message="expected a duration such as 10m, or 0s"
+	// +optional
+	PodWait *metav1.Duration `json:"podWait,omitempty"`
 	// SleepAfter is how long the cluster may be idle before its members stop. Unset, it never sleeps.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32
@@ -120,6 +126,12 @@ type ClusterStatus struct {
 	// +kubebuilder:validation:Pattern=`^[0-9]+\.[0-9]+\.[0-9]+$`
 	// +optional
 	Version string `json:"version,omitempty"`
+	// RetainedVersion is the one that the idle slot last ran, which a rollback returns to.
+	// +optional
+	RetainedVersion string `json:"retainedVersion,omitempty"`
+	// Upgrade is the last upgrade or rollback.
+	// +optional
+	Upgrade Upgrade `json:"upgrade,omitzero"`
 	// Subnet is the subnet of the cluster's network namespace.
 	// +optional
 	Subnet string `json:"subnet,omitempty"`
@@ -260,6 +272,9 @@ func (c *Cluster) Problem() string {
 	}
 	if bootstrapped := c.Condition(ConditionTenantBootstrapped); bootstrapped.Status == metav1.ConditionFalse {
 		return bootstrapped.Message
+	}
+	if upgrade := c.Status.Upgrade; upgrade.Phase.Stuck() && upgrade.To == c.Spec.Version {
+		return fmt.Sprintf("it stays at %s: %s", c.Status.Version, upgrade.Message)
 	}
 	if links := c.Condition(ConditionNodeLinksUp); links.Status == metav1.ConditionFalse {
 		return links.Message

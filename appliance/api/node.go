@@ -111,13 +111,14 @@ func (p ClaimPhase) Ended() bool { return p == ClaimFailed || p == ClaimLost || 
 
 // Drain says why a node is being emptied.
 //
-// +kubebuilder:validation:Enum=ScaleIn;Expiry
+// +kubebuilder:validation:Enum=ScaleIn;Expiry;Upgrade
 type Drain string
 
 // The reasons for a drain.
 const (
 	DrainScaleIn Drain = "ScaleIn"
 	DrainExpiry  Drain = "Expiry"
+	DrainUpgrade Drain = "Upgrade"
 )
 
 // NodeClaimStatus is what was observed of a claim.

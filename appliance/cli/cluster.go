@@ -28,7 +28,7 @@ func (a *app) clusterCommand() *cobra.Command {
 	c := &clusters{app: a}
 	cmd := group("cluster", "Create, reach and manage clusters",
 		c.create(), c.list(), c.get(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(),
-		c.start(), c.stop(), c.sleep(), c.repair(), c.delete(), c.scale(), c.loadImage(), c.images(), c.unloadImage())
+		c.start(), c.stop(), c.sleep(), c.repair(), c.upgrade(), c.rollback(), c.delete(), c.scale(), c.loadImage(), c.images(), c.unloadImage())
 	cmd.Aliases = []string{"clusters"}
 	refuseAtGateway(cmd)
 	return c.withOwner(cmd)
@@ -176,19 +176,22 @@ func timer(flag string, value duration) (*metav1.Duration, error) {
 
 // create gets the programs first, so that a version which does not exist leaves nothing behind.
 func (t target) create() error {
-	ctx := t.cmd.Context()
 	if t.Spec.Version != "" {
-		var bars downloads
-		err := t.daemon.InstallKubernetes(ctx, t.Spec.Version, func(p api.Progress) { bars.report(p.Step, p.Done, p.Total) })
-		if bars.finish(); err != nil {
+		if err := t.install(t.Spec.Version); err != nil {
 			return err
 		}
 	}
-	err := t.daemon.Create(ctx, t.Cluster)
+	err := t.daemon.Create(t.cmd.Context(), t.Cluster)
 	if apierrors.IsAlreadyExists(err) {
 		return errExists(t.Name)
 	}
 	return err
+}
+
+func (t target) install(version string) error {
+	var bars downloads
+	defer bars.finish()
+	return t.daemon.InstallKubernetes(t.cmd.Context(), version, func(p api.Progress) { bars.report(p.Step, p.Done, p.Total) })
 }
 
 func errExists(name string) error {

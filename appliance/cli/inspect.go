@@ -83,6 +83,10 @@ func describeCluster(cluster *api.Cluster) (t table) {
 	}
 	add("url", status.URL)
 	add("version", status.Version)
+	if u := status.Upgrade; u.Phase != "" {
+		add("upgrade", fmt.Sprintf("%s to %s, %s: %s", u.From, u.To, u.Phase, u.Message))
+		add("backup before it", u.Backup)
+	}
 	add("owner", cluster.Spec.Account)
 	add("instance", status.Instance)
 	add("subnet", status.Subnet)

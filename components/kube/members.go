@@ -59,6 +59,15 @@ type Plane struct {
 	StoreSocket string
 }
 
+// Idle returns the other slot, which has the same store, network and cgroup.
+func (p *Plane) Idle() Plane {
+	other := *p
+	if other.Slot = "a"; p.Slot == "a" {
+		other.Slot = "b"
+	}
+	return other
+}
+
 // EgressSocket is where the apiserver asks the daemon for a way to a node.
 func (p *Plane) EgressSocket() string {
 	return filepath.Join(filepath.Dir(p.StoreSocket), "nodes.sock")
@@ -186,6 +195,8 @@ func (p *Plane) apiServerFlags(launch Launch) []string {
 		"--audit-log-path=" + p.Log(Audit),
 		"--audit-log-maxsize=100",
 		"--audit-log-maxbackup=1",
+		// It then ends each watch between two events, and its client goes on from the last.
+		"--shutdown-watch-termination-grace-period=2s",
 	}
 }
 

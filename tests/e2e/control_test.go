@@ -41,7 +41,7 @@ func TestControlAPI(t *testing.T) {
 		coldCluster("bad", "sleepAfter: soon"):           "spec.sleepAfter",
 		coldCluster("bad", "sleep: 1m"):                  "unknown field",
 		coldCluster("cold", "account: did:web:example"):  "cannot change",
-		coldCluster("cold", "version: 1.33.4"):           "cannot change",
+		coldCluster("cold", "podWait: -1s"):              "spec.podWait",
 		coldCluster("bad", "apiAudiences: ['a,--flag']"): "spec.apiAudiences",
 	} {
 		control.Fails(control.KubectlCommand("apply", "-f", d.File(manifest)), word)

@@ -144,6 +144,14 @@ spec:
                     - namespace
                     type: object
                 type: object
+              podWait:
+                description: PodWait is how long an upgrade waits for the pods outside
+                  kube-system to end before it goes ahead. Unset, that is 30 minutes.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: expected a duration such as 10m, or 0s
+                  rule: duration(self) >= duration('0s')
               publishInfra:
                 description: PublishInfra has the gateway mirror the cluster's nodes
                   to a record in its owner's repo.
@@ -173,8 +181,9 @@ spec:
                 format: int64
                 type: integer
               version:
-                description: Version is the Kubernetes version of the first start,
-                  such as 1.34.3. Empty means the appliance's default.
+                description: Version is the wanted Kubernetes version, such as 1.34.3.
+                  A change is an upgrade. Empty means the one that it has, which at
+                  first is the appliance's default.
                 maxLength: 16
                 pattern: ^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$
                 type: string
@@ -183,9 +192,6 @@ spec:
             - message: a cluster's account cannot change
               rule: has(self.account) == has(oldSelf.account) && (!has(self.account)
                 || self.account == oldSelf.account)
-            - message: a cluster's version cannot change
-              rule: has(self.version) == has(oldSelf.version) && (!has(self.version)
-                || self.version == oldSelf.version)
           status:
             description: ClusterStatus is what was observed of a cluster.
             properties:
@@ -338,6 +344,10 @@ spec:
                 - Unavailable
                 - Draining
                 type: string
+              retainedVersion:
+                description: RetainedVersion is the one that the idle slot last ran,
+                  which a rollback returns to.
+                type: string
               slot:
                 description: Slot names the active set of members.
                 enum:
@@ -352,6 +362,54 @@ spec:
               subnet:
                 description: Subnet is the subnet of the cluster's network namespace.
                 type: string
+              upgrade:
+                description: Upgrade is the last upgrade or rollback.
+                properties:
+                  backup:
+                    description: Backup is the file on the appliance that was written
+                      before a change of the minor version.
+                    type: string
+                  from:
+                    type: string
+                  generation:
+                    description: Generation is that of the spec which asked for it.
+                      One that was refused or failed is tried again at the next.
+                    format: int64
+                    type: integer
+                  message:
+                    description: Message is the step in progress, the cause of a failure,
+                      or what was observed.
+                    type: string
+                  phase:
+                    description: UpgradePhase says how far an upgrade is.
+                    enum:
+                    - Waiting
+                    - Rolling
+                    - Observing
+                    - Completed
+                    - Refused
+                    - Failed
+                    type: string
+                  podsRunning:
+                    description: PodsRunning is true if it went ahead though pods
+                      outside kube-system still ran.
+                    type: boolean
+                  startedAt:
+                    format: date-time
+                    type: string
+                  swappedAt:
+                    description: SwappedAt is when the front turned to the new slot.
+                    format: date-time
+                    type: string
+                  to:
+                    type: string
+                required:
+                - from
+                - generation
+                - phase
+                - startedAt
+                - to
+                type: object
               version:
                 description: Version is the active slot's Kubernetes version.
                 pattern: ^[0-9]+\.[0-9]+\.[0-9]+$

@@ -235,6 +235,7 @@ spec:
                 enum:
                 - ScaleIn
                 - Expiry
+                - Upgrade
                 type: string
               endedAt:
                 format: date-time

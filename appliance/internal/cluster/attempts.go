@@ -44,12 +44,7 @@ func (p *pass) windowLeft() time.Duration {
 // collectStart takes the result of a start that has ended.
 func (p *pass) collectStart() {
 	in := p.in
-	if in.start == nil {
-		return
-	}
-	select {
-	case <-in.start.done:
-	default:
+	if in.start == nil || !in.start.ended() {
 		return
 	}
 	err := in.start.err

@@ -39,6 +39,7 @@ type instance struct {
 	lease    records.Instance
 	plane    plane
 	start    *start
+	roll     *roll
 	identity *kube.Identity
 	port     int
 	number   int
@@ -57,6 +58,7 @@ type instance struct {
 	generation int64
 	attempts   attempts
 	sleep      sleepTimer
+	observed   observation
 	teardown   teardownState
 }
 
@@ -186,9 +188,10 @@ func (in *instance) traffic() front.Traffic {
 	return in.front.Traffic()
 }
 
-// stop ends the members, and a start in progress.
+// stop ends the members, and a start or a roll in progress.
 func (in *instance) stop() error {
 	in.cancelStart()
+	in.cancelRoll()
 	in.closeIngresses()
 	in.nodes.Detach(in.key, in.id)
 	return in.plane.stop()

@@ -150,8 +150,9 @@ func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 		in.generation, in.attempts = p.cluster.Generation, attempts{}
 	}
 	current := ready.ObservedGeneration == p.cluster.Generation
-	if ready.Reason == api.ReasonInitTimeout && !current {
-		// Members that hang get a fresh start with the new window.
+	// Members that hang get a fresh start with the new window. So do those of a slot that is not the recorded one.
+	strayed := in.start == nil && in.roll == nil && in.plane.Network != nil && in.plane.Slot != p.cluster.Status.Slot
+	if ready.Reason == api.ReasonInitTimeout && !current || strayed {
 		if err := in.stop(); err != nil {
 			return lifecycle.Facts{}, err
 		}
@@ -200,6 +201,7 @@ func (p *pass) act(ctx context.Context, d lifecycle.Decision) error {
 	in := p.in
 	if d.Step != lifecycle.Serve {
 		p.Nodes.Pause(in.id)
+		in.cancelRoll()
 	}
 	switch d.Step {
 	case lifecycle.Teardown:

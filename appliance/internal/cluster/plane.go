@@ -28,6 +28,8 @@ type plane struct {
 	stored func() int64
 	// checked is true if every member has passed its check since it was started or adopted.
 	checked bool
+	// relieved is true while the other slot runs the controller-manager and the scheduler.
+	relieved bool
 	// bootstrapped is true if the hardening was applied since the last start, and retryAt is when to try that again.
 	bootstrapped bool
 	retryAt      time.Time
@@ -49,7 +51,7 @@ func (p *plane) alive(member kube.Member) bool {
 // down names the members that are missing or dead, or else all if they are unchecked.
 func (p *plane) down() (members []kube.Member) {
 	for _, member := range kube.Members() {
-		if !p.alive(member) {
+		if !p.alive(member) && (member == kube.APIServer || !p.relieved) {
 			members = append(members, member)
 		}
 	}
@@ -106,13 +108,21 @@ func (p *plane) stopMembers(members ...kube.Member) {
 	stops.Wait()
 }
 
-// stop undoes a start in reverse order. It also ends members that were never adopted.
-func (p *plane) stop() error {
+// stopSlot ends the members, and leaves what the slots share.
+func (p *plane) stopSlot() {
 	if p.access != nil {
 		p.access.Close()
 	}
-	p.stopMembers(kube.ControllerManager, kube.Scheduler)
+	p.stopMembers(controllers()...)
 	p.stopMembers(kube.APIServer)
+}
+
+// controllers are the members of which only one may run at a time.
+func controllers() []kube.Member { return []kube.Member{kube.ControllerManager, kube.Scheduler} }
+
+// stop undoes a start in reverse order. It also ends members that were never adopted.
+func (p *plane) stop() error {
+	p.stopSlot()
 	err := p.Group.Remove()
 	if p.store != nil {
 		p.store.Close()

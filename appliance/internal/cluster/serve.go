@@ -56,7 +56,10 @@ func (p *pass) probe(ctx context.Context) bool {
 // endHungMembers kills a controller-manager or scheduler that has failed its check several times running, so that it is restarted.
 func (p *pass) endHungMembers(ctx context.Context) {
 	plane := &p.in.plane
-	for i, member := range []kube.Member{kube.ControllerManager, kube.Scheduler} {
+	if plane.relieved {
+		return
+	}
+	for i, member := range controllers() {
 		ctx, cancel := context.WithTimeout(ctx, probeTimeout/2)
 		err := plane.access.Probe(ctx, member)
 		cancel()
@@ -90,21 +93,26 @@ func (p *pass) renewIfDue(ctx context.Context) error {
 	}
 	// The old certificates have a third of their life left.
 	tooSoon := plane.lifetime/3 < 2*reloadInterval
-	if err := plane.renew(lifetime); err != nil || !tooSoon {
+	if err := plane.renew(lifetime); err != nil || !tooSoon || plane.relieved {
 		return err
 	}
+	return p.restartControllers(ctx)
+}
+
+// restartControllers leaves the front open, and does not wait for their checks.
+func (p *pass) restartControllers(ctx context.Context) error {
+	plane := &p.in.plane
 	programs, err := p.Programs(ctx, p.cluster.Status.Version)
 	if err != nil {
 		return err
 	}
-	clients := []kube.Member{kube.ControllerManager, kube.Scheduler}
-	plane.stopMembers(clients...)
-	for _, member := range clients {
+	plane.stopMembers(controllers()...)
+	for _, member := range controllers() {
 		started, err := plane.Start(member, kube.Launch{Programs: programs, CPUs: plane.limits.CPUs})
 		if err != nil {
 			return err
 		}
-		p.keep(p.in, member, started)
+		p.keep(p.in, plane, member, started)
 	}
 	return nil
 }
@@ -139,6 +147,9 @@ func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	}
 	if plane.bootstrapped {
 		p.setCondition(api.ConditionTenantBootstrapped, true, "Applied", "")
+	}
+	if err := p.upgrade(ctx); err != nil || in.roll != nil || p.cluster.Status.Upgrade.Phase == api.UpgradeWaiting {
+		return err
 	}
 	if err := plane.limit(limitsOf(p.Config())); err != nil {
 		in.log.Warn("the new limits are not in force", "err", err)

@@ -70,6 +70,9 @@ func (r *Reconciler) Sleep(ctx context.Context, key types.NamespacedName) error 
 		case phase != api.PhaseReady || !in.traffic().Open || !p.cluster.IsRunning() || p.cluster.DeletionTimestamp != nil:
 			return refusal("cluster %s is %s, and only a Ready one can be put to sleep", key.Name, phase)
 		}
+		if in.roll != nil {
+			return refusal("cluster %s is being upgraded: try again when that is done", key.Name)
+		}
 		idle := func() (kube.Work, error) {
 			work, err := p.work(ctx)
 			if err == nil && work.Pending != "" {

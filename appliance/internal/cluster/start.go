@@ -32,7 +32,9 @@ const (
 // A start brings a plane up, from whatever part of it runs already. It runs beside the passes.
 type start struct {
 	*Reconciler
-	in      *instance
+	in *instance
+	// plane is the instance's, or in a roll the one that is to follow it.
+	plane   *plane
 	cluster *api.Cluster
 	cfg     *config.Config
 	denied  bool
@@ -48,23 +50,42 @@ type start struct {
 }
 
 func (p *pass) launchStart() {
+	p.in.plane.checked = false
+	p.in.start = p.aside(&p.in.plane, "preparing the store", (*start).run)
+}
+
+// aside runs work on a plane beside the passes, and asks for one when it ends.
+func (p *pass) aside(on *plane, step string, work func(*start, context.Context) error) *start {
 	ctx, cancel := context.WithCancel(context.Background())
-	s := &start{Reconciler: p.Reconciler, in: p.in, cluster: p.cluster.DeepCopy(), cfg: p.Config(), denied: p.denied, cancel: cancel, done: make(chan struct{})}
+	s := &start{Reconciler: p.Reconciler, in: p.in, plane: on, cluster: p.cluster.DeepCopy(), cfg: p.Config(), denied: p.denied, cancel: cancel, done: make(chan struct{})}
 	s.failedBefore = p.in.attempts.cause != nil && p.in.attempts.count > 0
-	s.step.Store(new("preparing the store"))
-	p.in.start, p.in.plane.checked = s, false
+	s.step.Store(&step)
 	go func() {
 		defer s.Poke(s.in.key)
 		defer close(s.done)
 		defer cancel()
-		s.err = s.run(ctx)
+		s.err = work(s, ctx)
 	}()
+	return s
+}
+
+func (s *start) ended() bool {
+	select {
+	case <-s.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (s *start) abandon() {
+	s.cancel()
+	<-s.done
 }
 
 func (in *instance) cancelStart() {
 	if in.start != nil {
-		in.start.cancel()
-		<-in.start.done
+		in.start.abandon()
 		in.start = nil
 	}
 }
@@ -97,19 +118,11 @@ func (s *start) run(ctx context.Context) error {
 	}
 	// Adopted members cost nothing to start, so they need no turn.
 	if len(plane.running()) < len(kube.Members()) {
-		s.announce("getting Kubernetes " + s.cluster.Status.Version)
-		programs, err := s.Programs(ctx, s.cluster.Status.Version)
+		done, err := s.awaitTurn(ctx, s.cluster.Status.Version)
 		if err != nil {
 			return err
 		}
-		plane.launch = kube.Launch{Programs: programs, CPUs: s.cfg.Limits.CPUs, Issuer: s.cluster.Spec.ServiceAccountIssuer, Audiences: s.cluster.Spec.APIAudiences}
-		s.announce("waiting for other clusters to start")
-		select {
-		case s.turns <- struct{}{}:
-			defer func() { <-s.turns }()
-		case <-ctx.Done():
-			return ctx.Err()
-		}
+		defer done()
 	}
 	s.working.Store(true)
 	s.announce("starting kube-apiserver")
@@ -127,7 +140,7 @@ func (s *start) run(ctx context.Context) error {
 	s.announce("starting kube-controller-manager and kube-scheduler")
 	rest, ctx := errgroup.WithContext(ctx)
 	rest.Go(func() error {
-		return s.within(ctx, func(ctx context.Context) error { return s.bringUp(ctx, kube.ControllerManager, kube.Scheduler) })
+		return s.within(ctx, func(ctx context.Context) error { return s.bringUp(ctx, controllers()...) })
 	})
 	rest.Go(func() error { return s.within(ctx, s.bootstrapOnce) })
 	if err := rest.Wait(); err != nil {
@@ -136,6 +149,23 @@ func (s *start) run(ctx context.Context) error {
 	plane.checked, plane.answeredAt = true, time.Now()
 	s.metrics.starts.Observe(time.Since(began).Seconds())
 	return nil
+}
+
+// awaitTurn gets a version's programs, and waits until they may be started.
+func (s *start) awaitTurn(ctx context.Context, version string) (done func(), err error) {
+	s.announce("getting Kubernetes " + version)
+	programs, err := s.Programs(ctx, version)
+	if err != nil {
+		return nil, err
+	}
+	s.plane.launch = kube.Launch{Programs: programs, CPUs: s.cfg.Limits.CPUs, Issuer: s.cluster.Spec.ServiceAccountIssuer, Audiences: s.cluster.Spec.APIAudiences}
+	s.announce("waiting for other clusters to start")
+	select {
+	case s.turns <- struct{}{}:
+		return func() { <-s.turns }, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 }
 
 // checkIdentity compares the vault's bundle with its record, and the files with the bundle. A vault that
@@ -203,12 +233,17 @@ func (s *start) join() (err error) {
 	}
 	plane.members = map[kube.Member]*process.Process{}
 	for _, member := range kube.Members() {
-		survivor, err := plane.Adopt(member)
-		if err != nil {
+		// A roll that was cut short leaves members in the slot that is not the recorded one.
+		stray, err := new(plane.Idle()).Adopt(member)
+		if stray != nil {
+			err = stray.Stop(unix.SIGKILL, stopGrace)
+		}
+		survivor, errSurvivor := plane.Adopt(member)
+		if err := errors.Join(err, errSurvivor); err != nil {
 			return err
 		}
 		if survivor != nil {
-			s.keep(s.in, member, survivor)
+			s.keep(s.in, plane, member, survivor)
 		}
 	}
 	if survivors := plane.running(); len(survivors) > 0 {
@@ -227,8 +262,8 @@ func (s *start) join() (err error) {
 }
 
 // keep makes a process a member, whose end calls for a pass.
-func (r *Reconciler) keep(in *instance, member kube.Member, running *process.Process) {
-	in.plane.members[member] = running
+func (r *Reconciler) keep(in *instance, of *plane, member kube.Member, running *process.Process) {
+	of.members[member] = running
 	go func() {
 		<-running.Done()
 		r.Poke(in.key)
@@ -237,7 +272,7 @@ func (r *Reconciler) keep(in *instance, member kube.Member, running *process.Pro
 
 // bringUp starts those of the members that do not run, and waits until each passes its check.
 func (s *start) bringUp(ctx context.Context, members ...kube.Member) error {
-	plane := &s.in.plane
+	plane := s.plane
 	for _, member := range members {
 		if plane.alive(member) {
 			continue
@@ -249,7 +284,7 @@ func (s *start) bringUp(ctx context.Context, members ...kube.Member) error {
 		if err != nil {
 			return err
 		}
-		s.keep(s.in, member, started)
+		s.keep(s.in, plane, member, started)
 	}
 	for _, member := range members {
 		if err := plane.await(ctx, member, plane.members[member]); err != nil {

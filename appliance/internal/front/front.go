@@ -174,6 +174,18 @@ func (f *Front) Drain(grace time.Duration) {
 	}
 }
 
+// Awaits reports whether the apiserver at an address owes a request an answer that will end by itself.
+func (f *Front) Awaits(address string) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for r := range f.requests {
+		if r.passed && r.address == address && !r.lasting {
+			return true
+		}
+	}
+	return false
+}
+
 // Admit lets a new kubeconfig in.
 func (f *Front) Admit(serial string) {
 	f.mu.Lock()

@@ -21,8 +21,10 @@ import (
 type request struct {
 	caller caller
 	// lasting is true of a watch or a stream, which never finishes by itself.
-	lasting  bool
-	passed   bool
+	lasting bool
+	passed  bool
+	// address is that of the apiserver which it was passed to.
+	address  string
 	draining *time.Timer
 	cancel   context.CancelCauseFunc
 	response *http.ResponseController
@@ -106,7 +108,7 @@ func (f *Front) await(ctx context.Context, r *request) (*Backend, error) {
 		f.mu.Lock()
 		backend, refusing, reason, changed := f.backend, f.refusing, f.reason, f.changed
 		if r.passed = backend != nil; r.passed {
-			f.held--
+			f.held, r.address = f.held-1, backend.Address
 		}
 		f.mu.Unlock()
 		switch {

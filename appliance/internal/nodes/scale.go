@@ -45,6 +45,10 @@ func (p *pass) facts() scaling.Facts {
 		if listed.Ready {
 			node.ReadySince = p.since.held("ready "+claim.Name, p.now)
 		}
+		// One that was rented after the swap is as new as any successor would be.
+		if swapped := p.cluster.Status.Upgrade.SwappedAt; swapped != nil && !node.Own && listed.Reported {
+			node.Outdated = listed.Version != p.cluster.Status.Version && !node.Created.After(swapped.Time)
+		}
 		if !node.Own && status.ExpiresAt != nil {
 			node.Expires = status.ExpiresAt.Time
 		}

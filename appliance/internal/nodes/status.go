@@ -36,6 +36,8 @@ func (p *pass) step(claim *api.NodeClaim, report wire.Report, node view.Node) st
 		return "draining, since it is not needed"
 	case status.Draining == api.DrainExpiry:
 		return "draining, since its contract ends at " + status.ExpiresAt.UTC().Format(time.RFC3339)
+	case status.Draining == api.DrainUpgrade:
+		return "draining, since its successor runs Kubernetes " + p.cluster.Status.Version
 	case report.Step != "":
 		return report.Step
 	case !node.Ready && status.ReadyAt == nil:

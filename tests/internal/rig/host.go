@@ -46,8 +46,11 @@ func NewHost(t testing.TB) *Host {
 }
 
 // Program returns the path of a program of the default Kubernetes version.
-func Program(name string) string {
-	return filepath.Join(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth"), "kubernetes", config.Default().Kubernetes.Version, name)
+func Program(name string) string { return ProgramOf(config.Default().Kubernetes.Version, name) }
+
+// ProgramOf returns the path of a program of a version that the Makefile has fetched.
+func ProgramOf(version, name string) string {
+	return filepath.Join(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth"), "kubernetes", version, name)
 }
 
 // File writes a new file and returns its path.

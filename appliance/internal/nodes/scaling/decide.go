@@ -36,6 +36,7 @@ type Plan struct {
 
 // Decide returns the plan, and updates the memory.
 func Decide(f Facts, m *Memory) Plan {
+	f.Nodes = f.withOneOutdated()
 	plan := Plan{Demand: f.demand(), Cordon: map[string]api.Drain{}}
 	supply := slices.DeleteFunc(slices.Clone(f.Nodes), f.expiring)
 	limit := max(f.Max, f.Min)
@@ -79,9 +80,12 @@ func (p Pod) Holds(now time.Time) bool {
 	return !p.Resident && (p.LeavesBy.IsZero() || now.Sub(p.LeavesBy) < leavingGrace)
 }
 
-func (f Facts) expiring(n Node) bool {
+func (f Facts) ending(n Node) bool {
 	return !n.Expires.IsZero() && n.Expires.Sub(f.Now) <= f.Lead
 }
+
+// expiring reports whether a node is to be replaced now.
+func (f Facts) expiring(n Node) bool { return f.ending(n) || n.Outdated }
 
 // each calls count for each workload, and for each pod that none of them stands for.
 func (f Facts) each(count func(Needs, int)) {

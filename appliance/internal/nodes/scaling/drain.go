@@ -2,21 +2,39 @@ package scaling
 
 import (
 	"cmp"
+	"math"
 	"slices"
+	"time"
 
 	"github.com/berth/berth/appliance/api"
 )
 
-// replace drains the nodes whose contracts are about to end, once their successors are ready or half of the lead is gone.
+// withOneOutdated returns the nodes with that mark left on the one whose turn it is. A node with a volume waits for the end of its contract.
+func (f Facts) withOneOutdated() []Node {
+	turn := slices.IndexFunc(f.Nodes, func(n Node) bool { return n.Outdated && !n.Volumes && n.Draining == api.DrainUpgrade })
+	if turn < 0 && !slices.ContainsFunc(f.Nodes, func(n Node) bool { return f.ending(n) && !n.Volumes || n.Draining == api.DrainScaleIn }) {
+		turn = slices.IndexFunc(f.Nodes, func(n Node) bool { return n.Outdated && !n.Volumes })
+	}
+	nodes := slices.Clone(f.Nodes)
+	for i := range nodes {
+		nodes[i].Outdated = i == turn
+	}
+	return nodes
+}
+
+// replace drains an outdated node once its successor is ready. One whose contract is about to end waits only until half of the lead is gone.
 func (f Facts) replace(plan *Plan, supply []Node) {
 	successors := plan.Missing == 0 && !slices.ContainsFunc(supply, func(n Node) bool { return n.Joining })
 	for _, n := range f.Nodes {
-		left := n.Expires.Sub(f.Now)
+		why, left := api.DrainUpgrade, time.Duration(math.MaxInt64)
+		if f.ending(n) {
+			why, left = api.DrainExpiry, n.Expires.Sub(f.Now)
+		}
 		switch urgent := left <= f.Lead/2; {
 		case !f.expiring(n):
-		case n.Draining != api.DrainExpiry:
+		case n.Draining != why:
 			if successors || urgent || n.Joining {
-				plan.Cordon[n.Name] = api.DrainExpiry
+				plan.Cordon[n.Name] = why
 			}
 		case !n.Volumes && (left <= 0 || f.vacant(n)):
 			plan.Release = append(plan.Release, n.Name)

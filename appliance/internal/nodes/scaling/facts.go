@@ -83,6 +83,8 @@ type Node struct {
 	Capacity Size
 	// Volumes is true while it holds a volume that is bound.
 	Volumes bool
+	// Outdated is true of a rented node with another Kubernetes version than its cluster.
+	Outdated bool
 	// Expires is the end of its contract, or zero.
 	Expires  time.Time
 	Draining api.Drain

@@ -166,6 +166,8 @@ func TestDrains(t *testing.T) {
 	own, volumes := func(n *Node) { n.Own = true }, func(n *Node) { n.Volumes = true }
 	anchored := with(replica("a", 0), func(p *Pod) { p.Name, p.Anchored, p.Particular = "db", true, true })
 	leaving := with(replica("b", 0), func(p *Pod) { p.LeavesBy = ago(0) })
+	old := func(name string) Node { return with(node(name), func(n *Node) { n.Outdated = true }) }
+	upgrading := with(old("b"), func(n *Node) { n.Draining = api.DrainUpgrade })
 	soon := ending(draining("a", api.DrainExpiry), 20*time.Minute)
 	for name, row := range map[string]struct {
 		facts Facts
@@ -203,7 +205,15 @@ func TestDrains(t *testing.T) {
 		"ending, but not for ever":      {facts(ending(soon, 15*time.Minute), bare("a"), node("b")), 0, "evict bare"},
 		"ending and vacant":             {facts(soon), 0, "release a"},
 		"ended, with a pod that stayed": {facts(ending(soon, 0), replica("a", 0)), 0, "release a"},
-		"ended, with a volume":          {facts(with(ending(soon, 0), volumes), anchored), 0, ""},
+
+		"outdated, no successor yet":     {facts(web(2), old("a"), old("b"), replica("a", 0), replica("b", 0), floor(2)), 0, ""},
+		"outdated, one at a time":        {facts(web(2), old("a"), old("b"), node("c"), replica("a", 0), replica("b", 0), floor(2)), 0, "cordon a for Upgrade"},
+		"outdated, a Job may finish":     {facts(old("a"), upgrading, node("c"), replica("b", 0), bare("b"), floor(2)), 0, "evict web-b"},
+		"outdated and vacant":            {facts(old("a"), upgrading, node("c"), floor(2)), 0, "release b"},
+		"outdated, with a volume":        {facts(with(old("a"), volumes), anchored, node("c"), floor(2)), 0, ""},
+		"outdated, and then rolled back": {facts(draining("b", api.DrainUpgrade), floor(1)), 0, "keep b"},
+
+		"ended, with a volume": {facts(with(ending(soon, 0), volumes), anchored), 0, ""},
 	} {
 		memory := &Memory{IdleSince: ago(row.held), SurplusSince: ago(row.held)}
 		if got := moves(Decide(row.facts, memory)); got != row.want {

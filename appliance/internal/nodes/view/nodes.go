@@ -1,6 +1,7 @@
 package view
 
 import (
+	"fmt"
 	"slices"
 
 	core "k8s.io/api/core/v1"
@@ -30,6 +31,8 @@ type Node struct {
 	Cluster string
 	// Reported is true once its kubelet has written to it.
 	Reported, Ready bool
+	// Version is its kubelet's.
+	Version string
 	// Complaint is why it is not ready.
 	Complaint                    string
 	Cordoned, OurCordon, Tainted bool
@@ -39,7 +42,7 @@ type Node struct {
 func reduceNode(o *core.Node) (Node, bool) {
 	node := Node{
 		Name: o.Name, UID: o.UID, Cluster: o.Labels[ClusterLabel], Reported: o.Status.NodeInfo.KubeletVersion != "", Capacity: sizeOf(o.Status.Allocatable),
-		Cordoned: o.Spec.Unschedulable, OurCordon: o.Annotations[CordonAnnotation] != "",
+		Version: kube.PlainVersion(fmt.Sprintf("%.32s", o.Status.NodeInfo.KubeletVersion)), Cordoned: o.Spec.Unschedulable, OurCordon: o.Annotations[CordonAnnotation] != "",
 		Tainted: slices.ContainsFunc(o.Spec.Taints, func(taint core.Taint) bool { return taint.Effect != core.TaintEffectPreferNoSchedule }),
 	}
 	for _, condition := range o.Status.Conditions {
