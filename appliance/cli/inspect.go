@@ -89,6 +89,7 @@ func describeCluster(cluster *api.Cluster) (t table) {
 	}
 	add("owner", cluster.Spec.Account)
 	add("instance", status.Instance)
+	add("appliance", status.Appliance)
 	add("subnet", status.Subnet)
 	add("created", moment(cluster.CreationTimestamp.Time))
 	if after := cluster.Spec.SleepAfter; after != nil {

@@ -70,6 +70,7 @@ func (cfg *Config) check() *settingError {
 	c.kubernetes(&cfg.Kubernetes)
 	c.postgres(cfg.Postgres)
 	c.vault(&cfg.Vault)
+	c.group(&cfg.Group, cfg.Postgres)
 	c.network(cfg.Network)
 	c.nodes(&cfg.Nodes)
 	c.links(&cfg.Links)

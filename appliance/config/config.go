@@ -20,6 +20,7 @@ type Config struct {
 	Kubernetes   Kubernetes   `json:"kubernetes"`
 	Postgres     Postgres     `json:"postgres"`
 	Vault        Vault        `json:"vault,omitzero"`
+	Group        Group        `json:"group,omitzero"`
 	Network      Network      `json:"network,omitzero"`
 	Limits       Limits       `json:"limits"`
 	Certificates Certificates `json:"certificates"`

@@ -77,6 +77,8 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result, "clusters", &merged.Clusters, next.Clusters)
 	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
 	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
+	apply(&result, "group.address", &merged.Group.Address, next.Group.Address)
+	apply(&result, "group.maxClusters", &merged.Group.MaxClusters, next.Group.MaxClusters)
 	apply(&result, "market", &merged.Market, next.Market)
 	apply(&result, "gateway", &merged.Gateway, next.Gateway)
 	apply(&result, "nodes", &merged.Nodes, next.Nodes)

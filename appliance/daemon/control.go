@@ -4,10 +4,8 @@ package daemon
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
-	"path/filepath"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -24,25 +22,20 @@ import (
 	"github.com/berth/berth/appliance/internal/console"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/components/controlapi"
-	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/pki"
-	"github.com/berth/berth/components/postgres"
 )
 
 func (d *daemon) openControlAPI(ctx context.Context) error {
-	socket := filepath.Join(d.sockets(), "objects.sock")
-	store, err := kine.Open(ctx, d.postgres, kine.Options{Database: d.ownDatabase("_objects"), Socket: socket, Log: d.Log})
-	if errors.Is(err, postgres.ErrNoDatabase) {
-		return d.lostDatabases(err)
-	} else if err != nil {
+	socket, err := d.openObjects(ctx, d.ownDatabase("_objects"), "objects")
+	group, elsewhere := d.cfg.Load().Group.Name, map[string]string{}
+	if err == nil && group != "" {
+		elsewhere["clusters"], err = d.openObjects(ctx, d.groupDatabase("_objects"), "group")
+	}
+	if err != nil {
 		return err
 	}
-	d.onStop(func() error {
-		store.Close()
-		return nil
-	})
 	if !d.stamp.Provisioned {
-		d.stamp.Provisioned = true
+		d.stamp.Provisioned, d.stamp.Group = true, group
 		if err := writeJSON(d.state().StampFile(), d.stamp); err != nil {
 			return err
 		}
@@ -51,7 +44,7 @@ func (d *daemon) openControlAPI(ctx context.Context) error {
 		return err
 	}
 	d.control, err = controlapi.Start(ctx, controlapi.Options{
-		Listener: d.listener, StoreSocket: socket,
+		Listener: d.listener, StoreSocket: socket, Elsewhere: elsewhere,
 		Certificate: &pki.Serving{CA: d.ca, Name: "berth", Wanted: func() ([]string, time.Duration) {
 			// The server looks at its certificate only once a minute.
 			return append(d.frontNames(), d.localHost()), max(time.Duration(d.cfg.Load().Certificates.Lifetime), time.Hour)
@@ -91,7 +84,7 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 	// The first port is the control API's, unless that listens elsewhere.
 	ports := config.PortRange{First: d.claim.Ports.First + 1, Last: d.claim.Ports.Last}
 	d.clusters, err = cluster.New(mgr, cluster.Host{
-		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Vault: d.vault, Postgres: d.postgres, Fabric: d.fabric, Nodes: d.nodes,
+		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Vault: d.vault, Postgres: d.postgres, Fabric: d.fabric, Nodes: d.nodes, Peers: d.peers,
 		Group: d.group, Dir: d.state().Clusters(), Sockets: d.sockets(),
 		FirstUser: d.claim.FirstUser + firstClusterUser, Range: d.claim.Range, Ports: ports,
 		Config: d.cfg.Load, Names: d.frontNames, Shared: d.links.shared, Ingresses: d.links.ingresses, Log: d.Log,

@@ -33,6 +33,7 @@ import (
 	"github.com/berth/berth/appliance/internal/logtail"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
+	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/state"
 	"github.com/berth/berth/appliance/internal/trade"
@@ -96,13 +97,15 @@ type daemon struct {
 	listener net.Listener
 	fabric   *netns.Fabric
 	postgres *postgres.Server
-	database *postgres.Pool
-	records  *records.Records
-	vault    vault.Vault
-	ca       *pki.Pair
-	control  *controlapi.Server
-	objects  client.Client
-	clusters *cluster.Reconciler
+	// database is the appliance's own. common has the records and the vault, and is the same unless there is a group.
+	database, common *postgres.Pool
+	peers            *peers.Group
+	records          *records.Records
+	vault            vault.Vault
+	ca               *pki.Pair
+	control          *controlapi.Server
+	objects          client.Client
+	clusters         *cluster.Reconciler
 
 	links     links
 	endpoints endpoint.Sources
@@ -183,7 +186,7 @@ func (d *daemon) start(ctx context.Context) error {
 	for _, step := range []func(context.Context) error{
 		d.openFabric,
 		func(ctx context.Context) error { return d.openPostgres(ctx, installation.Postgres) },
-		d.openRecords, d.openLinks, d.openControlAPI, d.startReconcilers,
+		d.openRecords, d.openLinks, d.openControlAPI, d.joinGroup, d.startReconcilers,
 	} {
 		if err := step(ctx); err != nil {
 			return err
@@ -217,6 +220,9 @@ func (d *daemon) takeHost(ctx context.Context) error {
 	}
 	d.group = root.Child(groupName(d.stamp.Appliance))
 	d.inherited = d.group.Populated()
+	if err := d.checkGroup(d.cfg.Load()); err != nil {
+		return err
+	}
 	host, err := netns.ReadHost()
 	if err != nil {
 		return err

@@ -57,7 +57,7 @@ func (d *daemon) nodeRoutes(mux *http.ServeMux, cluster string) {
 
 func onCluster[T any](d *daemon, route func(*http.Request, *api.Cluster) (T, error)) http.Handler {
 	return answer(func(r *http.Request) (result T, err error) {
-		cluster, err := d.clusterOf(r)
+		cluster, err := d.clusterHere(r)
 		if err != nil {
 			return result, err
 		}

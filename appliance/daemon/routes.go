@@ -124,6 +124,15 @@ func (d *daemon) clusterOf(r *http.Request) (*api.Cluster, error) {
 	return cluster, d.objects.Get(r.Context(), keyOf(r), cluster)
 }
 
+// clusterHere refuses one that another appliance of the group runs.
+func (d *daemon) clusterHere(r *http.Request) (*api.Cluster, error) {
+	cluster, err := d.clusterOf(r)
+	if err != nil {
+		return nil, err
+	}
+	return cluster, d.clusters.CheckRuns(r.Context(), cluster)
+}
+
 func (d *daemon) putConfig(r *http.Request) (api.ConfigResult, error) {
 	// One byte more lets the parser name its limit.
 	text, err := io.ReadAll(io.LimitReader(r.Body, config.MaxSize+1))
@@ -201,7 +210,7 @@ func (d *daemon) deleteCredential(r *http.Request) (api.Credential, error) {
 }
 
 func (d *daemon) getLog(w http.ResponseWriter, r *http.Request) {
-	cluster, err := d.clusterOf(r)
+	cluster, err := d.clusterHere(r)
 	if err != nil {
 		fail(w, err)
 		return

@@ -65,6 +65,7 @@ func (d *daemon) status(ctx context.Context) api.Status {
 	if err := d.objects.List(ctx, &clusters); err != nil {
 		status.Checks = append(status.Checks, check("clusters", "", fmt.Errorf("they cannot be listed: %w", err)))
 	}
+	d.describeGroup(&status)
 	for _, c := range status.Checks {
 		status.Ready = status.Ready && c.OK
 	}

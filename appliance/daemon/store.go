@@ -12,6 +12,7 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/openbao"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/programs"
@@ -52,19 +53,46 @@ func (d *daemon) lostDatabases(cause error) error {
 	return fmt.Errorf("this appliance has had databases, but %w: set postgres.url as it was, restore them, or start anew with an empty --state-dir", cause)
 }
 
-func (d *daemon) openRecords(ctx context.Context) error {
-	pool, err := d.postgres.Open(ctx, d.ownDatabase(""))
+// openDatabase returns a pool that lasts until the shutdown.
+func (d *daemon) openDatabase(ctx context.Context, db postgres.Database) (*postgres.Pool, error) {
+	pool, err := d.postgres.Open(ctx, db)
 	if errors.Is(err, postgres.ErrNoDatabase) {
-		return d.lostDatabases(err)
+		return nil, d.lostDatabases(err)
 	} else if err != nil {
-		return err
+		return nil, err
 	}
 	d.onStop(func() error {
 		pool.Close()
 		return nil
 	})
-	d.database = pool
-	if d.records, err = records.Open(ctx, pool); err != nil {
+	return pool, nil
+}
+
+// openObjects serves a database of objects until the shutdown, and returns its socket.
+func (d *daemon) openObjects(ctx context.Context, db postgres.Database, name string) (string, error) {
+	socket := filepath.Join(d.sockets(), name+".sock")
+	store, err := kine.Open(ctx, d.postgres, kine.Options{Database: db, Socket: socket, ManyWriters: db.Shared, Log: d.Log})
+	if errors.Is(err, postgres.ErrNoDatabase) {
+		return "", d.lostDatabases(err)
+	} else if err != nil {
+		return "", err
+	}
+	d.onStop(func() error {
+		store.Close()
+		return nil
+	})
+	return socket, nil
+}
+
+func (d *daemon) openRecords(ctx context.Context) (err error) {
+	d.database, err = d.openDatabase(ctx, d.ownDatabase(""))
+	if d.common = d.database; err == nil && d.cfg.Load().Group.Name != "" {
+		d.common, err = d.openDatabase(ctx, d.groupDatabase(""))
+	}
+	if err != nil {
+		return err
+	}
+	if d.records, err = records.Open(ctx, d.common); err != nil {
 		return err
 	}
 	renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
@@ -77,9 +105,21 @@ func (d *daemon) openRecords(ctx context.Context) error {
 }
 
 // openVault returns a vault that can be used until ctx ends.
-func (d *daemon) openVault(ctx context.Context, cfg config.Vault) (vault.Vault, error) {
-	if bao := cfg.OpenBao; bao.Address != "" {
-		return openbao.Open(ctx, openbao.Options{Address: bao.Address, TokenFile: bao.TokenFile, CAFile: bao.CAFile, Mount: bao.Mount, Log: d.Log})
+func (d *daemon) openVault(ctx context.Context, cfg config.Vault) (opened vault.Vault, err error) {
+	bao := cfg.OpenBao
+	if bao.Address != "" {
+		opened, err = openbao.Open(ctx, openbao.Options{Address: bao.Address, TokenFile: bao.TokenFile, CAFile: bao.CAFile, Mount: bao.Mount, Log: d.Log})
+	} else {
+		opened, err = vault.OpenBuiltin(ctx, d.common, cmp.Or(cfg.KeyFile, d.state().VaultKey()))
 	}
-	return vault.OpenBuiltin(ctx, d.database, cmp.Or(cfg.KeyFile, d.state().VaultKey()))
+	switch {
+	case d.common == d.database:
+		return opened, err
+	case err == nil:
+		opened, err = shareVault(ctx, opened, d.stamp.Appliance, bao.Address == "")
+	}
+	if err != nil && bao.Address == "" {
+		err = fmt.Errorf("%w (every appliance of a group needs a copy of the same key)", err)
+	}
+	return opened, err
 }

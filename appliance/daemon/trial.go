@@ -21,7 +21,7 @@ import (
 func (d *daemon) try(ctx context.Context, next *config.Config) error {
 	quiet := d.Options
 	quiet.Progress = func(string, int64, int64) {}
-	if err := errors.Join(checkLinks(next.Links), d.trySharedPort(next.SharedPort), checkBind(next), d.checkDownloads(next),
+	if err := errors.Join(checkLinks(next.Links), d.trySharedPort(next.SharedPort), checkBind(next), d.checkGroup(next), d.checkDownloads(next),
 		d.tryNetwork(ctx, next), d.tryPostgres(ctx, next), d.tryVault(ctx, next)); err != nil {
 		return err
 	}

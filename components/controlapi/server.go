@@ -3,6 +3,7 @@
 package controlapi
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -17,9 +18,12 @@ import (
 	"k8s.io/apiextensions-apiserver/pkg/apiserver"
 	"k8s.io/apiextensions-apiserver/pkg/cmd/server/options"
 	generatedopenapi "k8s.io/apiextensions-apiserver/pkg/generated/openapi"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	certauth "k8s.io/apiserver/pkg/authentication/request/x509"
 	openapinamer "k8s.io/apiserver/pkg/endpoints/openapi"
 	"k8s.io/apiserver/pkg/endpoints/request"
+	"k8s.io/apiserver/pkg/registry/generic"
 	genericserver "k8s.io/apiserver/pkg/server"
 	"k8s.io/apiserver/pkg/server/healthz"
 	"k8s.io/apiserver/pkg/util/openapi"
@@ -34,6 +38,8 @@ type Options struct {
 	Listener net.Listener
 	// StoreSocket is the unix socket of the etcd API that keeps the objects.
 	StoreSocket string
+	// Elsewhere has the socket of another store for some resources, by their plural names.
+	Elsewhere map[string]string
 	// Certificate is the server's. Its CA also signs the clients.
 	Certificate *pki.Serving
 	// Routes serves every path under RoutePrefix. Its requests may last.
@@ -72,14 +78,14 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("build the control API: %w", err)
 	}
-	generic := built.GenericAPIServer
-	generic.Handler.NonGoRestfulMux.HandlePrefix(o.RoutePrefix+"/", o.Routes)
-	generic.Handler.NonGoRestfulMux.Handle(metricsPath, o.Metrics)
-	generic.ShutdownTimeout = 2 * time.Second
+	server := built.GenericAPIServer
+	server.Handler.NonGoRestfulMux.HandlePrefix(o.RoutePrefix+"/", o.Routes)
+	server.Handler.NonGoRestfulMux.Handle(metricsPath, o.Metrics)
+	server.ShutdownTimeout = 2 * time.Second
 
 	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	s := &Server{Loopback: rest.CopyConfig(generic.LoopbackClientConfig), certificate: certificate, cancel: cancel, done: make(chan struct{})}
-	prepared := generic.PrepareRun()
+	s := &Server{Loopback: rest.CopyConfig(server.LoopbackClientConfig), certificate: certificate, cancel: cancel, done: make(chan struct{})}
+	prepared := server.PrepareRun()
 	go func() {
 		defer close(s.done)
 		s.err = prepared.RunWithContext(ctx)
@@ -138,11 +144,25 @@ func configure(o Options, certificate *servingCertificate) (*apiserver.Config, e
 	namer := openapinamer.NewDefinitionNamer(apiserver.Scheme)
 	cfg.OpenAPIConfig = genericserver.DefaultOpenAPIConfig(definitions, namer)
 	cfg.OpenAPIV3Config = genericserver.DefaultOpenAPIV3Config(definitions, namer)
+	stores := storeByResource{}
+	for resource, socket := range o.Elsewhere {
+		etcd := *recommended.Etcd
+		etcd.StorageConfig.Transport.ServerList = []string{"unix://" + socket}
+		stores[resource] = options.NewCRDRESTOptionsGetter(etcd, cfg.ResourceTransformers, cfg.StorageObjectCountTracker)
+	}
+	stores[""] = options.NewCRDRESTOptionsGetter(*recommended.Etcd, cfg.ResourceTransformers, cfg.StorageObjectCountTracker)
 	return &apiserver.Config{GenericConfig: cfg, ExtraConfig: apiserver.ExtraConfig{
-		CRDRESTOptionsGetter: options.NewCRDRESTOptionsGetter(*recommended.Etcd, cfg.ResourceTransformers, cfg.StorageObjectCountTracker),
+		CRDRESTOptionsGetter: stores,
 		ServiceResolver:      noServices{},
 		AuthResolverWrapper:  func(r webhook.AuthenticationInfoResolver) webhook.AuthenticationInfoResolver { return r },
 	}}, nil
+}
+
+// storeByResource has the store of all other resources under the empty name.
+type storeByResource map[string]generic.RESTOptionsGetter
+
+func (s storeByResource) GetRESTOptions(resource schema.GroupResource, example runtime.Object) (generic.RESTOptions, error) {
+	return cmp.Or(s[resource.Resource], s[""]).GetRESTOptions(resource, example)
 }
 
 type noServices struct{}

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/k3s-io/kine/pkg/server"
+
+	"github.com/berth/berth/components/postgres"
 )
 
 const (
@@ -34,17 +36,27 @@ type backend struct {
 	queue   chan *change
 	stopped chan struct{}
 	room    atomic.Pointer[func() int64]
+	// turn is nil unless the table passes between appliances.
+	turn        *Turn
+	manyWriters bool
 
 	compacting sync.Mutex
 }
 
-func newBackend(t table, log *slog.Logger) *backend {
-	return &backend{table: t, log: log, queue: make(chan *change), stopped: make(chan struct{})}
+func newBackend(pool *postgres.Pool, o Options) *backend {
+	return &backend{table: table{pool: pool}, log: o.Log, turn: o.Turn, manyWriters: o.ManyWriters, queue: make(chan *change), stopped: make(chan struct{})}
 }
 
 func (b *backend) Start(ctx context.Context) error {
 	if err := b.table.pool.Migrate(ctx, "kine", schema); err != nil {
 		return err
+	}
+	if b.manyWriters {
+		b.table.condition = unwritten
+	} else if b.turn != nil {
+		if err := b.table.takeTurn(ctx, b.turn.Epoch); err != nil {
+			return err
+		}
 	}
 	current, compacted, err := b.table.revisions(ctx)
 	if err != nil {
@@ -63,8 +75,11 @@ func (b *backend) CurrentRevision(context.Context) (int64, error) {
 func (b *backend) DbSize(ctx context.Context) (int64, error) { return b.table.bytes(ctx) }
 
 // read runs a query as of a revision, where zero means the newest, and returns the newest.
-func (b *backend) read(revision int64, query func(at int64) error) (int64, error) {
+func (b *backend) read(ctx context.Context, revision int64, query func(at int64) error) (int64, error) {
 	for {
+		if err := b.enter(ctx); err != nil {
+			return 0, err
+		}
 		current, _ := b.history.revisions()
 		if revision > current {
 			return current, server.ErrFutureRev
@@ -83,7 +98,7 @@ func (b *backend) read(revision int64, query func(at int64) error) (int64, error
 
 func (b *backend) Get(ctx context.Context, key string, revision int64, keysOnly bool) (int64, *server.KeyValue, error) {
 	var kv *server.KeyValue
-	current, err := b.read(revision, func(at int64) error {
+	current, err := b.read(ctx, revision, func(at int64) error {
 		heads, err := b.table.heads(ctx, []string{key}, at)
 		if kv = nil; len(heads) > 0 && heads[0].live() {
 			kv = heads[0].keyValue()
@@ -98,7 +113,7 @@ func (b *backend) Get(ctx context.Context, key string, revision int64, keysOnly 
 
 func (b *backend) List(ctx context.Context, key, end string, limit, revision int64, keysOnly bool) (int64, []*server.KeyValue, error) {
 	var rows []*row
-	current, err := b.read(revision, func(at int64) (err error) {
+	current, err := b.read(ctx, revision, func(at int64) (err error) {
 		rows, err = b.table.list(ctx, key, end, at, max(limit, 0), keysOnly)
 		return err
 	})
@@ -114,6 +129,7 @@ func (b *backend) List(ctx context.Context, key, end string, limit, revision int
 
 // ListStream reads page by page, so that a slow client holds no connection.
 func (b *backend) ListStream(ctx context.Context, key, end string, limit, revision int64, keysOnly bool) server.ListResult {
+	_ = b.enter(ctx) // the first page fails too
 	current, _ := b.history.revisions()
 	kvs, errs := make(chan *server.KeyValue), make(chan error, 1)
 	from, to := bounds(key, end)
@@ -141,7 +157,7 @@ func (b *backend) ListStream(ctx context.Context, key, end string, limit, revisi
 }
 
 func (b *backend) Count(ctx context.Context, key, end string, revision int64) (current, count int64, err error) {
-	current, err = b.read(revision, func(at int64) (err error) {
+	current, err = b.read(ctx, revision, func(at int64) (err error) {
 		count, err = b.table.count(ctx, key, end, at)
 		return err
 	})

@@ -44,10 +44,13 @@ func (h *history) growth() (revision, grown int64) {
 	return h.current, h.grown
 }
 
-// publish makes committed rows visible to reads and watches.
+// publish makes committed rows visible to reads and watches, unless they are already.
 func (h *history) publish(rows []*row) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if rows = rows[sort.Search(len(rows), func(i int) bool { return rows[i].id > h.current }):]; len(rows) == 0 {
+		return
+	}
 	dropped := 0
 	for ; h.size > maxRecent; dropped++ {
 		h.from, h.size = h.events[dropped].KV.ModRevision, h.size-h.sizes[dropped]
@@ -74,6 +77,15 @@ func (h *history) since(revision int64) (batch server.EventBatch, more <-chan st
 	first := sort.Search(len(h.events), func(i int) bool { return h.events[i].KV.ModRevision > revision })
 	batch.Events = slices.Clone(h.events[first:])
 	return batch, h.changed, true
+}
+
+// skipTo follows another writer's compaction. If that took rows which were never published, every watch ends.
+func (h *history) skipTo(compacted int64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.compacted = max(h.compacted, compacted); h.current+1 < compacted {
+		h.current, h.from, h.events, h.sizes, h.size = compacted-1, compacted-1, nil, nil, 0
+	}
 }
 
 // forget refuses reads before a revision from now on. It comes before the rows are removed.

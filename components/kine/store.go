@@ -40,7 +40,10 @@ type Options struct {
 	// Socket is the path of the unix socket, which only User can open.
 	Socket string
 	User   int
-	Log    *slog.Logger
+	// Turn is set for a table that passes from one appliance to another, and ManyWriters for one that several write at once.
+	Turn        *Turn
+	ManyWriters bool
+	Log         *slog.Logger
 }
 
 // Store is one running etcd API.
@@ -55,11 +58,12 @@ type Store struct {
 func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, error) {
 	// Every query is written for one index. A young table has no statistics that would tell the planner so.
 	options.Database.Settings = map[string]string{"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
+	options.Database.Shared = options.Turn != nil || options.ManyWriters
 	pool, err := on.Open(ctx, options.Database)
 	if err != nil {
 		return nil, err
 	}
-	b := newBackend(table{pool}, options.Log)
+	b := newBackend(pool, options)
 	if err := b.Start(ctx); err != nil {
 		pool.Close()
 		return nil, err
@@ -81,6 +85,9 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 	s.workers.Go(func() { b.write(ctx) })
 	s.workers.Go(func() { ttl.Run(ctx, b) })
 	s.workers.Go(func() { b.compactBacklog(ctx) })
+	if options.ManyWriters {
+		s.workers.Go(func() { b.keepFollowing(ctx) })
+	}
 	s.workers.Go(func() {
 		if err := s.grpc.Serve(listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
 			options.Log.Error("the store stopped serving", "err", err)

@@ -49,12 +49,16 @@ func must(t *testing.T, err error) {
 // open serves a database, and returns a client and the function that closes both.
 func open(t *testing.T, server *postgres.Server, name string) (*kubernetes.Client, func()) {
 	t.Helper()
+	return openWith(t, server, name, kine.Options{})
+}
+
+func openWith(t *testing.T, server *postgres.Server, name string, options kine.Options) (*kubernetes.Client, func()) {
+	t.Helper()
 	dir, err := os.MkdirTemp("", "kine")
 	must(t, err)
 	socket := filepath.Join(dir, "socket")
-	store, err := kine.Open(t.Context(), server, kine.Options{
-		Database: postgres.Database{Name: name, Create: true, Connections: 4}, Socket: socket, Log: slog.New(slog.DiscardHandler),
-	})
+	options.Database, options.Socket, options.Log = postgres.Database{Name: name, Create: true, Connections: 4}, socket, slog.New(slog.DiscardHandler)
+	store, err := kine.Open(t.Context(), server, options)
 	must(t, err)
 	client, err := kubernetes.New(clientv3.Config{Endpoints: []string{"unix://" + socket}, Logger: zap.NewNop()})
 	must(t, err)

@@ -30,7 +30,11 @@ const rowColumns = `id, name, created <> 0, deleted <> 0, coalesce(create_revisi
 const latest = ` FROM kine WHERE name >= $1 AND name < $2 AND id <= $3 ORDER BY name, id DESC`
 
 // table is all of the store's SQL. Its methods wait, for as long as their context lasts, for a server that is away.
-type table struct{ pool *postgres.Pool }
+type table struct {
+	pool *postgres.Pool
+	// condition is a WHERE clause that an insert depends on, or empty.
+	condition string
+}
 
 type row struct {
 	id                           int64
@@ -140,12 +144,16 @@ func (t table) insert(ctx context.Context, rows []*row) error {
 	}
 	return persist(ctx, func() error {
 		// Stock kine takes its ids from the sequence, so that has to keep up.
-		_, err := t.pool.Exec(ctx, `WITH inserted AS (
+		var last *int64
+		err := t.pool.QueryRow(ctx, `WITH inserted AS (
 			INSERT INTO kine SELECT $1::bigint + n - 1, name, created::int, deleted::int, create_revision, prev_revision, lease, value, old_value
 			FROM unnest($2::text[], $3::bool[], $4::bool[], $5::bigint[], $6::bigint[], $7::bigint[], $8::bytea[], $9::bytea[])
 			WITH ORDINALITY AS r (name, created, deleted, create_revision, prev_revision, lease, value, old_value, n)
-			RETURNING id) SELECT setval('kine_id_seq', max(id)) FROM inserted`,
-			rows[0].id, names, created, deleted, createRevisions, prevRevisions, leases, values, oldValues)
+			`+t.condition+` RETURNING id) SELECT setval('kine_id_seq', max(id)) FROM inserted`,
+			rows[0].id, names, created, deleted, createRevisions, prevRevisions, leases, values, oldValues).Scan(&last)
+		if err == nil && last == nil {
+			return errWithheld
+		}
 		return err
 	})
 }

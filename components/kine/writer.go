@@ -111,6 +111,9 @@ func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error
 		keys[i] = c.key
 	}
 	for {
+		if err := b.enter(ctx); err != nil {
+			return nil, err
+		}
 		revision, _ := b.history.revisions()
 		heads, err := b.table.heads(ctx, keys, revision)
 		if err != nil {
@@ -125,16 +128,23 @@ func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error
 			b.history.publish(rows)
 			return outcomes, nil
 		}
-		if refusal, ok := errors.AsType[*pgconn.PgError](err); !ok || refusal.Code != pgerrcode.UniqueViolation {
+		withheld := errors.Is(err, errWithheld)
+		if withheld && b.turn != nil {
+			return nil, errLapsed
+		}
+		if refusal, ok := errors.AsType[*pgconn.PgError](err); !withheld && (!ok || refusal.Code != pgerrcode.UniqueViolation) {
 			return nil, err
 		}
-		// The ids are taken: by an attempt of ours whose answer was lost, or by the last write of a daemon that died.
+		// The ids are taken: by an attempt of ours whose answer was lost, by the last write of a daemon that died, or by another writer.
 		landed, readErr := b.table.between(ctx, revision, math.MaxInt64, maxBatch)
 		if readErr != nil || len(landed) == 0 {
 			return nil, errors.Join(err, readErr)
 		}
-		b.history.publish(landed)
-		if slices.EqualFunc(landed, rows, sameRow) {
+		ours := slices.EqualFunc(landed[:min(len(landed), len(rows))], rows, sameRow)
+		if ours || !b.manyWriters {
+			b.history.publish(landed)
+		}
+		if ours {
 			return outcomes, nil
 		}
 	}

@@ -42,7 +42,7 @@ type Access struct {
 	// Plain presents no certificate, for requests that carry a token.
 	Plain http.RoundTripper
 
-	plane      *Plane
+	plane      Plane
 	leaf       *pki.Pair
 	transports []*http.Transport
 	admin      *http.Client
@@ -55,7 +55,7 @@ func (p *Plane) Connect(lifetime time.Duration) (*Access, error) {
 	if err != nil {
 		return nil, err
 	}
-	a := &Access{Address: p.address(APIServer), plane: p, leaf: leaf}
+	a := &Access{Address: p.address(APIServer), plane: *p, leaf: leaf}
 	a.Trusted, a.Plain = a.roundTripper(*leaf.TLS()), a.roundTripper()
 	a.admin = &http.Client{Transport: transport.NewAuthProxyRoundTripper(adminName, "", []string{mastersGroup}, nil, a.Trusted)}
 	cfg := &rest.Config{Host: "https://" + a.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}

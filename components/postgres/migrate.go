@@ -13,7 +13,8 @@ import (
 // number of steps that have run, so steps are only ever appended. A newer format is refused untouched.
 func (p *Pool) Migrate(ctx context.Context, part string, steps ...string) error {
 	err := pgx.BeginFunc(ctx, p, func(tx pgx.Tx) error {
-		if _, err := tx.Exec(ctx, `CREATE TABLE IF NOT EXISTS berth_format (part text PRIMARY KEY, version integer NOT NULL)`); err != nil {
+		// Appliances that share the database take turns.
+		if _, err := tx.Exec(ctx, `SELECT pg_advisory_xact_lock(0); CREATE TABLE IF NOT EXISTS berth_format (part text PRIMARY KEY, version integer NOT NULL)`); err != nil {
 			return err
 		}
 		var version int

@@ -128,12 +128,20 @@ func (p *Pool) Close() {
 // which lives only in the pool. A shared one logs in as the server's user, and then takes the role.
 func (s *Server) Open(ctx context.Context, db Database) (*Pool, error) {
 	password := rand.Text()
-	if err := s.provide(ctx, db, password); err != nil {
+	err := s.provide(ctx, db, password)
+	if err != nil && db.Shared && db.Create {
+		// Another appliance may have been making it too.
+		time.Sleep(time.Second)
+		err = s.provide(ctx, db, password)
+	}
+	if err != nil {
 		return nil, fmt.Errorf("open database %s: %w", db.Name, err)
 	}
 	cfg := s.admin.Config()
 	cfg.ConnConfig.Database, cfg.MaxConns = db.Name, int32(db.Connections)
 	if db.Shared {
+		// A machine that vanishes in the middle of a statement must not keep its locks.
+		maps.Copy(cfg.ConnConfig.RuntimeParams, map[string]string{"tcp_keepalives_idle": "4", "tcp_keepalives_interval": "2", "tcp_keepalives_count": "3"})
 		cfg.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
 			_, err := conn.Exec(ctx, "SET ROLE "+identifier(db.Name))
 			return err

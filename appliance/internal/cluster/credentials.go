@@ -3,12 +3,14 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -31,15 +33,21 @@ func refusal(format string, args ...any) error {
 // Issue returns a new kubeconfig for a cluster's owner. With a ttl of zero it lasts until it is revoked.
 func (r *Reconciler) Issue(ctx context.Context, key types.NamespacedName, ttl time.Duration) (api.Kubeconfig, error) {
 	issued := make(chan api.Kubeconfig, 1)
-	err := r.ask(ctx, key, func(ctx context.Context, p *pass) error {
+	err := r.askAnywhere(ctx, key, func(ctx context.Context, p *pass) error {
 		if p.cluster.DeletionTimestamp != nil {
 			return refusal("cluster %s is being deleted", key.Name)
 		}
-		if err := errors.Join(p.prepare(ctx), p.readDeny(ctx)); err != nil {
+		prepare := p.prepare
+		if p.elsewhere() {
+			prepare = p.relay
+		}
+		if err := errors.Join(prepare(ctx), p.readDeny(ctx)); err != nil {
 			return err
 		}
 		if p.denied {
 			return refusal("the owner of cluster %s was revoked", key.Name)
+		} else if p.in.identity == nil {
+			return refusal("cluster %s has no keys yet: try again in a moment", key.Name)
 		}
 		kubeconfig, err := p.issue(ctx, ttl)
 		issued <- kubeconfig
@@ -68,11 +76,14 @@ func (p *pass) issue(ctx context.Context, ttl time.Duration) (api.Kubeconfig, er
 	if err != nil {
 		return api.Kubeconfig{}, fmt.Errorf("write the kubeconfig: %w", err)
 	}
-	in.withFront(func(f *front.Front) {
-		if err = p.Records.AddCredential(ctx, in.id, record); err == nil {
-			f.Admit(record.Serial)
-		}
-	})
+	in.admission.Lock()
+	if err = p.Records.AddCredential(ctx, in.id, record); err == nil && in.front != nil {
+		in.front.Admit(record.Serial)
+	}
+	in.admission.Unlock()
+	if err == nil && p.elsewhere() && p.holder.Alive {
+		err = p.tellHolder(ctx, p.cluster)
+	}
 	if errors.Is(err, records.ErrTooManyCredentials) {
 		err = refusal("%v", err)
 	}
@@ -85,24 +96,34 @@ func (r *Reconciler) Revoke(ctx context.Context, cluster *api.Cluster, serial st
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), passTimeout)
 	defer cancel()
 	revoked, err := r.Records.Revoke(ctx, cluster.Status.Instance, serial)
-	r.tellFront(cluster, func(f *front.Front) { f.Revoke(serial) })
-	return revoked, err
+	return revoked, cmp.Or(err, r.tellFront(ctx, cluster, func(f *front.Front) { f.Revoke(serial) }))
 }
 
 // RevokeAll ends every kubeconfig of a cluster.
 func (r *Reconciler) RevokeAll(ctx context.Context, cluster *api.Cluster) error {
-	credentials, err := r.Records.Credentials(ctx, cluster.Status.Instance)
-	for _, credential := range credentials {
-		if !credential.Revoked && err == nil {
-			_, err = r.Revoke(ctx, cluster, credential.Serial)
-		}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), passTimeout)
+	defer cancel()
+	serials, err := r.validSerials(ctx, cluster.Status.Instance)
+	if len(serials) == 0 {
+		return err
 	}
-	return err
+	for _, serial := range serials {
+		_, errRevoke := r.Records.Revoke(ctx, cluster.Status.Instance, serial)
+		err = cmp.Or(err, errRevoke)
+	}
+	return cmp.Or(err, r.tellFront(ctx, cluster, func(f *front.Front) {
+		for _, serial := range serials {
+			f.Revoke(serial)
+		}
+	}))
 }
 
-func (r *Reconciler) tellFront(cluster *api.Cluster, tell func(*front.Front)) {
-	// A front that opens later reads the records.
-	r.withInstance(cluster, func(in *instance) { in.withFront(tell) })
+// tellFront passes on a change of the records. A front that opens later reads them itself.
+func (r *Reconciler) tellFront(ctx context.Context, cluster *api.Cluster, tell func(*front.Front)) error {
+	if r.withInstance(cluster, func(in *instance) { in.withFront(tell) }); r.Runs(cluster) {
+		return nil
+	}
+	return r.tellHolder(ctx, cluster)
 }
 
 func (r *Reconciler) withInstance(cluster *api.Cluster, use func(*instance)) {
@@ -124,13 +145,14 @@ func (r *Reconciler) Deny(ctx context.Context, account string) error {
 	if err := r.cache.List(context.WithoutCancel(ctx), &clusters, client.UnsafeDisableDeepCopy); err != nil {
 		return fmt.Errorf("list the clusters: %w", err)
 	}
+	var fronts errgroup.Group
 	for _, cluster := range clusters.Items {
 		if cluster.Spec.Account == account {
-			r.tellFront(&cluster, (*front.Front).Deny)
 			r.Poke(client.ObjectKeyFromObject(&cluster))
+			fronts.Go(func() error { return r.tellFront(ctx, &cluster, (*front.Front).Deny) })
 		}
 	}
-	return nil
+	return fronts.Wait()
 }
 
 // readDeny finds out whether the owner was revoked, and whether the cluster has finished acting on that.

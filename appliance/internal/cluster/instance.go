@@ -21,6 +21,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/front"
 	"github.com/berth/berth/appliance/internal/nodes"
+	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
@@ -34,6 +35,11 @@ type instance struct {
 	key   types.NamespacedName
 	log   *slog.Logger
 	nodes *nodes.Manager
+	// epoch is its holder's, or zero on an appliance that stands alone.
+	epoch int64
+	// heldUnder is the appliance's lease at the last pass, or nil if another holds the cluster. Any goroutine may read it.
+	heldUnder   atomic.Pointer[context.Context]
+	forgetLease func() bool
 
 	// A start in progress has lease and plane to itself.
 	lease    records.Instance
@@ -47,6 +53,8 @@ type instance struct {
 	// admission makes a change of the credential records and of the front one step. A pass reads front without it.
 	admission sync.Mutex
 	front     *front.Front
+	// relay is in its place while another appliance holds the cluster.
+	relay *peers.Relay
 	// sharedName is the front's name on the shared port, and stopIngresses is set while those are served.
 	sharedName    *ingress.Site
 	stopIngresses func()
@@ -101,7 +109,7 @@ func (p *pass) prepare(ctx context.Context) error {
 			return err
 		}
 	}
-	return p.shareFront()
+	return p.share(in.front.Receive)
 }
 
 func (r *Reconciler) portFree(port int) bool {
@@ -139,29 +147,41 @@ func (r *Reconciler) loadIdentity(ctx context.Context, in *instance) (*kube.Iden
 	return identity, err
 }
 
-func (p *pass) openFront(ctx context.Context) error {
-	r, in := p.Reconciler, p.in
-	in.admission.Lock()
-	defer in.admission.Unlock()
-	credentials, errCredentials := r.Records.Credentials(ctx, in.id)
-	denied, errDenied := r.Records.Denied(ctx, p.cluster.Subject())
-	if err := errors.Join(errCredentials, errDenied); err != nil {
-		return err
-	}
-	var serials []string
+func (r *Reconciler) validSerials(ctx context.Context, id string) (serials []string, err error) {
+	credentials, err := r.Records.Credentials(ctx, id)
 	for _, credential := range credentials {
 		if !credential.Revoked {
 			serials = append(serials, credential.Serial)
 		}
 	}
-	listener, err := net.Listen("tcp", r.frontAddress(in.port))
+	return serials, err
+}
+
+func (r *Reconciler) listen(port int) (net.Listener, error) {
+	listener, err := net.Listen("tcp", r.frontAddress(port))
 	if err != nil {
-		return fmt.Errorf("open the front: %w; port %d is this cluster's, so stop the program that has it, or check network.bind and listen", err, in.port)
+		return nil, fmt.Errorf("open the front: %w; port %d is this cluster's, so stop the program that has it, or check network.bind and listen", err, port)
+	}
+	return listener, nil
+}
+
+func (p *pass) openFront(ctx context.Context) error {
+	r, in := p.Reconciler, p.in
+	in.admission.Lock()
+	defer in.admission.Unlock()
+	serials, errCredentials := r.validSerials(ctx, in.id)
+	denied, errDenied := r.Records.Denied(ctx, p.cluster.Subject())
+	if err := errors.Join(errCredentials, errDenied); err != nil {
+		return err
+	}
+	listener, err := r.listen(in.port)
+	if err != nil {
+		return err
 	}
 	in.front = front.Serve(front.Options{
 		Listener: listener, Identity: in.identity, Serials: serials, Denied: denied, Count: r.metrics.countRequest, Log: in.log,
 		Names: func() ([]string, time.Duration) {
-			return slices.Concat(r.Names(), r.sharedNames(in.id), kube.InClusterNames()), time.Duration(r.Config().Certificates.Lifetime)
+			return slices.Concat(r.Names(), r.peerNames(), r.sharedNames(in.id), kube.InClusterNames()), time.Duration(r.Config().Certificates.Lifetime)
 		},
 		Wake: func() {
 			if !in.wanted.Swap(true) {
@@ -199,10 +219,22 @@ func (in *instance) stop() error {
 
 // release ends all that runs of an instance, and touches no data.
 func (in *instance) release() error {
-	in.unshareFront()
-	in.withFront(func(f *front.Front) {
-		f.Close()
-		in.front = nil
-	})
+	if in.closeFront(); in.forgetLease != nil {
+		in.forgetLease()
+	}
 	return in.stop()
+}
+
+// closeFront gives up the cluster's port, and its name on the shared one.
+func (in *instance) closeFront() {
+	in.unshareFront()
+	in.admission.Lock()
+	defer in.admission.Unlock()
+	if in.front != nil {
+		in.front.Close()
+	}
+	if in.relay != nil {
+		in.relay.Close()
+	}
+	in.front, in.relay = nil, nil
 }

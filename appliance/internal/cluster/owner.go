@@ -11,7 +11,6 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/front"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/pki"
 )
@@ -24,7 +23,11 @@ func (r *Reconciler) AsOwner(cluster *api.Cluster) (*rest.Config, error) {
 	var identity *kube.Identity
 	var port int
 	r.withInstance(cluster, func(in *instance) {
-		in.withFront(func(*front.Front) { identity, port = in.identity, in.port })
+		in.admission.Lock()
+		defer in.admission.Unlock()
+		if in.front != nil || in.relay != nil {
+			identity, port = in.identity, in.port
+		}
 	})
 	if identity == nil {
 		return nil, errors.New("the cluster's front is not open")

@@ -11,9 +11,7 @@ import (
 	"fmt"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/util/retry"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -22,6 +20,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/front"
 	"github.com/berth/berth/appliance/internal/lifecycle"
+	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/components/kube"
 )
 
@@ -36,8 +35,9 @@ type pass struct {
 	*Reconciler
 	cluster *api.Cluster
 	// saved is the cluster as the control API has it.
-	saved *api.Cluster
-	in    *instance
+	saved  *api.Cluster
+	in     *instance
+	holder peers.Holder
 	// denied is true if the cluster's owner was revoked.
 	denied bool
 	// storedQuota bounds the bytes in all of the owner's clusters.
@@ -52,51 +52,84 @@ func (p *pass) after(delay time.Duration) {
 	}
 }
 
-// begin reads a cluster and finds its instance. A cluster that is gone, or another appliance's, is a not-found error.
-func (r *Reconciler) begin(ctx context.Context, key types.NamespacedName) (*pass, error) {
-	cluster := new(api.Cluster)
-	err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
-		*cluster = api.Cluster{}
-		if err := r.Objects.Get(ctx, key, cluster); err != nil {
+// begin reads a cluster and finds its instance. A cluster that is gone is a not-found error.
+func (r *Reconciler) begin(ctx, lease context.Context, key types.NamespacedName) (*pass, error) {
+	if lease.Err() != nil {
+		return nil, errNoLease
+	}
+	p := &pass{Reconciler: r, cluster: new(api.Cluster)}
+	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+		*p.cluster = api.Cluster{}
+		if err := r.Objects.Get(ctx, key, p.cluster); err != nil {
 			return err
 		}
-		return r.enrol(ctx, cluster)
+		return r.enrol(ctx, p.cluster)
 	})
+	if err == nil {
+		p.holder, err = r.holderOf(ctx, p.cluster)
+	}
 	if client.IgnoreNotFound(err) != nil {
 		return nil, err
 	}
 	r.mu.Lock()
-	in := r.instances[key]
+	p.in = r.instances[key]
 	r.mu.Unlock()
-	if in != nil && (err != nil || in.id != cluster.Status.Instance) {
-		// The teardown has finished, or someone removed the finalizer. Then the sweep collects the data.
-		if err := in.release(); err != nil {
+	// The teardown has finished, or someone removed the finalizer. Then the sweep collects the data.
+	gone := p.in != nil && (err != nil || p.in.id != p.cluster.Status.Instance)
+	if gone || p.in != nil && p.in.epoch != p.holder.Epoch {
+		if err := r.drop(ctx, p.in, gone); err != nil {
 			return nil, err
 		}
-		r.mu.Lock()
-		delete(r.instances, key)
-		r.mu.Unlock()
-		in = nil
+		p.in = nil
+	}
+	if err == nil && p.in == nil {
+		err = p.newInstance()
 	}
 	if err != nil {
 		return nil, err
 	}
-	if in == nil {
-		id := cluster.Status.Instance
-		in = &instance{id: id, key: key, nodes: r.Nodes, log: r.Log.With("cluster", key.String()), generation: cluster.Generation}
-		in.plane.Group = r.Group.Child(id)
-		r.mu.Lock()
-		r.instances[key] = in
-		r.mu.Unlock()
+	if p.saved = p.cluster.DeepCopy(); !p.elsewhere() {
+		p.cluster.Status.Appliance = r.Appliance
+		p.in.holdUnder(lease)
 	}
-	return &pass{Reconciler: r, cluster: cluster, saved: cluster.DeepCopy(), in: in}, nil
+	return p, nil
+}
+
+// drop ends all that this daemon has of an instance that is gone, or has changed hands.
+func (r *Reconciler) drop(ctx context.Context, in *instance, gone bool) error {
+	err := in.release()
+	if err == nil && gone && r.Peers != nil {
+		r.stored.forget(in.id)
+		err = r.Peers.Forget(ctx, in.id)
+	}
+	if err == nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.instances, in.key)
+	}
+	return err
+}
+
+func (p *pass) newInstance() error {
+	id, key := p.cluster.Status.Instance, client.ObjectKeyFromObject(p.cluster)
+	p.in = &instance{id: id, key: key, epoch: p.holder.Epoch, nodes: p.Nodes, log: p.Log.With("cluster", key.String()), generation: p.cluster.Generation}
+	p.in.plane.Group = p.Group.Child(id)
+	if p.elsewhere() {
+		// Its members may have outlived an earlier daemon here.
+		if err := p.in.stop(); err != nil {
+			return err
+		}
+	} else if !p.Runs(p.cluster) {
+		p.in.log.Info("taking the cluster over", "from", p.cluster.Status.Appliance)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.instances[key] = p.in
+	return nil
 }
 
 // enrol gives a new cluster its finalizer and then its instance id, before any side effect.
 func (r *Reconciler) enrol(ctx context.Context, cluster *api.Cluster) error {
-	if cmp.Or(cluster.Status.Appliance, r.Appliance) != r.Appliance {
-		return apierrors.NewNotFound(schema.GroupResource{Group: api.Group, Resource: "clusters"}, cluster.Name)
-	}
 	if cluster.DeletionTimestamp == nil && controllerutil.AddFinalizer(cluster, finalizer) {
 		if err := r.Objects.Update(ctx, cluster); err != nil {
 			return err
@@ -108,13 +141,16 @@ func (r *Reconciler) enrol(ctx context.Context, cluster *api.Cluster) error {
 	var id [8]byte
 	rand.Read(id[:])
 	cluster.Status = api.ClusterStatus{
-		Phase: api.PhaseInitializing, Instance: hex.EncodeToString(id[:]), Appliance: r.Appliance,
+		Phase: api.PhaseInitializing, Instance: hex.EncodeToString(id[:]),
 		Slot: "a", Version: cmp.Or(cluster.Spec.Version, r.Config().Kubernetes.Version), NodeExpiry: new(int64(0)),
 	}
 	return r.Objects.Status().Update(ctx, cluster)
 }
 
 func (p *pass) run(ctx context.Context) error {
+	if p.elsewhere() {
+		return p.follow(ctx)
+	}
 	if expired, err := p.expire(ctx); expired || err != nil {
 		return err
 	}
@@ -163,7 +199,7 @@ func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 			p.after(probeInterval)
 		}
 	}
-	if err := errors.Join(p.readDeny(ctx), p.readQuota(ctx)); err != nil {
+	if err := errors.Join(p.readDeny(ctx), p.readRecords(ctx), p.readQuota(ctx)); err != nil {
 		return lifecycle.Facts{}, err
 	}
 	traffic := in.traffic()
@@ -283,7 +319,7 @@ func (p *pass) stop(ctx context.Context, d lifecycle.Decision) error {
 
 // shutDown stops a cluster with the daemon, and leaves a status that does not claim it is serving.
 func (r *Reconciler) shutDown(ctx context.Context, in *instance) error {
-	if err := in.release(); err != nil {
+	if err := in.release(); err != nil || in.heldUnder.Load() == nil || !in.held() {
 		return err
 	}
 	cluster := new(api.Cluster)

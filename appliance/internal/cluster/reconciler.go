@@ -28,6 +28,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/ingresses"
 	"github.com/berth/berth/appliance/internal/nodes"
+	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/postgres"
@@ -64,6 +65,8 @@ type Host struct {
 	Postgres *postgres.Server
 	Fabric   *netns.Fabric
 	Nodes    *nodes.Manager
+	// Peers is nil on an appliance that stands alone.
+	Peers *peers.Group
 	// Shared and Ingresses are nil unless there is a shared port.
 	Shared    *ingress.Domain
 	Ingresses *ingresses.Controller
@@ -151,8 +154,10 @@ func (r *Reconciler) hosted() (all []*instance) {
 func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	passing, cancel := context.WithTimeout(ctx, passTimeout)
 	defer cancel()
+	lease := r.lease()
+	defer context.AfterFunc(lease, cancel)()
 	errands := r.takeErrands(request.NamespacedName)
-	p, err := r.begin(passing, request.NamespacedName)
+	p, err := r.begin(passing, lease, request.NamespacedName)
 	if err == nil {
 		for i := range errands {
 			errands[i].err = errands[i].do(passing, p)
@@ -171,8 +176,9 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 		return reconcile.Result{RequeueAfter: p.again}, nil
 	case client.IgnoreNotFound(err) == nil || ctx.Err() != nil:
 		return reconcile.Result{}, nil
+	case lease.Err() == nil:
+		r.Log.Warn("a pass over the cluster failed", "cluster", request.String(), "err", err)
 	}
-	r.Log.Warn("a pass over the cluster failed", "cluster", request.String(), "err", err)
 	return reconcile.Result{RequeueAfter: probeInterval}, nil
 }
 
@@ -183,7 +189,17 @@ type errand struct {
 	done chan error
 }
 
+// ask refuses a cluster that another appliance holds.
 func (r *Reconciler) ask(ctx context.Context, key types.NamespacedName, do func(context.Context, *pass) error) error {
+	return r.askAnywhere(ctx, key, func(ctx context.Context, p *pass) error {
+		if p.elsewhere() {
+			return runsElsewhere(p.cluster, p.holder)
+		}
+		return do(ctx, p)
+	})
+}
+
+func (r *Reconciler) askAnywhere(ctx context.Context, key types.NamespacedName, do func(context.Context, *pass) error) error {
 	e := errand{do: do, done: make(chan error, 1)}
 	r.mu.Lock()
 	r.errands[key] = append(r.errands[key], e)

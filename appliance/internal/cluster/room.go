@@ -29,28 +29,51 @@ func (r *Reconciler) RoomToCreate(clusters int) error {
 	if most := min(subnets, r.Ports.Last-r.Ports.First+1); clusters >= most {
 		return fmt.Errorf("%w: it has addresses and ports for %d clusters, and all are taken", ErrNoRoom, most)
 	}
-	var disk unix.Statfs_t
-	if err := unix.Statfs(filepath.Dir(r.Dir), &disk); err != nil {
-		return fmt.Errorf("look at the disk: %w", err)
+	free, err := freeDisk(filepath.Dir(r.Dir))
+	if err == nil && free < diskToCreate {
+		err = fmt.Errorf("%w: its disk has %d MiB free, and a new cluster needs %d", ErrNoRoom, free>>20, diskToCreate>>20)
 	}
-	if free := disk.Bavail * uint64(disk.Bsize); free < diskToCreate {
-		return fmt.Errorf("%w: its disk has %d MiB free, and a new cluster needs %d", ErrNoRoom, free>>20, diskToCreate>>20)
-	}
-	return nil
+	return err
 }
 
-// RoomToStart returns nil if the host has the memory for one cluster beside those that are starting.
+// RoomToStart returns nil if the host, or another of its group, has the memory for one cluster beside those that are starting.
 func (r *Reconciler) RoomToStart(starting int) error {
+	if r.Peers != nil && r.Peers.Room() > int64(starting) {
+		return nil
+	}
+	free, err := freeMemory()
+	if free -= int64(starting) * memoryToStart; err == nil && free < memoryToStart {
+		err = fmt.Errorf("%w: it has %d MiB of memory to spare, and a cluster needs %d", ErrNoRoom, max(free, 0)>>20, memoryToStart>>20)
+	}
+	return err
+}
+
+// Room returns how many more clusters a host with a state directory could run.
+func Room(stateDir string) int64 {
+	memory, errMemory := freeMemory()
+	disk, errDisk := freeDisk(stateDir)
+	if errMemory != nil || errDisk != nil || disk < diskToCreate {
+		return 0
+	}
+	return memory / memoryToStart
+}
+
+func freeDisk(dir string) (uint64, error) {
+	var disk unix.Statfs_t
+	if err := unix.Statfs(dir, &disk); err != nil {
+		return 0, fmt.Errorf("look at the disk: %w", err)
+	}
+	return disk.Bavail * uint64(disk.Bsize), nil
+}
+
+func freeMemory() (int64, error) {
 	var memory procfs.Meminfo
 	proc, err := procfs.NewDefaultFS()
 	if err == nil {
 		memory, err = proc.Meminfo()
 	}
 	if err != nil {
-		return fmt.Errorf("look at the memory: %w", err)
+		return 0, fmt.Errorf("look at the memory: %w", err)
 	}
-	if free := int64(*cmp.Or(memory.MemAvailableBytes, new(uint64))) - int64(starting)*memoryToStart; free < memoryToStart {
-		return fmt.Errorf("%w: it has %d MiB of memory to spare, and a cluster needs %d", ErrNoRoom, max(free, 0)>>20, memoryToStart>>20)
-	}
-	return nil
+	return int64(*cmp.Or(memory.MemAvailableBytes, new(uint64))), nil
 }

@@ -120,6 +120,7 @@ func (p *pass) restartControllers(ctx context.Context) error {
 func (p *pass) openToTenant() {
 	access := p.in.plane.access
 	p.in.front.Open(front.Backend{Address: access.Address, Trusted: access.Trusted, Plain: access.Plain})
+	p.in.refuseIfLapsed()
 }
 
 // serve admits tenant traffic, and then does what a running cluster needs from time to time.

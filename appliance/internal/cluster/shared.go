@@ -23,12 +23,12 @@ func (r *Reconciler) sharedNames(id string) []string {
 	return []string{r.Shared.Host(id)}
 }
 
-func (p *pass) shareFront() (err error) {
+func (p *pass) share(receive func(net.Conn)) (err error) {
 	in := p.in
 	if p.Shared == nil || in.sharedName != nil {
 		return nil
 	}
-	if in.sharedName, err = p.Shared.Pass(in.id, p.Ingresses.ShareOf(p.cluster.Spec.Account).Fronts, in.front.Receive); err != nil {
+	if in.sharedName, err = p.Shared.Pass(in.id, p.Ingresses.ShareOf(p.cluster.Spec.Account).Fronts, receive); err != nil {
 		return fmt.Errorf("take the cluster's name on the shared port: %w", err)
 	}
 	return nil

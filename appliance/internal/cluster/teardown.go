@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/lifecycle"
+	"github.com/berth/berth/appliance/internal/records"
 )
 
 const (
@@ -165,6 +166,13 @@ func (r *Reconciler) findOrphans(ctx context.Context, known map[string]time.Time
 	var clusters api.ClusterList
 	if err := r.Objects.List(ctx, &clusters); err != nil {
 		return nil, fmt.Errorf("list the clusters: %w", err)
+	}
+	if r.Peers != nil {
+		// An appliance keeps the logs of a cluster that has moved on, until that is deleted.
+		entries, _ := os.ReadDir(r.Dir) // there may be none
+		for _, entry := range entries {
+			leases = append(leases, records.Instance{ID: entry.Name()})
+		}
 	}
 	orphans := map[string]time.Time{}
 	for _, lease := range leases {

@@ -90,9 +90,7 @@ func Serve(options Options) *Front {
 		options: options, reason: "the cluster is starting", changed: make(chan struct{}),
 		serials: map[string]bool{}, denied: options.Denied, requests: map[*request]struct{}{}, handed: ingress.NewQueue(),
 	}
-	for _, serial := range options.Serials {
-		f.serials[serial] = true
-	}
+	f.AdmitOnly(options.Serials)
 	certificate := &pki.Serving{CA: options.Identity.ServerCA, Name: "front", Wanted: options.Names}
 	f.server = &http.Server{
 		Handler:     f,
@@ -191,6 +189,17 @@ func (f *Front) Admit(serial string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.serials[serial] = true
+}
+
+// AdmitOnly lets these kubeconfigs in, and ends the open requests of all others.
+func (f *Front) AdmitOnly(serials []string) {
+	f.mu.Lock()
+	clear(f.serials)
+	for _, serial := range serials {
+		f.serials[serial] = true
+	}
+	f.mu.Unlock()
+	f.cut(errRevoked, func(r *request) bool { return r.caller.serial != "" && !f.serials[r.caller.serial] })
 }
 
 // Revoke shuts a kubeconfig out and ends its open requests.

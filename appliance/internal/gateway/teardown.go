@@ -25,7 +25,8 @@ const releasePatience = 5 * time.Minute
 func (p *pass) tearDown(ctx context.Context) (left string, err error) {
 	g := p.g
 	clusters, err := clustersOf(ctx, p.Objects, g)
-	if err != nil || len(clusters) > 0 {
+	// In a group, the others have a gateway of the same name for theirs.
+	if clusters = slices.DeleteFunc(clusters, func(c *api.Cluster) bool { return !p.Clusters.Runs(c) }); err != nil || len(clusters) > 0 {
 		return remove(ctx, p.Objects, "clusters", clusters, err)
 	}
 	var list api.ComputeContractList

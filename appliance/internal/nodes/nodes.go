@@ -21,6 +21,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
@@ -134,7 +135,7 @@ func New(mgr manager.Manager, host Host) (*Manager, error) {
 	})
 	// A pass's own write of a status needs no further one.
 	specs := builder.WithPredicates(predicate.GenerationChangedPredicate{})
-	err := builder.ControllerManagedBy(mgr).Named("nodes").For(&api.Cluster{}, specs).
+	err := builder.ControllerManagedBy(mgr).Named("nodes").For(&api.Cluster{}, builder.WithPredicates(predicate.Or(predicate.GenerationChangedPredicate{}, moved()))).
 		Watches(&api.NodeClaim{}, clusterOf, specs).Watches(&api.ClusterLink{}, clusterOf, specs).Watches(&api.ComputeContract{}, clusterOf).
 		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
 		WatchesRawSource(source.Func(func(_ context.Context, queue workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
@@ -148,6 +149,14 @@ func New(mgr manager.Manager, host Host) (*Manager, error) {
 		return nil, fmt.Errorf("set up the nodes' reconciler: %w", err)
 	}
 	return m, nil
+}
+
+// moved lets through the news that a cluster has another appliance or another version.
+func moved() predicate.Predicate {
+	return predicate.Funcs{UpdateFunc: func(e event.UpdateEvent) bool {
+		before, after := e.ObjectOld.(*api.Cluster).Status, e.ObjectNew.(*api.Cluster).Status
+		return before.Appliance != after.Appliance || before.Version != after.Version
+	}}
 }
 
 // poke asks for a pass. Before the queue exists, the first pass over every cluster is still to come.

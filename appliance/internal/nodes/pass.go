@@ -102,16 +102,15 @@ func (m *Manager) Reconcile(ctx context.Context, request reconcile.Request) (rec
 	return reconcile.Result{RequeueAfter: again}, nil
 }
 
-// look reads a cluster with its claims, and calls do while no other pass over it runs. It skips another appliance's cluster.
+// look reads a cluster with its claims, and calls do while no other pass over it runs. A cluster that another appliance
+// holds counts as gone, since the nodes that were rented here can link only to this one.
 func (m *Manager) look(ctx context.Context, key types.NamespacedName, do func(*pass) error) (err error) {
 	p := &pass{Manager: m, key: key, log: m.Log.With("cluster", key.String()), cfg: m.Config().Nodes, cluster: new(api.Cluster)}
 	switch err := m.Objects.Get(ctx, key, p.cluster); {
 	case client.IgnoreNotFound(err) != nil:
 		return err
-	case err != nil:
+	case err != nil || cmp.Or(p.cluster.Status.Appliance, m.Appliance) != m.Appliance:
 		p.cluster, p.fleet, p.releasing = nil, new(fleet), true
-	case cmp.Or(p.cluster.Status.Appliance, m.Appliance) != m.Appliance:
-		return nil
 	case p.cluster.Status.Instance == "":
 		m.poke(key)
 		return nil

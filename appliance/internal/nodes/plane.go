@@ -45,14 +45,17 @@ type plane struct {
 	watcher  *view.Watcher
 	egress   io.Closer
 	cancel   context.CancelFunc
-	// access is replaced when the daemon's certificate is renewed.
+	// access is replaced when the daemon's certificate is renewed, and by an upgrade.
 	access atomic.Pointer[kube.Access]
 	paused atomic.Bool
 }
 
-// RoundTrip makes a plane the transport of its client.
+// RoundTrip makes a plane the transport of its client, which so follows the cluster from slot to slot.
 func (p *plane) RoundTrip(r *http.Request) (*http.Response, error) {
-	return p.access.Load().Admin().RoundTrip(r)
+	access := p.access.Load()
+	r = r.Clone(r.Context())
+	r.URL.Host, r.Host = access.Address, access.Address
+	return access.Admin().RoundTrip(r)
 }
 
 // Attach says that a cluster serves. It is called again and again, and never at the same time as Pause or Detach.

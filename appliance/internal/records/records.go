@@ -9,7 +9,9 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/components/postgres"
@@ -24,6 +26,8 @@ const schema = `
 		instance text REFERENCES instances ON DELETE CASCADE, serial text, subject text NOT NULL,
 		created_at timestamptz NOT NULL, not_after timestamptz, revoked_at timestamptz, PRIMARY KEY (instance, serial));
 	CREATE TABLE denies (subject text PRIMARY KEY, created_at timestamptz NOT NULL DEFAULT now())`
+
+const instanceColumns = `id, number, port, identity, provisioned, bootstrapped, owner_erased`
 
 // Records is the tables. It is safe for concurrent use.
 type Records struct {
@@ -61,6 +65,16 @@ type Pool struct {
 func (r *Records) Lease(ctx context.Context, id string, from Pool) (Instance, error) {
 	r.leasing.Lock()
 	defer r.leasing.Unlock()
+	for {
+		leased, err := r.tryLease(ctx, id, from)
+		// Another appliance of the group may have taken the same.
+		if refusal, ok := errors.AsType[*pgconn.PgError](err); !ok || refusal.Code != pgerrcode.UniqueViolation {
+			return leased, err
+		}
+	}
+}
+
+func (r *Records) tryLease(ctx context.Context, id string, from Pool) (Instance, error) {
 	all, err := r.Instances(ctx)
 	if err != nil {
 		return Instance{}, err
@@ -88,9 +102,19 @@ func (r *Records) Lease(ctx context.Context, id string, from Pool) (Instance, er
 	return next, r.exec(ctx, "record the leases", `INSERT INTO instances (id, number, port) VALUES ($1, $2, $3)`, id, next.Number, next.Port)
 }
 
+// Instance returns one that holds leases, or else the zero value.
+func (r *Records) Instance(ctx context.Context, id string) (Instance, error) {
+	rows, _ := r.db.Query(ctx, `SELECT `+instanceColumns+` FROM instances WHERE id = $1`, id)
+	found, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[Instance])
+	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
+		return found, fmt.Errorf("read the leases: %w", err)
+	}
+	return found, nil
+}
+
 // Instances lists all that hold leases.
 func (r *Records) Instances(ctx context.Context) ([]Instance, error) {
-	rows, _ := r.db.Query(ctx, `SELECT id, number, port, identity, provisioned, bootstrapped, owner_erased FROM instances`)
+	rows, _ := r.db.Query(ctx, `SELECT `+instanceColumns+` FROM instances`)
 	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Instance])
 	if err != nil {
 		return nil, fmt.Errorf("read the leases: %w", err)

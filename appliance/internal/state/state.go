@@ -63,6 +63,8 @@ func (d Dir) StampFile() string { return d.path("berth.json") }
 type Stamp struct {
 	Format    int    `json:"format"`
 	Appliance string `json:"appliance"`
+	// Group is the one whose databases have the appliance's clusters, or empty.
+	Group string `json:"group,omitempty"`
 	// Provisioned is set once the databases exist. From then on a missing one is an error, never made anew.
 	Provisioned bool `json:"provisioned"`
 }
