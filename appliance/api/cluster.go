@@ -93,6 +93,10 @@ type ClusterSpec struct {
 	// +optional
 	Nodes NodeSettings `json:"nodes,omitzero"`
 
+	// Vault gives the cluster an OpenBao server of its own, and syncs its ExternalSecrets. Turning it off keeps the data.
+	// +optional
+	Vault bool `json:"vault,omitempty"`
+
 	// Gateway is the one whose quotas and node settings apply, and whose deletion deletes the cluster.
 	// +optional
 	Gateway GatewayRef `json:"gateway,omitzero"`
@@ -275,6 +279,9 @@ func (c *Cluster) Problem() string {
 	}
 	if upgrade := c.Status.Upgrade; upgrade.Phase.Stuck() && upgrade.To == c.Spec.Version {
 		return fmt.Sprintf("it stays at %s: %s", c.Status.Version, upgrade.Message)
+	}
+	if vault := c.Condition(ConditionVaultReady); vault.Reason == ReasonVaultFailed {
+		return vault.Message
 	}
 	if links := c.Condition(ConditionNodeLinksUp); links.Status == metav1.ConditionFalse {
 		return links.Message

@@ -27,7 +27,7 @@ type clusters struct {
 func (a *app) clusterCommand() *cobra.Command {
 	c := &clusters{app: a}
 	cmd := group("cluster", "Create, reach and manage clusters",
-		c.create(), c.list(), c.get(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(),
+		c.create(), c.list(), c.get(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(), c.vault(),
 		c.start(), c.stop(), c.sleep(), c.repair(), c.upgrade(), c.rollback(), c.delete(), c.scale(), c.loadImage(), c.images(), c.unloadImage())
 	cmd.Aliases = []string{"clusters"}
 	refuseAtGateway(cmd)
@@ -127,11 +127,13 @@ func (c *clusters) create() *cobra.Command {
 		version                 string
 		sleepAfter, deleteAfter duration
 		nodes                   nodeFlags
+		vault                   bool
 	)
 	cmd := &cobra.Command{
 		Use: "create NAME", Short: "Create a cluster", Args: takes(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			cluster := api.NewCluster(args[0], c.owner)
+			cluster.Spec.Vault = vault
 			var errVersion, errSleep, errDelete error
 			if cmd.Flags().Changed("version") {
 				cluster.Spec.Version, errVersion = api.ParseVersion(version)
@@ -155,12 +157,13 @@ func (c *clusters) create() *cobra.Command {
 	flags.add(cmd, "it is Ready, with the nodes of --min-nodes")
 	nodes.add(cmd)
 	cmd.Flags().StringVar(&version, "version", "", "the Kubernetes `version`, if not the configured one")
+	cmd.Flags().BoolVar(&vault, "vault", false, "give it an OpenBao server of its own, and sync its ExternalSecrets")
 	cmd.Flags().Var(&sleepAfter, "sleep-after", "put it to sleep when it has been idle this long")
 	cmd.Flags().Var(&deleteAfter, "delete-after", "delete it this long after its creation")
 	return atGateway(cmd, func(g *gateway, args []string) error {
 		life := int64((time.Duration(deleteAfter) + time.Second - 1) / time.Second)
 		return g.create(tenant.CreateInput{Name: args[0], Version: version, MinNodes: &nodes.least, TTLSeconds: &life}, flags)
-	}, "sleep-after", "max-nodes")
+	}, "sleep-after", "max-nodes", "vault")
 }
 
 func timer(flag string, value duration) (*metav1.Duration, error) {

@@ -110,7 +110,7 @@ func describeCluster(cluster *api.Cluster) (t table) {
 func (c *clusters) logs() *cobra.Command {
 	var tail int
 	var follow bool
-	cmd := c.on("logs NAME [MEMBER]", "Print the log of kube-apiserver, kube-controller-manager, kube-scheduler or audit", 1, func(t target, args []string) error {
+	cmd := c.on("logs NAME [MEMBER]", "Print the log of kube-apiserver, kube-controller-manager, kube-scheduler, audit or vault", 1, func(t target, args []string) error {
 		log, err := t.daemon.Logs(t.cmd.Context(), t.Cluster, append(args, "kube-apiserver")[0], tail, follow)
 		if err != nil {
 			return err

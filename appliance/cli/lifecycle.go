@@ -144,6 +144,8 @@ func progress(cluster *api.Cluster, wanted string) (step string, done bool, err 
 			err = failure
 		}
 		return step, false, err
+	case ready.Reason == api.ReasonServing && ready.Reason == wanted && awaitsVault(cluster):
+		return vaultProgress(cluster)
 	case ready.Reason == api.ReasonServing && ready.Reason == wanted && cluster.Status.Nodes.Ready < cluster.Spec.Nodes.Min:
 		return nodeProgress(cluster)
 	case ready.Reason == wanted, wanted == api.ReasonServing && ready.Reason == api.ReasonSleeping:

@@ -150,6 +150,7 @@ func (c *checker) postgres(p Postgres) {
 
 func (c *checker) vault(v *Vault) {
 	c.absolute("vault.keyFile", v.KeyFile)
+	c.absolute("vault.program", v.Program)
 	if v.OpenBao == (OpenBao{}) {
 		return
 	}

@@ -73,6 +73,7 @@ type Cluster struct {
 	Owner      string   `json:"owner,omitempty"`
 	SleepAfter Duration `json:"sleepAfter,omitzero"`
 	MinNodes   int      `json:"minNodes,omitempty"`
+	Vault      bool     `json:"vault,omitempty"`
 }
 
 // Kubernetes says which Kubernetes new clusters get, and where its programs come from.
@@ -101,6 +102,8 @@ type Vault struct {
 	// KeyFile holds the built-in vault's key. Empty means a file in the state directory.
 	KeyFile string  `json:"keyFile,omitempty"`
 	OpenBao OpenBao `json:"openbao,omitzero"`
+	// Program is the path of bao, for clusters with a vault of their own. Empty means the one on the PATH.
+	Program string `json:"program,omitempty"`
 }
 
 // OpenBao names a KV version 2 mount on an OpenBao server.

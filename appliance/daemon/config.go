@@ -57,7 +57,7 @@ func allowed(cfg *config.Config) (prefixes []netip.Prefix) {
 func (d *daemon) createConfigured(ctx context.Context, cfg *config.Config) error {
 	for _, listed := range cfg.Clusters {
 		cluster := api.NewCluster(listed.Name, listed.Owner)
-		cluster.Spec.Version, cluster.Spec.Nodes.Min = listed.Version, int32(listed.MinNodes)
+		cluster.Spec.Version, cluster.Spec.Nodes.Min, cluster.Spec.Vault = listed.Version, int32(listed.MinNodes), listed.Vault
 		if listed.SleepAfter != 0 {
 			cluster.Spec.SleepAfter = &metav1.Duration{Duration: time.Duration(listed.SleepAfter)}
 		}
@@ -76,6 +76,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result, "fqdn", &merged.FQDN, next.FQDN)
 	apply(&result, "clusters", &merged.Clusters, next.Clusters)
 	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
+	apply(&result, "vault.program", &merged.Vault.Program, next.Vault.Program)
 	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
 	apply(&result, "group.address", &merged.Group.Address, next.Group.Address)
 	apply(&result, "group.maxClusters", &merged.Group.MaxClusters, next.Group.MaxClusters)
@@ -93,7 +94,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	}{
 		{"listen", running.Listen == next.Listen},
 		{"postgres", running.Postgres == next.Postgres},
-		{"vault", running.Vault == next.Vault},
+		{"vault", merged.Vault == next.Vault},
 		{"network.range", running.Network.Range == next.Network.Range},
 		{"network.ports", running.Network.Ports == next.Network.Ports},
 		{"network.bind", running.Network.Bind == next.Network.Bind},

@@ -44,7 +44,7 @@ func Doctor(ctx context.Context, o Options) []api.Check {
 			check("network", "namespaces, veth links and NAT work", netns.CheckKernel()),
 			checkFirewall(), o.checkState())
 	}
-	return append(checks, checkRange(cfg), checkDisk(o.StateDir), o.checkPostgres(ctx, cfg), o.checkKubernetes(cfg))
+	return append(checks, checkRange(cfg), checkDisk(o.StateDir), o.checkPostgres(ctx, cfg), o.checkKubernetes(cfg), checkOpenBao(cfg))
 }
 
 func checkKernel() api.Check {

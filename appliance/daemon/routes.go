@@ -74,6 +74,7 @@ func (d *daemon) routes() http.Handler {
 	d.marketRoutes(mux)
 	d.tokenRoutes(mux)
 	d.nodeRoutes(mux, cluster)
+	d.vaultRoutes(mux, cluster)
 	return http.StripPrefix(api.RoutePrefix, mux)
 }
 
@@ -218,7 +219,7 @@ func (d *daemon) getLog(w http.ResponseWriter, r *http.Request) {
 	logs, asked := append(kube.Members(), kube.Audit), kube.Member(strings.ToLower(r.PathValue("member")))
 	found := slices.IndexFunc(logs, func(member kube.Member) bool { return member == asked || member == "kube-"+asked })
 	if found < 0 {
-		err = notFound("there is no log %.64q: choose one of %v", asked, logs)
+		err = notFound("there is no log %.64q: choose one of %v", asked, append(logs, "vault"))
 	} else if err = serveLog(w, r, d.clusters.LogFile(cluster, logs[found])); errors.Is(err, fs.ErrNotExist) {
 		err = notFound("%s of cluster %s has written nothing yet: `berth cluster get %[2]s` says why", logs[found], cluster.Name)
 	}

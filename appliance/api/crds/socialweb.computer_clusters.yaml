@@ -180,6 +180,10 @@ spec:
                   a sleeping cluster and retries one that timed out.
                 format: int64
                 type: integer
+              vault:
+                description: Vault gives the cluster an OpenBao server of its own,
+                  and syncs its ExternalSecrets. Turning it off keeps the data.
+                type: boolean
               version:
                 description: Version is the wanted Kubernetes version, such as 1.34.3.
                   A change is an upgrade. Empty means the one that it has, which at

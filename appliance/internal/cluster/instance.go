@@ -68,6 +68,7 @@ type instance struct {
 	sleep      sleepTimer
 	observed   observation
 	teardown   teardownState
+	vault      ownVault
 }
 
 // errVault marks a vault that could not be asked. Waiting for it does not count against a cluster's time to start.
@@ -179,7 +180,7 @@ func (p *pass) openFront(ctx context.Context) error {
 		return err
 	}
 	in.front = front.Serve(front.Options{
-		Listener: listener, Identity: in.identity, Serials: serials, Denied: denied, Count: r.metrics.countRequest, Log: in.log,
+		Listener: listener, Identity: in.identity, Serials: serials, Denied: denied, Count: r.metrics.countRequest, Log: in.log, Vault: &in.vault,
 		Names: func() ([]string, time.Duration) {
 			return slices.Concat(r.Names(), r.peerNames(), r.sharedNames(in.id), kube.InClusterNames()), time.Duration(r.Config().Certificates.Lifetime)
 		},
@@ -213,6 +214,7 @@ func (in *instance) stop() error {
 	in.cancelStart()
 	in.cancelRoll()
 	in.closeIngresses()
+	in.vault.stop()
 	in.nodes.Detach(in.key, in.id)
 	return in.plane.stop()
 }

@@ -134,6 +134,7 @@ func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 		in.log.Error("the cluster's nodes cannot be served", "err", err)
 	}
 	p.serveIngresses()
+	p.serveVault(ctx)
 	in.served, in.attempts.since, in.attempts.cause = true, time.Time{}, nil
 	if time.Since(in.attempts.endedAt) > steadyAfter {
 		in.attempts.count = 0

@@ -121,7 +121,7 @@ func (r *Reconciler) destroy(ctx context.Context, id string) error {
 	if err := r.Group.Child(id).Remove(); err != nil {
 		return err
 	}
-	if err := r.Postgres.Drop(ctx, databaseName(id)); err != nil {
+	if err := errors.Join(r.Postgres.Drop(ctx, databaseName(id)), r.destroyVault(ctx, id)); err != nil {
 		return err
 	}
 	for _, dir := range []string{r.Dir, r.Sockets} {

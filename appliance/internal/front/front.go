@@ -45,6 +45,8 @@ type Options struct {
 	// Count is told what became of each request.
 	Count func(Outcome)
 	Log   *slog.Logger
+	// Vault, if set, gets the owner's requests for the cluster's own vault.
+	Vault http.Handler
 }
 
 // Outcome is what became of a request.

@@ -60,7 +60,7 @@ func (f *Front) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 		return
 	}
 	f.options.Count(Passed)
-	f.proxy(backend, who).ServeHTTP(w, in.WithContext(ctx))
+	f.handler(backend, who, in).ServeHTTP(w, in.WithContext(ctx))
 }
 
 func lasting(r *http.Request) bool {
@@ -185,10 +185,10 @@ func answer(w http.ResponseWriter, refused refusal) {
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(refused.code)
-	_ = json.NewEncoder(w).Encode(metav1.Status{
+	_ = json.NewEncoder(w).Encode(withErrors(metav1.Status{
 		TypeMeta: metav1.TypeMeta{Kind: "Status", APIVersion: "v1"},
 		Status:   metav1.StatusFailure, Code: int32(refused.code), Reason: reason, Message: refused.message,
-	})
+	}))
 }
 
 const bufferSize = 32 << 10
