@@ -119,6 +119,10 @@ type ClusterStatus struct {
 	// +kubebuilder:validation:Pattern=`^[0-9a-f]{16}$`
 	// +optional
 	Instance string `json:"instance,omitempty"`
+	// FirstInstance is set once a restore has replaced the instance. The cluster's names on the shared port keep this id.
+	// +kubebuilder:validation:Pattern=`^[0-9a-f]{16}$`
+	// +optional
+	FirstInstance string `json:"firstInstance,omitempty"`
 	// Appliance is the id of the appliance that reconciles the cluster.
 	// +optional
 	Appliance string `json:"appliance,omitempty"`
@@ -152,6 +156,8 @@ type ClusterStatus struct {
 	NodeExpiry *int64 `json:"nodeExpiry,omitempty"`
 	// +optional
 	Nodes ClusterNodes `json:"nodes,omitzero"`
+	// +optional
+	Backups BackupStatus `json:"backups,omitzero"`
 
 	// StoredBytes is the size of the cluster's objects, rounded up to 64 KiB. It is measured only under a gateway's quota.
 	// +optional
@@ -292,5 +298,5 @@ func (c *Cluster) Problem() string {
 	if len(c.Status.Nodes.Warnings) > 0 {
 		return c.Status.Nodes.Warnings[0]
 	}
-	return ""
+	return c.Status.Backups.problem()
 }

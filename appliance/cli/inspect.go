@@ -101,6 +101,7 @@ func describeCluster(cluster *api.Cluster) (t table) {
 	if after := cluster.Spec.DeleteAfter; after != nil {
 		add("deleted at", moment(cluster.CreationTimestamp.Add(after.Duration)))
 	}
+	describeBackups(&t, status.Backups)
 	for _, member := range status.Members {
 		add("member", fmt.Sprintf("%s, process %d", member.Name, member.PID))
 	}

@@ -73,6 +73,7 @@ func (cfg *Config) check() *settingError {
 	c.group(&cfg.Group, cfg.Postgres)
 	c.network(cfg.Network)
 	c.nodes(&cfg.Nodes)
+	c.backups(cfg.Backups)
 	c.links(&cfg.Links)
 	c.market(&cfg.Market, cfg.Links)
 	c.sharedPort(&cfg.SharedPort, cfg.Links)

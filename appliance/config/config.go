@@ -29,6 +29,7 @@ type Config struct {
 	Market       Market       `json:"market,omitzero"`
 	SharedPort   SharedPort   `json:"sharedPort,omitzero"`
 	Gateway      *Gateway     `json:"gateway,omitempty"`
+	Backups      []Backup     `json:"backups,omitempty"`
 	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the disk that it booted from.
 	DataDisk Disk `json:"dataDisk,omitzero"`
 	// Install is a disk that the image copies itself to.
@@ -155,6 +156,7 @@ func Default() *Config {
 func (cfg *Config) Redacted() *Config {
 	safe := *cfg
 	safe.Market = cfg.Market.Redacted()
+	safe.Backups = redactedBackups(cfg.Backups)
 	if u, err := url.Parse(cfg.Postgres.URL); err == nil {
 		query := u.Query()
 		for _, key := range []string{"password", "sslpassword"} {

@@ -172,7 +172,7 @@ func TestReferenceIsComplete(t *testing.T) {
 	page := string(configtest.Load(t, "../../docs/configuration.md"))
 	var check func(prefix string, kind reflect.Type)
 	check = func(prefix string, kind reflect.Type) {
-		if kind.Kind() == reflect.Slice && kind.Elem() == reflect.TypeFor[config.Cluster]() {
+		if kind.Kind() == reflect.Slice && (kind.Elem() == reflect.TypeFor[config.Cluster]() || kind.Elem() == reflect.TypeFor[config.Backup]()) {
 			prefix, kind = prefix+"[]", kind.Elem()
 		}
 		leaf := true

@@ -82,6 +82,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result, "group.maxClusters", &merged.Group.MaxClusters, next.Group.MaxClusters)
 	apply(&result, "market", &merged.Market, next.Market)
 	apply(&result, "gateway", &merged.Gateway, next.Gateway)
+	apply(&result, "backups", &merged.Backups, next.Backups)
 	apply(&result, "nodes", &merged.Nodes, next.Nodes)
 	apply(&result, "limits", &merged.Limits, next.Limits)
 	apply(&result, "certificates", &merged.Certificates, next.Certificates)

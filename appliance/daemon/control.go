@@ -99,7 +99,7 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 		d.clusters.Close()
 		return nil
 	})
-	if err := d.startGateways(mgr); err != nil {
+	if err := errors.Join(d.startGateways(mgr), d.startBackups(mgr)); err != nil {
 		return err
 	}
 	d.background(func(ctx context.Context) {

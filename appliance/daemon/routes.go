@@ -75,6 +75,7 @@ func (d *daemon) routes() http.Handler {
 	d.tokenRoutes(mux)
 	d.nodeRoutes(mux, cluster)
 	d.vaultRoutes(mux, cluster)
+	d.backupRoutes(mux, cluster)
 	return http.StripPrefix(api.RoutePrefix, mux)
 }
 

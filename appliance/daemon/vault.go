@@ -19,7 +19,7 @@ func (d *daemon) vaultRoutes(mux *http.ServeMux, cluster string) {
 }
 
 func (d *daemon) getVaultLog(w http.ResponseWriter, r *http.Request) {
-	cluster, err := d.clusterOf(r)
+	cluster, err := d.clusterHere(r)
 	if err == nil {
 		err = serveLog(w, r, d.clusters.VaultLog(cluster.Status.Instance))
 	}

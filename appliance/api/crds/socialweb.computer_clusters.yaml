@@ -206,6 +206,36 @@ spec:
                 description: Appliance is the id of the appliance that reconciles
                   the cluster.
                 type: string
+              backups:
+                description: BackupStatus says how recent a cluster's backups are.
+                properties:
+                  lastAt:
+                    description: LastAt is when the last good backup was taken, by
+                      a schedule, a command or an upgrade.
+                    format: date-time
+                    type: string
+                  schedules:
+                    additionalProperties:
+                      description: ScheduleStatus is what one schedule has done for
+                        one cluster.
+                      properties:
+                        lastAt:
+                          description: LastAt is when its last good backup was taken.
+                          format: date-time
+                          type: string
+                        location:
+                          description: Location is the path or the s3:// address of
+                            that backup.
+                          type: string
+                        problem:
+                          description: Problem says why its last attempt failed, and
+                            is empty if that succeeded.
+                          type: string
+                      type: object
+                    description: Schedules has the outcome of each schedule that covers
+                      the cluster, by its name.
+                    type: object
+                type: object
               conditions:
                 items:
                   description: Condition contains details for one aspect of the current
@@ -265,6 +295,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              firstInstance:
+                description: FirstInstance is set once a restore has replaced the
+                  instance. The cluster's names on the shared port keep this id.
+                pattern: ^[0-9a-f]{16}$
+                type: string
               front:
                 description: FrontStatus describes the listener ahead of a cluster's
                   apiserver.

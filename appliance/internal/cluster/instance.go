@@ -32,6 +32,7 @@ import (
 // An instance is what the daemon holds of one cluster. Only its passes use it, unless a field says otherwise.
 type instance struct {
 	id    string
+	label string // its name on the shared port
 	key   types.NamespacedName
 	log   *slog.Logger
 	nodes *nodes.Manager
@@ -182,7 +183,7 @@ func (p *pass) openFront(ctx context.Context) error {
 	in.front = front.Serve(front.Options{
 		Listener: listener, Identity: in.identity, Serials: serials, Denied: denied, Count: r.metrics.countRequest, Log: in.log, Vault: &in.vault,
 		Names: func() ([]string, time.Duration) {
-			return slices.Concat(r.Names(), r.peerNames(), r.sharedNames(in.id), kube.InClusterNames()), time.Duration(r.Config().Certificates.Lifetime)
+			return slices.Concat(r.Names(), r.peerNames(), r.sharedNames(in.label), kube.InClusterNames()), time.Duration(r.Config().Certificates.Lifetime)
 		},
 		Wake: func() {
 			if !in.wanted.Swap(true) {

@@ -56,6 +56,7 @@ func (r *Reconciler) Collect(out chan<- prometheus.Metric) {
 		out <- prometheus.NewInvalidMetric(m.clusters, err)
 		return
 	}
+	collectBackups(out, clusters.Items)
 	counts := map[api.Phase]float64{api.PhaseInitializing: 0, api.PhaseReady: 0, api.PhaseSleeping: 0, api.PhaseUnavailable: 0, api.PhaseDraining: 0}
 	for _, cluster := range clusters.Items {
 		alert := 0.0

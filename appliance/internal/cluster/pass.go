@@ -112,7 +112,10 @@ func (r *Reconciler) drop(ctx context.Context, in *instance, gone bool) error {
 
 func (p *pass) newInstance() error {
 	id, key := p.cluster.Status.Instance, client.ObjectKeyFromObject(p.cluster)
-	p.in = &instance{id: id, key: key, epoch: p.holder.Epoch, nodes: p.Nodes, log: p.Log.With("cluster", key.String()), generation: p.cluster.Generation}
+	p.in = &instance{
+		id: id, label: p.cluster.HostLabel(), key: key, epoch: p.holder.Epoch, generation: p.cluster.Generation,
+		nodes: p.Nodes, log: p.Log.With("cluster", key.String()),
+	}
 	p.in.plane.Group = p.Group.Child(id)
 	if p.elsewhere() {
 		// Its members may have outlived an earlier daemon here.
@@ -130,6 +133,9 @@ func (p *pass) newInstance() error {
 
 // enrol gives a new cluster its finalizer and then its instance id, before any side effect.
 func (r *Reconciler) enrol(ctx context.Context, cluster *api.Cluster) error {
+	if err := r.takeRestored(ctx, cluster); err != nil {
+		return err
+	}
 	if cluster.DeletionTimestamp == nil && controllerutil.AddFinalizer(cluster, finalizer) {
 		if err := r.Objects.Update(ctx, cluster); err != nil {
 			return err

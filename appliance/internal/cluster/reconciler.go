@@ -95,6 +95,8 @@ type Reconciler struct {
 	cache   client.Reader
 	stored  tally
 
+	transfers transfers
+
 	mu        sync.Mutex
 	queue     workqueue.TypedRateLimitingInterface[reconcile.Request]
 	instances map[types.NamespacedName]*instance
@@ -176,7 +178,7 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 		return reconcile.Result{RequeueAfter: p.again}, nil
 	case client.IgnoreNotFound(err) == nil || ctx.Err() != nil:
 		return reconcile.Result{}, nil
-	case lease.Err() == nil:
+	case lease.Err() == nil && !errors.Is(err, errRestoring):
 		r.Log.Warn("a pass over the cluster failed", "cluster", request.String(), "err", err)
 	}
 	return reconcile.Result{RequeueAfter: probeInterval}, nil

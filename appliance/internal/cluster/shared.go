@@ -28,7 +28,7 @@ func (p *pass) share(receive func(net.Conn)) (err error) {
 	if p.Shared == nil || in.sharedName != nil {
 		return nil
 	}
-	if in.sharedName, err = p.Shared.Pass(in.id, p.Ingresses.ShareOf(p.cluster.Spec.Account).Fronts, receive); err != nil {
+	if in.sharedName, err = p.Shared.Pass(in.label, p.Ingresses.ShareOf(p.cluster.Spec.Account).Fronts, receive); err != nil {
 		return fmt.Errorf("take the cluster's name on the shared port: %w", err)
 	}
 	return nil
@@ -49,7 +49,7 @@ func (p *pass) serveIngresses() {
 	}
 	if client := nodes.Client(in.id); client != nil {
 		in.stopIngresses = p.Ingresses.Serve(ingresses.Cluster{
-			Instance: in.id, Account: p.cluster.Spec.Account, Certificates: certificatesPath(in.id), Client: client, Log: in.log,
+			Instance: in.label, Account: p.cluster.Spec.Account, Certificates: certificatesPath(in.id), Client: client, Log: in.log,
 			Visit: func(ctx context.Context, pod netip.AddrPort) (net.Conn, error) { return nodes.Visit(ctx, in.id, pod) },
 		})
 	}

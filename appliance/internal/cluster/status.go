@@ -53,7 +53,7 @@ func (p *pass) report(d lifecycle.Decision, message string) {
 
 func (p *pass) url() string {
 	if p.Shared != nil {
-		return p.Shared.Origin(p.in.id)
+		return p.Shared.Origin(p.in.label)
 	}
 	return "https://" + net.JoinHostPort(p.Names()[0], strconv.Itoa(p.in.port))
 }

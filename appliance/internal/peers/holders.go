@@ -55,6 +55,14 @@ func (g *Group) readHolder(ctx context.Context, instance string) (Holder, error)
 	return holder, nil
 }
 
+// Take gives this appliance an instance that has no holder yet.
+func (g *Group) Take(ctx context.Context, instance string) error {
+	if _, err := g.DB.Exec(ctx, `INSERT INTO holders VALUES ($1, $2, nextval('epochs')) ON CONFLICT DO NOTHING`, instance, g.Appliance); err != nil {
+		return fmt.Errorf("keep the cluster on this appliance: %w", err)
+	}
+	return nil
+}
+
 // Forget drops an instance that is no cluster's any more.
 func (g *Group) Forget(ctx context.Context, instance string) error {
 	if _, err := g.DB.Exec(ctx, `DELETE FROM holders WHERE instance = $1`, instance); err != nil {

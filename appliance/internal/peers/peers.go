@@ -154,6 +154,11 @@ func (g *Group) Peers() []Peer {
 	return g.peers
 }
 
+// Alive reports whether an appliance had its lease when the group was last seen.
+func (g *Group) Alive(appliance string) bool {
+	return slices.ContainsFunc(g.Peers(), func(peer Peer) bool { return peer.ID == appliance && peer.Alive })
+}
+
 // Room returns how many more clusters the living appliances take together.
 func (g *Group) Room() (room int64) {
 	for _, peer := range g.Peers() {

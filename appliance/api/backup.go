@@ -1,0 +1,75 @@
+package api
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// maxProblem bounds a message that may quote a server.
+const maxProblem = 1000
+
+// BackupStatus says how recent a cluster's backups are.
+type BackupStatus struct {
+	// LastAt is when the last good backup was taken, by a schedule, a command or an upgrade.
+	// +optional
+	LastAt *metav1.Time `json:"lastAt,omitempty"`
+	// Schedules has the outcome of each schedule that covers the cluster, by its name.
+	// +optional
+	Schedules map[string]ScheduleStatus `json:"schedules,omitempty"`
+}
+
+// ScheduleStatus is what one schedule has done for one cluster.
+type ScheduleStatus struct {
+	// LastAt is when its last good backup was taken.
+	// +optional
+	LastAt *metav1.Time `json:"lastAt,omitempty"`
+	// Location is the path or the s3:// address of that backup.
+	// +optional
+	Location string `json:"location,omitempty"`
+	// Problem says why its last attempt failed, and is empty if that succeeded.
+	// +optional
+	Problem string `json:"problem"`
+}
+
+// HostLabel returns the label of the cluster's names on the shared port.
+func (c *Cluster) HostLabel() string { return cmp.Or(c.Status.FirstInstance, c.Status.Instance) }
+
+// BackupPatch returns a merge patch of the status that records a good backup.
+func (c *Cluster) BackupPatch(at time.Time) []byte {
+	return c.patchOf(BackupStatus{LastAt: new(metav1.NewTime(at))})
+}
+
+// SchedulePatch returns a merge patch of the status that records a schedule's attempt. It has a location if a backup was stored.
+func (c *Cluster) SchedulePatch(schedule string, at time.Time, location string, failure error) []byte {
+	outcome := ScheduleStatus{Location: location}
+	if location != "" {
+		outcome.LastAt = new(metav1.NewTime(at))
+	}
+	if failure != nil {
+		text := failure.Error()
+		outcome.Problem = strings.ToValidUTF8(text[:min(len(text), maxProblem)], "")
+	}
+	return c.patchOf(BackupStatus{LastAt: outcome.LastAt, Schedules: map[string]ScheduleStatus{schedule: outcome}})
+}
+
+// patchOf names the UID, so that the patch misses a cluster that was made again under the same name.
+func (c *Cluster) patchOf(status BackupStatus) []byte {
+	text, _ := json.Marshal(status) // times and strings always can be
+	return fmt.Appendf(nil, `{"metadata":{"uid":%q},"status":{"backups":%s}}`, c.UID, text)
+}
+
+func (s BackupStatus) problem() string {
+	for _, name := range slices.Sorted(maps.Keys(s.Schedules)) {
+		if problem := s.Schedules[name].Problem; problem != "" {
+			return "the backup schedule " + name + " fails: " + problem
+		}
+	}
+	return ""
+}

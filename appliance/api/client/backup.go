@@ -1,0 +1,41 @@
+package client
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+	objects "sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+)
+
+// Backup opens a new backup of a cluster, which is not encrypted.
+func (c *Client) Backup(ctx context.Context, cluster *api.Cluster) (io.ReadCloser, error) {
+	return c.open(ctx, http.MethodGet, clusterPath(cluster)+"/backup", nil)
+}
+
+// BackedUp records in a cluster's status that a backup is safely stored, which only its receiver knows.
+func (c *Client) BackedUp(ctx context.Context, cluster *api.Cluster, at time.Time) error {
+	return c.Status().Patch(ctx, cluster, objects.RawPatch(types.MergePatchType, cluster.BackupPatch(at)))
+}
+
+// Restore makes a cluster from a backup that is not encrypted, or replaces the data of the one with that name.
+// If owner is not empty, it must be the backup's.
+func (c *Client) Restore(ctx context.Context, name, owner string, backup io.Reader) (*api.Cluster, error) {
+	body, err := c.stream(ctx, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}}.Encode(), backup)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	cluster := new(api.Cluster)
+	if err := json.NewDecoder(body).Decode(cluster); err != nil {
+		return nil, fmt.Errorf("read the daemon's answer: %w", err)
+	}
+	return cluster, nil
+}

@@ -1,0 +1,193 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	agekeys "filippo.io/age"
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/backup"
+)
+
+func (c *clusters) backup() *cobra.Command {
+	var to, recipientsFile string
+	var keys []string
+	cmd := c.on("backup NAME --to FILE", "Write a cluster's objects, keys and vault into one file", 0, func(t target, _ []string) error {
+		recipients, err := backup.Recipients(keys)
+		if err == nil && t.cmd.Flags().Changed("recipients-file") {
+			var listed []agekeys.Recipient
+			listed, err = backup.ReadRecipients(recipientsFile)
+			recipients = append(recipients, listed...)
+		}
+		if err != nil {
+			return err
+		}
+		return t.backUp(to, recipients)
+	})
+	cmd.Long = cmd.Short + `.
+
+The cluster goes on serving, and one that is stopped or asleep stays so. Whoever can read the file has the cluster's
+keys and Secrets, so encrypt it with --recipient unless it stays on this machine.`
+	cmd.Flags().StringVar(&to, "to", "", "the `file` to write, a directory for a file named by the time, or - for standard output")
+	cmd.Flags().StringArrayVar(&keys, "recipient", nil, "encrypt to this age public `key`; can be repeated")
+	cmd.Flags().StringVar(&recipientsFile, "recipients-file", "", "encrypt to the age public keys in this `file`")
+	return cmd
+}
+
+func (t target) backUp(to string, recipients []agekeys.Recipient) error {
+	began := time.Now()
+	write := backup.Encrypt(recipients, t.download)
+	path, err := destination(to, backup.FileName(t.Name, began, len(recipients) > 0))
+	switch {
+	case err != nil:
+	case path == "-":
+		err = write(t.cmd.OutOrStdout())
+	default:
+		err = backup.WriteFile(path, write)
+	}
+	if err != nil {
+		return err
+	}
+	if err := t.daemon.BackedUp(t.cmd.Context(), t.Cluster, began); err != nil {
+		t.cmd.PrintErrln("the backup is good, but the cluster's status does not show it:", err)
+	}
+	if path == "-" {
+		return nil
+	}
+	return say(t.cmd, "cluster %s is backed up to %s", t.Name, path)
+}
+
+// destination returns the path that --to means. A backup takes the place of that file, so it must not be a device or a link.
+func destination(to, name string) (string, error) {
+	switch {
+	case to == "":
+		return "", errors.New("say where the backup goes with --to FILE, or --to - for standard output")
+	case to == "-" && term.IsTerminal(int(os.Stdout.Fd())):
+		return "", errors.New("a backup is not text: redirect standard output to a file, and run ssh without -t")
+	case to == "-":
+		return to, nil
+	case strings.Contains(to, "://"):
+		return "", errors.New("--to takes a file: for S3, add a schedule under backups in the configuration")
+	}
+	switch found, err := os.Stat(to); {
+	case err != nil:
+		return to, nil //nolint:nilerr // writing it says what is wrong, if anything is
+	case found.IsDir():
+		return filepath.Join(to, name), nil
+	case !found.Mode().IsRegular():
+		return "", fmt.Errorf("%s is not a file or a directory: use --to - and redirect standard output", to)
+	}
+	return filepath.EvalSymlinks(to)
+}
+
+func (t target) download(to io.Writer) error {
+	body, err := t.daemon.Backup(t.cmd.Context(), t.Cluster)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	from := &watched{Reader: body}
+	if err = backup.Copy(to, from); from.err != nil && t.cmd.Context().Err() == nil {
+		return fmt.Errorf("the backup was broken off (%w): the daemon's log says why; try again", from.err)
+	}
+	return err
+}
+
+// A watched reader remembers its failure, which its consumer would mix up with its own.
+type watched struct {
+	io.Reader
+	err error
+}
+
+func (w *watched) Read(into []byte) (int, error) {
+	n, err := w.Reader.Read(into)
+	if err != nil && err != io.EOF {
+		w.err = err
+	}
+	return n, err
+}
+
+func (c *clusters) restore() *cobra.Command {
+	var flags waitFlags
+	var from, identityFile string
+	cmd := &cobra.Command{
+		Use: "restore NAME --from FILE", Short: "Make a cluster from a backup, or take one back to its backup", Args: takes(1, 1), ValidArgsFunction: c.complete,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := api.CheckName(args[0]); err != nil {
+				return err
+			}
+			file, err := openBackup(cmd, from)
+			if err != nil {
+				return err
+			}
+			defer file.Close()
+			var identities []agekeys.Identity
+			if identityFile != "" {
+				if identities, err = backup.ReadIdentities(identityFile); err != nil {
+					return err
+				}
+			}
+			plain, err := backup.Decrypt(file, identities)
+			if err != nil {
+				return err
+			}
+			daemon, _, err := c.connect(cmd)
+			if err != nil {
+				return err
+			}
+			cluster, err := daemon.Restore(cmd.Context(), args[0], c.owner, plain)
+			if errors.Is(err, backup.ErrInvalid) {
+				return errors.Unwrap(err) // the request's address is of no interest
+			} else if err != nil {
+				return err
+			}
+			return target{Cluster: cluster, cmd: cmd, daemon: daemon}.finish(flags, "restored", api.ReasonServing)
+		},
+	}
+	cmd.Long = cmd.Short + `.
+
+If NAME is the cluster that the backup was taken of, all that was written to it since is lost, and its URL and
+kubeconfigs go on working. Another cluster of that name is left alone.`
+	flags.add(cmd, "it is Ready")
+	cmd.Flags().StringVar(&from, "from", "", "the backup `file`, or - for standard input")
+	cmd.Flags().StringVar(&identityFile, "identity", "", "the `file` with the age secret key of an encrypted backup")
+	return cmd
+}
+
+func openBackup(cmd *cobra.Command, from string) (io.ReadCloser, error) {
+	switch {
+	case from == "":
+		return nil, errors.New("name the backup with --from FILE, or --from - for standard input")
+	case from == "-" && term.IsTerminal(int(os.Stdin.Fd())):
+		return nil, errors.New("a backup is not text: redirect standard input from a file, and run ssh without -t")
+	case from == "-":
+		return io.NopCloser(cmd.InOrStdin()), nil
+	case strings.Contains(from, "://"):
+		return nil, errors.New("--from takes a file: fetch the backup with an S3 client first, or pipe it into --from -")
+	}
+	if found, err := os.Stat(from); err == nil && found.IsDir() {
+		return nil, fmt.Errorf("%s is a directory: name one of the backups in it", from)
+	}
+	return os.Open(from)
+}
+
+func describeBackups(t *table, backups api.BackupStatus) {
+	if at := backups.LastAt; at != nil {
+		t.add("last backup", fmt.Sprintf("%s, %s ago", moment(at.Time), age(at.Time)))
+	}
+	for _, name := range slices.Sorted(maps.Keys(backups.Schedules)) {
+		if s := backups.Schedules[name]; s.LastAt != nil {
+			t.add("schedule", fmt.Sprintf("%s, %s ago, to %s", name, age(s.LastAt.Time), s.Location))
+		}
+	}
+}

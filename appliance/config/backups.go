@@ -1,0 +1,114 @@
+package config
+
+import (
+	"fmt"
+	"net/url"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"filippo.io/age"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/berth/berth/appliance/api"
+)
+
+const (
+	maxSchedules = 16
+	defaultKeep  = 7
+	hiddenKey    = "xxxxx"
+)
+
+// Backup is a schedule of backups.
+type Backup struct {
+	// Name begins the names of its files.
+	Name  string   `json:"name"`
+	Every Duration `json:"every"`
+	// Keep is how many backups of each cluster stay.
+	Keep int `json:"keep"`
+	// Clusters names those that it covers. Empty means all.
+	Clusters []string `json:"clusters,omitempty"`
+	// Recipients are the age public keys that its files are encrypted to.
+	Recipients []string `json:"recipients,omitempty"`
+	// Exactly one of Directory and S3 is set.
+	Directory string `json:"directory,omitempty"`
+	S3        S3     `json:"s3,omitzero"`
+}
+
+// S3 names a place in a bucket, and the keys to it.
+type S3 struct {
+	Endpoint string `json:"endpoint,omitempty"`
+	Region   string `json:"region,omitempty"`
+	Bucket   string `json:"bucket,omitempty"`
+	Prefix   string `json:"prefix,omitempty"`
+	// The keys are given here, or in a file of the form that AWS's tools use.
+	AccessKey       string `json:"accessKey,omitempty"`
+	SecretKey       string `json:"secretKey,omitempty"`
+	CredentialsFile string `json:"credentialsFile,omitempty"`
+	CAFile          string `json:"caFile,omitempty"`
+}
+
+func redactedBackups(schedules []Backup) []Backup {
+	safe := slices.Clone(schedules)
+	for i := range safe {
+		if safe[i].S3.SecretKey != "" {
+			safe[i].S3.SecretKey = hiddenKey
+		}
+	}
+	return safe
+}
+
+func (c *checker) backups(schedules []Backup) {
+	c.require(len(schedules) <= maxSchedules, "backups", "expected at most %d schedules", maxSchedules)
+	seen := map[string]bool{}
+	for i := range schedules {
+		b, at := &schedules[i], fmt.Sprintf("backups[%d]", i)
+		c.require(len(validation.IsDNS1123Label(b.Name)) == 0, at+".name", "name the schedule with up to 63 lowercase letters, digits and dashes")
+		c.require(!seen[b.Name], at+".name", "%q is listed twice", b.Name)
+		seen[b.Name] = true
+		c.require(time.Duration(b.Every) >= time.Second, at+".every", "expected the time between two backups, such as 24h")
+		if b.Keep == 0 {
+			b.Keep = defaultKeep
+		}
+		c.require(b.Keep >= 1 && b.Keep <= 10000, at+".keep", "expected 1 to 10000")
+		for j, name := range b.Clusters {
+			c.add(fmt.Sprintf("%s.clusters[%d]", at, j), api.CheckName(name))
+		}
+		c.recipients(at+".recipients", b.Recipients)
+		c.absolute(at+".directory", b.Directory)
+		c.require((b.Directory == "") != (b.S3 == S3{}), at, "give either directory or s3")
+		if b.S3 != (S3{}) {
+			c.require(len(b.Recipients) > 0, at+".recipients", "a backup holds the cluster's keys, so s3 needs an age public key here: `age-keygen` makes one")
+			c.s3(at+".s3", &b.S3)
+		}
+	}
+}
+
+// recipients quotes no key, since a secret one may be among them by mistake.
+func (c *checker) recipients(at string, keys []string) {
+	c.require(len(keys) <= 64, at, "expected at most 64")
+	for i, key := range keys {
+		_, err := age.ParseRecipients(strings.NewReader(key))
+		c.require(err == nil, fmt.Sprintf("%s[%d]", at, i), "expected an age public key, which starts with age1")
+	}
+	postQuantum := func(key string) bool { return strings.HasPrefix(key, "age1pq1") }
+	c.require(!slices.ContainsFunc(keys, func(key string) bool { return postQuantum(key) != postQuantum(keys[0]) }), at,
+		"age does not mix post-quantum keys with others: give one kind")
+}
+
+func (c *checker) s3(at string, s *S3) {
+	s.Endpoint, s.Prefix = strings.TrimRight(s.Endpoint, "/"), strings.Trim(s.Prefix, "/")
+	c.webURL(at+".endpoint", s.Endpoint)
+	if u, err := url.Parse(s.Endpoint); err == nil {
+		c.require(u.Path == "" && u.RawQuery == "", at+".endpoint", "give only the server here, and the rest as bucket and prefix")
+	}
+	c.require(regexp.MustCompile(`^[a-z0-9][-a-z0-9.]{1,61}[a-z0-9]$`).MatchString(s.Bucket), at+".bucket",
+		"expected a bucket's name: 3 to 63 lowercase letters, digits, dots and dashes")
+	c.require(regexp.MustCompile(`^[-\w]{0,63}$`).MatchString(s.Region), at+".region", "expected a region such as eu-west-1")
+	c.require(len(s.Prefix) <= 512 && !slices.Contains(strings.Split(s.Prefix, "/"), ".."), at+".prefix", "expected up to 512 bytes, with no .. in them")
+	inline := s.AccessKey != "" && s.SecretKey != "" && s.CredentialsFile == ""
+	c.require(inline || s.AccessKey+s.SecretKey == "" && s.CredentialsFile != "", at, "give either accessKey and secretKey, or credentialsFile")
+	c.absolute(at+".credentialsFile", s.CredentialsFile)
+	c.absolute(at+".caFile", s.CAFile)
+}

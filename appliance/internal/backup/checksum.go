@@ -1,0 +1,88 @@
+package backup
+
+import (
+	"bufio"
+	"bytes"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"hash"
+	"io"
+	"strconv"
+	"strings"
+)
+
+// A checked reader gives what lies between a file's first line and its checksum, and io.EOF only if that is right.
+type checked struct {
+	from *bufio.Reader
+	sum  hash.Hash
+	size int64
+	// err is how the file ended, which the unpacker would report in its own words.
+	err error
+}
+
+func newChecked(from io.Reader) (*checked, error) {
+	c := &checked{from: bufio.NewReaderSize(from, bufferSize), sum: sha256.New()}
+	line, err := firstLine(c.from)
+	if err != nil {
+		return nil, err
+	}
+	_, err = io.CopyN(c.sum, c.from, int64(line))
+	return c, err
+}
+
+// firstLine returns the length of that line if it names a format that this Berth knows. It consumes nothing.
+func firstLine(from *bufio.Reader) (int, error) {
+	head, err := from.Peek(len(magic) + 10)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return 0, err
+	}
+	rest, ours := strings.CutPrefix(string(head), magic)
+	number, _, whole := strings.Cut(rest, "\n")
+	switch found, _ := strconv.Atoi(number); { // what is no number is no format either
+	case encrypted(from):
+		return 0, fmt.Errorf("%w: it is encrypted; pass --identity with the file that holds its age key", ErrInvalid)
+	case len(head) == 0:
+		return 0, fmt.Errorf("%w: it is empty", ErrInvalid)
+	case !ours:
+		return 0, errForeign
+	case whole && found > format:
+		return 0, fmt.Errorf("%w: it has format %d and this Berth knows formats up to %d; run the newer Berth that wrote it", ErrInvalid, found, format)
+	case !whole || found != format:
+		return 0, errDamaged
+	}
+	return len(magic) + len(number) + 1, nil
+}
+
+func (c *checked) Read(into []byte) (int, error) {
+	if c.err != nil {
+		return 0, c.err
+	}
+	// The last bytes that were seen may be the checksum.
+	ahead, err := c.from.Peek(min(len(into)+sha256.Size, bufferSize))
+	n := max(len(ahead)-sha256.Size, 0)
+	switch c.size += int64(n); {
+	case c.size > MaxSize:
+		c.err = errTooBig
+	case err != nil && !errors.Is(err, io.EOF):
+		c.err = err
+	case n > 0 || len(into) == 0:
+		c.sum.Write(ahead[:n])
+		copy(into, ahead[:n])
+		return c.from.Discard(n)
+	case bytes.Equal(ahead, c.sum.Sum(nil)):
+		c.err = io.EOF
+	default:
+		c.err = errDamaged
+	}
+	return 0, c.err
+}
+
+// Copy passes a backup on, and fails unless its checksum is right.
+func Copy(to io.Writer, from io.Reader) error {
+	c, err := newChecked(io.TeeReader(from, to))
+	if err == nil {
+		_, err = io.Copy(io.Discard, c)
+	}
+	return err
+}

@@ -1,0 +1,130 @@
+package backup
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"filippo.io/age"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+const (
+	ageMagic = "age-encryption.org/"
+	// maxKeyFile has room for hundreds of post-quantum keys.
+	maxKeyFile = 1 << 20
+)
+
+// Recipients parses age public keys. Its error quotes none, since a secret key may be among them by mistake.
+func Recipients(keys []string) ([]age.Recipient, error) {
+	var all []age.Recipient
+	for i, key := range keys {
+		parsed, err := age.ParseRecipients(strings.NewReader(strings.TrimSpace(key)))
+		if err != nil {
+			return nil, fmt.Errorf("recipient %d is not an age public key: give the one that starts with age1, as `age-keygen` prints it", i+1)
+		}
+		all = append(all, parsed...)
+	}
+	return all, nil
+}
+
+// ReadRecipients reads a file of age public keys.
+func ReadRecipients(path string) ([]age.Recipient, error) {
+	text, err := ReadKeyFile(path)
+	if err != nil {
+		return nil, err
+	}
+	found, err := age.ParseRecipients(strings.NewReader(text))
+	if err != nil {
+		return nil, fmt.Errorf("%s is not a list of age public keys, each on a line that starts with age1", path)
+	}
+	return found, nil
+}
+
+// ReadIdentities reads a file of age secret keys.
+func ReadIdentities(path string) ([]age.Identity, error) {
+	text, err := ReadKeyFile(path)
+	if err != nil {
+		return nil, err
+	}
+	found, err := age.ParseIdentities(strings.NewReader(text))
+	if err != nil {
+		return nil, fmt.Errorf("%s is not a file of age secret keys: give what `age-keygen` wrote, with a line that starts with AGE-SECRET-KEY-", path)
+	}
+	return found, nil
+}
+
+// ReadKeyFile returns a small text file without what editors add: a byte order mark, and space around its lines.
+func ReadKeyFile(path string) (string, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxKeyFile+1))
+	if err != nil {
+		return "", err
+	} else if len(text) > maxKeyFile {
+		return "", fmt.Errorf("%s is over %d MiB, so it is no file of keys", path, maxKeyFile>>20)
+	}
+	var trimmed strings.Builder
+	for line := range strings.Lines(string(text)) {
+		trimmed.WriteString(strings.TrimSpace(line) + "\n")
+	}
+	return trimmed.String(), nil
+}
+
+// Encrypt returns a function that writes what write does, encrypted if there are recipients.
+func Encrypt(recipients []age.Recipient, write func(io.Writer) error) func(io.Writer) error {
+	if len(recipients) == 0 {
+		return write
+	}
+	return func(to io.Writer) error {
+		sealed, err := age.Encrypt(to, recipients...)
+		if err != nil {
+			return fmt.Errorf("encrypt the backup: %w", err)
+		}
+		if err := write(sealed); err != nil {
+			return err
+		}
+		return sealed.Close()
+	}
+}
+
+func encrypted(from *bufio.Reader) bool {
+	head, _ := from.Peek(len(ageMagic)) // a failure comes again with the next read
+	return string(head) == ageMagic
+}
+
+// Decrypt returns the backup in a file that may be encrypted. It refuses at once what does not begin like one.
+// With identities, a file that is not encrypted is taken too.
+func Decrypt(file io.Reader, identities []age.Identity) (io.Reader, error) {
+	from := bufio.NewReader(file)
+	if encrypted(from) && len(identities) > 0 {
+		opened, err := age.Decrypt(from, identities...)
+		if errors.As(err, new(*age.NoIdentityMatchError)) {
+			return nil, fmt.Errorf("%w: it is encrypted to another key; pass --identity with the key of one of its recipients", ErrInvalid)
+		} else if err != nil {
+			return nil, fmt.Errorf("%w (%w)", errDamaged, err)
+		}
+		from = bufio.NewReader(decrypted{opened})
+	}
+	_, err := firstLine(from)
+	return from, err
+}
+
+// decrypted puts age's failures into this package's words.
+type decrypted struct{ from io.Reader }
+
+func (d decrypted) Read(into []byte) (int, error) {
+	n, err := d.from.Read(into)
+	if err != nil && err != io.EOF {
+		// Wrapped, an early end inside the cause would pass for the file's own.
+		err = fmt.Errorf("%w (%s)", errDamaged, err.Error())
+	}
+	return n, err
+}

@@ -1,0 +1,73 @@
+package backup
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"time"
+)
+
+const (
+	timeLayout = "20060102T150405.000Z"
+	extension  = ".berth"
+	// Partial ends the name of a file that is being written. A dot and the final name begin it.
+	Partial = ".partial"
+)
+
+// FileName returns the name of a backup in a series. Those of one series sort by time.
+func FileName(series string, at time.Time, encrypted bool) string {
+	name := series + "-" + at.UTC().Format(timeLayout) + extension
+	if encrypted {
+		name += ".age"
+	}
+	return name
+}
+
+// InSeries reports whether FileName gives this name.
+func InSeries(series, name string) bool {
+	rest, begins := strings.CutPrefix(name, series+"-")
+	stamp, ends := strings.CutSuffix(strings.TrimSuffix(rest, ".age"), extension)
+	_, err := time.Parse(timeLayout, stamp)
+	return begins && ends && err == nil
+}
+
+// WriteFile gives path what write writes, for its owner alone. Until all of that is on disk, path stays as it was.
+func WriteFile(path string, write func(io.Writer) error) error {
+	dir := filepath.Dir(path)
+	file, err := os.CreateTemp(dir, "."+filepath.Base(path)+".*"+Partial)
+	if err != nil {
+		return fmt.Errorf("write into %s: %w", dir, errors.Unwrap(err))
+	}
+	defer os.Remove(file.Name()) // after the rename there is none
+	if err = write(file); err == nil {
+		err = file.Sync()
+	}
+	if err := errors.Join(err, file.Close()); err != nil {
+		if failed, ok := errors.AsType[*os.PathError](err); ok && failed.Path == file.Name() {
+			// The name of the partial file would be another each time, and is gone.
+			return fmt.Errorf("write into %s: %w", dir, failed.Err)
+		}
+		return err
+	}
+	if err := os.Rename(file.Name(), path); err != nil {
+		return err
+	}
+	return SyncDir(dir)
+}
+
+// SyncDir puts the names in a directory on disk, where the system has a way to.
+func SyncDir(path string) error {
+	if runtime.GOOS == "windows" {
+		return nil
+	}
+	dir, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return dir.Sync()
+}

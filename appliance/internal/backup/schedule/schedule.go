@@ -1,0 +1,183 @@
+//go:build linux
+
+// Package schedule takes the backups that the configuration asks for. What it must remember is in each cluster's status.
+package schedule
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"reflect"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/backup"
+	"github.com/berth/berth/appliance/internal/backup/shelf"
+)
+
+const (
+	// configInterval is how often the configuration is looked at, and lookInterval the clusters at the least.
+	configInterval = time.Second
+	lookInterval   = 30 * time.Second
+	// retryAfter is the longest wait after a failure.
+	retryAfter = 5 * time.Minute
+	// timeLimit ends a backup to a shelf that has all but stopped.
+	timeLimit = 2 * time.Hour
+)
+
+// Scheduler runs the schedules over one appliance's clusters.
+type Scheduler struct {
+	Appliance string
+	// State is the daemon's state directory.
+	State   string
+	Objects client.Client
+	Config  func() *config.Config
+	// BackUp writes one backup.
+	BackUp func(context.Context, *api.Cluster, io.Writer) error
+	Log    *slog.Logger
+}
+
+// Start follows the configuration until ctx ends. Each schedule runs by itself, so that one which hangs delays no other.
+func (s *Scheduler) Start(ctx context.Context) error {
+	for ctx.Err() == nil {
+		schedules := s.Config().Backups
+		current, cancel := context.WithCancel(ctx)
+		var running sync.WaitGroup
+		running.Go(func() { s.forgetOthers(current, schedules) })
+		for _, schedule := range schedules {
+			running.Go(func() { s.run(current, schedule) })
+		}
+		for same := true; same; {
+			same = pause(ctx, configInterval) && reflect.DeepEqual(schedules, s.Config().Backups)
+		}
+		cancel()
+		running.Wait()
+	}
+	return nil
+}
+
+func pause(ctx context.Context, length time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(length):
+		return true
+	}
+}
+
+// clusters lists those that this appliance runs and that are not being deleted.
+func (s *Scheduler) clusters(ctx context.Context) ([]api.Cluster, error) {
+	var list api.ClusterList
+	if err := s.Objects.List(ctx, &list); err != nil {
+		return nil, fmt.Errorf("list the clusters: %w", err)
+	}
+	return slices.DeleteFunc(list.Items, func(c api.Cluster) bool { return !s.ours(&c) }), nil
+}
+
+func (s *Scheduler) ours(c *api.Cluster) bool {
+	return c.Status.Appliance == s.Appliance && c.DeletionTimestamp == nil
+}
+
+// covers gives a name the meaning that it has on the command line, so that no tenant can pick one to be backed up.
+func covers(schedule config.Backup, c *api.Cluster) bool {
+	return len(schedule.Clusters) == 0 || c.MadeByOperator() && slices.Contains(schedule.Clusters, c.Name)
+}
+
+// forgetOthers takes the schedules that no longer apply out of each status, or their last failure would stay for good.
+func (s *Scheduler) forgetOthers(ctx context.Context, schedules []config.Backup) {
+	for {
+		clusters, err := s.clusters(ctx)
+		for _, c := range clusters {
+			for name := range c.Status.Backups.Schedules {
+				if err == nil && !slices.ContainsFunc(schedules, func(b config.Backup) bool { return b.Name == name && covers(b, &c) }) {
+					patch := fmt.Appendf(nil, `{"status":{"backups":{"schedules":{%q:null}}}}`, name)
+					err = s.Objects.Status().Patch(ctx, c.DeepCopy(), client.RawPatch(types.MergePatchType, patch))
+				}
+			}
+		}
+		if err == nil || !pause(ctx, lookInterval) {
+			return
+		}
+	}
+}
+
+func (s *Scheduler) run(ctx context.Context, schedule config.Backup) {
+	every := time.Duration(schedule.Every)
+	// tried spaces the attempts, whatever the clock does and whether or not a status could be written.
+	tried := map[types.UID]time.Time{}
+	for ok := true; ok; ok = pause(ctx, min(every, lookInterval)) {
+		clusters, err := s.clusters(ctx)
+		if err != nil && ctx.Err() == nil {
+			s.Log.Warn("a schedule of backups cannot run", "schedule", schedule.Name, "err", err)
+		}
+		for uid, at := range tried {
+			if time.Since(at) >= min(every, retryAfter) {
+				delete(tried, uid)
+			}
+		}
+		for _, c := range clusters {
+			if _, recent := tried[c.UID]; !recent && ctx.Err() == nil && covers(schedule, &c) && due(schedule, &c, time.Now()) {
+				s.attempt(ctx, schedule, &c)
+				tried[c.UID] = time.Now()
+			}
+		}
+	}
+}
+
+// due lets a new cluster finish its first start. A last backup in the future means that the clock was wrong.
+func due(schedule config.Backup, c *api.Cluster, now time.Time) bool {
+	last := c.Status.Backups.Schedules[schedule.Name]
+	if last.LastAt == nil {
+		return c.Phase() != api.PhaseInitializing
+	}
+	age := now.Sub(last.LastAt.Time)
+	return age >= time.Duration(schedule.Every) || age < 0 || last.Problem != ""
+}
+
+func (s *Scheduler) attempt(ctx context.Context, schedule config.Backup, c *api.Cluster) {
+	// The backups before this one may have taken long.
+	if s.Objects.Get(ctx, client.ObjectKeyFromObject(c), c) != nil || !s.ours(c) {
+		return
+	}
+	log, began := s.Log.With("cluster", client.ObjectKeyFromObject(c).String(), "schedule", schedule.Name), time.Now()
+	location, err := s.store(ctx, schedule, c)
+	if ctx.Err() != nil {
+		return
+	}
+	if err != nil {
+		log.Error("a scheduled backup failed", "err", err)
+	} else {
+		log.Info("backed the cluster up", "to", location)
+	}
+	patch := client.RawPatch(types.MergePatchType, c.SchedulePatch(schedule.Name, began, location, err))
+	if err := s.Objects.Status().Patch(ctx, c, patch); client.IgnoreNotFound(err) != nil && ctx.Err() == nil {
+		log.Warn("the outcome of a backup is not in the status", "err", err)
+	}
+}
+
+func (s *Scheduler) store(ctx context.Context, schedule config.Backup, c *api.Cluster) (location string, err error) {
+	ctx, cancel := context.WithTimeout(ctx, timeLimit)
+	defer cancel()
+	// A new cluster of the same name gets another folder, and so never pushes out the backups of one that was lost.
+	series := shelf.Series{
+		Shelf: shelf.Dir{Path: schedule.Directory, State: s.State}, Folder: c.Name + "-" + c.HostLabel(), Name: schedule.Name, Keep: schedule.Keep,
+	}
+	if series.Recipients, err = backup.Recipients(schedule.Recipients); err != nil {
+		return "", err
+	}
+	if schedule.Directory == "" {
+		var done func()
+		if series.Shelf, done, err = shelf.OpenS3(schedule.S3); err != nil {
+			return "", err
+		}
+		defer done()
+	}
+	return series.Add(ctx, func(to io.Writer) error { return s.BackUp(ctx, c, to) })
+}
