@@ -25,7 +25,7 @@ deps: build postgresql
 # The upgrade tests start from these.
 old-kubernetes: deps
 	bin/berth deps install --kubernetes 1.33.4
-	bin/berth deps install --kubernetes 1.34.0
+	bin/berth deps install --kubernetes 1.34.0 --nodes
 
 run: deps
 	.ci/demo

@@ -38,14 +38,7 @@ func TestWritesSurviveEveryEnd(t *testing.T) {
 	checkSameMembers()
 
 	t.Log("so does one that SIGHUP executed")
-	began := d.Status.StartedAt
-	d.Signal(syscall.SIGHUP)
-	rig.Eventually(t, func() error {
-		if d.AwaitReady(); d.Status.StartedAt.Equal(began) {
-			return fmt.Errorf("it is still the old daemon")
-		}
-		return nil
-	})
+	d.Reexecute()
 	checkSameMembers()
 
 	t.Log("a member that hangs is ended, and restarted alone")

@@ -196,14 +196,7 @@ func TestVault(t *testing.T) {
 	d.Kill()
 	d = d.Serve("")
 	u.follows("four")
-	began := d.Status.StartedAt
-	d.Signal(syscall.SIGHUP)
-	rig.Eventually(t, func() error {
-		if d.AwaitReady(); d.Status.StartedAt.Equal(began) {
-			return fmt.Errorf("it is still the old daemon")
-		}
-		return nil
-	})
+	d.Reexecute()
 	u.follows("five")
 	restartPostgres(d)
 	rig.Eventually(t, func() error {

@@ -3,7 +3,7 @@
 
 test-vm: test-nodes
 
-test-nodes: deps guest vm-tools
+test-nodes: old-kubernetes guest vm-tools
 	go test -tags vm -count=1 -timeout 40m -v -run VM ./tests/nodes
 
 bench-nodes: deps guest vm-tools

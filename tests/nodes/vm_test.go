@@ -5,7 +5,6 @@ package nodes
 import (
 	"encoding/json"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -48,7 +47,7 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	d := h.Serve(config)
 	h.ShowGuests()
 	h.Berth("market", "up", "--wait")
-	c := cluster{h.Create("web")}
+	c := cluster{h.Create("web", "--version", "1.34.0")}
 	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
 
 	t.Log("a Job rents a node, through a gateway that borrows the market's requester")
@@ -67,9 +66,10 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	c.Kubectl(inPod(sum, "write", "/note", "written")...)
 	checkNode(c, first)
 
-	t.Log("a crash of the daemon changes nothing")
+	t.Log("neither a crash of the daemon nor its update changes anything")
 	d.Kill()
 	d = h.Serve(config)
+	d.Reexecute()
 	c.eventually("written", inPod(sum, "read", "/note")...)
 	if claims, contracts := c.claims(), c.contracts(); len(claims) != 1 || claims[0].UID != first.UID || len(contracts) != 1 {
 		t.Fatalf("there are %d claims and %d contracts:\n%s", len(claims), len(contracts), h.Berth("node", "list"))
@@ -112,24 +112,38 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	c.Kubectl("delete", "pdb", "server")
 	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == first.Name })
 
-	t.Log("a guest that is killed is lost, and a new node takes its pod")
+	t.Log("a node stays reachable through an upgrade, and is then replaced")
+	h.Berth("cluster", "upgrade", "web", "--version", "1.34.3", "--pod-wait", "0s", "--wait")
+	c.eventually("hears", inPod(c.awaitPod("server", nil).Name, "get", "http://server/")...)
+	second := c.awaitBooted(first.Name)
+	if draining := c.awaitReady(first.Name).Status.Draining; draining != "" {
+		t.Errorf("the node is drained for %s before its successor is ready", draining)
+	}
+	c.awaitReady(second.Name)
+	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == second.Name })
+	c.eventually("!not found", "get", "node", first.Name)
+	c.eventually("v1.34.3", "get", "node", second.Name)
+	h.Berth("cluster", "scale", "web", "--min-nodes", "1", "--wait")
+	h.Berth("cluster", "scale", "web", "--min-nodes", "0")
+
+	t.Log("a node near the end of its contract is replaced first, and warns of its volume")
+	desk = checkExpiry(c, second, desk.machine)
+
+	t.Log("a guest that is killed is lost, and another node takes its pod")
+	c.Kubectl("cordon", "desk")
+	c.Kubectl("delete", "pod", "--selector", "app=server", "--wait=false")
+	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == second.Name })
+	c.Kubectl("uncordon", "desk")
 	killGuest(d)
 	c.awaitClaim("Lost", func(claim api.NodeClaim) bool {
 		return claim.Phase() == api.ClaimLost && strings.Contains(claim.Status.Message, "vmm_exited")
 	})
-	second := c.awaitBooted(first.Name)
-	h.Berth("cluster", "scale", "web", "--min-nodes", "1", "--wait")
-	if !slices.ContainsFunc(c.claims(), func(claim api.NodeClaim) bool { return claim.Name == second.Name && claim.Status.Ready }) {
-		t.Errorf("the wait for the floor ended early:\n%s", h.Berth("node", "list"))
-	}
-	h.Berth("cluster", "scale", "web", "--min-nodes", "0")
-	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == second.Name })
-
-	t.Log("a node near the end of its contract is replaced first, and warns of its volume")
-	checkExpiry(c, second, desk.machine)
+	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == "desk" })
 
 	t.Log("when the work is done, all is given back")
-	c.Kubectl("delete", "pod/db", "pvc/data")
+	c.Kubectl("delete", "--ignore-not-found", "deployment/server", "pod/db", "pvc/data")
+	h.Berth("node", "delete", "desk", "--wait")
+	rig.Check(t, <-desk.ended)
 	awaitNothingRented(c)
 	c.eventually("No resources", "get", "nodes")
 }
@@ -152,7 +166,7 @@ func checkNode(c cluster, claim api.NodeClaim) {
 }
 
 // checkExpiry moves the end of a contract close, in place of waiting a day for it. A machine stands in for the successor, which saves a boot.
-func checkExpiry(c cluster, old api.NodeClaim, m *machine) {
+func checkExpiry(c cluster, old api.NodeClaim, m *machine) agent {
 	expire := func(after time.Duration) {
 		end := time.Now().Add(after).UTC().Format(time.RFC3339)
 		c.admin("patch", "nodeclaim", old.Name, "--subresource=status", "--type=merge", "-p", `{"status": {"expiresAt": `+strconv.Quote(end)+`}}`)
@@ -180,7 +194,5 @@ func checkExpiry(c cluster, old api.NodeClaim, m *machine) {
 	c.awaitPod("db", nil)
 	expire(24 * time.Hour)
 	c.awaitClaim("kept", func(claim api.NodeClaim) bool { return claim.Name == old.Name && claim.Status.Draining == "" })
-	c.Kubectl("delete", "deployment", "server")
-	c.Berth("node", "delete", "desk", "--wait")
-	rig.Check(c.T, <-desk.ended)
+	return desk
 }

@@ -5,6 +5,7 @@ package rig
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -80,6 +81,19 @@ func (d *Daemon) Alive() bool {
 func (d *Daemon) Signal(signal syscall.Signal) {
 	d.T.Helper()
 	Check(d.T, d.cmd.Process.Signal(signal))
+}
+
+// Reexecute sends SIGHUP, and waits until the daemon that follows is ready.
+func (d *Daemon) Reexecute() {
+	d.T.Helper()
+	began := d.Status.StartedAt
+	d.Signal(syscall.SIGHUP)
+	Eventually(d.T, func() error {
+		if d.AwaitReady(); d.Status.StartedAt.Equal(began) {
+			return errors.New("it is still the old daemon")
+		}
+		return nil
+	})
 }
 
 // Stop ends the daemon in good order.
