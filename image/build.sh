@@ -88,6 +88,8 @@ default_version() {
 	"$berth" config check /dev/null | /usr/bin/python3 -c 'import json, sys; print(json.load(sys.stdin)["kubernetes"]["version"])'
 }
 
+packer() { go build -ldflags '-s -w' -o "$work/pack" ./init/pack; }
+
 # disk adds Berth, Kubernetes, the guest image and the node runtime, and has mkosi lay out the disk.
 disk() {
 	local version kubernetes programs=$work/programs
@@ -100,12 +102,26 @@ disk() {
 	install -D --mode 644 .tools/guest/guest.qcow2 "$programs/usr/lib/berth/guest/guest.qcow2"
 	install -D --mode 644 --target-directory "$programs/usr/lib/berth/nodes/x86_64" .tools/node/x86_64/runtime-1.tar.zst
 	echo "${SOURCE_DATE_EPOCH:-$(date +%s)}" >"$programs/usr/lib/berth/build-time"
+	packer
+	"$work/pack" release "${VERSION:-unknown}" "$(ls "$work/picked/root/usr/lib/postgresql")" "$version" >"$programs/usr/lib/berth/release.json"
 
 	go build -ldflags '-s -w' -o "$work/initrd/init" ./init/initrd
 	in_debian "$work/initrd" sh -c 'echo init | cpio --quiet --create --format=newc --owner=0:0 | zstd -q' >"$work/init.cpio.zst"
 
 	mkosi --force build
 	rm -f out/berth # mkosi's link to the image
+	if [ -n "${SECURE_BOOT_KEY:-}" ]; then
+		.ci/install packages mtools openssl sbsigntool
+		# An unsigned disk must not pass for a signed one.
+		image/sign.sh out/berth.raw "$SECURE_BOOT_KEY" "$SECURE_BOOT_CERT" || { rm out/berth.raw && exit 1; }
+	fi
+}
+
+# update packs the disk's root and kernel image, and signs them with an SSH key.
+update() {
+	.ci/install packages openssh-client
+	packer
+	"$work/pack" update out/berth.raw "$work/programs/usr/lib/berth/release.json" "$1" out/berth.update
 }
 
 "$@"

@@ -15,12 +15,13 @@ import (
 )
 
 // seedPaths are the operator's files. Only userData is required.
-type seedPaths struct{ userData, metaData, networkConfig string }
+type seedPaths struct{ userData, metaData, networkConfig, signingKey string }
 
 // read checks the files as the machine will, and returns them unchanged, by their names in a seed.
 func (s seedPaths) read(ctx context.Context, log io.Writer) (map[string][]byte, error) {
 	files := map[string][]byte{seedfs.MetaData: []byte("instance-id: nocloud\n")}
 	var meta *config.MetaData
+	var included [][]byte
 	for _, file := range []struct {
 		path, name string
 		check      func(data []byte) (warnings []string, err error)
@@ -33,7 +34,7 @@ func (s seedPaths) read(ctx context.Context, log io.Writer) (map[string][]byte, 
 			_, warnings, err := netconfig.Parse(data)
 			return warnings, err
 		}},
-		{s.userData, seedfs.UserData, func(data []byte) ([]string, error) { return checkUserData(ctx, data, meta) }},
+		{s.userData, seedfs.UserData, func(data []byte) ([]string, error) { return checkUserData(ctx, data, meta, &included) }},
 	} {
 		if file.path == "" && file.name != seedfs.UserData {
 			continue
@@ -51,7 +52,10 @@ func (s seedPaths) read(ctx context.Context, log io.Writer) (map[string][]byte, 
 		}
 		files[file.name] = data
 	}
-	return files, nil
+	if s.signingKey == "" {
+		return files, nil
+	}
+	return files, sign(ctx, files, included, s.signingKey, log)
 }
 
 // readFile also takes a pipe, so that user data with secrets need not be saved.
@@ -68,7 +72,8 @@ func readFile(path string) ([]byte, error) {
 	return data, err
 }
 
-func checkUserData(ctx context.Context, data []byte, meta *config.MetaData) ([]string, error) {
+// checkUserData adds what it fetches to fetched.
+func checkUserData(ctx context.Context, data []byte, meta *config.MetaData, fetched *[][]byte) ([]string, error) {
 	if len(bytes.TrimSpace(data)) == 0 {
 		return nil, errors.New("it is empty: write a #cloud-config with ssh_authorized_keys")
 	}
@@ -78,6 +83,7 @@ func checkUserData(ctx context.Context, data []byte, meta *config.MetaData) ([]s
 			return nil, errors.New("the machine will not have this computer's files: paste the content in, or give an http or https URL")
 		}
 		included, err := config.Fetch(ctx, address)
+		*fetched = append(*fetched, included)
 		if errors.Is(err, config.ErrUnavailable) {
 			// It may be a server that only the machine can reach.
 			unchecked = append(unchecked, fmt.Sprintf("an #include is not checked: %v", err))

@@ -23,6 +23,7 @@ func Command() *cobra.Command {
 func (s *seedPaths) addFlags(command *cobra.Command) {
 	command.Flags().StringVar(&s.networkConfig, "network-config", "", "cloud-init network-config `FILE`, version 1 or 2 (default: DHCP)")
 	command.Flags().StringVar(&s.metaData, "meta-data", "", "cloud-init meta-data `FILE`")
+	command.Flags().StringVar(&s.signingKey, "sign", "", "sign the seed with this SSH `KEY`, as a machine with encrypted data asks")
 }
 
 // expect is cobra.ExactArgs with a message that shows what is missing.
@@ -82,7 +83,7 @@ func flashCommand() *cobra.Command {
 			if paths.userData != "" {
 				job.seed, err = paths.read(command.Context(), job.log)
 			} else if paths != (seedPaths{}) {
-				err = errors.New("--network-config and --meta-data replace the image's whole seed: give --user-data too")
+				err = errors.New("--network-config, --meta-data and --sign replace the image's whole seed: give --user-data too")
 			}
 			if err != nil {
 				return err

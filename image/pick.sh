@@ -9,10 +9,11 @@ modules=/usr/lib/modules/$kernel
 postgres=/usr/lib/postgresql/17
 
 programs=(
+	/usr/bin/cp # copies the data before an update migrates it
 	/usr/bin/dash # initdb and pg_ctl start their children through /bin/sh
 	/usr/bin/kmod # the kernel runs modprobe for file systems, link types and nftables
 	/usr/bin/qemu-img /usr/bin/qemu-system-x86_64
-	/usr/sbin/e2fsck /usr/sbin/mke2fs
+	/usr/sbin/cryptsetup /usr/sbin/e2fsck /usr/sbin/mke2fs
 	"$postgres"/bin/{initdb,pg_ctl,postgres} "$postgres"/lib/{dict_snowball,plpgsql}.so
 )
 files=(

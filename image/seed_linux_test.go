@@ -108,3 +108,16 @@ func TestSeedTakesAnIncludeThatOnlyTheMachineCanReach(t *testing.T) {
 		t.Errorf("got %q, want %q", got, text)
 	}
 }
+
+func TestSignedSeed(t *testing.T) {
+	dir := t.TempDir()
+	key, disk, file := filepath.Join(dir, "key"), filepath.Join(dir, "seed.img"), configtest.Save(t, "u", userData)
+	configtest.Run(t, "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+	mustSucceed(t, "", "seed", file, "--network-config", configtest.Save(t, "n", network), "--output", disk, "--sign", key)
+	checked := configtest.Run(t, "sh", "-ec", `cd "$0"; mcopy -i seed.img '::*' .; echo "operator $(cat key.pub)" >signers
+		ssh-keygen -q -Y verify -f signers -I operator -n berth-seed -s SHA256SUMS.sig <SHA256SUMS; sha256sum --check SHA256SUMS`, dir)
+	if want := "meta-data: OK\nnetwork-config: OK\nuser-data: OK\n"; checked != want {
+		t.Errorf("got %q, want %q", checked, want)
+	}
+	mustRefuse(t, disk, "needs an SSH key", "seed", file, "--output", disk, "--sign", file)
+}

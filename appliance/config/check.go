@@ -87,6 +87,7 @@ func (cfg *Config) check() *settingError {
 	c.require(time.Duration(cfg.Certificates.Lifetime) >= time.Minute, "certificates.lifetime", "expected at least 1m")
 	c.disk("dataDisk", cfg.DataDisk)
 	c.disk("install", cfg.Install)
+	c.updateKeys(cfg.UpdateKeys)
 	return c.fault
 }
 

@@ -34,6 +34,10 @@ type Config struct {
 	DataDisk Disk `json:"dataDisk,omitzero"`
 	// Install is a disk that the image copies itself to.
 	Install Disk `json:"install,omitzero"`
+	// EncryptData has the image encrypt a new data partition, with a key that is sealed to the TPM.
+	EncryptData bool `json:"encryptData,omitempty"`
+	// UpdateKeys are the SSH public keys that may sign the image's updates. Unset, they are SSHAuthorizedKeys.
+	UpdateKeys []string `json:"updateKeys,omitempty"`
 	Machine
 }
 

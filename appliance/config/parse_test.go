@@ -99,6 +99,7 @@ func badInputs() map[string]string {
 		"network: {ports: 9-1}":                                            "not a range",
 		"limits: {memory: 2GB}":                                            "not a size",
 		"limits: {cpus: .nan}":                                             "expected 0.1 to 1024",
+		"updateKeys: [id_ed25519.pub]":                                     "not an SSH public key",
 		"dataDisk: {wipe: true}":                                           "name a whole disk",
 		"install: {device: /dev/../etc/passwd}":                            "name a whole disk",
 		"hostname: a_b":                                                    "not a host name",

@@ -25,6 +25,7 @@ const (
 	topicStart
 	topicSeed
 	topicLogin
+	topicRecovery
 	topics
 )
 
@@ -40,6 +41,8 @@ type facts struct {
 	seed            string
 	warnings        []string
 	ntpOff          bool
+	// update is the state of a trial, or the outcome of the last.
+	update string
 	// dataDevice is empty while there is no data partition.
 	dataDevice  string
 	fingerprint string
@@ -90,7 +93,7 @@ func (m *machine) view() console.View {
 		Hostname: f.hostname, Version: f.version, State: f.state,
 		Login: "not possible until a seed gives ssh_authorized_keys", Fingerprint: f.fingerprint,
 		Now: time.Now(), TimeSource: "not set by a time server yet",
-		Seed: f.seed, Clusters: f.daemon.clusters, Bidders: f.daemon.bidders, Warnings: f.warnings,
+		Seed: f.seed, Update: f.update, Clusters: f.daemon.clusters, Bidders: f.daemon.bidders, Warnings: f.warnings,
 		Problems: slices.DeleteFunc(f.problems[:], func(problem string) bool { return problem == "" }),
 	}
 	for _, address := range network.Addresses {

@@ -9,6 +9,7 @@ package boot
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	stdlog "log"
@@ -16,14 +17,17 @@ import (
 	"os"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
+	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
 	"github.com/berth/berth/init/internal/console"
 	"github.com/berth/berth/init/internal/devices"
 	"github.com/berth/berth/init/internal/disk"
+	"github.com/berth/berth/init/internal/efi"
 	"github.com/berth/berth/init/internal/firstboot"
 	"github.com/berth/berth/init/internal/hostnet"
 	"github.com/berth/berth/init/internal/logbook"
@@ -33,6 +37,7 @@ import (
 	"github.com/berth/berth/init/internal/sshd"
 	"github.com/berth/berth/init/internal/storage"
 	"github.com/berth/berth/init/internal/supervise"
+	"github.com/berth/berth/init/internal/update"
 )
 
 // A machine is all that PID 1 holds.
@@ -53,8 +58,17 @@ type machine struct {
 	// start sets these, each before anything that reads it is started.
 	store *storage.Store
 	// seed is nil if the machine runs on its last good configuration.
-	seed *firstboot.Seed
-	ssh  *sshd.Server
+	seed       *firstboot.Seed
+	ssh        *sshd.Server
+	updater    *update.Updater
+	updateKeys []string
+
+	// onTrial is set until the running root is kept, and reject records that it will not be.
+	onTrial atomic.Bool
+	reject  atomic.Pointer[func(reason string) error]
+	// verdict is held while a trial is kept or undone, and guards undone.
+	verdict sync.Mutex
+	undone  bool
 
 	// mu guards daemon, and disks is held while a command changes a disk.
 	mu, disks sync.Mutex
@@ -78,9 +92,14 @@ func Run(version string) {
 	m := &machine{book: &logbook.Book{}, board: newBoard(version), reaper: reaper.New(), down: make(chan way, 1)}
 	m.log = slog.New(slog.NewTextHandler(m.book, nil))
 	m.log.Info("Berth is starting", "version", version, "uptime", uptime())
+	m.onTrial.Store(efi.OnTrial())
+	early := time.AfterFunc(earlyTime, func() { m.undo(errors.New("the data partition was not reached in time")) })
 	if err := m.prepare(); err != nil {
 		// There is no console yet, and nothing to take down. A reboot would only take the message away.
 		_ = os.WriteFile("/dev/kmsg", fmt.Appendf(nil, "<2>Berth cannot start: %v\n", err), 0)
+		if m.onTrial.Load() {
+			_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART) // the initrd's watchdog is the next resort
+		}
 		for {
 			time.Sleep(time.Hour)
 		}
@@ -90,9 +109,10 @@ func Run(version string) {
 	started := make(chan struct{})
 	go func() {
 		defer close(started)
-		if err := m.safely(func() error { return m.start(ctx) }); err != nil && ctx.Err() == nil {
+		if err := m.safely(func() error { return m.start(ctx, early) }); err != nil && ctx.Err() == nil {
 			m.board.setState("Stopped by a problem")
 			m.report(topicStart, sentence(err))
+			m.undo(err)
 		}
 	}()
 	way := <-m.down
@@ -101,7 +121,7 @@ func Run(version string) {
 }
 
 // start is the way up.
-func (m *machine) start(ctx context.Context) error {
+func (m *machine) start(ctx context.Context, early *time.Timer) error {
 	if err := m.awaitDisks(ctx); err != nil {
 		return err
 	}
@@ -109,10 +129,22 @@ func (m *machine) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if m.updater, err = m.newUpdater(system); err != nil {
+		return err
+	}
 	m.store = &storage.Store{System: system, Path: paths.Data, Run: m.reaper.Run, Log: m.log, Step: m.board.setState}
 	// The data comes before the seed, because it holds the last good configuration.
 	dataErr := m.store.Open(ctx)
 	m.reportData(dataErr)
+	mounted := m.store.Mounted()
+	m.reject.Store(new(func(reason string) error { return m.updater.Reject(reason, mounted) }))
+	if mounted {
+		if err := m.settle(ctx, early); err != nil {
+			return err
+		}
+	} else if m.onTrial.Load() {
+		return cmp.Or(dataErr, errors.New("there is no data partition"))
+	}
 
 	outcome, err := m.configure(ctx)
 	if err != nil {
@@ -121,7 +153,7 @@ func (m *machine) start(ctx context.Context) error {
 	cfg := outcome.Config
 	installing := m.mustInstall(cfg.Install)
 	if dataErr == nil && !installing {
-		dataErr = m.store.Provide(ctx, cfg.DataDisk, m.seedDevice())
+		dataErr = m.store.Provide(ctx, cfg.DataDisk, cfg.EncryptData, m.seedDevice())
 		m.reportData(dataErr)
 	}
 	if err := m.furnish(outcome); err != nil {

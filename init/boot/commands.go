@@ -24,6 +24,9 @@ func environment() []string { return []string{"PATH=/usr/bin:/usr/sbin", "HOME=/
 
 // serveCommands opens the control socket and SSH.
 func (m *machine) serveCommands(cfg *config.Config) error {
+	if m.updateKeys = cfg.UpdateKeys; len(m.updateKeys) == 0 {
+		m.updateKeys = cfg.SSHAuthorizedKeys
+	}
 	if err := os.Mkdir(paths.Run, 0o700); err != nil {
 		return err
 	}
@@ -95,6 +98,12 @@ func (m *machine) handle(ctx context.Context, request control.Request, progress 
 	case control.Install:
 		device, err := m.install(ctx, config.Disk{Device: request.Target, Wipe: request.Force}, progress)
 		return "Berth is on " + device + ". Run `system poweroff`, remove the stick and start the machine. It will have new keys and no data.", err
+	case control.Update, control.Rollback:
+		return m.move(ctx, request, progress)
+	case control.RecoveryKey:
+		return m.recoveryKey(request.Force)
+	case control.Unlock:
+		return m.unlock(request.Target)
 	case control.RestartDaemon:
 		daemon := m.service()
 		if daemon == nil {
@@ -106,7 +115,7 @@ func (m *machine) handle(ctx context.Context, request control.Request, progress 
 	return "", fmt.Errorf("PID 1 does not know the action %q", request.Action)
 }
 
-var errBusy = errors.New("an installation or a shutdown is under way: try again when it has ended")
+var errBusy = errors.New("an installation, an update or a shutdown is under way: try again when it has ended")
 
 func (m *machine) stopIfIdle(w way) error {
 	if !m.disks.TryLock() {

@@ -34,6 +34,10 @@ const (
 // configure applies the seed, or else the last good configuration. With neither it waits for a seed and writes to no
 // disk: only a configuration can say where the data belongs.
 func (m *machine) configure(ctx context.Context) (firstboot.Outcome, error) {
+	trusted, err := m.trusted()
+	if err != nil {
+		return firstboot.Outcome{}, err
+	}
 	m.board.setState("Reading the seed")
 	networkUp := false
 	online := func(ctx context.Context, network *netconfig.Config) error {
@@ -43,7 +47,7 @@ func (m *machine) configure(ctx context.Context) (firstboot.Outcome, error) {
 	}
 	for {
 		var outcome firstboot.Outcome
-		err := m.safely(func() error { return m.readSeed(ctx, online, &outcome.Data) })
+		err := m.safely(func() error { return m.readSeed(ctx, online, trusted, &outcome.Data) })
 		if ctx.Err() != nil {
 			return outcome, ctx.Err()
 		}
@@ -76,11 +80,12 @@ func (m *machine) configure(ctx context.Context) (firstboot.Outcome, error) {
 	}
 }
 
-func (m *machine) readSeed(ctx context.Context, online firstboot.Online, into *firstboot.Data) error {
+func (m *machine) readSeed(ctx context.Context, online firstboot.Online, trusted, into *firstboot.Data) error {
 	seed, err := firstboot.Find(firstboot.Host{BootDisk: filepath.Base(m.store.System)})
 	if err != nil {
 		return err
 	}
+	seed.Trusted = trusted
 	ctx, cancel := context.WithTimeout(ctx, fetchTime)
 	defer cancel()
 	data, err := seed.Read(ctx, online)
@@ -111,7 +116,12 @@ func (m *machine) apply(data firstboot.Data) {
 // furnish fills /var. Without a data partition that is in memory, so that the operator can still log in and look.
 func (m *machine) furnish(outcome firstboot.Outcome) error {
 	if m.store.Mounted() {
-		m.board.update(func(f *facts) { f.dataDevice = m.store.Device() })
+		m.board.update(func(f *facts) {
+			if f.dataDevice = m.store.Device(); m.store.Encrypted() {
+				f.dataDevice += " (encrypted)"
+			}
+		})
+		m.remindOfRecoveryKey()
 	} else if err := mounts.Make(mounts.Mount{Path: paths.Data, Type: "tmpfs", Options: "mode=755,size=20%", Flags: mounts.Inert}); err != nil {
 		return err
 	}

@@ -10,7 +10,6 @@ import (
 	"os"
 
 	"github.com/google/uuid"
-	"github.com/u-root/u-root/pkg/cmdline"
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/seedfs"
@@ -19,7 +18,6 @@ import (
 	"github.com/berth/berth/init/internal/efi"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/storage"
-	"github.com/berth/berth/init/internal/verity"
 )
 
 // mustInstall is false on an installed disk, whose copy of the seed still names a target.
@@ -50,7 +48,7 @@ func (m *machine) installAndReboot(ctx context.Context, target config.Disk) erro
 	if installed(device) {
 		return fmt.Errorf("%s already has Berth: remove the stick and restart, or run `system install --wipe %[1]s` to replace it and its data", device)
 	}
-	_, err = m.install(ctx, target, func(percent int) {
+	_, err = m.install(ctx, target, func(_ string, percent int) {
 		m.board.setState(fmt.Sprintf("Installing on %s: %d%%", device, percent/10*10))
 	})
 	if err != nil {
@@ -62,6 +60,9 @@ func (m *machine) installAndReboot(ctx context.Context, target config.Disk) erro
 
 // install copies the running system and its seed to a disk, and returns the kernel's name for that.
 func (m *machine) install(ctx context.Context, target config.Disk, progress control.Progress) (string, error) {
+	if m.onTrial.Load() {
+		return "", errOnTrial
+	}
 	if !m.disks.TryLock() {
 		return "", errBusy
 	}
@@ -84,20 +85,15 @@ func (m *machine) install(ctx context.Context, target config.Disk, progress cont
 		return "", err
 	}
 	defer verified.Close()
-	flag, _ := cmdline.Flag("roothash")
-	hash, err := verity.ParseRootHash(flag)
-	if err != nil {
-		return "", err
-	}
 
 	shown := -1
 	job := disk.Installation{From: from, Verified: verified, Wipe: target.Wipe, Seed: m.copySeed, Progress: func(done, total int64) {
 		if percent := int(100 * done / total); percent != shown {
 			shown = percent
-			progress(percent)
+			progress("Copying and reading back", percent)
 		}
 	}}
-	job.Root, job.Tree = hash.Partitions()
+	job.Root, job.Tree = m.updater.Root.Partitions()
 	if err := to.Install(ctx, job); errors.Is(err, disk.ErrNotEmpty) {
 		return "", fmt.Errorf("%w; to erase it, give --wipe or set wipe: true under install", err)
 	} else if err != nil {

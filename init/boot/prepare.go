@@ -82,9 +82,11 @@ func tune() error {
 		"fs/inotify/max_user_instances": "1024",
 		"fs/protected_hardlinks":        "1",
 		"fs/protected_symlinks":         "1",
+		"kernel/hung_task_panic":        "0",
 		"kernel/kptr_restrict":          "1",
 		"kernel/panic_on_oops":          "1",
 		"kernel/pid_max":                "4194304",
+		"kernel/softlockup_panic":       "0",
 	} {
 		errs = append(errs, os.WriteFile("/proc/sys/"+setting, []byte(value), 0))
 	}

@@ -28,8 +28,13 @@ import (
 	"github.com/berth/berth/init/internal/verity"
 )
 
-// diskWait is enough for a RAID controller to bring up its volumes.
-const diskWait = 2 * time.Minute
+const (
+	// diskWait is enough for a RAID controller to bring up its volumes.
+	diskWait = 2 * time.Minute
+	// trialWait is how long an update has to reach a PID 1 that feeds the watchdog.
+	trialWait   = 3 * time.Minute
+	readingTime = 3 * time.Second
+)
 
 func main() {
 	if os.Getpid() != 1 {
@@ -39,6 +44,10 @@ func main() {
 	err := boot()
 	// The kernel's log reaches the screen and the serial line both.
 	_ = os.WriteFile("/dev/kmsg", fmt.Appendf(nil, "<2>Berth cannot start: %v\n", err), 0)
+	if efi.OnTrial() {
+		time.Sleep(readingTime)
+		_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART) // into the old root
+	}
 	// Trying again would only take the message off the screen. Ctrl-Alt-Del still reboots.
 	for {
 		time.Sleep(time.Hour)
@@ -63,14 +72,19 @@ func boot() error {
 	if err != nil {
 		return err
 	}
+	// Without the firmware's variables, the first disk that has the root will do.
+	if drivers.Load("efivarfs") == nil {
+		_ = mounts.Make(mounts.Mount{Path: "/sys/firmware/efi/efivars", Type: "efivarfs", Flags: mounts.Inert})
+	}
+	if efi.OnTrial() {
+		if err := errors.Join(drivers.Load("softdog"), armWatchdog()); err != nil {
+			return fmt.Errorf("arm the watchdog: %w", err)
+		}
+	}
 	// If this fails, so does the wait for the disk.
 	go drivers.Run(func(string) {}) //nolint:errcheck
 	if err := errors.Join(drivers.Load("dm-verity"), drivers.Load("erofs")); err != nil {
 		return err
-	}
-	// Without the firmware's variables, the first disk that has the root will do.
-	if drivers.Load("efivarfs") == nil {
-		_ = mounts.Make(mounts.Mount{Path: "/sys/firmware/efi/efivars", Type: "efivarfs", Flags: mounts.Inert})
 	}
 
 	data, tree, err := findRoot(hash)
@@ -85,6 +99,16 @@ func boot() error {
 		return fmt.Errorf("the root partition %s is damaged or was changed (%w): flash the image again", data, err)
 	}
 	return mount.SwitchRoot("/sysroot", paths.Init)
+}
+
+// armWatchdog has the kernel restart the machine unless PID 1 takes the device over in time. The device is closed
+// by the exec, which leaves it running.
+func armWatchdog() error {
+	dog, err := unix.Open("/dev/watchdog0", unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	return unix.IoctlSetPointerInt(dog, unix.WDIOC_SETTIMEOUT, int(trialWait.Seconds()))
 }
 
 // findRoot waits for the root's two partitions. A stick and the disk that it installed both have them, so it takes

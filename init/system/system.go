@@ -31,7 +31,7 @@ func Commands() []*cobra.Command {
 		plain(control.Status, "Print what the console shows"),
 		plain(control.Reboot, "Stop everything and restart the machine"),
 		plain(control.PowerOff, "Stop everything and turn the machine off"),
-		restartDaemon(), install(), reset(), supportBundle())
+		restartDaemon(), install(), update(), rollback(), recoveryKey(), unlock(), reset(), supportBundle())
 	return []*cobra.Command{system, kubeconfig()}
 }
 
@@ -42,6 +42,20 @@ func send(cmd *cobra.Command, request control.Request, progress control.Progress
 	}
 	_, err = fmt.Fprintln(cmd.OutOrStdout(), text)
 	return err
+}
+
+// printProgress prints each step, and each tenth of it.
+func printProgress(cmd *cobra.Command) control.Progress {
+	shown := ""
+	return func(step string, percent int) {
+		if percent >= 0 {
+			step = fmt.Sprintf("%s: %d%%", step, percent/10*10)
+		}
+		if step != shown {
+			shown = step
+			cmd.PrintErrln(step)
+		}
+	}
 }
 
 func machineStatus(cmd *cobra.Command) (string, error) {
@@ -74,13 +88,7 @@ func install() *cobra.Command {
 		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Target = args[0]
-			next := 0
-			return send(cmd, request, func(percent int) {
-				if percent >= next {
-					next = percent/10*10 + 10
-					cmd.PrintErrf("Copying and reading back: %d%%\n", percent)
-				}
-			})
+			return send(cmd, request, printProgress(cmd))
 		},
 	}
 	cmd.Flags().BoolVar(&request.Force, "wipe", false, "erase the disk even if it holds something")

@@ -25,9 +25,14 @@ type machine struct {
 	number   int
 	// card is QEMU's name for the network card.
 	card string
+	// secure gives it firmware with Secure Boot, and a TPM.
+	secure bool
+	// mayCrash is set while a test expects a boot to fail.
+	mayCrash bool
 
-	qemu *exec.Cmd
-	off  chan struct{}
+	qemu    *exec.Cmd
+	off     chan struct{}
+	stopTPM func()
 	// boots counts the times that the power came on, and read is how much of this boot's console was matched.
 	boots, read int
 }
@@ -109,11 +114,15 @@ func (m *machine) drive(name, device string) string {
 // There is one processor: with two, QEMU 7.2 can run code that the kernel has just patched away, which panics it.
 func (m *machine) powerOn(t testing.TB, hardware ...string) {
 	m.boots, m.read = m.boots+1, 0
+	firmware := "OVMF_CODE_4M.fd"
+	if m.secure {
+		firmware, hardware = "OVMF_CODE_4M.secboot.fd", append(hardware, m.startTPM(t), "-global driver=cfi.pflash01,property=secure,value=on")
+	}
 	args, err := shellquote.Split(fmt.Sprintf(`-machine q35 -accel tcg -cpu qemu64,+rdrand -m 3G -nodefaults -display none -device VGA,xres=1024,yres=400
-		-drive if=pflash,format=raw,readonly=on,file=/usr/share/OVMF/OVMF_CODE_4M.fd -drive if=pflash,format=raw,file=%s
+		-drive if=pflash,format=raw,readonly=on,file=/usr/share/OVMF/%s -drive if=pflash,format=raw,file=%s
 		-netdev tap,id=net,ifname=%s,script=no,downscript=no -device %s,netdev=net,romfile=,mac=%s
 		-device qemu-xhci -serial file:%s -qmp unix:%s,server=on,wait=off %s`,
-		m.path("vars"), m.tap, m.card, m.mac(), m.consoleFile(m.boots), m.path("qmp"), strings.Join(hardware, " ")))
+		firmware, m.path("vars"), m.tap, m.card, m.mac(), m.consoleFile(m.boots), m.path("qmp"), strings.Join(hardware, " ")))
 	check(t, err)
 	qemu, off := exec.Command("qemu-system-x86_64", args...), make(chan struct{})
 	qemu.Stderr = os.Stderr
@@ -130,6 +139,9 @@ func (m *machine) cutPower() {
 	if m.qemu != nil {
 		_ = m.qemu.Process.Kill()
 		<-m.off
+	}
+	if m.stopTPM != nil {
+		m.stopTPM()
 	}
 }
 
@@ -184,7 +196,8 @@ func (m *machine) console() string {
 func (m *machine) eventually(t testing.TB, pause time.Duration, try func() error) {
 	t.Helper()
 	for start := time.Now(); ; time.Sleep(pause) {
-		dead := m.isOff() || strings.Contains(m.console(), "Kernel panic") || strings.Contains(m.console(), "Berth cannot start")
+		said := m.console()[m.read:]
+		dead := m.isOff() || !m.mayCrash && (strings.Contains(said, "Kernel panic") || strings.Contains(said, "Berth cannot start"))
 		err := try()
 		if err == nil {
 			return
@@ -213,10 +226,15 @@ func (m *machine) expect(t testing.TB, pattern string) (group string) {
 // awaitRestart waits for the machine to restart in good order, and forgets what the console said before.
 func (m *machine) awaitRestart(t testing.TB) {
 	t.Helper()
-	const last = "reboot: Restarting system"
 	m.expect(t, "Restarting: everything has stopped, and the data is safe")
-	m.expect(t, last)
-	m.read += strings.Index(m.console()[m.read:], last) + len(last)
+	m.skipPast(t, "reboot: Restarting system")
+}
+
+// skipPast waits for some words on the console, and forgets all up to their end.
+func (m *machine) skipPast(t testing.TB, words string) {
+	t.Helper()
+	m.expect(t, regexp.QuoteMeta(words))
+	m.read += strings.Index(m.console()[m.read:], words) + len(words)
 }
 
 // explain logs what is known of a machine whose test failed.

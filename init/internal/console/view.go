@@ -21,6 +21,7 @@ type View struct {
 	TimeSource         string
 	Disk               string
 	Seed               string
+	Update             string
 	Bidders            []string
 	Clusters           []Cluster
 	// Problems have the root cause first, and the console shows only that one.
@@ -65,6 +66,9 @@ func (v View) items() []item {
 		item{"Clock", v.Now.UTC().Format("2006-01-02 15:04:05 UTC, ") + v.TimeSource, plain},
 		item{"Data", v.Disk, plain},
 		item{"Seed", v.Seed, plain})
+	if v.Update != "" {
+		items = append(items, item{"Update", v.Update, plain})
+	}
 	for _, bidder := range v.Bidders {
 		items = append(items, item{"Bidder", bidder, plain})
 	}

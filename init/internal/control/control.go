@@ -27,19 +27,26 @@ const (
 	Reset         Action = "reset"
 	Install       Action = "install"
 	RestartDaemon Action = "restart-daemon"
+	Update        Action = "update"
+	Rollback      Action = "rollback"
+	RecoveryKey   Action = "recovery-key"
+	Unlock        Action = "unlock"
 )
 
 // Request is one command.
 type Request struct {
 	Action Action
-	// Target is the disk of an Install, or the host name that confirms a Reset.
+	// Target is the disk of an Install, the host name that confirms a Reset, the file of an Update, or the key of an Unlock.
 	Target string
-	// Force lets an Install erase the disk, and a RestartDaemon kill.
+	// Force lets an Install erase the disk, a RestartDaemon kill, a RecoveryKey replace one, and the others end guests.
 	Force bool
+	// These are the flags of an Update or a Rollback.
+	Timeout         time.Duration
+	Drain, BackedUp bool
 }
 
-// Progress is told how far the work is.
-type Progress func(percent int)
+// Progress is told the present step and how far that is, or -1.
+type Progress func(step string, percent int)
 
 // A Handler does what a Request asks, and returns words for the operator. Its context ends if the client goes away.
 type Handler func(ctx context.Context, request Request, progress Progress) (string, error)
@@ -78,7 +85,7 @@ func answer(conn net.Conn, handle Handler) {
 	}()
 	// A write fails only if the client has gone, which cancels the work.
 	replies := json.NewEncoder(conn)
-	text, err := handle(ctx, request, func(percent int) { _ = replies.Encode(reply{Percent: percent}) })
+	text, err := handle(ctx, request, func(step string, percent int) { _ = replies.Encode(reply{Text: step, Percent: percent}) })
 	last := reply{Last: true, Text: text}
 	if err != nil {
 		last.Error = err.Error()
@@ -109,7 +116,7 @@ func Call(ctx context.Context, socket string, request Request, progress Progress
 		case r.Last:
 			return r.Text, nil
 		case progress != nil:
-			progress(r.Percent)
+			progress(r.Text, r.Percent)
 		}
 	}
 }

@@ -91,6 +91,9 @@ func (d *Disk) load() (err error) {
 // Close closes the disk.
 func (d *Disk) Close() error { return d.file.Close() }
 
+// Sync has the disk empty its cache.
+func (d *Disk) Sync() error { return d.file.Sync() }
+
 // HoldsSystem reports whether Berth can boot from the disk.
 func (d *Disk) HoldsSystem() bool { return d.named(espName) != nil }
 

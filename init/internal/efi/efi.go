@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package efi reads what systemd-boot says about this boot, and adds entries to the firmware's boot menu.
+// Package efi reads what the firmware and systemd-boot say about this boot, and adds entries to the firmware's boot menu.
 package efi
 
 import (
@@ -17,20 +17,35 @@ import (
 )
 
 const (
-	loaderVendor = "4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
-	globalVendor = "8be4df61-93ca-11d2-aa0d-00e098032b8c"
+	loaderVendor   = "4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
+	globalVendor   = "8be4df61-93ca-11d2-aa0d-00e098032b8c"
+	securityVendor = "d719b2cb-3d3a-4596-a3bc-dad00e67656f"
 )
 
 // BootPartition returns the UUID of the ESP that the machine booted from, or "" if the loader did not say.
 func BootPartition() string { return strings.ToLower(loaderText("LoaderDevicePartUUID")) }
 
+// OnTrial reports whether the loader counted this boot, as it does for a kernel image that has not been kept.
+func OnTrial() bool { return loaderText("LoaderBootCountPath") != "" }
+
+// SecureBoot reports whether the firmware starts only signed programs.
+func SecureBoot() bool { return bytes.Equal(value("SecureBoot", globalVendor), []byte{1}) }
+
+// Signers returns the firmware's database of those who may sign such programs.
+func Signers() []byte { return value("db", securityVendor) }
+
 func loaderText(name string) string {
+	return strings.TrimRight(string(utf16.Decode(words(value(name, loaderVendor)))), "\x00")
+}
+
+// value returns nil for a variable that cannot be read.
+func value(name, vendor string) []byte {
 	vars, err := efivarfs.New()
 	if err != nil {
-		return ""
+		return nil
 	}
-	_, data, _ := vars.Get(variable(name, loaderVendor))
-	return strings.TrimRight(string(utf16.Decode(words(data))), "\x00")
+	_, data, _ := vars.Get(variable(name, vendor))
+	return data
 }
 
 // Entry is an item of the firmware's boot menu.

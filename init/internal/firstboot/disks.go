@@ -113,13 +113,15 @@ func readFiles(volume *seedfs.Volume) (map[string][]byte, error) {
 		return nil, err
 	}
 	files := map[string][]byte{}
-	for _, name := range []string{userData, metaData, networkConfig, vendorData, driveUserData, driveMetaData, driveNetworkData} {
+	for _, name := range []string{userData, metaData, networkConfig, vendorData, driveUserData, driveMetaData, driveNetworkData, seedfs.Sums, seedfs.Signature} {
 		data, err := volume.ReadFile(name, config.MaxSize)
 		if err == nil {
 			files[name] = data
 			continue
 		}
-		if errors.Is(err, fs.ErrNotExist) {
+		if errors.Is(err, fs.ErrNotExist) && strings.HasPrefix(name, seedfs.Sums) {
+			err = nil
+		} else if errors.Is(err, fs.ErrNotExist) {
 			err = misnamed(names, name)
 		}
 		if err != nil {

@@ -35,6 +35,8 @@ type Seed struct {
 	Source string
 	// Device is the disk or partition that holds it, such as /dev/vdb. It is empty for a URL.
 	Device string
+	// Trusted, if set before Read, is the configuration in force. A seed that differs must be signed by one of its keys.
+	Trusted *Data
 
 	files    map[string][]byte // of the disk, by path
 	boot     bootOptions
@@ -83,7 +85,7 @@ func Find(host Host) (*Seed, error) {
 // Read parses the seed. Before the first URL that it has to fetch, it calls online, once. It then tries
 // a server that does not answer again until ctx ends, so give it a deadline.
 func (s *Seed) Read(ctx context.Context, online Online) (*Data, error) {
-	r := reading{seed: s, data: Data{Source: s.Source}, fetcher: fetcher{online: online}}
+	r := reading{seed: s, data: Data{Source: s.Source}, fetcher: fetcher{online: online, webOnly: s.Trusted != nil}}
 	if err := r.read(ctx); err != nil {
 		return nil, fmt.Errorf("%s: %w", s.Source, err)
 	}

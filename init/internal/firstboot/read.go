@@ -26,6 +26,8 @@ type reading struct {
 	files   map[string][]byte
 	data    Data
 	fetcher fetcher
+	// included has the checksum of each #include.
+	included []string
 }
 
 func (r *reading) warn(file string, warnings ...string) {
@@ -60,7 +62,10 @@ func (r *reading) read(ctx context.Context) error {
 		}
 	}
 	r.data.Warnings = append(r.data.Warnings, r.seed.warnings...)
-	return r.userData(ctx, meta)
+	if err := r.userData(ctx, meta); err != nil || r.seed.Trusted == nil {
+		return err
+	}
+	return r.authorize(ctx, boot)
 }
 
 func (r *reading) userData(ctx context.Context, meta *config.MetaData) error {
@@ -72,7 +77,11 @@ func (r *reading) userData(ctx context.Context, meta *config.MetaData) error {
 	if len(bytes.TrimSpace(text)) == 0 && len(meta.Keys) == 0 {
 		return errors.New("user-data is missing or empty: add a #cloud-config with ssh_authorized_keys")
 	}
-	reader := config.Reader{MetaData: meta, Fetch: func(address string) ([]byte, error) { return r.fetcher.get(ctx, address) }}
+	reader := config.Reader{MetaData: meta, Fetch: func(address string) ([]byte, error) {
+		data, err := r.fetcher.get(ctx, address)
+		r.included = append(r.included, digest(data))
+		return data, err
+	}}
 	cfg, warnings, err := reader.Read(text)
 	if err != nil {
 		return fmt.Errorf("%s: %w", userData, err)
@@ -183,10 +192,16 @@ func decodeArgument(written string) ([]byte, error) {
 type fetcher struct {
 	online  Online
 	network *netconfig.Config
+	// webOnly keeps a seed that is not yet trusted from reading the machine's files, which an error might quote.
+	webOnly bool
 }
 
 func (f *fetcher) get(ctx context.Context, address string) ([]byte, error) {
-	if online := f.online; online != nil && strings.HasPrefix(strings.ToLower(address), "http") {
+	web := strings.HasPrefix(strings.ToLower(address), "http")
+	if f.webOnly && !web {
+		return nil, errors.New("on a machine with encrypted data, a seed may name only http and https URLs")
+	}
+	if online := f.online; online != nil && web {
 		f.online = nil
 		if err := online(ctx, f.network); err != nil {
 			return nil, fmt.Errorf("a URL needs the network: %w", err)

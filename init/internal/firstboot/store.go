@@ -82,12 +82,26 @@ func LastGood(dir string) (*Data, error) {
 	}
 	var cfg *config.Config
 	if err == nil {
-		cfg, err = config.Parse(kept.Config)
+		cfg, err = parseKept(kept.Config)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("the last good configuration is damaged: %w", err)
 	}
 	return &Data{Source: kept.Source, Config: cfg, Network: kept.Network}, nil
+}
+
+// parseKept passes over the keys that a later release has added. After a rollback they would otherwise cost the machine
+// its configuration, and one with encrypted data the only record of who may log in.
+func parseKept(text []byte) (*config.Config, error) {
+	cfg, err := config.Parse(text)
+	known := config.Default()
+	if err == nil || json.Unmarshal(text, known) != nil {
+		return cfg, err
+	}
+	if text, err = json.Marshal(known); err != nil {
+		return nil, err
+	}
+	return config.Parse(text)
 }
 
 // save compares what the data means, so neither a new comment nor another source is a change.

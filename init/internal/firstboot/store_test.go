@@ -69,3 +69,13 @@ func TestDamagedStoreIsReplacedAndNewerOneIsNot(t *testing.T) {
 	m.boot(dir, true, "")
 	m.boot(dir, false, "")
 }
+
+func TestConfigurationThatALaterReleaseKeptOutlastsARollback(t *testing.T) {
+	dir := t.TempDir()
+	configtest.SaveIn(t, dir, "last-good.json", `{"format": 1, "config": {"hostname": "one", "later": true, "limits": {"memory": "1Gi", "later": 1},
+		"ssh_authorized_keys": ["`+configtest.Key(1)+`"]}}`)
+	got, err := firstboot.LastGood(dir)
+	if err != nil || got.Config.Hostname != "one" || got.Config.Limits.Memory != 1<<30 || len(got.Config.SSHAuthorizedKeys) != 1 {
+		t.Errorf("got %+v, %v; want every setting that this release knows", got, err)
+	}
+}

@@ -8,6 +8,9 @@ const (
 	Berth = "/usr/bin/berth"
 	// BuildTime holds the Unix time at which the image was built.
 	BuildTime = "/usr/lib/berth/build-time"
+	// Release describes the build, and Kubernetes has a directory for each version that it carries.
+	Release    = "/usr/lib/berth/release.json"
+	Kubernetes = "/usr/lib/berth/kubernetes"
 	// Root is the dm-verity device that the root is mounted from.
 	Root = "/dev/dm-0"
 )
@@ -17,6 +20,8 @@ const (
 	Run        = "/run/berth-init"
 	Socket     = Run + "/control.sock"
 	ResolvConf = "/run/resolv.conf"
+	// ESP is mounted only while an update reads or changes it.
+	ESP = "/run/berth-esp"
 )
 
 // On the data partition.
@@ -34,6 +39,12 @@ const (
 	Clock   = Machine + "/clock"
 	// Handed holds the sha256 of the configuration that the daemon was last handed.
 	Handed = Machine + "/handed.sha256"
+
+	// Stored holds all that has a stored format, and Update what an update needs to put that back.
+	Stored = "/var/lib"
+	Update = "/var/berth-update"
+	// KubernetesCache is where the daemon looks for the versions that the root does not carry.
+	KubernetesCache = "/var/cache/berth/kubernetes"
 
 	Logs      = "/var/log/berth"
 	InitLog   = Logs + "/init.log"

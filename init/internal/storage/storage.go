@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"time"
@@ -16,8 +17,10 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/init/internal/disk"
+	"github.com/berth/berth/init/internal/luks"
 	"github.com/berth/berth/init/internal/mounts"
 	"github.com/berth/berth/init/internal/reaper"
+	"github.com/berth/berth/init/internal/tpm"
 )
 
 const (
@@ -42,6 +45,11 @@ type Store struct {
 
 	// disk is set once the partition is found, and device once it is mounted.
 	disk, device string
+
+	tpm tpm.Chip
+	// volume is nil unless the partition is encrypted. The TPM has then withheld its key or given it out, if it was asked.
+	volume           *luks.Volume
+	sealed, unsealed bool
 }
 
 // Mounted reports whether the data partition is mounted.
@@ -50,8 +58,9 @@ func (s *Store) Mounted() bool { return s.device != "" }
 // Device returns the mounted partition.
 func (s *Store) Device() string { return s.device }
 
-// Open mounts the data of an earlier boot. It is no error if there is none.
+// Open mounts the data of an earlier boot. It is no error if there is none. Afterwards the TPM is locked.
 func (s *Store) Open(ctx context.Context) error {
+	defer s.lockTPM()
 	d, err := s.holder(func(uuid string) (string, error) {
 		s.Step("Waiting for the data disk")
 		return Await(ctx, func() (string, error) { return disk.Holding(uuid) })
@@ -65,7 +74,7 @@ func (s *Store) Open(ctx context.Context) error {
 	if data := d.Data(); data == nil || !data.Formatted {
 		return nil
 	}
-	return s.mount(d)
+	return s.mount(d, false)
 }
 
 // holder opens the system disk, or the one that it points to.
@@ -84,13 +93,13 @@ func (s *Store) holder(find func(uuid string) (string, error)) (*disk.Disk, erro
 
 // Provide makes and mounts a data partition where the configuration wants it, unless Open found one.
 // It never erases the disk that holds the seed device.
-func (s *Store) Provide(ctx context.Context, want config.Disk, seed string) error {
+func (s *Store) Provide(ctx context.Context, want config.Disk, encrypt bool, seed string) error {
 	if s.Mounted() {
 		// Names like /dev/sdb change between boots, so only a move away from the system disk is certain.
 		if path, _ := disk.Resolve(want.Device); want.Device != "" && s.disk == s.System && path != s.System {
 			return fmt.Errorf("it stays on %s, since data is never moved: remove dataDisk, or erase the data with `system reset`", s.disk)
 		}
-		return nil
+		return s.checkEncrypted(encrypt)
 	}
 	path := s.System
 	if want.Device != "" {
@@ -109,7 +118,7 @@ func (s *Store) Provide(ctx context.Context, want config.Disk, seed string) erro
 		if err := system.AddData(); err != nil {
 			return fmt.Errorf("%w; use a larger disk, name another under dataDisk, or run `system install`", err)
 		}
-		return s.mount(system)
+		return s.mount(system, encrypt)
 	}
 
 	other, err := OpenTarget(path, seed)
@@ -125,11 +134,21 @@ func (s *Store) Provide(ctx context.Context, want config.Disk, seed string) erro
 	if err := system.SetDataElsewhere(other.Data().UUID); err != nil {
 		return err
 	}
-	return s.mount(other)
+	if err := s.mount(other, encrypt); err != nil {
+		return err
+	}
+	return s.checkEncrypted(encrypt)
 }
 
-// mount first formats a new partition, or checks and grows an old one.
-func (s *Store) mount(d *disk.Disk) error {
+func (s *Store) checkEncrypted(wanted bool) error {
+	if wanted && !s.Encrypted() {
+		return errors.New("it is not encrypted, since only a new one can be: remove encryptData, or erase the data with `system reset`")
+	}
+	return nil
+}
+
+// mount first formats a new partition, encrypted if asked, or opens, checks and grows an old one.
+func (s *Store) mount(d *disk.Disk, encrypt bool) (err error) {
 	s.disk = d.Path
 	if err := d.GrowData(); err != nil {
 		return err
@@ -138,20 +157,26 @@ func (s *Store) mount(d *disk.Disk) error {
 		return err
 	}
 	data := d.Data()
-	prepare := s.check
-	if !data.Formatted {
-		prepare = s.format
+	prepare, device := s.format, data.Device
+	if data.Formatted {
+		prepare = s.check
+		device, err = s.decrypt(data.Device)
+	} else if encrypt {
+		device, err = s.encrypt(data.Device)
 	}
-	if err := prepare(d, data.Device); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := prepare(d, device); err != nil {
 		return err
 	}
 	// Programs that the daemon fetches are run from here.
-	err := mounts.Make(mounts.Mount{Source: data.Device, Path: s.Path, Type: "ext4", Options: "errors=remount-ro", Flags: unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME})
+	err = mounts.Make(mounts.Mount{Source: device, Path: s.Path, Type: "ext4", Options: "errors=remount-ro", Flags: unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME})
 	if err != nil {
 		return err
 	}
 	s.device = data.Device
-	return s.grow(data.Size)
+	return s.grow(device)
 }
 
 func (s *Store) format(d *disk.Disk, device string) error {
@@ -174,7 +199,16 @@ func (s *Store) check(_ *disk.Disk, device string) error {
 }
 
 // grow is called at every boot, as a power cut may have come between the partition's growth and this.
-func (s *Store) grow(size int64) error {
+func (s *Store) grow(device string) error {
+	holder, err := os.Open(device)
+	if err != nil {
+		return err
+	}
+	defer holder.Close()
+	size, err := holder.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
+	}
 	dir, err := os.Open(s.Path)
 	if err != nil {
 		return err
@@ -218,6 +252,9 @@ func (s *Store) Reset() (device string, err error) {
 // Close unmounts the data partition. If something still holds it, read-only is as safe.
 func (s *Store) Close() error {
 	if !s.Mounted() || unix.Unmount(s.Path, 0) == nil {
+		if s.volume != nil {
+			_ = s.volume.Close(mappedName) // it may never have been open, and only an erasure needs it closed
+		}
 		return nil
 	}
 	if err := unix.Mount("", s.Path, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""); err != nil {

@@ -44,6 +44,8 @@ type Status struct {
 	PID int
 	// Failure says how the last run ended, if nobody asked for that and no run has been steady since.
 	Failure string
+	// Failures counts such runs in a row.
+	Failures int
 }
 
 // A Service is a program under supervision. Its methods may be called from any goroutine.
@@ -80,7 +82,7 @@ func (s *Service) loop(ctx context.Context) {
 		}
 		pause := pauses.NextBackOff()
 		s.options.Log.Warn("the program failed", "error", err, "pause", pause.Round(time.Millisecond))
-		s.update(func(status *Status) { *status = Status{Failure: err.Error()} })
+		s.update(func(status *Status) { *status = Status{Failure: err.Error(), Failures: status.Failures + 1} })
 		select {
 		case <-time.After(pause):
 		case <-s.restart:
@@ -111,7 +113,7 @@ func (s *Service) run(ctx context.Context) error {
 			}
 			return fmt.Errorf("it ended with code %d: %s", child.Wait(), process.LastLine(s.options.LogFile))
 		case <-tick:
-			s.update(func(status *Status) { status.Failure = "" })
+			s.update(func(status *Status) { status.Failure, status.Failures = "", 0 })
 			if err := process.RotateLog(s.options.LogFile); err != nil {
 				s.options.Log.Warn("the log was not rotated", "error", err)
 			}

@@ -1,0 +1,100 @@
+//go:build linux
+
+package boot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/u-root/u-root/pkg/cmdline"
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/init/internal/control"
+	"github.com/berth/berth/init/internal/disk"
+	"github.com/berth/berth/init/internal/efi"
+	"github.com/berth/berth/init/internal/esp"
+	"github.com/berth/berth/init/internal/mounts"
+	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/init/internal/release"
+	"github.com/berth/berth/init/internal/update"
+	"github.com/berth/berth/init/internal/verity"
+)
+
+func (m *machine) newUpdater(system string) (u *update.Updater, err error) {
+	u = &update.Updater{
+		System: system, Dir: paths.Update, Stored: paths.Stored, Kubernetes: paths.Kubernetes, KubernetesCache: paths.KubernetesCache,
+		Kubeconfig: paths.AdminKubeconfig, Run: m.reaper.Run, Log: m.log, SecureBoot: efi.SecureBoot(), Signers: efi.Signers(),
+		WithESP: func(work func(esp.Dir) error) error { return withESP(system, work) },
+		Online:  func() bool { return len(m.net.Status().Addresses) > 0 },
+	}
+	flag, _ := cmdline.Flag("roothash")
+	if u.Root, err = verity.ParseRootHash(flag); err != nil {
+		return nil, err
+	}
+	u.Release, err = release.Load(paths.Release)
+	return u, err
+}
+
+// withESP mounts the boot partition for as short a time as it can, since FAT has no journal.
+func withESP(system string, work func(esp.Dir) error) error {
+	d, err := disk.OpenReadOnly(system)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	if err := mounts.Make(mounts.Mount{Source: d.ESP(), Path: paths.ESP, Type: "vfat", Options: "umask=077", Flags: mounts.Inert | unix.MS_DIRSYNC}); err != nil {
+		return fmt.Errorf("mount the boot partition: %w", err)
+	}
+	err = work(paths.ESP)
+	// A program that is being started holds a copy of each open file for a moment, so the unmount is a lazy one.
+	// Only a flush of the disk then empties its cache.
+	unix.Sync()
+	return errors.Join(err, unix.Unmount(paths.ESP, unix.MNT_DETACH), d.Sync())
+}
+
+// move updates or rolls back, and restarts into the trial.
+func (m *machine) move(ctx context.Context, request control.Request, progress control.Progress) (string, error) {
+	if m.onTrial.Load() {
+		if request.Action == control.Rollback {
+			m.undo(errors.New("`system rollback` was run"))
+			return "The trial is given up. The machine restarts into the root from before.", nil
+		}
+		return "", errOnTrial
+	}
+	if !m.disks.TryLock() {
+		return "", errBusy
+	}
+	defer m.disks.Unlock()
+	if !m.store.Mounted() {
+		return "", errors.New("this needs the data partition: `system status` says why there is none")
+	}
+	options := update.Options{Timeout: request.Timeout, Drain: request.Drain, EndGuests: request.Force, BackedUp: request.BackedUp, Progress: progress}
+	if cfg, err := config.Load(paths.Config); err == nil {
+		options.ExternalDatabase = cfg.Postgres.URL != ""
+	}
+	var version string
+	var err error
+	if request.Action == control.Rollback {
+		version, err = m.updater.Rollback(ctx, options)
+	} else {
+		version, err = m.update(ctx, request.Target, options)
+	}
+	if err != nil {
+		return "", err
+	}
+	m.stop(way{reason: "system " + string(request.Action), reboot: true})
+	return fmt.Sprintf("The machine restarts into Berth %s, and returns to this root unless everything is back within %v. `system status` will say which.", version, request.Timeout), nil
+}
+
+func (m *machine) update(ctx context.Context, path string, options update.Options) (string, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	defer context.AfterFunc(ctx, func() { file.Close() })()
+	return m.updater.Update(ctx, file, m.updateKeys, options)
+}
