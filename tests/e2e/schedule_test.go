@@ -16,7 +16,7 @@ import (
 	"testing"
 
 	"github.com/minio/minio-go/v7"
-	"github.com/minio/minio-go/v7/pkg/credentials"
+	s3keys "github.com/minio/minio-go/v7/pkg/credentials"
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/appliance/api"
@@ -40,7 +40,7 @@ func seaweed(h *rig.Host) *minio.Client {
 	h.Start(cmd)
 	h.T.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
 	s3, err := minio.New("127.0.0.1:8333", &minio.Options{
-		Creds: credentials.NewStaticV4("berth", s3Secret, ""), Transport: &http.Transport{DialContext: h.Dial}, MaxRetries: 1,
+		Creds: s3keys.NewStaticV4("berth", s3Secret, ""), Transport: &http.Transport{DialContext: h.Dial}, MaxRetries: 1,
 	})
 	rig.Check(h.T, err)
 	return s3
