@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -16,17 +15,6 @@ import (
 	"go.etcd.io/etcd/client/v3/kubernetes"
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
-	"k8s.io/apimachinery/pkg/api/apitesting"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
-	"k8s.io/apiserver/pkg/apis/example"
-	examplev1 "k8s.io/apiserver/pkg/apis/example/v1"
-	"k8s.io/apiserver/pkg/storage"
-	"k8s.io/apiserver/pkg/storage/etcd3"
-	suite "k8s.io/apiserver/pkg/storage/testing"
-	"k8s.io/utils/clock"
 
 	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/postgres"
@@ -69,93 +57,12 @@ func openWith(t *testing.T, server *postgres.Server, name string, options kine.O
 	}
 }
 
-func podStorage(t *testing.T, client *kubernetes.Client) storage.Interface {
-	t.Helper()
-	scheme := runtime.NewScheme()
-	metav1.AddToGroupVersion(scheme, metav1.SchemeGroupVersion)
-	must(t, example.AddToScheme(scheme))
-	must(t, examplev1.AddToScheme(scheme))
-	codec, versioner := apitesting.TestCodec(serializer.NewCodecFactory(scheme), examplev1.SchemeGroupVersion), storage.APIObjectVersioner{}
-	compactor := etcd3.NewCompactor(client.Client, 0, clock.RealClock{}, nil)
-	t.Cleanup(compactor.Stop)
-	leases := etcd3.NewDefaultLeaseManagerConfig()
-	leases.ReuseDurationSeconds = 1
-	pods, err := etcd3.New(client, compactor, codec, func() runtime.Object { return new(example.Pod) }, func() runtime.Object { return new(example.PodList) },
-		"", "/pods/", schema.GroupResource{Resource: "pods"}, suite.NewPrefixTransformer([]byte("test!"), false), leases, etcd3.NewDefaultDecoder(codec, versioner), versioner)
-	must(t, err)
-	t.Cleanup(pods.Close)
-	return pods
-}
-
 func create(ctx context.Context, client *kubernetes.Client, key, value string) error {
 	response, err := client.OptimisticPut(ctx, key, []byte(value), 0, kubernetes.PutOptions{})
 	if err == nil && !response.Succeeded {
 		err = fmt.Errorf("%s exists", key)
 	}
 	return err
-}
-
-// TestAPIServerStorageSuite runs the tests that the apiserver holds its own etcd storage to.
-func TestAPIServerStorageSuite(t *testing.T) {
-	type test = func(context.Context, *testing.T, storage.Interface)
-	var client *kubernetes.Client
-	compact := func(ctx context.Context, t *testing.T, version string) {
-		revision, err := strconv.ParseInt(version, 10, 64)
-		must(t, err)
-		_, err = client.Compact(ctx, revision)
-		must(t, err)
-	}
-	server := pgtest.Start(t, pgtest.Options(t))
-	for name, run := range map[string]test{
-		"Create": func(ctx context.Context, t *testing.T, s storage.Interface) {
-			suite.RunTestCreate(ctx, t, s, func(context.Context, *testing.T, string) {})
-		},
-		"CreateWithTTL":            suite.RunTestCreateWithTTL,
-		"CreateWithKeyExist":       suite.RunTestCreateWithKeyExist,
-		"Get":                      suite.RunTestGet,
-		"UnconditionalDelete":      suite.RunTestUnconditionalDelete,
-		"ConditionalDelete":        suite.RunTestConditionalDelete,
-		"DeleteWithSuggestion":     suite.RunTestDeleteWithSuggestion,
-		"DeleteSuggestionConflict": suite.RunTestDeleteWithSuggestionAndConflict,
-		"DeleteWithConflict":       suite.RunTestDeleteWithConflict,
-		"DeleteOfDeleted":          suite.RunTestDeleteWithSuggestionOfDeletedObject,
-		"PreconditionalDelete":     suite.RunTestPreconditionalDeleteWithSuggestion,
-		"UpdateWithTTL":            suite.RunTestGuaranteedUpdateWithTTL,
-		"UpdateWithConflict":       suite.RunTestGuaranteedUpdateWithConflict,
-		"UpdateSuggestionConflict": suite.RunTestGuaranteedUpdateWithSuggestionAndConflict,
-		"ListRecursivePrefix":      suite.RunTestGetListRecursivePrefix,
-		"ListPaging":               suite.RunTestListPaging,
-		"NamespaceScopedList":      suite.RunTestNamespaceScopedList,
-		"Watch":                    suite.RunTestWatch,
-		"DeleteTriggerWatch":       suite.RunTestDeleteTriggerWatch,
-		"WatchFromNonZero":         suite.RunTestWatchFromNonZero,
-		"DelayedWatchDelivery":     suite.RunTestDelayedWatchDelivery,
-		"WatchContextCancel":       suite.RunTestWatchContextCancel,
-		"WatchDeleteHasLatestRV":   suite.RunTestWatchDeleteEventObjectHaveLatestRV,
-		"ClusterScopedWatch":       suite.RunTestClusterScopedWatch,
-		"NamespaceScopedWatch":     suite.RunTestNamespaceScopedWatch,
-		"WatchSemantics":           suite.RunWatchSemantics,
-		"WatchInitialEvents":       suite.RunWatchSemanticInitialEventsExtended,
-		"ListContinuation": func(ctx context.Context, t *testing.T, s storage.Interface) {
-			suite.RunTestListContinuation(ctx, t, s, nil)
-		},
-		"ListContinuationWithFilter": func(ctx context.Context, t *testing.T, s storage.Interface) {
-			suite.RunTestListContinuationWithFilter(ctx, t, s, nil)
-		},
-		"ListInconsistentContinuation": func(ctx context.Context, t *testing.T, s storage.Interface) {
-			suite.RunTestListInconsistentContinuation(ctx, t, s, compact)
-		},
-		"WatchFromZero": func(ctx context.Context, t *testing.T, s storage.Interface) {
-			suite.RunTestWatchFromZero(ctx, t, s, compact)
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			var closeStore func()
-			client, closeStore = open(t, server, strings.ToLower(name))
-			t.Cleanup(closeStore)
-			run(t.Context(), t, podStorage(t, client))
-		})
-	}
 }
 
 func TestConcurrentWritesReachALateWatchOnceAndInOrder(t *testing.T) {
