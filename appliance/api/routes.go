@@ -21,6 +21,8 @@ type Status struct {
 	Ports    string        `json:"ports"`
 	Checks   []Check       `json:"checks"`
 	Clusters map[Phase]int `json:"clusters"`
+	// Spares counts the unowned clusters that have started and wait to be claimed.
+	Spares int `json:"spares,omitempty"`
 	// Bidders has a line for each bidder: what it offers, has sold and has free.
 	Bidders []string `json:"bidders,omitempty"`
 	// Gateways has a line for each gateway: its phase and its address.

@@ -119,7 +119,8 @@ func (w *waitFlags) poll(cmd *cobra.Command, look func(context.Context) (step st
 		ctx, cancel = context.WithTimeout(ctx, time.Duration(w.timeout))
 		defer cancel()
 	}
-	for {
+	// What is quick is looked at often.
+	for began := time.Now(); ; {
 		step, done, err := look(ctx)
 		if done || err != nil {
 			return err
@@ -127,7 +128,7 @@ func (w *waitFlags) poll(cmd *cobra.Command, look func(context.Context) (step st
 		if ctx.Err() == nil || steps.last == "" {
 			steps.show(step)
 		}
-		if err := pauseFor(ctx, max(w.interval, pollInterval)); errors.Is(err, context.DeadlineExceeded) {
+		if err := pauseFor(ctx, max(w.interval, min(pollInterval/5+time.Since(began)/10, pollInterval))); errors.Is(err, context.DeadlineExceeded) {
 			return fmt.Errorf("gave up after %s, at this step: %s", time.Duration(w.timeout), steps.last)
 		} else if err != nil {
 			return err

@@ -55,11 +55,18 @@ func (a *app) onHost(use, short string, run func(*cobra.Command, daemon.Options)
 func (a *app) serveCommand() *cobra.Command {
 	var listen string
 	var debug bool
+	var spares int
 	cmd := a.onHost("serve", "Run the daemon in the foreground", func(cmd *cobra.Command, options daemon.Options) error {
 		if listen != "" {
 			if err := config.CheckListen(listen); err != nil {
 				return fmt.Errorf("--listen: %w", err)
 			}
+		}
+		if cmd.Flags().Changed("spares") {
+			if err := config.CheckSpares(spares); err != nil {
+				return fmt.Errorf("--spares: %w", err)
+			}
+			options.Spares = &spares
 		}
 		level := slog.LevelInfo
 		if debug {
@@ -78,6 +85,7 @@ func (a *app) serveCommand() *cobra.Command {
 SIGINT or SIGTERM stops all that it started, and keeps the data.
 SIGHUP executes the binary again, perhaps a newer one, and leaves the clusters running.`
 	cmd.Flags().StringVar(&listen, "listen", "", "the control API's `address`, such as :7443")
+	cmd.Flags().IntVar(&spares, "spares", 0, "how many unowned clusters to keep started, if not the configured `number`")
 	cmd.Flags().BoolVar(&debug, "debug", false, "also log what the embedded libraries say")
 	return cmd
 }

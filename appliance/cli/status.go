@@ -86,6 +86,9 @@ func describeDaemon(status api.Status) (t table) {
 		counts = append(counts[:i], fmt.Sprint(status.Clusters[phase], " ", phase))
 	}
 	t.add("clusters", strings.Join(counts, ", "))
+	if status.Spares > 0 {
+		t.add("spares", fmt.Sprint(status.Spares))
+	}
 	for _, bidder := range status.Bidders {
 		t.add("bidder", bidder)
 	}

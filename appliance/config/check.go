@@ -67,6 +67,7 @@ func (cfg *Config) check() *settingError {
 			fmt.Sprintf("publicNames[%d]", i), "%q is not a host name or an IP address: leave out any scheme and port", name)
 	}
 	c.clusters(cfg.Clusters)
+	c.add("spares", CheckSpares(cfg.Spares))
 	c.kubernetes(&cfg.Kubernetes)
 	c.postgres(cfg.Postgres)
 	c.vault(&cfg.Vault)
@@ -94,6 +95,14 @@ func (cfg *Config) check() *settingError {
 func (c *checker) disk(setting string, d Disk) {
 	c.require(d == Disk{} || strings.HasPrefix(d.Device, "/dev/") && path.Clean(d.Device) == d.Device, setting+".device",
 		"name a whole disk, such as /dev/nvme0n1")
+}
+
+// CheckSpares returns an error unless that many can be kept.
+func CheckSpares(count int) error {
+	if count < 0 || count > 16 {
+		return errors.New("expected 0 to 16")
+	}
+	return nil
 }
 
 // CheckListen returns an error unless address has the form HOST:PORT.

@@ -16,7 +16,9 @@ type Config struct {
 	// PublicNames are the names and addresses that the fronts' certificates carry. The first goes into kubeconfigs.
 	PublicNames []string `json:"publicNames,omitempty"`
 	// Clusters are created if they do not exist. One that is no longer listed is left alone.
-	Clusters     []Cluster    `json:"clusters,omitempty"`
+	Clusters []Cluster `json:"clusters,omitempty"`
+	// Spares is how many unowned clusters are kept running for new ones to claim, while memory allows.
+	Spares       int          `json:"spares"`
 	Kubernetes   Kubernetes   `json:"kubernetes"`
 	Postgres     Postgres     `json:"postgres"`
 	Vault        Vault        `json:"vault,omitzero"`
@@ -138,6 +140,8 @@ type Limits struct {
 	Processes int     `json:"processes"`
 	// StartTime is how long a cluster may be Initializing before it is parked. Each step gets a third of it.
 	StartTime Duration `json:"startTime"`
+	// KeepFree is memory of the host's that no start or wake may count on.
+	KeepFree Bytes `json:"keepFree"`
 }
 
 // Certificates governs the leaf certificates that Berth renews by itself.
@@ -148,9 +152,10 @@ type Certificates struct {
 // Default returns the configuration that an empty file gives.
 func Default() *Config {
 	return &Config{
+		Spares:       1,
 		Kubernetes:   Kubernetes{Version: "1.34.3", ReleaseURL: "https://dl.k8s.io/release"},
 		Postgres:     Postgres{MaxConnections: 200, ClusterConnections: 4},
-		Limits:       Limits{Memory: 2 << 30, CPUs: 2, Processes: 512, StartTime: Duration(3 * time.Minute)},
+		Limits:       Limits{Memory: 2 << 30, CPUs: 2, Processes: 512, StartTime: Duration(3 * time.Minute), KeepFree: 64 << 20},
 		Certificates: Certificates{Lifetime: Duration(30 * 24 * time.Hour)},
 		Nodes:        defaultNodes(),
 	}

@@ -3,6 +3,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,6 +54,14 @@ func allowed(cfg *config.Config) (prefixes []netip.Prefix) {
 	return prefixes
 }
 
+// wantedSpares is zero in a group, where a cluster has its instance before it has an appliance.
+func (d *daemon) wantedSpares() int {
+	if d.peers != nil {
+		return 0
+	}
+	return *cmp.Or(d.Spares, &d.cfg.Load().Spares)
+}
+
 // createConfigured makes the listed clusters that do not exist.
 func (d *daemon) createConfigured(ctx context.Context, cfg *config.Config) error {
 	for _, listed := range cfg.Clusters {
@@ -75,6 +84,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result, "hostname", &merged.Hostname, next.Hostname)
 	apply(&result, "fqdn", &merged.FQDN, next.FQDN)
 	apply(&result, "clusters", &merged.Clusters, next.Clusters)
+	apply(&result, "spares", &merged.Spares, next.Spares)
 	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
 	apply(&result, "vault.program", &merged.Vault.Program, next.Vault.Program)
 	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)

@@ -72,7 +72,7 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("connect the reconcilers: %w", err)
 	}
-	d.downloads = downloads.New(d.downloadSource)
+	d.cache, d.downloads = mgr.GetCache(), downloads.New(d.downloadSource)
 	if err := d.startNetworks(ctx, mgr); err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Vault: d.vault, Postgres: d.postgres, Fabric: d.fabric, Nodes: d.nodes, Peers: d.peers,
 		Group: d.group, Dir: d.state().Clusters(), Sockets: d.sockets(),
 		FirstUser: d.claim.FirstUser + firstClusterUser, Range: d.claim.Range, Ports: ports,
-		Config: d.cfg.Load, Names: d.frontNames, Shared: d.links.shared, Ingresses: d.links.ingresses, Log: d.Log,
+		Config: d.cfg.Load, WantedSpares: d.wantedSpares, Names: d.frontNames, Shared: d.links.shared, Ingresses: d.links.ingresses, Log: d.Log,
 		Programs: func(ctx context.Context, version string) (string, error) {
 			return d.kubernetes(ctx, version, func(string, int64, int64) {})
 		},

@@ -55,8 +55,9 @@ type Options struct {
 	StateDir, CacheDir string
 	// ConfigFile replaces the configuration that the state directory remembers.
 	ConfigFile string
-	// Listen overrides the configuration's address.
+	// Listen and Spares, if set, override the configuration's.
 	Listen  string
+	Spares  *int
 	Version string
 	Log     *slog.Logger
 	// Progress is told of downloads.
@@ -105,6 +106,7 @@ type daemon struct {
 	ca               *pki.Pair
 	control          *controlapi.Server
 	objects          client.Client
+	cache            client.Reader
 	clusters         *cluster.Reconciler
 
 	links     links

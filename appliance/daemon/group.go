@@ -119,7 +119,7 @@ func (d *daemon) self() peers.Self {
 	address = cmp.Or(cfg.Group.Address, address)
 	return peers.Self{
 		Address: address, Names: append(slices.Clone(d.frontNames()), address),
-		Room: cluster.Room(d.StateDir), Most: int64(ptr.Deref(cfg.Group.MaxClusters, math.MaxInt32)),
+		Room: cluster.Room(d.StateDir, cfg.Limits), Most: int64(ptr.Deref(cfg.Group.MaxClusters, math.MaxInt32)),
 	}
 }
 

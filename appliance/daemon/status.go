@@ -9,6 +9,8 @@ import (
 	"os"
 	"time"
 
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
 	"github.com/berth/berth/appliance/api"
 )
 
@@ -62,9 +64,11 @@ func (d *daemon) status(ctx context.Context) api.Status {
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	var clusters api.ClusterList
-	if err := d.objects.List(ctx, &clusters); err != nil {
+	// Every command asks for the status, so it must not grow slow with many clusters.
+	if err := d.cache.List(ctx, &clusters, client.UnsafeDisableDeepCopy); err != nil {
 		status.Checks = append(status.Checks, check("clusters", "", fmt.Errorf("they cannot be listed: %w", err)))
 	}
+	_, status.Spares = d.clusters.Spares()
 	d.describeGroup(&status)
 	for _, c := range status.Checks {
 		status.Ready = status.Ready && c.OK

@@ -5,10 +5,8 @@ package kube
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"net"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -77,7 +75,7 @@ func (p *Plane) EgressSocket() string {
 type Launch struct {
 	// Programs is the directory of the Kubernetes version.
 	Programs string
-	CPUs     float64
+	Limits   process.Limits
 	// Issuer and Audiences go into ServiceAccount tokens. Both may be empty.
 	Issuer    string
 	Audiences []string
@@ -129,7 +127,7 @@ func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
 		return nil, fmt.Errorf("find %s: %w", member, err)
 	}
 	args := []string{
-		program, p.portFlag(member), "--bind-address=" + p.host(member), "--profiling=false",
+		program, p.portFlag(member), "--bind-address=" + p.host(member), fmt.Sprint("--profiling=", member == APIServer),
 		"--tls-cert-file=" + p.slotFile(servingFile), "--tls-private-key-file=" + p.slotFile(servingFile),
 	}
 	mounts := []process.Mount{{Source: program}, {Source: p.identityFile("")}, {Source: p.slotFile("")}}
@@ -148,9 +146,8 @@ func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
 		args = append(args, "--config="+p.slotFile(schedulerFile))
 	}
 	return process.Start(process.Spec{
-		Args: args,
-		// A member cannot see its cgroup, and more threads than its quota only get it throttled.
-		Env:      []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(launch.CPUs)))))},
+		Args:     args,
+		Env:      runtimeSettings(member, launch.Limits),
 		User:     p.User,
 		Hostname: "berth-" + p.Identity.Instance + "-" + p.Slot, // it names the apiserver's lease
 		Group:    p.Group,

@@ -72,7 +72,7 @@ func (p *pass) beginStart(d lifecycle.Decision) {
 		if wait := lifecycle.StartDelay(max(failures, 0)) - time.Since(tries.endedAt); wait > 0 {
 			p.after(wait)
 		} else {
-			p.launchStart()
+			p.launchStart(p.cluster.Status.Phase == api.PhaseSleeping)
 		}
 	}
 	failed := tries.cause != nil && !errors.Is(tries.cause, errVault)
@@ -84,11 +84,16 @@ func (p *pass) beginStart(d lifecycle.Decision) {
 		message = tries.cause.Error()
 	case d.Reason == api.ReasonMembersUnhealthy && ready.Reason == d.Reason:
 		message = ready.Message
+	case in.start.starved():
+		message = waitingForMemory
 	case d.Reason != api.ReasonMembersUnhealthy && in.start != nil:
 		message = *in.start.step.Load()
 	}
 	p.report(d, message)
 	p.after(p.windowLeft())
+	if in.start != nil && in.start.queued.Load() {
+		p.after(probeInterval)
+	}
 }
 
 func names(members []kube.Member) string {

@@ -38,12 +38,10 @@ type transfers struct {
 
 func (t *transfers) takeTurn(ctx context.Context) (done func(), err error) {
 	t.once.Do(func() { t.turns = make(chan struct{}, maxTransfers) })
-	select {
-	case t.turns <- struct{}{}:
-		return func() { <-t.turns }, nil
-	case <-ctx.Done():
-		return nil, fmt.Errorf("wait for other backups and restores: %w", ctx.Err())
+	if done, err = enter(ctx, t.turns); err != nil {
+		return nil, fmt.Errorf("wait for other backups and restores: %w", err)
 	}
+	return done, nil
 }
 
 // BackUpInto writes a backup that is not encrypted into a directory, which it makes if need be, and returns when that

@@ -90,6 +90,21 @@ func (r *Reconciler) frontAddress(port int) string {
 
 // prepare gives an instance what it has in every phase but Draining: its leases, its identity and its front.
 func (p *pass) prepare(ctx context.Context) error {
+	err := p.provide(ctx)
+	if err != nil && p.in.port == 0 {
+		p.evictSpares()
+	}
+	if err == nil && p.in.front == nil {
+		err = p.openFront(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	return p.share(p.in.front.Receive)
+}
+
+// provide is the part of prepare that a spare needs too.
+func (p *pass) provide(ctx context.Context) error {
 	in := p.in
 	if in.port == 0 {
 		subnets, _ := netns.GuestSubnets(p.Range) // the guests have the rest
@@ -106,12 +121,7 @@ func (p *pass) prepare(ctx context.Context) error {
 		}
 		in.identity = identity
 	}
-	if in.front == nil {
-		if err := p.openFront(ctx); err != nil {
-			return err
-		}
-	}
-	return p.share(in.front.Receive)
+	return nil
 }
 
 func (r *Reconciler) portFree(port int) bool {

@@ -48,6 +48,8 @@ func (r *Reconciler) Collect(out chan<- prometheus.Metric) {
 	m.starts.Collect(out)
 	m.restarts.Collect(out)
 	m.requests.Collect(out)
+	_, spares := r.Spares()
+	out <- prometheus.MustNewConstMetric(prometheus.NewDesc("berth_spares", "Spares that wait to be claimed.", nil, nil), prometheus.GaugeValue, float64(spares))
 
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 	defer cancel()

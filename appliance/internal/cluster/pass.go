@@ -38,6 +38,8 @@ type pass struct {
 	saved  *api.Cluster
 	in     *instance
 	holder peers.Holder
+	// spare is the one that a new cluster has claimed, until its instance has inherited that.
+	spare *instance
 	// denied is true if the cluster's owner was revoked.
 	denied bool
 	// storedQuota bounds the bytes in all of the owner's clusters.
@@ -58,12 +60,18 @@ func (r *Reconciler) begin(ctx, lease context.Context, key types.NamespacedName)
 		return nil, errNoLease
 	}
 	p := &pass{Reconciler: r, cluster: new(api.Cluster)}
+	defer func() {
+		// The status may name it all the same, so its data is left to the next pass or else to the sweep.
+		if p.spare != nil {
+			_ = p.spare.release() // they remove its cgroup again
+		}
+	}()
 	err := retry.RetryOnConflict(retry.DefaultBackoff, func() error {
 		*p.cluster = api.Cluster{}
 		if err := r.Objects.Get(ctx, key, p.cluster); err != nil {
 			return err
 		}
-		return r.enrol(ctx, p.cluster)
+		return p.enrol(ctx)
 	})
 	if err == nil {
 		p.holder, err = r.holderOf(ctx, p.cluster)
@@ -117,6 +125,10 @@ func (p *pass) newInstance() error {
 		nodes: p.Nodes, log: p.Log.With("cluster", key.String()),
 	}
 	p.in.plane.Group = p.Group.Child(id)
+	if p.spare != nil && p.spare.id == id {
+		p.inherit(p.in, p.spare)
+		p.spare = nil
+	}
 	if p.elsewhere() {
 		// Its members may have outlived an earlier daemon here.
 		if err := p.in.stop(); err != nil {
@@ -132,7 +144,8 @@ func (p *pass) newInstance() error {
 }
 
 // enrol gives a new cluster its finalizer and then its instance id, before any side effect.
-func (r *Reconciler) enrol(ctx context.Context, cluster *api.Cluster) error {
+func (p *pass) enrol(ctx context.Context) (err error) {
+	r, cluster := p.Reconciler, p.cluster
 	if err := r.takeRestored(ctx, cluster); err != nil {
 		return err
 	}
@@ -144,13 +157,24 @@ func (r *Reconciler) enrol(ctx context.Context, cluster *api.Cluster) error {
 	if cluster.Status.Instance != "" {
 		return nil
 	}
+	// After a conflict the spec may be another, so the claim is made anew.
+	if p.spare != nil {
+		r.discard(ctx, p.spare)
+	}
+	id, version := newInstanceID(), cmp.Or(cluster.Spec.Version, r.Config().Kubernetes.Version)
+	if p.spare, err = r.claimSpare(ctx, cluster, version); err != nil {
+		return err
+	} else if p.spare != nil {
+		id = p.spare.id
+	}
+	cluster.Status = api.ClusterStatus{Phase: api.PhaseInitializing, Instance: id, Slot: "a", Version: version, NodeExpiry: new(int64(0))}
+	return r.Objects.Status().Update(ctx, cluster)
+}
+
+func newInstanceID() string {
 	var id [8]byte
 	rand.Read(id[:])
-	cluster.Status = api.ClusterStatus{
-		Phase: api.PhaseInitializing, Instance: hex.EncodeToString(id[:]),
-		Slot: "a", Version: cmp.Or(cluster.Spec.Version, r.Config().Kubernetes.Version), NodeExpiry: new(int64(0)),
-	}
-	return r.Objects.Status().Update(ctx, cluster)
+	return hex.EncodeToString(id[:])
 }
 
 func (p *pass) run(ctx context.Context) error {
@@ -297,7 +321,13 @@ func (p *pass) refuse(reason string) {
 }
 
 func (p *pass) hold() {
-	p.in.withFront(func(f *front.Front) { f.Hold("the cluster is starting") })
+	p.in.withFront(func(f *front.Front) {
+		if p.in.start.starved() {
+			f.Queue("the cluster is " + waitingForMemory)
+		} else {
+			f.Hold("the cluster is starting")
+		}
+	})
 	p.setCondition(api.ConditionTenantPathShut, false, "Running", "")
 }
 

@@ -35,6 +35,7 @@ type plane struct {
 	retryAt      time.Time
 	// answeredAt is when the apiserver last said that it is ready.
 	answeredAt time.Time
+	trimAt     time.Time
 	// strikes counts the failed checks of the controller-manager and of the scheduler.
 	strikes [2]int
 

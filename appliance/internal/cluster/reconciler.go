@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"log/slog"
 	"net/netip"
-	"runtime"
 	"sync"
 	"time"
 
@@ -40,21 +39,11 @@ import (
 
 const (
 	finalizer = api.Group + "/teardown"
-	// maxStarts is how many clusters start their members at once.
-	maxStarts = 4
 	// workers is generous, so that slow passes delay no others.
 	workers = 128
 	// passTimeout bounds a pass that waits for a database which is away.
 	passTimeout = time.Minute
 )
-
-// startsAtOnce is one on a single processor, where apiservers that start together miss their own deadlines.
-func startsAtOnce() int {
-	if runtime.NumCPU() == 1 {
-		return 1
-	}
-	return maxStarts
-}
 
 // Host is what the appliance lends its clusters.
 type Host struct {
@@ -81,6 +70,8 @@ type Host struct {
 	Ports     config.PortRange
 	// Config returns the configuration in force.
 	Config func() *config.Config
+	// WantedSpares returns how many to keep while memory allows.
+	WantedSpares func() int
 	// Names returns the names by which clients reach the host, the one for kubeconfigs first.
 	Names func() []string
 	// Programs returns the directory of a Kubernetes version, and fetches it if need be.
@@ -92,11 +83,12 @@ type Host struct {
 type Reconciler struct {
 	Host
 	metrics *metrics
-	turns   chan struct{}
+	gate    *gate
 	cache   client.Reader
 	stored  tally
 
 	transfers transfers
+	spares    spares
 
 	mu        sync.Mutex
 	queue     workqueue.TypedRateLimitingInterface[reconcile.Request]
@@ -107,7 +99,7 @@ type Reconciler struct {
 // New returns a reconciler that runs when mgr does.
 func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 	r := &Reconciler{
-		Host: host, cache: mgr.GetCache(), metrics: newMetrics(), turns: make(chan struct{}, startsAtOnce()),
+		Host: host, cache: mgr.GetCache(), metrics: newMetrics(), gate: newGate(),
 		instances: map[types.NamespacedName]*instance{}, errands: map[types.NamespacedName][]errand{},
 	}
 	err := builder.ControllerManagedBy(mgr).For(&api.Cluster{}).
@@ -116,6 +108,7 @@ func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			r.queue = queue
+			queue.Add(reconcile.Request{}) // the spares
 			return nil
 		})).
 		Complete(r)
@@ -139,6 +132,7 @@ func (r *Reconciler) Poke(key types.NamespacedName) {
 
 // Refresh asks for a pass over every cluster, after a change of the configuration or the host's addresses.
 func (r *Reconciler) Refresh() {
+	r.pokeSpares()
 	for _, in := range r.hosted() {
 		r.Poke(in.key)
 	}
@@ -157,6 +151,14 @@ func (r *Reconciler) hosted() (all []*instance) {
 func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	passing, cancel := context.WithTimeout(ctx, passTimeout)
 	defer cancel()
+	if request.Name == "" {
+		again, err := r.tendSpares(passing)
+		if err != nil && ctx.Err() == nil {
+			again = upkeepInterval
+			r.Log.Warn("a pass over the spares failed", "err", err)
+		}
+		return reconcile.Result{RequeueAfter: again}, nil
+	}
 	lease := r.lease()
 	defer context.AfterFunc(lease, cancel)()
 	errands := r.takeErrands(request.NamespacedName)
@@ -246,6 +248,7 @@ func (r *Reconciler) Close() {
 	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
 	defer cancel()
 	var stops sync.WaitGroup
+	stops.Go(r.stopSpares)
 	for _, in := range r.hosted() {
 		stops.Go(func() {
 			if err := r.shutDown(ctx, in); err != nil {

@@ -5,8 +5,6 @@ package cluster
 import (
 	"bytes"
 	"context"
-	"crypto/rand"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -50,10 +48,8 @@ func unusable(format string, args ...any) error {
 
 // planRestore makes every refusal that it can foresee, and changes nothing.
 func (r *Reconciler) planRestore(ctx context.Context, name, owner string, m *backup.Manifest) (*restore, error) {
-	var id [8]byte
-	rand.Read(id[:])
 	s := &restore{r: r, manifest: m, Restore: records.Restore{
-		Instance: hex.EncodeToString(id[:]), Appliance: r.Appliance, Namespace: m.Namespace, Name: name, Denies: m.OwnerDenied,
+		Instance: newInstanceID(), Appliance: r.Appliance, Namespace: m.Namespace, Name: name, Denies: m.OwnerDenied,
 	}}
 	var errVersion, errIdentity error
 	s.Version, errVersion = api.ParseVersion(m.Version)

@@ -11,6 +11,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/netns"
 )
 
@@ -41,21 +42,29 @@ func (r *Reconciler) RoomToStart(starting int) error {
 	if r.Peers != nil && r.Peers.Room() > int64(starting) {
 		return nil
 	}
-	free, err := freeMemory()
-	if free -= int64(starting) * memoryToStart; err == nil && free < memoryToStart {
+	// A spare is claimed, or else gives way.
+	_, spares := r.Spares()
+	free, err := r.memoryLeft()
+	if free -= int64(starting-spares) * memoryToStart; err == nil && free < memoryToStart {
 		err = fmt.Errorf("%w: it has %d MiB of memory to spare, and a cluster needs %d", ErrNoRoom, max(free, 0)>>20, memoryToStart>>20)
 	}
 	return err
 }
 
+// memoryLeft returns what clusters may still take.
+func (r *Reconciler) memoryLeft() (int64, error) {
+	free, err := freeMemory()
+	return free - int64(r.Config().Limits.KeepFree), err
+}
+
 // Room returns how many more clusters a host with a state directory could run.
-func Room(stateDir string) int64 {
+func Room(stateDir string, limits config.Limits) int64 {
 	memory, errMemory := freeMemory()
 	disk, errDisk := freeDisk(stateDir)
 	if errMemory != nil || errDisk != nil || disk < diskToCreate {
 		return 0
 	}
-	return memory / memoryToStart
+	return max(memory-int64(limits.KeepFree), 0) / memoryToStart
 }
 
 func freeDisk(dir string) (uint64, error) {

@@ -18,6 +18,7 @@ const (
 	upkeepInterval = 10 * time.Second
 	probeTimeout   = 10 * time.Second
 	maxStrikes     = 3
+	trimInterval   = 25 * time.Second
 	// bootstrapTimeout is long enough for a webhook that does not answer to be given up on.
 	bootstrapTimeout = 25 * time.Second
 	// reloadInterval is how often the controller-manager and the scheduler read their certificates again.
@@ -108,7 +109,7 @@ func (p *pass) restartControllers(ctx context.Context) error {
 	}
 	plane.stopMembers(controllers()...)
 	for _, member := range controllers() {
-		started, err := plane.Start(member, kube.Launch{Programs: programs, CPUs: plane.limits.CPUs})
+		started, err := plane.Start(member, launchOf(p.Config(), p.cluster, programs))
 		if err != nil {
 			return err
 		}
@@ -156,7 +157,22 @@ func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	if err := plane.limit(limitsOf(p.Config())); err != nil {
 		in.log.Warn("the new limits are not in force", "err", err)
 	}
+	p.trim(ctx)
 	return p.sleepIfIdle(ctx)
+}
+
+// trim has the apiserver give back the memory that it took for speed.
+func (p *pass) trim(ctx context.Context) {
+	plane := &p.in.plane
+	if time.Until(plane.trimAt) > 0 {
+		return
+	}
+	plane.trimAt = time.Now().Add(trimInterval)
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	if err := plane.access.CollectGarbage(ctx); err != nil {
+		p.in.log.Debug("the apiserver keeps its garbage", "err", err)
+	}
 }
 
 func (p *pass) bootstrapAgain(ctx context.Context) {

@@ -40,18 +40,25 @@ type start struct {
 	denied  bool
 	// failedBefore is true if the previous start did not succeed.
 	failedBefore bool
+	// waking is true if the cluster was whole when it fell asleep, so that its apiserver is all that a request must wait for.
+	waking bool
 
 	// step says what it is doing. working is false while it waits for a download or for its turn.
 	step    atomic.Pointer[string]
 	working atomic.Bool
-	cancel  context.CancelFunc
-	done    chan struct{}
-	err     error
+	// queued is true while it waits at the gate for more than a turn.
+	queued atomic.Bool
+	cancel context.CancelFunc
+	done   chan struct{}
+	err    error
 }
 
-func (p *pass) launchStart() {
+func (p *pass) launchStart(waking bool) {
 	p.in.plane.checked = false
-	p.in.start = p.aside(&p.in.plane, "preparing the store", (*start).run)
+	p.in.start = p.aside(&p.in.plane, "preparing the store", func(s *start, ctx context.Context) error {
+		s.waking = waking
+		return s.run(ctx)
+	})
 }
 
 // aside runs work on a plane beside the passes, and asks for one when it ends.
@@ -110,10 +117,9 @@ func (s *start) run(ctx context.Context) error {
 	if err := s.checkIdentity(ctx); err != nil {
 		return err
 	}
-	if err := s.within(ctx, s.openStore); err != nil {
-		return err
-	}
-	if err := s.join(); err != nil {
+	var opening errgroup.Group
+	opening.Go(func() error { return s.within(ctx, s.openStore) })
+	if err := errors.Join(s.join(), opening.Wait()); err != nil {
 		return err
 	}
 	// Adopted members cost nothing to start, so they need no turn.
@@ -126,8 +132,14 @@ func (s *start) run(ctx context.Context) error {
 	}
 	s.working.Store(true)
 	s.announce("starting kube-apiserver")
-	if err := errors.Join(plane.limit(limitsOf(s.cfg)), plane.renew(time.Duration(s.cfg.Certificates.Lifetime))); err != nil {
+	if err := plane.limit(limitsOf(s.cfg)); err != nil {
 		return err
+	}
+	// A spare that has just been claimed has its certificates, and open connections.
+	if lifetime := time.Duration(s.cfg.Certificates.Lifetime); s.in.lease.Bootstrapped || plane.lifetime != lifetime || plane.access.Due(began) {
+		if err := plane.renew(lifetime); err != nil {
+			return err
+		}
 	}
 	if s.failedBefore && s.in.lease.Bootstrapped && !plane.alive(kube.APIServer) {
 		if err := s.within(ctx, s.restoreDefaults); err != nil {
@@ -137,7 +149,9 @@ func (s *start) run(ctx context.Context) error {
 	if err := s.within(ctx, func(ctx context.Context) error { return s.bringUp(ctx, kube.APIServer) }); err != nil {
 		return err
 	}
-	s.announce("starting kube-controller-manager and kube-scheduler")
+	if !s.waking {
+		s.announce("starting kube-controller-manager and kube-scheduler")
+	}
 	rest, ctx := errgroup.WithContext(ctx)
 	rest.Go(func() error {
 		return s.within(ctx, func(ctx context.Context) error { return s.bringUp(ctx, controllers()...) })
@@ -146,26 +160,13 @@ func (s *start) run(ctx context.Context) error {
 	if err := rest.Wait(); err != nil {
 		return err
 	}
-	plane.checked, plane.answeredAt = true, time.Now()
+	plane.checked, plane.answeredAt, plane.trimAt = true, time.Now(), time.Now().Add(upkeepInterval/2)
 	s.metrics.starts.Observe(time.Since(began).Seconds())
 	return nil
 }
 
-// awaitTurn gets a version's programs, and waits until they may be started.
-func (s *start) awaitTurn(ctx context.Context, version string) (done func(), err error) {
-	s.announce("getting Kubernetes " + version)
-	programs, err := s.Programs(ctx, version)
-	if err != nil {
-		return nil, err
-	}
-	s.plane.launch = kube.Launch{Programs: programs, CPUs: s.cfg.Limits.CPUs, Issuer: s.cluster.Spec.ServiceAccountIssuer, Audiences: s.cluster.Spec.APIAudiences}
-	s.announce("waiting for other clusters to start")
-	select {
-	case s.turns <- struct{}{}:
-		return func() { <-s.turns }, nil
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
+func launchOf(cfg *config.Config, cluster *api.Cluster, programs string) kube.Launch {
+	return kube.Launch{Programs: programs, Limits: limitsOf(cfg), Issuer: cluster.Spec.ServiceAccountIssuer, Audiences: cluster.Spec.APIAudiences}
 }
 
 // checkIdentity compares the vault's bundle with its record, and the files with the bundle. A vault that
@@ -287,6 +288,9 @@ func (s *start) bringUp(ctx context.Context, members ...kube.Member) error {
 		s.keep(s.in, plane, member, started)
 	}
 	for _, member := range members {
+		if s.waking && member != kube.APIServer {
+			continue // the passes watch over it
+		}
 		if err := plane.await(ctx, member, plane.members[member]); err != nil {
 			return err
 		}
@@ -326,6 +330,10 @@ func (s *start) bootstrapOnce(ctx context.Context) error {
 	in := s.in
 	if in.lease.Bootstrapped {
 		return nil
+	}
+	// A spare gets all but an owner. Its cluster's first start does this again, on an apiserver that is warm by then.
+	if s.cluster.Name == "" {
+		return in.plane.access.Bootstrap(ctx, s.tenant(in, s.cluster, true))
 	}
 	if err := in.plane.access.Bootstrap(ctx, s.tenant(in, s.cluster, s.denied)); err != nil {
 		return err

@@ -163,6 +163,10 @@ func (r *Reconciler) findOrphans(ctx context.Context, known map[string]time.Time
 	if err != nil {
 		return nil, err
 	}
+	spares, err := r.Records.Spares(ctx)
+	if err != nil {
+		return nil, err
+	}
 	var clusters api.ClusterList
 	if err := r.Objects.List(ctx, &clusters); err != nil {
 		return nil, fmt.Errorf("list the clusters: %w", err)
@@ -176,7 +180,8 @@ func (r *Reconciler) findOrphans(ctx context.Context, known map[string]time.Time
 	}
 	orphans := map[string]time.Time{}
 	for _, lease := range leases {
-		if slices.ContainsFunc(clusters.Items, func(c api.Cluster) bool { return c.Status.Instance == lease.ID }) {
+		if slices.ContainsFunc(clusters.Items, func(c api.Cluster) bool { return c.Status.Instance == lease.ID }) ||
+			slices.ContainsFunc(spares, func(s records.Spare) bool { return s.Instance == lease.ID }) {
 			continue
 		}
 		if orphans[lease.ID] = known[lease.ID]; known[lease.ID].IsZero() {

@@ -78,7 +78,8 @@ type Front struct {
 	backend  *Backend // nil unless requests are passed on
 	refusing bool
 	reason   string        // why they are not
-	changed  chan struct{} // closed and replaced when any of those three changes
+	queued   bool          // the host is too full to start the cluster
+	changed  chan struct{} // closed and replaced when any of those changes
 	serials  map[string]bool
 	denied   bool
 	requests map[*request]struct{}
@@ -135,6 +136,14 @@ func (f *Front) Hold(reason string) {
 	f.set(nil, false, reason)
 }
 
+// Queue is Hold for a host that is full. A request that waits too long is told to come again.
+func (f *Front) Queue(reason string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.set(nil, false, reason)
+	f.queued = true
+}
+
 // HoldIfIdle is Hold on the condition that no request has been open since a moment, and reports whether that was so.
 func (f *Front) HoldIfIdle(since time.Time, reason string) bool {
 	f.mu.Lock()
@@ -154,7 +163,7 @@ func (f *Front) Refuse(reason string) {
 }
 
 func (f *Front) set(backend *Backend, refusing bool, reason string) {
-	f.backend, f.refusing, f.reason = backend, refusing, reason
+	f.backend, f.refusing, f.reason, f.queued = backend, refusing, reason, false
 	close(f.changed)
 	f.changed = make(chan struct{})
 }

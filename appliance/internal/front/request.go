@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
+	"path"
 	"strings"
 	"sync"
 	"time"
@@ -41,6 +42,11 @@ func (f *Front) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 	who, err := f.identify(in, time.Now())
 	if err != nil {
 		f.refuse(w, err)
+		return
+	}
+	// The apiserver's profiles and its log level are for the daemon alone.
+	if strings.HasPrefix(path.Clean(in.URL.Path)+"/", "/debug/") {
+		f.refuse(w, refusal{http.StatusNotFound, "this cluster does not serve /debug"})
 		return
 	}
 	ctx, cancel := context.WithCancelCause(in.Context())
@@ -106,7 +112,7 @@ func (f *Front) await(ctx context.Context, r *request) (*Backend, error) {
 	var timeout <-chan time.Time
 	for {
 		f.mu.Lock()
-		backend, refusing, reason, changed := f.backend, f.refusing, f.reason, f.changed
+		backend, refusing, reason, queued, changed := f.backend, f.refusing, f.reason, f.queued, f.changed
 		if r.passed = backend != nil; r.passed {
 			f.held, r.address = f.held-1, backend.Address
 		}
@@ -123,6 +129,9 @@ func (f *Front) await(ctx context.Context, r *request) (*Backend, error) {
 		select {
 		case <-changed:
 		case <-timeout:
+			if queued {
+				return nil, refusal{http.StatusTooManyRequests, reason + ": try again"}
+			}
 			return nil, unavailable(reason + ": try again")
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
@@ -179,6 +188,8 @@ func answer(w http.ResponseWriter, refused refusal) {
 	switch refused.code {
 	case http.StatusUnauthorized:
 		reason = metav1.StatusReasonUnauthorized
+	case http.StatusNotFound:
+		reason = metav1.StatusReasonNotFound
 	case http.StatusTooManyRequests:
 		reason = metav1.StatusReasonTooManyRequests
 		w.Header().Set("Retry-After", "1")

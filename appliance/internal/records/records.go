@@ -37,7 +37,7 @@ type Records struct {
 
 // Open brings the tables in db to their newest format.
 func Open(ctx context.Context, db *postgres.Pool) (*Records, error) {
-	return &Records{db: db}, db.Migrate(ctx, "records", schema, nodesSchema, gatewaySchema, backupsSchema)
+	return &Records{db: db}, db.Migrate(ctx, "records", schema, nodesSchema, gatewaySchema, backupsSchema, sparesSchema)
 }
 
 // Instance is a cluster's leases, and the steps that are taken only once in its life.

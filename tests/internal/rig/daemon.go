@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -32,6 +33,9 @@ type Daemon struct {
 // Serve starts a daemon with a configuration, which may be empty, and waits until it is ready. It is stopped when the test ends.
 func (h *Host) Serve(config string, flags ...string) *Daemon {
 	h.T.Helper()
+	if !h.Spares {
+		flags = append(flags, "--spares=0")
+	}
 	if config != "" {
 		flags = append(flags, "--config", h.File(config))
 	}
@@ -152,4 +156,15 @@ func (d *Daemon) Count(database, query string, args ...any) (count int) {
 	defer conn.Close(context.Background())
 	Check(d.T, conn.QueryRow(context.Background(), query, args...).Scan(&count))
 	return count
+}
+
+// AwaitSpares waits until that many have started.
+func (d *Daemon) AwaitSpares(count int) {
+	d.T.Helper()
+	Eventually(d.T, func() error {
+		if d.AwaitReady(); d.Status.Spares != count {
+			return fmt.Errorf("%d spares have started, want %d", d.Status.Spares, count)
+		}
+		return nil
+	})
 }

@@ -31,6 +31,8 @@ type Host struct {
 	State string
 	// Env is added to the environment of every command.
 	Env []string
+	// Spares leaves their number to the configuration. Most tests have no use for an apiserver more.
+	Spares bool
 
 	dir string
 }
