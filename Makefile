@@ -5,13 +5,13 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
-.PHONY: build run test lint generate deps old-kubernetes bench postgresql test-tools lint-tools test-setup test-vm test-paired
+.PHONY: build run test lint generate deps old-kubernetes bench bench-moves postgresql test-tools lint-tools test-setup test-vm test-paired
 
 build:
 	go build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/berth .
 
 # The tests take this binary, which saves each of their packages a link.
-test test-%: export BERTH_TEST_BUILT := $(CURDIR)/bin/berth
+test test-% bench bench-%: export BERTH_TEST_BUILT := $(CURDIR)/bin/berth
 
 postgresql:
 	.ci/install postgresql
@@ -48,8 +48,12 @@ test-vm: test-paired
 test-paired: test-setup
 	$(MAKE) --jobs 2 --output-sync=target $(TEST_SETUP:%=--assume-old=%) CORES=1 $(PAIRED)
 
-bench: old-kubernetes
+# PARTS picks among starts, writes, lists, idle and sleepers, as a regular expression.
+bench: deps
 	.ci/install bench
+	go test -run '^$$' -bench 'SideBySide/$(PARTS)' -benchtime 1x -timeout 90m -v ./tests/bench
+
+bench-moves: old-kubernetes
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
 
 # Started beside the build, the checks would compile the same packages again.

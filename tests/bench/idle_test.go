@@ -1,0 +1,55 @@
+package bench
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+// restTime lets every Go process make one of the collections that it makes every two minutes, and give back what that frees.
+const restTime = 150 * time.Second
+
+func cpuSeconds(t testing.TB, pid int) float64 {
+	process, err := procfs.NewProc(pid)
+	rig.Check(t, err)
+	stat, err := process.Stat()
+	rig.Check(t, err)
+	return stat.CPUTime()
+}
+
+// idle has its rounds rest side by side, since none takes memory from another.
+func idle(b *testing.B, r *report) {
+	awake := r.row("An awake, idle cluster", "MiB", "the stock members with their etcd", atMost(0.8))
+	daemonMemory := r.row("The idle daemon", "MiB", "", atMost(100))
+	daemonCPU := r.row("The idle daemon", "% of a core", "", atMost(1))
+	d, empty := rig.NewHost(b).Serve(""), rig.NewHost(b).Serve("")
+	var stocks []*stock
+	for round := range rounds {
+		timeCreate(d, fmt.Sprint("idle-", round))
+		s := newStock(b).onEtcd()
+		s.start()
+		s.startControllers()
+		stocks = append(stocks, s)
+	}
+	for range rounds {
+		before := cpuSeconds(b, empty.Status.PID)
+		time.Sleep(restTime / rounds)
+		daemonCPU.add(100*(cpuSeconds(b, empty.Status.PID)-before)/(restTime/rounds).Seconds(), 0)
+		daemonMemory.add(rig.AnonymousMiB(b, empty.Status.PID), 0)
+	}
+	share := (hostMiB(d) - hostMiB(empty)) / rounds
+	for round, s := range stocks {
+		members := 0.0
+		for _, member := range d.Object(fmt.Sprint("idle-", round)).Status.Members {
+			one := rig.AnonymousMiB(b, int(member.PID))
+			if members += one; round == 0 {
+				b.Logf("%s has %.0f MiB, and the cluster's share of the host is %.0f", member.Name, one, share)
+			}
+		}
+		awake.add(members+share, s.memoryMiB())
+	}
+}

@@ -1,0 +1,110 @@
+package bench
+
+import (
+	"net/http"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/rest"
+
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+const (
+	writeTime = 3 * time.Second
+	// watchedWrites has five beyond the 99th percentile.
+	watchedWrites = 500
+)
+
+// strict reports the refusals that client-go would retry in silence.
+type strict struct {
+	t    testing.TB
+	next http.RoundTripper
+}
+
+func (s strict) RoundTrip(r *http.Request) (*http.Response, error) {
+	answer, err := s.next.RoundTrip(r)
+	if err == nil && answer.StatusCode >= http.StatusBadRequest {
+		s.t.Errorf("%s %s answers %s", r.Method, r.URL, answer.Status)
+	}
+	return answer, err
+}
+
+// createsPerSecond gives each client a connection of its own.
+func createsPerSecond(b *testing.B, cfg *rest.Config, clients int) float64 {
+	cfg = rest.CopyConfig(cfg)
+	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return strict{b, next} })
+	var all errgroup.Group
+	var count atomic.Int64
+	var began time.Time
+	connected := make(chan struct{})
+	for range clients {
+		maps := configMaps(cfg)
+		rig.Check(b, read(b.Context(), maps))
+		all.Go(func() (err error) {
+			for <-connected; err == nil && time.Since(began) < writeTime; count.Add(1) {
+				err = create(b.Context(), maps, newName())
+			}
+			return err
+		})
+	}
+	began = time.Now()
+	close(connected)
+	rig.Check(b, all.Wait())
+	return float64(count.Load()) / time.Since(began).Seconds()
+}
+
+// eventDelay returns the 99th percentile, in milliseconds, from the start of a write until another client has its event.
+func eventDelay(b *testing.B, cfg *rest.Config) float64 {
+	writer, watcher := configMaps(cfg), configMaps(cfg)
+	before, err := writer.List(b.Context(), metav1.ListOptions{Limit: 1})
+	rig.Check(b, err)
+	events, err := watcher.Watch(b.Context(), metav1.ListOptions{ResourceVersion: before.ResourceVersion})
+	rig.Check(b, err)
+	defer events.Stop()
+	var delays []float64
+	for range watchedWrites {
+		var write errgroup.Group
+		delays = append(delays, 1000*rig.Seconds(func() {
+			write.Go(func() error { return create(b.Context(), writer, newName()) })
+			if event := <-events.ResultChan(); event.Type != watch.Added {
+				b.Fatalf("the watch gives %+v", event)
+			}
+		}))
+		rig.Check(b, write.Wait())
+	}
+	slices.Sort(delays)
+	return delays[len(delays)*99/100]
+}
+
+func writes(b *testing.B, r *report) {
+	manyToEtcd := r.row("Creates, 64 clients", "/s", "an apiserver on etcd", atLeast(0.8))
+	manyToKine := r.row("Creates, 64 clients", "/s", "an apiserver on stock kine", atLeast(1))
+	oneToEtcd := r.row("Creates, 1 client", "/s", "an apiserver on etcd", goal{})
+	oneToKine := r.row("Creates, 1 client", "/s", "an apiserver on stock kine", atLeast(1))
+	delayToKine := r.row("Write to watch event, p99", "ms", "an apiserver on stock kine", atMost(1))
+	d := rig.NewHost(b).Serve("")
+	ours, _ := timeCreate(d, "busy")
+	etcd, kine := newStock(b).onEtcd(), newStock(b).onKine(d)
+	etcd.start()
+	kine.start()
+	planes := [3]*rest.Config{ours.Config(), etcd.user, kine.user}
+	for round := range rounds {
+		var many, one, delay [3]float64
+		for turn := range planes {
+			i := (round + turn) % len(planes)
+			time.Sleep(time.Second)
+			delay[i], one[i], many[i] = eventDelay(b, planes[i]), createsPerSecond(b, planes[i], 1), createsPerSecond(b, planes[i], 64)
+		}
+		manyToEtcd.add(many[0], many[1])
+		manyToKine.add(many[0], many[2])
+		oneToEtcd.add(one[0], one[1])
+		oneToKine.add(one[0], one[2])
+		delayToKine.add(delay[0], delay[2])
+	}
+}
