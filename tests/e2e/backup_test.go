@@ -70,9 +70,7 @@ func revokeKubeconfig(c *rig.Cluster) {
 
 func isRevoked(c *rig.Cluster) {
 	c.T.Helper()
-	if _, err := c.Client().Discovery().ServerVersion(); !apierrors.IsUnauthorized(err) || !strings.Contains(err.Error(), "revoked") {
-		c.T.Errorf("a revoked kubeconfig gives %v", err)
-	}
+	c.Fails(c.KubectlCommand("get", "--raw", "/version"), "revoked")
 }
 
 // hasOnly fails unless the appliance has just the databases, leases and keys of its clusters.

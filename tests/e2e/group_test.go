@@ -119,7 +119,7 @@ func TestGroup(t *testing.T) {
 	lost := first.Reach("demo")
 	serials := strings.Split(strings.TrimSpace(second.Berth("cluster", "credentials", "demo")), "\n")
 	second.Berth("cluster", "revoke", "demo", strings.Fields(serials[len(serials)-1])[0])
-	lost.Fails(lost.KubectlCommand("get", "namespaces"), "revoked")
+	isRevoked(lost)
 
 	t.Log("when an appliance dies, the other takes its cluster over")
 	writer := startWriter(viaSecond)
@@ -146,7 +146,7 @@ func TestGroup(t *testing.T) {
 	writer.checkKept()
 	other.checkKept()
 	viaSecond.Fails(viaSecond.KubectlCommand("get", "configmap", "stale"), "not found")
-	lost.Fails(lost.KubectlCommand("get", "namespaces"), "revoked")
+	isRevoked(lost)
 	if now := second.Object("demo"); now.Status.Appliance != first.Status.Appliance || now.Phase() != api.PhaseReady {
 		t.Errorf("in the end the cluster is %s on %s", now.Phase(), now.Status.Appliance)
 	}

@@ -161,9 +161,11 @@ func TestUpgradeAcrossMinors(t *testing.T) {
 	t.Log("what breaks a rule is refused with the rule")
 	berthFails(d.Host, "cluster upgrade demo --version 1.35.0", "skips a minor version", "1.34 first")
 	berthFails(d.Host, "cluster rollback demo", "nothing to roll back to")
-	demo.Apply("{apiVersion: v1, kind: Node, metadata: {name: old}, status: {nodeInfo: {kubeletVersion: v1.30.0}}}")
+	// Berth deletes a Node that has no claim, which the finalizer holds up.
+	demo.Apply("{apiVersion: v1, kind: Node, metadata: {name: old, finalizers: [example.org/hold]}, status: {nodeInfo: {kubeletVersion: v1.30.0}}}")
 	berthFails(d.Host, "cluster upgrade demo --version 1.34.3 --wait", "node old", "at most 3 minor")
-	demo.Kubectl("delete", "node", "old")
+	demo.Kubectl("patch", "node", "old", "-p", `{"metadata": {"finalizers": null}}`, "--type", "merge")
+	demo.Kubectl("delete", "node", "old", "--ignore-not-found")
 
 	t.Log("a broken program leaves the old slot serving")
 	berthFails(d.Host, "cluster upgrade demo --version 1.34.1 --wait", "stays at 1.33.4", "kube-apiserver ended")
