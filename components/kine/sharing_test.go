@@ -84,7 +84,7 @@ func TestManyWriters(t *testing.T) {
 				if err != nil {
 					return err
 				}
-				put, err := store.OptimisticPut(ctx, key, fmt.Append(nil, countOf(now.KV.Value)+1, " by ", i), now.KV.ModRevision, kubernetes.PutOptions{})
+				put, err := store.OptimisticPut(ctx, key, fmt.Append(nil, countOf(now.KV.Value)+1, " by ", i), now.KV.ModRevision, kubernetes.PutOptions{GetOnFailure: true})
 				if err != nil {
 					return err
 				}

@@ -68,7 +68,7 @@ func TestStockKineAndBerthOpenEachOthersTables(t *testing.T) {
 		for turn := range 4 {
 			client, closeStore := openers[(first+turn)%2](t, on, fmt.Sprint("table", first))
 			put := func(key string, after int64) int64 {
-				answer, err := client.OptimisticPut(ctx, key, fmt.Append(nil, turn), after, kubernetes.PutOptions{})
+				answer, err := client.OptimisticPut(ctx, key, fmt.Append(nil, turn), after, kubernetes.PutOptions{GetOnFailure: true})
 				if must(t, err); !answer.Succeeded {
 					t.Fatalf("turn %d cannot write %s after revision %d", turn, key, after)
 				}
@@ -84,7 +84,7 @@ func TestStockKineAndBerthOpenEachOthersTables(t *testing.T) {
 				}
 				put("/keys/kept", kept.KV.ModRevision)
 			}
-			gone, err := client.OptimisticDelete(ctx, "/keys/brief", put("/keys/brief", 0), kubernetes.DeleteOptions{})
+			gone, err := client.OptimisticDelete(ctx, "/keys/brief", put("/keys/brief", 0), kubernetes.DeleteOptions{GetOnFailure: true})
 			must(t, err)
 			history = append(history, fmt.Sprint("DELETE /keys/brief ", gone.Revision))
 

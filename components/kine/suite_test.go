@@ -195,7 +195,6 @@ func TestAPIServerStorageSuite(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
 			client, closeStore := open(t, server, strings.ToLower(name))
 			t.Cleanup(closeStore)
 			run(t.Context(), t, newPods(t, client))

@@ -125,7 +125,7 @@ func TestChangedHeaderIsRefused(t *testing.T) {
 	configtest.Must(t, err)
 	configtest.WantError(t, v.Unseal(), "boot the newer image")
 
-	_, err = v.cryptsetup("luksFormat", "--type", "luks2", "--cipher", "cipher_null-ecb", inSlot(tpmSlot), "--key-file", v.key, v.Device)
+	_, err = v.cryptsetup("luksFormat", "--type", "luks2", "--cipher", "aes-ecb", inSlot(tpmSlot), "--key-file", v.key, v.Device)
 	configtest.Must(t, err)
 	configtest.WantError(t, v.Unseal(), "no sealed key")
 	configtest.Must(t, v.store(h.Tokens[tpmSlot].Sealed))
