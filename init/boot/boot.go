@@ -132,6 +132,7 @@ func (m *machine) start(ctx context.Context, early *time.Timer) error {
 	if m.updater, err = m.newUpdater(system); err != nil {
 		return err
 	}
+	m.board.update(func(f *facts) { f.version = m.updater.Release.Version }) // updates go by the root's name for itself
 	m.store = &storage.Store{System: system, Path: paths.Data, Run: m.reaper.Run, Log: m.log, Step: m.board.setState}
 	// The data comes before the seed, because it holds the last good configuration.
 	dataErr := m.store.Open(ctx)

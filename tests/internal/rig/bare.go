@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
-	"slices"
 	"testing"
 	"time"
 
@@ -18,9 +17,6 @@ import (
 	"github.com/berth/berth/components/qemu"
 	"github.com/berth/berth/netns"
 )
-
-// Median returns the middle one of some values.
-func Median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
 
 // BareGuests returns a function that times one boot with no daemon, market or link.
 func BareGuests(b *testing.B, memory int64) func() time.Duration {

@@ -1,6 +1,9 @@
+//go:build linux
+
 package rig
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -48,3 +51,6 @@ func Seconds(work func()) float64 {
 	work()
 	return time.Since(began).Seconds()
 }
+
+// Median returns the middle one of some values.
+func Median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
