@@ -44,12 +44,12 @@ func (t *table) takeTurn(ctx context.Context, epoch int64) error {
 	if err != nil {
 		return fmt.Errorf("take the store over: %w", err)
 	}
-	t.condition = fmt.Sprintf(`WHERE EXISTS (SELECT FROM berth_writer WHERE epoch = %d FOR SHARE)`, epoch)
+	t.condition = fmt.Sprintf(`EXISTS (SELECT FROM berth_writer WHERE epoch = %d FOR SHARE)`, epoch)
 	return nil
 }
 
 // unwritten is the condition of an insert beside other writers. The primary key would miss an id that has been compacted.
-const unwritten = `WHERE NOT EXISTS (SELECT FROM kine WHERE id >= $1)`
+const unwritten = `NOT EXISTS (SELECT FROM kine WHERE id >= $1)`
 
 // enter comes before each read and each commit.
 func (b *backend) enter(ctx context.Context) error {

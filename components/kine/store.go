@@ -58,6 +58,7 @@ type Store struct {
 func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, error) {
 	// Every query is written for one index. A young table has no statistics that would tell the planner so.
 	options.Database.Settings = map[string]string{"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
+	options.Database.Settings["plan_cache_mode"] = "force_generic_plan"
 	options.Database.Shared = options.Turn != nil || options.ManyWriters
 	pool, err := on.Open(ctx, options.Database)
 	if err != nil {
@@ -76,6 +77,9 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 
 	s := &Store{backend: b, grpc: grpc.NewServer(
 		grpc.MaxRecvMsgSize(maxRequest),
+		// Fixed windows spare a ping for each request. An apiserver has a connection for each resource, so buffers are small.
+		grpc.StaticStreamWindowSize(maxRequest), grpc.StaticConnWindowSize(2*maxRequest),
+		grpc.ReadBufferSize(4<<10), grpc.SharedWriteBuffer(true), grpc.NumStreamWorkers(8),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.UnaryInterceptor(guard{options.Log}.unary),
 		grpc.StreamInterceptor(guard{options.Log}.stream),

@@ -3,6 +3,7 @@
 package kine
 
 import (
+	"cmp"
 	"context"
 	"strings"
 	"time"
@@ -29,10 +30,13 @@ const rowColumns = `id, name, created <> 0, deleted <> 0, coalesce(create_revisi
 // latest selects the newest row of each key from $1 up to $2, as of revision $3.
 const latest = ` FROM kine WHERE name >= $1 AND name < $2 AND id <= $3 ORDER BY name, id DESC`
 
+// ofKey selects the rows of one key. With "name = key" the planner may walk the primary key backwards through the whole table.
+const ofKey = ` FROM kine WHERE name >= key COLLATE "C" AND name <= key COLLATE "C"`
+
 // table is all of the store's SQL. Its methods wait, for as long as their context lasts, for a server that is away.
 type table struct {
 	pool *postgres.Pool
-	// condition is a WHERE clause that an insert depends on, or empty.
+	// condition is what every insert depends on, or empty.
 	condition string
 }
 
@@ -76,10 +80,8 @@ func (t table) revisions(ctx context.Context) (current, compacted int64, err err
 
 // heads returns the newest row of each key that has one, deleted or not.
 func (t table) heads(ctx context.Context, keys []string, revision int64) ([]*row, error) {
-	// With "name = key" the planner may walk the primary key backwards through the whole table.
 	return t.rows(ctx, `SELECT head.* FROM unnest($1::text[]) AS key, LATERAL (
-		SELECT `+rowColumns+`, value, NULL::bytea FROM kine
-		WHERE name >= key COLLATE "C" AND name <= key COLLATE "C" AND id <= $2 ORDER BY name, id DESC LIMIT 1) AS head`, keys, revision)
+		SELECT `+rowColumns+`, value, NULL::bytea`+ofKey+` AND id <= $2 ORDER BY name, id DESC LIMIT 1) AS head`, keys, revision)
 }
 
 // list returns the live keys of a range in order. A limit of zero means all.
@@ -129,8 +131,12 @@ func (t table) rows(ctx context.Context, query string, args ...any) (found []*ro
 }
 
 // insert commits rows with consecutive ids. If an attempt with an unknown outcome did commit,
-// the next one fails on the primary key.
-func (t table) insert(ctx context.Context, rows []*row) error {
+// the next one fails on the primary key. With onlyNew, the rows are withheld if one of their keys has any row.
+func (t table) insert(ctx context.Context, rows []*row, onlyNew bool) error {
+	condition := cmp.Or(t.condition, "true")
+	if onlyNew {
+		condition += ` AND NOT EXISTS (SELECT FROM unnest($2::text[]) AS key, LATERAL (SELECT` + ofKey + ` LIMIT 1) AS head)`
+	}
 	var (
 		names                                  []string
 		created, deleted                       []bool
@@ -149,7 +155,7 @@ func (t table) insert(ctx context.Context, rows []*row) error {
 			INSERT INTO kine SELECT $1::bigint + n - 1, name, created::int, deleted::int, create_revision, prev_revision, lease, value, old_value
 			FROM unnest($2::text[], $3::bool[], $4::bool[], $5::bigint[], $6::bigint[], $7::bigint[], $8::bytea[], $9::bytea[])
 			WITH ORDINALITY AS r (name, created, deleted, create_revision, prev_revision, lease, value, old_value, n)
-			`+t.condition+` RETURNING id) SELECT setval('kine_id_seq', max(id)) FROM inserted`,
+			WHERE `+condition+` RETURNING id) SELECT setval('kine_id_seq', max(id)) FROM inserted`,
 			rows[0].id, names, created, deleted, createRevisions, prevRevisions, leases, values, oldValues).Scan(&last)
 		if err == nil && last == nil {
 			return errWithheld

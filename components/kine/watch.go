@@ -41,23 +41,33 @@ func (b *backend) Watch(ctx context.Context, revision int64) server.WatchResult 
 }
 
 func (b *backend) feed(ctx context.Context, seen int64, batches chan<- server.EventBatch) error {
-	stalled := time.NewTimer(stallTimeout)
-	defer stalled.Stop()
 	// The first batch has no events. It tells kine's server how far the watch is, for progress reports.
 	for batch := (server.EventBatch{CurrentRev: seen}); ; {
-		stalled.Reset(stallTimeout)
-		select {
-		case batches <- batch:
-		case <-stalled.C:
-			abortStream(ctx)
-			return errors.New("the watch was not read")
-		case <-ctx.Done():
-			return ctx.Err()
+		err := offer(ctx, batch, batches)
+		if err == nil {
+			batch, err = b.next(ctx, batch.CurrentRev)
 		}
-		var err error
-		if batch, err = b.next(ctx, batch.CurrentRev); err != nil {
+		if err != nil {
 			return err
 		}
+	}
+}
+
+func offer(ctx context.Context, batch server.EventBatch, batches chan<- server.EventBatch) error {
+	// Every watch is offered every commit, so the usual case takes no timer.
+	select {
+	case batches <- batch:
+		return nil
+	default:
+	}
+	select {
+	case batches <- batch:
+		return nil
+	case <-time.After(stallTimeout):
+		abortStream(ctx)
+		return errors.New("the watch was not read")
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 }
 

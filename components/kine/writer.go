@@ -110,25 +110,32 @@ func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error
 	for i, c := range batch {
 		keys[i] = c.key
 	}
-	for {
-		if err := b.enter(ctx); err != nil {
-			return nil, err
-		}
+	// Most creations are of names that were never used. Assuming so saves asking for their heads.
+	for assume := !slices.ContainsFunc(batch, func(c *change) bool { return c.kind != create }); ; assume = false {
+		err := b.enter(ctx)
 		revision, _ := b.history.revisions()
-		heads, err := b.table.heads(ctx, keys, revision)
+		var heads []*row
+		if err == nil && !assume {
+			heads, err = b.table.heads(ctx, keys, revision)
+		}
 		if err != nil {
 			return nil, err
 		}
 		rows, outcomes := plan(batch, heads, revision, b.roomLeft())
-		if len(rows) == 0 {
+		if assume && len(rows) < len(batch) {
+			continue
+		} else if len(rows) == 0 {
 			return outcomes, nil
 		}
-		err = b.table.insert(ctx, rows)
+		err = b.table.insert(ctx, rows, assume)
 		if err == nil {
 			b.history.publish(rows)
 			return outcomes, nil
 		}
 		withheld := errors.Is(err, errWithheld)
+		if withheld && assume {
+			continue
+		}
 		if withheld && b.turn != nil {
 			return nil, errLapsed
 		}

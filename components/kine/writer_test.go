@@ -27,7 +27,7 @@ func TestSharedCommits(t *testing.T) {
 	unanswered := func(keys ...string) {
 		revision, _ := b.history.revisions()
 		rows, _ := plan(creations(keys...), nil, revision, b.roomLeft())
-		if err := b.table.insert(ctx, rows); err != nil {
+		if err := b.table.insert(ctx, rows, false); err != nil {
 			t.Fatal(err)
 		}
 	}

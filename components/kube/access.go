@@ -9,14 +9,13 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"strings"
 	"time"
 
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/transport"
-
-	"github.com/berth/berth/components/pki"
 )
 
 // The headers by which the front tells the apiserver who a client is.
@@ -32,8 +31,7 @@ const (
 	mastersGroup = "system:masters"
 )
 
-// Access is the daemon's way to a running apiserver. The apiserver checks a connection's certificate on each
-// request, so a renewal takes a new Access rather than a new certificate in this one.
+// Access is the daemon's way to a running apiserver.
 type Access struct {
 	// Address is the apiserver's host and port.
 	Address string
@@ -43,36 +41,23 @@ type Access struct {
 	Plain http.RoundTripper
 
 	plane      Plane
-	leaf       *pki.Pair
 	transports []*http.Transport
 	admin      *http.Client
 	client     kubernetes.Interface
 }
 
-// Connect returns an Access whose certificate lasts for lifetime. It dials nothing yet.
-func (p *Plane) Connect(lifetime time.Duration) (*Access, error) {
-	leaf, err := p.Identity.FrontProxyCA.Issue(pki.Leaf{Name: frontName, NotAfter: time.Now().Add(lifetime)})
-	if err != nil {
-		return nil, err
-	}
-	a := &Access{Address: p.address(APIServer), plane: *p, leaf: leaf}
-	a.Trusted, a.Plain = a.roundTripper(*leaf.TLS()), a.roundTripper()
+// Connect dials nothing yet.
+func (p *Plane) Connect() (a *Access, err error) {
+	a = &Access{Address: p.address(APIServer), plane: *p}
+	// The apiserver verifies a certificate anew with each request, which is an eighth of its work for a write.
+	// The authority's own needs no signature checked.
+	a.Trusted, a.Plain = a.roundTripper(*p.Identity.FrontProxyCA.TLS()), a.roundTripper()
 	a.admin = &http.Client{Transport: transport.NewAuthProxyRoundTripper(adminName, "", []string{mastersGroup}, nil, a.Trusted)}
 	cfg := &rest.Config{Host: "https://" + a.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
 	if a.client, err = kubernetes.NewForConfigAndClient(cfg, a.admin); err != nil {
 		return nil, fmt.Errorf("make a client for the apiserver: %w", err)
 	}
 	return a, nil
-}
-
-// byUpgrade sends WebSocket and SPDY requests over HTTP/1.1, the only version that has upgrades.
-type byUpgrade struct{ upgrades, others http.RoundTripper }
-
-func (t byUpgrade) RoundTrip(r *http.Request) (*http.Response, error) {
-	if r.Header.Get("Upgrade") != "" {
-		return t.upgrades.RoundTrip(r)
-	}
-	return t.others.RoundTrip(r)
 }
 
 func (a *Access) roundTripper(certificates ...tls.Certificate) http.RoundTripper {
@@ -85,18 +70,16 @@ func (a *Access) roundTripper(certificates ...tls.Certificate) http.RoundTripper
 			HTTP2:               &http.HTTP2Config{SendPingTimeout: 30 * time.Second},
 			DisableCompression:  true,
 			IdleConnTimeout:     time.Minute,
+			MaxIdleConnsPerHost: maxLanes,
 		}
 		a.transports = append(a.transports, t)
 		return t
 	}
-	return byUpgrade{upgrades: with(false), others: with(true)}
+	return &lanes{single: with(false), shared: with(true)}
 }
 
 // Admin returns the way to the apiserver under Berth's own identity.
 func (a *Access) Admin() http.RoundTripper { return a.admin.Transport }
-
-// Due reports whether the certificates that were issued with this Access should be renewed.
-func (a *Access) Due(now time.Time) bool { return a.leaf.Due(now) }
 
 // Close ends the idle connections. Busy ones end when they have been idle for a while.
 func (a *Access) Close() {
@@ -107,11 +90,21 @@ func (a *Access) Close() {
 
 // Probe returns nil if a member says that it is ready.
 func (a *Access) Probe(ctx context.Context, member Member) error {
-	client, path := a.admin, "/readyz"
-	if member != APIServer {
-		client, path = &http.Client{Transport: a.insideNamespace()}, "/healthz"
+	if member == APIServer {
+		return probe(ctx, a.admin, a.Address, "/readyz")
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "https://"+a.plane.address(member)+path, nil)
+	return probe(ctx, &http.Client{Transport: a.insideNamespace()}, a.plane.address(member), "/healthz")
+}
+
+// Serves is Probe for the apiserver of a cluster that has been whole before. It leaves out the two steps that put
+// back default roles and priority classes, since each begins by waiting for a second.
+func (a *Access) Serves(ctx context.Context) error {
+	return probe(ctx, a.admin, a.Address, "/readyz", "poststarthook/rbac/bootstrap-roles", "poststarthook/scheduling/bootstrap-system-priority-classes")
+}
+
+func probe(ctx context.Context, client *http.Client, address, path string, without ...string) error {
+	target := url.URL{Scheme: "https", Host: address, Path: path, RawQuery: url.Values{"exclude": without}.Encode()}
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, target.String(), nil)
 	if err != nil {
 		return err
 	}

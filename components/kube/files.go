@@ -161,6 +161,7 @@ func (f Files) write(path string, content []byte) error {
 // Running members pick the new certificates up by themselves.
 func (p *Plane) WriteSlot(lifetime time.Duration) error {
 	id, notAfter := p.Identity, time.Now().Add(lifetime)
+	var sample *pki.Pair
 	files := map[string][]byte{auditPolicyFile: auditPolicy, egressFile: egressConfig(p.EgressSocket())}
 	for _, leaf := range []struct {
 		file string
@@ -177,7 +178,7 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 		if err != nil {
 			return err
 		}
-		files[leaf.file] = pair.PEM()
+		files[leaf.file], sample = pair.PEM(), pair
 	}
 	for _, member := range []Member{ControllerManager, Scheduler} {
 		kubeconfig, err := pki.Kubeconfig{Name: "berth", Server: "https://" + p.address(APIServer), ServerCA: id.ServerCA, ClientFile: p.slotFile(clientFile(member))}.Marshal()
@@ -196,8 +197,12 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 	if err := writes.Wait(); err != nil {
 		return fmt.Errorf("write the members' certificates: %w", err)
 	}
+	p.issued = sample
 	return nil
 }
+
+// Due reports whether WriteSlot should be called again.
+func (p *Plane) Due(now time.Time) bool { return p.issued == nil || p.issued.Due(now) }
 
 // writeKubeletClient issues a certificate that lasts as long as the apiserver runs, since that cuts every connection to a
 // kubelet when the file changes. The members hold its authority's key, so an expiry would protect nothing.

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/netns"
 )
@@ -37,7 +38,6 @@ const (
 
 	unguardedFlag = "--disable-admission-plugins=MutatingAdmissionWebhook,ValidatingAdmissionWebhook,MutatingAdmissionPolicy,ValidatingAdmissionPolicy"
 
-	frontName         = "berth-front"
 	aggregatorName    = "berth-aggregator"
 	kubeletClientName = "berth:kubelet-client"
 )
@@ -55,6 +55,9 @@ type Plane struct {
 	Network  *netns.Tenant
 	// StoreSocket is kine's. Its directory is shown to the apiserver, and must outlast a restart of the daemon.
 	StoreSocket string
+
+	// issued is one of the members' certificates.
+	issued *pki.Pair
 }
 
 // Idle returns the other slot, which has the same store, network and cgroup.
@@ -171,7 +174,7 @@ func (p *Plane) apiServerFlags(launch Launch) []string {
 		"--anonymous-auth=false",
 		"--client-ca-file=" + p.identityFile(clientCAFile),
 		"--requestheader-client-ca-file=" + p.identityFile(frontProxyCAFile),
-		"--requestheader-allowed-names=" + frontName + "," + aggregatorName,
+		"--requestheader-allowed-names=" + p.Identity.FrontProxyCA.Cert.Subject.CommonName + "," + aggregatorName,
 		"--requestheader-username-headers=" + UserHeader,
 		"--requestheader-group-headers=" + GroupHeader,
 		"--requestheader-extra-headers-prefix=X-Remote-Extra-",

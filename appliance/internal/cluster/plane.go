@@ -71,20 +71,15 @@ func (p *plane) running() (members []api.MemberStatus) {
 	return members
 }
 
-// renew issues the members' certificates and the daemon's own.
-func (p *plane) renew(lifetime time.Duration) error {
+// renew issues the members' certificates, and the first time makes the way to the apiserver.
+func (p *plane) renew(lifetime time.Duration) (err error) {
 	if err := p.WriteSlot(lifetime); err != nil {
 		return err
 	}
-	access, err := p.Connect(lifetime)
-	if err != nil {
-		return err
+	if p.lifetime = lifetime; p.access == nil {
+		p.access, err = p.Connect()
 	}
-	if p.access != nil {
-		p.access.Close()
-	}
-	p.access, p.lifetime = access, lifetime
-	return nil
+	return err
 }
 
 func (p *plane) limit(limits process.Limits) error {

@@ -38,7 +38,7 @@ func (p *pass) probe(ctx context.Context) bool {
 	ask := func() error {
 		ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 		defer cancel()
-		return plane.access.Probe(ctx, kube.APIServer)
+		return plane.access.Serves(ctx)
 	}
 	err := ask()
 	if err != nil && p.in.traffic().Open {
@@ -89,7 +89,7 @@ func (p *pass) rotateLogs() {
 
 func (p *pass) renewIfDue(ctx context.Context) error {
 	plane, lifetime := &p.in.plane, time.Duration(p.Config().Certificates.Lifetime)
-	if !plane.access.Due(time.Now()) && lifetime == plane.lifetime {
+	if !plane.Due(time.Now()) && lifetime == plane.lifetime {
 		return nil
 	}
 	// The old certificates have a third of their life left.
@@ -167,12 +167,14 @@ func (p *pass) trim(ctx context.Context) {
 	if time.Until(plane.trimAt) > 0 {
 		return
 	}
-	plane.trimAt = time.Now().Add(trimInterval)
+	began := time.Now()
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	if err := plane.access.CollectGarbage(ctx); err != nil {
 		p.in.log.Debug("the apiserver keeps its garbage", "err", err)
 	}
+	// A large heap takes long, and gets no more than a hundredth of the time.
+	plane.trimAt = time.Now().Add(max(trimInterval, 100*time.Since(began)))
 }
 
 func (p *pass) bootstrapAgain(ctx context.Context) {

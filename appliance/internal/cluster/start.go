@@ -25,7 +25,7 @@ import (
 
 const (
 	// checkInterval is how often a member that is starting is asked whether it is ready.
-	checkInterval = 40 * time.Millisecond
+	checkInterval = 25 * time.Millisecond
 	vaultPatience = 3 * time.Second
 )
 
@@ -135,8 +135,8 @@ func (s *start) run(ctx context.Context) error {
 	if err := plane.limit(limitsOf(s.cfg)); err != nil {
 		return err
 	}
-	// A spare that has just been claimed has its certificates, and open connections.
-	if lifetime := time.Duration(s.cfg.Certificates.Lifetime); s.in.lease.Bootstrapped || plane.lifetime != lifetime || plane.access.Due(began) {
+	// A spare that has just been claimed has its certificates.
+	if lifetime := time.Duration(s.cfg.Certificates.Lifetime); s.in.lease.Bootstrapped || plane.lifetime != lifetime || plane.Due(began) {
 		if err := plane.renew(lifetime); err != nil {
 			return err
 		}
@@ -190,7 +190,7 @@ func (s *start) restoreDefaults(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(plane.await(ctx, kube.APIServer, unguarded), unguarded.Stop(unix.SIGTERM, stopGrace))
+	return errors.Join(s.await(ctx, kube.APIServer, unguarded), unguarded.Stop(unix.SIGTERM, stopGrace))
 }
 
 func limitsOf(cfg *config.Config) process.Limits {
@@ -291,19 +291,24 @@ func (s *start) bringUp(ctx context.Context, members ...kube.Member) error {
 		if s.waking && member != kube.APIServer {
 			continue // the passes watch over it
 		}
-		if err := plane.await(ctx, member, plane.members[member]); err != nil {
+		if err := s.await(ctx, member, plane.members[member]); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (p *plane) await(ctx context.Context, member kube.Member, running *process.Process) error {
+func (s *start) await(ctx context.Context, member kube.Member, running *process.Process) error {
+	p := s.plane
+	ask := func(ctx context.Context) error { return p.access.Probe(ctx, member) }
+	if s.waking {
+		ask = p.access.Serves
+	}
 	var last error
 	var previous time.Duration
 	for {
 		asked := time.Now()
-		err := p.access.Probe(ctx, member)
+		err := ask(ctx)
 		if err == nil {
 			return nil
 		}
@@ -313,7 +318,7 @@ func (p *plane) await(ctx context.Context, member kube.Member, running *process.
 		// On a slow machine, asking would take the processor from the member. One slow answer is no sign of that: an
 		// apiserver accepts a connection long before it serves.
 		took := time.Since(asked)
-		pause := max(checkInterval, min(8*took, 8*previous, 3*time.Second))
+		pause := max(checkInterval, min(5*took, 5*previous, 3*time.Second))
 		previous = took
 		select {
 		case <-running.Done():
