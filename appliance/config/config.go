@@ -142,6 +142,8 @@ type Limits struct {
 	StartTime Duration `json:"startTime"`
 	// KeepFree is memory of the host's that no start or wake may count on.
 	KeepFree Bytes `json:"keepFree"`
+	// SaveMemory has members that start from now on collect their garbage often, at a cost in speed.
+	SaveMemory bool `json:"saveMemory,omitempty"`
 }
 
 // Certificates governs the leaf certificates that Berth renews by itself.

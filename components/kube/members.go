@@ -79,6 +79,8 @@ type Launch struct {
 	// Programs is the directory of the Kubernetes version.
 	Programs string
 	Limits   process.Limits
+	// SaveMemory trades the members' speed for a smaller heap.
+	SaveMemory bool
 	// Issuer and Audiences go into ServiceAccount tokens. Both may be empty.
 	Issuer    string
 	Audiences []string
@@ -150,7 +152,7 @@ func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
 	}
 	return process.Start(process.Spec{
 		Args:     args,
-		Env:      runtimeSettings(member, launch.Limits),
+		Env:      launch.runtimeSettings(member),
 		User:     p.User,
 		Hostname: "berth-" + p.Identity.Instance + "-" + p.Slot, // it names the apiserver's lease
 		Group:    p.Group,

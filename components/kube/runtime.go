@@ -7,20 +7,22 @@ import (
 	"fmt"
 	"math"
 	"runtime"
-
-	"github.com/berth/berth/components/process"
 )
 
 // This file tunes the members' Go runtime, which cannot see their cgroup.
 
-func runtimeSettings(member Member, limits process.Limits) []string {
+func (l Launch) runtimeSettings(member Member) []string {
 	// More threads than its quota only get it throttled.
-	threads := fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(limits.CPUs)))))
-	if member != APIServer {
-		return []string{threads, "GOGC=50"}
+	settings := []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(l.Limits.CPUs))))), "GODEBUG=memprofilerate=0"}
+	switch {
+	case l.SaveMemory:
+		// What an apiserver keeps lies scattered among the garbage of its start, so only collecting then makes it small.
+		return append(settings, "GOGC=30")
+	case member != APIServer:
+		return append(settings, "GOGC=50")
 	}
 	// The apiserver trades memory for speed while it is busy, and CollectGarbage takes that back.
-	return []string{threads, "GOGC=200", fmt.Sprint("GOMEMLIMIT=", limits.Memory*2/3)}
+	return append(settings, "GOGC=200", fmt.Sprint("GOMEMLIMIT=", l.Limits.Memory*2/3))
 }
 
 // CollectGarbage has the apiserver run its collector, which a heap profile is the only way to ask for. The runtime keeps

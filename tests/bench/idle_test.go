@@ -23,13 +23,16 @@ func cpuSeconds(t testing.TB, pid int) float64 {
 
 // idle has its rounds rest side by side, since none takes memory from another.
 func idle(b *testing.B, r *report) {
-	awake := r.row("An awake, idle cluster", "MiB", "the stock members with their etcd", atMost(0.8))
+	const against = "the stock members with their etcd"
+	awake := [2]*row{r.row("An awake, idle cluster", "MiB", against, atMost(0.8)), r.row("The same with saveMemory", "MiB", against, atMost(0.8))}
 	daemonMemory := r.row("The idle daemon", "MiB", "", atMost(100))
 	daemonCPU := r.row("The idle daemon", "% of a core", "", atMost(1))
-	d, empty := rig.NewHost(b).Serve(""), rig.NewHost(b).Serve("")
+	hosts, empty := [2]*rig.Daemon{rig.NewHost(b).Serve(""), rig.NewHost(b).Serve(saveMemory)}, rig.NewHost(b).Serve("")
 	var stocks []*stock
 	for round := range rounds {
-		timeCreate(d, fmt.Sprint("idle-", round))
+		for _, d := range hosts {
+			timeCreate(d, fmt.Sprint("idle-", round))
+		}
 		s := newStock(b).onEtcd()
 		s.start()
 		s.startControllers()
@@ -41,15 +44,17 @@ func idle(b *testing.B, r *report) {
 		daemonCPU.add(100*(cpuSeconds(b, empty.Status.PID)-before)/(restTime/rounds).Seconds(), 0)
 		daemonMemory.add(rig.AnonymousMiB(b, empty.Status.PID), 0)
 	}
-	share := (hostMiB(d) - hostMiB(empty)) / rounds
-	for round, s := range stocks {
-		members := 0.0
-		for _, member := range d.Object(fmt.Sprint("idle-", round)).Status.Members {
-			one := rig.AnonymousMiB(b, int(member.PID))
-			if members += one; round == 0 {
-				b.Logf("%s has %.0f MiB, and the cluster's share of the host is %.0f", member.Name, one, share)
+	for i, d := range hosts {
+		share := (hostMiB(d) - hostMiB(empty)) / rounds
+		for round, s := range stocks {
+			sum := share
+			for _, member := range d.Object(fmt.Sprint("idle-", round)).Status.Members {
+				one := rig.AnonymousMiB(b, int(member.PID))
+				if sum += one; round == 0 {
+					b.Logf("%s: %s has %.0f MiB, and the cluster's share of the host is %.0f", awake[i].Name, member.Name, one, share)
+				}
 			}
+			awake[i].add(sum, s.memoryMiB())
 		}
-		awake.add(members+share, s.memoryMiB())
 	}
 }

@@ -5,6 +5,9 @@ package bench
 import (
 	"context"
 	"crypto/rand"
+	"fmt"
+	"os"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -64,9 +67,21 @@ func read(ctx context.Context, maps typed.ConfigMapInterface) error {
 	return err
 }
 
-// hostMiB returns the anonymous memory of a daemon and its PostgreSQL.
+const saveMemory = "limits: {saveMemory: true}"
+
+// hostMiB returns the anonymous memory of a daemon and its PostgreSQL, whose processes share pages that count once.
 func hostMiB(d *rig.Daemon) float64 {
 	pids, err := d.Group().Child("postgres").Processes()
 	rig.Check(d.T, err)
-	return rig.AnonymousMiB(d.T, append(pids, d.Status.PID)...)
+	sum := rig.AnonymousMiB(d.T, d.Status.PID)
+	for _, pid := range pids {
+		// One that has ended counts as none.
+		text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", pid))
+		if _, rest, found := strings.Cut(string(text), "Pss_Anon:"); found {
+			kib, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
+			rig.Check(d.T, err)
+			sum += kib / 1024
+		}
+	}
+	return sum
 }

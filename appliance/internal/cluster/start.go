@@ -166,7 +166,10 @@ func (s *start) run(ctx context.Context) error {
 }
 
 func launchOf(cfg *config.Config, cluster *api.Cluster, programs string) kube.Launch {
-	return kube.Launch{Programs: programs, Limits: limitsOf(cfg), Issuer: cluster.Spec.ServiceAccountIssuer, Audiences: cluster.Spec.APIAudiences}
+	return kube.Launch{
+		Programs: programs, Limits: limitsOf(cfg), SaveMemory: cfg.Limits.SaveMemory,
+		Issuer: cluster.Spec.ServiceAccountIssuer, Audiences: cluster.Spec.APIAudiences,
+	}
 }
 
 // checkIdentity compares the vault's bundle with its record, and the files with the bundle. A vault that
