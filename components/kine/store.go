@@ -121,6 +121,15 @@ func (s *Store) Revision() int64 {
 	return revision
 }
 
+// Bytes returns the size of the table on disk, with its history and its indexes.
+func (s *Store) Bytes(ctx context.Context) (int64, error) {
+	size, err := s.backend.table.bytes(ctx)
+	if err != nil {
+		return 0, fmt.Errorf("read the store's size: %w", err)
+	}
+	return size, nil
+}
+
 // Erase deletes a key if it exists. It needs no apiserver, and one that is running sees it as any other deletion.
 func (s *Store) Erase(ctx context.Context, key string) error {
 	if _, _, _, err := s.backend.Delete(ctx, key, 0); err != nil {

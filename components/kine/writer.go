@@ -111,7 +111,8 @@ func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error
 		keys[i] = c.key
 	}
 	// Most creations are of names that were never used. Assuming so saves asking for their heads.
-	for assume := !slices.ContainsFunc(batch, func(c *change) bool { return c.kind != create }); ; assume = false {
+	// Beside other writers, a commit whose answer was lost would then be taken for one of theirs.
+	for assume := !b.manyWriters && !slices.ContainsFunc(batch, func(c *change) bool { return c.kind != create }); ; assume = false {
 		err := b.enter(ctx)
 		revision, _ := b.history.revisions()
 		var heads []*row

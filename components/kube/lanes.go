@@ -12,8 +12,8 @@ import (
 const (
 	// maxLanes is how many writes have a connection to themselves at once.
 	maxLanes = 64
-	// smallBody is the most that is read before it is sent, so that it leaves in one piece with its headers.
-	smallBody = 32 << 10
+	// SmallBody is the most that is read before it is sent, so that it leaves in one piece with its headers.
+	SmallBody = 32 << 10
 )
 
 // lanes picks the version of HTTP for each request. HTTP/1.1 is the only one with upgrades, and costs both ends far less
@@ -27,7 +27,7 @@ func (l *lanes) RoundTrip(r *http.Request) (*http.Response, error) {
 	if r.Header.Get("Upgrade") != "" {
 		return l.single.RoundTrip(r)
 	}
-	if r.ContentLength <= 0 || r.ContentLength > smallBody {
+	if r.ContentLength <= 0 || r.ContentLength > SmallBody {
 		return l.shared.RoundTrip(r)
 	}
 	defer l.taken.Add(-1)

@@ -14,10 +14,13 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
+	"syscall"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -26,6 +29,8 @@ const (
 	reserved = 20
 	// idleTimeout is short because each idle connection holds a few MiB in the server.
 	idleTimeout = 20 * time.Second
+	// silenceTimeout ends a connection on which nothing is acknowledged.
+	silenceTimeout = 30 * time.Second
 )
 
 // ErrNoDatabase reports that a database which should exist does not.
@@ -67,6 +72,15 @@ func newServer(ctx context.Context, cfg *pgxpool.Config, budget int) (*Server, e
 	if cfg.ConnConfig.ConnectTimeout == 0 {
 		cfg.ConnConfig.ConnectTimeout = 15 * time.Second
 	}
+	// Keepalives do not notice a server that vanished with a statement on its way.
+	cfg.ConnConfig.DialFunc = (&net.Dialer{Timeout: cfg.ConnConfig.ConnectTimeout, Control: func(network, _ string, conn syscall.RawConn) error {
+		if network == "unix" {
+			return nil
+		}
+		return conn.Control(func(fd uintptr) {
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(silenceTimeout.Milliseconds())) // every TCP socket takes it
+		})
+	}}).DialContext
 	// An external server's default must not weaken what an acknowledged write means.
 	cfg.ConnConfig.RuntimeParams["synchronous_commit"] = "on"
 	cfg.ConnConfig.RuntimeParams["application_name"] = "berth"
@@ -141,7 +155,9 @@ func (s *Server) Open(ctx context.Context, db Database) (*Pool, error) {
 	cfg.ConnConfig.Database, cfg.MaxConns = db.Name, int32(db.Connections)
 	if db.Shared {
 		// A machine that vanishes in the middle of a statement must not keep its locks.
-		maps.Copy(cfg.ConnConfig.RuntimeParams, map[string]string{"tcp_keepalives_idle": "4", "tcp_keepalives_interval": "2", "tcp_keepalives_count": "3"})
+		maps.Copy(cfg.ConnConfig.RuntimeParams, map[string]string{
+			"tcp_keepalives_idle": "4", "tcp_keepalives_interval": "2", "tcp_keepalives_count": "3",
+		})
 		cfg.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
 			_, err := conn.Exec(ctx, "SET ROLE "+identifier(db.Name))
 			return err

@@ -76,7 +76,9 @@ func (p *pass) beginStart(d lifecycle.Decision) {
 		}
 	}
 	failed := tries.cause != nil && !errors.Is(tries.cause, errVault)
-	if failed || in.start != nil && in.start.working.Load() {
+	if in.start.starved() {
+		tries.since = time.Time{}
+	} else if failed || in.start != nil && in.start.working.Load() {
 		p.openWindow()
 	}
 	switch ready := p.cluster.Condition(api.ConditionReady); {

@@ -89,6 +89,13 @@ func (r *Reconciler) BackUp(ctx context.Context, cluster *api.Cluster, to io.Wri
 		return err
 	}
 	defer entries.close()
+	// The wait for a turn may have outlasted an upgrade.
+	key, cluster := client.ObjectKeyFromObject(cluster), new(api.Cluster)
+	if err := r.Objects.Get(ctx, key, cluster); err != nil {
+		return fmt.Errorf("read the cluster: %w", err)
+	} else if cluster.Status.Instance != lease.ID {
+		return refusal("cluster %s was replaced meanwhile: try again", cluster.Name)
+	}
 	manifest, err := r.manifestOf(ctx, cluster, lease)
 	if err != nil {
 		return err

@@ -11,7 +11,12 @@ import (
 
 const (
 	// maxStarts is how many clusters start their members at once.
-	maxStarts        = 4
+	maxStarts = 4
+	// memoryPerStored is how many bytes an apiserver's caches and their garbage take for one in its store.
+	memoryPerStored = 4
+	// takingTime is how long after a start the controllers and the vault may still be taking their memory.
+	takingTime       = 3 * time.Second
+	memoryInterval   = time.Second / 4
 	waitingForMemory = "waiting until the host has the memory for another cluster"
 )
 
@@ -20,7 +25,9 @@ type gate struct {
 	// queue is held by the first start that needs memory, and short is true while the host lacks that.
 	queue chan struct{}
 	short atomic.Bool
-	turns chan struct{}
+	// promised is the memory that admitted starts may have yet to take.
+	promised atomic.Int64
+	turns    chan struct{}
 }
 
 func newGate() *gate {
@@ -56,38 +63,81 @@ func (s *start) awaitTurn(ctx context.Context, version string) (done func(), err
 	s.plane.launch = launchOf(s.cfg, s.cluster, programs)
 	s.step.Store(new("waiting for other clusters to start"))
 	late.Reset(checkInterval)
+	var need int64
 	if len(s.plane.running()) == 0 {
-		s.queued.Store(true)
-		defer s.queued.Store(false)
-		leave, err := enter(ctx, s.gate.queue)
-		if err != nil {
-			return nil, err
-		}
-		defer leave()
-		if err := s.awaitMemory(ctx); err != nil {
+		if need, err = s.awaitMemory(ctx); err != nil {
 			return nil, err
 		}
 	}
-	return enter(ctx, s.gate.turns)
+	leave, err := enter(ctx, s.gate.turns)
+	if err != nil {
+		s.gate.promised.Add(-need)
+		return nil, err
+	}
+	return func() {
+		leave()
+		time.AfterFunc(takingTime, func() { s.gate.promised.Add(-need) })
+	}, nil
 }
 
-// awaitMemory counts the starts in progress as if they had yet to take theirs.
-func (s *start) awaitMemory(ctx context.Context) error {
+// awaitMemory returns what it has been promised. A large cluster that does not fit lets smaller ones pass.
+func (s *start) awaitMemory(ctx context.Context) (need int64, err error) {
+	stored, err := s.in.plane.store.Bytes(ctx)
+	if err != nil {
+		return 0, err
+	}
+	need = min(memoryToStart+memoryPerStored*stored, int64(s.cfg.Limits.Memory))
+	s.queued.Store(true)
+	defer s.queued.Store(false)
+	for {
+		if promised, err := s.askForMemory(ctx, need); promised || err != nil {
+			return need, err
+		}
+		s.tooLarge.Store(true)
+		if err := pause(ctx, memoryInterval); err != nil {
+			return 0, err
+		}
+	}
+}
+
+// askForMemory keeps its place in the queue until there is room for the smallest cluster.
+func (s *start) askForMemory(ctx context.Context, need int64) (promised bool, err error) {
+	leave, err := enter(ctx, s.gate.queue)
+	if err != nil {
+		return false, err
+	}
+	defer leave()
 	defer s.gate.short.Store(false)
-	for tick := time.Tick(time.Second / 4); ; {
+	for {
 		left, err := s.memoryLeft()
-		if err != nil || left >= int64(len(s.gate.turns)+1)*memoryToStart {
-			return err
+		if err != nil {
+			return false, err
+		}
+		free := left - s.gate.promised.Load()
+		if free >= need {
+			s.gate.promised.Add(need)
+			return true, nil
+		}
+		if s.evictSpares(); free >= memoryToStart {
+			return false, nil
 		}
 		s.gate.short.Store(left < memoryToStart)
-		s.evictSpares()
-		select {
-		case <-tick:
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := pause(ctx, memoryInterval); err != nil {
+			return false, err
 		}
+	}
+}
+
+func pause(ctx context.Context, length time.Duration) error {
+	select {
+	case <-time.After(length):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 }
 
 // starved reports whether the start is waiting for memory, or behind one that is.
-func (s *start) starved() bool { return s != nil && s.queued.Load() && s.gate.short.Load() }
+func (s *start) starved() bool {
+	return s != nil && s.queued.Load() && (s.gate.short.Load() || s.tooLarge.Load())
+}

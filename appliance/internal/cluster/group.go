@@ -108,7 +108,19 @@ func (p *pass) follow(ctx context.Context) error {
 	if !p.holder.Alive {
 		p.after(time.Second)
 	}
+	// A third appliance may have placed it, and its new holder have seen no change.
+	if was := p.cluster.Status.Appliance; was != "" && was != p.holder.Appliance && p.cluster.Annotations[recordsNote] == "" {
+		if err := p.note(ctx, p.cluster.DeepCopy()); err != nil {
+			return fmt.Errorf("tell the cluster's new holder: %w", err)
+		}
+	}
 	return errors.Join(p.relay(ctx), p.readQuota(ctx))
+}
+
+// note brings a pass on the cluster's holder.
+func (r *Reconciler) note(ctx context.Context, cluster *api.Cluster) error {
+	patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:%q}}}`, recordsNote, rand.Text())
+	return r.Objects.Patch(ctx, cluster, client.RawPatch(types.MergePatchType, patch))
 }
 
 // relay stands in for the front, once the holder has given the cluster its port and its keys.
@@ -165,8 +177,7 @@ func (p *pass) readRecords(ctx context.Context) (err error) {
 // tellHolder returns when a cluster's front has followed a change of the records, or cannot be serving any more.
 func (r *Reconciler) tellHolder(ctx context.Context, cluster *api.Cluster) error {
 	noted := &api.Cluster{ObjectMeta: metav1.ObjectMeta{Namespace: cluster.Namespace, Name: cluster.Name}}
-	patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:%q}}}`, recordsNote, rand.Text())
-	err := r.Objects.Patch(ctx, noted, client.RawPatch(types.MergePatchType, patch))
+	err := r.note(ctx, noted)
 	for began := time.Now(); err == nil && noted.Annotations[recordsNote] != "" && time.Since(began) < notePatience; {
 		time.Sleep(drainInterval)
 		noted = new(api.Cluster)

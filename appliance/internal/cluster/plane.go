@@ -35,7 +35,9 @@ type plane struct {
 	retryAt      time.Time
 	// answeredAt is when the apiserver last said that it is ready.
 	answeredAt time.Time
-	trimAt     time.Time
+	// trimAt is when it is next asked to collect its garbage, and trimRevision where the store stood the last time.
+	trimAt       time.Time
+	trimRevision int64
 	// strikes counts the failed checks of the controller-manager and of the scheduler.
 	strikes [2]int
 

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
@@ -134,7 +135,13 @@ func (s *restore) fill(ctx context.Context, from io.Reader) error {
 
 	// The leases come last, since the sweep takes those for orphans that have been without a Cluster for some minutes.
 	subnets, _ := netns.GuestSubnets(r.Range)
-	lease, err := r.Records.Lease(ctx, s.Instance, records.Pool{Subnets: subnets, Ports: r.Ports, Usable: r.portFree})
+	pool := records.Pool{Subnets: subnets, Ports: r.Ports, Usable: r.portFree}
+	lease, err := r.Records.Lease(ctx, s.Instance, pool)
+	for err != nil && r.spares.kept.Load() > 0 && ctx.Err() == nil {
+		r.evictSpares()
+		time.Sleep(spareDelay)
+		lease, err = r.Records.Lease(ctx, s.Instance, pool)
+	}
 	if err != nil {
 		return err
 	}

@@ -63,17 +63,18 @@ func (p *pass) beginRoll() error {
 
 func (r *roll) startAPIServer(s *start, ctx context.Context) (err error) { //nolint:revive // a start's work has this form
 	next, u := s.plane, s.cluster.Status.Upgrade
-	done, err := s.awaitTurn(ctx, u.To)
-	if err != nil {
-		return err
-	}
-	defer done()
+	// The backup may take long, so it holds no turn.
 	if !api.SameMinor(u.From, u.To) {
 		s.announce("backing the cluster up")
 		if r.backup, err = s.backUpForRoll(ctx); err != nil {
 			return fmt.Errorf("the backup that a new minor version needs failed: %w", err)
 		}
 	}
+	done, err := s.awaitTurn(ctx, u.To)
+	if err != nil {
+		return err
+	}
+	defer done()
 	// Both slots read the same identity files, and the probes trust no other authority.
 	s.announce("starting kube-apiserver in slot " + next.Slot)
 	if err := next.Verify(next.Identity); err != nil {

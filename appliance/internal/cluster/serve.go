@@ -19,6 +19,7 @@ const (
 	probeTimeout   = 10 * time.Second
 	maxStrikes     = 3
 	trimInterval   = 25 * time.Second
+	busyWrites     = 100
 	// bootstrapTimeout is long enough for a webhook that does not answer to be given up on.
 	bootstrapTimeout = 25 * time.Second
 	// reloadInterval is how often the controller-manager and the scheduler read their certificates again.
@@ -167,7 +168,12 @@ func (p *pass) trim(ctx context.Context) {
 	if time.Until(plane.trimAt) > 0 {
 		return
 	}
-	began := time.Now()
+	began, before := time.Now(), plane.trimRevision
+	// A busy one collects by itself, and would only be held up.
+	if plane.trimRevision = plane.store.Revision(); before > 0 && plane.trimRevision-before > busyWrites {
+		plane.trimAt = began.Add(trimInterval)
+		return
+	}
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	if err := plane.access.CollectGarbage(ctx); err != nil {

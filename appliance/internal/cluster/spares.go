@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/records"
 )
 
@@ -31,11 +32,12 @@ const (
 type spare struct {
 	*instance
 	version string
+	// limits are those that its members were started under, if this daemon made it.
+	limits *config.Limits
 }
 
 type spares struct {
 	mu        sync.Mutex
-	loaded    bool
 	idle      []spare
 	notBefore time.Time
 	// inTheWay is set by a cluster that lacks memory or a lease.
@@ -82,9 +84,11 @@ func (r *Reconciler) claimSpare(ctx context.Context, cluster *api.Cluster, versi
 	s := &r.spares
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	at := slices.IndexFunc(s.idle, func(s spare) bool { return s.version == version && s.usable() })
+	// A spare does not listen on its port, so another program may have taken that.
+	fits := func(s spare) bool { return s.version == version && (s.port == 0 || r.portFree(s.port)) }
+	at := slices.IndexFunc(s.idle, func(s spare) bool { return s.usable() && fits(s) })
 	if at < 0 {
-		at = slices.IndexFunc(s.idle, func(s spare) bool { return s.version == version })
+		at = slices.IndexFunc(s.idle, fits)
 	}
 	if at < 0 {
 		return nil, nil
@@ -110,7 +114,7 @@ func (r *Reconciler) inherit(in, from *instance) {
 	in.log.Info("the cluster takes a spare", "instance", in.id)
 }
 
-// discard destroys a spare that is no longer idle. What a failure leaves is an orphan, which the sweep finds.
+// discard destroys a spare that is no longer idle. What a failure leaves is taken up again, or else swept as an orphan.
 func (r *Reconciler) discard(ctx context.Context, in *instance) {
 	err := cmp.Or(in.release(), r.Records.DropSpare(ctx, in.id))
 	if err == nil {
@@ -141,9 +145,9 @@ func (r *Reconciler) tendSpares(ctx context.Context) (again time.Duration, err e
 	if s.inTheWay.Swap(false) || left < spareHeadroom/2 {
 		wanted, s.notBefore = 0, time.Now().Add(spareRetry)
 	}
-	kept := 0
+	kept, cfg := 0, r.Config()
 	s.idle = slices.DeleteFunc(s.idle, func(idle spare) bool {
-		if kept < wanted && idle.version == r.Config().Kubernetes.Version {
+		if kept < wanted && idle.version == cfg.Kubernetes.Version && (idle.limits == nil || *idle.limits == cfg.Limits) {
 			err := r.lookAfter(ctx, idle)
 			if err == nil {
 				kept++
@@ -172,24 +176,26 @@ func (r *Reconciler) tendSpares(ctx context.Context) (again time.Duration, err e
 	return upkeepInterval, nil
 }
 
-// loadSpares takes up those of the previous daemon, whose members may still run.
+// loadSpares takes up those of the previous daemon, whose members may still run, and any whose record could not be dropped.
 func (r *Reconciler) loadSpares(ctx context.Context) error {
 	s := &r.spares
-	if s.loaded {
-		return nil
-	}
 	all, err := r.Records.Spares(ctx)
 	for _, record := range all {
-		s.idle = append(s.idle, r.newSpare(record))
+		if !slices.ContainsFunc(s.idle, func(known spare) bool { return known.id == record.Instance }) {
+			s.idle = append(s.idle, r.newSpare(record))
+		}
 	}
-	s.loaded, s.notBefore = err == nil, time.Now().Add(spareDelay)
+	// The clusters of a daemon that has just started come first.
+	if s.notBefore.IsZero() {
+		s.notBefore = time.Now().Add(spareDelay)
+	}
 	return err
 }
 
 func (r *Reconciler) newSpare(record records.Spare) spare {
 	in := &instance{id: record.Instance, nodes: r.Nodes, log: r.Log.With("spare", record.Instance)}
 	in.plane.Group = r.Group.Child(in.id)
-	return spare{in, record.Version}
+	return spare{instance: in, version: record.Version}
 }
 
 func (r *Reconciler) addSpare(ctx context.Context) error {
@@ -198,6 +204,7 @@ func (r *Reconciler) addSpare(ctx context.Context) error {
 	}
 	record := records.Spare{Instance: newInstanceID(), Version: r.Config().Kubernetes.Version}
 	added := r.newSpare(record)
+	added.limits = &r.Config().Limits
 	err := r.passOver(added).provide(ctx)
 	if err == nil {
 		err = r.Records.AddSpare(ctx, record)

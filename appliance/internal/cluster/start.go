@@ -46,8 +46,9 @@ type start struct {
 	// step says what it is doing. working is false while it waits for a download or for its turn.
 	step    atomic.Pointer[string]
 	working atomic.Bool
-	// queued is true while it waits at the gate for more than a turn.
-	queued atomic.Bool
+	// queued is true while it waits at the gate for more than a turn, and tooLarge once it has had to let others pass.
+	queued, tooLarge atomic.Bool
+
 	cancel context.CancelFunc
 	done   chan struct{}
 	err    error

@@ -180,8 +180,10 @@ func (r *Reconciler) findOrphans(ctx context.Context, known map[string]time.Time
 	}
 	orphans := map[string]time.Time{}
 	for _, lease := range leases {
-		if slices.ContainsFunc(clusters.Items, func(c api.Cluster) bool { return c.Status.Instance == lease.ID }) ||
-			slices.ContainsFunc(spares, func(s records.Spare) bool { return s.Instance == lease.ID }) {
+		names := func(c api.Cluster) bool {
+			return c.Status.Instance == lease.ID || c.Annotations[restoredAnnotation] == lease.ID
+		}
+		if slices.ContainsFunc(clusters.Items, names) || slices.ContainsFunc(spares, func(s records.Spare) bool { return s.Instance == lease.ID }) {
 			continue
 		}
 		if orphans[lease.ID] = known[lease.ID]; known[lease.ID].IsZero() {

@@ -66,6 +66,10 @@ func (f *Front) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 		return
 	}
 	f.options.Count(Passed)
+	// A small body is read before the apiserver, and so its limit, comes into it.
+	if !r.lasting && in.ContentLength > 0 && in.ContentLength <= kube.SmallBody {
+		_ = r.response.SetReadDeadline(time.Now().Add(holdTimeout)) // a client that has gone needs none
+	}
 	f.handler(backend, who, in).ServeHTTP(w, in.WithContext(ctx))
 }
 

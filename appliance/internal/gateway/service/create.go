@@ -145,7 +145,10 @@ func (s *Service) census(ctx context.Context) (all, starting int, err error) {
 
 func (s *Service) roomToStart(ctx context.Context) error {
 	_, starting, err := s.census(ctx)
-	return cmp.Or(err, explainRoom(s.Clusters.RoomToStart(starting)))
+	if err = cmp.Or(err, s.Clusters.RoomToStart(starting)); errors.Is(err, cluster.ErrNoRoom) {
+		return atproto.Refusal(http.StatusTooManyRequests, "RateLimitExceeded", "%v; try again later", err)
+	}
+	return err
 }
 
 func explainRoom(err error) error {
