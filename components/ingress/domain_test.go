@@ -107,7 +107,8 @@ func TestDomain(t *testing.T) {
 	for _, row := range [][3]string{
 		{"berth.test", "berth.test BERTH.test:443 an-app.berth.test", "[200 200 421]"},
 		{"an-app.berth.test", "an-app.berth.test berth.test market.test cluster.berth.test no-app.berth.test", "[200 421 421 421 421]"},
-		{"no-app.berth.test", "no-app.berth.test an-app.berth.test", "[404 421]"},
+		{"no-app.berth.test", "no-app.berth.test", "[404]"},
+		{"no-app.berth.test", "an-app.berth.test", "[421]"},
 		{"market.test", "market.test", "[503]"},
 		{"gone.berth.test", "", "unrecognized name"},
 		{"below.cluster.berth.test", "", "unrecognized name"},

@@ -145,7 +145,12 @@ func (p probe) send(t *testing.T, wait time.Duration) string {
 
 func (p probe) passes(t *testing.T, seenAs string) {
 	t.Helper()
-	if got := p.send(t, patience); got != seenAs {
+	// The kernel drops the packets in a queue whenever the engine rewrites its table.
+	var got string
+	for began := time.Now(); got == "" && time.Since(began) < patience; {
+		got = p.send(t, time.Second)
+	}
+	if got != seenAs {
 		t.Errorf("a datagram from %s to %s arrives from %q, want %s", p.source, p.destination, got, seenAs)
 	}
 }

@@ -215,7 +215,8 @@ func checkOperator(w *world) {
 	local := strings.TrimSpace(w.Berth("console", "--local"))
 	b.Do(chromedp.Navigate(local))
 	b.Await("Nothing needs your attention")
-	if got := b.Eval(`Promise.all(["/berth/v1/status", "/apis", "/operator/%%2e%%2e%%2fapis"].map(path => fetch(path).then(r => r.status)))`); strings.HasPrefix(local, origin+"/") || got != "401,401,404" {
+	// The server ends a connection that it has answered with 401, and with it any request that was on its way.
+	if got := b.Eval(`Array.fromAsync(["/berth/v1/status", "/apis", "/operator/%%2e%%2e%%2fapis"], path => fetch(path).catch(() => fetch(path)).then(r => r.status))`); strings.HasPrefix(local, origin+"/") || got != "401,401,404" {
 		w.T.Errorf("at %s, the control API answers a browser with %s", local, got)
 	}
 }

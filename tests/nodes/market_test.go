@@ -105,7 +105,8 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 func checkPublicRecord(c cluster, contract api.ComputeContract) {
 	var network api.MarketNetwork
 	rig.Check(c.T, json.Unmarshal([]byte(c.admin("get", "marketnetwork", "local", "-o", "json")), &network))
-	access, requester := network.Status.Network, c.AwaitMarket(rig.Market.Ready).Requesters[0]
+	access, requesters := network.Status.Network, c.AwaitMarket(rig.Market.Ready).Requesters
+	requester := requesters[slices.IndexFunc(requesters, func(r api.MarketRequester) bool { return r.Namespace == contract.Namespace })]
 	address := access.Hosts[access.IngressHost]
 	_, record, err := c.Get(address, access.CABundle, fmt.Sprintf("%s/xrpc/com.atproto.repo.getRecord?repo=%s&collection=com.publicdomainrelay.temp.compute.vm&rkey=%s",
 		requester.Spec.Account.PDS, requester.Status.DID, contract.Status.Round.Key))
