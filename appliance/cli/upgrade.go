@@ -86,7 +86,7 @@ func (t target) rolled(ctx context.Context, to string) (step string, done bool, 
 	defer cancel()
 	var now api.Cluster
 	if err := t.daemon.Get(ctx, objects.ObjectKeyFromObject(t.Cluster), &now); objects.IgnoreNotFound(err) != nil {
-		return "the daemon does not answer: " + err.Error(), false, nil //nolint:nilerr // it may be restarting
+		return "the daemon does not answer: " + err.Error(), false, nil // it may be restarting
 	}
 	switch u := now.Status.Upgrade; {
 	case now.UID != t.UID:

@@ -79,7 +79,7 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 		grpc.MaxRecvMsgSize(maxRequest),
 		// Fixed windows spare a ping for each request. An apiserver has a connection for each resource, so buffers are small.
 		grpc.StaticStreamWindowSize(maxRequest), grpc.StaticConnWindowSize(2*maxRequest),
-		grpc.ReadBufferSize(4<<10), grpc.SharedWriteBuffer(true), grpc.NumStreamWorkers(8),
+		grpc.ReadBufferSize(4<<10), grpc.NumStreamWorkers(8),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 		grpc.UnaryInterceptor(guard{options.Log}.unary),
 		grpc.StreamInterceptor(guard{options.Log}.stream),

@@ -129,7 +129,7 @@ func awaitSlot(d *rig.Daemon, cluster *rig.Cluster, slot, version string) {
 		running, err := d.Group().Child(now.Status.Instance).Processes()
 		if err != nil || now.Phase() != api.PhaseReady || now.Status.Slot != slot || len(running) != 3 ||
 			!slices.Equal(slices.Sorted(slices.Values(running)), slices.Sorted(slices.Values(pids(now)))) {
-			return fmt.Errorf("the processes are %v (%v), and the status is %+v", running, err, now.Status)
+			return fmt.Errorf("the processes are %v (%w), and the status is %+v", running, err, now.Status)
 		}
 		return nil
 	})

@@ -122,7 +122,7 @@ type decrypted struct{ from io.Reader }
 
 func (d decrypted) Read(into []byte) (int, error) {
 	n, err := d.from.Read(into)
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		// Wrapped, an early end inside the cause would pass for the file's own.
 		err = fmt.Errorf("%w (%s)", errDamaged, err.Error())
 	}

@@ -84,7 +84,7 @@ func (v *Volume) cryptsetup(args ...any) (string, error) {
 			if err != nil {
 				return "", err
 			}
-			defer unix.Close(fd) //nolint:errcheck // it is only memory
+			defer unix.Close(fd)
 			if _, err := unix.Write(fd, arg); err != nil {
 				return "", err
 			}
