@@ -109,7 +109,7 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	})
 	h.Berth("node", "delete", "desk", "--wait")
 	rig.Check(t, <-desk.ended)
-	c.Kubectl("delete", "pdb", "server")
+	c.Kubectl("delete", "pdb,networkpolicy", "server")
 	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == first.Name })
 
 	t.Log("a node stays reachable through an upgrade, and is then replaced")
