@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"reflect"
+	"runtime"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -54,9 +55,10 @@ func allowed(cfg *config.Config) (prefixes []netip.Prefix) {
 	return prefixes
 }
 
-// wantedSpares is zero in a group, where a cluster has its instance before it has an appliance.
+// wantedSpares is zero in a group, where a cluster has its instance before it has an appliance. On a single
+// processor, a spare's start would hold up the clusters that run.
 func (d *daemon) wantedSpares() int {
-	if d.peers != nil {
+	if d.peers != nil || runtime.NumCPU() == 1 {
 		return 0
 	}
 	return *cmp.Or(d.Spares, &d.cfg.Load().Spares)

@@ -25,6 +25,8 @@ type gate struct {
 	// queue is held by the first start that needs memory, and short is true while the host lacks that.
 	queue chan struct{}
 	short atomic.Bool
+	// starts counts those that wait, and those that need no turn, too.
+	starts atomic.Int32
 	// promised is the memory that admitted starts may have yet to take.
 	promised atomic.Int64
 	turns    chan struct{}
@@ -39,7 +41,7 @@ func newGate() *gate {
 	return &gate{queue: make(chan struct{}, 1), turns: make(chan struct{}, atOnce)}
 }
 
-func (g *gate) busy() bool { return len(g.queue)+len(g.turns) > 0 }
+func (g *gate) busy() bool { return g.starts.Load() > 0 || len(g.turns) > 0 }
 
 func enter(ctx context.Context, slots chan struct{}) (leave func(), err error) {
 	select {

@@ -58,6 +58,8 @@ func (p *pass) launchStart(waking bool) {
 	p.in.plane.checked = false
 	p.in.start = p.aside(&p.in.plane, "preparing the store", func(s *start, ctx context.Context) error {
 		s.waking = waking
+		s.gate.starts.Add(1)
+		defer s.gate.starts.Add(-1)
 		return s.run(ctx)
 	})
 }
