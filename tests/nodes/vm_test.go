@@ -113,6 +113,7 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == first.Name })
 
 	t.Log("a node stays reachable through an upgrade, and is then replaced")
+	c.admin("patch", "marketnetwork", "local", "--type=json", "-p", `[{"op": "add", "path": "/spec/apps/0/sell", "value": {"cpuOvercommitPercent": 200}}]`)
 	h.Berth("cluster", "upgrade", "web", "--version", "1.34.3", "--pod-wait", "0s", "--wait")
 	c.eventually("hears", inPod(c.awaitPod("server", nil).Name, "get", "http://server/")...)
 	second := c.awaitBooted(first.Name)
@@ -123,6 +124,7 @@ func TestVMNodesComeAndGo(t *testing.T) {
 	c.awaitPod("server", func(pod core.Pod) bool { return pod.Spec.NodeName == second.Name })
 	c.eventually("!not found", "get", "node", first.Name)
 	c.eventually("v1.34.3", "get", "node", second.Name)
+	c.admin("patch", "marketnetwork", "local", "--type=json", "-p", `[{"op": "remove", "path": "/spec/apps/0/sell"}]`)
 	h.Berth("cluster", "scale", "web", "--min-nodes", "1", "--wait")
 	h.Berth("cluster", "scale", "web", "--min-nodes", "0")
 
