@@ -73,7 +73,7 @@ func (m *machine) move(ctx context.Context, request control.Request, progress co
 	}
 	options := update.Options{Timeout: request.Timeout, Drain: request.Drain, EndGuests: request.Force, BackedUp: request.BackedUp, Progress: progress}
 	if cfg, err := config.Load(paths.Config); err == nil {
-		options.ExternalDatabase = cfg.Postgres.URL != ""
+		options.ExternalDatabase, options.Kubernetes = cfg.Postgres.URL != "", cfg.Kubernetes.Version
 	}
 	var version string
 	var err error

@@ -44,7 +44,8 @@ type load struct {
 }
 
 // look does not fail: a machine whose daemon is broken is the one that most needs an update.
-func (u *Updater) look(ctx context.Context) (now load) {
+func (u *Updater) look(ctx context.Context, o Options) (now load) {
+	now.versions = []string{o.Kubernetes}
 	var clusters api.ClusterList
 	var bidders api.MarketBidderList
 	err := u.ask(ctx, func(ctx context.Context, daemon *client.Client) error {
@@ -55,7 +56,8 @@ func (u *Updater) look(ctx context.Context) (now load) {
 		now.versions = slices.Clone(u.Release.Kubernetes)
 	}
 	for _, c := range clusters.Items {
-		if now.versions = append(now.versions, c.Spec.Version, c.Status.Version); c.Phase() == api.PhaseReady {
+		now.versions = append(now.versions, c.Spec.Version, c.Status.Version, c.Status.RetainedVersion)
+		if c.Phase() == api.PhaseReady {
 			now.ready = append(now.ready, c.Namespace+"/"+c.Name)
 		}
 	}
@@ -71,12 +73,13 @@ func guests(bidders api.MarketBidderList) (count int) {
 }
 
 // missing returns the wanted clusters that are not back. One that was since deleted or stopped is not waited for.
-func missing(wanted []string, clusters []api.Cluster, runs func(pid int32) bool) (names []string) {
+func missing(wanted []string, clusters []api.Cluster, appliance string, runs func(pid int32) bool) (names []string) {
 	for _, c := range clusters {
 		name := c.Namespace + "/" + c.Name
 		// Until the daemon has looked at a cluster, its status is the one from before the restart.
-		live := len(c.Status.Members) > 0 && !slices.ContainsFunc(c.Status.Members, func(m api.MemberStatus) bool { return !runs(m.PID) })
-		back := c.Phase() == api.PhaseReady && live || c.Phase() == api.PhaseSleeping
+		live := slices.ContainsFunc(c.Status.Members, func(m api.MemberStatus) bool { return runs(m.PID) })
+		takenOver := c.Status.Appliance != "" && c.Status.Appliance != appliance
+		back := c.Phase() == api.PhaseReady && (live || takenOver) || c.Phase() == api.PhaseSleeping
 		if stopped := c.Spec.Running != nil && !*c.Spec.Running; slices.Contains(wanted, name) && !back && !stopped && c.DeletionTimestamp == nil {
 			names = append(names, strings.TrimPrefix(name, api.OperatorNamespace+"/"))
 		}
@@ -84,10 +87,10 @@ func missing(wanted []string, clusters []api.Cluster, runs func(pid int32) bool)
 	return names
 }
 
-// isMember reports whether an id is that of a Kubernetes program, and not only of one of its threads.
-func isMember(pid int32) bool {
+// isAPIServer reports whether an id is that of a kube-apiserver, and not only of one of its threads.
+func isAPIServer(pid int32) bool {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	return strings.HasPrefix(string(status), "Name:\tkube-") && strings.Contains(string(status), fmt.Sprintf("\nTgid:\t%d\n", pid))
+	return strings.HasPrefix(string(status), "Name:\tkube-apiserver") && strings.Contains(string(status), fmt.Sprintf("\nTgid:\t%d\n", pid))
 }
 
 // A seller is what has to be suspended for a bidder to stop selling: itself, or the local market that made it.

@@ -115,8 +115,9 @@ func (t *Trial) Protect() error {
 // Check returns nil if all that was there before the restart is back, and otherwise says what is not.
 func (t *Trial) Check(ctx context.Context) error {
 	var clusters api.ClusterList
-	err := t.u.ask(ctx, func(ctx context.Context, daemon *client.Client) error {
-		if _, err := daemon.Daemon(ctx); err != nil {
+	var status api.Status
+	err := t.u.ask(ctx, func(ctx context.Context, daemon *client.Client) (err error) {
+		if status, err = daemon.Daemon(ctx); err != nil {
 			return err
 		}
 		return daemon.List(ctx, &clusters)
@@ -124,7 +125,7 @@ func (t *Trial) Check(ctx context.Context) error {
 	if err != nil {
 		return errors.New("the daemon does not answer")
 	}
-	if names := missing(t.attempt.Clusters, clusters.Items, isMember); len(names) > 0 {
+	if names := missing(t.attempt.Clusters, clusters.Items, status.Appliance, isAPIServer); len(names) > 0 {
 		return fmt.Errorf("these clusters are not Ready: %.200s", strings.Join(names, ", "))
 	}
 	if t.attempt.Online && !t.u.Online() {

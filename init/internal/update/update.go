@@ -62,6 +62,8 @@ type Options struct {
 	Drain, EndGuests bool
 	// ExternalDatabase is set if the data is not all on this machine. BackedUp allows it to be migrated all the same.
 	ExternalDatabase, BackedUp bool
+	// Kubernetes is the configured version, without which the daemon does not start.
+	Kubernetes string
 	// Progress is told of each step, and how far that is, or -1.
 	Progress func(step string, percent int)
 }
@@ -209,7 +211,7 @@ func (u *Updater) check(ctx context.Context, to release.Release, spooled int64, 
 		}
 		copied = usage(u.Stored)
 	}
-	now := u.look(ctx)
+	now := u.look(ctx, o)
 	if err := o.checkGuests(now.guests); err != nil {
 		return err
 	}
@@ -242,7 +244,7 @@ func (u *Updater) move(ctx context.Context, title string, to release.Release, o 
 	if err != nil {
 		return fmt.Errorf("write the idle root: %w", err)
 	}
-	now := u.look(ctx)
+	now := u.look(ctx, o)
 	if err := errors.Join(ctx.Err(), o.checkGuests(now.guests)); err != nil {
 		return err
 	}

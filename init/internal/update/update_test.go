@@ -195,8 +195,13 @@ func TestMissingClusters(t *testing.T) {
 	add("stopped", api.PhaseReady, 2).Spec.Running = new(false)
 	add("deleted", api.PhaseReady, 2).DeletionTimestamp = new(metav1.Now())
 	add("unwanted", api.PhaseInitializing, 2).Namespace = "another"
-	got := missing(wanted, clusters, func(pid int32) bool { return pid == 1 })
-	if want := []string{"stale", "starting"}; !slices.Equal(got, want) {
+	vault := add("with-vault", api.PhaseReady, 1)
+	vault.Status.Members = append(vault.Status.Members, api.MemberStatus{PID: 2})
+	add("taken-over", api.PhaseReady, 2).Status.Appliance = "other"
+	add("lost", api.PhaseInitializing, 2).Status.Appliance = "other"
+	add("stale-here", api.PhaseReady, 2).Status.Appliance = "this"
+	got := missing(wanted, clusters, "this", func(pid int32) bool { return pid == 1 })
+	if want := []string{"stale", "starting", "lost", "stale-here"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
