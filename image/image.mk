@@ -58,7 +58,7 @@ test-update: image vm-tools
 
 # The rest of updates and encryption takes too long for test-vm.
 test-update-long: image vm-tools
-	$(VM_TEST) -parallel 1 -run '^TestUpdate.+$$'
+	$(VM_TEST) -timeout 3h -parallel 1 -run '^TestUpdate.+$$'
 
 bench-vm: image vm-tools
 	$(VM_TEST) -run '^$$' -bench . -benchtime 3x

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/berth/berth/appliance/config"
 )
 
 // `make test-update-long` runs the tests in this file.
@@ -37,9 +39,12 @@ func TestUpdateWithACluster(t *testing.T) {
 
 	s.step("a migration whose cluster does not come back leaves the data as it was", func(t *testing.T) {
 		m.ssh("system rollback").mustFail(t, "no earlier root")
-		m.update(t, m.build(t, release{version: "stuck", describe: func(d *description) {
+		// The daemon finds its Kubernetes, whose programs end at once.
+		version := config.Default().Kubernetes.Version
+		impostors := "for member in apiserver controller-manager scheduler; do install -D usr/bin/cp usr/lib/berth/kubernetes/" + version + "/kube-$member; done"
+		m.update(t, m.build(t, release{version: "stuck", change: impostors, describe: func(d *description) {
 			migrating(d)
-			d.Kubernetes = []string{"1.34.3"} // which it does not have
+			d.Kubernetes = []string{version}
 		}}), "--timeout 1h")
 		m.expect(t, "Update +The update to stuck is on trial: these clusters are not Ready: demo")
 		m.ssh("cluster create during").must(t)
@@ -80,7 +85,7 @@ func TestUpdateThatNeverReachesBerth(t *testing.T) {
 	}{
 		{release{version: "initless", change: emptyRoot}, "Berth cannot start"},
 		{release{version: "panicking", change: emptyRoot, option: "rdinit=/none"}, "Kernel panic"},
-		{release{version: "hanging", change: `rm usr/bin/berth; printf '#!/bin/sh\necho "<2>it hangs" >/dev/kmsg; read -r </dev/tty2\n' >usr/bin/berth; chmod +x usr/bin/berth`}, "softdog: Initiating system reboot"},
+		{release{version: "hanging", change: `rm usr/bin/berth; printf '#!/bin/sh\necho "<2>it hangs" >/dev/kmsg; read -r line </dev/tty2\n' >usr/bin/berth; chmod +x usr/bin/berth`}, "softdog: Initiating system reboot"},
 	} {
 		s.step(c.version, func(t *testing.T) {
 			m.update(t, m.build(t, c.release), "")
