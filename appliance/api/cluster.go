@@ -43,7 +43,7 @@ type ClusterList struct {
 //
 // +kubebuilder:validation:XValidation:rule="has(self.account) == has(oldSelf.account) && (!has(self.account) || self.account == oldSelf.account)",message="a cluster's account cannot change"
 type ClusterSpec struct {
-	// Account is the owner's DID. Without one the cluster is the operator's.
+	// Account is the owner's DID, and cannot change. Without one the cluster is the operator's.
 	// +kubebuilder:validation:MaxLength=155
 	// +kubebuilder:validation:Pattern=`^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$`
 	// +optional
@@ -75,7 +75,8 @@ type ClusterSpec struct {
 	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('1s')",message="expected a duration of at least 1s, such as 2h"
 	// +optional
 	DeleteAfter *metav1.Duration `json:"deleteAfter,omitempty"`
-	// ServiceAccountIssuer is the issuer of ServiceAccount tokens, from the next start on.
+	// ServiceAccountIssuer is the issuer of ServiceAccount tokens, from the next start on. Empty means
+	// https://kubernetes.default.svc.cluster.local.
 	// +kubebuilder:validation:MaxLength=256
 	// +kubebuilder:validation:Pattern=`^https://[a-zA-Z0-9][-a-zA-Z0-9._~:/]*$`
 	// +optional
@@ -87,9 +88,10 @@ type ClusterSpec struct {
 	// +listType=atomic
 	// +optional
 	APIAudiences []string `json:"apiAudiences,omitempty"`
-	// StartRequests counts requests to start. Raising it wakes a sleeping cluster and retries one that timed out.
+	// StartRequests counts requests to start. Raising it wakes a sleeping cluster, and retries a start or an upgrade that failed.
 	// +optional
 	StartRequests int64 `json:"startRequests,omitempty"`
+	// Nodes says how the cluster gets nodes. What is left out is the appliance's setting.
 	// +optional
 	Nodes NodeSettings `json:"nodes,omitzero"`
 
@@ -156,6 +158,7 @@ type ClusterStatus struct {
 	NodeExpiry *int64 `json:"nodeExpiry,omitempty"`
 	// +optional
 	Nodes ClusterNodes `json:"nodes,omitzero"`
+	// Backups says how recent the cluster's backups are.
 	// +optional
 	Backups BackupStatus `json:"backups,omitzero"`
 

@@ -51,6 +51,7 @@ type ComputeContractSpec struct {
 	// +kubebuilder:default="1G"
 	// +optional
 	Memory string `json:"memory,omitempty"`
+	// Disk is a size such as 10G.
 	// +kubebuilder:validation:Pattern=`^[1-9][0-9]{0,8}[KMGTkmgt]?[iI]?[bB]?$`
 	// +kubebuilder:default="10G"
 	// +optional
@@ -73,6 +74,7 @@ type ComputeContractSpec struct {
 	// +listType=atomic
 	// +optional
 	BidderDIDs []string `json:"bidderDids,omitempty"`
+	// DenyBidderDIDs are left out.
 	// +kubebuilder:validation:MaxItems=256
 	// +listType=atomic
 	// +optional
@@ -81,6 +83,7 @@ type ComputeContractSpec struct {
 	// +kubebuilder:validation:Pattern=`^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$`
 	// +optional
 	Policy string `json:"policy,omitempty"`
+	// PolicyArgs are that policy's arguments.
 	// +kubebuilder:validation:MaxProperties=8
 	// +optional
 	PolicyArgs map[string]string `json:"policyArgs,omitempty"`

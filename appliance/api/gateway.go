@@ -69,10 +69,10 @@ type GatewaySpec struct {
 	// Network says where accounts and bidders are found.
 	// +optional
 	Network MarketAccess `json:"network,omitzero"`
-	// Identity is an account of the gateway's own, which gets a requester. Without one the gateway is a did:web.
+	// Identity is an account of the gateway's own, whose requester rents for the operator's tokens. Without one the gateway is a did:web.
 	// +optional
 	Identity *MarketAccount `json:"identity,omitempty"`
-	// Comms is passed to the requesters. Empty means XRPC.
+	// Comms is passed to the requesters. Empty means XRPC, since a firehose would take a connection for each account.
 	// +optional
 	Comms Comms `json:"comms,omitempty"`
 	// Ingress says how the gateway is reached. On a local market it may be left out.
@@ -85,13 +85,15 @@ type GatewaySpec struct {
 	// +listType=atomic
 	// +optional
 	BidderDIDs []string `json:"bidderDids,omitempty"`
-	// Options are downloads-dir, node-download-base, node-policy and node-policy-args.
+	// Options are node-policy and node-policy-args (JSON), which replace the appliance's nodes.policy; node-download-base, which replaces
+	// nodes.downloads.base; and downloads-dir, which has the agent as x86_64/berth and aarch64/berth.
 	// +kubebuilder:validation:MaxProperties=16
 	// +optional
 	Options map[string]string `json:"options,omitempty"`
 	// +optional
 	Quota GatewayQuota `json:"quota,omitzero"`
-	// Overrides are JSON merge patches for the specs of the components requester, accountRequesters and clusters.
+	// Overrides are JSON merge patches for the specs of the components requester, accountRequesters and clusters. That of clusters applies
+	// when one is made.
 	// +kubebuilder:validation:MaxProperties=16
 	// +optional
 	Overrides map[string]runtime.RawExtension `json:"overrides,omitempty"`
@@ -104,7 +106,7 @@ type GatewaySpec struct {
 
 // Admission says which accounts may have clusters.
 type Admission struct {
-	// Operator is the DID on whose side Policy is run. Empty means the gateway's own account.
+	// Operator is the DID on whose side the policy is run. Empty means the gateway's own account.
 	// +kubebuilder:validation:MaxLength=155
 	// +optional
 	Operator string `json:"operator,omitempty"`
@@ -142,12 +144,14 @@ type GatewayRef struct {
 
 // ClusterProvider is how the gateway's clusters scale. What is left out is the appliance's setting.
 type ClusterProvider struct {
-	// ScaleHold is a duration of at least 1s.
+	// ScaleHold replaces the appliance's nodes.hold. It is a duration of at least 1s.
 	// +kubebuilder:validation:MaxLength=32
 	// +optional
 	ScaleHold string `json:"scaleHold,omitempty"`
+	// ScaleMaxNodes replaces nodes.max.
 	// +optional
 	ScaleMaxNodes *int32 `json:"scaleMaxNodes,omitempty"`
+	// ScalePodsPerNode replaces nodes.podsPerNode.
 	// +optional
 	ScalePodsPerNode *int32 `json:"scalePodsPerNode,omitempty"`
 }

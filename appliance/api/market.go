@@ -228,8 +228,10 @@ type Sale struct {
 
 // GuestImage names a disk image with cloud-init.
 type GuestImage struct {
+	// URL is where the qcow2 file is fetched.
 	// +kubebuilder:validation:Pattern=`^https?://`
 	URL string `json:"url"`
+	// SHA256 is that file's, in hexadecimal.
 	// +kubebuilder:validation:Pattern=`^[0-9a-f]{64}$`
 	SHA256 string `json:"sha256"`
 }
@@ -278,9 +280,10 @@ type MarketAppStatus struct {
 type MarketBidderStatus struct {
 	MarketAppStatus `json:",inline"`
 
-	// Capacity is what is for sale, and Free what no contract holds.
+	// Capacity is what is for sale.
 	// +optional
 	Capacity Capacity `json:"capacity,omitzero"`
+	// Free is what no contract holds.
 	// +optional
 	Free *Capacity `json:"free,omitempty"`
 	// +listType=atomic

@@ -4,27 +4,29 @@ package api
 //
 // +kubebuilder:validation:XValidation:rule="!(has(self.url) && has(self.dispatcher) && self.dispatcher)",message="give either url or dispatcher"
 type MarketEndpoint struct {
-	// URL is the origin that peers dial.
+	// URL is the origin that peers dial. It has a DNS name.
 	// +kubebuilder:validation:MaxLength=300
 	// +kubebuilder:validation:Pattern=`^https://`
 	// +optional
 	URL string `json:"url,omitempty"`
-	// Listen is the address behind URL. Empty means URL's port on every address. Endpoints may share one.
+	// Listen is the HOST:PORT behind the URL. Empty means the URL's port on every address. Endpoints, the dispatcher and the shared port
+	// may share one.
 	// +optional
 	Listen string `json:"listen,omitempty"`
-	// CertFile and KeyFile hold the certificate. They are read again when they change.
+	// CertFile holds the certificate, in PEM. It is read again when it changes.
 	// +optional
 	CertFile string `json:"certFile,omitempty"`
+	// KeyFile holds its key.
 	// +optional
 	KeyFile string `json:"keyFile,omitempty"`
-	// ACMEDirectory is the certificate authority to ask instead. Naming one accepts its terms.
+	// ACMEDirectory is the certificate authority to ask in place of those files. Naming one accepts its terms.
 	// +optional
 	ACMEDirectory string `json:"acmeDirectory,omitempty"`
-	// Dispatcher takes the origin from the public Berth that links.relay names, for a machine behind NAT.
+	// Dispatcher replaces all of those with an origin from the public Berth that links.relay names, for a machine behind NAT.
 	// +optional
 	Dispatcher bool `json:"dispatcher,omitempty"`
 
-	// SharedPort takes the origin of the appliance's sharedPort. One app can have it.
+	// SharedPort replaces all of those with the origin of the appliance's shared port. One app can have it.
 	// +optional
 	SharedPort bool `json:"sharedPort,omitempty"`
 }

@@ -45,17 +45,17 @@ type MarketNetworkSpec struct {
 	// Suspend suspends every app and starts nothing new. State is kept, and held contracts go on.
 	// +optional
 	Suspend bool `json:"suspend,omitempty"`
-	// Comms is passed to every app.
+	// Comms is passed to every app. Empty means Both.
 	// +optional
 	Comms Comms `json:"comms,omitempty"`
-	// BindAddress is the one address of this machine that the market listens on.
+	// BindAddress is the one IPv4 address of this machine that the market listens on. It cannot change.
 	// +kubebuilder:default="127.0.0.1"
 	// +kubebuilder:validation:MaxLength=15
 	// +kubebuilder:validation:XValidation:rule="isIP(self) && ip(self).family() == 4 && !ip(self).isUnspecified()",message="expected one IPv4 address of this machine"
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="a market's address cannot change"
 	// +optional
 	BindAddress string `json:"bindAddress,omitempty"`
-	// Apps each get an account. Every bidder and every requester vouch for each other.
+	// Apps are the market's parties, each with an account. Their settings are those of their kinds.
 	// +kubebuilder:validation:MaxItems=32
 	// +listType=map
 	// +listMapKey=name
@@ -81,10 +81,12 @@ const (
 // +kubebuilder:validation:XValidation:rule="!has(self.options) && !has(self.quota) || self.kind == 'Gateway'",message="only a Gateway has options and quota"
 // +kubebuilder:validation:XValidation:rule="!has(self.sell) || self.kind == 'MarketBidder'",message="only a MarketBidder has sell"
 type NetworkApp struct {
+	// Name is up to 30 lowercase letters, digits and single dashes.
 	// +kubebuilder:validation:MaxLength=30
 	// +kubebuilder:validation:Pattern=`^[a-z0-9]+(-[a-z0-9]+)*$`
 	Name string  `json:"name"`
 	Kind AppKind `json:"kind"`
+	// Policy is that of its admission, for a Gateway.
 	// +kubebuilder:validation:MaxLength=64
 	// +optional
 	Policy string `json:"policy,omitempty"`

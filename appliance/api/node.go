@@ -145,9 +145,10 @@ type NodeClaimStatus struct {
 	// PodRange holds the node's pods. Its first address is the node's own.
 	// +optional
 	PodRange string `json:"podRange,omitempty"`
-	// JoinedAt is when the cluster first heard from the node's kubelet, and ReadyAt when that first took pods.
+	// JoinedAt is when the cluster first heard from the node's kubelet.
 	// +optional
 	JoinedAt *metav1.Time `json:"joinedAt,omitempty"`
+	// ReadyAt is when the node first took pods.
 	// +optional
 	ReadyAt *metav1.Time `json:"readyAt,omitempty"`
 	// ExpiresAt is when the contract ends, or the join token while it is unused.
@@ -223,7 +224,7 @@ type NodeSettings struct {
 	// +kubebuilder:validation:Maximum=32
 	// +optional
 	Min int32 `json:"min,omitempty"`
-	// Max caps the nodes. A higher Min raises it.
+	// Max caps the nodes. A higher floor raises it.
 	// +kubebuilder:validation:Minimum=1
 	// +kubebuilder:validation:Maximum=32
 	// +optional
@@ -246,14 +247,16 @@ type NodeSettings struct {
 
 // ClusterNodes sums up a cluster's nodes.
 type ClusterNodes struct {
-	// Demand counts the pods that need a node, and Target the nodes that are wanted for them.
+	// Demand counts the pods that need a node.
 	// +optional
 	Demand int32 `json:"demand,omitempty"`
+	// Target counts the nodes that are wanted for them.
 	// +optional
 	Target int32 `json:"target,omitempty"`
-	// Claims counts all claims, and Ready the nodes that take pods.
+	// Claims counts all claims.
 	// +optional
 	Claims int32 `json:"claims,omitempty"`
+	// Ready counts the nodes that take pods.
 	// +optional
 	Ready int32 `json:"ready,omitempty"`
 	// Warnings are those of the claims.
@@ -331,9 +334,10 @@ const (
 type ClusterLinkStatus struct {
 	// +optional
 	Phase LinkPhase `json:"phase,omitempty"`
-	// EndpointID is the ed25519 key that nodes dial, and DID the same as a did:key.
+	// EndpointID is the ed25519 key that nodes dial.
 	// +optional
 	EndpointID string `json:"endpointId,omitempty"`
+	// DID is the same key as a did:key.
 	// +optional
 	DID string `json:"did,omitempty"`
 	// Ticket grants nothing by itself.

@@ -31,7 +31,7 @@ type SshGatewayList struct { //nolint:revive,staticcheck // the kind's name deci
 
 // SSHGatewaySpec is what is wanted of an SSH gateway.
 type SSHGatewaySpec struct {
-	// Gateway names the Gateway, in the same namespace, at which accounts sign in and are admitted.
+	// Gateway names the Gateway, in the same namespace, whose accounts, grants and quotas count. That cannot have the profile requester.
 	// +kubebuilder:validation:MinLength=1
 	// +kubebuilder:validation:MaxLength=253
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="an SshGateway's gateway cannot change"
@@ -47,7 +47,7 @@ type SSHGatewaySpec struct {
 	// Size is each VM's. What is left out is a ComputeContract's default.
 	// +optional
 	Size NodeSize `json:"size,omitzero"`
-	// MaxAccounts is how many accounts may hold VMs at a time. The default is 64.
+	// MaxAccounts is how many accounts may hold VMs at a time. The default is 64, and -1 lifts it.
 	// +optional
 	MaxAccounts Cap `json:"maxAccounts,omitempty"`
 	// IdleTimeout is how long a named session is kept without a connection. Unset means 5m.

@@ -22,31 +22,40 @@ const (
 
 // Backup is a schedule of backups.
 type Backup struct {
-	// Name begins the names of its files.
-	Name  string   `json:"name"`
+	// Name is required, and begins the names of its files: 1 to 63 lowercase letters, digits and dashes.
+	Name string `json:"name"`
+	// Every is required: the time between two backups of a cluster, at least `1s`.
 	Every Duration `json:"every"`
-	// Keep is how many backups of each cluster stay.
+	// Keep is how many backups of each cluster stay, from 1 to 10000. Unset, it is 7.
 	Keep int `json:"keep"`
-	// Clusters names those that it covers. Empty means all.
+	// Clusters names some that the operator made. Unset, it covers all, tenants' too.
 	Clusters []string `json:"clusters,omitempty"`
-	// Recipients are the age public keys that its files are encrypted to.
+	// Recipients are up to 64 age public keys that the files are encrypted to. `s3` needs at least one.
 	Recipients []string `json:"recipients,omitempty"`
-	// Exactly one of Directory and S3 is set.
+	// Directory is where the files go. On the image, choose one below `/var/lib/berth`.
 	Directory string `json:"directory,omitempty"`
-	S3        S3     `json:"s3,omitzero"`
+	// S3 is where the files go in place of `directory`. One of the two is required.
+	S3 S3 `json:"s3,omitzero"`
 }
 
 // S3 names a place in a bucket, and the keys to it.
 type S3 struct {
+	// Endpoint is required: the server's `https` or `http` origin.
 	Endpoint string `json:"endpoint,omitempty"`
-	Region   string `json:"region,omitempty"`
-	Bucket   string `json:"bucket,omitempty"`
-	Prefix   string `json:"prefix,omitempty"`
-	// The keys are given here, or in a file of the form that AWS's tools use.
-	AccessKey       string `json:"accessKey,omitempty"`
-	SecretKey       string `json:"secretKey,omitempty"`
+	// Region is the bucket's. Unset, the server is asked.
+	Region string `json:"region,omitempty"`
+	// Bucket is required, and must exist.
+	Bucket string `json:"bucket,omitempty"`
+	// Prefix is what the names in the bucket begin with.
+	Prefix string `json:"prefix,omitempty"`
+	// AccessKey is the id of the key. It is required without `credentialsFile`.
+	AccessKey string `json:"accessKey,omitempty"`
+	// SecretKey is its secret, which is kept in `config.json`.
+	SecretKey string `json:"secretKey,omitempty"`
+	// CredentialsFile has `aws_access_key_id` and `aws_secret_access_key`, at its top or under `[default]`. It is read for each backup.
 	CredentialsFile string `json:"credentialsFile,omitempty"`
-	CAFile          string `json:"caFile,omitempty"`
+	// CAFile holds the authority of the server's certificate. Unset, the system's are trusted.
+	CAFile string `json:"caFile,omitempty"`
 }
 
 func redactedBackups(schedules []Backup) []Backup {

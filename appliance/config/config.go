@@ -1,6 +1,7 @@
 // Package config is Berth's one configuration schema, with its defaults, its checks and its reader.
 //
 // A configuration stands alone in a YAML or JSON file, or under "berth:" in a #cloud-config.
+// The comments on its fields are the reference in docs/configuration.md, which `make generate` writes.
 // The package is a portable leaf: it builds on every platform and imports nothing else of Berth's but api.
 package config
 
@@ -11,34 +12,48 @@ import (
 
 // Config is a whole configuration. Parse returns one with every default filled in.
 type Config struct {
-	// Listen is the control API's address. Empty means loopback, on the first port of Network.Ports.
+	// Listen is the control API's `HOST:PORT`. Unset, that is loopback on the first of `network.ports`, and `:7443` on the image. `serve
+	// --listen` outranks it.
 	Listen string `json:"listen,omitempty"`
-	// PublicNames are the names and addresses that the fronts' certificates carry. The first goes into kubeconfigs.
+	// PublicNames are names and IP addresses that certificates carry besides the host's own. The first goes into kubeconfigs.
 	PublicNames []string `json:"publicNames,omitempty"`
-	// Clusters are created if they do not exist. One that is no longer listed is left alone.
+	// Clusters are created if they are missing. One that exists is not changed, and one that is no longer listed is never deleted.
 	Clusters []Cluster `json:"clusters,omitempty"`
-	// Spares is how many unowned clusters are kept running for new ones to claim, while memory allows.
-	Spares       int          `json:"spares"`
-	Kubernetes   Kubernetes   `json:"kubernetes"`
-	Postgres     Postgres     `json:"postgres"`
-	Vault        Vault        `json:"vault,omitzero"`
-	Group        Group        `json:"group,omitzero"`
-	Network      Network      `json:"network,omitzero"`
-	Limits       Limits       `json:"limits"`
+	// Spares is how many unowned clusters are kept started for new ones to claim, from 0 to 16. `serve --spares` outranks it.
+	Spares int `json:"spares"`
+	// Kubernetes says which version new clusters get, and where its programs come from.
+	Kubernetes Kubernetes `json:"kubernetes"`
+	// Postgres describes the database server.
+	Postgres Postgres `json:"postgres"`
+	// Vault says where Berth keeps its secrets: sealed in PostgreSQL, or in OpenBao.
+	Vault Vault `json:"vault,omitzero"`
+	// Group makes the appliance one of several that share their clusters. See docs/groups.md.
+	Group Group `json:"group,omitzero"`
+	// Network describes the clusters' side of the host's network.
+	Network Network `json:"network,omitzero"`
+	// Limits bound one cluster's members together.
+	Limits Limits `json:"limits"`
+	// Certificates governs those that Berth renews by itself.
 	Certificates Certificates `json:"certificates"`
-	Nodes        Nodes        `json:"nodes"`
-	Links        Links        `json:"links,omitzero"`
-	Market       Market       `json:"market,omitzero"`
-	SharedPort   SharedPort   `json:"sharedPort,omitzero"`
-	Gateway      *Gateway     `json:"gateway,omitempty"`
-	Backups      []Backup     `json:"backups,omitempty"`
-	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the disk that it booted from.
+	// Nodes says how clusters get worker nodes. A change does not reach what is rented already. See docs/nodes.md.
+	Nodes Nodes `json:"nodes"`
+	// Links says how this machine and its guests are reached through NAT, and whom it helps to be. See docs/links.md.
+	Links Links `json:"links,omitzero"`
+	// Market makes this machine a bidder, a requester or both. See docs/selling.md and docs/market.md.
+	Market Market `json:"market,omitzero"`
+	// SharedPort is one port for every cluster, every Ingress and the gateway. See docs/shared-port.md.
+	SharedPort SharedPort `json:"sharedPort,omitzero"`
+	// Gateway lets accounts serve themselves. It finds them and the bidders through the keys under `market`. See docs/gateway.md.
+	Gateway *Gateway `json:"gateway,omitempty"`
+	// Backups are up to 16 schedules of backups. See docs/backups.md#schedules.
+	Backups []Backup `json:"backups,omitempty"`
+	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the boot disk. See docs/image.md#disks.
 	DataDisk Disk `json:"dataDisk,omitzero"`
-	// Install is a disk that the image copies itself to.
+	// Install is a disk that the image copies itself and its seed to, and then boots from.
 	Install Disk `json:"install,omitzero"`
-	// EncryptData has the image encrypt a new data partition, with a key that is sealed to the TPM.
+	// EncryptData has the image encrypt its data partition when it makes one. It needs Secure Boot and a TPM 2.0. See docs/secure-boot.md.
 	EncryptData bool `json:"encryptData,omitempty"`
-	// UpdateKeys are the SSH public keys that may sign the image's updates. Unset, they are SSHAuthorizedKeys.
+	// UpdateKeys are the SSH public keys that may sign the image's updates. Unset, they are `ssh_authorized_keys`.
 	UpdateKeys []string `json:"updateKeys,omitempty"`
 	Machine
 }
@@ -46,20 +61,27 @@ type Config struct {
 // Machine holds the settings that have cloud-init's names. In a cloud-config they stand beside "berth:",
 // not under it. Only the image acts on them.
 type Machine struct {
-	// Hostname is one label, without a domain.
+	// Hostname is the machine's name, which it also answers to as `NAME.local`. With a domain it sets `fqdn` too. Unset, it is the first
+	// label of `fqdn`, or else meta-data's, or else `berth`.
 	Hostname string `json:"hostname,omitempty"`
-	FQDN     string `json:"fqdn,omitempty"`
-	// SSHAuthorizedKeys may run Berth's command line. Each is a checked line of authorized_keys without options.
+	// FQDN is the machine's name with a domain.
+	FQDN string `json:"fqdn,omitempty"`
+	// SSHAuthorizedKeys are the public keys that may run `ssh berth@HOST COMMAND`. Those under `users` and in meta-data are added. One
+	// with an option that Berth cannot enforce, such as `from=` or `command=`, is left out with a warning; `restrict` and the `no-`
+	// options are accepted and dropped.
 	SSHAuthorizedKeys []string `json:"ssh_authorized_keys,omitempty"`
-	NTP               NTP      `json:"ntp,omitzero"`
+	// NTP says where the image gets the time. See docs/first-boot.md#clock.
+	NTP NTP `json:"ntp,omitzero"`
 }
 
 // NTP says where the time comes from. With no server or pool, that is what DHCP announces, or else a public pool.
 type NTP struct {
-	// Enabled is nil unless it is false.
-	Enabled *bool    `json:"enabled,omitempty"`
+	// Enabled can be `false`, and then no server is asked. It is left out otherwise.
+	Enabled *bool `json:"enabled,omitempty"`
+	// Servers are tried in order, each as `HOST` or `HOST:PORT`. Without any, they are those from DHCP, or else `pool.ntp.org`.
 	Servers []string `json:"servers,omitempty"`
-	Pools   []string `json:"pools,omitempty"`
+	// Pools are more servers, which are tried afterwards.
+	Pools []string `json:"pools,omitempty"`
 }
 
 // Off reports whether the machine must not ask any server for the time.
@@ -67,26 +89,33 @@ func (n NTP) Off() bool { return n.Enabled != nil && !*n.Enabled }
 
 // Disk names a whole disk.
 type Disk struct {
-	// Device is a path under /dev.
+	// Device is a whole disk, such as `/dev/nvme0n1`.
 	Device string `json:"device,omitempty"`
-	// Wipe allows Berth to erase a disk that holds something else.
+	// Wipe lets Berth erase that disk if it holds anything else.
 	Wipe bool `json:"wipe,omitempty"`
 }
 
 // Cluster is a cluster that the configuration asks for.
 type Cluster struct {
-	Name       string   `json:"name"`
-	Version    string   `json:"version,omitempty"`
-	Owner      string   `json:"owner,omitempty"`
+	// Name is required: 1 to 63 lowercase letters, digits and dashes.
+	Name string `json:"name"`
+	// Version is its Kubernetes version. Unset, that is `kubernetes.version`.
+	Version string `json:"version,omitempty"`
+	// Owner is the DID of the account that owns it. Unset, it is the operator's.
+	Owner string `json:"owner,omitempty"`
+	// SleepAfter is how long it may be idle before it sleeps, at least `1s`. Unset, it never does.
 	SleepAfter Duration `json:"sleepAfter,omitzero"`
-	MinNodes   int      `json:"minNodes,omitempty"`
-	Vault      bool     `json:"vault,omitempty"`
+	// MinNodes is how many nodes it keeps without pods, up to 32.
+	MinNodes int `json:"minNodes,omitempty"`
+	// Vault gives it an OpenBao server of its own. See docs/vault.md.
+	Vault bool `json:"vault,omitempty"`
 }
 
 // Kubernetes says which Kubernetes new clusters get, and where its programs come from.
 type Kubernetes struct {
+	// Version is that of new clusters, with all three numbers: 1.33.0 or later.
 	Version string `json:"version"`
-	// Paths maps a version to a directory that holds its programs.
+	// Paths maps a version to a directory with its `kube-apiserver`, `kube-controller-manager` and `kube-scheduler`.
 	Paths map[string]string `json:"paths,omitempty"`
 	// ReleaseURL is the official release site, or a mirror of it.
 	ReleaseURL string `json:"releaseURL"`
@@ -94,60 +123,72 @@ type Kubernetes struct {
 
 // Postgres describes the database server.
 type Postgres struct {
-	// URL names an external server, which replaces the embedded one.
+	// URL names an external server, as `postgres://USER:PASSWORD@HOST/DATABASE`. Unset, Berth runs one itself.
 	URL string `json:"url,omitempty"`
-	// Path is the directory that holds initdb, pg_ctl and postgres.
+	// Path is the directory with `initdb`, `pg_ctl` and `postgres`. Unset, that is the image's, the cache's or the host's.
 	Path string `json:"path,omitempty"`
-	// MaxConnections is shared by all clusters.
+	// MaxConnections is how many connections all clusters hold together, from 2 to 10000.
 	MaxConnections int `json:"maxConnections"`
-	// ClusterConnections is the most that one cluster holds.
+	// ClusterConnections is the most that one cluster holds, at least 2.
 	ClusterConnections int `json:"clusterConnections"`
 }
 
 // Vault says where secrets are kept: sealed in PostgreSQL, or in OpenBao when its address is set.
 type Vault struct {
-	// KeyFile holds the built-in vault's key. Empty means a file in the state directory.
-	KeyFile string  `json:"keyFile,omitempty"`
+	// KeyFile holds the built-in vault's key. Unset, that is `vault.key` in the state directory.
+	KeyFile string `json:"keyFile,omitempty"`
+	// OpenBao keeps the secrets in place of the built-in vault, and so excludes `keyFile`.
 	OpenBao OpenBao `json:"openbao,omitzero"`
-	// Program is the path of bao, for clusters with a vault of their own. Empty means the one on the PATH.
+	// Program is the path of `bao`, for clusters with a vault of their own. Unset, it is the one on the PATH.
 	Program string `json:"program,omitempty"`
 }
 
 // OpenBao names a KV version 2 mount on an OpenBao server.
 type OpenBao struct {
-	Address   string `json:"address,omitempty"`
+	// Address is the server's URL.
+	Address string `json:"address,omitempty"`
+	// TokenFile is required, and holds Berth's token.
 	TokenFile string `json:"tokenFile,omitempty"`
-	CAFile    string `json:"caFile,omitempty"`
-	Mount     string `json:"mount,omitempty"`
+	// CAFile holds the authority of the server's certificate. Unset, the system's are trusted.
+	CAFile string `json:"caFile,omitempty"`
+	// Mount is a KV version 2 mount. Unset, it is `secret`.
+	Mount string `json:"mount,omitempty"`
 }
 
 // Network describes the clusters' side of the host's network.
 type Network struct {
-	// Range is cut into the clusters' subnets. Unset, Berth picks one that the host does not use.
+	// Range is a private IPv4 network of /16 to /28. Each cluster or guest takes a /28, and the last eighth is kept for guests. Unset, it
+	// is the first free /16 from `10.100.0.0/16` on.
 	Range Prefix `json:"range,omitzero"`
-	// Ports are leased to the fronts. Unset, Berth picks a range that no other appliance on the host has.
+	// Ports are the TCP ports that the fronts lease. Unset, they are `20000-23999`, or a smaller range if another appliance on the host
+	// has that.
 	Ports PortRange `json:"ports,omitzero"`
-	// Bind is the address that the fronts listen on. Empty means every address.
+	// Bind is the IP address that the fronts listen on. Unset, they listen on every address.
 	Bind string `json:"bind,omitempty"`
-	// Allow lists destinations that the fence opens to every cluster.
+	// Allow lists IPv4 networks or addresses that the fence opens to every cluster and guest.
 	Allow []Prefix `json:"allow,omitempty"`
 }
 
 // Limits bound one cluster's members together.
 type Limits struct {
-	Memory    Bytes   `json:"memory"`
-	CPUs      float64 `json:"cpus"`
-	Processes int     `json:"processes"`
-	// StartTime is how long a cluster may be Initializing before it is parked. Each step gets a third of it.
+	// Memory is at least `512Mi`.
+	Memory Bytes `json:"memory"`
+	// CPUs is from 0.1 to 1024.
+	CPUs float64 `json:"cpus"`
+	// Processes is from 128 to 1048576. Threads count.
+	Processes int `json:"processes"`
+	// StartTime is how long a cluster may be Initializing before it is parked, at least `3s`. Each step gets a third of it. Raise it on a
+	// slow machine.
 	StartTime Duration `json:"startTime"`
-	// KeepFree is memory of the host's that no start or wake may count on.
+	// KeepFree is memory of the host's that no start or wake may count on. See docs/clusters.md#when-memory-is-short.
 	KeepFree Bytes `json:"keepFree"`
-	// SaveMemory has members that start from now on collect their garbage often, at a cost in speed.
+	// SaveMemory has clusters take less memory and write more slowly, from their next start. See docs/performance.md.
 	SaveMemory bool `json:"saveMemory,omitempty"`
 }
 
 // Certificates governs the leaf certificates that Berth renews by itself.
 type Certificates struct {
+	// Lifetime is at least `1m`.
 	Lifetime Duration `json:"lifetime"`
 }
 

@@ -12,31 +12,47 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
-// Gateway lets accounts serve themselves. api.GatewaySpec explains the settings.
+// Gateway lets accounts serve themselves.
 type Gateway struct {
-	Operator string   `json:"operator"`
-	Policy   string   `json:"policy,omitempty"`
-	Admit    []string `json:"admit,omitempty"`
-	// Endpoint is the shared port's own origin if it is left out.
-	Endpoint   api.MarketEndpoint `json:"endpoint,omitzero"`
-	Bidders    []string           `json:"bidders,omitempty"`
-	SleepAfter Duration           `json:"sleepAfter,omitzero"`
-	Quota      GatewayQuota       `json:"quota,omitzero"`
-	Suspend    bool               `json:"suspend,omitempty"`
-	SSH        *SSHGateway        `json:"ssh,omitempty"`
+	// Operator is required: your own account's DID. Berth needs no password of it.
+	Operator string `json:"operator"`
+	// Policy says whom that account admits: `tangled-vouch`, which is the default, `only-me`, `mutuals` or `open`. See
+	// docs/market.md#trust.
+	Policy string `json:"policy,omitempty"`
+	// Admit lists up to 1024 DIDs that are admitted whatever the policy says.
+	Admit []string `json:"admit,omitempty"`
+	// Endpoint is another origin than the shared port's own. It cannot be a dispatcher's, which would read the kubeconfigs.
+	Endpoint api.MarketEndpoint `json:"endpoint,omitzero"`
+	// Bidders are up to 64 DIDs that are asked for each VM, and that the console offers tenants to trust.
+	Bidders []string `json:"bidders,omitempty"`
+	// SleepAfter is how long a new cluster may be idle before it sleeps. Unset, it never does.
+	SleepAfter Duration `json:"sleepAfter,omitzero"`
+	// Quota bounds what the accounts hold. See docs/gateway.md#quotas.
+	Quota GatewayQuota `json:"quota,omitzero"`
+	// Suspend stops new clusters and new rentals.
+	Suspend bool `json:"suspend,omitempty"`
+	// SSH runs each SSH connection in a fresh VM. See docs/ssh-gateway.md.
+	SSH *SSHGateway `json:"ssh,omitempty"`
 }
 
 // GatewayQuota is the part of api.GatewayQuota that admission goes by, as people write it.
 type GatewayQuota struct {
-	Accounts           int   `json:"accounts,omitempty"`
-	ClustersPerAccount int   `json:"clustersPerAccount,omitempty"`
-	StoredPerAccount   Bytes `json:"storedPerAccount,omitempty"`
+	// Accounts is how many grants are kept. The default is 1024, and `-1` lifts it.
+	Accounts int `json:"accounts,omitempty"`
+	// ClustersPerAccount is 5 by default, and `-1` lifts it.
+	ClustersPerAccount int `json:"clustersPerAccount,omitempty"`
+	// StoredPerAccount bounds the objects in all of an account's clusters. It is at least `4Mi`, and `1Gi` by default.
+	StoredPerAccount Bytes `json:"storedPerAccount,omitempty"`
 }
 
 // SSHGateway is api.SSHGatewaySpec as people write it.
 type SSHGateway struct {
+	// Listen is required: a `HOST:PORT`, such as `:2222`.
 	Listen string `json:"listen"`
-	Share
+	// CPUs is how many each VM has. The default is 1.
+	CPUs int `json:"cpus,omitempty"`
+	// Memory is each VM's, at least `512Mi`. The default is `1Gi`.
+	Memory Bytes `json:"memory,omitempty"`
 }
 
 // Spec returns the gateway as its object has it.

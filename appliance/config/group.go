@@ -10,10 +10,12 @@ import (
 
 // Group makes an appliance one of several that share their clusters through one external PostgreSQL.
 type Group struct {
+	// Name is the same on each appliance. It needs `postgres.url`, and cannot change after the first start.
 	Name string `json:"name,omitempty"`
-	// Address is where the others reach this appliance's fronts. Empty means Network.Bind, or else the host's address on its default route.
+	// Address is where the others reach this appliance's fronts. Unset, that is `network.bind`, or else the host's address on its default
+	// route.
 	Address string `json:"address,omitempty"`
-	// MaxClusters is how many it is given while another has room. Nil means as many as its memory allows.
+	// MaxClusters is how many clusters it is given while another has room. Unset, that is as many as its memory allows.
 	MaxClusters *int `json:"maxClusters,omitempty"`
 }
 

@@ -9,26 +9,30 @@ import (
 
 // Links says how this machine and its guests are reached through NAT, and whom it helps to be.
 type Links struct {
-	// Port takes links by TCP and UDP. Unset, Berth picks a free one from 18000 on and keeps it.
+	// Port is the TCP and UDP port that takes links. Unset, Berth picks a free one from 18000 on and keeps it.
 	Port int `json:"port,omitempty"`
-	// Addresses are where others reach Port. Unset, they are the host's own.
+	// Addresses are up to 8 IPv4 addresses at which others reach that port. Unset, they are the host's own.
 	Addresses []string `json:"addresses,omitempty"`
-	// Relay is the ticket of the public Berth that this machine and its guests are reached through.
+	// Relay is the ticket of the public Berth that this machine and its guests are reached through. `berth link show` prints a machine's
+	// ticket and key.
 	Relay string `json:"relay,omitempty"`
 	// Peers are the keys of the machines that this one is relay and dispatcher for.
 	Peers []string `json:"peers,omitempty"`
-	// Dispatcher gives the apps of Peers https origins.
+	// Dispatcher gives the apps of those peers `https` origins.
 	Dispatcher Dispatcher `json:"dispatcher,omitzero"`
 }
 
 // Dispatcher describes the origin below whose name the apps of peers get theirs.
 type Dispatcher struct {
+	// URL is the `https` origin below whose name they get theirs.
 	URL string `json:"url,omitempty"`
-	// Listen is the address behind URL. Empty means URL's port on every address.
+	// Listen is the `HOST:PORT` behind that URL. Unset, it is the URL's port on every address.
 	Listen string `json:"listen,omitempty"`
-	// CertFile and KeyFile hold a wildcard certificate. Otherwise each name gets one from ACMEDirectory.
-	CertFile      string `json:"certFile,omitempty"`
-	KeyFile       string `json:"keyFile,omitempty"`
+	// CertFile holds a wildcard certificate for those names.
+	CertFile string `json:"certFile,omitempty"`
+	// KeyFile holds its key.
+	KeyFile string `json:"keyFile,omitempty"`
+	// ACMEDirectory gives each name a certificate in place of those files. Naming one accepts its terms.
 	ACMEDirectory string `json:"acmeDirectory,omitempty"`
 }
 

@@ -19,52 +19,83 @@ const InVault = "xxxxx"
 
 // Market makes this machine a bidder, a requester or both. Each needs an account of its own.
 type Market struct {
-	Bidder    *Bidder  `json:"bidder,omitempty"`
-	Requester *Party   `json:"requester,omitempty"`
-	PLCURL    string   `json:"plcUrl,omitempty"`
-	Relays    []string `json:"relays,omitempty"`
-	// CAFile and Hosts are for a private market, as in api.MarketAccess.
-	CAFile string            `json:"caFile,omitempty"`
-	Hosts  map[string]string `json:"hosts,omitempty"`
+	// Bidder is the account that sells this machine's VMs.
+	Bidder *Bidder `json:"bidder,omitempty"`
+	// Requester is the account that rents VMs.
+	Requester *Party `json:"requester,omitempty"`
+	// PLCURL is the directory of `did:plc`. Unset, it is `https://plc.directory`.
+	PLCURL string `json:"plcUrl,omitempty"`
+	// Relays are up to 8 origins whose firehose is followed, and where offerings are listed. A PDS serves as the firehose of its own
+	// accounts.
+	Relays []string `json:"relays,omitempty"`
+	// CAFile holds certificates that the parties and the guests trust beside the public ones.
+	CAFile string `json:"caFile,omitempty"`
+	// Hosts maps up to 64 names with their subdomains, or `name:port`, to `address:port`, for a private market. Guests may reach those
+	// too.
+	Hosts map[string]string `json:"hosts,omitempty"`
 }
 
-// Party is an account and how it trades. api.MarketAppSpec explains the settings.
+// Party is an account and how it trades.
 type Party struct {
+	// Handle is required: the account's handle or DID.
 	Handle string `json:"handle"`
-	// Password is an app password. The daemon moves it to the vault.
-	Password   string             `json:"password"`
-	PDS        string             `json:"pds,omitempty"`
-	Trust      []string           `json:"trust,omitempty"`
-	Policy     string             `json:"policy,omitempty"`
-	PolicyArgs map[string]string  `json:"policyArgs,omitempty"`
-	Comms      string             `json:"comms,omitempty"`
-	Endpoint   api.MarketEndpoint `json:"endpoint,omitzero"`
-	Suspend    bool               `json:"suspend,omitempty"`
+	// Password is required: an app password. The daemon moves it to the vault.
+	Password string `json:"password"`
+	// PDS is the origin of the account's server. It is needed if the handle does not resolve or the PDS is not public.
+	PDS string `json:"pds,omitempty"`
+	// Trust lists up to 256 DIDs to vouch for at each start.
+	Trust []string `json:"trust,omitempty"`
+	// Policy says whom it trades with. The default is `tangled-vouch`. See docs/market.md#trust.
+	Policy string `json:"policy,omitempty"`
+	// PolicyArgs are that policy's arguments.
+	PolicyArgs map[string]string `json:"policyArgs,omitempty"`
+	// Comms is `XRPC`, `Firehose` or `Both`, which is the default. With `Firehose` the party neither makes nor takes the protocol's calls.
+	Comms string `json:"comms,omitempty"`
+	// Endpoint is where peers call. A bidder needs one, and a requester only for secrets and nodes.
+	Endpoint api.MarketEndpoint `json:"endpoint,omitzero"`
+	// Suspend stops new deals, and held contracts go on. A bidder withdraws its offering.
+	Suspend bool `json:"suspend,omitempty"`
 }
 
 // Bidder is a party that sells.
 type Bidder struct {
 	Party
+	// Sell says what is for sale.
 	Sell Sale `json:"sell,omitzero"`
 }
 
 // Sale is api.Sale as people write it.
 type Sale struct {
-	Share
-	// CPUOvercommit is how many vCPUs are sold for each CPU.
-	CPUOvercommit float64        `json:"cpuOvercommit,omitempty"`
-	MaxDisk       Bytes          `json:"maxDisk,omitempty"`
-	PerRequester  Share          `json:"perRequester,omitzero"`
-	MaxGuests     int            `json:"maxGuests,omitempty"`
-	MaxLifetime   Duration       `json:"maxLifetime,omitempty"`
-	BandwidthMbit int            `json:"bandwidthMbit,omitempty"`
-	AllowMail     bool           `json:"allowMail,omitempty"`
-	Image         api.GuestImage `json:"image,omitzero"`
+	// CPUs is how many of the host's guests share, and the most that one guest has. Unset, that is all, less one if there are more than
+	// two.
+	CPUs int `json:"cpus,omitempty"`
+	// Memory is what all guests have together, and is never overcommitted. Unset, a quarter of the host's is kept back, and at least 1
+	// GiB. Guests, with 384 MiB each for QEMU, always leave the host 512 MiB.
+	Memory Bytes `json:"memory,omitempty"`
+	// CPUOvercommit is how many vCPUs are sold for each CPU, from 1 to 64. The default is 1.
+	CPUOvercommit float64 `json:"cpuOvercommit,omitempty"`
+	// MaxDisk is the largest disk of one guest, `100Gi` by default. Disks are sparse.
+	MaxDisk Bytes `json:"maxDisk,omitempty"`
+	// PerRequester caps what one account holds at a time.
+	PerRequester Share `json:"perRequester,omitzero"`
+	// MaxGuests is how many guests the machine holds at a time. The default is 64, and `-1` lifts it.
+	MaxGuests int `json:"maxGuests,omitempty"`
+	// MaxLifetime is the longest that a request's `expiresAt` may ask for, `24h` by default. Without one, a contract lasts this long, or
+	// 24 hours if that is less. A guest ends 10 minutes after its contract.
+	MaxLifetime Duration `json:"maxLifetime,omitempty"`
+	// BandwidthMbit caps each guest's traffic in each direction, in megabits a second. Unset, there is no cap.
+	BandwidthMbit int `json:"bandwidthMbit,omitempty"`
+	// AllowMail opens outbound TCP port 25 to guests.
+	AllowMail bool `json:"allowMail,omitempty"`
+	// Image replaces Berth's own guest image. See docs/guests.md#the-image.
+	Image api.GuestImage `json:"image,omitzero"`
 }
 
 // Share is a part of the machine.
 type Share struct {
-	CPUs   int   `json:"cpus,omitempty"`
+	// CPUs counts vCPUs. Unset, there is no cap.
+	CPUs int `json:"cpus,omitempty"`
+	// Memory is at least `256Mi`. Unset, there is no cap.
 	Memory Bytes `json:"memory,omitempty"`
 }
 
@@ -179,7 +210,7 @@ func (c *checker) sale(at string, s *Sale) {
 	for _, share := range []struct {
 		at string
 		Share
-	}{{at, s.Share}, {at + "perRequester.", s.PerRequester}} {
+	}{{at, Share{s.CPUs, s.Memory}}, {at + "perRequester.", s.PerRequester}} {
 		c.require(share.CPUs >= 0 && share.CPUs <= 4096, share.at+"cpus", "expected 1 to 4096")
 		c.require(share.Memory == 0 || share.Memory >= 256<<20, share.at+"memory", "a guest needs at least 256Mi: write the size with its unit, like 8Gi")
 	}

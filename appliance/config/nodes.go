@@ -14,43 +14,53 @@ const MaxNodes = 32
 
 // Nodes says how clusters get worker nodes. A cluster's spec may override the first three.
 type Nodes struct {
-	Max         int `json:"max"`
+	// Max is the most nodes of one cluster, from 1 to 32.
+	Max int `json:"max"`
+	// PodsPerNode is the demand that one node is rented for, from 1 to 110.
 	PodsPerNode int `json:"podsPerNode"`
-	// Hold is how long a node is kept when it is not needed.
+	// Hold is how long a node is kept when it is not needed, at least `1s`.
 	Hold Duration `json:"hold"`
-	// Smallest is the least that is rented. Shared is the most for several pods together; one pod alone gets what it needs.
+	// Smallest is the least that a node is rented with.
 	Smallest NodeSize `json:"smallest"`
-	Shared   NodeSize `json:"shared"`
-	// Lifetime is the length of a node's contract.
+	// Shared is the most that is rented for several pods together. One pod alone gets what it needs.
+	Shared NodeSize `json:"shared"`
+	// Lifetime is the length of a node's contract, at least `1m`. A bidder that sells only shorter ones declines.
 	Lifetime Duration `json:"lifetime"`
-	// BootTimeout bounds each step from the receipt to a ready node. Unset, it is 2m, and 10m on a local market.
+	// BootTimeout is the time for each step of a guest's start. Unset, it is `2m`, and `10m` on a local market. Raise it for bidders
+	// without KVM.
 	BootTimeout Duration `json:"bootTimeout,omitzero"`
 	// BidderPause is how long a bidder whose guest failed is left out of that cluster's requests.
 	BidderPause Duration `json:"bidderPause"`
-	// Policy replaces the requester's own for nodes.
-	Policy     string            `json:"policy,omitempty"`
+	// Policy says whose bids are taken, in place of the requester's own. See docs/market.md#trust.
+	Policy string `json:"policy,omitempty"`
+	// PolicyArgs are that policy's arguments.
 	PolicyArgs map[string]string `json:"policyArgs,omitempty"`
-	// UserData is a #cloud-config for every rented node. It is published for anyone to read.
+	// UserData is a `#cloud-config` for every rented node. It is published for anyone to read.
 	UserData string `json:"userData,omitempty" yaml:"lines"`
-	// Mirrors maps a registry's host, or "*" for all, to the URLs that nodes try first.
-	Mirrors   map[string][]string `json:"mirrors,omitempty"`
-	Downloads Downloads           `json:"downloads,omitzero"`
+	// Mirrors maps a registry's host, or `"*"` for all, to up to 8 URLs that nodes try first.
+	Mirrors map[string][]string `json:"mirrors,omitempty"`
+	// Downloads says where the programs for nodes come from.
+	Downloads Downloads `json:"downloads,omitzero"`
 }
 
 // NodeSize is the size of a VM.
 type NodeSize struct {
-	CPUs   int   `json:"cpus"`
+	// CPUs is at least 1.
+	CPUs int `json:"cpus"`
+	// Memory is at least `512Mi`.
 	Memory Bytes `json:"memory"`
-	Disk   Bytes `json:"disk"`
+	// Disk is at least `2Gi`.
+	Disk Bytes `json:"disk"`
 }
 
 // Downloads says where the programs for nodes come from.
 type Downloads struct {
-	// Dir has a directory for each architecture, and is searched before the cache.
+	// Dir is searched before `nodes/` in the cache, and is laid out like it.
 	Dir string `json:"dir,omitempty"`
-	// Base is an origin that serves the agent. Unset, that is the requester's.
+	// Base is an origin that serves `/downloads/SHA256/berth`. Unset, that is the requester's.
 	Base string `json:"base,omitempty"`
-	// Agent maps x86_64 and aarch64 to the sha256 of the Berth that nodes run. Unset, that is the daemon's own binary.
+	// Agent maps both `x86_64` and `aarch64` to the sha256 of the Berth that nodes run. Unset, that is the daemon's own binary. It needs
+	// `dir` or `base`, and a file in `dir` that is missing or differs stops the start.
 	Agent map[string]string `json:"agent,omitempty"`
 }
 

@@ -4,15 +4,17 @@ import "strings"
 
 // SharedPort is one port for every cluster, every Ingress and the gateway, which are told apart by TLS server name.
 type SharedPort struct {
-	// URL is the origin of the gateway. Clusters and Ingresses have names one label below it.
+	// URL is the gateway's `https` origin. Clusters and Ingresses get names one label below it.
 	URL string `json:"url,omitempty"`
-	// Listen is the address behind URL. Empty means URL's port on every address, or with Dispatcher no port at all.
+	// Listen is the `HOST:PORT` behind that URL. Unset, it is the URL's port on every address, or with `dispatcher` none.
 	Listen string `json:"listen,omitempty"`
-	// CertFile and KeyFile hold a certificate for the name and its wildcard. Otherwise each name gets one from ACMEDirectory.
-	CertFile      string `json:"certFile,omitempty"`
-	KeyFile       string `json:"keyFile,omitempty"`
+	// CertFile holds a certificate for both the name and its wildcard.
+	CertFile string `json:"certFile,omitempty"`
+	// KeyFile holds its key.
+	KeyFile string `json:"keyFile,omitempty"`
+	// ACMEDirectory gives each name a certificate in place of those files. Naming one accepts its terms.
 	ACMEDirectory string `json:"acmeDirectory,omitempty"`
-	// Dispatcher has the Berth in links.relay take the port's connections, and pass them on with their TLS unopened.
+	// Dispatcher has the Berth in `links.relay` carry the port, with its TLS unopened.
 	Dispatcher bool `json:"dispatcher,omitempty"`
 }
 
