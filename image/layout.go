@@ -6,10 +6,9 @@ import (
 	"fmt"
 	"io/fs"
 
-	"github.com/diskfs/go-diskfs/partition/gpt"
-
 	"github.com/berth/berth/appliance/config/seedfs"
 	"github.com/berth/berth/image/internal/drive"
+	"github.com/berth/berth/internal/partitions"
 )
 
 // chunkSize is the unit of reading and writing. The first chunk holds the partition table.
@@ -20,7 +19,7 @@ type layout struct{ size, seedStart, seedSize int64 }
 
 // readLayout takes the first chunk of an image.
 func readLayout(name string, head []byte) (layout, error) {
-	table, err := gpt.Read(headFile{bytes.NewReader(head)}, drive.SectorSize, drive.SectorSize)
+	table, err := partitions.Read(headFile{bytes.NewReader(head)}, drive.SectorSize)
 	if err != nil {
 		return layout{}, fmt.Errorf("%s is not a Berth image: it has no partition table; give berth.raw, unpacked", name)
 	}

@@ -3,13 +3,13 @@ package cli
 import (
 	"fmt"
 	"log/slog"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/bounded"
 )
 
 func (a *app) linkCommand() *cobra.Command {
@@ -45,7 +45,7 @@ func linkGuest() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "guest", Short: "In a rented guest, put a link in front of sshd", Args: takes(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			grant, err := os.ReadFile(grantFile)
+			grant, err := bounded.File(grantFile)
 			if err != nil {
 				return fmt.Errorf("%w; this command is for a guest that a Berth bidder runs", err)
 			}

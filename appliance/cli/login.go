@@ -17,6 +17,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/internal/bounded"
 )
 
 const loginVersion = 1
@@ -37,7 +38,7 @@ var errNewerLogin = errors.New("was written by a newer Berth: run that one, or r
 // readLogin returns a token without a URL if there is none.
 func readLogin() (tenant.Token, error) {
 	path, homeless := loginPath()
-	text, err := os.ReadFile(path)
+	text, err := bounded.File(path)
 	var saved savedLogin
 	switch {
 	case homeless != nil || errors.Is(err, fs.ErrNotExist):

@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade"
 	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/components/qemu"
+	"github.com/berth/berth/internal/bounded"
 )
 
 // configuredLabel marks the apps that the configuration describes.
@@ -52,7 +53,7 @@ func (d *daemon) followMarket(ctx context.Context, cfg *config.Config) (err erro
 	m := cfg.Market
 	var authorities []byte
 	if m.CAFile != "" {
-		if authorities, err = os.ReadFile(m.CAFile); err != nil {
+		if authorities, err = bounded.File(m.CAFile); err != nil {
 			return fmt.Errorf("market.caFile: %w", err)
 		}
 	}

@@ -29,8 +29,8 @@ func (d *daemon) marketRoutes(mux *http.ServeMux) {
 	mux.Handle("PUT "+contract+"/secrets", answer(func(r *http.Request) (api.SSHKey, error) {
 		var secrets api.ContractSecrets
 		// JSON may take six bytes for one.
-		if err := json.NewDecoder(io.LimitReader(r.Body, 8*api.MaxSecretBytes)).Decode(&secrets); err != nil {
-			return api.SSHKey{}, apierrors.NewBadRequest(`expected a body like {"files": [{"path": "/etc/token", "value": "..."}]}`)
+		if err := json.NewDecoder(http.MaxBytesReader(nil, r.Body, 8*api.MaxSecretBytes)).Decode(&secrets); err != nil {
+			return api.SSHKey{}, apierrors.NewBadRequest(`expected a body of up to 2 MiB, like {"files": [{"path": "/etc/token", "value": "..."}]}`)
 		}
 		return d.market.Prepare(r.Context(), keyOf(r), secrets)
 	}))

@@ -109,10 +109,10 @@ func notFound(format string, args ...any) error {
 
 // readBody decodes a small body that has no unknown field. Its error shows the example.
 func readBody(r *http.Request, into any, example string) error {
-	body := json.NewDecoder(io.LimitReader(r.Body, 4<<10))
+	body := json.NewDecoder(http.MaxBytesReader(nil, r.Body, 4<<10))
 	body.DisallowUnknownFields()
 	if err := body.Decode(into); err != nil {
-		return apierrors.NewBadRequest(fmt.Sprintf("expected a body like %s: %v", example, err))
+		return apierrors.NewBadRequest(fmt.Sprintf("expected a body of up to 4 KiB, like %s: %v", example, err))
 	}
 	return nil
 }

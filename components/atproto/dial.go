@@ -108,18 +108,3 @@ func newTransport(access Access) (*http.Transport, error) {
 		MaxIdleConns: 64, MaxIdleConnsPerHost: 8, IdleConnTimeout: 90 * time.Second,
 	}, nil
 }
-
-// Bounded cuts every answer off at Max bytes.
-type Bounded struct {
-	http.RoundTripper
-	Max int64
-}
-
-// RoundTrip implements http.RoundTripper.
-func (b Bounded) RoundTrip(request *http.Request) (*http.Response, error) {
-	response, err := b.RoundTripper.RoundTrip(request)
-	if err == nil {
-		response.Body = http.MaxBytesReader(nil, response.Body, b.Max)
-	}
-	return response, err
-}

@@ -13,6 +13,8 @@ import (
 	"github.com/bluesky-social/indigo/atproto/identity"
 	"github.com/bluesky-social/indigo/atproto/repo"
 	"github.com/bluesky-social/indigo/atproto/syntax"
+
+	"github.com/berth/berth/internal/bounded"
 )
 
 // Access is what the operator has configured of a network.
@@ -42,7 +44,7 @@ func NewNetwork(access Access) (*Network, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Network{HTTP: &http.Client{Transport: Bounded{transport, MaxBody}, Timeout: callTimeout}, transport: transport}
+	n := &Network{HTTP: &http.Client{Transport: bounded.Transport{RoundTripper: transport, Max: MaxBody}, Timeout: callTimeout}, transport: transport}
 	// The market goes by DIDs, so a peer's handle is never looked up.
 	base := &identity.BaseDirectory{PLCURL: strings.TrimSuffix(access.PLCURL, "/"), HTTPClient: *n.HTTP, SkipHandleVerification: true}
 	n.directory = newDirectory(base)

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"net/http"
 	"slices"
 	"sync"
 	"time"
@@ -19,6 +20,7 @@ import (
 	"golang.org/x/crypto/acme"
 
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/bounded"
 )
 
 const (
@@ -99,7 +101,8 @@ func (a *authority) account(ctx context.Context) (*acme.Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("get the ACME account's key from the vault: %w", err)
 	}
-	client := &acme.Client{DirectoryURL: a.directory, UserAgent: "berth"}
+	web := &http.Client{Transport: bounded.Transport{RoundTripper: http.DefaultTransport, Max: bounded.MaxAnswer}}
+	client := &acme.Client{DirectoryURL: a.directory, UserAgent: "berth", HTTPClient: web}
 	if block, _ := pem.Decode(text); block != nil {
 		client.Key, err = x509.ParseECPrivateKey(block.Bytes)
 	}

@@ -7,9 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"sync"
 	"time"
+
+	"github.com/berth/berth/internal/bounded"
 )
 
 // rereadInterval is how long a certificate from files is served before they are read again.
@@ -61,8 +62,8 @@ func (f *files) problem() error {
 }
 
 func (f *files) read() (*tls.Certificate, error) {
-	cert, errCert := os.ReadFile(f.cert)
-	key, errKey := os.ReadFile(f.key)
+	cert, errCert := bounded.File(f.cert)
+	key, errKey := bounded.File(f.key)
 	if err := errors.Join(errCert, errKey); err != nil {
 		return nil, err
 	}

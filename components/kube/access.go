@@ -16,6 +16,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/transport"
+
+	"github.com/berth/berth/internal/bounded"
 )
 
 // The headers by which the front tells the apiserver who a client is.
@@ -29,6 +31,8 @@ const (
 	adminName = "berth:admin"
 	// mastersGroup has every right, whatever a tenant does to the roles.
 	mastersGroup = "system:masters"
+	// maxAnswer bounds a list or a watch of Berth's own, which a tenant's aggregated API may answer without end.
+	maxAnswer = 256 << 20
 )
 
 // Access is the daemon's way to a running apiserver.
@@ -52,7 +56,8 @@ func (p *Plane) Connect() (a *Access, err error) {
 	// The apiserver verifies a certificate anew with each request, which is an eighth of its work for a write.
 	// The authority's own needs no signature checked.
 	a.Trusted, a.Plain = a.roundTripper(*p.Identity.FrontProxyCA.TLS()), a.roundTripper()
-	a.admin = &http.Client{Transport: transport.NewAuthProxyRoundTripper(adminName, "", []string{mastersGroup}, nil, a.Trusted)}
+	own := bounded.Transport{RoundTripper: a.Trusted, Max: maxAnswer}
+	a.admin = &http.Client{Transport: transport.NewAuthProxyRoundTripper(adminName, "", []string{mastersGroup}, nil, own)}
 	cfg := &rest.Config{Host: "https://" + a.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
 	if a.client, err = kubernetes.NewForConfigAndClient(cfg, a.admin); err != nil {
 		return nil, fmt.Errorf("make a client for the apiserver: %w", err)

@@ -106,12 +106,16 @@ func (a *Access) Warm(ctx context.Context) {
 	_ = reads.Wait()
 }
 
-// warm asks for what only the cache can give, and matches nothing.
+// warm asks for what only the cache can give, and matches nothing. It reads no answer, since a tenant's own server may give it.
 func (a *Access) warm(ctx context.Context, kind schema.GroupVersionResource) error {
 	root := "/apis"
 	if kind.Group == "" {
 		root = "/api"
 	}
-	return a.client.Discovery().RESTClient().Get().AbsPath(root, kind.Group, kind.Version, kind.Resource).
-		Param("resourceVersion", "0").Param("labelSelector", "socialweb.computer/none").Do(ctx).Error()
+	answer, err := a.client.Discovery().RESTClient().Get().AbsPath(root, kind.Group, kind.Version, kind.Resource).
+		Param("resourceVersion", "0").Param("labelSelector", "socialweb.computer/none").Stream(ctx)
+	if err != nil {
+		return err
+	}
+	return answer.Close()
 }

@@ -9,13 +9,13 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
-	"os"
 	"strings"
 	"time"
 
 	bao "github.com/openbao/openbao/api/v2"
 
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/bounded"
 )
 
 const (
@@ -46,13 +46,22 @@ type store struct {
 func Open(ctx context.Context, options Options) (vault.Vault, error) {
 	cfg := bao.NewConfig()
 	cfg.Address, cfg.Timeout, cfg.MaxRetries = options.Address, 10*time.Second, 0
-	if err := cfg.ConfigureTLS(&bao.TLSConfig{CACert: options.CAFile}); err != nil {
-		return nil, fmt.Errorf("read vault.openbao.caFile: %w", err)
+	if options.CAFile != "" {
+		authorities, err := bounded.File(options.CAFile)
+		if err == nil {
+			// The library would take an empty file for the wish to trust the system's authorities.
+			err = cfg.ConfigureTLS(&bao.TLSConfig{CACertBytes: append(authorities, '\n')})
+		}
+		if err != nil {
+			return nil, fmt.Errorf("read vault.openbao.caFile: %w", err)
+		}
 	}
 	client, err := bao.NewClient(cfg)
 	if err != nil {
 		return nil, fmt.Errorf("use vault.openbao.address: %w", err)
 	}
+	// NewClient keeps cfg, and needs the plain transport in it.
+	cfg.HttpClient.Transport = bounded.Transport{RoundTripper: cfg.HttpClient.Transport, Max: bounded.MaxAnswer}
 	s := &store{Options: options, client: client}
 	if err := s.loadToken(); err != nil {
 		return nil, err
@@ -62,7 +71,7 @@ func Open(ctx context.Context, options Options) (vault.Vault, error) {
 }
 
 func (s *store) loadToken() error {
-	token, err := os.ReadFile(s.TokenFile)
+	token, err := bounded.File(s.TokenFile)
 	if err != nil {
 		return fmt.Errorf("read vault.openbao.tokenFile: %w", err)
 	}

@@ -19,6 +19,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/internal/bounded"
 )
 
 const keySize = 32
@@ -65,7 +66,7 @@ func OpenBuiltin(ctx context.Context, db *postgres.Pool, keyFile string) (Vault,
 }
 
 func readKey(path string) ([]byte, error) {
-	text, err := os.ReadFile(path)
+	text, err := bounded.File(path)
 	if err != nil {
 		return nil, err
 	}

@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"net/http"
 	"net/url"
+	"os"
 	"strings"
 
 	"github.com/go-logr/logr"
@@ -25,6 +26,9 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
+// maxKubeconfig has room for a thousand clusters.
+const maxKubeconfig = 8 << 20
+
 // Client is a connection to one daemon. An error from the daemon is a Kubernetes status error.
 type Client struct {
 	// WithWatch reads and writes objects.
@@ -36,6 +40,10 @@ type Client struct {
 
 // New returns a client for the daemon that a kubeconfig file names. It dials nothing.
 func New(kubeconfig string) (*Client, error) {
+	// The library would read a disk or a device to its end.
+	if found, err := os.Stat(kubeconfig); err == nil && (found.Size() > maxKubeconfig || found.Mode()&os.ModeDevice != 0) {
+		return nil, fmt.Errorf("%s is no kubeconfig: name a file of at most %d MiB", kubeconfig, maxKubeconfig>>20)
+	}
 	cfg, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
 	if err != nil {
 		return nil, fmt.Errorf("read the kubeconfig: %w", err)

@@ -5,19 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"strings"
 
 	"filippo.io/age"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
+
+	"github.com/berth/berth/internal/bounded"
 )
 
-const (
-	ageMagic = "age-encryption.org/"
-	// maxKeyFile has room for hundreds of post-quantum keys.
-	maxKeyFile = 1 << 20
-)
+const ageMagic = "age-encryption.org/"
 
 // Recipients parses age public keys. Its error quotes none, since a secret key may be among them by mistake.
 func Recipients(keys []string) ([]age.Recipient, error) {
@@ -60,16 +57,12 @@ func ReadIdentities(path string) ([]age.Identity, error) {
 
 // ReadKeyFile returns a small text file without what editors add: a byte order mark, and space around its lines.
 func ReadKeyFile(path string) (string, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return "", err
+	text, err := bounded.File(path)
+	if err == nil {
+		text, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), text)
 	}
-	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxKeyFile+1))
 	if err != nil {
 		return "", err
-	} else if len(text) > maxKeyFile {
-		return "", fmt.Errorf("%s is over %d MiB, so it is no file of keys", path, maxKeyFile>>20)
 	}
 	var trimmed strings.Builder
 	for line := range strings.Lines(string(text)) {

@@ -22,6 +22,8 @@ const (
 	// maxFrame has room for the largest value that a vault takes, and maxKey is what a PostgreSQL index takes at best.
 	maxFrame = 48 << 20
 	maxKey   = 8 << 10
+	// maxManifest is smaller because JSON unfolds to many times its size. A cluster's 2,000 credentials take a fifth of it.
+	maxManifest = 4 << 20
 	// window is all the history that packing and unpacking keep in memory.
 	window = 1 << 20
 )

@@ -58,7 +58,7 @@ func (r *Reader) advance() error {
 	length := int64(binary.BigEndian.Uint32(head[1:]))
 	r.next, r.size = kind(head[0]), r.size+int64(len(head))+length
 	switch {
-	case r.next == kindEnd || length > maxFrame:
+	case r.next == kindEnd || length > maxFrame || r.next == kindManifest && length > maxManifest:
 		return errDamaged
 	case r.size > MaxSize:
 		return errTooBig

@@ -34,6 +34,9 @@ func NewWriter(to io.Writer, manifest *Manifest) (*Writer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("encode the manifest: %w", err)
 	}
+	if len(body) > maxManifest {
+		return nil, fmt.Errorf("the cluster's spec, labels and credentials take more than %d MiB, which is a backup's limit: remove some labels", maxManifest>>20)
+	}
 	w.packer, err = zstd.NewWriter(summed, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(window))
 	if err != nil {
 		return nil, err

@@ -18,6 +18,8 @@ import (
 
 	"github.com/diskfs/go-diskfs/backend"
 	"github.com/diskfs/go-diskfs/partition/gpt"
+
+	"github.com/berth/berth/internal/partitions"
 )
 
 // The names of the partitions. Those that end in a number carry the format's version.
@@ -76,7 +78,7 @@ func (d *Disk) load() (err error) {
 		return nil
 	}
 	// An error means that there is no table; claim finds out whether there is anything else.
-	d.table, _ = gpt.Read(d.file, int(d.sector), int(d.sector))
+	d.table, _ = partitions.Read(d.file, int(d.sector))
 	for _, p := range d.partitions() {
 		for _, prefix := range []string{"berth-esp-v", "berth-data-v"} {
 			suffix, ours := strings.CutPrefix(p.Name, prefix)
@@ -159,7 +161,7 @@ func (d *Disk) save(partitions []*gpt.Partition) error {
 
 // repair rebuilds a torn first table from the backup, which is the only good copy until then and must not be written.
 func (d *Disk) repair() error {
-	backup, err := gpt.Read(d.file, int(d.sector), int(d.sector))
+	backup, err := partitions.Read(d.file, int(d.sector))
 	if err == nil {
 		err = backup.Write(frontOnly{d.file}, d.size)
 	}

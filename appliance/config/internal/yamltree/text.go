@@ -31,10 +31,13 @@ func checkText(data []byte, part string) error {
 		if at.Line++; !utf8.Valid(line) || bytes.IndexByte(line, 0) >= 0 {
 			return at.Errorf("this is not UTF-8 text: save the file as UTF-8")
 		}
-		if line = bytes.TrimSpace(line); len(line) == 0 || line[0] == '#' {
-			continue
+		if line = bytes.TrimSpace(line); len(line) > 0 && line[0] != '#' {
+			separators++
 		}
-		separators += 1 + bytes.Count(line, []byte(",")) + bytes.Count(line, []byte("- ")) + bytes.Count(line, []byte("["))
+		// What looks like a comment may end a quotation, and YAML has four more ways to break a line.
+		for _, mark := range []string{",", "- ", "-\t", "[", "{", "?", "\r", "\u0085", "\u2028", "\u2029"} {
+			separators += bytes.Count(line, []byte(mark))
+		}
 		if separators > maxSeparators {
 			return at.Errorf("the file has more than %d lines and list items: remove what Berth does not act on", maxSeparators)
 		}

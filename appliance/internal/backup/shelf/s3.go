@@ -19,6 +19,7 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/backup"
+	"github.com/berth/berth/internal/bounded"
 )
 
 // partSize is all of an upload that is in memory. S3's 10,000 parts then hold more than a backup does.
@@ -51,7 +52,8 @@ func OpenS3(cfg config.S3) (_ Shelf, done func(), err error) {
 		}
 	}
 	client, err := minio.New(endpoint.Host, &minio.Options{
-		Creds: credentials.NewStaticV4(cfg.AccessKey, cfg.SecretKey, ""), Secure: secure, Region: cfg.Region, Transport: transport, MaxRetries: 3,
+		Creds: credentials.NewStaticV4(cfg.AccessKey, cfg.SecretKey, ""), Secure: secure, Region: cfg.Region, MaxRetries: 3,
+		Transport: bounded.Transport{RoundTripper: transport, Max: bounded.MaxAnswer},
 	})
 	if err != nil {
 		return nil, nil, fmt.Errorf("use s3.endpoint: %w", err)

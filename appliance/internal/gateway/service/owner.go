@@ -13,6 +13,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/internal/bounded"
 )
 
 // These bound what is read from an account's clusters, whose owner decides what they answer.
@@ -48,7 +49,7 @@ func (s *Service) asOwner(ctx context.Context, caller Caller, name string) (kube
 	transport := &http.Transport{TLSClientConfig: secure}
 	context.AfterFunc(ctx, transport.CloseIdleConnections)
 	return kubernetes.NewForConfigAndClient(cfg, &http.Client{
-		Transport:     atproto.Bounded{RoundTripper: transport, Max: maxAnswer},
+		Transport:     bounded.Transport{RoundTripper: transport, Max: maxAnswer},
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	})
 }
