@@ -25,27 +25,9 @@ const (
 	program      = "/usr/sbin/cryptsetup"
 	tpmSlot      = "0"
 	recoverySlot = "1"
-	tokenType    = "berth-tpm2"
-	tokenFormat  = 1
 	keySize      = 32
 	cipher       = "aes-xts-plain64"
 )
-
-// token is the stored form of the sealed key.
-type token struct {
-	Type     string   `json:"type"`
-	Keyslots []string `json:"keyslots"`
-	Format   int      `json:"format"`
-	tpm.Sealed
-}
-
-type encrypted struct{ Encryption string }
-
-type header struct {
-	Keyslots map[string]*struct{ Area encrypted } `json:"keyslots"`
-	Segments map[string]encrypted                 `json:"segments"`
-	Tokens   map[string]token                     `json:"tokens"`
-}
 
 // A Volume is an encrypted partition.
 type Volume struct {
@@ -56,6 +38,8 @@ type Volume struct {
 
 	// key is the TPM's. It is kept to add a recovery key with, since the TPM gives it out only once in a boot.
 	key []byte
+	// checked is the copy of the header that Open uses. A thief's disk could answer a second read with another.
+	checked []byte
 }
 
 // Is reports whether a partition starts with a LUKS header.
@@ -115,8 +99,12 @@ func (v *Volume) Format() error {
 	if _, err := v.cryptsetup("luksFormat", "--type", "luks2", "--cipher", cipher, "--sector-size", "4096", inSlot(tpmSlot), "--key-file", key, v.Device); err != nil {
 		return err
 	}
+	if err := v.store(sealed); err != nil {
+		return err
+	}
 	v.key = key
-	return v.store(sealed)
+	_, err = v.checkHeader()
+	return err
 }
 
 func (v *Volume) store(sealed tpm.Sealed) error {
@@ -127,41 +115,19 @@ func (v *Volume) store(sealed tpm.Sealed) error {
 	return err
 }
 
-func (v *Volume) header() (h header, err error) {
-	text, err := v.cryptsetup("luksDump", "--dump-json-metadata", v.Device)
-	if err != nil {
-		return h, err
-	}
-	// Warnings may come before it.
-	if err := json.NewDecoder(strings.NewReader(text[max(0, strings.Index(text, "{")):])).Decode(&h); err != nil {
-		return h, fmt.Errorf("read the LUKS header of %s: %w", v.Device, err)
-	}
-	if t := h.Tokens[tpmSlot]; t.Type == tokenType && t.Format > tokenFormat {
-		return h, fmt.Errorf("its sealed key has format %d and this Berth knows %d: boot the newer image", t.Format, tokenFormat)
-	}
-	return h, nil
-}
-
 // Unseal gets the volume's key from the TPM.
 func (v *Volume) Unseal() error {
-	h, err := v.header()
-	if err != nil {
-		return err
+	sealed, err := v.checkHeader()
+	if err == nil {
+		v.key, err = v.TPM.Unseal(sealed)
 	}
-	if h.Tokens[tpmSlot].Type != tokenType || h.Keyslots[tpmSlot] == nil {
-		return errors.New("it has no sealed key")
-	}
-	// Anyone can edit a header. With a null cipher in it, the right key would open a file system of their making.
-	if len(h.Segments) != 1 || h.Segments["0"].Encryption != cipher || h.Keyslots[tpmSlot].Area.Encryption != cipher {
-		return errors.New("its header names another cipher than Berth gave it")
-	}
-	v.key, err = v.TPM.Unseal(h.Tokens[tpmSlot].Sealed)
 	return err
 }
 
-// Open maps the volume under a name after Format or Unseal, and returns the device.
+// Open maps the volume under a name, once after Format or Unseal, and returns the device.
 func (v *Volume) Open(name string) (string, error) {
-	_, err := v.cryptsetup("open", "--key-slot", tpmSlot, "--key-file", v.key, v.Device, name)
+	_, err := v.cryptsetup("open", "--header", v.checked, "--key-slot", tpmSlot, "--key-file", v.key, v.Device, name)
+	v.checked = nil
 	return "/dev/mapper/" + name, err
 }
 
@@ -173,7 +139,7 @@ func (v *Volume) Close(name string) error {
 
 // HasRecoveryKey reports whether one was made.
 func (v *Volume) HasRecoveryKey() (bool, error) {
-	h, err := v.header()
+	h, err := v.header(v.Device)
 	return h.Keyslots[recoverySlot] != nil, err
 }
 
@@ -189,7 +155,7 @@ func grouped(digits []byte) []byte {
 
 // replace puts a key into a slot. After a power cut in between, the other slot still opens the volume.
 func (v *Volume) replace(slot string, key, other []byte) error {
-	h, err := v.header()
+	h, err := v.header(v.Device)
 	if err == nil && h.Keyslots[slot] != nil {
 		_, err = v.cryptsetup("luksKillSlot", "--key-file", other, v.Device, slot)
 	}

@@ -3,10 +3,13 @@
 package luks
 
 import (
+	"bytes"
+	"crypto/sha256"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -61,7 +64,11 @@ func (m *machine) boot(measured map[tpm2.TPMHandle]string) *Volume {
 	}
 }
 
+// run stops short of mapping a volume, which would be for the whole host.
 func run(args ...string) (string, error) {
+	if slices.Contains(args, "open") {
+		args = append(args, "--test-passphrase")
+	}
 	output, err := exec.Command(args[0], args[1:]...).CombinedOutput()
 	if err != nil {
 		return "", fmt.Errorf("%w: %s", err, output)
@@ -75,7 +82,7 @@ func signedBy(signer string) map[tpm2.TPMHandle]string { return map[tpm2.TPMHand
 func opens(t *testing.T, v *Volume) {
 	t.Helper()
 	configtest.Must(t, v.Unseal())
-	_, err := v.cryptsetup("open", "--test-passphrase", "--key-slot", tpmSlot, "--key-file", v.key, v.Device)
+	_, err := v.Open("data")
 	configtest.Must(t, err)
 }
 
@@ -118,7 +125,7 @@ func TestChangedHeaderIsRefused(t *testing.T) {
 	m := newMachine(t)
 	v := m.boot(signedBy("operator"))
 	configtest.Must(t, v.Format())
-	h, err := v.header()
+	h, err := v.header(v.Device)
 	configtest.Must(t, err)
 
 	_, err = v.cryptsetup("token", "import", "--token-id", tpmSlot, "--token-replace", "--json-file", []byte(`{"type": "berth-tpm2", "keyslots": [], "format": 2}`), v.Device)
@@ -130,4 +137,38 @@ func TestChangedHeaderIsRefused(t *testing.T) {
 	configtest.WantError(t, v.Unseal(), "no sealed key")
 	configtest.Must(t, v.store(h.Tokens[tpmSlot].Sealed))
 	configtest.WantError(t, v.Unseal(), "names another cipher")
+}
+
+// editHeader replaces some text in both copies of the header's JSON, and mends their checksums.
+func (m *machine) editHeader(old, changed string) {
+	const size, textAt, sumAt = 16 << 10, 4 << 10, 448
+	partition := configtest.Load(m.t, m.file)
+	for part := range slices.Chunk(partition[:2*size], size) {
+		if !bytes.Contains(part, []byte(old)) {
+			m.t.Fatalf("the header has no %s", old)
+		}
+		copy(part[textAt:], bytes.Replace(part[textAt:], []byte(old), []byte(changed), 1))
+		clear(part[sumAt:][:64])
+		sum := sha256.Sum256(part)
+		copy(part[sumAt:], sum[:])
+	}
+	configtest.Must(m.t, os.WriteFile(m.file, partition, 0o600))
+}
+
+func TestNullCipherBehindADecoyIsRefused(t *testing.T) {
+	m := newMachine(t)
+	v := m.boot(signedBy("operator"))
+	configtest.Must(t, v.Format())
+	m.editHeader(`"encryption":"`+cipher+`","sector_size"`, `"encryption":"cipher_null-ecb","Encryption":"`+cipher+`","sector_size"`)
+	configtest.WantError(t, v.Unseal(), "names another cipher")
+}
+
+func TestHeaderIsReadOnce(t *testing.T) {
+	m := newMachine(t)
+	v := m.boot(signedBy("operator"))
+	configtest.Must(t, v.Format())
+	configtest.Must(t, v.Unseal())
+	configtest.Must(t, os.WriteFile(m.file, make([]byte, 20<<20), 0o600))
+	_, err := v.Open("data")
+	configtest.Must(t, err)
 }
