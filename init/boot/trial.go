@@ -87,8 +87,8 @@ func (m *machine) judge(ctx context.Context, trial *update.Trial) error {
 	return nil
 }
 
-// undo restarts into the root from before, if this one is still on trial.
-func (m *machine) undo(cause error) {
+// undo restarts into the root from before, if this one is still on trial. It returns false if the root is kept.
+func (m *machine) undo(cause error) bool {
 	rejected := make(chan bool, 1)
 	go func() {
 		m.verdict.Lock()
@@ -109,11 +109,12 @@ func (m *machine) undo(cause error) {
 	select {
 	case due := <-rejected:
 		if !due {
-			return
+			return m.onTrial.Load()
 		}
 	case <-time.After(rejectTime):
 	}
 	m.stop(way{reason: "the trial has failed, because " + cause.Error(), reboot: true})
+	return true
 }
 
 // resume has the bidders that a drain suspended sell again, once the daemon is there.

@@ -58,11 +58,13 @@ func withESP(system string, work func(esp.Dir) error) error {
 // move updates or rolls back, and restarts into the trial.
 func (m *machine) move(ctx context.Context, request control.Request, progress control.Progress) (string, error) {
 	if m.onTrial.Load() {
-		if request.Action == control.Rollback {
-			m.undo(errors.New("`system rollback` was run"))
-			return "The trial is given up. The machine restarts into the root from before.", nil
+		switch {
+		case request.Action != control.Rollback:
+			return "", errOnTrial
+		case !m.undo(errors.New("`system rollback` was run")):
+			return "", errors.New("the trial has just ended, and the update was kept: run `system rollback` again to go back")
 		}
-		return "", errOnTrial
+		return "The trial is given up. The machine restarts into the root from before.", nil
 	}
 	if !m.disks.TryLock() {
 		return "", errBusy

@@ -39,8 +39,10 @@ func (u *Updater) ask(ctx context.Context, work func(context.Context, *client.Cl
 
 // load is what the machine carries.
 type load struct {
-	ready, versions []string
-	guests          int
+	// lasting are those of the ready clusters that will not go by themselves.
+	ready, lasting []string
+	versions       []string
+	guests         int
 }
 
 // look does not fail: a machine whose daemon is broken is the one that most needs an update.
@@ -57,13 +59,18 @@ func (u *Updater) look(ctx context.Context, o Options) (now load) {
 	}
 	for _, c := range clusters.Items {
 		now.versions = append(now.versions, c.Spec.Version, c.Status.Version, c.Status.RetainedVersion)
-		if c.Phase() == api.PhaseReady {
-			now.ready = append(now.ready, c.Namespace+"/"+c.Name)
+		if c.Phase() != api.PhaseReady {
+			continue
+		}
+		if now.ready = append(now.ready, fullName(c)); c.Spec.DeleteAfter == nil && c.DeletionTimestamp == nil {
+			now.lasting = append(now.lasting, fullName(c))
 		}
 	}
 	now.guests = guests(bidders)
 	return now
 }
+
+func fullName(c api.Cluster) string { return c.Namespace + "/" + c.Name }
 
 func guests(bidders api.MarketBidderList) (count int) {
 	for _, b := range bidders.Items {
@@ -75,13 +82,12 @@ func guests(bidders api.MarketBidderList) (count int) {
 // missing returns the wanted clusters that are not back. One that was since deleted or stopped is not waited for.
 func missing(wanted []string, clusters []api.Cluster, appliance string, runs func(pid int32) bool) (names []string) {
 	for _, c := range clusters {
-		name := c.Namespace + "/" + c.Name
 		// Until the daemon has looked at a cluster, its status is the one from before the restart.
 		live := slices.ContainsFunc(c.Status.Members, func(m api.MemberStatus) bool { return runs(m.PID) })
 		takenOver := c.Status.Appliance != "" && c.Status.Appliance != appliance
 		back := c.Phase() == api.PhaseReady && (live || takenOver) || c.Phase() == api.PhaseSleeping
-		if stopped := c.Spec.Running != nil && !*c.Spec.Running; slices.Contains(wanted, name) && !back && !stopped && c.DeletionTimestamp == nil {
-			names = append(names, strings.TrimPrefix(name, api.OperatorNamespace+"/"))
+		if stopped := c.Spec.Running != nil && !*c.Spec.Running; slices.Contains(wanted, fullName(c)) && !back && !stopped && c.DeletionTimestamp == nil {
+			names = append(names, fullName(c))
 		}
 	}
 	return names
@@ -113,7 +119,6 @@ func (s seller) suspend(ctx context.Context, daemon *client.Client, on bool) err
 func (u *Updater) drain(ctx context.Context, progress func(string, int)) error {
 	for {
 		var bidders api.MarketBidderList
-		settled := true
 		err := u.ask(ctx, func(ctx context.Context, daemon *client.Client) error {
 			if err := daemon.List(ctx, &bidders); err != nil {
 				return err
@@ -123,7 +128,7 @@ func (u *Updater) drain(ctx context.Context, progress func(string, int)) error {
 					continue
 				}
 				s := seller{Namespace: b.Namespace, Name: b.Name}
-				if settled = false; b.Labels[networkLabel] != "" {
+				if b.Labels[networkLabel] != "" {
 					s = seller{Namespace: api.OperatorNamespace, Name: b.Labels[networkLabel], Network: true}
 				}
 				err := u.change(func(r *record) {
@@ -138,7 +143,7 @@ func (u *Updater) drain(ctx context.Context, progress func(string, int)) error {
 			}
 			return nil
 		})
-		if err != nil || settled && guests(bidders) == 0 {
+		if err != nil || drained(bidders) {
 			return err
 		}
 		progress(fmt.Sprintf("Selling no more, and waiting for %d guest(s) to end", guests(bidders)), -1)
@@ -148,6 +153,13 @@ func (u *Updater) drain(ctx context.Context, progress func(string, int)) error {
 		case <-time.After(drainPoll):
 		}
 	}
+}
+
+// drained reports whether no guest runs and none can start. A bidder sells until it has seen its new spec.
+func drained(bidders api.MarketBidderList) bool {
+	return guests(bidders) == 0 && !slices.ContainsFunc(bidders.Items, func(b api.MarketBidder) bool {
+		return !b.Spec.Suspend || b.Status.ObservedGeneration < b.Generation
+	})
 }
 
 // Resume undoes a drain, if there was one.

@@ -44,6 +44,8 @@ type attempt struct {
 	// Online and Clusters are what has to come back: an address, and these as NAMESPACE/NAME.
 	Online   bool     `json:"online,omitempty"`
 	Clusters []string `json:"clusters,omitempty"`
+	// Lasting are those of the Clusters that do not expire. If the root on trial never lists one, it has lost it.
+	Lasting []string `json:"lasting,omitempty"`
 }
 
 func (u *Updater) path(name string) string { return filepath.Join(u.Dir, name) }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -20,6 +21,8 @@ import (
 type Trial struct {
 	u       *Updater
 	attempt attempt
+	// unseen are the lasting clusters that the daemon has yet to list.
+	unseen []string
 }
 
 // Settle is called at each boot, once the data is mounted and before anything uses it. It returns the trial that this
@@ -64,7 +67,7 @@ func (u *Updater) Settle() (*Trial, error) {
 		u.finish(r.Attempt.Title + " was kept") // the power went in the middle of Keep
 		return nil, nil
 	}
-	return &Trial{u: u, attempt: *r.Attempt}, nil
+	return &Trial{u: u, attempt: *r.Attempt, unseen: r.Attempt.Lasting}, nil
 }
 
 // finish may fail, on a full disk for one, without stopping the machine: the next boot comes to the same outcome.
@@ -125,13 +128,28 @@ func (t *Trial) Check(ctx context.Context) error {
 	if err != nil {
 		return errors.New("the daemon does not answer")
 	}
+	if lost := t.see(clusters.Items); len(lost) > 0 {
+		return fmt.Errorf("these clusters are gone: %s", enumerate(lost))
+	}
 	if names := missing(t.attempt.Clusters, clusters.Items, status.Appliance, isAPIServer); len(names) > 0 {
-		return fmt.Errorf("these clusters are not Ready: %.200s", strings.Join(names, ", "))
+		return fmt.Errorf("these clusters are not Ready: %s", enumerate(names))
 	}
 	if t.attempt.Online && !t.u.Online() {
 		return errors.New("the machine has no network address")
 	}
 	return nil
+}
+
+// see notes the clusters that are listed, and returns the lasting ones that never were. The rest may be deleted.
+func (t *Trial) see(clusters []api.Cluster) []string {
+	for _, c := range clusters {
+		t.unseen = slices.DeleteFunc(t.unseen, func(name string) bool { return name == fullName(c) })
+	}
+	return t.unseen
+}
+
+func enumerate(clusters []string) string {
+	return fmt.Sprintf("%.200s", strings.ReplaceAll(strings.Join(clusters, ", "), api.OperatorNamespace+"/", ""))
 }
 
 // Keep makes the running root the one that boots. If it fails, the trial has failed.

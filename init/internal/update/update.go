@@ -257,7 +257,10 @@ func (u *Updater) move(ctx context.Context, title string, to release.Release, o 
 	if err := u.tidy(); err != nil {
 		return err
 	}
-	next := &attempt{Title: title, Root: target.Hash, Migrates: u.Release.Migrates(to), Timeout: o.Timeout, Online: u.Online(), Clusters: now.ready}
+	next := &attempt{
+		Title: title, Root: target.Hash, Migrates: u.Release.Migrates(to), Timeout: o.Timeout,
+		Online: u.Online(), Clusters: now.ready, Lasting: now.lasting,
+	}
 	if err := u.change(func(r *record) { r.Attempt = next }); err != nil {
 		return err
 	}

@@ -201,7 +201,35 @@ func TestMissingClusters(t *testing.T) {
 	add("lost", api.PhaseInitializing, 2).Status.Appliance = "other"
 	add("stale-here", api.PhaseReady, 2).Status.Appliance = "this"
 	got := missing(wanted, clusters, "this", func(pid int32) bool { return pid == 1 })
-	if want := []string{"stale", "starting", "lost", "stale-here"}; !slices.Equal(got, want) {
+	if want := "stale, starting, lost, stale-here"; enumerate(got) != want {
 		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestLostClusterIsNotTakenForDeleted(t *testing.T) {
+	deleted, lost := *api.NewCluster("deleted", ""), *api.NewCluster("lost", "")
+	trial := Trial{unseen: []string{fullName(deleted), fullName(lost)}}
+	trial.see([]api.Cluster{deleted})
+	if got, want := trial.see(nil), []string{fullName(lost)}; !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestDrained(t *testing.T) {
+	bidders := api.MarketBidderList{Items: make([]api.MarketBidder, 1)}
+	b := &bidders.Items[0]
+	for _, step := range []struct {
+		name   string
+		change func()
+		want   bool
+	}{
+		{"selling", func() {}, false},
+		{"told to stop", func() { b.Spec.Suspend, b.Generation = true, 1 }, false},
+		{"stopped", func() { b.Status.ObservedGeneration = 1 }, true},
+		{"with a guest", func() { b.Status.Guests = slices.Grow(b.Status.Guests, 1)[:1] }, false},
+	} {
+		if step.change(); drained(bidders) != step.want {
+			t.Errorf("%s: got %t, want %t", step.name, !step.want, step.want)
+		}
 	}
 }
