@@ -5,27 +5,20 @@ package kine
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"math"
-	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/k3s-io/kine/pkg/server"
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
 
 	"github.com/berth/berth/components/postgres"
 )
 
-const (
-	// streamPage is how many keys of a streamed list are in memory at once.
-	streamPage = 500
-	// compactBatch is how many revisions one transaction compacts.
-	compactBatch = 1000
-	// keptRevisions is how much history outlasts the compaction at a store's start.
-	keptRevisions = 1000
-)
+// streamPage is the most keys of a streamed list that are in memory at once.
+const streamPage = 500
 
 // backend implements server.Backend. Every read is pinned to a revision that was committed and published,
 // so it never sees a write that a watch has yet to be offered.
@@ -35,16 +28,27 @@ type backend struct {
 	history *history
 	queue   chan *change
 	stopped chan struct{}
-	room    atomic.Pointer[func() int64]
+	changed func()
 	// turn is nil unless the table passes between appliances.
 	turn        *Turn
 	manyWriters bool
 
-	compacting sync.Mutex
+	limiter atomic.Pointer[func() Limits]
+	bucket  atomic.Pointer[rate.Limiter]
+	listed  *semaphore.Weighted
+	// disk and removed are the table's size and its compacted revision, as the tidier last saw them.
+	disk, removed atomic.Int64
 }
 
 func newBackend(pool *postgres.Pool, o Options) *backend {
-	return &backend{table: table{pool: pool}, log: o.Log, turn: o.Turn, manyWriters: o.ManyWriters, queue: make(chan *change), stopped: make(chan struct{})}
+	b := &backend{
+		table: table{pool: pool}, log: o.Log, changed: o.Changed, turn: o.Turn, manyWriters: o.ManyWriters,
+		queue: make(chan *change), stopped: make(chan struct{}), listed: semaphore.NewWeighted(maxListed),
+	}
+	if b.changed == nil {
+		b.changed = func() {}
+	}
+	return b
 }
 
 func (b *backend) Start(ctx context.Context) error {
@@ -62,7 +66,14 @@ func (b *backend) Start(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("read the store's revision: %w", err)
 	}
-	b.history = newHistory(current, compacted)
+	live, dead, errSizes := b.table.sizes(ctx, current)
+	disk, errDisk := b.table.bytes(ctx)
+	if err := cmp.Or(errSizes, errDisk); err != nil {
+		return fmt.Errorf("measure the store: %w", err)
+	}
+	b.history = newHistory(current, compacted, live, dead)
+	b.disk.Store(disk)
+	b.removed.Store(compacted)
 	return nil
 }
 
@@ -138,7 +149,7 @@ func (b *backend) ListStream(ctx context.Context, key, end string, limit, revisi
 		defer close(errs)
 		defer close(kvs)
 		for left > 0 {
-			_, page, err := b.List(ctx, cmp.Or(from, "\x00"), to, min(left, streamPage), cmp.Or(revision, current), keysOnly)
+			page, err := b.page(ctx, cmp.Or(from, "\x00"), to, min(left, streamPage), cmp.Or(revision, current), keysOnly)
 			for _, kv := range page {
 				select {
 				case kvs <- kv:
@@ -147,13 +158,24 @@ func (b *backend) ListStream(ctx context.Context, key, end string, limit, revisi
 					err = ctx.Err()
 				}
 			}
-			if err != nil || len(page) < streamPage {
+			if err != nil || len(page) == 0 {
 				errs <- err
 				return
 			}
 		}
 	}()
 	return server.ListResult{CurrentRevision: current, KVc: kvs, Errorc: errs}
+}
+
+// page is List, cut to what fits into a page.
+func (b *backend) page(ctx context.Context, key, end string, limit, revision int64, keysOnly bool) (kvs []*server.KeyValue, err error) {
+	if !keysOnly && !b.small() {
+		if limit, _, err = b.weigh(ctx, key, end, limit, revision); limit == 0 || err != nil {
+			return nil, err
+		}
+	}
+	_, kvs, err = b.List(ctx, key, end, limit, revision, keysOnly)
+	return kvs, err
 }
 
 func (b *backend) Count(ctx context.Context, key, end string, revision int64) (current, count int64, err error) {
@@ -180,36 +202,4 @@ func (b *backend) Update(ctx context.Context, key string, value []byte, revision
 func (b *backend) Delete(ctx context.Context, key string, revision int64) (int64, *server.KeyValue, bool, error) {
 	done := b.submit(ctx, change{kind: remove, key: key, expected: revision})
 	return done.revision, done.kv, done.applied, done.err
-}
-
-// Compact goes on from what the table records, so a pass that failed is made up for by the next.
-func (b *backend) Compact(ctx context.Context, revision int64) (int64, error) {
-	b.compacting.Lock()
-	defer b.compacting.Unlock()
-	current, err := b.history.forget(revision)
-	if err != nil {
-		return current, err
-	}
-	_, from, err := b.table.revisions(ctx)
-	for ; err == nil && from < revision; from += compactBatch {
-		err = b.table.compact(ctx, from, min(from+compactBatch, revision))
-	}
-	return current, err
-}
-
-// compactBacklog is for a cluster that sleeps too often for its apiserver's own compaction, every 5 minutes, to come round.
-func (b *backend) compactBacklog(ctx context.Context) {
-	current, compacted := b.history.revisions()
-	if current-compacted < 2*keptRevisions {
-		return
-	}
-	// Adopted members first get time to resume their watches.
-	select {
-	case <-ctx.Done():
-		return
-	case <-time.After(5 * time.Second):
-	}
-	if _, err := b.Compact(ctx, current-keptRevisions); err != nil && ctx.Err() == nil && !errors.Is(err, server.ErrCompacted) {
-		b.log.Warn("compaction failed; a later pass catches up", "err", err)
-	}
 }

@@ -10,26 +10,40 @@ import (
 	"github.com/k3s-io/kine/pkg/server"
 )
 
-// maxRecent bounds the memory of recent events. A watch that falls further behind reads the table.
-const maxRecent = 1 << 20
+const (
+	// maxRecent bounds the memory of recent events. A watch that falls further behind reads the table.
+	maxRecent = 1 << 20
+	// markEvery is how many bytes are written from one mark to the next.
+	markEvery = 1 << 20
+)
+
+// A mark says how many bytes a compaction up to its revision removes, with all that was removed before.
+type mark struct{ revision, dead int64 }
 
 // history is what the store keeps in memory: its revisions and its latest events.
 type history struct {
 	mu        sync.RWMutex
 	current   int64
 	compacted int64
-	// grown is what the live values have gained since the store was opened.
-	grown int64
-	// events holds every event after revision from, and sizes their sizes.
+	// live is the size of the live values. dead is that of all the rows which others have followed, of which forgotten are compacted.
+	live, dead, forgotten int64
+	marks                 []mark
+	unmarked              int
+	// untidy has a value after each mark and each compaction.
+	untidy chan struct{}
+	// events holds every event after revision from, and weights their sizes.
 	from    int64
 	events  []*server.Event
-	sizes   []int
+	weights []int
 	size    int
 	changed chan struct{}
 }
 
-func newHistory(current, compacted int64) *history {
-	return &history{current: current, compacted: compacted, from: current, changed: make(chan struct{})}
+func newHistory(current, compacted, live, dead int64) *history {
+	return &history{
+		current: current, compacted: compacted, live: live, dead: dead, marks: []mark{{current, dead}},
+		untidy: make(chan struct{}, 1), from: current, changed: make(chan struct{}),
+	}
 }
 
 func (h *history) revisions() (current, compacted int64) {
@@ -38,10 +52,24 @@ func (h *history) revisions() (current, compacted int64) {
 	return h.current, h.compacted
 }
 
-func (h *history) growth() (revision, grown int64) {
+// sizes returns that of the live values, and about that of the revisions before them which can still be read.
+func (h *history) sizes() (live, dead int64) {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
-	return h.current, h.grown
+	return h.live, h.dead - h.forgotten
+}
+
+func (h *history) forgottenBytes() int64 {
+	h.mu.RLock()
+	defer h.mu.RUnlock()
+	return h.forgotten
+}
+
+func (h *history) wakeTidier() {
+	select {
+	case h.untidy <- struct{}{}:
+	default:
+	}
 }
 
 // publish makes committed rows visible to reads and watches, unless they are already.
@@ -53,14 +81,18 @@ func (h *history) publish(rows []*row) {
 	}
 	dropped := 0
 	for ; h.size > maxRecent; dropped++ {
-		h.from, h.size = h.events[dropped].KV.ModRevision, h.size-h.sizes[dropped]
+		h.from, h.size = h.events[dropped].KV.ModRevision, h.size-h.weights[dropped]
 	}
 	// Readers take copies, so the slots can be cleared, which frees their values.
 	clear(h.events[:dropped])
-	h.events, h.sizes = h.events[dropped:], h.sizes[dropped:]
+	h.events, h.weights = h.events[dropped:], h.weights[dropped:]
 	for _, r := range rows {
-		h.events, h.sizes, h.size = append(h.events, r.event()), append(h.sizes, r.size()), h.size+r.size()
-		h.current, h.grown = r.id, h.grown+r.growth()
+		h.events, h.weights, h.size = append(h.events, r.event()), append(h.weights, r.size()), h.size+r.size()
+		h.current, h.live, h.dead = r.id, h.live+r.growth(), h.dead+r.buries()
+		if h.unmarked += r.size(); h.unmarked >= markEvery {
+			h.marks, h.unmarked = append(h.marks, mark{h.current, h.dead}), 0
+			h.wakeTidier()
+		}
 	}
 	close(h.changed)
 	h.changed = make(chan struct{})
@@ -83,8 +115,11 @@ func (h *history) since(revision int64) (batch server.EventBatch, more <-chan st
 func (h *history) skipTo(compacted int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.compacted = max(h.compacted, compacted); h.current+1 < compacted {
-		h.current, h.from, h.events, h.sizes, h.size = compacted-1, compacted-1, nil, nil, 0
+	if compacted > h.compacted {
+		h.compactTo(compacted)
+	}
+	if h.current+1 < compacted {
+		h.current, h.from, h.events, h.weights, h.size = compacted-1, compacted-1, nil, nil, 0
 	}
 }
 
@@ -98,6 +133,22 @@ func (h *history) forget(revision int64) (current int64, err error) {
 	case revision <= h.compacted:
 		return h.current, server.ErrCompacted
 	}
-	h.compacted = revision
+	h.compactTo(revision)
 	return h.current, nil
+}
+
+// shed forgets the older half of a history that has outgrown a size.
+func (h *history) shed(most int64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for over := h.dead-h.forgotten > most; over && len(h.marks) > 0; over = h.dead-h.forgotten > most/2 {
+		h.compactTo(max(h.marks[0].revision, h.compacted))
+	}
+}
+
+func (h *history) compactTo(revision int64) {
+	for h.compacted = revision; len(h.marks) > 0 && h.marks[0].revision <= revision; h.marks = h.marks[1:] {
+		h.forgotten = h.marks[0].dead
+	}
+	h.wakeTidier()
 }

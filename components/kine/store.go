@@ -22,6 +22,7 @@ import (
 	"github.com/k3s-io/kine/pkg/ttl"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/keepalive"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/berth/berth/components/postgres"
 )
@@ -43,7 +44,9 @@ type Options struct {
 	// Turn is set for a table that passes from one appliance to another, and ManyWriters for one that several write at once.
 	Turn        *Turn
 	ManyWriters bool
-	Log         *slog.Logger
+	// Changed, if set, is called when a compaction is late, and when that has ended.
+	Changed func()
+	Log     *slog.Logger
 }
 
 // Store is one running etcd API.
@@ -81,14 +84,17 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 		grpc.StaticStreamWindowSize(maxRequest), grpc.StaticConnWindowSize(2*maxRequest),
 		grpc.ReadBufferSize(4<<10), grpc.NumStreamWorkers(8),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
-		grpc.UnaryInterceptor(guard{options.Log}.unary),
+		grpc.ChainUnaryInterceptor(guard{options.Log}.unary, b.boundLists),
 		grpc.StreamInterceptor(guard{options.Log}.stream),
 	)}
 	server.New(b, "unix", progressInterval, etcdVersion).Register(s.grpc)
 	ctx, s.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	s.workers.Go(func() { b.write(ctx) })
-	s.workers.Go(func() { ttl.Run(ctx, b) })
-	s.workers.Go(func() { b.compactBacklog(ctx) })
+	s.workers.Go(func() {
+		// The library gives up when a compaction overtakes its watch.
+		wait.UntilWithContext(ctx, func(ctx context.Context) { ttl.Run(ctx, b) }, time.Second)
+	})
+	s.workers.Go(func() { (&tidier{backend: b}).run(ctx) })
 	if options.ManyWriters {
 		s.workers.Go(func() { b.keepFollowing(ctx) })
 	}
@@ -119,15 +125,6 @@ func listen(path string, user int) (net.Listener, error) {
 func (s *Store) Revision() int64 {
 	revision, _ := s.backend.history.revisions()
 	return revision
-}
-
-// Bytes returns the size of the table on disk, with its history and its indexes.
-func (s *Store) Bytes(ctx context.Context) (int64, error) {
-	size, err := s.backend.table.bytes(ctx)
-	if err != nil {
-		return 0, fmt.Errorf("read the store's size: %w", err)
-	}
-	return size, nil
 }
 
 // Erase deletes a key if it exists. It needs no apiserver, and one that is running sees it as any other deletion.

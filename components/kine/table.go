@@ -5,6 +5,7 @@ package kine
 import (
 	"cmp"
 	"context"
+	"errors"
 	"strings"
 	"time"
 
@@ -67,7 +68,30 @@ func (r *row) event() *server.Event {
 	return event
 }
 
-func (r *row) size() int { return 200 + len(r.name) + len(r.value) + len(r.oldValue) }
+// rowOverhead stands for a row's header and its entries in the indexes.
+const rowOverhead = 200
+
+func (r *row) size() int { return rowOverhead + len(r.name) + len(r.value) + len(r.oldValue) }
+
+// buries returns about how much a compaction can remove because of a row: its key's last one, with the value before that.
+func (r *row) buries() int64 {
+	if r.created {
+		return 0
+	}
+	return rowOverhead + 2*int64(len(r.oldValue))
+}
+
+// sizes returns that of the live values, and that of the rows which are not live.
+func (t table) sizes(ctx context.Context, revision int64) (live, dead int64, err error) {
+	from, to := bounds("", "")
+	err = persist(ctx, func() error {
+		return t.pool.QueryRow(ctx, `SELECT coalesce(sum(size) FILTER (WHERE live), 0)::bigint, coalesce(sum($4 + size + old) FILTER (WHERE NOT live), 0)::bigint
+			FROM (SELECT deleted = 0 AND name IS DISTINCT FROM lag(name) OVER (ORDER BY name, id DESC) AS live,
+				coalesce(octet_length(value), 0) AS size, coalesce(octet_length(old_value), 0) AS old`+latest+`) AS sized`,
+			from, to, revision, rowOverhead).Scan(&live, &dead)
+	})
+	return live, dead, err
+}
 
 // revisions returns the newest revision and the compacted one.
 func (t table) revisions(ctx context.Context) (current, compacted int64, err error) {
@@ -90,6 +114,18 @@ func (t table) list(ctx context.Context, key, end string, revision, limit int64,
 	return t.rows(ctx, `SELECT `+rowColumns+`, CASE WHEN NOT $5 THEN value END, NULL::bytea
 		FROM (SELECT DISTINCT ON (name) *`+latest+`) AS head WHERE deleted = 0 ORDER BY name LIMIT nullif($4::bigint, 0)`,
 		from, to, revision, limit, keysOnly)
+}
+
+// weigh returns how many keys of a list fit into a page, where the first always does, and the size of all its values.
+func (t table) weigh(ctx context.Context, key, end string, revision, limit int64) (fitting, size int64, err error) {
+	from, to := bounds(key, end)
+	err = persist(ctx, func() error {
+		return t.pool.QueryRow(ctx, `SELECT count(*) FILTER (WHERE total - size < $5), coalesce(max(total), 0)
+			FROM (SELECT size, sum(size) OVER (ORDER BY name ROWS UNBOUNDED PRECEDING) AS total
+				FROM (SELECT DISTINCT ON (name) name, deleted, octet_length(value) AS size`+latest+`) AS head
+				WHERE deleted = 0 ORDER BY name LIMIT nullif($4::bigint, 0)) AS summed`, from, to, revision, limit, maxPage).Scan(&fitting, &size)
+	})
+	return fitting, size, err
 }
 
 func (t table) count(ctx context.Context, key, end string, revision int64) (count int64, err error) {
@@ -116,6 +152,14 @@ func bounds(key, end string) (from, to string) {
 // between returns up to limit rows after one revision and not after another, in order.
 func (t table) between(ctx context.Context, after, upTo int64, limit int) ([]*row, error) {
 	return t.rows(ctx, `SELECT `+rowColumns+`, value, old_value FROM kine WHERE id > $1 AND id <= $2 ORDER BY id LIMIT $3`, after, upTo, limit)
+}
+
+// batch is between, but stops once it has maxRecent bytes.
+func (t table) batch(ctx context.Context, after, upTo int64, limit int) ([]*row, error) {
+	return t.rows(ctx, `SELECT `+rowColumns+`, value, old_value FROM (
+		SELECT *, sum(coalesce(octet_length(value), 0) + coalesce(octet_length(old_value), 0))
+			OVER (ORDER BY id ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS before
+		FROM kine WHERE id > $1 AND id <= $2 ORDER BY id LIMIT $3) AS summed WHERE coalesce(before, 0) < $4 ORDER BY id`, after, upTo, limit, maxRecent)
 }
 
 func (t table) rows(ctx context.Context, query string, args ...any) (found []*row, err error) {
@@ -173,6 +217,30 @@ func (t table) compact(ctx context.Context, from, to int64) error {
 			UPDATE kine SET prev_revision = $2 WHERE name = 'compact_rev_key'`, from, to)
 		return err
 	})
+}
+
+func (t table) vacuum(ctx context.Context) error {
+	_, err := t.pool.Exec(ctx, `VACUUM kine`)
+	return err
+}
+
+// errInUse is the outcome of a rewrite that would have had to wait, as for a backup, with every request behind it.
+var errInUse = errors.New("the table is in use")
+
+// rewrite gives the table's free space back to the file system.
+func (t table) rewrite(ctx context.Context) error {
+	var before, after uint32
+	const file = `SELECT pg_relation_filenode('kine')`
+	if err := t.pool.QueryRow(ctx, file).Scan(&before); err != nil {
+		return err
+	}
+	if _, err := t.pool.Exec(ctx, `VACUUM (FULL, SKIP_LOCKED) kine`); err != nil {
+		return err
+	}
+	if err := t.pool.QueryRow(ctx, file).Scan(&after); err != nil || after != before {
+		return err
+	}
+	return errInUse
 }
 
 func (t table) bytes(ctx context.Context) (size int64, err error) {

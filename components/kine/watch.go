@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// catchUpPage is how many rows a watch that is behind reads at once.
+	// catchUpPage is the most rows that a watch that is behind reads at once.
 	catchUpPage = 100
 	// stallTimeout is how long a watch may leave a batch untaken.
 	stallTimeout = 30 * time.Second
@@ -91,7 +91,7 @@ func (b *backend) next(ctx context.Context, seen int64) (server.EventBatch, erro
 
 func (b *backend) catchUp(ctx context.Context, seen, current int64) (server.EventBatch, error) {
 	batch := server.EventBatch{CurrentRev: current}
-	rows, err := b.table.between(ctx, seen, current, catchUpPage)
+	rows, err := b.table.batch(ctx, seen, current, catchUpPage)
 	if err != nil {
 		return batch, err
 	}
@@ -104,7 +104,7 @@ func (b *backend) catchUp(ctx context.Context, seen, current int64) (server.Even
 			batch.Events = append(batch.Events, r.event())
 		}
 	}
-	if len(rows) == catchUpPage {
+	if len(rows) > 0 {
 		batch.CurrentRev = rows[len(rows)-1].id
 	}
 	return batch, nil

@@ -48,6 +48,9 @@ type outcome struct {
 }
 
 func (b *backend) submit(ctx context.Context, c change) outcome {
+	if err := b.pace(ctx, &c); err != nil {
+		return outcome{err: err}
+	}
 	c.done = make(chan outcome, 1)
 	select {
 	case b.queue <- &c:
@@ -122,7 +125,7 @@ func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error
 		if err != nil {
 			return nil, err
 		}
-		rows, outcomes := plan(batch, heads, revision, b.roomLeft())
+		rows, outcomes := plan(batch, heads, revision, b.limits())
 		if assume && len(rows) < len(batch) {
 			continue
 		} else if len(rows) == 0 {
@@ -163,7 +166,7 @@ func sameRow(a, b *row) bool {
 }
 
 // plan applies changes in order to the keys' newest rows, and returns the rows that follow revision.
-func plan(batch []*change, heads []*row, revision, room int64) (rows []*row, outcomes []outcome) {
+func plan(batch []*change, heads []*row, revision int64, limits Limits) (rows []*row, outcomes []outcome) {
 	newest := make(map[string]*row, len(batch))
 	for _, head := range heads {
 		newest[head.name] = head
@@ -185,11 +188,11 @@ func plan(batch []*change, heads []*row, revision, room int64) (rows []*row, out
 		if head.live() {
 			next.createRevision, next.oldValue = head.keyValue().CreateRevision, head.value
 		}
-		if !next.fits(room) {
-			outcomes = append(outcomes, outcome{revision: revision, err: errFull})
+		if !next.fits(limits.Room) {
+			outcomes = append(outcomes, outcome{revision: revision, err: exhausted(limits.Full)})
 			continue
 		}
-		newest[c.key], revision, room = next, next.id, room-next.growth()
+		newest[c.key], revision, limits.Room = next, next.id, limits.Room-next.growth()
 		rows = append(rows, next)
 		outcomes = append(outcomes, outcome{revision: revision, kv: next.keyValue(), applied: true})
 	}

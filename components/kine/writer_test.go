@@ -26,7 +26,7 @@ func TestSharedCommits(t *testing.T) {
 	// unanswered commits as the writer would, but the writer does not hear of it.
 	unanswered := func(keys ...string) {
 		revision, _ := b.history.revisions()
-		rows, _ := plan(creations(keys...), nil, revision, b.roomLeft())
+		rows, _ := plan(creations(keys...), nil, revision, b.limits())
 		if err := b.table.insert(ctx, rows, false); err != nil {
 			t.Fatal(err)
 		}

@@ -1,0 +1,118 @@
+//go:build linux
+
+package kine
+
+import (
+	"crypto/rand"
+	"fmt"
+	"log/slog"
+	"math"
+	random "math/rand/v2"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+
+	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/components/postgres/pgtest"
+)
+
+// A limited is a store that a test writes to without an apiserver.
+type limited struct {
+	*Store
+	t         *testing.T
+	socket    string
+	revisions map[string]int64
+}
+
+func openLimited(t *testing.T) *limited {
+	socket := filepath.Join(t.TempDir(), "s")
+	s, err := Open(t.Context(), pgtest.Start(t, pgtest.Options(t)), Options{
+		Database: postgres.Database{Name: "limits", Create: true, Connections: 2}, Socket: socket, Log: slog.New(slog.DiscardHandler),
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(s.Close)
+	return &limited{s, t, socket, map[string]int64{}}
+}
+
+type step struct {
+	kind    changeKind
+	key     string
+	size    int
+	refusal string
+}
+
+func (s *limited) take(steps ...step) {
+	s.t.Helper()
+	for _, step := range steps {
+		value := make([]byte, step.size)
+		rand.Read(value)
+		done := s.backend.submit(s.t.Context(), change{kind: step.kind, key: step.key, value: value, expected: s.revisions[step.key]})
+		if done.applied {
+			s.revisions[step.key] = done.revision
+		}
+		if (done.err == nil) != (step.refusal == "") || !strings.Contains(fmt.Sprint(done.err), step.refusal) {
+			s.t.Errorf("%+v gives %v", step, done.err)
+		}
+	}
+}
+
+func TestSizeFollowsTheWritesAndStopsAtTheLimit(t *testing.T) {
+	s, dice := openLimited(t), random.New(random.NewPCG(1, 2))
+	for range 200 {
+		s.take(step{kind: changeKind(dice.IntN(3)), key: fmt.Sprint("/registry/k", dice.IntN(8)), size: dice.IntN(5000)})
+	}
+	if counted, dead, err := s.backend.table.sizes(t.Context(), s.Revision()); s.Usage().Objects != counted || counted == 0 || dead < counted {
+		t.Fatalf("the size was followed to %d, and is %d beside %d of history: %v", s.Usage().Objects, counted, dead, err)
+	}
+	limit := s.Usage().Objects + 10_000
+	s.Limit(func() Limits { return Limits{Room: limit - s.Usage().Objects, Full: "full"} })
+	s.take([]step{
+		{create, "/registry/a", 10_001, "full"}, {create, "/registry/a", 10_000, ""}, {create, "/registry/b", 1, "full"},
+		{update, "/registry/a", 10_100, ""}, {update, "/registry/a", 20_000, "full"}, {create, "/registry/leases/node", 300, ""},
+		{remove, "/registry/a", 0, ""}, {create, "/registry/b", 9_000, ""},
+	}...)
+}
+
+func TestRateRefusesAllButDeletionsAndHeartbeats(t *testing.T) {
+	s := openLimited(t)
+	s.Limit(func() Limits { return Limits{Room: math.MaxInt32, Rate: 1, Hurried: "hurried"} })
+	s.take([]step{
+		{create, "/registry/a", maxRequest, ""}, {create, "/registry/b", 500, "hurried"}, {create, "/registry/leases/large", 5000, "hurried"},
+		{create, "/registry/leases/node", 500, ""}, {remove, "/registry/a", 0, ""},
+	}...)
+}
+
+func TestLargeListsComeInPages(t *testing.T) {
+	const count = maxListed>>20 + 1
+	s, ctx := openLimited(t), t.Context()
+	for i := range count {
+		s.take(step{kind: create, key: fmt.Sprintf("/large/%02d", i), size: 1 << 20})
+	}
+	client, err := clientv3.New(clientv3.Config{Endpoints: []string{"unix://" + s.socket}, Logger: zap.NewNop()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer client.Close()
+	page, err := client.Get(ctx, "/large/", clientv3.WithPrefix(), clientv3.WithLimit(500))
+	if err != nil || len(page.Kvs) != maxPage>>20 || !page.More || page.Count != count {
+		t.Errorf("a page fails, or has not 8 keys of all: %v", err)
+	}
+	if _, err := client.Get(ctx, "/large/", clientv3.WithPrefix()); !strings.Contains(fmt.Sprint(err), "--chunk-size") {
+		t.Errorf("all at once give %v", err)
+	}
+	streamed, stream := 0, s.backend.ListStream(ctx, "/large/", "/large0", 0, 0, false)
+	for range stream.KVc {
+		streamed++
+	}
+	if err := <-stream.Errorc; err != nil || streamed != count {
+		t.Errorf("a stream gives %d keys and %v", streamed, err)
+	}
+	if behind, err := s.backend.catchUp(ctx, 1, s.Revision()); err != nil || len(behind.Events) != 1 || behind.CurrentRev != 2 {
+		t.Errorf("a watch that is behind gets %d events up to revision %d: %v", len(behind.Events), behind.CurrentRev, err)
+	}
+}
