@@ -20,6 +20,7 @@ import (
 const (
 	tenantTable = "berth"
 	tenantLink  = "eth0"
+	forwarding  = "ipv4/ip_forward"
 	// checkInterval bounds how long the fence lags behind the host's networks, or behind another tool's flush.
 	checkInterval = 3 * time.Second
 )
@@ -29,12 +30,13 @@ type Fabric struct {
 	appliance string
 	log       *slog.Logger
 
-	mu      sync.Mutex
-	host    Host
-	fence   fence
-	tenants map[*Tenant]struct{}
-	guests  map[*Guest]struct{}
-	rules   GuestRules
+	mu         sync.Mutex
+	host       Host
+	fence      fence
+	tenants    map[*Tenant]struct{}
+	guests     map[*Guest]struct{}
+	rules      GuestRules
+	repairedAt time.Time
 }
 
 // OpenFabric puts up the appliance's fence and turns on forwarding, which NAT needs.
@@ -43,7 +45,8 @@ func OpenFabric(appliance string, subnets netip.Prefix, allow []netip.Prefix, lo
 	if err := f.Allow(allow); err != nil {
 		return nil, err
 	}
-	if err := sysctl("ipv4/ip_forward", "1"); err != nil {
+	// With probing, TCP finds its way through a path that drops large packets in silence.
+	if err := errors.Join(sysctl(forwarding, "1"), sysctl("ipv4/tcp_mtu_probing", "1")); err != nil {
 		return nil, err
 	}
 	return f, nil
@@ -54,6 +57,13 @@ func (f *Fabric) Host() Host {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.host
+}
+
+// RepairedAt returns when the fence was last put back after another program's change, or zero.
+func (f *Fabric) RepairedAt() time.Time {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.repairedAt
 }
 
 // Allow replaces the operator's openings in the fence.
@@ -73,7 +83,7 @@ func (f *Fabric) Keep(ctx context.Context, moved func()) {
 		}
 		f.mu.Lock()
 		before := f.host.Addresses
-		err := f.refresh(f.fence.allowed)
+		err := errors.Join(f.refresh(f.fence.allowed), sysctl(forwarding, "1"))
 		changed := !slices.Equal(before, f.host.Addresses)
 		f.mu.Unlock()
 		if err != nil {
@@ -98,6 +108,7 @@ func (f *Fabric) refresh(allow []netip.Prefix) error {
 		if tableIntact(f.table(), chains) {
 			return nil
 		}
+		f.repairedAt = time.Now()
 		f.log.Warn("another program changed Berth's nftables table; writing it again", "table", f.table())
 		return replaceTable(f.table(), chains)
 	}

@@ -12,6 +12,8 @@ import (
 	"github.com/google/nftables/binaryutil"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/narrow"
 )
 
 // A fence says which destinations tenants may reach. The first list that holds an address decides.
@@ -84,6 +86,8 @@ func (f fence) hostChains(links string) []chain {
 		{name: "to-world", rules: slices.Concat(f.fromGuests(), f.outbound(accept))},
 		{name: "input", hook: nftables.ChainHookInput, rules: []rule{slices.Concat(from, jump("to-host"))}},
 		{name: "forward", hook: nftables.ChainHookForward, rules: []rule{
+			slices.Concat(from, narrowSegments()),
+			slices.Concat(to, narrowSegments()),
 			slices.Concat(from, jump("to-world")),
 			slices.Concat(to, answers()),
 			slices.Concat(to, verdict(expr.VerdictDrop)),
@@ -138,7 +142,7 @@ func replaceTable(name string, chains []chain) error {
 	return nil
 }
 
-// tableIntact reports whether each of the host's chains still has its rules.
+// tableIntact reports whether each of the host's chains still has its rules, and lets other traffic pass.
 func tableIntact(name string, chains []chain) bool {
 	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
@@ -147,12 +151,18 @@ func tableIntact(name string, chains []chain) bool {
 	defer conn.CloseLasting() //nolint:errcheck // nothing was written
 	table := &nftables.Table{Name: name, Family: nftables.TableFamilyINet}
 	for _, c := range chains {
-		if rules, err := conn.GetRules(table, &nftables.Chain{Name: c.name}); err != nil || len(rules) != len(c.rules) {
+		found, err := conn.ListChain(table, c.name)
+		if err != nil || drops(found) {
+			return false
+		}
+		if rules, err := conn.GetRules(table, found); err != nil || len(rules) != len(c.rules) {
 			return false
 		}
 	}
 	return true
 }
+
+func drops(c *nftables.Chain) bool { return c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop }
 
 // Offsets in the IPv4 header.
 const (
@@ -187,6 +197,20 @@ func answers() rule {
 	}
 }
 
+// narrowSegments lowers the segment size that a new TCP connection announces. A tenant's link is wider than the uplink may be.
+func narrowSegments() rule {
+	const flagsOffset, syn, segmentOption = 13, 0x02, 2
+	return rule{
+		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
+		&expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_TCP}},
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsOffset, Len: 1},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{syn}, Xor: []byte{0}},
+		&expr.Cmp{Register: 1, Data: []byte{syn}},
+		&expr.Immediate{Register: 1, Data: binaryutil.BigEndian.PutUint16(narrow.Segment)},
+		&expr.Exthdr{SourceRegister: 1, Op: expr.ExthdrOpTcpopt, Type: segmentOption, Offset: 2, Len: 2},
+	}
+}
+
 func verdict(kind expr.VerdictKind) rule { return rule{&expr.Verdict{Kind: kind}} }
 
 // refuse answers at once, so that a tenant's webhook fails instead of hanging.
@@ -208,7 +232,7 @@ func CheckFirewall() (dropping []string, err error) {
 	for _, c := range chains {
 		forwards := c.Hooknum != nil && *c.Hooknum == *nftables.ChainHookForward
 		routesIPv4 := c.Table.Family == nftables.TableFamilyINet || c.Table.Family == nftables.TableFamilyIPv4
-		if forwards && routesIPv4 && c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop {
+		if forwards && routesIPv4 && drops(c) {
 			dropping = append(dropping, c.Table.Name+" "+c.Name)
 		}
 	}

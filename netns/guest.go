@@ -101,7 +101,7 @@ func addTap(owner int) error {
 	if err := raise(GuestLink, netip.MustParseAddr(GuestGateway)); err != nil {
 		return err
 	}
-	return sysctl("ipv4/ip_forward", "1")
+	return sysctl(forwarding, "1")
 }
 
 // SetGuestRules puts rules in force for the guests that are attached, and for those to come.

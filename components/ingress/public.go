@@ -14,6 +14,7 @@ import (
 	"sync"
 
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/narrow"
 )
 
 // Public describes an origin that leads to this machine.
@@ -127,7 +128,7 @@ func (f *Fronts) TryListen(p Public) error {
 }
 
 func (p Public) listen(address string) (net.Listener, error) {
-	listener, err := net.Listen("tcp", address)
+	listener, err := narrow.Listen(address)
 	if err != nil {
 		return nil, fmt.Errorf("open the port of %s: %w; stop the program that has it, or set listen", p.URL, err)
 	}

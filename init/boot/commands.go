@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/init/internal/control"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/sshd"
+	"github.com/berth/berth/internal/narrow"
 )
 
 func environment() []string { return []string{"PATH=/usr/bin:/usr/sbin", "HOME=/tmp"} }
@@ -52,7 +53,7 @@ func (m *machine) serveCommands(cfg *config.Config) error {
 	}
 	// No client may see a key that a power cut could take back.
 	unix.Sync()
-	listener, err := net.Listen("tcp", ":22")
+	listener, err := narrow.Listen(":22")
 	if err != nil {
 		return err
 	}

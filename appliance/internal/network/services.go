@@ -23,6 +23,7 @@ import (
 	"github.com/berth/berth/components/localmarket"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/narrow"
 )
 
 const (
@@ -146,7 +147,7 @@ func (p *pass) start(ctx context.Context) error {
 func (p *pass) lease(ctx context.Context) (net.Listener, error) {
 	status := &p.network.Status
 	listen := func(port int32) (net.Listener, error) {
-		listener, err := net.Listen("tcp", net.JoinHostPort(p.network.Spec.BindAddress, strconv.Itoa(int(port))))
+		listener, err := narrow.Listen(net.JoinHostPort(p.network.Spec.BindAddress, strconv.Itoa(int(port))))
 		if errors.Is(err, syscall.EADDRINUSE) {
 			return nil, fmt.Errorf("open the market's port: %w; stop the program that has it", err)
 		} else if err != nil {

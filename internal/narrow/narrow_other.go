@@ -1,0 +1,5 @@
+//go:build !linux
+
+package narrow
+
+func limitSegments(uintptr) {}
