@@ -4,10 +4,13 @@ package postgres
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
@@ -30,7 +33,7 @@ func newBudget(connections int) *budget {
 func (b *budget) charge(cfg *pgxpool.Config) {
 	cfg.BeforeConnect = func(ctx context.Context, _ *pgx.ConnConfig) error { return b.take(ctx) }
 	cfg.BeforeClose = func(*pgx.Conn) { <-b.tokens }
-	cfg.ConnConfig.Tracer = refund{b}
+	cfg.ConnConfig.Tracer = tracer{budget: b, charged: true}
 }
 
 func (b *budget) join(pool *pgxpool.Pool) {
@@ -83,21 +86,28 @@ func (b *budget) reclaim() {
 	}
 }
 
-// refund returns the token of a connection that failed to open, which only a tracer is told of.
-type refund struct{ *budget }
+// A tracer is the only one who is told of a connection that failed to open.
+type tracer struct {
+	*budget
+	charged bool
+}
 
-func (r refund) TraceConnectEnd(_ context.Context, data pgx.TraceConnectEndData) {
-	if data.Err != nil {
-		<-r.tokens
+func (t tracer) TraceConnectEnd(_ context.Context, data pgx.TraceConnectEndData) {
+	if data.Err != nil && t.charged {
+		<-t.tokens
+	}
+	// Others who use the server have left less than the budget.
+	if refusal, ok := errors.AsType[*pgconn.PgError](data.Err); ok && refusal.Code == pgerrcode.TooManyConnections {
+		t.reclaim()
 	}
 }
 
-func (refund) TraceConnectStart(ctx context.Context, _ pgx.TraceConnectStartData) context.Context {
+func (tracer) TraceConnectStart(ctx context.Context, _ pgx.TraceConnectStartData) context.Context {
 	return ctx
 }
 
-func (refund) TraceQueryStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+func (tracer) TraceQueryStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
 	return ctx
 }
 
-func (refund) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}
+func (tracer) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}

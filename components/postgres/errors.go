@@ -6,6 +6,7 @@ import (
 	"net"
 	"strings"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
@@ -13,8 +14,7 @@ import (
 // A statement that failed this way may have been committed all the same.
 func Transient(err error) bool {
 	if answer, ok := errors.AsType[*pgconn.PgError](err); ok {
-		const tooManyConnections = "53300"
-		return strings.HasPrefix(answer.Code, "08") || strings.HasPrefix(answer.Code, "57P") || answer.Code == tooManyConnections ||
+		return strings.HasPrefix(answer.Code, "08") || strings.HasPrefix(answer.Code, "57P") || answer.Code == pgerrcode.TooManyConnections ||
 			answer.SeverityUnlocalized == "PANIC"
 	}
 	return errors.As(err, new(*pgconn.ConnectError)) || errors.As(err, new(net.Error)) ||

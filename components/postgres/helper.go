@@ -59,6 +59,7 @@ func runOrders() error {
 			"max_connections":          strconv.Itoa(orders.MaxConnections),
 			"fsync":                    "on",
 			"synchronous_commit":       "on",
+			"max_wal_size":             "256MB", // the default would be a sixth of the smallest disk
 			"jit":                      "off",
 			"logging_collector":        "on",
 			"log_directory":            seenHome + "/log",

@@ -5,6 +5,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"crypto/hmac"
 	"crypto/pbkdf2"
@@ -21,6 +22,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/narrow"
 )
 
 const (
@@ -43,7 +46,7 @@ type Server struct {
 	embedded *embedded // nil for an external server
 }
 
-// Connect uses the external server at url. Tenants share at most budget connections.
+// Connect uses the external server at url. Tenants share at most budget connections, and fewer if the server allows fewer.
 func Connect(ctx context.Context, url string, budget int) (*Server, error) {
 	cfg, err := pgxpool.ParseConfig(url)
 	if err != nil {
@@ -55,7 +58,11 @@ func Connect(ctx context.Context, url string, budget int) (*Server, error) {
 		return nil, err
 	}
 	var able bool
-	err = s.admin.QueryRow(ctx, `SELECT rolsuper OR (rolcreatedb AND rolcreaterole) FROM pg_roles WHERE rolname = current_user`).Scan(&able)
+	var allowed int
+	err = s.admin.QueryRow(ctx, `SELECT rolsuper OR (rolcreatedb AND rolcreaterole),
+		current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
+		FROM pg_roles WHERE rolname = current_user`).Scan(&able, &allowed)
+	s.budget.tokens = make(chan struct{}, min(budget, max(allowed-reserved, 2)))
 	if err == nil && !able {
 		err = fmt.Errorf("its user lacks rights: run ALTER ROLE %s CREATEDB CREATEROLE", identifier(cfg.ConnConfig.User))
 	}
@@ -77,18 +84,20 @@ func newServer(ctx context.Context, cfg *pgxpool.Config, budget int) (*Server, e
 		if network == "unix" {
 			return nil
 		}
-		return conn.Control(func(fd uintptr) {
+		return cmp.Or(narrow.Control(network, "", conn), conn.Control(func(fd uintptr) {
 			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(silenceTimeout.Milliseconds())) // every TCP socket takes it
-		})
+		}))
 	}}).DialContext
 	// An external server's default must not weaken what an acknowledged write means.
 	cfg.ConnConfig.RuntimeParams["synchronous_commit"] = "on"
 	cfg.ConnConfig.RuntimeParams["application_name"] = "berth"
+	shared := newBudget(budget)
+	cfg.ConnConfig.Tracer = tracer{budget: shared}
 	admin, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), cfg)
 	if err != nil {
 		return nil, fmt.Errorf("prepare connections to PostgreSQL: %w", err)
 	}
-	return &Server{admin: admin, budget: newBudget(budget)}, nil
+	return &Server{admin: admin, budget: shared}, nil
 }
 
 // Version returns the server's version, and so shows that it answers.
@@ -102,6 +111,9 @@ func (s *Server) Version(ctx context.Context) (string, error) {
 
 // Connections returns how many connections the tenants hold.
 func (s *Server) Connections() int { return len(s.budget.tokens) }
+
+// Budget returns how many they may hold.
+func (s *Server) Budget() int { return cap(s.budget.tokens) }
 
 // Close ends Berth's own connections and stops an embedded server.
 func (s *Server) Close() error {
