@@ -162,9 +162,15 @@ type ClusterStatus struct {
 	// +optional
 	Backups BackupStatus `json:"backups,omitzero"`
 
-	// StoredBytes is the size of the cluster's objects, rounded up to 64 KiB. It is measured only under a gateway's quota.
+	// StoredBytes is the size of the cluster's objects, rounded up to 64 KiB.
 	// +optional
 	StoredBytes int64 `json:"storedBytes,omitempty"`
+	// DiskBytes is the size of its table, with their history and the indexes, rounded up to 1 MiB.
+	// +optional
+	DiskBytes int64 `json:"diskBytes,omitempty"`
+	// CompactionLag is how many old revisions wait to be removed from the table. It is absent unless that is held up.
+	// +optional
+	CompactionLag int64 `json:"compactionLag,omitempty"`
 	// +listType=map
 	// +listMapKey=type
 	// +optional

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -100,6 +101,12 @@ func describeCluster(cluster *api.Cluster) (t table) {
 	}
 	if after := cluster.Spec.DeleteAfter; after != nil {
 		add("deleted at", moment(cluster.CreationTimestamp.Add(after.Duration)))
+	}
+	if status.DiskBytes > 0 {
+		add("stored", fmt.Sprintf("%s, in %s of disk", humanize.IBytes(uint64(status.StoredBytes)), humanize.IBytes(uint64(status.DiskBytes))))
+	}
+	if status.CompactionLag > 0 {
+		add("compaction", fmt.Sprintf("%d revisions behind", status.CompactionLag))
 	}
 	describeBackups(&t, status.Backups)
 	for _, member := range status.Members {

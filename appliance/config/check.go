@@ -84,6 +84,8 @@ func (cfg *Config) check() *settingError {
 	c.require(cfg.Limits.Memory >= 512<<20, "limits.memory", "a control plane needs at least 512Mi")
 	c.require(cfg.Limits.CPUs >= 0.1 && cfg.Limits.CPUs <= 1024, "limits.cpus", "expected 0.1 to 1024")
 	c.require(cfg.Limits.Processes >= 128 && cfg.Limits.Processes <= 1<<20, "limits.processes", "expected 128 to 1048576; threads count too")
+	c.require(cfg.Limits.Storage >= 8<<20, "limits.storage", "expected at least 8Mi")
+	c.require(cfg.Limits.WriteRate >= 64<<10 && cfg.Limits.WriteRate <= 1<<40, "limits.writeRate", "expected 64Ki to 1Ti")
 	c.require(time.Duration(cfg.Limits.StartTime) >= 3*time.Second, "limits.startTime", "expected at least 3s")
 	c.require(time.Duration(cfg.Certificates.Lifetime) >= time.Minute, "certificates.lifetime", "expected at least 1m")
 	c.disk("dataDisk", cfg.DataDisk)

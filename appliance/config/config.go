@@ -177,6 +177,10 @@ type Limits struct {
 	CPUs float64 `json:"cpus"`
 	// Processes is from 128 to 1048576. Threads count.
 	Processes int `json:"processes"`
+	// Storage is the size of its objects, at least `8Mi`. Its apiserver needs up to four times that of memory.
+	Storage Bytes `json:"storage"`
+	// WriteRate is how much it may write in a second, at least `64Ki`. It may use eight seconds' worth at once.
+	WriteRate Bytes `json:"writeRate"`
 	// StartTime is how long a cluster may be Initializing before it is parked, at least `3s`. Each step gets a third of it. Raise it on a
 	// slow machine.
 	StartTime Duration `json:"startTime"`
@@ -195,10 +199,12 @@ type Certificates struct {
 // Default returns the configuration that an empty file gives.
 func Default() *Config {
 	return &Config{
-		Spares:       1,
-		Kubernetes:   Kubernetes{Version: "1.34.3", ReleaseURL: "https://dl.k8s.io/release"},
-		Postgres:     Postgres{MaxConnections: 200, ClusterConnections: 4},
-		Limits:       Limits{Memory: 2 << 30, CPUs: 2, Processes: 512, StartTime: Duration(3 * time.Minute), KeepFree: 64 << 20},
+		Spares:     1,
+		Kubernetes: Kubernetes{Version: "1.34.3", ReleaseURL: "https://dl.k8s.io/release"},
+		Postgres:   Postgres{MaxConnections: 200, ClusterConnections: 4},
+		Limits: Limits{
+			Memory: 2 << 30, CPUs: 2, Processes: 512, Storage: 256 << 20, WriteRate: 8 << 20, StartTime: Duration(3 * time.Minute), KeepFree: 64 << 20,
+		},
 		Certificates: Certificates{Lifetime: Duration(30 * 24 * time.Hour)},
 		Nodes:        defaultNodes(),
 	}

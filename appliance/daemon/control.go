@@ -86,7 +86,7 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 	ports := config.PortRange{First: d.claim.Ports.First + 1, Last: d.claim.Ports.Last}
 	d.clusters, err = cluster.New(mgr, cluster.Host{
 		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Vault: d.vault, Postgres: d.postgres, Fabric: d.fabric, Nodes: d.nodes, Peers: d.peers,
-		Group: d.group, Dir: d.state().Clusters(), Sockets: d.sockets(),
+		Clock: d.clock, Disk: &d.disk, Group: d.group, Dir: d.state().Clusters(), Sockets: d.sockets(),
 		FirstUser: d.claim.FirstUser + firstClusterUser, Range: d.claim.Range, Ports: ports,
 		Config: d.cfg.Load, WantedSpares: d.wantedSpares, Names: d.frontNames, Shared: d.links.shared, Ingresses: d.links.ingresses, Log: d.Log,
 		Programs: func(ctx context.Context, version string) (string, error) {

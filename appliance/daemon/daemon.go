@@ -35,7 +35,9 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/reserve"
 	"github.com/berth/berth/appliance/internal/state"
+	"github.com/berth/berth/appliance/internal/steady"
 	"github.com/berth/berth/appliance/internal/trade"
 	"github.com/berth/berth/components/controlapi"
 	"github.com/berth/berth/components/pki"
@@ -95,6 +97,8 @@ type daemon struct {
 	stamp    state.Stamp
 	claim    claims.Claim
 	group    *process.Group
+	clock    *steady.Clock
+	disk     reserve.Reserve
 	listener net.Listener
 	fabric   *netns.Fabric
 	postgres *postgres.Server
@@ -185,6 +189,8 @@ func (d *daemon) start(ctx context.Context) error {
 	}
 	routeLibraryLogs(d.Log)
 	d.onStop(func() error { return errors.Join(d.group.Remove(), os.RemoveAll(d.sockets())) })
+	d.disk.Dir, d.disk.Log, d.clock = d.StateDir, d.Log, steady.New(d.clockFile())
+	d.background(d.disk.Keep)
 	for _, step := range []func(context.Context) error{
 		d.openFabric,
 		func(ctx context.Context) error { return d.openPostgres(ctx, installation.Postgres) },
@@ -199,6 +205,7 @@ func (d *daemon) start(ctx context.Context) error {
 	}
 	d.started.Store(true)
 	d.background(d.load.Keep)
+	d.background(func(ctx context.Context) { d.clock.Keep(ctx, d.clockFile(), d.Log, d.refresh) })
 	d.background(func(ctx context.Context) { d.fabric.Keep(ctx, d.refresh) })
 	return nil
 }
@@ -261,6 +268,9 @@ func (d *daemon) readStamp() (err error) {
 
 func (d *daemon) sockets() string { return filepath.Join(runDir, d.stamp.Appliance) }
 
+// clockFile goes with the sockets, so a daemon that was stopped in good order believes the clock as it finds it.
+func (d *daemon) clockFile() string { return filepath.Join(d.sockets(), "clock.json") }
+
 func (d *daemon) openFabric(context.Context) (err error) {
 	if d.fabric, err = netns.OpenFabric(d.stamp.Appliance, d.claim.Range, allowed(d.cfg.Load()), d.Log); err != nil {
 		return fmt.Errorf("%w; `berth doctor` says what the host lacks", err)
@@ -274,7 +284,7 @@ func (d *daemon) kubernetes(ctx context.Context, version string, report programs
 	return d.kubernetesSource(d.cfg.Load()).Install(ctx, version, report)
 }
 
-// refresh follows a change of the configuration or of the host's addresses.
+// refresh follows a change of the configuration, the host's addresses or the clock.
 func (d *daemon) refresh() {
 	d.control.Renew()
 	d.clusters.Refresh()

@@ -36,7 +36,7 @@ func (d *daemon) startMarket(ctx context.Context, mgr manager.Manager) error {
 	d.grants = &grants.Store{Vault: d.vault}
 	d.market, err = trade.New(ctx, mgr, trade.Host{
 		Objects: d.objects, DB: d.database, Vault: d.vault, Grants: d.grants, Endpoints: d.endpoints, Downloads: d.downloads, Log: d.Log,
-		Size: api.Capacity{CPUs: int64(runtime.NumCPU()), MemoryMiB: int64(system.Totalram) * int64(system.Unit) >> 20},
+		Clock: d.clock, Size: api.Capacity{CPUs: int64(runtime.NumCPU()), MemoryMiB: int64(system.Totalram) * int64(system.Unit) >> 20},
 		Guests: qemu.Options{
 			Dir: d.state().Guests(), Cache: programs.Cache(d.CacheDir), Group: d.group.Child("guests"), Fabric: d.fabric,
 			Range: d.claim.Range, FirstUser: d.claim.FirstUser + firstClusterUser, Program: program, Log: d.Log,

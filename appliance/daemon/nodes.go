@@ -32,7 +32,7 @@ func (d *daemon) downloadSource() (programs.Nodes, config.Downloads) {
 func (d *daemon) startNodes(mgr manager.Manager) (err error) {
 	d.nodes, err = nodes.New(mgr, nodes.Host{
 		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Market: d.market, Downloads: d.downloads, Link: d.link,
-		Dir: d.state().Clusters(), Config: d.cfg.Load, Log: d.Log,
+		Dir: d.state().Clusters(), Clock: d.clock, Config: d.cfg.Load, Log: d.Log,
 		Changed: func(key types.NamespacedName) { d.clusters.Poke(key) },
 	})
 	return err

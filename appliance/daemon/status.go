@@ -12,9 +12,15 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/reserve"
+	"github.com/berth/berth/appliance/internal/steady"
 )
 
-const checkTimeout = 3 * time.Second
+const (
+	checkTimeout = 3 * time.Second
+	// conflictMemory is how long the status names a change of the fence.
+	conflictMemory = time.Hour
+)
 
 var errNotStarted = errors.New("the daemon is starting or stopping")
 
@@ -39,7 +45,7 @@ func (d *daemon) vitals(ctx context.Context) []api.Check {
 	}
 	version, err := d.postgres.Version(ctx)
 	return []api.Check{
-		check("database", fmt.Sprintf("PostgreSQL %s, %s, %d of %d connections", version, server, d.postgres.Connections(), cfg.Postgres.MaxConnections), err),
+		check("database", fmt.Sprintf("PostgreSQL %s, %s, %d of %d connections", version, server, d.postgres.Connections(), d.postgres.Budget()), err),
 		check("vault", backend, d.vault.Check(ctx)),
 	}
 }
@@ -54,6 +60,25 @@ func (d *daemon) ready(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+func (d *daemon) checkFence() api.Check {
+	var err error
+	if at := d.fabric.RepairedAt(); !at.IsZero() && time.Since(at) < conflictMemory {
+		err = fmt.Errorf("another program flushed or changed the nftables table berth-%s %s ago, and Berth put it back: "+
+			"have that program, such as nftables.service with `flush ruleset`, leave the table alone", d.stamp.Appliance, time.Since(at).Round(time.Second))
+	}
+	return check("fence", "nftables table berth-"+d.stamp.Appliance, err)
+}
+
+func (d *daemon) hostAlerts() (alerts []string) {
+	if d.disk.Full() {
+		alerts = append(alerts, fmt.Sprintf("the disk is full: clusters take only deletions and small changes until %d MiB are free", reserve.Enough>>20))
+	}
+	if jump := d.clock.Jump(); jump > 0 {
+		alerts = append(alerts, fmt.Sprintf("the clock has jumped %s ahead: nothing expires by it until that has lasted for %s", jump, steady.Patience))
+	}
+	return alerts
 }
 
 func (d *daemon) status(ctx context.Context) api.Status {
@@ -73,7 +98,8 @@ func (d *daemon) status(ctx context.Context) api.Status {
 	for _, c := range status.Checks {
 		status.Ready = status.Ready && c.OK
 	}
-	status.Checks = append(status.Checks, checkDisk(d.StateDir))
+	status.Checks = append(status.Checks, checkDisk(d.StateDir), checkFirewall(), d.checkFence())
+	status.Alerts = append(status.Alerts, d.hostAlerts()...)
 	status.Checks = append(status.Checks, d.sharedPortChecks()...)
 	var bidders api.MarketBidderList
 	if err := d.objects.List(ctx, &bidders); err != nil {

@@ -95,6 +95,7 @@ func (d *daemon) openRecords(ctx context.Context) (err error) {
 	if d.records, err = records.Open(ctx, d.common); err != nil {
 		return err
 	}
+	d.records.Clock = d.clock
 	renewing, stop := context.WithCancel(context.WithoutCancel(ctx))
 	d.onStop(func() error {
 		stop()

@@ -40,7 +40,7 @@ type Options struct {
 	StoreSocket string
 	// Elsewhere has the socket of another store for some resources, by their plural names.
 	Elsewhere map[string]string
-	// Certificate is the server's. Its CA also signs the clients.
+	// Certificate is the server's, and names localhost. Its CA also signs the clients.
 	Certificate *pki.Serving
 	// Routes serves every path under RoutePrefix. Its requests may last.
 	RoutePrefix string
@@ -120,6 +120,8 @@ func configure(o Options, certificate *servingCertificate) (*apiserver.Config, e
 	if cfg.SecureServing.ClientCA, err = clientCA(o.Certificate.CA); err != nil {
 		return nil, err
 	}
+	// The library's own certificate for this is never renewed.
+	cfg.LoopbackClientConfig.TLSClientConfig = rest.TLSClientConfig{CAData: o.Certificate.CA.CertPEM(), ServerName: "localhost"}
 	verify := x509.VerifyOptions{Roots: o.Certificate.CA.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
 	cfg.Authentication.Authenticator = certauth.New(verify, certauth.CommonNameUserConversion)
 	cfg.Authorization.Authorizer = newAuthorizer(o.RoutePrefix)

@@ -173,7 +173,7 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 		{clientFile(ControllerManager), id.ClientCA, pki.Leaf{Name: "system:kube-controller-manager", Groups: []string{mastersGroup}}},
 		{clientFile(Scheduler), id.ClientCA, pki.Leaf{Name: "system:kube-scheduler"}},
 	} {
-		leaf.NotAfter = notAfter
+		leaf.NotAfter, leaf.Timeless = notAfter, true
 		pair, err := leaf.ca.Issue(leaf.Leaf)
 		if err != nil {
 			return err
@@ -202,7 +202,15 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 }
 
 // Due reports whether WriteSlot should be called again.
-func (p *Plane) Due(now time.Time) bool { return p.issued == nil || p.issued.Due(now) }
+func (p *Plane) Due(lifetime time.Duration) bool { return p.issued == nil || p.issued.Due(lifetime) }
+
+// Left returns how long the members' certificates stay valid.
+func (p *Plane) Left() time.Duration {
+	if p.issued == nil {
+		return 0
+	}
+	return time.Until(p.issued.Cert.NotAfter)
+}
 
 // writeKubeletClient issues a certificate that lasts as long as the apiserver runs, since that cuts every connection to a
 // kubelet when the file changes. The members hold its authority's key, so an expiry would protect nothing.

@@ -108,10 +108,11 @@ func sign(template *x509.Certificate, issuer *Pair) (*Pair, error) {
 	return &Pair{Cert: cert, Key: key}, nil
 }
 
-// Due reports whether a leaf should be replaced: two thirds of its life are over, or the clock went back past its start.
-func (p *Pair) Due(now time.Time) bool {
-	issued := p.Cert.NotBefore.Add(backdate)
-	return now.Before(p.Cert.NotBefore) || now.After(p.Cert.NotAfter.Add(-p.Cert.NotAfter.Sub(issued)/3))
+// Due reports whether a leaf should be replaced by one of a lifetime: it has less than a third of that left or, after the
+// clock went back, more than all of it.
+func (p *Pair) Due(lifetime time.Duration) bool {
+	left := time.Until(p.Cert.NotAfter)
+	return left < lifetime/3 || left > lifetime+time.Minute
 }
 
 // Serial returns a certificate's serial as Berth's records and commands write it.

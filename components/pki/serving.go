@@ -15,10 +15,9 @@ type Serving struct {
 	// Wanted returns the names and addresses that the certificate should carry now, and its lifetime.
 	Wanted func() (hosts []string, lifetime time.Duration)
 
-	mu       sync.Mutex
-	current  *Pair
-	hosts    []string
-	lifetime time.Duration
+	mu      sync.Mutex
+	current *Pair
+	hosts   []string
 }
 
 // Current returns a certificate that is good now.
@@ -26,12 +25,12 @@ func (s *Serving) Current() (*Pair, error) {
 	hosts, lifetime := s.Wanted()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.current == nil || s.current.Due(time.Now()) || !slices.Equal(hosts, s.hosts) || lifetime != s.lifetime {
-		next, err := s.CA.Issue(Leaf{Name: s.Name, Hosts: hosts, NotAfter: time.Now().Add(lifetime)})
+	if s.current == nil || s.current.Due(lifetime) || !slices.Equal(hosts, s.hosts) {
+		next, err := s.CA.Issue(Leaf{Name: s.Name, Hosts: hosts, NotAfter: time.Now().Add(lifetime), Timeless: true})
 		if err != nil {
 			return nil, err
 		}
-		s.current, s.hosts, s.lifetime = next, hosts, lifetime
+		s.current, s.hosts = next, hosts
 	}
 	return s.current, nil
 }

@@ -78,10 +78,10 @@ spec:
             description: ClusterLinkStatus is what was observed of a link.
             properties:
               did:
+                description: DID is the same key as a did:key.
                 type: string
               endpointId:
-                description: EndpointID is the ed25519 key that nodes dial, and DID
-                  the same as a did:key.
+                description: EndpointID is the ed25519 key that nodes dial.
                 type: string
               message:
                 type: string

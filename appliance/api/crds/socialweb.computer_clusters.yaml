@@ -58,8 +58,8 @@ spec:
             description: ClusterSpec is what is wanted of a cluster.
             properties:
               account:
-                description: Account is the owner's DID. Without one the cluster is
-                  the operator's.
+                description: Account is the owner's DID, and cannot change. Without
+                  one the cluster is the operator's.
                 maxLength: 155
                 pattern: ^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$
                 type: string
@@ -98,8 +98,8 @@ spec:
                 - namespace
                 type: object
               nodes:
-                description: NodeSettings say how a cluster gets nodes. What is left
-                  out is the appliance's setting.
+                description: Nodes says how the cluster gets nodes. What is left out
+                  is the appliance's setting.
                 properties:
                   hold:
                     description: Hold is how long a node is kept when it is not needed.
@@ -109,7 +109,7 @@ spec:
                     - message: expected a duration of at least 1s, such as 2m
                       rule: duration(self) >= duration('1s')
                   max:
-                    description: Max caps the nodes. A higher Min raises it.
+                    description: Max caps the nodes. A higher floor raises it.
                     format: int32
                     maximum: 32
                     minimum: 1
@@ -162,8 +162,9 @@ spec:
                   A cluster that is not running keeps its data.
                 type: boolean
               serviceAccountIssuer:
-                description: ServiceAccountIssuer is the issuer of ServiceAccount
-                  tokens, from the next start on.
+                description: |-
+                  ServiceAccountIssuer is the issuer of ServiceAccount tokens, from the next start on. Empty means
+                  https://kubernetes.default.svc.cluster.local.
                 maxLength: 256
                 pattern: ^https://[a-zA-Z0-9][-a-zA-Z0-9._~:/]*$
                 type: string
@@ -177,7 +178,7 @@ spec:
                   rule: duration(self) >= duration('1s')
               startRequests:
                 description: StartRequests counts requests to start. Raising it wakes
-                  a sleeping cluster and retries one that timed out.
+                  a sleeping cluster, and retries a start or an upgrade that failed.
                 format: int64
                 type: integer
               vault:
@@ -207,7 +208,7 @@ spec:
                   the cluster.
                 type: string
               backups:
-                description: BackupStatus says how recent a cluster's backups are.
+                description: Backups says how recent the cluster's backups are.
                 properties:
                   lastAt:
                     description: LastAt is when the last good backup was taken, by
@@ -236,6 +237,11 @@ spec:
                       the cluster, by its name.
                     type: object
                 type: object
+              compactionLag:
+                description: CompactionLag is how many old revisions wait to be removed
+                  from the table. It is absent unless that is held up.
+                format: int64
+                type: integer
               conditions:
                 items:
                   description: Condition contains details for one aspect of the current
@@ -295,6 +301,11 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              diskBytes:
+                description: DiskBytes is the size of its table, with their history
+                  and the indexes, rounded up to 1 MiB.
+                format: int64
+                type: integer
               firstInstance:
                 description: FirstInstance is set once a restore has replaced the
                   instance. The cluster's names on the shared port keep this id.
@@ -352,19 +363,19 @@ spec:
                 description: ClusterNodes sums up a cluster's nodes.
                 properties:
                   claims:
-                    description: Claims counts all claims, and Ready the nodes that
-                      take pods.
+                    description: Claims counts all claims.
                     format: int32
                     type: integer
                   demand:
-                    description: Demand counts the pods that need a node, and Target
-                      the nodes that are wanted for them.
+                    description: Demand counts the pods that need a node.
                     format: int32
                     type: integer
                   ready:
+                    description: Ready counts the nodes that take pods.
                     format: int32
                     type: integer
                   target:
+                    description: Target counts the nodes that are wanted for them.
                     format: int32
                     type: integer
                   warnings:
@@ -395,7 +406,7 @@ spec:
                 type: string
               storedBytes:
                 description: StoredBytes is the size of the cluster's objects, rounded
-                  up to 64 KiB. It is measured only under a gateway's quota.
+                  up to 64 KiB.
                 format: int64
                 type: integer
               subnet:

@@ -83,6 +83,7 @@ spec:
                 minimum: 1
                 type: integer
               denyBidderDids:
+                description: DenyBidderDIDs are left out.
                 items:
                   type: string
                 maxItems: 256
@@ -90,6 +91,7 @@ spec:
                 x-kubernetes-list-type: atomic
               disk:
                 default: 10G
+                description: Disk is a size such as 10G.
                 pattern: ^[1-9][0-9]{0,8}[KMGTkmgt]?[iI]?[bB]?$
                 type: string
               expiresAt:
@@ -146,6 +148,7 @@ spec:
               policyArgs:
                 additionalProperties:
                   type: string
+                description: PolicyArgs are that policy's arguments.
                 maxProperties: 8
                 type: object
               release:

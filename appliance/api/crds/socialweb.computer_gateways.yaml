@@ -69,7 +69,7 @@ spec:
                     type: array
                     x-kubernetes-list-type: atomic
                   operator:
-                    description: Operator is the DID on whose side Policy is run.
+                    description: Operator is the DID on whose side the policy is run.
                       Empty means the gateway's own account.
                     maxLength: 155
                     type: string
@@ -92,26 +92,30 @@ spec:
                   What is left out is the appliance's setting.
                 properties:
                   scaleHold:
-                    description: ScaleHold is a duration of at least 1s.
+                    description: ScaleHold replaces the appliance's nodes.hold. It
+                      is a duration of at least 1s.
                     maxLength: 32
                     type: string
                   scaleMaxNodes:
+                    description: ScaleMaxNodes replaces nodes.max.
                     format: int32
                     type: integer
                   scalePodsPerNode:
+                    description: ScalePodsPerNode replaces nodes.podsPerNode.
                     format: int32
                     type: integer
                 type: object
               comms:
-                description: Comms is passed to the requesters. Empty means XRPC.
+                description: Comms is passed to the requesters. Empty means XRPC,
+                  since a firehose would take a connection for each account.
                 enum:
                 - XRPC
                 - Firehose
                 - Both
                 type: string
               identity:
-                description: Identity is an account of the gateway's own, which gets
-                  a requester. Without one the gateway is a did:web.
+                description: Identity is an account of the gateway's own, whose requester
+                  rents for the operator's tokens. Without one the gateway is a did:web.
                 properties:
                   grantRef:
                     description: GrantRef is the vault path of an OAuth grant, which
@@ -148,28 +152,31 @@ spec:
                 properties:
                   acmeDirectory:
                     description: ACMEDirectory is the certificate authority to ask
-                      instead. Naming one accepts its terms.
+                      in place of those files. Naming one accepts its terms.
                     type: string
                   certFile:
-                    description: CertFile and KeyFile hold the certificate. They are
-                      read again when they change.
+                    description: CertFile holds the certificate, in PEM. It is read
+                      again when it changes.
                     type: string
                   dispatcher:
-                    description: Dispatcher takes the origin from the public Berth
-                      that links.relay names, for a machine behind NAT.
+                    description: Dispatcher replaces all of those with an origin from
+                      the public Berth that links.relay names, for a machine behind
+                      NAT.
                     type: boolean
                   keyFile:
+                    description: KeyFile holds its key.
                     type: string
                   listen:
-                    description: Listen is the address behind URL. Empty means URL's
-                      port on every address. Endpoints may share one.
+                    description: |-
+                      Listen is the HOST:PORT behind the URL. Empty means the URL's port on every address. Endpoints, the dispatcher and the shared port
+                      may share one.
                     type: string
                   sharedPort:
-                    description: SharedPort takes the origin of the appliance's sharedPort.
-                      One app can have it.
+                    description: SharedPort replaces all of those with the origin
+                      of the appliance's shared port. One app can have it.
                     type: boolean
                   url:
-                    description: URL is the origin that peers dial.
+                    description: URL is the origin that peers dial. It has a DNS name.
                     maxLength: 300
                     pattern: ^https://
                     type: string
@@ -215,16 +222,18 @@ spec:
               options:
                 additionalProperties:
                   type: string
-                description: Options are downloads-dir, node-download-base, node-policy
-                  and node-policy-args.
+                description: |-
+                  Options are node-policy and node-policy-args (JSON), which replace the appliance's nodes.policy; node-download-base, which replaces
+                  nodes.downloads.base; and downloads-dir, which has the agent as x86_64/berth and aarch64/berth.
                 maxProperties: 16
                 type: object
               overrides:
                 additionalProperties:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-                description: Overrides are JSON merge patches for the specs of the
-                  components requester, accountRequesters and clusters.
+                description: |-
+                  Overrides are JSON merge patches for the specs of the components requester, accountRequesters and clusters. That of clusters applies
+                  when one is made.
                 maxProperties: 16
                 type: object
               profile:

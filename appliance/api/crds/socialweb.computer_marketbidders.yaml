@@ -102,28 +102,31 @@ spec:
                 properties:
                   acmeDirectory:
                     description: ACMEDirectory is the certificate authority to ask
-                      instead. Naming one accepts its terms.
+                      in place of those files. Naming one accepts its terms.
                     type: string
                   certFile:
-                    description: CertFile and KeyFile hold the certificate. They are
-                      read again when they change.
+                    description: CertFile holds the certificate, in PEM. It is read
+                      again when it changes.
                     type: string
                   dispatcher:
-                    description: Dispatcher takes the origin from the public Berth
-                      that links.relay names, for a machine behind NAT.
+                    description: Dispatcher replaces all of those with an origin from
+                      the public Berth that links.relay names, for a machine behind
+                      NAT.
                     type: boolean
                   keyFile:
+                    description: KeyFile holds its key.
                     type: string
                   listen:
-                    description: Listen is the address behind URL. Empty means URL's
-                      port on every address. Endpoints may share one.
+                    description: |-
+                      Listen is the HOST:PORT behind the URL. Empty means the URL's port on every address. Endpoints, the dispatcher and the shared port
+                      may share one.
                     type: string
                   sharedPort:
-                    description: SharedPort takes the origin of the appliance's sharedPort.
-                      One app can have it.
+                    description: SharedPort replaces all of those with the origin
+                      of the appliance's shared port. One app can have it.
                     type: boolean
                   url:
-                    description: URL is the origin that peers dial.
+                    description: URL is the origin that peers dial. It has a DNS name.
                     maxLength: 300
                     pattern: ^https://
                     type: string
@@ -209,9 +212,11 @@ spec:
                     description: Image replaces Berth's own guest image.
                     properties:
                       sha256:
+                        description: SHA256 is that file's, in hexadecimal.
                         pattern: ^[0-9a-f]{64}$
                         type: string
                       url:
+                        description: URL is where the qcow2 file is fetched.
                         pattern: ^https?://
                         type: string
                     required:
@@ -289,8 +294,7 @@ spec:
             description: MarketBidderStatus is what was observed of a bidder.
             properties:
               capacity:
-                description: Capacity is what is for sale, and Free what no contract
-                  holds.
+                description: Capacity is what is for sale.
                 properties:
                   cpus:
                     format: int64
@@ -332,7 +336,7 @@ spec:
                 description: Endpoint is the origin at which peers reach the app.
                 type: string
               free:
-                description: Capacity is an amount of vCPUs and memory.
+                description: Free is what no contract holds.
                 properties:
                   cpus:
                     format: int64

@@ -53,8 +53,8 @@ spec:
             description: MarketNetworkSpec is what is wanted of a local market.
             properties:
               apps:
-                description: Apps each get an account. Every bidder and every requester
-                  vouch for each other.
+                description: Apps are the market's parties, each with an account.
+                  Their settings are those of their kinds.
                 items:
                   description: NetworkApp is a bidder, a requester or a gateway of
                     a local market. Its settings are those of its kind.
@@ -65,28 +65,33 @@ spec:
                       properties:
                         acmeDirectory:
                           description: ACMEDirectory is the certificate authority
-                            to ask instead. Naming one accepts its terms.
+                            to ask in place of those files. Naming one accepts its
+                            terms.
                           type: string
                         certFile:
-                          description: CertFile and KeyFile hold the certificate.
-                            They are read again when they change.
+                          description: CertFile holds the certificate, in PEM. It
+                            is read again when it changes.
                           type: string
                         dispatcher:
-                          description: Dispatcher takes the origin from the public
-                            Berth that links.relay names, for a machine behind NAT.
+                          description: Dispatcher replaces all of those with an origin
+                            from the public Berth that links.relay names, for a machine
+                            behind NAT.
                           type: boolean
                         keyFile:
+                          description: KeyFile holds its key.
                           type: string
                         listen:
-                          description: Listen is the address behind URL. Empty means
-                            URL's port on every address. Endpoints may share one.
+                          description: |-
+                            Listen is the HOST:PORT behind the URL. Empty means the URL's port on every address. Endpoints, the dispatcher and the shared port
+                            may share one.
                           type: string
                         sharedPort:
-                          description: SharedPort takes the origin of the appliance's
-                            sharedPort. One app can have it.
+                          description: SharedPort replaces all of those with the origin
+                            of the appliance's shared port. One app can have it.
                           type: boolean
                         url:
-                          description: URL is the origin that peers dial.
+                          description: URL is the origin that peers dial. It has a
+                            DNS name.
                           maxLength: 300
                           pattern: ^https://
                           type: string
@@ -103,6 +108,8 @@ spec:
                       - Gateway
                       type: string
                     name:
+                      description: Name is up to 30 lowercase letters, digits and
+                        single dashes.
                       maxLength: 30
                       pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
                       type: string
@@ -112,6 +119,7 @@ spec:
                       maxProperties: 16
                       type: object
                     policy:
+                      description: Policy is that of its admission, for a Gateway.
                       maxLength: 64
                       type: string
                     policyArgs:
@@ -188,9 +196,11 @@ spec:
                           description: Image replaces Berth's own guest image.
                           properties:
                             sha256:
+                              description: SHA256 is that file's, in hexadecimal.
                               pattern: ^[0-9a-f]{64}$
                               type: string
                             url:
+                              description: URL is where the qcow2 file is fetched.
                               pattern: ^https?://
                               type: string
                           required:
@@ -263,8 +273,8 @@ spec:
                 x-kubernetes-list-type: map
               bindAddress:
                 default: 127.0.0.1
-                description: BindAddress is the one address of this machine that the
-                  market listens on.
+                description: BindAddress is the one IPv4 address of this machine that
+                  the market listens on. It cannot change.
                 maxLength: 15
                 type: string
                 x-kubernetes-validations:
@@ -273,7 +283,7 @@ spec:
                 - message: a market's address cannot change
                   rule: self == oldSelf
               comms:
-                description: Comms is passed to every app.
+                description: Comms is passed to every app. Empty means Both.
                 enum:
                 - XRPC
                 - Firehose

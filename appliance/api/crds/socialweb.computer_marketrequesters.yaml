@@ -105,28 +105,31 @@ spec:
                 properties:
                   acmeDirectory:
                     description: ACMEDirectory is the certificate authority to ask
-                      instead. Naming one accepts its terms.
+                      in place of those files. Naming one accepts its terms.
                     type: string
                   certFile:
-                    description: CertFile and KeyFile hold the certificate. They are
-                      read again when they change.
+                    description: CertFile holds the certificate, in PEM. It is read
+                      again when it changes.
                     type: string
                   dispatcher:
-                    description: Dispatcher takes the origin from the public Berth
-                      that links.relay names, for a machine behind NAT.
+                    description: Dispatcher replaces all of those with an origin from
+                      the public Berth that links.relay names, for a machine behind
+                      NAT.
                     type: boolean
                   keyFile:
+                    description: KeyFile holds its key.
                     type: string
                   listen:
-                    description: Listen is the address behind URL. Empty means URL's
-                      port on every address. Endpoints may share one.
+                    description: |-
+                      Listen is the HOST:PORT behind the URL. Empty means the URL's port on every address. Endpoints, the dispatcher and the shared port
+                      may share one.
                     type: string
                   sharedPort:
-                    description: SharedPort takes the origin of the appliance's sharedPort.
-                      One app can have it.
+                    description: SharedPort replaces all of those with the origin
+                      of the appliance's shared port. One app can have it.
                     type: boolean
                   url:
-                    description: URL is the origin that peers dial.
+                    description: URL is the origin that peers dial. It has a DNS name.
                     maxLength: 300
                     pattern: ^https://
                     type: string

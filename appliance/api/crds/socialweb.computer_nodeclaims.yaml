@@ -309,7 +309,7 @@ spec:
                 type: string
               joinedAt:
                 description: JoinedAt is when the cluster first heard from the node's
-                  kubelet, and ReadyAt when that first took pods.
+                  kubelet.
                 format: date-time
                 type: string
               linkUp:
@@ -342,6 +342,7 @@ spec:
                   only once its DNS answers.
                 type: boolean
               readyAt:
+                description: ReadyAt is when the node first took pods.
                 format: date-time
                 type: string
               warning:

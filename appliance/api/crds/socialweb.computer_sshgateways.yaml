@@ -54,8 +54,9 @@ spec:
             description: SSHGatewaySpec is what is wanted of an SSH gateway.
             properties:
               gateway:
-                description: Gateway names the Gateway, in the same namespace, at
-                  which accounts sign in and are admitted.
+                description: Gateway names the Gateway, in the same namespace, whose
+                  accounts, grants and quotas count. That cannot have the profile
+                  requester.
                 maxLength: 253
                 minLength: 1
                 type: string
@@ -77,7 +78,7 @@ spec:
                 type: string
               maxAccounts:
                 description: MaxAccounts is how many accounts may hold VMs at a time.
-                  The default is 64.
+                  The default is 64, and -1 lifts it.
                 format: int64
                 minimum: -1
                 type: integer

@@ -27,6 +27,9 @@ type attempts struct {
 	cause   error
 }
 
+// excuse gives a cluster its whole time again, since what held it up was the host's fault.
+func (a *attempts) excuse() { a.since = time.Time{} }
+
 func (p *pass) openWindow() {
 	if p.in.attempts.since.IsZero() {
 		p.in.attempts.since = time.Now()
@@ -77,7 +80,7 @@ func (p *pass) beginStart(d lifecycle.Decision) {
 	}
 	failed := tries.cause != nil && !errors.Is(tries.cause, errVault)
 	if in.start.starved() {
-		tries.since = time.Time{}
+		tries.excuse()
 	} else if failed || in.start != nil && in.start.working.Load() {
 		p.openWindow()
 	}

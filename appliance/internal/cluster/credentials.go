@@ -127,10 +127,7 @@ func (r *Reconciler) tellFront(ctx context.Context, cluster *api.Cluster, tell f
 }
 
 func (r *Reconciler) withInstance(cluster *api.Cluster, use func(*instance)) {
-	r.mu.Lock()
-	in := r.instances[client.ObjectKeyFromObject(cluster)]
-	r.mu.Unlock()
-	if in != nil && in.id == cluster.Status.Instance {
+	if in := r.instanceAt(client.ObjectKeyFromObject(cluster)); in != nil && in.id == cluster.Status.Instance {
 		use(in)
 	}
 }

@@ -84,11 +84,7 @@ func (s *start) awaitTurn(ctx context.Context, version string) (done func(), err
 
 // awaitMemory returns what it has been promised. A large cluster that does not fit lets smaller ones pass.
 func (s *start) awaitMemory(ctx context.Context) (need int64, err error) {
-	stored, err := s.in.plane.store.Bytes(ctx)
-	if err != nil {
-		return 0, err
-	}
-	need = min(memoryToStart+memoryPerStored*stored, int64(s.cfg.Limits.Memory))
+	need = min(memoryToStart+memoryPerStored*s.in.plane.store.Usage().Objects, int64(s.cfg.Limits.Memory))
 	s.queued.Store(true)
 	defer s.queued.Store(false)
 	for {

@@ -26,6 +26,7 @@ import (
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/narrow"
 	"github.com/berth/berth/netns"
 )
 
@@ -170,7 +171,7 @@ func (r *Reconciler) validSerials(ctx context.Context, id string) (serials []str
 }
 
 func (r *Reconciler) listen(port int) (net.Listener, error) {
-	listener, err := net.Listen("tcp", r.frontAddress(port))
+	listener, err := narrow.Listen(r.frontAddress(port))
 	if err != nil {
 		return nil, fmt.Errorf("open the front: %w; port %d is this cluster's, so stop the program that has it, or check network.bind and listen", err, port)
 	}

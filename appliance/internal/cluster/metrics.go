@@ -59,6 +59,7 @@ func (r *Reconciler) Collect(out chan<- prometheus.Metric) {
 		return
 	}
 	collectBackups(out, clusters.Items)
+	collectStores(out, clusters.Items)
 	counts := map[api.Phase]float64{api.PhaseInitializing: 0, api.PhaseReady: 0, api.PhaseSleeping: 0, api.PhaseUnavailable: 0, api.PhaseDraining: 0}
 	for _, cluster := range clusters.Items {
 		alert := 0.0
@@ -71,5 +72,34 @@ func (r *Reconciler) Collect(out chan<- prometheus.Metric) {
 	}
 	for phase, count := range counts {
 		out <- prometheus.MustNewConstMetric(m.clusters, prometheus.GaugeValue, count, string(phase))
+	}
+}
+
+func collectBackups(out chan<- prometheus.Metric, clusters []api.Cluster) {
+	age := prometheus.NewDesc("berth_cluster_backup_age_seconds", "The age of a cluster's last good backup, if it has one.", []string{"namespace", "name"}, nil)
+	failing := prometheus.NewDesc("berth_cluster_backup_failing", "1 if a schedule's last attempt failed.", []string{"namespace", "name", "schedule"}, nil)
+	for _, c := range clusters {
+		if at := c.Status.Backups.LastAt; at != nil {
+			out <- prometheus.MustNewConstMetric(age, prometheus.GaugeValue, time.Since(at.Time).Seconds(), c.Namespace, c.Name)
+		}
+		for name, schedule := range c.Status.Backups.Schedules {
+			value := 0.0
+			if schedule.Problem != "" {
+				value = 1
+			}
+			out <- prometheus.MustNewConstMetric(failing, prometheus.GaugeValue, value, c.Namespace, c.Name, name)
+		}
+	}
+}
+
+func collectStores(out chan<- prometheus.Metric, clusters []api.Cluster) {
+	labels := []string{"namespace", "name"}
+	stored := prometheus.NewDesc("berth_cluster_stored_bytes", "The size of a cluster's objects.", labels, nil)
+	disk := prometheus.NewDesc("berth_cluster_disk_bytes", "The size of a cluster's table, with its history.", labels, nil)
+	lag := prometheus.NewDesc("berth_cluster_compaction_lag", "Revisions that are compacted and not yet removed.", labels, nil)
+	for _, c := range clusters {
+		for desc, value := range map[*prometheus.Desc]int64{stored: c.Status.StoredBytes, disk: c.Status.DiskBytes, lag: c.Status.CompactionLag} {
+			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, float64(value), c.Namespace, c.Name)
+		}
 	}
 }

@@ -79,9 +79,7 @@ func (r *Reconciler) begin(ctx, lease context.Context, key types.NamespacedName)
 	if client.IgnoreNotFound(err) != nil {
 		return nil, err
 	}
-	r.mu.Lock()
-	p.in = r.instances[key]
-	r.mu.Unlock()
+	p.in = r.instanceAt(key)
 	// The teardown has finished, or someone removed the finalizer. Then the sweep collects the data.
 	gone := p.in != nil && (err != nil || p.in.id != p.cluster.Status.Instance)
 	if gone || p.in != nil && p.in.epoch != p.holder.Epoch {
@@ -199,7 +197,7 @@ func (p *pass) expire(ctx context.Context) (bool, error) {
 	if p.cluster.Spec.DeleteAfter == nil || p.cluster.DeletionTimestamp != nil {
 		return false, nil
 	}
-	if left := time.Until(p.cluster.CreationTimestamp.Add(p.cluster.Spec.DeleteAfter.Duration)); left > 0 {
+	if left := p.cluster.CreationTimestamp.Add(p.cluster.Spec.DeleteAfter.Duration).Sub(p.Clock.Now()); left > 0 {
 		p.after(left)
 		return false, nil
 	}
@@ -231,6 +229,9 @@ func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 	}
 	if err := errors.Join(p.readDeny(ctx), p.readRecords(ctx), p.readQuota(ctx)); err != nil {
 		return lifecycle.Facts{}, err
+	}
+	if p.Disk.Full() {
+		in.attempts.excuse()
 	}
 	traffic := in.traffic()
 	facts := lifecycle.Facts{
@@ -298,7 +299,7 @@ func (p *pass) act(ctx context.Context, d lifecycle.Decision) error {
 	case lifecycle.Park:
 		p.park(d)
 		if in.plane.store != nil {
-			return p.limitStore(ctx)
+			p.limitStore()
 		}
 	case lifecycle.Probe:
 		p.hold()

@@ -24,8 +24,6 @@ type plane struct {
 	store   *kine.Store
 	access  *kube.Access
 	members map[kube.Member]*process.Process
-	// stored gives the size of the store, once a quota has had that measured.
-	stored func() int64
 	// checked is true if every member has passed its check since it was started or adopted.
 	checked bool
 	// relieved is true while the other slot runs the controller-manager and the scheduler.
@@ -42,9 +40,8 @@ type plane struct {
 	strikes [2]int
 
 	// These are the settings that the members run with.
-	launch   kube.Launch
-	limits   process.Limits
-	lifetime time.Duration
+	launch kube.Launch
+	limits process.Limits
 }
 
 func (p *plane) alive(member kube.Member) bool {
@@ -78,7 +75,7 @@ func (p *plane) renew(lifetime time.Duration) (err error) {
 	if err := p.WriteSlot(lifetime); err != nil {
 		return err
 	}
-	if p.lifetime = lifetime; p.access == nil {
+	if p.access == nil {
 		p.access, err = p.Connect()
 	}
 	return err

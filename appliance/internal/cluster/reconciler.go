@@ -30,6 +30,8 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/reserve"
+	"github.com/berth/berth/appliance/internal/steady"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
@@ -55,6 +57,8 @@ type Host struct {
 	Postgres *postgres.Server
 	Fabric   *netns.Fabric
 	Nodes    *nodes.Manager
+	Clock    *steady.Clock
+	Disk     *reserve.Reserve
 	// Peers is nil on an appliance that stands alone.
 	Peers *peers.Group
 	// Shared and Ingresses are nil unless there is a shared port.
@@ -138,6 +142,12 @@ func (r *Reconciler) Refresh() {
 	}
 }
 
+func (r *Reconciler) instanceAt(key types.NamespacedName) *instance {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.instances[key]
+}
+
 func (r *Reconciler) hosted() (all []*instance) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -171,6 +181,10 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 	} else {
 		for i := range errands {
 			errands[i].err = err
+		}
+		// The database is away, so no apiserver is ready either.
+		if in := r.instanceAt(request.NamespacedName); in != nil {
+			in.attempts.excuse()
 		}
 	}
 	for _, e := range errands {

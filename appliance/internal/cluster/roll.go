@@ -164,7 +164,7 @@ func (p *pass) commitRoll(ctx context.Context) error {
 func (p *pass) swap() {
 	in, r := p.in, p.in.roll
 	old, next := in.plane, r.other
-	next.store, next.stored, next.limits = old.store, old.stored, old.limits
+	next.store, next.limits = old.store, old.limits
 	next.checked, next.answeredAt = true, time.Now()
 	in.plane, r.other, in.observed = next, old, observation{}
 	p.openToTenant()

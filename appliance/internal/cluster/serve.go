@@ -90,11 +90,10 @@ func (p *pass) rotateLogs() {
 
 func (p *pass) renewIfDue(ctx context.Context) error {
 	plane, lifetime := &p.in.plane, time.Duration(p.Config().Certificates.Lifetime)
-	if !plane.Due(time.Now()) && lifetime == plane.lifetime {
+	if !plane.Due(lifetime) {
 		return nil
 	}
-	// The old certificates have a third of their life left.
-	tooSoon := plane.lifetime/3 < 2*reloadInterval
+	tooSoon := plane.Left() < 2*reloadInterval
 	if err := plane.renew(lifetime); err != nil || !tooSoon || plane.relieved {
 		return err
 	}
@@ -128,9 +127,7 @@ func (p *pass) openToTenant() {
 // serve admits tenant traffic, and then does what a running cluster needs from time to time.
 func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	in, plane := p.in, &p.in.plane
-	if err := p.limitStore(ctx); err != nil {
-		return err
-	}
+	p.limitStore()
 	p.openToTenant()
 	if err := p.attachNodes(); err != nil {
 		in.log.Error("the cluster's nodes cannot be served", "err", err)

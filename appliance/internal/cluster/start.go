@@ -139,7 +139,7 @@ func (s *start) run(ctx context.Context) error {
 		return err
 	}
 	// A spare that has just been claimed has its certificates.
-	if lifetime := time.Duration(s.cfg.Certificates.Lifetime); s.in.lease.Bootstrapped || plane.lifetime != lifetime || plane.Due(began) {
+	if lifetime := time.Duration(s.cfg.Certificates.Lifetime); s.in.lease.Bootstrapped || plane.Due(lifetime) {
 		if err := plane.renew(lifetime); err != nil {
 			return err
 		}
@@ -206,6 +206,9 @@ func limitsOf(cfg *config.Config) process.Limits {
 // openStore serves the cluster's database, and takes a revoked owner out of it before any member runs.
 func (s *start) openStore(ctx context.Context) (err error) {
 	in, plane := s.in, &s.in.plane
+	if !in.lease.Provisioned && s.diskFull() {
+		return errDiskFull
+	}
 	if plane.store == nil {
 		if err := os.MkdirAll(filepath.Dir(plane.StoreSocket), 0o755); err != nil {
 			return fmt.Errorf("make the store's directory: %w", err)
@@ -213,6 +216,7 @@ func (s *start) openStore(ctx context.Context) (err error) {
 		plane.store, err = kine.Open(ctx, s.Postgres, kine.Options{
 			Database: postgres.Database{Name: databaseName(in.id), Create: !in.lease.Provisioned, Connections: s.cfg.Postgres.ClusterConnections},
 			Socket:   plane.StoreSocket, User: plane.User, Turn: in.turn(), Log: in.log,
+			Changed: func() { s.Poke(in.key) },
 		})
 		if errors.Is(err, postgres.ErrNoDatabase) {
 			return fmt.Errorf("%w: restore it, or delete the cluster", err)

@@ -71,6 +71,7 @@ func (p *pass) save(ctx context.Context) error {
 	if in.start == nil {
 		status.Members = in.plane.running()
 	}
+	p.describeStore()
 	p.describeVault()
 	for i := range status.Conditions {
 		if status.Conditions[i].Type != api.ConditionReady {

@@ -4,14 +4,28 @@ package cluster
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"math"
 	"sync"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/components/kine"
 )
 
-// storedStep is how coarsely a status gives a size, so that a busy cluster does not rewrite it on every pass.
-const storedStep = 64 << 10
+const (
+	// A status gives sizes in steps, so that a busy cluster does not rewrite it on every pass.
+	storedStep = 64 << 10
+	diskStep   = 1 << 20
+	// fullDiskRate makes the disk's reserve last for a while, since a change that adds nothing still takes room.
+	fullDiskRate = 16 << 10
+
+	quotaMessage = "this account's clusters hold all the bytes that its quota allows: delete some objects or a cluster"
+)
+
+var errDiskFull = errors.New("the host's disk is full: delete some objects, or ask its operator to make room")
 
 // A tally knows what each account's clusters hold. It is safe for concurrent use.
 type tally struct {
@@ -60,37 +74,63 @@ func (p *pass) readQuota(ctx context.Context) error {
 	return err
 }
 
+// store returns the cluster's, unless that is closed or a start has it.
+func (p *pass) store() *kine.Store {
+	if p.in.start != nil {
+		return nil
+	}
+	return p.in.plane.store
+}
+
 // countStored enters a cluster with a quota into the tally. One that is not awake counts with its last size.
 func (p *pass) countStored() {
-	status := &p.cluster.Status
-	if p.storedQuota == math.MaxInt64 || p.in.start != nil {
+	if p.storedQuota == math.MaxInt64 {
 		return
 	}
-	size := p.in.plane.stored
-	if size != nil {
-		status.StoredBytes = (size() + storedStep - 1) / storedStep * storedStep
-	} else {
-		last := status.StoredBytes
-		size = func() int64 { return last }
+	last := p.cluster.Status.StoredBytes
+	size := func() int64 { return last }
+	if store := p.store(); store != nil {
+		size = func() int64 { return store.Usage().Objects }
 	}
 	p.stored.set(p.cluster.Subject(), p.in.id, size)
 }
 
-// limitStore puts the account's quota in force on a cluster that is about to serve, or is parked. A start lifts it again, so that
+// describeStore leaves a cluster that is not awake with its last sizes.
+func (p *pass) describeStore() {
+	status := &p.cluster.Status
+	if store := p.store(); store != nil {
+		usage := store.Usage()
+		status.StoredBytes, status.DiskBytes, status.CompactionLag = roundUp(usage.Objects, storedStep), roundUp(usage.Disk, diskStep), usage.Lag
+	} else if p.in.start == nil {
+		status.CompactionLag = 0
+	}
+}
+
+func roundUp(size, step int64) int64 { return (size + step - 1) / step * step }
+
+// diskFull reports whether the stores are on a disk that is full.
+func (r *Reconciler) diskFull() bool { return r.Config().Postgres.URL == "" && r.Disk.Full() }
+
+// limitStore puts the limits in force on a cluster that is about to serve, or is parked. A start lifts them again, so that
 // a full cluster still comes up.
-func (p *pass) limitStore(ctx context.Context) (err error) {
-	plane, quota, account := &p.in.plane, p.storedQuota, p.cluster.Subject()
-	if quota == math.MaxInt64 {
-		plane.store.Limit(nil)
-		return nil
+func (p *pass) limitStore() {
+	r, store, quota, account, cfg := p.Reconciler, p.in.plane.store, p.storedQuota, p.cluster.Subject(), p.Config().Limits
+	own := kine.Limits{
+		Rate:    int64(cfg.WriteRate),
+		Full:    fmt.Sprintf("this cluster holds the %s that limits.storage allows: delete some objects", humanize.IBytes(uint64(cfg.Storage))),
+		Hurried: fmt.Sprintf("this cluster writes more than the %s a second that limits.writeRate allows: write less often", humanize.IBytes(uint64(cfg.WriteRate))),
 	}
-	if plane.stored == nil {
-		if plane.stored, err = plane.store.Measure(ctx); err != nil {
-			return err
+	store.Limit(func() kine.Limits {
+		limits := own
+		limits.Room = int64(cfg.Storage) - store.Usage().Objects
+		if quota != math.MaxInt64 {
+			if room := quota - r.stored.sum(account); room < limits.Room {
+				limits.Room, limits.Full = room, quotaMessage
+			}
 		}
-		p.countStored()
-	}
-	stored := &p.stored
-	plane.store.Limit(func() int64 { return quota - stored.sum(account) })
-	return nil
+		if r.diskFull() {
+			return kine.Limits{Room: min(limits.Room, 0), Rate: fullDiskRate, Full: errDiskFull.Error(), Hurried: errDiskFull.Error()}
+		}
+		return limits
+	})
 }

@@ -43,7 +43,7 @@ func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
 		state.drainingSince = time.Now()
 	}
 	gates := lifecycle.Gates{
-		Now: time.Now(), NodeExpiry: p.cluster.Status.NodeExpiry, Reachable: p.isTrue(api.ConditionReachable),
+		Now: p.Clock.Now(), NodeExpiry: p.cluster.Status.NodeExpiry, Reachable: p.isTrue(api.ConditionReachable),
 		Draining: time.Since(state.drainingSince),
 	}
 	p.refuse("the cluster is being deleted")
@@ -90,7 +90,8 @@ func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
 	}
 	in.log.Info("the cluster is deleted")
 	// The object is about to go, so its status is left as it is.
-	in.port, p.cluster.Status.Members, p.saved.Status.Members = 0, nil, nil
+	in.port, p.cluster.Status.Members, p.cluster.Status.CompactionLag = 0, nil, 0
+	p.saved = p.cluster.DeepCopy()
 	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		var latest api.Cluster
 		if err := p.Objects.Get(ctx, in.key, &latest); err != nil || !controllerutil.RemoveFinalizer(&latest, finalizer) {

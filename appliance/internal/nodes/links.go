@@ -109,6 +109,7 @@ func (p *pass) seat() error {
 	for i := range members {
 		name, state := members[i].Name, &members[i].State
 		*state = wire.State{Ticket: p.link.Ticket, Version: p.cluster.Status.Version, APIServerPort: int(p.cluster.Status.Front.Port), Mirrors: p.cfg.Mirrors}
+		state.ClockJump = p.Clock.Jump()
 		for _, image := range p.loaded {
 			state.Images = append(state.Images, images.LoadID(image))
 		}

@@ -130,7 +130,7 @@ func (m *Manager) look(ctx context.Context, key types.NamespacedName, do func(*p
 	if err != nil {
 		return err
 	}
-	p.now, p.saved, p.known = time.Now(), map[string]*api.NodeClaimStatus{}, map[string]records.Node{}
+	p.now, p.saved, p.known = m.Clock.Now(), map[string]*api.NodeClaimStatus{}, map[string]records.Node{}
 	for _, node := range known {
 		p.known[node.Name] = node
 	}
@@ -217,7 +217,7 @@ func (p *pass) wake(ctx context.Context) error {
 
 // write does one thing in the cluster.
 func (p *pass) write(ctx context.Context, step string, do func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, min(tenantTimeout, passTimeout/2-time.Since(p.now)))
+	ctx, cancel := context.WithTimeout(ctx, min(tenantTimeout, passTimeout/2-p.Clock.Now().Sub(p.now)))
 	defer cancel()
 	if err := do(ctx); client.IgnoreNotFound(client.IgnoreAlreadyExists(err)) != nil {
 		return fmt.Errorf("%s: %w", step, err)

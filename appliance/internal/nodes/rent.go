@@ -132,7 +132,7 @@ func (p *pass) request(ctx context.Context, claim *api.NodeClaim) error {
 		return err
 	case p.tenant != nil && p.tenant.full():
 		// The guest could not make its Node, and its bidder would be blamed.
-		p.wait(claim, fmt.Errorf("%w: this account's clusters hold all the bytes that it allows, so delete some objects", terms.ErrQuota))
+		p.wait(claim, fmt.Errorf("%w: the cluster has no room to store a Node, so delete some objects", terms.ErrQuota))
 	case p.link.Phase != api.LinkListening:
 		status.Message = "waiting for the cluster's link: " + p.link.Message
 	case requester.Status.Phase != api.AppReady:
@@ -173,7 +173,7 @@ func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api
 	}
 
 	// Where the contract will be is stored first, so that a restart finds it.
-	expires := p.now.Add(time.Duration(p.cfg.Lifetime)).Truncate(time.Second)
+	expires := time.Now().Add(time.Duration(p.cfg.Lifetime)).Truncate(time.Second)
 	status.Infra, status.ExpiresAt = infra, new(metav1.NewTime(expires))
 	node.RequesterNamespace, node.Requester, node.Contract, node.ExpiresAt = requester.Namespace, requester.Name, status.Infra.Contract, &expires
 	if err := errors.Join(p.putRecord(ctx, node), p.save(ctx, claim)); err != nil {

@@ -67,7 +67,7 @@ func (r *Records) EndRestore(ctx context.Context, instance string) error {
 
 // ExportCredentials lists an instance's credentials for a backup. From then on their revocations are remembered until they expire.
 func (r *Records) ExportCredentials(ctx context.Context, instance string) ([]api.Credential, error) {
-	if err := r.exec(ctx, "forget the expired credentials", `DELETE FROM backed_up WHERE not_after < now()`); err != nil {
+	if err := r.exec(ctx, "forget the expired credentials", `DELETE FROM backed_up WHERE not_after < least(now(), $1)`, r.Clock.Now()); err != nil {
 		return nil, err
 	}
 	// The lock puts a revocation either before this statement or after it.

@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/steady"
 	"github.com/berth/berth/components/postgres"
 )
 
@@ -31,6 +32,9 @@ const instanceColumns = `id, number, port, identity, provisioned, bootstrapped, 
 
 // Records is the tables. It is safe for concurrent use.
 type Records struct {
+	// Clock says when what has expired may be forgotten.
+	Clock *steady.Clock
+
 	db               *postgres.Pool
 	leasing, minting sync.Mutex
 }

@@ -68,7 +68,7 @@ func sumOf(secret string) []byte {
 func (r *Records) AddToken(ctx context.Context, t *Token, lifetime time.Duration) (secret string, err error) {
 	r.minting.Lock()
 	defer r.minting.Unlock()
-	if err := r.exec(ctx, "forget the expired tokens", `DELETE FROM tokens WHERE expires_at <= now()`); err != nil {
+	if err := r.exec(ctx, "forget the expired tokens", `DELETE FROM tokens WHERE expires_at <= least(now(), $1)`, r.Clock.Now()); err != nil {
 		return "", err
 	}
 	held, err := r.Tokens(ctx, t.Kind, t.Gateway, t.Account)

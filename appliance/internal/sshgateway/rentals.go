@@ -208,7 +208,7 @@ func (r *rentals) sweep(ctx context.Context, from client.Reader, idleTimeout tim
 		listed[client.ObjectKeyFromObject(&c)] = true
 		switch {
 		case c.DeletionTimestamp != nil:
-		case due(&c, *r.useOf(&c), idleTimeout, time.Now()):
+		case due(&c, *r.useOf(&c), idleTimeout, r.Market.Clock.Now()):
 			err = errors.Join(err, client.IgnoreNotFound(r.Objects.Delete(ctx, &c)))
 		default:
 			holders[c.Spec.OwnerDID] = true

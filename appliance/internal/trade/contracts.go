@@ -169,7 +169,7 @@ func (m *Market) clear(ctx context.Context, c *api.ComputeContract) (time.Durati
 	case ttl == nil || finished == nil:
 		return 0, nil
 	}
-	if left := time.Until(finished.Add(time.Duration(*ttl) * time.Second)); left > 0 {
+	if left := finished.Add(time.Duration(*ttl) * time.Second).Sub(m.Clock.Now()); left > 0 {
 		return left, nil
 	}
 	return 0, m.Objects.Delete(ctx, c, client.Preconditions{UID: &c.UID})

@@ -177,7 +177,7 @@ func (m *Market) join(ctx context.Context, in *instance, o object) (options app.
 	}
 	spec.Suspend = spec.Suspend || o.GetDeletionTimestamp() != nil
 	return app.Options{
-		Party: party, Spec: spec, Ledger: m.ledgers.Of(string(in.uid)), Now: time.Now,
+		Party: party, Spec: spec, Ledger: m.ledgers.Of(string(in.uid)), Now: time.Now, Steady: m.Clock.Now,
 		Log: m.Log.With("app", in.key.String()),
 		// A start that fails must not ask for the next one at once.
 		Changed: func() {

@@ -45,6 +45,9 @@ func (s Series) Add(ctx context.Context, write func(io.Writer) error) (location 
 	}
 	earlier = slices.DeleteFunc(earlier, func(other string) bool { return other == name || !backup.InSeries(s.Name, other) })
 	slices.Sort(earlier)
+	// Those from a clock that was ahead would otherwise stay for good.
+	ahead, _ := slices.BinarySearch(earlier, name)
+	earlier = slices.Concat(earlier[ahead:], earlier[:ahead])
 	for ; s.Keep > 0 && len(earlier) >= s.Keep; earlier = earlier[1:] {
 		if err := s.Shelf.remove(ctx, s.Folder, earlier[0]); err != nil {
 			return location, fmt.Errorf("remove an old backup: %w", err)

@@ -15,13 +15,20 @@ import (
 	"github.com/berth/berth/components/pki"
 )
 
-// certify gets the node's first certificates, and then renews them at half of their life.
+// certify gets the node's first certificates, and then renews them at half of their life and after a jump of a clock.
 func (a *agent) certify(ctx context.Context, server string) error {
-	var due time.Time
+	var from, due time.Time
+	var jump time.Duration
+	daemonsJump := func() time.Duration {
+		state, _, _ := a.state.after(ctx, nil) // the agent has had one
+		return state.ClockJump
+	}
 	renew := func() error {
+		jump = daemonsJump()
 		lifetime, err := a.renew(ctx, server)
 		// Without its monotonic part, the time also comes while a machine is suspended.
-		due = time.Now().Round(0).Add(lifetime / 2)
+		from = time.Now().Round(0)
+		due = from.Add(lifetime / 2)
 		return err
 	}
 	if err := a.insist(ctx, "getting its certificates", renew); err != nil {
@@ -29,7 +36,8 @@ func (a *agent) certify(ctx context.Context, server string) error {
 	}
 	a.duties.Go(func() {
 		for ; ctx.Err() == nil; sleep(ctx, 5*time.Second) {
-			if time.Now().After(due) && a.insist(ctx, "renewing its certificates", renew) == nil {
+			stale := time.Now().After(due) || time.Now().Before(from) || jump != daemonsJump()
+			if stale && a.insist(ctx, "renewing its certificates", renew) == nil {
 				// A connection keeps the certificate that it began with. Clients remember a file for a second.
 				sleep(ctx, 2*time.Second)
 				a.own.close()

@@ -112,6 +112,8 @@ type State struct {
 	// Volumes are directories to have under VolumesDir, and Erase those to remove. One in neither list is left alone.
 	Volumes []string `json:"volumes,omitempty"`
 	Erase   []string `json:"erase,omitempty"`
+	// ClockJump changes when the daemon's clock has jumped, which may have ended the node's certificates.
+	ClockJump time.Duration `json:"clockJump,omitempty"`
 }
 
 // DataDir holds all that a node keeps, and VolumesDir its volumes.

@@ -25,8 +25,8 @@ type Options struct {
 	*market.Party
 	Spec   api.MarketAppSpec
 	Ledger Ledger
-	// Now is the clock of the protocol's windows.
-	Now func() time.Time
+	// Now is the clock of the protocol's windows, and Steady the one by which a guest is given up. Unset, that is Now.
+	Now, Steady func() time.Time
 	// Changed is called when the app's status has changed. It must not block.
 	Changed func()
 	Log     *slog.Logger
@@ -47,6 +47,9 @@ type App struct {
 // New returns an app with no duties.
 func New(options Options) *App {
 	a := &App{Options: options, problems: map[string]string{}}
+	if a.Steady == nil {
+		a.Steady = a.Now
+	}
 	a.life, a.cancel = context.WithCancel(context.Background())
 	return a
 }
@@ -158,7 +161,7 @@ func (a *App) Listen(ctx context.Context, collections []string, keep func(atprot
 	return ctx.Err()
 }
 
-// Retry calls try until it succeeds, its error is final or the patience is spent. The pause doubles from first to most.
+// Retry calls try until it succeeds, its error is final or the patience, if any, is spent. The pause doubles from first to most.
 func Retry(ctx context.Context, first, most, patience time.Duration, final func(error) bool, try func() error) error {
 	pauses := &backoff.ExponentialBackOff{InitialInterval: first, MaxInterval: most, Multiplier: 2, RandomizationFactor: 0.2}
 	_, err := backoff.Retry(ctx, func() (none struct{}, err error) {

@@ -220,7 +220,7 @@ func (b *Bidder) Describe(status *api.MarketBidderStatus) {
 	for _, id := range slices.Sorted(maps.Keys(b.deals)) {
 		d := b.deals[id]
 		if !d.StartedAt.IsZero() {
-			usage[d.requester()] += d.seconds(b.Now())
+			usage[d.requester()] += d.seconds(b.Steady())
 		}
 		if d.holds() {
 			status.Guests = append(status.Guests, api.SoldGuest{

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/link"
@@ -78,7 +79,7 @@ func (b *Bidder) run(ctx context.Context, id string, t *tender) {
 			guest = &found
 		}
 		pause := lookEvery
-		if step := d.next(guest, b.Now()); step != wait {
+		if step := d.next(guest, b.Steady()); step != wait {
 			err := b.perform(ctx, d, guest, step)
 			if err == nil {
 				b.Report(id, nil)
@@ -100,7 +101,7 @@ func (b *Bidder) run(ctx context.Context, id string, t *tender) {
 func (b *Bidder) perform(ctx context.Context, d deal, guest *qemu.Status, step step) error {
 	switch step {
 	case noteEnd:
-		if why := d.due(guest, b.Now()); why != nil {
+		if why := d.due(guest, b.Steady()); why != nil {
 			return b.end(ctx, d.ID, *why)
 		}
 	case destroy:
@@ -181,7 +182,7 @@ func (b *Bidder) boot(ctx context.Context, d deal) error {
 		return err
 	}
 	b.Log.Info("a guest has started", "guest", d.ID, "requester", d.requester())
-	return b.update(ctx, d.ID, func(d *deal) { d.StartedAt, d.Papers = b.Now(), papers{} })
+	return b.update(ctx, d.ID, func(d *deal) { d.StartedAt, d.Papers = b.Steady(), papers{} })
 }
 
 func (b *Bidder) report(ctx context.Context, d deal, nsid string, payload market.Payload) error {
@@ -203,7 +204,11 @@ func (b *Bidder) report(ctx context.Context, d deal, nsid string, payload market
 func (b *Bidder) deliverEvent(d deal, nsid string) {
 	b.Go(func(ctx context.Context) {
 		_, key := market.EventKeys(nsid, d.Receipt.URI)
-		event, err := b.Own(ctx, market.EventNSID, key, nil)
+		var event atproto.Record
+		err := app.Retry(ctx, 2*time.Second, time.Minute, 0, atproto.Settled, func() (err error) {
+			event, err = b.Own(ctx, market.EventNSID, key, nil)
+			return err
+		})
 		if err == nil {
 			b.deliver(ctx, d.SubmitEvent, d.requester(), market.SubmitEvent, event)
 			err = b.update(ctx, d.ID, func(d *deal) { d.Events[nsid] = true })

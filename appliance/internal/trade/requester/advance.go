@@ -127,7 +127,7 @@ func (p *pass) fail(outcome, format string, args ...any) error {
 }
 
 func (p *pass) stamp() *metav1.MicroTime {
-	return new(metav1.NewMicroTime(p.Now().Truncate(time.Microsecond)))
+	return new(metav1.NewMicroTime(p.Steady().Truncate(time.Microsecond)))
 }
 
 // left returns how much remains of a span that began at a time.
@@ -135,7 +135,7 @@ func (p *pass) left(since *metav1.MicroTime, span time.Duration) time.Duration {
 	if since == nil {
 		return 0
 	}
-	return since.Add(span).Sub(p.Now())
+	return since.Add(span).Sub(p.Steady())
 }
 
 func seconds(n int64) time.Duration { return time.Duration(n) * time.Second }

@@ -3,6 +3,7 @@
 package clock
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -25,6 +26,9 @@ const (
 	firstRetry   = 2 * time.Second
 	lastRetry    = 64 * time.Second
 	queryTimeout = 3 * time.Second
+	// After a step of more than largeStep, which may be a server's mistake, the pauses start again from recheck and double.
+	largeStep = time.Minute
+	recheck   = 15 * time.Second
 )
 
 const fileFormat = 1
@@ -55,6 +59,8 @@ type Keeper struct {
 	file    string
 	source  string
 	failure error
+	// pause is the time until the next poll.
+	pause time.Duration
 }
 
 // maxAge is in years. A clock that is later than that after the build has lost its battery too: firmware reads a
@@ -172,11 +178,19 @@ func (k *Keeper) Run(ctx context.Context) {
 		case <-next:
 		}
 		if k.poll(ctx) {
-			next, retry = time.After(pollInterval), firstRetry
+			next, retry = time.After(k.nextPause()), firstRetry
 		} else {
 			next, retry = time.After(retry), min(2*retry, lastRetry)
 		}
 	}
+}
+
+func (k *Keeper) nextPause() time.Duration {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	pause := cmp.Or(k.pause, pollInterval)
+	k.pause = min(2*pause, pollInterval)
+	return pause
 }
 
 // poll takes the time from the first server that gives one, and reports whether nothing is left to try again.
@@ -234,6 +248,9 @@ func (k *Keeper) sync(ctx context.Context, server string) error {
 	defer k.mu.Unlock()
 	if err := k.clock.Adjust(answer.ClockOffset, true); err != nil {
 		return err
+	}
+	if answer.ClockOffset.Abs() > largeStep {
+		k.pause = recheck
 	}
 	if k.source == "" {
 		k.log.Info("the clock is set", "server", server, "by", answer.ClockOffset)

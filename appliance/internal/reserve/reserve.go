@@ -1,0 +1,93 @@
+//go:build linux
+
+// Package reserve holds some of the state directory's disk back, and gives that up when the disk is nearly full.
+// PostgreSQL needs room even to delete.
+package reserve
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"os"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	size = 128 << 20
+	// With the reserve, the disk counts as full below fullBelow, and no longer from Enough on.
+	fullBelow = 192 << 20
+	// Enough is what has to be free for a full disk to be used again.
+	Enough = 256 << 20
+)
+
+// Reserve is for one directory.
+type Reserve struct {
+	Dir string
+	Log *slog.Logger
+
+	// file has no name, so that a crash gives its space back and no copy of the directory has it.
+	file *os.File
+	full atomic.Bool
+}
+
+// Full reports whether only what frees space should be written. Any goroutine may call it.
+func (r *Reserve) Full() bool { return r.full.Load() }
+
+// Keep looks at the disk until ctx ends.
+func (r *Reserve) Keep(ctx context.Context) {
+	defer r.release()
+	for tick := time.Tick(time.Second / 2); ; {
+		r.look()
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+	}
+}
+
+func (r *Reserve) look() {
+	var disk unix.Statfs_t
+	if unix.Statfs(r.Dir, &disk) != nil {
+		return
+	}
+	free := disk.Bavail * uint64(disk.Bsize)
+	if r.file != nil {
+		free += size
+	}
+	switch {
+	case free < fullBelow:
+		if r.release(); !r.full.Swap(true) {
+			r.Log.Error("the disk is full: until there is room, clusters take only deletions and small changes", "dir", r.Dir)
+		}
+	case free >= Enough:
+		if r.full.Swap(false) {
+			r.Log.Info("the disk has room again", "dir", r.Dir)
+		}
+		if r.file == nil {
+			r.take()
+		}
+	}
+}
+
+func (r *Reserve) take() {
+	file, err := os.CreateTemp(r.Dir, ".reserve")
+	if err != nil {
+		return
+	}
+	r.file = file
+	// A file system that cannot set space aside goes without, and is not asked again.
+	if err := errors.Join(os.Remove(file.Name()), unix.Fallocate(int(file.Fd()), 0, 0, size)); err != nil && !errors.Is(err, unix.EOPNOTSUPP) {
+		r.release()
+	}
+}
+
+func (r *Reserve) release() {
+	if r.file != nil {
+		r.file.Close()
+		r.file = nil
+	}
+}
