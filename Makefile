@@ -68,6 +68,7 @@ generate:
 -include image/image.mk
 -include image/node/node.mk
 -include image/guest/guest.mk
+-include tests/faults/faults.mk
 -include tests/gateway/gateway.mk
 -include tests/market/market.mk
 -include tests/nodes/nodes.mk

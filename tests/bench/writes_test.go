@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"net/http"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -21,24 +20,9 @@ const (
 	watchedWrites = 500
 )
 
-// strict reports the refusals that client-go would retry in silence.
-type strict struct {
-	t    testing.TB
-	next http.RoundTripper
-}
-
-func (s strict) RoundTrip(r *http.Request) (*http.Response, error) {
-	answer, err := s.next.RoundTrip(r)
-	if err == nil && answer.StatusCode >= http.StatusBadRequest {
-		s.t.Errorf("%s %s answers %s", r.Method, r.URL, answer.Status)
-	}
-	return answer, err
-}
-
 // createsPerSecond gives each client a connection of its own.
 func createsPerSecond(b *testing.B, cfg *rest.Config, clients int) float64 {
-	cfg = rest.CopyConfig(cfg)
-	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return strict{b, next} })
+	cfg = rig.Strict(b, cfg)
 	var all errgroup.Group
 	var count atomic.Int64
 	var began time.Time

@@ -7,6 +7,8 @@ import (
 	"regexp"
 	"testing"
 	"time"
+
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 // BenchmarkBoot sets a first boot, and the one after it, against the same kernel reaching an empty init on the same
@@ -30,7 +32,7 @@ func BenchmarkBoot(b *testing.B) {
 			b.Fatalf("%q is missing from:\n%s", event, text)
 		}
 		took, err := time.ParseDuration(matches[len(matches)-1][1])
-		check(b, err)
+		rig.Check(b, err)
 		sums[name] += took
 	}
 	for b.Loop() {

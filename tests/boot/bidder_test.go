@@ -25,7 +25,7 @@ func TestSeededBidder(t *testing.T) {
 	m, public := newMachine(t, 6), rig.NewHost(t)
 	var err error
 	public.Namespace, err = netns.OfProcess(os.Getpid())
-	check(t, err)
+	rig.Check(t, err)
 	t.Cleanup(public.Close)
 	public.AddAddress("lo", "11.0.1.2/32")
 	pds := peer.Start(public)
@@ -33,7 +33,7 @@ func TestSeededBidder(t *testing.T) {
 	access := fmt.Sprintf(`plcUrl: %q, hosts: {"localhost:2582": "11.0.1.2:2582", "localhost:2583": "11.0.1.2:2583", example.org: "11.0.1.2:443"}`, peer.PLC)
 	public.Serve("links: {addresses: [11.0.1.2]}")
 	var relay, own api.Link
-	check(t, json.Unmarshal([]byte(public.Berth("link", "show", "-o", "json")), &relay))
+	rig.Check(t, json.Unmarshal([]byte(public.Berth("link", "show", "-o", "json")), &relay))
 
 	m.serveDHCP(t)
 	m.flash(t, "disk")
@@ -45,12 +45,12 @@ berth:
 	m.powerOn(t, m.drive("disk", "virtio-blk-pci"), m.drive("seed", "virtio-blk-pci"))
 	m.awaitSSH(t)
 	m.awaitDaemon(t)
-	check(t, json.Unmarshal([]byte(m.ssh("link show -o json").must(t)), &own))
+	rig.Check(t, json.Unmarshal([]byte(m.ssh("link show -o json").must(t)), &own))
 
 	ca, err := pki.NewCA("test")
-	check(t, err)
+	rig.Check(t, err)
 	leaf, err := ca.Issue(pki.Leaf{Hosts: []string{"*.apps.example.org"}, NotAfter: time.Now().Add(24 * time.Hour)})
-	check(t, err)
+	rig.Check(t, err)
 	public.Berth("config", "apply", public.File(fmt.Sprintf(`
 links: {addresses: [11.0.1.2], peers: [%s], dispatcher: {url: "https://apps.example.org", certFile: %q, keyFile: %[2]q}}
 market: {%s, caFile: %q, requester: {%s, trust: [%q]}}`,
@@ -60,7 +60,7 @@ market: {%s, caFile: %q, requester: {%s, trust: [%q]}}`,
 	public.Berth("vm", "rent", "inner", "--memory", "512M", "--boot-timeout", "1h", "--wait=false")
 	m.expect(t, "Bidder +.*1 guests, 0 of 1 CPUs and 512 of 1024 MiB free")
 	var sold rig.Market
-	check(t, json.Unmarshal([]byte(m.ssh("market status -o json").must(t)), &sold))
+	rig.Check(t, json.Unmarshal([]byte(m.ssh("market status -o json").must(t)), &sold))
 	m.eventually(t, 2*time.Second, func() error {
 		if log := m.ssh("market logs " + sold.Bidders[0].Status.Guests[0].ID); !strings.Contains(log.stdout, "SYSLINUX") {
 			return errors.Join(errors.New("the guest has not booted"), log.err())

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/miekg/dns"
+
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 // identity is what no two machines may share, and what no machine may lose.
@@ -25,7 +27,7 @@ func (m *machine) identify(t testing.TB, cluster string) (id identity, kubeconfi
 	id.clusterCA = authority(t, kubeconfig)
 	admin := m.write(t, "admin.kubeconfig", m.ssh("kubeconfig").must(t))
 	id.adminCA = authority(t, admin)
-	contains(t, m.kubectl(t, admin, "get", "clusters"), cluster)
+	rig.Contains(t, m.kubectl(t, admin, "get", "clusters"), cluster)
 	return id, kubeconfig
 }
 
@@ -81,7 +83,7 @@ func firstMachine(t *testing.T) (id identity) {
 		m.ssh("cluster stop staging").must(t)
 		id, demo = m.identify(t, "demo")
 		kubectl(demo, "create", "configmap", "first", "--from-literal", "word=hello").must(t)
-		contains(t, m.kubectl(t, demo, "get", "configmap", "first", "-o", "jsonpath={.data.word}"), "hello")
+		rig.Contains(t, m.kubectl(t, demo, "get", "configmap", "first", "-o", "jsonpath={.data.word}"), "hello")
 	})
 	t.Run("mDNS", m.answersToItsName)
 	t.Run("SSH", m.runsOnlyBerth)
@@ -100,7 +102,7 @@ func firstMachine(t *testing.T) (id identity) {
 		if after := members(); before == "" || after != before {
 			t.Errorf("the cluster's processes were %q and are %q, want the same", before, after)
 		}
-		contains(t, m.bundle(t)["logs/init.log"], "it ended on a signal: killed")
+		rig.Contains(t, m.bundle(t)["logs/init.log"], "it ended on a signal: killed")
 	})
 	s.step("power is cut during writes", func(t *testing.T) {
 		acknowledged := m.writeUntilCut(t, demo)
@@ -109,7 +111,7 @@ func firstMachine(t *testing.T) (id identity) {
 			t.Errorf("the machine was %+v and is %+v", id, again)
 		}
 		// The credential is the one from before the cut.
-		contains(t, m.kubectl(t, demo, "get", "configmaps", "-o", "name"), acknowledged...)
+		rig.Contains(t, m.kubectl(t, demo, "get", "configmaps", "-o", "name"), acknowledged...)
 	})
 	s.step("the power button", func(t *testing.T) {
 		m.monitor(t, "system_powerdown")
@@ -122,10 +124,10 @@ func firstMachine(t *testing.T) (id identity) {
 		m.awaitSSH(t)
 		m.expect(t, "Machine +rack-8")
 		m.awaitDaemon(t)
-		contains(t, m.ssh("cluster list").must(t), "demo", "staging")
+		rig.Contains(t, m.ssh("cluster list").must(t), "demo", "staging")
 		// The boot after the cut had to replay the journal, and this one did not.
 		files := m.bundle(t)
-		contains(t, files["logs/init.log"], `"the program stopped" program="berth serve" code=0`)
+		rig.Contains(t, files["logs/init.log"], `"the program stopped" program="berth serve" code=0`)
 		if n := strings.Count(files["logs/init.log"], "recovering journal"); n != 1 {
 			t.Errorf("%d boots found the data partition unclean, want 1", n)
 		}
@@ -165,37 +167,37 @@ func (m *machine) writeUntilCut(t *testing.T, kubeconfig string) (acknowledged [
 
 func (m *machine) answersToItsName(t *testing.T) {
 	conn, err := net.ListenPacket("udp4", m.address(1)+":0")
-	check(t, err)
+	rig.Check(t, err)
 	defer conn.Close()
 	question, err := new(dns.Msg).SetQuestion("rack-7.local.", dns.TypeA).Pack()
-	check(t, err)
+	rig.Check(t, err)
 	var answer dns.Msg
 	m.eventually(t, time.Second, func() error {
 		buffer := make([]byte, 1500)
 		_, err := conn.WriteTo(question, &net.UDPAddr{IP: net.IPv4(224, 0, 0, 251), Port: 5353})
-		check(t, errors.Join(err, conn.SetReadDeadline(time.Now().Add(5*time.Second))))
+		rig.Check(t, errors.Join(err, conn.SetReadDeadline(time.Now().Add(5*time.Second))))
 		n, _, err := conn.ReadFrom(buffer)
 		return errors.Join(err, answer.Unpack(buffer[:n]))
 	})
-	contains(t, answer.String(), m.address(10))
+	rig.Contains(t, answer.String(), m.address(10))
 }
 
 func (m *machine) runsOnlyBerth(t *testing.T) {
-	contains(t, m.sshInput("#cloud-config\nhostname: piped\n", "config check /dev/stdin").must(t), `"piped"`)
+	rig.Contains(t, m.sshInput("#cloud-config\nhostname: piped\n", "config check /dev/stdin").must(t), `"piped"`)
 	m.ssh("cluster get absent").mustFail(t, "absent")
 	m.ssh("/bin/sh").mustFail(t, "there is no command")
 	m.ssh("serve").mustFail(t, "runs the daemon itself")
 	m.sshWith("", "-i", m.path("key"), m.login()).mustFail(t, "has no shell")
 	m.sshWith("", "-i", m.path("key"), "root@"+m.address(10), "status").mustFail(t, "Permission denied")
-	contains(t, m.sshWith("", "-tt", "-i", m.path("key"), m.login(), "system status").must(t), "rack-7")
+	rig.Contains(t, m.sshWith("", "-tt", "-i", m.path("key"), m.login(), "system status").must(t), "rack-7")
 }
 
 func (m *machine) bundlesNoSecret(t *testing.T) {
 	files := m.bundle(t)
-	contains(t, files["hardware.txt"], "i6300ESB")
-	contains(t, files["logs/init.log"], "the watchdog is armed")
-	contains(t, files["clusters.json"], "staging")
-	contains(t, files["disks.txt"], "/dev/dm-0 / erofs ro", "cgroup2")
+	rig.Contains(t, files["hardware.txt"], "i6300ESB")
+	rig.Contains(t, files["logs/init.log"], "the watchdog is armed")
+	rig.Contains(t, files["clusters.json"], "staging")
+	rig.Contains(t, files["disks.txt"], "/dev/dm-0 / erofs ro", "cgroup2")
 	// The second is how a PEM block starts in base64, as in a kubeconfig.
 	secret := regexp.MustCompile(`PRIVATE KEY|LS0tLS1CRUdJTi`)
 	for name, text := range files {
@@ -245,9 +247,9 @@ func secondMachine(t *testing.T) (id identity) {
 		kubectl(edge, "create", "configmap", "second").must(t)
 		files := m.bundle(t)
 		// OVMF hands 1970 on as 2070.
-		contains(t, files["logs/kernel.log"], "70-01-02T")
-		contains(t, files["hardware.txt"], "232 kvm")
-		contains(t, files["status.txt"], "/dev/nvme0n1p7", "of 3.2 GiB")
+		rig.Contains(t, files["logs/kernel.log"], "70-01-02T")
+		rig.Contains(t, files["hardware.txt"], "232 kvm")
+		rig.Contains(t, files["status.txt"], "/dev/nvme0n1p7", "of 3.2 GiB")
 	})
 	s.step("system poweroff", func(t *testing.T) {
 		m.ssh("system poweroff").must(t)

@@ -8,15 +8,17 @@ import (
 	"os"
 	"strings"
 	"testing"
+
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 // hasPartition reports whether a partition's name in a disk's table starts with prefix.
 func hasPartition(t testing.TB, disk, prefix string) bool {
 	file, err := os.Open(disk)
-	check(t, err)
+	rig.Check(t, err)
 	defer file.Close()
 	table, err := io.ReadAll(io.LimitReader(file, 34*512))
-	check(t, err)
+	rig.Check(t, err)
 	return bytes.Contains(table, []byte(strings.Join(strings.Split(prefix, ""), "\x00")))
 }
 
@@ -56,13 +58,13 @@ func TestInstallFromStick(t *testing.T) {
 		m.ssh("system install /dev/nvme9n1").mustFail(t, "this machine has /dev/nvme0n1 (8.0 GiB, serial photos)")
 		m.ssh("system install --wipe /dev/disk/by-id/seed").mustFail(t, "holds the seed")
 		// One of these is the stick, whichever name it got.
-		contains(t, m.ssh("system install /dev/sda").stderr+m.ssh("system install /dev/sdb").stderr, "is in use", "is not empty")
+		rig.Contains(t, m.ssh("system install /dev/sda").stderr+m.ssh("system install /dev/sdb").stderr, "is in use", "is not empty")
 		untouched(t)
 	})
 	s.step("system install --wipe erases it", func(t *testing.T) {
 		done := m.ssh("system install --wipe /dev/nvme0n1")
-		contains(t, done.must(t), "Berth is on /dev/nvme0n1")
-		contains(t, done.stderr, "100%")
+		rig.Contains(t, done.must(t), "Berth is on /dev/nvme0n1")
+		rig.Contains(t, done.stderr, "100%")
 		m.ssh("system poweroff").must(t)
 		m.awaitOff(t)
 	})
@@ -78,7 +80,7 @@ func TestInstallFromStick(t *testing.T) {
 		m.powerOn(t, internal)
 		m.awaitSSH(t)
 		m.awaitDaemon(t)
-		contains(t, m.ssh("system status").must(t), "installed - Berth", "/dev/sda7", "the seed partition /dev/sda6")
+		rig.Contains(t, m.ssh("system status").must(t), "installed - Berth", "/dev/sda7", "the seed partition /dev/sda6")
 	})
 	s.step("reset leaves the system and its seed", func(t *testing.T) { m.reset(t, "installed", "/dev/sda7") })
 }
@@ -133,7 +135,7 @@ func TestDataDisk(t *testing.T) {
 // reset erases the data partition, and checks that the machine comes back on it with another host key.
 func (m *machine) reset(t testing.TB, hostname, partition string) {
 	before := m.awaitSSH(t)
-	contains(t, m.sshInput(hostname+"\n", "system reset").must(t), partition+" is being erased")
+	rig.Contains(t, m.sshInput(hostname+"\n", "system reset").must(t), partition+" is being erased")
 	m.awaitRestart(t)
 	m.forgetHostKey(t)
 	if m.awaitSSH(t) == before {

@@ -10,6 +10,8 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 // plug gives the running machine a USB disk in place of the one before.
@@ -37,13 +39,13 @@ func TestBadInput(t *testing.T) {
 	s.step("a misspelt key", func(t *testing.T) {
 		m.cidata(t, "typo", "#cloud-config\nberth:\n  clustres: []\n")
 		m.plug(t, "typo", "")
-		contains(t, m.expect(t, "Problem +(.*clustres.*)"), "line 3", "clusters")
+		rig.Contains(t, m.expect(t, "Problem +(.*clustres.*)"), "line 3", "clusters")
 	})
 	s.step("more than 16 MiB unpacked", func(t *testing.T) {
 		var packed bytes.Buffer
 		packer := gzip.NewWriter(&packed)
 		fmt.Fprint(packer, "#cloud-config\n", strings.Repeat("#\n", 9<<20))
-		check(t, packer.Close())
+		rig.Check(t, packer.Close())
 		m.cidata(t, "huge", packed.String())
 		m.plug(t, "huge", "typo")
 		m.expect(t, "Problem .*16 MiB")
@@ -89,7 +91,7 @@ func TestBadInput(t *testing.T) {
 func (m *machine) serveSeed(t testing.TB, userData string) string {
 	m.write(t, "user-data", userData)
 	listener, err := net.Listen("tcp", m.address(1)+":0")
-	check(t, err)
+	rig.Check(t, err)
 	m.owner.Cleanup(func() { listener.Close() })
 	go http.Serve(listener, http.FileServer(http.Dir(m.dir))) //nolint:errcheck // it ends with the listener
 	return "-smbios type=1,serial=ds=nocloud;s=http://" + listener.Addr().String() + "/"

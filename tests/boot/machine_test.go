@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"github.com/kballard/go-shellquote"
+
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 // A machine is a QEMU guest on a network of its own, 10.N.0.0/24, where the host is .1 and the guest .10.
@@ -62,7 +64,7 @@ func (m *machine) address(host int) string { return fmt.Sprintf("10.%d.0.%d", m.
 func (m *machine) mac() string             { return fmt.Sprintf("52:54:00:00:00:%02x", m.number) }
 
 func (m *machine) write(t testing.TB, name, text string) string {
-	check(t, os.WriteFile(m.path(name), []byte(text), 0o600))
+	rig.Check(t, os.WriteFile(m.path(name), []byte(text), 0o600))
 	return m.path(name)
 }
 
@@ -74,7 +76,7 @@ func (m *machine) forgetFirmware(t testing.TB) {
 func (m *machine) serveDHCP(t testing.TB) {
 	server := exec.Command("dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--port=0", "--leasefile-ro", "--no-ping",
 		"--bind-interfaces", "--interface="+m.tap, "--dhcp-authoritative", "--dhcp-range="+m.address(10)+","+m.address(10))
-	check(t, server.Start())
+	rig.Check(t, server.Start())
 	m.owner.Cleanup(func() {
 		_ = server.Process.Kill()
 		_ = server.Wait()
@@ -95,7 +97,7 @@ func (m *machine) flash(t testing.TB, name string) {
 // userData returns a cloud-config with the machine's key, followed by more.
 func (m *machine) userData(t testing.TB, hostname, more string) string {
 	key, err := os.ReadFile(m.path("key.pub"))
-	check(t, err)
+	rig.Check(t, err)
 	return fmt.Sprintf("#cloud-config\nhostname: %s\nssh_authorized_keys:\n  - %s%s", hostname, key, more)
 }
 
@@ -123,10 +125,10 @@ func (m *machine) powerOn(t testing.TB, hardware ...string) {
 		-netdev tap,id=net,ifname=%s,script=no,downscript=no -device %s,netdev=net,romfile=,mac=%s
 		-device qemu-xhci -serial file:%s -qmp unix:%s,server=on,wait=off %s`,
 		firmware, m.path("vars"), m.tap, m.card, m.mac(), m.consoleFile(m.boots), m.path("qmp"), strings.Join(hardware, " ")))
-	check(t, err)
+	rig.Check(t, err)
 	qemu, off := exec.Command("qemu-system-x86_64", args...), make(chan struct{})
 	qemu.Stderr = os.Stderr
-	check(t, qemu.Start())
+	rig.Check(t, qemu.Start())
 	m.qemu, m.off = qemu, off
 	go func() {
 		_ = qemu.Wait()
@@ -169,12 +171,12 @@ func (m *machine) awaitOff(t testing.TB) {
 func (m *machine) monitor(t testing.TB, command string) {
 	t.Helper()
 	conn, err := net.Dial("unix", m.path("qmp"))
-	check(t, err)
+	rig.Check(t, err)
 	defer conn.Close()
 	fmt.Fprintf(conn, `{"execute": "qmp_capabilities"} {"execute": "human-monitor-command", "arguments": {"command-line": %q}}`, command)
 	for replies, answered := json.NewDecoder(conn), 0; answered < 2; {
 		var reply struct{ Return, Error any }
-		check(t, replies.Decode(&reply))
+		rig.Check(t, replies.Decode(&reply))
 		if text, _ := reply.Return.(string); reply.Error != nil || text != "" && !strings.HasPrefix(text, "OK") {
 			t.Fatalf("%s: %v", command, reply)
 		}

@@ -69,22 +69,6 @@ func kubectl(kubeconfig string, args ...string) result {
 	return run("", append([]string{rig.Program("kubectl"), "--kubeconfig", kubeconfig, "--cache-dir", kubeconfig + ".cache", "--request-timeout", "2m"}, args...)...)
 }
 
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func contains(t testing.TB, text string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			t.Errorf("%q is missing from:\n%.4000s", part, text)
-		}
-	}
-}
-
 // A story is a test whose steps build on each other, so it ends with the first that fails.
 type story struct{ *testing.T }
 

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 // sshWith runs OpenSSH. It trusts the first host key that it sees, and refuses any other after that.
@@ -36,11 +38,11 @@ func (m *machine) awaitSSH(t testing.TB) string {
 	fingerprint := m.expect(t, `Host key +(SHA256:\S+)`)
 	m.expect(t, `Addresses +`+m.address(10))
 	m.ssh("system status").must(t)
-	contains(t, run("", "ssh-keygen", "-l", "-f", m.path("known_hosts")).must(t), fingerprint)
+	rig.Contains(t, run("", "ssh-keygen", "-l", "-f", m.path("known_hosts")).must(t), fingerprint)
 	return fingerprint
 }
 
-func (m *machine) forgetHostKey(t testing.TB) { check(t, os.Remove(m.path("known_hosts"))) }
+func (m *machine) forgetHostKey(t testing.TB) { rig.Check(t, os.Remove(m.path("known_hosts"))) }
 
 func (m *machine) awaitDaemon(t testing.TB) {
 	t.Helper()
@@ -68,8 +70,8 @@ func (m *machine) kubectl(t testing.TB, kubeconfig string, args ...string) strin
 // authority returns the CA certificate in a kubeconfig.
 func authority(t testing.TB, kubeconfig string) string {
 	cfg, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
-	check(t, err)
-	contains(t, string(cfg.CAData), "BEGIN CERTIFICATE")
+	rig.Check(t, err)
+	rig.Contains(t, string(cfg.CAData), "BEGIN CERTIFICATE")
 	return string(cfg.CAData)
 }
 
@@ -77,16 +79,16 @@ func authority(t testing.TB, kubeconfig string) string {
 func (m *machine) bundle(t testing.TB) map[string]string {
 	t.Helper()
 	unpacked, err := gzip.NewReader(strings.NewReader(m.ssh("system support-bundle").must(t)))
-	check(t, err)
+	rig.Check(t, err)
 	files := map[string]string{}
 	for archive := tar.NewReader(unpacked); ; {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {
 			return files
 		}
-		check(t, err)
+		rig.Check(t, err)
 		text, err := io.ReadAll(archive)
-		check(t, err)
+		rig.Check(t, err)
 		files[strings.TrimPrefix(header.Name, "berth-support/")] = string(text)
 	}
 }

@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"github.com/google/uuid"
+
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 // imageWork has the trees and tools that `make image` leaves.
@@ -63,7 +65,7 @@ func offset(t testing.TB, disk string, partition int) int64 {
 	var listing struct {
 		PartitionTable struct{ Partitions []struct{ Start int64 } }
 	}
-	check(t, json.Unmarshal([]byte(run("", "sfdisk", "--json", disk).must(t)), &listing))
+	rig.Check(t, json.Unmarshal([]byte(run("", "sfdisk", "--json", disk).must(t)), &listing))
 	return listing.PartitionTable.Partitions[partition-1].Start * 512
 }
 
@@ -77,9 +79,9 @@ func editKernel(t testing.TB, disk string, edit func(name string, image []byte) 
 	run("", "mcopy", "-i", disk+"@@1M", "-n", name, file).must(t)
 	run("", "mdel", "-i", disk+"@@1M", name).must(t)
 	image, err := os.ReadFile(file)
-	check(t, err)
+	rig.Check(t, err)
 	name, image = edit(name, image)
-	check(t, os.WriteFile(file, image, 0o600))
+	rig.Check(t, os.WriteFile(file, image, 0o600))
 	run("", "mcopy", "-i", disk+"@@1M", file, name).must(t)
 }
 
@@ -93,13 +95,13 @@ func (m *machine) build(t testing.TB, r release) string {
 		`+r.change, imageWork, tree)
 	var d description
 	file := filepath.Join(tree, "usr/lib/berth/release.json")
-	check(t, json.Unmarshal([]byte(run("", "cat", file).must(t)), &d))
+	rig.Check(t, json.Unmarshal([]byte(run("", "cat", file).must(t)), &d))
 	if d.Version, d.Kubernetes = r.version, nil; r.describe != nil {
 		r.describe(&d)
 	}
 	text, err := json.Marshal(d)
-	check(t, err)
-	check(t, os.WriteFile(file, text, 0o644))
+	rig.Check(t, err)
+	rig.Check(t, os.WriteFile(file, text, 0o644))
 
 	hash := regexp.MustCompile(`Root hash:\s+(\w+)`).FindStringSubmatch(
 		shell(t, `cd "$1"; mkfs.erofs --quiet -zlz4 -C65536 root tree; veritysetup format root verity`, dir))[1]
@@ -132,7 +134,7 @@ func (m *machine) pack(t testing.TB, disk, description, key, name string) string
 // serve returns the URL of a file in the machine's directory.
 func (m *machine) serve(t testing.TB, file string) string {
 	listener, err := net.Listen("tcp", m.address(1)+":0")
-	check(t, err)
+	rig.Check(t, err)
 	t.Cleanup(func() { listener.Close() })
 	go http.Serve(listener, http.FileServer(http.Dir(m.dir))) //nolint:errcheck // it ends with the listener
 	return "http://" + listener.Addr().String() + "/" + filepath.Base(file)
@@ -141,7 +143,7 @@ func (m *machine) serve(t testing.TB, file string) string {
 // update sends a release, and waits for the machine to restart into it.
 func (m *machine) update(t testing.TB, file, flags string) {
 	t.Helper()
-	contains(t, m.ssh("system update "+flags+" "+m.serve(t, file)).must(t), "The machine restarts into Berth")
+	rig.Contains(t, m.ssh("system update "+flags+" "+m.serve(t, file)).must(t), "The machine restarts into Berth")
 	m.awaitRestart(t)
 }
 
@@ -182,9 +184,9 @@ func (m *machine) seed(t testing.TB, hostname string, flags ...string) {
 // startTPM starts a TPM that lasts until the power is cut, and returns the arguments for it.
 func (m *machine) startTPM(t testing.TB) string {
 	state, socket := m.path("tpm"), m.path(fmt.Sprint("tpm", m.boots))
-	check(t, os.MkdirAll(state, 0o700))
+	rig.Check(t, os.MkdirAll(state, 0o700))
 	tpm := exec.Command("swtpm", "socket", "--tpm2", "--terminate", "--tpmstate", "dir="+state, "--ctrl", "type=unixio,path="+socket)
-	check(t, tpm.Start())
+	rig.Check(t, tpm.Start())
 	m.stopTPM = func() {
 		_ = tpm.Process.Kill()
 		_ = tpm.Wait()

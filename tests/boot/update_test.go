@@ -10,23 +10,25 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 func peek(t testing.TB, disk string, at int64, size int) []byte {
 	file, err := os.Open(disk)
-	check(t, err)
+	rig.Check(t, err)
 	defer file.Close()
 	data := make([]byte, size)
 	_, err = file.ReadAt(data, at)
-	check(t, err)
+	rig.Check(t, err)
 	return data
 }
 
 func poke(t testing.TB, disk string, at int64, data []byte) {
 	file, err := os.OpenFile(disk, os.O_WRONLY, 0)
-	check(t, err)
+	rig.Check(t, err)
 	_, err = file.WriteAt(data, at)
-	check(t, errors.Join(err, file.Close()))
+	rig.Check(t, errors.Join(err, file.Close()))
 }
 
 // erofsMagic is 1024 bytes into a root.
@@ -46,7 +48,7 @@ func TestUpdate(t *testing.T) {
 		// The loader counts down before it enrols.
 		broken = m.build(t, release{version: "broken", change: "rm -r usr/lib/postgresql"})
 		m.awaitSSH(t)
-		contains(t, m.ssh("system status").must(t), "/dev/vda7 (encrypted)", "has no recovery key")
+		rig.Contains(t, m.ssh("system status").must(t), "/dev/vda7 (encrypted)", "has no recovery key")
 		key := strings.TrimSpace(m.ssh("system recovery-key").must(t))
 		m.ssh("system recovery-key").mustFail(t, "was shown already")
 		header := m.write(t, "header", string(peek(t, disk, offset(t, disk, dataPartition), 17<<20)))
@@ -55,7 +57,7 @@ func TestUpdate(t *testing.T) {
 	s.step("bad updates touch nothing", func(t *testing.T) {
 		file := m.build(t, release{version: "unsigned", change: emptyRoot, unsigned: true})
 		data, err := os.ReadFile(file)
-		check(t, err)
+		rig.Check(t, err)
 		m.sshInput(string(data[:1<<20]), "system update -").mustFail(t, "cut short")
 		m.ssh("system update "+m.serve(t, file)).mustFail(t, "Secure Boot is on, and would not start")
 		if string(peek(t, disk, idle, 4)) == erofsMagic || len(kernelImages(t, disk)) != 1 {
@@ -79,14 +81,14 @@ func TestUpdate(t *testing.T) {
 		m.awaitSSH(t)
 	})
 	s.step("a changed seed does not apply without a signature", func(t *testing.T) {
-		contains(t, m.ssh("system status").must(t), "vault - Berth", "needs the operator's signature, but it has none")
+		rig.Contains(t, m.ssh("system status").must(t), "vault - Berth", "needs the operator's signature, but it has none")
 		m.seed(t, "renamed", "--sign", m.path("key"))
 	})
 	s.step("an update whose daemon cannot start is undone", func(t *testing.T) {
 		m.update(t, broken, "")
 		m.expect(t, "Machine +renamed - Berth broken")
 		m.awaitRestart(t)
-		contains(t, m.awaitUndone(t, "broken"), "the daemon cannot start", "PostgreSQL")
+		rig.Contains(t, m.awaitUndone(t, "broken"), "the daemon cannot start", "PostgreSQL")
 	})
 	s.step("an update is kept", func(t *testing.T) {
 		m.update(t, m.build(t, release{version: "next"}), "")

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/tests/internal/rig"
 )
 
 // `make test-update-long` runs the tests in this file.
@@ -33,7 +34,7 @@ func TestUpdateWithACluster(t *testing.T) {
 	m.kubectl(t, demo, "create", "configmap", "before")
 	// The console can show the status from before a restart, so it is the cluster that is asked.
 	serves := func(t *testing.T) {
-		contains(t, m.kubectl(t, demo, "get", "configmaps"), "before")
+		rig.Contains(t, m.kubectl(t, demo, "get", "configmaps"), "before")
 		m.expect(t, "Cluster +demo +Ready")
 	}
 
@@ -51,7 +52,7 @@ func TestUpdateWithACluster(t *testing.T) {
 		m.ssh("system update /usr/bin/berth").mustFail(t, "an update is on trial")
 		m.ssh("system rollback").must(t)
 		m.awaitRestart(t)
-		contains(t, m.awaitUndone(t, "stuck"), "`system rollback` was run; the data is as it was")
+		rig.Contains(t, m.awaitUndone(t, "stuck"), "`system rollback` was run; the data is as it was")
 		serves(t)
 		m.ssh("cluster get during").mustFail(t, "during")
 		m.ssh("system rollback").mustFail(t, "failed its trial")
@@ -59,13 +60,13 @@ func TestUpdateWithACluster(t *testing.T) {
 	s.step("a root without the cluster's Kubernetes is kept", func(t *testing.T) {
 		m.update(t, m.build(t, release{version: "next"}), "--timeout 1h")
 		m.expect(t, "Update +The update to next was kept")
-		contains(t, kubectl(demo, "create", "configmap", "after").must(t), "created")
+		rig.Contains(t, kubectl(demo, "create", "configmap", "after").must(t), "created")
 	})
 	s.step("a rollback keeps what was written since", func(t *testing.T) {
 		m.ssh("system rollback --timeout 1h").must(t)
 		m.awaitRestart(t)
 		m.expect(t, "Update +The rollback to .* was kept")
-		contains(t, kubectl(demo, "get", "configmaps").must(t), "before", "after")
+		rig.Contains(t, kubectl(demo, "get", "configmaps").must(t), "before", "after")
 		m.ssh("cluster stop demo --wait").must(t)
 	})
 	s.step("there is no rollback across a migration", func(t *testing.T) {
@@ -90,7 +91,7 @@ func TestUpdateThatNeverReachesBerth(t *testing.T) {
 		s.step(c.version, func(t *testing.T) {
 			m.update(t, m.build(t, c.release), "")
 			m.skipPast(t, c.says)
-			contains(t, m.awaitUndone(t, c.version), "its one boot ended early")
+			rig.Contains(t, m.awaitUndone(t, c.version), "its one boot ended early")
 		})
 	}
 }
@@ -114,7 +115,7 @@ func TestUpdateDrains(t *testing.T) {
 	m.ssh("vm release inner").must(t)
 	drained := <-done
 	drained.must(t)
-	contains(t, drained.stderr, "waiting for 1 guest(s) to end")
+	rig.Contains(t, drained.stderr, "waiting for 1 guest(s) to end")
 	m.awaitRestart(t)
 	m.expect(t, "Update +The update to next was kept")
 	m.eventually(t, 5*time.Second, func() error {
@@ -141,7 +142,7 @@ func TestUpdateOfTheTPM(t *testing.T) {
 
 	s.step("another TPM takes the recovery key", func(t *testing.T) {
 		m.cutPower()
-		check(t, os.RemoveAll(m.path("tpm")))
+		rig.Check(t, os.RemoveAll(m.path("tpm")))
 		m.forgetHostKey(t)
 		m.powerOn(t, hardware...)
 		m.expect(t, "Problem .*/dev/vda7 is locked: its key was sealed by another TPM")
@@ -187,7 +188,7 @@ func TestUpdateToTheBuiltImage(t *testing.T) {
 	m.update(t, m.build(t, release{version: "next"}), "")
 	m.expect(t, "Update +The update to next was kept")
 	data, err := os.ReadFile(built)
-	check(t, err)
+	rig.Check(t, err)
 	m.sshInput(string(data), "system update -").must(t)
 	m.awaitRestart(t)
 	if version := m.expect(t, "Update +The update to (.*) was kept"); version == "next" {

@@ -101,16 +101,16 @@ func TestBackupMovesACluster(t *testing.T) {
 	revokeKubeconfig(revokedBefore)
 
 	t.Log("a backup is taken under writes")
-	writes, file := startWriter(web), filepath.Join(t.TempDir(), "web's backup")
-	writes.awaitMore()
-	before := writes.written()
+	writes, file := web.StartWriter(), filepath.Join(t.TempDir(), "web's backup")
+	writes.AwaitMore()
+	before := writes.Written()
 	d.Berth("cluster", "backup", "web", "--to", file, "--recipients-file", d.File("\ufeff"+key.Recipient().String()+"\r\n"))
-	writes.awaitMore()
-	writes.checkKept()
+	writes.AwaitMore()
+	writes.CheckKept()
 	if found, err := os.Stat(file); err != nil || found.Mode() != 0o600 {
 		t.Errorf("the file is %v: %v", found, err)
 	}
-	contains(t, d.Berth("cluster", "get", "web"), "last backup")
+	rig.Contains(t, d.Berth("cluster", "get", "web"), "last backup")
 	revokeKubeconfig(revokedAfter)
 	source := configMaps(t, web.Client())
 
@@ -130,14 +130,14 @@ func TestBackupMovesACluster(t *testing.T) {
 
 	t.Log("it restores one from standard input, through a kubeconfig alone")
 	restore := second.Command(rig.Binary(), "cluster", "restore", "moved", "--from", "-", "--identity", identity, "--wait",
-		"--state-dir", "/nowhere", "--kubeconfig", admin(second).Kubeconfig)
+		"--state-dir", "/nowhere", "--kubeconfig", second.Admin().Kubeconfig)
 	restore.Stdin = strings.NewReader(sealed)
-	contains(t, second.Output(restore), "cluster moved is Ready")
+	rig.Contains(t, second.Output(restore), "cluster moved is Ready")
 	moved, object := reachedAt(second, "moved", web), second.Object("moved")
 	if object.Status.Instance == d.Object("web").Status.Instance || object.Spec.SleepAfter == nil || len(object.Annotations) > 0 {
 		t.Errorf("the restored cluster is %+v", object)
 	}
-	contains(t, moved.Kubectl("get", "secret", "database", "-o", "go-template={{.data.password | base64decode}}"), "hush")
+	rig.Contains(t, moved.Kubectl("get", "secret", "database", "-o", "go-template={{.data.password | base64decode}}"), "hush")
 	robot := rest.AnonymousClientConfig(moved.Config())
 	robot.BearerToken = token
 	if _, err := kubernetes.NewForConfigOrDie(robot).Discovery().RESTClient().Get().AbsPath("/api").DoRaw(ctx); err != nil {
@@ -171,7 +171,7 @@ func TestBackupMovesACluster(t *testing.T) {
 
 	t.Log("a sleeping cluster is backed up where it lies")
 	d.Berth("cluster", "sleep", "again")
-	contains(t, d.Berth("cluster", "backup", "again", "--to", t.TempDir()), "/again-", ".berth")
+	rig.Contains(t, d.Berth("cluster", "backup", "again", "--to", t.TempDir()), "/again-", ".berth")
 	if phase := d.Object("again").Phase(); phase != api.PhaseSleeping {
 		t.Errorf("the cluster is %s", phase)
 	}
@@ -232,7 +232,7 @@ func TestRestoreReplacesAllOrNothing(t *testing.T) {
 	t.Log("a crash just before the commit changes nothing")
 	d = crashRestore(d, file, "LOCK backed_up")
 	now := d.AwaitReason("web", api.ReasonServing)
-	if now.Status.Instance != first.Status.Instance || !slices.Equal(pids(now), pids(first)) || !has(clientOf(web), "later") {
+	if now.Status.Instance != first.Status.Instance || !slices.Equal(rig.PIDs(now), rig.PIDs(first)) || !has(clientOf(web), "later") {
 		t.Fatalf("the cluster has changed: %+v", now.Status)
 	}
 	hasOnly(d, 1)
@@ -271,12 +271,12 @@ func TestRestoreReplacesAllOrNothing(t *testing.T) {
 
 	t.Log("it is the same with no crash, and for the second time")
 	seen = configMaps(t, clientOf(web)).ResourceVersion
-	contains(t, d.Berth("cluster", "restore", "web", "--from", file, "--wait"), "Ready at "+first.Status.URL)
+	rig.Contains(t, d.Berth("cluster", "restore", "web", "--from", file, "--wait"), "Ready at "+first.Status.URL)
 	movedOn()
 	hasOnly(d, 1)
 
 	t.Log("another cluster's backup replaces nothing")
-	admin(d).Apply(coldCluster("cold", ""))
+	d.Admin().Apply(coldCluster("cold", ""))
 	d.AwaitReason("cold", api.ReasonStopped)
 	other := d.Command(rig.Binary(), "cluster", "restore", "cold", "--from", "-")
 	other.Stdin = bytes.NewReader(readAll(t, file))

@@ -17,24 +17,19 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// admin aims kubectl at the control API.
-func admin(d *rig.Daemon) *rig.Cluster {
-	return &rig.Cluster{Host: d.Host, Kubeconfig: filepath.Join(d.State, "admin.kubeconfig")}
-}
-
 func coldCluster(name, spec string) string {
 	return fmt.Sprintf("apiVersion: socialweb.computer/v1alpha1\nkind: Cluster\nmetadata: {name: %s}\nspec: {running: false, %s}\n", name, spec)
 }
 
 func TestControlAPI(t *testing.T) {
 	d := serve(t, "")
-	control := admin(d)
+	control := d.Admin()
 
 	t.Log("kubectl works on Cluster objects, and the schema refuses bad ones")
 	control.Apply(coldCluster("cold", "sleepAfter: 10m"))
 	d.AwaitReason("cold", api.ReasonStopped)
-	contains(t, control.Kubectl("get", "clusters"), "PHASE", "cold", "Unavailable", "1.34.3")
-	contains(t, control.Kubectl("explain", "cluster.spec.sleepAfter"), "idle")
+	rig.Contains(t, control.Kubectl("get", "clusters"), "PHASE", "cold", "Unavailable", "1.34.3")
+	rig.Contains(t, control.Kubectl("explain", "cluster.spec.sleepAfter"), "idle")
 	for manifest, word := range map[string]string{
 		coldCluster("a.b", ""):                           "lowercase letters",
 		coldCluster("bad", "version: latest"):            "spec.version",
@@ -73,23 +68,23 @@ func TestControlAPI(t *testing.T) {
 		}
 	}
 	_, metrics := get("/metrics", monitor)
-	contains(t, metrics, `berth_clusters{phase="Unavailable"} 1`, `berth_cluster_phase{name="cold",namespace="default",phase="Unavailable"} 1`, "berth_postgres_connections", "go_goroutines")
+	rig.Contains(t, metrics, `berth_clusters{phase="Unavailable"} 1`, `berth_cluster_phase{name="cold",namespace="default",phase="Unavailable"} 1`, "berth_postgres_connections", "go_goroutines")
 
 	t.Log("the command line reaches a daemon through a kubeconfig alone")
-	contains(t, d.Berth("cluster", "list", "--state-dir", "/nowhere", "--kubeconfig", control.Kubeconfig), "cold")
-	contains(t, d.Berth("cluster", "get", "cold", "-o", "YAML"), "kind: Cluster", "sleepAfter: 10m")
-	contains(t, d.Berth("__complete", "cluster", "get", ""), "cold")
-	contains(t, d.Berth("completion", "bash"), "__start_berth")
-	contains(t, d.Berth("doctor"), "checksums match", "vault")
+	rig.Contains(t, d.Berth("cluster", "list", "--state-dir", "/nowhere", "--kubeconfig", control.Kubeconfig), "cold")
+	rig.Contains(t, d.Berth("cluster", "get", "cold", "-o", "YAML"), "kind: Cluster", "sleepAfter: 10m")
+	rig.Contains(t, d.Berth("__complete", "cluster", "get", ""), "cold")
+	rig.Contains(t, d.Berth("completion", "bash"), "__start_berth")
+	rig.Contains(t, d.Berth("doctor"), "checksums match", "vault")
 
 	t.Log("two accounts may pick one name")
 	for _, owner := range []string{"did:web:one.example", "did:web:two.example"} {
 		d.Berth("cluster", "create", "shared", "--owner", owner)
 		d.Berth("cluster", "stop", "shared", "--owner", owner)
 	}
-	berthFails(d.Host, "cluster delete shared", "--owner")
+	d.BerthFails("cluster delete shared", "--owner")
 	d.Berth("cluster", "delete", "shared", "--owner", "did:web:one.example", "--wait")
-	contains(t, d.Berth("cluster", "get", "shared"), "did:web:two.example")
+	rig.Contains(t, d.Berth("cluster", "get", "shared"), "did:web:two.example")
 
 	t.Log("a second appliance on the host takes a share of its own")
 	neighbour := *d.Host
@@ -109,7 +104,7 @@ func TestAtMostFourClustersStartAtOnce(t *testing.T) {
 	awaitQueue := func(starting, waiting int) (names []string) {
 		t.Helper()
 		rig.Eventually(t, func() error {
-			all := admin(d).Kubectl("get", "clusters", "-o", `jsonpath={range .items[*]}{.metadata.name}={.status.conditions[?(@.type=="Ready")].message}{"\n"}{end}`)
+			all := d.Admin().Kubectl("get", "clusters", "-o", `jsonpath={range .items[*]}{.metadata.name}={.status.conditions[?(@.type=="Ready")].message}{"\n"}{end}`)
 			names = nil
 			for line := range strings.Lines(all) {
 				if name, found := strings.CutSuffix(line, "=starting kube-apiserver\n"); found {

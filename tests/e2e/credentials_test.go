@@ -79,13 +79,13 @@ func TestCredentials(t *testing.T) {
 			t.Errorf("the apiserver sees %+v, want %s", who, want)
 		}
 	}
-	contains(t, kept.Kubectl("auth", "whoami", "--as", "someone"), "someone")
+	rig.Contains(t, kept.Kubectl("auth", "whoami", "--as", "someone"), "someone")
 
 	t.Log("a revocation ends that kubeconfig's watch, and outlasts the daemon")
 	opened := openWatch(t, lost.Client())
 	d.Berth("cluster", "revoke", "demo", strings.ToUpper(issued[1].Serial))
 	awaitEnd(t, opened)
-	berthFails(d.Host, "cluster revoke demo abc", "no credential", "berth cluster credentials demo")
+	d.BerthFails("cluster revoke demo abc", "no credential", "berth cluster credentials demo")
 	d.Kill()
 	d = d.Serve("")
 	lost.Fails(lost.KubectlCommand("get", "--raw", "/version"), "revoked")
@@ -99,7 +99,7 @@ func TestCredentials(t *testing.T) {
 	d.Berth("cluster", "revoke-owner", owner)
 	awaitEnd(t, opened)
 	kept.Fails(kept.KubectlCommand("get", "--raw", "/version"), "owner was revoked")
-	berthFails(d.Host, "cluster kubeconfig demo", "revoked")
+	d.BerthFails("cluster kubeconfig demo", "revoked")
 	rig.Eventually(t, func() error {
 		if pending := d.Object("demo").Condition(api.ConditionRevocationPending); pending.Status != metav1.ConditionFalse {
 			return fmt.Errorf("the revocation is at %+v", pending)
@@ -137,8 +137,8 @@ func TestCertificatesFollowNamesAndRenew(t *testing.T) {
 		t.Error("the certificate has a name that nobody gave it")
 	}
 
-	contains(t, d.Berth("config", "apply", d.File(short+"publicNames: [berth.example]\nlisten: ':7443'")), "applied:", "publicNames", "needs a restart:", "listen")
-	contains(t, d.Berth("cluster", "kubeconfig", "demo"), fmt.Sprint("server: https://berth.example:", object.Status.Front.Port))
+	rig.Contains(t, d.Berth("config", "apply", d.File(short+"publicNames: [berth.example]\nlisten: ':7443'")), "applied:", "publicNames", "needs a restart:", "listen")
+	rig.Contains(t, d.Berth("cluster", "kubeconfig", "demo"), fmt.Sprint("server: https://berth.example:", object.Status.Front.Port))
 	d.Cable("lan", "192.168.7.2/24", rig.NewHost(t), "192.168.7.1/24")
 	for _, name := range []string{"berth.example", "192.168.7.2"} {
 		rig.Eventually(t, func() error {

@@ -26,10 +26,10 @@ func TestMakeRun(t *testing.T) {
 		lines := bufio.NewScanner(output)
 		for lines.Scan() && !strings.Contains(lines.Text(), "--kubeconfig") {
 		}
-		contains(t, host.Output(host.Command("/bin/bash", "-c", lines.Text())), round.finds)
+		rig.Contains(t, host.Output(host.Command("/bin/bash", "-c", lines.Text())), round.finds)
 		host.Reach("demo").Kubectl("create", "namespace", round.makes)
 		rig.Check(t, syscall.Kill(-demo.Process.Pid, syscall.SIGINT))
 		rig.Check(t, demo.Wait())
-		berthFails(host, "status", "no daemon")
+		host.BerthFails("status", "no daemon")
 	}
 }

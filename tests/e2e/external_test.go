@@ -17,16 +17,11 @@ import (
 
 func TestExternalPostgresAndOpenBao(t *testing.T) {
 	const password = "the-url's-password"
-	// Another appliance's server stands for the external one, with a user who has only the documented rights.
 	provider := serve(t, "")
-	conn := provider.Database("postgres")
-	defer conn.Close(t.Context())
-	_, err := conn.Exec(t.Context(), `CREATE ROLE hired LOGIN CREATEDB CREATEROLE PASSWORD $$`+password+`$$; GRANT CONNECT ON DATABASE postgres TO hired`)
-	rig.Check(t, err)
 	host := rig.NewHost(t)
 	bao := baotest.Start(t, host.Namespace)
 	d := host.Serve(fmt.Sprintf("postgres: {url: %q}\nvault: {openbao: {address: %q, tokenFile: %q}}",
-		"postgres://hired:"+password+"@/postgres?host=/run/berth/"+provider.Status.Appliance+"/postgres", baotest.Address, bao.TokenFile(time.Hour)))
+		provider.LendPostgres(password), baotest.Address, bao.TokenFile(time.Hour)))
 	demo := d.Create("demo")
 	demo.Kubectl("create", "configmap", "kept")
 	instance := d.Object("demo").Status.Instance
@@ -43,13 +38,13 @@ func TestExternalPostgresAndOpenBao(t *testing.T) {
 
 	t.Log("a sealed server is reported as such, and the cluster waits for it")
 	rig.Check(t, bao.Root.Sys().Seal())
-	berthFails(host, "status", "sealed")
+	host.BerthFails("status", "sealed")
 	demo.Kubectl("get", "configmap", "kept")
 	d.Stop()
 	restarted := host.Command(rig.Binary(), "serve")
 	host.Start(restarted)
 	defer func() { _, _ = restarted.Process.Signal(os.Interrupt), restarted.Wait() }()
-	contains(t, host.Object("demo").Condition(api.ConditionReady).Message, "sealed", "bao operator unseal")
+	rig.Contains(t, host.Object("demo").Condition(api.ConditionReady).Message, "sealed", "bao operator unseal")
 	bao.Unseal()
 	host.AwaitReason("demo", api.ReasonServing)
 	demo.Kubectl("get", "configmap", "kept")

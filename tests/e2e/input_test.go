@@ -107,7 +107,7 @@ func TestServeRefusesAndTouchesNothing(t *testing.T) {
 	refuses("kubernetes: {version: 1.99.0}", "1.99.0", "kubernetes.paths")
 	replacing("postgres/server/data/PG_VERSION", "13\n", func() {
 		refuses("{}", "PostgreSQL 13", "pg_upgrade")
-		contains(t, host.Fails(host.Command(rig.Binary(), "doctor")).Stdout, "FAILED", "PostgreSQL 13")
+		rig.Contains(t, host.Fails(host.Command(rig.Binary(), "doctor")).Stdout, "FAILED", "PostgreSQL 13")
 	})
 	replacing("berth.json", `{"format": 99}`, func() { refuses("{}", "format 99", "newer Berth") })
 

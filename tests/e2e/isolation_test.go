@@ -5,17 +5,13 @@ package e2e
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
-	"github.com/google/nftables"
-	"github.com/vishvananda/netlink"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
@@ -23,16 +19,6 @@ import (
 	"github.com/berth/berth/netns"
 	"github.com/berth/berth/tests/internal/rig"
 )
-
-func reaches(from *netns.Namespace, address string) bool {
-	return from.Do(func() error {
-		conn, err := net.DialTimeout("tcp", address, 3*time.Second)
-		if err == nil {
-			conn.Close()
-		}
-		return err
-	}) == nil
-}
 
 func apiServerAddress(cluster *api.Cluster) string {
 	return netip.AddrPortFrom(netip.MustParsePrefix(cluster.Status.Subnet).Addr().Next().Next(), 6443).String()
@@ -74,7 +60,7 @@ func TestClustersAreApart(t *testing.T) {
 	t.Log("files")
 	owners := map[uint32]bool{}
 	for _, cluster := range []*api.Cluster{first, second} {
-		info, err := os.Stat(fmt.Sprintf("/proc/%d", pids(cluster)[0]))
+		info, err := os.Stat(fmt.Sprintf("/proc/%d", rig.PIDs(cluster)[0]))
 		rig.Check(t, err)
 		owners[info.Sys().(*syscall.Stat_t).Uid] = true
 	}
@@ -88,13 +74,13 @@ func TestClustersAreApart(t *testing.T) {
 		filepath.Join("/run/berth", d.Status.Appliance, second.Status.Instance): false,
 		filepath.Join("/run/berth", d.Status.Appliance, "postgres"):             false,
 	} {
-		if _, err := os.Stat(fmt.Sprintf("/proc/%d/root%s", pids(first)[0], path)); (err == nil) != want {
+		if _, err := os.Stat(fmt.Sprintf("/proc/%d/root%s", rig.PIDs(first)[0], path)); (err == nil) != want {
 			t.Errorf("one's apiserver sees %s: %v, want %v", path, err == nil, want)
 		}
 	}
 
 	t.Log("network")
-	inside, err := netns.OfProcess(pids(first)[0])
+	inside, err := netns.OfProcess(rig.PIDs(first)[0])
 	rig.Check(t, err)
 	defer inside.Close()
 	gateway := netip.MustParsePrefix(first.Status.Subnet).Addr().Next().String()
@@ -102,87 +88,28 @@ func TestClustersAreApart(t *testing.T) {
 		apiServerAddress(second), gateway + ":8000", fmt.Sprint(gateway, ":", second.Status.Front.Port), "192.168.7.2:8000", "198.51.100.2:8000",
 		"192.168.7.1:8000", "198.51.100.1:8000", "169.254.7.7:8000", "10.9.9.9:8000",
 	}
-	checkFence := func() {
-		t.Helper()
-		for _, address := range fenced {
-			if fromHost, fromInside := reaches(host.Namespace, address), reaches(inside, address); !fromHost || fromInside {
-				t.Errorf("%s is reached from the host: %v, and from the cluster: %v", address, fromHost, fromInside)
-			}
+	for _, address := range fenced {
+		if fromHost, fromInside := rig.Reaches(host.Namespace, address), rig.Reaches(inside, address); !fromHost || fromInside {
+			t.Errorf("%s is reached from the host: %v, and from the cluster: %v", address, fromHost, fromInside)
 		}
 	}
-	checkFence()
-	if !reaches(inside, "203.0.113.9:8000") {
+	if !rig.Reaches(inside, "203.0.113.9:8000") {
 		t.Error("the internet is not reached")
 	}
 
-	t.Log("a flush on the host opens nothing, and the table comes back")
-	rig.Check(t, host.Do(func() error {
-		conn := new(nftables.Conn)
-		conn.FlushRuleset()
-		return conn.Flush()
-	}))
-	checkFence()
-	rig.Eventually(t, func() error {
-		if !reaches(inside, "203.0.113.9:8000") {
-			return fmt.Errorf("NAT is not back")
-		}
-		return nil
-	})
-
 	t.Log("the operator opens one address")
-	contains(t, d.Berth("config", "apply", d.File("network: {allow: [10.9.9.9]}")), "network.allow")
-	if !reaches(inside, "10.9.9.9:8000") || reaches(inside, "192.168.7.1:8000") {
+	rig.Contains(t, d.Berth("config", "apply", d.File("network: {allow: [10.9.9.9]}")), "network.allow")
+	if !rig.Reaches(inside, "10.9.9.9:8000") || rig.Reaches(inside, "192.168.7.1:8000") {
 		t.Error("network.allow does not open that address alone")
 	}
 }
 
-// census counts all that a cluster takes of the host.
-func census(d *rig.Daemon) map[string]int {
-	d.T.Helper()
-	counts := map[string]int{}
-	rig.Check(d.T, d.Do(func() error {
-		links, err := netlink.LinkList()
-		if counts["links"] = len(links); err != nil {
-			return err
-		}
-		conn := new(nftables.Conn)
-		chains, err := conn.ListChains()
-		for _, chain := range chains {
-			rules, err := conn.GetRules(chain.Table, chain)
-			if counts["rules"] += len(rules); err != nil {
-				return err
-			}
-		}
-		return err
-	}))
-	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", d.Status.PID))
-	for _, path := range descriptors {
-		if target, _ := os.Readlink(path); strings.HasPrefix(target, "net:") {
-			counts["namespaces"]++
-		}
-	}
-	groups, err := d.Group().Children()
-	rig.Check(d.T, err)
-	counts["cgroups"] = len(groups)
-	for name, dir := range map[string]string{"directories": filepath.Join(d.State, "clusters"), "sockets": "/run/berth/" + d.Status.Appliance} {
-		entries, _ := os.ReadDir(dir)
-		counts[name] = len(entries)
-	}
-	own := "berth_" + d.Status.Appliance
-	for _, table := range []struct{ database, name string }{
-		{"postgres", "pg_database"}, {"postgres", "pg_roles"}, {own, "instances"}, {own, "credentials"}, {own, "secrets"},
-	} {
-		counts[table.name] = d.Count(table.database, "SELECT count(*) FROM "+table.name)
-	}
-	return counts
-}
-
 func TestDeleteLeavesNothing(t *testing.T) {
 	d := serve(t, "")
-	before := census(d)
+	before := d.Census()
 	demo := d.Create("demo")
 	first := d.Object("demo")
-	for name, count := range census(d) {
+	for name, count := range d.Census() {
 		if count <= before[name] && name != "rules" {
 			t.Errorf("a cluster adds no %s, so the census does not see them", name)
 		}
@@ -191,11 +118,11 @@ func TestDeleteLeavesNothing(t *testing.T) {
 	rig.Check(t, err)
 	defer watch.Stop()
 	d.Berth("cluster", "delete", "demo", "--wait")
-	if after := census(d); fmt.Sprint(after) != fmt.Sprint(before) {
+	if after := d.Census(); fmt.Sprint(after) != fmt.Sprint(before) {
 		t.Errorf("after a delete the counts are\n%v, want\n%v", after, before)
 	}
 	d.Berth("cluster", "delete", "demo", "--ignore-not-found")
-	berthFails(d.Host, "cluster delete demo", "not found")
+	d.BerthFails("cluster delete demo", "not found")
 
 	t.Log("a cluster of the same name is another, and deleteAfter removes it while it is stopped")
 	d.Berth("cluster", "create", "demo", "--delete-after", "1h")
@@ -204,7 +131,7 @@ func TestDeleteLeavesNothing(t *testing.T) {
 		t.Errorf("the new cluster is %s at %s, and the old was %s at %s", second.Status.Instance, second.Status.URL, first.Status.Instance, first.Status.URL)
 	}
 	demo.Fails(demo.KubectlCommand("get", "namespaces"), "certificate")
-	admin(d).Kubectl("patch", "cluster", "demo", "--type", "merge", "-p", `{"spec":{"deleteAfter":"5s"}}`)
+	d.Admin().Kubectl("patch", "cluster", "demo", "--type", "merge", "-p", `{"spec":{"deleteAfter":"5s"}}`)
 	d.Berth("cluster", "create", "early", "--delete-after", "2s")
 	rig.Eventually(t, func() error {
 		if list := d.Berth("cluster", "list"); strings.Count(list, "\n") > 1 {
@@ -212,7 +139,7 @@ func TestDeleteLeavesNothing(t *testing.T) {
 		}
 		return nil
 	})
-	if after := census(d); fmt.Sprint(after) != fmt.Sprint(before) {
+	if after := d.Census(); fmt.Sprint(after) != fmt.Sprint(before) {
 		t.Errorf("after deleteAfter the counts are\n%v, want\n%v", after, before)
 	}
 

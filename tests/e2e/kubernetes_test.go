@@ -97,7 +97,7 @@ func TestClusterIsRealKubernetes(t *testing.T) {
 		}
 	}
 	audit := d.Berth("cluster", "logs", "demo", "audit")
-	contains(t, audit, `"name":"hidden"`, `"username":"berth:operator"`)
+	rig.Contains(t, audit, `"name":"hidden"`, `"username":"berth:operator"`)
 	if strings.Contains(audit, "secret-marker") || strings.Contains(audit, "c2VjcmV0LW1hcmtlcg") {
 		t.Error("the audit log holds a Secret's value")
 	}
@@ -106,10 +106,10 @@ func TestClusterIsRealKubernetes(t *testing.T) {
 	}
 
 	t.Log("members have no privilege, and PostgreSQL is durable")
-	for _, pid := range pids(object) {
+	for _, pid := range rig.PIDs(object) {
 		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 		rig.Check(t, err)
-		contains(t, string(status), "CapEff:\t0000000000000000", "CapBnd:\t0000000000000000", "NoNewPrivs:\t1")
+		rig.Contains(t, string(status), "CapEff:\t0000000000000000", "CapBnd:\t0000000000000000", "NoNewPrivs:\t1")
 		if strings.Contains(string(status), "Uid:\t0\t") {
 			t.Errorf("process %d is root's", pid)
 		}
@@ -160,5 +160,5 @@ func TestTenantCannotLockThemselvesOut(t *testing.T) {
 		}
 		return nil
 	})
-	contains(t, demo.Kubectl("get", "namespace", "users", "--show-labels"), "enforce=baseline")
+	rig.Contains(t, demo.Kubectl("get", "namespace", "users", "--show-labels"), "enforce=baseline")
 }

@@ -7,12 +7,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing"
-
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/tests/internal/rig"
@@ -21,15 +18,15 @@ import (
 func TestWritesSurviveEveryEnd(t *testing.T) {
 	d := serve(t, "")
 	demo := d.Create("demo")
-	first, writes := d.Object("demo"), startWriter(demo)
+	first, writes := d.Object("demo"), demo.StartWriter()
 	checkSameMembers := func() {
 		t.Helper()
-		writes.awaitMore()
-		if now := pids(d.AwaitReason("demo", api.ReasonServing)); !slices.Equal(now, pids(first)) {
-			t.Errorf("the members are %v, want the same %v", now, pids(first))
+		writes.AwaitMore()
+		if now := rig.PIDs(d.AwaitReason("demo", api.ReasonServing)); !slices.Equal(now, rig.PIDs(first)) {
+			t.Errorf("the members are %v, want the same %v", now, rig.PIDs(first))
 		}
 	}
-	writes.awaitMore()
+	writes.AwaitMore()
 
 	t.Log("after kill -9, a new daemon adopts the members, even if one failed to start in between")
 	d.Kill()
@@ -42,14 +39,14 @@ func TestWritesSurviveEveryEnd(t *testing.T) {
 	checkSameMembers()
 
 	t.Log("a member that hangs is ended, and restarted alone")
-	rig.Check(t, syscall.Kill(pids(first)[2], syscall.SIGSTOP))
+	rig.Check(t, syscall.Kill(rig.PIDs(first)[2], syscall.SIGSTOP))
 	rig.Eventually(t, func() error {
-		if now := pids(d.AwaitReason("demo", api.ReasonServing)); len(now) != 3 || now[2] == pids(first)[2] || !slices.Equal(now[:2], pids(first)[:2]) {
-			return fmt.Errorf("the members are %v, and were %v", now, pids(first))
+		if now := rig.PIDs(d.AwaitReason("demo", api.ReasonServing)); len(now) != 3 || now[2] == rig.PIDs(first)[2] || !slices.Equal(now[:2], rig.PIDs(first)[:2]) {
+			return fmt.Errorf("the members are %v, and were %v", now, rig.PIDs(first))
 		}
 		return nil
 	})
-	contains(t, d.Log(), "restarting kube-scheduler")
+	rig.Contains(t, d.Log(), "restarting kube-scheduler")
 
 	t.Log("the cluster is stopped and started")
 	d.Berth("cluster", "stop", "demo", "--wait")
@@ -58,7 +55,7 @@ func TestWritesSurviveEveryEnd(t *testing.T) {
 		t.Errorf("a request woke the stopped cluster: %+v", stopped.Status)
 	}
 	d.Berth("cluster", "start", "demo", "--wait")
-	writes.awaitMore()
+	writes.AwaitMore()
 
 	t.Log("the daemon is stopped and started")
 	d.Stop()
@@ -66,68 +63,18 @@ func TestWritesSurviveEveryEnd(t *testing.T) {
 		t.Error("processes outlived an orderly stop")
 	}
 	d = d.Serve("")
-	writes.awaitMore()
+	writes.AwaitMore()
 
 	t.Log("every process is killed, and the cluster's directory is lost")
 	d.Kill()
 	rig.Check(t, d.Group().Remove())
 	rig.Check(t, os.RemoveAll(filepath.Join(d.State, "clusters")))
 	d = d.Serve("")
-	writes.awaitMore()
-	writes.checkKept()
+	writes.AwaitMore()
+	writes.CheckKept()
 	if last := d.Object("demo"); last.Status.Instance != first.Status.Instance || last.Status.URL != first.Status.URL {
 		t.Errorf("the cluster is now %s at %s", last.Status.Instance, last.Status.URL)
 	}
-}
-
-func TestPostgresRestartsUnderWrites(t *testing.T) {
-	d := serve(t, "")
-	demo := d.Create("demo")
-	first := d.Object("demo")
-	watch, err := demo.Client().CoreV1().ConfigMaps("default").Watch(t.Context(), metav1.ListOptions{})
-	rig.Check(t, err)
-	defer watch.Stop()
-	seen := make(chan string, 1<<16)
-	go func() {
-		defer close(seen)
-		for event := range watch.ResultChan() {
-			if object, ok := event.Object.(metav1.Object); ok {
-				seen <- object.GetName()
-			}
-		}
-	}()
-	writes := startWriter(demo)
-	for _, signal := range []syscall.Signal{syscall.SIGINT, syscall.SIGKILL} {
-		writes.awaitMore()
-		lock, err := os.ReadFile(filepath.Join(d.State, "postgres", "server", "data", "postmaster.pid"))
-		rig.Check(t, err)
-		pid, err := strconv.Atoi(strings.Fields(string(lock))[0])
-		rig.Check(t, err)
-		rig.Check(t, syscall.Kill(pid, signal))
-		rig.Eventually(t, func() error {
-			if now, _ := os.ReadFile(filepath.Join(d.State, "postgres", "server", "data", "postmaster.pid")); !strings.Contains(string(now), "ready") || string(now) == string(lock) {
-				return fmt.Errorf("PostgreSQL is not back after %v", signal)
-			}
-			return nil
-		})
-	}
-	writes.awaitMore()
-	writes.checkKept()
-	if now := pids(d.AwaitReason("demo", api.ReasonServing)); !d.Alive() || !slices.Equal(now, pids(first)) {
-		t.Errorf("the daemon lives: %v; the members are %v, want the same %v", d.Alive(), now, pids(first))
-	}
-	times := map[string]int{}
-	rig.Eventually(t, func() error {
-		for len(seen) > 0 {
-			times[<-seen]++
-		}
-		for _, name := range writes.written() {
-			if times[name] != 1 {
-				return fmt.Errorf("the watch saw %s %d times", name, times[name])
-			}
-		}
-		return nil
-	})
 }
 
 func TestTamperedIdentityHaltsUntilRepaired(t *testing.T) {
@@ -139,14 +86,14 @@ func TestTamperedIdentityHaltsUntilRepaired(t *testing.T) {
 	path := filepath.Join(d.State, "clusters", object.Status.Instance, "pki", "client-ca.crt")
 	rig.Check(t, os.WriteFile(path, bystander.Config().CAData, 0o640))
 
-	berthFails(d.Host, "cluster start victim --wait", api.ReasonIdentityVerificationFailed, "client-ca.crt", "berth cluster repair victim")
+	d.BerthFails("cluster start victim --wait", api.ReasonIdentityVerificationFailed, "client-ca.crt", "berth cluster repair victim")
 	d.Berth("cluster", "stop", "victim", "--wait")
-	berthFails(d.Host, "cluster start victim --wait", api.ReasonIdentityVerificationFailed)
+	d.BerthFails("cluster start victim --wait", api.ReasonIdentityVerificationFailed)
 	if d.Group().Child(object.Status.Instance).Populated() {
 		t.Error("the halted cluster has processes")
 	}
 	victim.Fails(victim.KubectlCommand("get", "--raw", "/version"), "halted")
-	contains(t, d.Berth("status"), "victim: identity check failed")
+	rig.Contains(t, d.Berth("status"), "victim: identity check failed")
 	bystander.Kubectl("get", "namespaces")
 
 	d.Berth("cluster", "repair", "victim", "--wait")
@@ -155,8 +102,8 @@ func TestTamperedIdentityHaltsUntilRepaired(t *testing.T) {
 	t.Log("a bundle that the vault has lost halts it too, and is never minted again")
 	d.Berth("cluster", "stop", "victim", "--wait")
 	d.Count("berth_"+d.Status.Appliance, `DELETE FROM secrets WHERE path LIKE '%' || $1 || '%' RETURNING 1`, object.Status.Instance)
-	berthFails(d.Host, "cluster start victim --wait", "the vault has no secret")
-	berthFails(d.Host, "cluster repair victim", "the vault has no secret")
+	d.BerthFails("cluster start victim --wait", "the vault has no secret")
+	d.BerthFails("cluster repair victim", "the vault has no secret")
 }
 
 func TestStartThatNeverSucceedsIsParked(t *testing.T) {
@@ -166,7 +113,7 @@ func TestStartThatNeverSucceedsIsParked(t *testing.T) {
 		rig.Check(t, os.WriteFile(filepath.Join(programs, name), []byte("#!/bin/sh\necho the injected fault >&2\nexit 3\n"), 0o755))
 	}
 	d := host.Serve(fmt.Sprintf("limits: {startTime: 20s}\nkubernetes: {paths: {1.34.3: %q}}", programs))
-	berthFails(host, "cluster create demo --wait", api.ReasonInitTimeout, "exit status 3", "the injected fault", "berth cluster start demo")
+	host.BerthFails("cluster create demo --wait", api.ReasonInitTimeout, "exit status 3", "the injected fault", "berth cluster start demo")
 	if starts := strings.Count(d.Berth("cluster", "logs", "demo"), "the injected fault"); starts > 6 {
 		t.Errorf("the apiserver was started %d times, so there is no backoff", starts)
 	}

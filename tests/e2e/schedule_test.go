@@ -68,8 +68,8 @@ func TestBackupSchedules(t *testing.T) {
 	s3, disk := seaweed(d.Host), t.TempDir()
 	rig.Check(t, unix.Mount("tmpfs", disk, "tmpfs", 0, "size=32m"))
 	t.Cleanup(func() { rig.Check(t, unix.Unmount(disk, unix.MNT_DETACH)) })
-	admin(d).Apply(coldCluster("cold", "account: '"+owner+"'") + "---\n" + coldCluster("other", ""))
-	admin(d).Kubectl("label", "cluster", "cold", api.OperatorLabel+"=true")
+	d.Admin().Apply(coldCluster("cold", "account: '"+owner+"'") + "---\n" + coldCluster("other", ""))
+	d.Admin().Kubectl("label", "cluster", "cold", api.OperatorLabel+"=true")
 	instance := d.AwaitReason("cold", api.ReasonStopped).Status.Instance
 	d.Berth("cluster", "revoke-owner", owner)
 
@@ -123,8 +123,8 @@ func TestBackupSchedules(t *testing.T) {
 	// Two backups and half of a third fit.
 	rig.Eventually(t, func() error { return unix.Mount("", disk, "", unix.MS_REMOUNT, "size=14m") })
 	last := await("local", failing("no space left"))
-	contains(t, d.Berth("status"), "alert", "cold: the backup schedule local fails")
-	contains(t, admin(d).Kubectl("get", "--raw", "/metrics"), `berth_cluster_backup_age_seconds{name="cold",namespace="default"}`,
+	rig.Contains(t, d.Berth("status"), "alert", "cold: the backup schedule local fails")
+	rig.Contains(t, d.Admin().Kubectl("get", "--raw", "/metrics"), `berth_cluster_backup_age_seconds{name="cold",namespace="default"}`,
 		`berth_cluster_backup_failing{name="cold",namespace="default",schedule="local"} 1`)
 	d.Fails(d.Command(rig.Binary(), "cluster", "backup", "cold", "--to", last.Location), "no space left")
 
@@ -134,7 +134,7 @@ func TestBackupSchedules(t *testing.T) {
 	configure(fmt.Sprintf(remote, "accessKey: berth, secretKey: wrong-"+s3Secret))
 	await("remote", failing("signature"))
 	await("local", func(s api.ScheduleStatus) bool { return s == api.ScheduleStatus{} })
-	shown := d.Log() + admin(d).Kubectl("get", "clusters", "-o", "yaml") + d.Berth("config", "check", filepath.Join(d.State, "config.json"))
+	shown := d.Log() + d.Admin().Kubectl("get", "clusters", "-o", "yaml") + d.Berth("config", "check", filepath.Join(d.State, "config.json"))
 	if strings.Contains(shown, s3Secret) {
 		t.Errorf("the key to S3 is shown:\n%s", shown)
 	}
@@ -166,7 +166,7 @@ func TestBackupSchedules(t *testing.T) {
 	rig.Check(t, s3.FGetObject(ctx, "backups", keys[1], fetched, minio.GetObjectOptions{}))
 	second.Fails(second.Command(rig.Binary(), "cluster", "restore", "cold", "--from", last.Location, "--owner", "did:web:other.test"), "keeps the owner")
 	second.Berth("cluster", "restore", "cold", "--from", fetched, "--identity", d.File(key.String()))
-	berthFails(second.Host, "cluster kubeconfig cold", "was revoked")
+	second.BerthFails("cluster kubeconfig cold", "was revoked")
 	restored := second.Object("cold").Status.Instance
 	const digest = `SELECT sum(hashtext(parent_path || path || key || md5(value))) FROM kv`
 	if got, want := second.Count("cluster_"+restored+"_vault", digest), d.Count("cluster_"+instance+"_vault", digest); got != want {

@@ -36,7 +36,7 @@ func TestSleepAndWake(t *testing.T) {
 	d.Stop()
 	squatter := d.Listen(object.Status.Front.Address)
 	d = d.Serve("")
-	contains(t, d.Berth("status"), "no request can wake it")
+	rig.Contains(t, d.Berth("status"), "no request can wake it")
 	squatter.Close()
 	rig.Eventually(t, func() error {
 		if problem := d.Object("demo").Problem(); problem != "" {
@@ -61,9 +61,9 @@ func TestSleepAndWake(t *testing.T) {
 	t.Log("an open watch keeps it awake, and so does pending work")
 	checkStaysAwake := func() {
 		t.Helper()
-		before := pids(d.AwaitReason("demo", api.ReasonServing))
+		before := rig.PIDs(d.AwaitReason("demo", api.ReasonServing))
 		time.Sleep(7 * time.Second)
-		if after := pids(d.Object("demo")); fmt.Sprint(after) != fmt.Sprint(before) {
+		if after := rig.PIDs(d.Object("demo")); fmt.Sprint(after) != fmt.Sprint(before) {
 			t.Errorf("the members went from %v to %v", before, after)
 		}
 	}
@@ -73,7 +73,7 @@ func TestSleepAndWake(t *testing.T) {
 	demo.Kubectl("run", "waiting", "--image", "example.org/app")
 	watch.Stop()
 	checkStaysAwake()
-	berthFails(d.Host, "cluster sleep demo", "pod default/waiting")
+	d.BerthFails("cluster sleep demo", "pod default/waiting")
 	demo.Kubectl("delete", "pod", "waiting")
 
 	t.Log("a ServiceAccount's token wakes it")

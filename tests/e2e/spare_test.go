@@ -54,16 +54,16 @@ func TestSpares(t *testing.T) {
 	d.Berth("cluster", "create", "first", "--owner", owner)
 	d.Berth("cluster", "create", "second")
 	first, second := d.AwaitReason("first", api.ReasonServing), d.AwaitReason("second", api.ReasonServing)
-	if first.Status.Instance != instance || !slices.Equal(slices.Sorted(slices.Values(pids(first))), running) || second.Status.Instance == instance {
+	if first.Status.Instance != instance || !slices.Equal(slices.Sorted(slices.Values(rig.PIDs(first))), running) || second.Status.Instance == instance {
 		t.Fatalf("the spare was %s with %v, and the clusters are %+v and %+v", instance, running, first.Status, second.Status)
 	}
 	claimed := d.Reach("first")
-	contains(t, claimed.Kubectl("auth", "whoami"), owner)
+	rig.Contains(t, claimed.Kubectl("auth", "whoami"), owner)
 	accounts := strings.Fields(claimed.Kubectl("get", "serviceaccounts", "-n", "users", "-o", "jsonpath={.items[*].metadata.name}"))
 	if len(accounts) != 2 {
 		t.Fatalf("namespace users has the accounts %q, want the default and the owner's", accounts)
 	}
-	contains(t, claimed.Kubectl("get", "clusterrolebinding", "berth:cluster-owners", "-o", "yaml"), accounts[1])
+	rig.Contains(t, claimed.Kubectl("get", "clusterrolebinding", "berth:cluster-owners", "-o", "yaml"), accounts[1])
 	if claimed.Config().CAData == nil || slices.Equal(claimed.Config().CAData, d.Reach("second").Config().CAData) {
 		t.Error("two clusters have one authority")
 	}
@@ -76,7 +76,7 @@ func TestSpares(t *testing.T) {
 	if next, _ := theSpare(d); next == instance {
 		t.Fatal("the claimed spare is a spare again")
 	}
-	rig.Check(t, syscall.Kill(pids(d.AwaitReason("first", api.ReasonServing))[2], syscall.SIGKILL))
+	rig.Check(t, syscall.Kill(rig.PIDs(d.AwaitReason("first", api.ReasonServing))[2], syscall.SIGKILL))
 	awaitSlot(d, claimed, "a", first.Status.Version)
 
 	t.Log("when memory is short the spare goes, and a wake or a creation waits")

@@ -5,7 +5,6 @@ package e2e
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -36,23 +35,8 @@ type witness struct {
 	slowest       time.Duration
 }
 
-// strict sees the answers that client-go would retry.
-type strict struct {
-	t    testing.TB
-	next http.RoundTripper
-}
-
-func (s strict) RoundTrip(r *http.Request) (*http.Response, error) {
-	answer, err := s.next.RoundTrip(r)
-	if r.Context().Err() == nil && (err != nil || answer.StatusCode >= http.StatusBadRequest) {
-		s.t.Errorf("%s %s fails: %v, %v", r.Method, r.URL, err, answer)
-	}
-	return answer, err
-}
-
 func startWitness(cluster *rig.Cluster) *witness {
-	t, cfg := cluster.T, cluster.Config()
-	cfg.Wrap(func(next http.RoundTripper) http.RoundTripper { return strict{t, next} })
+	t, cfg := cluster.T, rig.Strict(cluster.T, cluster.Config())
 	w := &witness{t: t, maps: kubernetes.NewForConfigOrDie(cfg).CoreV1().ConfigMaps("default")}
 	before, err := w.maps.List(t.Context(), metav1.ListOptions{Limit: 1})
 	rig.Check(t, err)
@@ -86,7 +70,7 @@ func (w *witness) watch(ctx context.Context, from string) {
 	for ctx.Err() == nil {
 		events, err := w.maps.Watch(ctx, metav1.ListOptions{ResourceVersion: from})
 		if err != nil {
-			return // strict has said so
+			return // the client has said so
 		}
 		for event := range events.ResultChan() {
 			made, ok := event.Object.(*core.ConfigMap)
@@ -128,12 +112,12 @@ func awaitSlot(d *rig.Daemon, cluster *rig.Cluster, slot, version string) {
 		now := d.Object(cluster.Name)
 		running, err := d.Group().Child(now.Status.Instance).Processes()
 		if err != nil || now.Phase() != api.PhaseReady || now.Status.Slot != slot || len(running) != 3 ||
-			!slices.Equal(slices.Sorted(slices.Values(running)), slices.Sorted(slices.Values(pids(now)))) {
+			!slices.Equal(slices.Sorted(slices.Values(running)), slices.Sorted(slices.Values(rig.PIDs(now)))) {
 			return fmt.Errorf("the processes are %v (%w), and the status is %+v", running, err, now.Status)
 		}
 		return nil
 	})
-	contains(d.T, cluster.Kubectl("get", "--raw", "/version"), `"v`+version)
+	rig.Contains(d.T, cluster.Kubectl("get", "--raw", "/version"), `"v`+version)
 }
 
 // brokenKubernetes returns a directory with the programs of a version, of which one only fails.
@@ -159,20 +143,20 @@ func TestUpgradeAcrossMinors(t *testing.T) {
 	before, witness := d.Object("demo"), startWitness(demo)
 
 	t.Log("what breaks a rule is refused with the rule")
-	berthFails(d.Host, "cluster upgrade demo --version 1.35.0", "skips a minor version", "1.34 first")
-	berthFails(d.Host, "cluster rollback demo", "nothing to roll back to")
+	d.BerthFails("cluster upgrade demo --version 1.35.0", "skips a minor version", "1.34 first")
+	d.BerthFails("cluster rollback demo", "nothing to roll back to")
 	// Berth deletes a Node that has no claim, which the finalizer holds up.
 	demo.Apply("{apiVersion: v1, kind: Node, metadata: {name: old, finalizers: [example.org/hold]}, status: {nodeInfo: {kubeletVersion: v1.30.0}}}")
-	berthFails(d.Host, "cluster upgrade demo --version 1.34.3 --wait", "node old", "at most 3 minor")
+	d.BerthFails("cluster upgrade demo --version 1.34.3 --wait", "node old", "at most 3 minor")
 	demo.Kubectl("patch", "node", "old", "-p", `{"metadata": {"finalizers": null}}`, "--type", "merge")
 	demo.Kubectl("delete", "node", "old", "--ignore-not-found")
 
 	t.Log("a broken program leaves the old slot serving")
-	berthFails(d.Host, "cluster upgrade demo --version 1.34.1 --wait", "stays at 1.33.4", "kube-apiserver ended")
-	if after := d.Object("demo"); !slices.Equal(pids(after), pids(before)) || !strings.Contains(after.Problem(), "kube-apiserver ended") {
+	d.BerthFails("cluster upgrade demo --version 1.34.1 --wait", "stays at 1.33.4", "kube-apiserver ended")
+	if after := d.Object("demo"); !slices.Equal(rig.PIDs(after), rig.PIDs(before)) || !strings.Contains(after.Problem(), "kube-apiserver ended") {
 		t.Errorf("the cluster was %+v, and is %+v", before.Status, after.Status)
 	}
-	berthFails(d.Host, "cluster upgrade demo --version 1.34.0 --wait", "stays at 1.33.4", "kube-scheduler ended")
+	d.BerthFails("cluster upgrade demo --version 1.34.0 --wait", "stays at 1.33.4", "kube-scheduler ended")
 	awaitSlot(d, demo, "a", "1.33.4")
 
 	t.Log("an upgrade takes a backup, and no client notices it")
@@ -186,7 +170,7 @@ func TestUpgradeAcrossMinors(t *testing.T) {
 	if kept, _ := filepath.Glob(filepath.Join(filepath.Dir(after.Status.Upgrade.Backup), "*")); !slices.Equal(kept, []string{after.Status.Upgrade.Backup}) {
 		t.Errorf("the backups are %q, and the status names %q", kept, after.Status.Upgrade.Backup)
 	}
-	berthFails(d.Host, "cluster rollback demo", "never goes back across minor versions")
+	d.BerthFails("cluster rollback demo", "never goes back across minor versions")
 }
 
 func TestRollbackAndCrashes(t *testing.T) {
@@ -197,7 +181,7 @@ func TestRollbackAndCrashes(t *testing.T) {
 	t.Log("an upgrade waits for running pods, as long as it is told to")
 	demo.Kubectl("run", "busy", "--image", "none")
 	demo.Kubectl("patch", "pod", "busy", "--subresource", "status", "-p", `{"status": {"phase": "Running"}}`)
-	berthFails(d.Host, "cluster upgrade demo --version 1.34.3 --wait --timeout 3s", "gave up")
+	d.BerthFails("cluster upgrade demo --version 1.34.3 --wait --timeout 3s", "gave up")
 	rig.Eventually(t, func() error {
 		if u := d.Object("demo").Status.Upgrade; u.Phase != api.UpgradeWaiting || !strings.Contains(u.Message, "default/busy") {
 			return fmt.Errorf("the upgrade is %+v", u)
@@ -205,14 +189,14 @@ func TestRollbackAndCrashes(t *testing.T) {
 		return nil
 	})
 	d.Berth("cluster", "upgrade", "demo", "--version", "1.34.3", "--pod-wait", "0s", "--wait")
-	contains(t, d.Berth("cluster", "get", "demo"), "with pods still running")
+	rig.Contains(t, d.Berth("cluster", "get", "demo"), "with pods still running")
 	awaitSlot(d, demo, "b", "1.34.3")
 	d.Berth("cluster", "rollback", "demo", "--wait")
 	awaitSlot(d, demo, "a", "1.34.0")
 	witness.finish()
 
 	t.Log("a crash before the swap is recorded, or just after, ends on one whole slot")
-	writer, instance := startWriter(demo), d.Object("demo").Status.Instance
+	writer, instance := demo.StartWriter(), d.Object("demo").Status.Instance
 	d.Berth("cluster", "upgrade", "demo", "--version", "1.34.3")
 	for _, reached := range []func() bool{
 		func() bool { running, _ := d.Group().Child(instance).Processes(); return len(running) > 3 },
@@ -227,8 +211,8 @@ func TestRollbackAndCrashes(t *testing.T) {
 		d = d.Serve("")
 	}
 	awaitSlot(d, demo, "b", "1.34.3")
-	writer.awaitMore()
-	writer.checkKept()
+	writer.AwaitMore()
+	writer.CheckKept()
 }
 
 // BenchmarkUpgradePause compares the slowest write during a roll with the slowest in as long a time without one.

@@ -136,11 +136,11 @@ func TestVault(t *testing.T) {
 	own := "berth_" + d.Status.Appliance
 
 	t.Log("without the program the cluster serves, and says how to supply it")
-	berthFails(d.Host, "cluster create demo --vault --wait --owner "+owner, "is Ready, but", "vault.program")
+	d.BerthFails("cluster create demo --vault --wait --owner "+owner, "is Ready, but", "vault.program")
 	u := &vaultUser{Cluster: d.Reach("demo"), program: baoProgram(t)}
 	u.Kubectl("create", "secret", "generic", "shared", "--from-literal=mine=kept")
-	contains(t, d.Berth("status"), "vault.program")
-	contains(t, d.Fails(d.Command(rig.Binary(), "doctor")).Stdout, "openbao", "vault.program")
+	rig.Contains(t, d.Berth("status"), "vault.program")
+	rig.Contains(t, d.Fails(d.Command(rig.Binary(), "doctor")).Stdout, "openbao", "vault.program")
 	first := d.Object("demo")
 	database := "cluster_" + first.Status.Instance + "_vault"
 
@@ -153,7 +153,7 @@ func TestVault(t *testing.T) {
 	execute(d, own, `DROP TRIGGER refuse ON secrets`)
 	d = d.Serve("")
 	pid := u.awaitVault(api.ReasonVaultServing, "")
-	checkConfinedLike(t, pid, pids(first)[0])
+	checkConfinedLike(t, pid, rig.PIDs(first)[0])
 	u.Kubectl("wait", "--for=condition=Ready", "clustersecretstore/openbao")
 
 	t.Log("values appear as Secrets")
@@ -206,8 +206,8 @@ func TestVault(t *testing.T) {
 		return nil
 	})
 	u.awaitSecret("shared", map[string]string{"mine": "kept", "password": "six"})
-	if now := u.awaitVault(api.ReasonVaultServing, ""); now != pid || pids(d.Object("demo"))[0] != pids(first)[0] {
-		t.Errorf("the members are %v, and were %v with the vault %d", pids(d.Object("demo")), pids(first), pid)
+	if now := u.awaitVault(api.ReasonVaultServing, ""); now != pid || rig.PIDs(d.Object("demo"))[0] != rig.PIDs(first)[0] {
+		t.Errorf("the members are %v, and were %v with the vault %d", rig.PIDs(d.Object("demo")), rig.PIDs(first), pid)
 	}
 
 	t.Log("after sleep, from which the client wakes it")
@@ -229,9 +229,9 @@ func TestVault(t *testing.T) {
 	d.Berth("cluster", "revoke", "demo", issued[len(issued)-1].Serial)
 	u.Fails(u.command("kv", "get", "secret/shop/db"), "kubeconfig was revoked")
 	u.signIn()
-	contains(t, u.bao("kv", "get", "-field=password", "-version=1", "secret/shop/db"), "the-first-value")
+	rig.Contains(t, u.bao("kv", "get", "-field=password", "-version=1", "secret/shop/db"), "the-first-value")
 	log := d.Berth("cluster", "logs", "demo", "vault")
-	if contains(t, log, "unsealed"); strings.Contains(log+d.Log(), "the-first-value") {
+	if rig.Contains(t, log, "unsealed"); strings.Contains(log+d.Log(), "the-first-value") {
 		t.Errorf("a value is in a log:\n%s", log)
 	}
 
@@ -243,8 +243,8 @@ func TestVault(t *testing.T) {
 			d.Count(own, `SELECT count(*) FROM secrets WHERE path = $1`, "clusters/"+first.Status.Instance+"/vault")
 	}
 	u.awaitVault("", "")
-	if databases, secrets := stored(); databases != 1 || secrets != 1 || len(pids(d.Object("demo"))) != 3 {
-		t.Errorf("there are %d databases, %d secrets and the members %v", databases, secrets, pids(d.Object("demo")))
+	if databases, secrets := stored(); databases != 1 || secrets != 1 || len(rig.PIDs(d.Object("demo"))) != 3 {
+		t.Errorf("there are %d databases, %d secrets and the members %v", databases, secrets, rig.PIDs(d.Object("demo")))
 	}
 	d.Berth("cluster", "delete", "demo", "--wait")
 	if databases, secrets := stored(); databases+secrets != 0 {

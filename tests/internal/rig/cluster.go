@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os/exec"
+	"path/filepath"
 	"strings"
 
 	"k8s.io/client-go/kubernetes"
@@ -54,6 +55,19 @@ func (h *Host) AwaitReason(name, reason string) (cluster *api.Cluster) {
 		return nil
 	})
 	return cluster
+}
+
+// PIDs returns those of a cluster's members.
+func PIDs(cluster *api.Cluster) (all []int) {
+	for _, member := range cluster.Status.Members {
+		all = append(all, int(member.PID))
+	}
+	return all
+}
+
+// Admin aims kubectl at the control API.
+func (h *Host) Admin() *Cluster {
+	return &Cluster{Host: h, Kubeconfig: filepath.Join(h.State, "admin.kubeconfig")}
 }
 
 // KubectlCommand returns kubectl aimed at the cluster.

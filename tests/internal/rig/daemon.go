@@ -10,6 +10,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -30,16 +32,29 @@ type Daemon struct {
 	done chan struct{}
 }
 
-// Serve starts a daemon with a configuration, which may be empty, and waits until it is ready. It is stopped when the test ends.
+// Serve starts a daemon with a configuration, which may be empty, and waits until it is ready.
 func (h *Host) Serve(config string, flags ...string) *Daemon {
 	h.T.Helper()
+	d := h.Launch(h.ServeCommand(config, flags...))
+	d.AwaitReady()
+	return d
+}
+
+// ServeCommand returns what Serve runs.
+func (h *Host) ServeCommand(config string, flags ...string) *exec.Cmd {
 	if !h.Spares {
 		flags = append(flags, "--spares=0")
 	}
 	if config != "" {
 		flags = append(flags, "--config", h.File(config))
 	}
-	d := &Daemon{Host: h, cmd: h.Command(Binary(), append([]string{"serve"}, flags...)...), log: h.File(""), done: make(chan struct{})}
+	return h.Command(Binary(), append([]string{"serve"}, flags...)...)
+}
+
+// Launch starts a daemon, and waits for nothing. It is stopped when the test ends.
+func (h *Host) Launch(cmd *exec.Cmd) *Daemon {
+	h.T.Helper()
+	d := &Daemon{Host: h, cmd: cmd, log: h.File(""), done: make(chan struct{})}
 	log, err := os.OpenFile(d.log, os.O_WRONLY|os.O_APPEND, 0)
 	Check(h.T, err)
 	defer log.Close()
@@ -60,7 +75,6 @@ func (h *Host) Serve(config string, flags ...string) *Daemon {
 			h.T.Logf("the daemon's log:\n%s", d.Log())
 		}
 	})
-	d.AwaitReady()
 	return d
 }
 
@@ -156,6 +170,33 @@ func (d *Daemon) Count(database, query string, args ...any) (count int) {
 	defer conn.Close(context.Background())
 	Check(d.T, conn.QueryRow(context.Background(), query, args...).Scan(&count))
 	return count
+}
+
+// LendPostgres returns the URL by which another appliance uses this one's server, with no more than the documented rights.
+func (d *Daemon) LendPostgres(password string) string {
+	d.T.Helper()
+	conn := d.Database("postgres")
+	defer conn.Close(context.Background())
+	_, err := conn.Exec(context.Background(), `CREATE ROLE hired LOGIN CREATEDB CREATEROLE PASSWORD $$`+password+`$$; GRANT CONNECT ON DATABASE postgres TO hired`)
+	Check(d.T, err)
+	return "postgres://hired:" + password + "@/postgres?host=/run/berth/" + d.Status.Appliance + "/postgres"
+}
+
+// EndPostgres sends the embedded server a signal, and waits until another is ready.
+func (d *Daemon) EndPostgres(signal syscall.Signal) {
+	d.T.Helper()
+	path := filepath.Join(d.State, "postgres", "server", "data", "postmaster.pid")
+	lock, err := os.ReadFile(path)
+	Check(d.T, err)
+	pid, err := strconv.Atoi(strings.Fields(string(lock))[0])
+	Check(d.T, err)
+	Check(d.T, syscall.Kill(pid, signal))
+	Eventually(d.T, func() error {
+		if now, _ := os.ReadFile(path); !strings.Contains(string(now), "ready") || string(now) == string(lock) {
+			return fmt.Errorf("PostgreSQL is not back after %v", signal)
+		}
+		return nil
+	})
 }
 
 // AwaitSpares waits until that many have started.

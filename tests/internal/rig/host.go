@@ -129,6 +129,12 @@ func (h *Host) Berth(args ...string) string {
 	return h.Output(h.Command(Binary(), args...))
 }
 
+// BerthFails runs a command of Berth's that must fail with the words.
+func (h *Host) BerthFails(commandLine string, words ...string) {
+	h.T.Helper()
+	h.Fails(h.Command(Binary(), strings.Fields(commandLine)...), words...)
+}
+
 // Dial opens a connection from the host.
 func (h *Host) Dial(ctx context.Context, network, address string) (conn net.Conn, err error) {
 	err = h.Do(func() error {
