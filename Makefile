@@ -61,13 +61,19 @@ lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
 	go vet -tags vm ./...
 	golangci-lint run
+	actionlint
+	go run ./internal/docgen -check
 
+# The references are written from the binary, which holds the CRDs.
 generate:
 	go run sigs.k8s.io/controller-tools/cmd/controller-gen@v0.23.0 object crd paths=./appliance/api output:crd:dir=appliance/api/crds
+	$(MAKE) build
+	go run ./internal/docgen
 
 -include image/image.mk
 -include image/node/node.mk
 -include image/guest/guest.mk
+-include release/release.mk
 -include tests/faults/faults.mk
 -include tests/gateway/gateway.mk
 -include tests/market/market.mk

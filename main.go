@@ -4,15 +4,19 @@ package main
 
 import (
 	"os"
+	"runtime/debug"
 
 	"github.com/berth/berth/appliance/cli"
 	"github.com/berth/berth/image"
 )
 
-// version is set by the linker.
-var version = "unknown"
+// version is set by the linker, except under `go install`.
+var version string
 
 func main() {
+	if info, ok := debug.ReadBuildInfo(); ok && version == "" {
+		version = info.Main.Version
+	}
 	roles()
 	os.Exit(cli.Run(version, append(platformCommands(), image.Command())...))
 }

@@ -16,8 +16,8 @@ import (
 type nodeFlags struct{ least, most int32 }
 
 func (n *nodeFlags) add(cmd *cobra.Command) {
-	cmd.Flags().Int32Var(&n.least, "min-nodes", 0, "keep this `many` nodes, also without pods")
-	cmd.Flags().Int32Var(&n.most, "max-nodes", 0, "rent at most this `many` nodes, if not the configured number")
+	cmd.Flags().Int32Var(&n.least, "min-nodes", 0, "keep this `number` of nodes, also without pods")
+	cmd.Flags().Int32Var(&n.most, "max-nodes", 0, "rent at most this `number` of nodes, if not the configured one")
 }
 
 func (n *nodeFlags) apply(cmd *cobra.Command, settings *api.NodeSettings) error {

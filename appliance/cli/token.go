@@ -61,7 +61,7 @@ func (t *tokens) create() *cobra.Command {
 		},
 	}
 	cmd.Flags().Var(&ttl, "ttl", "how long it is valid, up to a year")
-	cmd.Flags().Int64Var(&request.MaxClusters, "max-clusters", 2, "how `many` clusters it may have at a time")
+	cmd.Flags().Int64Var(&request.MaxClusters, "max-clusters", 2, "the `number` of clusters that it may have at a time")
 	output.add(cmd)
 	return either(t, cmd,
 		func(daemon *client.Client, _ []string) (api.Token, error) {

@@ -28,7 +28,7 @@ func (g GuestImage) Install(ctx context.Context) (string, error) {
 				return path, nil
 			}
 		}
-		return "", fmt.Errorf("the guest image is %w in %s: run `make guest`, or name an image by URL and sha256", ErrMissing, dir)
+		return "", fmt.Errorf("the guest image is %w in %s: install the package berth-guests, run `make guest`, or name an image by URL and sha256", ErrMissing, dir)
 	}
 	want := strings.ToLower(g.SHA256)
 	if sum, err := hex.DecodeString(want); err != nil || len(sum) != 32 || g.URL == "" {

@@ -27,7 +27,7 @@ func nodePrograms() []string { return []string{"kubelet", "kube-proxy"} }
 // Runtime returns the archive of containerd, runc, nft, the CNI plugins and the pause image. The number in its name is
 // the version of its layout.
 func (n Nodes) Runtime(arch string) (NodeFile, error) {
-	return n.findOne(arch, "runtime-1.tar.zst", "run `make node-runtime ARCH="+arch+"` in Berth's source")
+	return n.findOne(arch, "runtime-1.tar.zst", "install the package berth-guests, or run `make node-runtime ARCH="+arch+"` in Berth's source")
 }
 
 // Agent returns Berth's binary for an architecture, where the operator has provided one.

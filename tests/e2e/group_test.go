@@ -29,10 +29,7 @@ type group struct {
 func newGroup(t testing.TB) *group {
 	// Another appliance's server stands for the external one, with a user who has only the documented rights.
 	g := &group{provider: rig.NewHost(t).Serve(""), key: filepath.Join(t.TempDir(), "vault.key")}
-	conn := g.provider.Database("postgres")
-	defer conn.Close(t.Context())
-	_, err := conn.Exec(t.Context(), `CREATE ROLE hired LOGIN CREATEDB CREATEROLE PASSWORD 'secret'; GRANT CONNECT ON DATABASE postgres TO hired`)
-	rig.Check(t, err)
+	g.provider.LendPostgres("secret")
 	go forward(g.provider.Listen(":5432"), "/run/berth/"+g.provider.Status.Appliance+"/postgres/.s.PGSQL.5432")
 	for i := range g.hosts {
 		g.hosts[i] = rig.NewHost(t)

@@ -9,7 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -198,7 +197,7 @@ func TestVault(t *testing.T) {
 	u.follows("four")
 	d.Reexecute()
 	u.follows("five")
-	restartPostgres(d)
+	d.EndPostgres(syscall.SIGINT)
 	rig.Eventually(t, func() error {
 		if result := u.Run(u.command("kv", "put", "secret/shop/db", "password=six")); result.Code != 0 {
 			return fmt.Errorf("the write fails: %s", result.Stderr)
@@ -273,19 +272,4 @@ func checkConfinedLike(t *testing.T, pid, member int) {
 	if got, want := describe(pid), describe(member); got != want {
 		t.Errorf("the vault runs with\n%s\nand a member with\n%s", got, want)
 	}
-}
-
-func restartPostgres(d *rig.Daemon) {
-	path := filepath.Join(d.State, "postgres", "server", "data", "postmaster.pid")
-	lock, err := os.ReadFile(path)
-	rig.Check(d.T, err)
-	pid, err := strconv.Atoi(strings.Fields(string(lock))[0])
-	rig.Check(d.T, err)
-	rig.Check(d.T, syscall.Kill(pid, syscall.SIGINT))
-	rig.Eventually(d.T, func() error {
-		if now, _ := os.ReadFile(path); !strings.Contains(string(now), "ready") || strings.HasPrefix(string(now), fmt.Sprintln(pid)) {
-			return fmt.Errorf("PostgreSQL is not back")
-		}
-		return nil
-	})
 }
