@@ -6,12 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"strings"
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
 	"github.com/berth/berth/appliance/config/seedfs"
+	"github.com/berth/berth/internal/bounded"
 )
 
 // seedPaths are the operator's files. Only userData is required.
@@ -59,18 +59,7 @@ func (s seedPaths) read(ctx context.Context, log io.Writer) (map[string][]byte, 
 }
 
 // readFile also takes a pipe, so that user data with secrets need not be saved.
-func readFile(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, config.MaxSize+1))
-	if len(data) > config.MaxSize {
-		return nil, fmt.Errorf("%s is larger than %d MiB, which is the most that a seed's file may be", path, config.MaxSize>>20)
-	}
-	return data, err
-}
+func readFile(path string) ([]byte, error) { return bounded.ReadFile(path, config.MaxSize) }
 
 // checkUserData adds what it fetches to fetched.
 func checkUserData(ctx context.Context, data []byte, meta *config.MetaData, fetched *[][]byte) ([]string, error) {

@@ -15,6 +15,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/appliance/internal/state"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -71,8 +72,8 @@ func (a *app) connect(cmd *cobra.Command) (*client.Client, api.Status, error) {
 		if waited > launchGrace {
 			steps.show(waitingFor(waited, err))
 		}
-		if err := pause(cmd.Context()); err != nil {
-			return nil, status, err
+		if !sleep.For(cmd.Context(), pollInterval) {
+			return nil, status, context.Cause(cmd.Context())
 		}
 	}
 }
@@ -83,17 +84,6 @@ func waitingFor(waited time.Duration, cause error) string {
 		return "still waiting for the daemon: " + cause.Error()
 	}
 	return "waiting for the daemon to start"
-}
-
-func pause(ctx context.Context) error { return pauseFor(ctx, pollInterval) }
-
-func pauseFor(ctx context.Context, length time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	case <-time.After(length):
-		return nil
-	}
 }
 
 // waitFlags are --wait and its --timeout.
@@ -128,7 +118,8 @@ func (w *waitFlags) poll(cmd *cobra.Command, look func(context.Context) (step st
 		if ctx.Err() == nil || steps.last == "" {
 			steps.show(step)
 		}
-		if err := pauseFor(ctx, max(w.interval, min(pollInterval/5+time.Since(began)/10, pollInterval))); errors.Is(err, context.DeadlineExceeded) {
+		sleep.For(ctx, max(w.interval, min(pollInterval/5+time.Since(began)/10, pollInterval)))
+		if err := context.Cause(ctx); errors.Is(err, context.DeadlineExceeded) {
 			return fmt.Errorf("gave up after %s, at this step: %s", time.Duration(w.timeout), steps.last)
 		} else if err != nil {
 			return err

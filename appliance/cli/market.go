@@ -1,18 +1,13 @@
 package cli
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/atproto"
@@ -114,37 +109,6 @@ func (a *app) marketTrust() *cobra.Command {
 		set("add", "Vouch for an account", "vouches for", true), set("remove", "Take a vouch back", "no longer vouches for", false))
 	cmd.PersistentFlags().StringVar(&name, "app", "", "the `name` of one bidder or requester; without it, all of them")
 	return cmd
-}
-
-// readBytes reads a file, or standard input for "-", up to a limit.
-func readBytes(cmd *cobra.Command, path string, limit int) ([]byte, error) {
-	source := cmd.InOrStdin()
-	if path != "-" {
-		file, err := os.Open(path)
-		if err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		source = file
-	}
-	content, err := io.ReadAll(io.LimitReader(source, int64(limit)+1))
-	if len(content) > limit {
-		return nil, fmt.Errorf("%s is larger than %d bytes", path, limit)
-	}
-	return content, err
-}
-
-// readText is readBytes for a file that an editor may have saved with a byte order mark, as UTF-16 or with CRLF.
-func readText(cmd *cobra.Command, path string, limit int) ([]byte, error) {
-	content, err := readBytes(cmd, path, limit)
-	if err != nil {
-		return nil, err
-	}
-	content, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), content)
-	if err != nil || !bytes.Equal(content, bytes.ToValidUTF8(content, nil)) || bytes.IndexByte(content, 0) >= 0 {
-		return nil, fmt.Errorf("%s is not text in UTF-8: save it in that encoding", path)
-	}
-	return bytes.ReplaceAll(content, []byte("\r\n"), []byte("\n")), nil
 }
 
 func verifyRecord() *cobra.Command {

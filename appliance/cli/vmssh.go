@@ -19,6 +19,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/appliance/internal/guestssh"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // exitCode ends the program with a remote command's code, and no message.
@@ -98,10 +99,8 @@ func dialGuest(ctx context.Context, daemon *client.Client, c *api.ComputeContrac
 		if !away || time.Since(began) > guestssh.Patience {
 			return nil, fmt.Errorf("log in to VM %s as %s: %s", c.Name, config.User, printable(err.Error()))
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, time.Second) {
 			return nil, ctx.Err()
-		case <-time.After(time.Second):
 		}
 	}
 }
@@ -154,7 +153,7 @@ func runSession(cmd *cobra.Command, guest *ssh.Client, command string) error {
 
 // followSize looks at the terminal every so often, since Windows has no signal for a change of its size.
 func followSize(ctx context.Context, session *ssh.Session, width, height int) {
-	for pause(ctx) == nil {
+	for sleep.For(ctx, pollInterval) {
 		if w, h, err := term.GetSize(int(os.Stdout.Fd())); err == nil && (w != width || h != height) {
 			if width, height = w, h; session.WindowChange(h, w) != nil {
 				return

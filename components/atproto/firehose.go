@@ -20,6 +20,8 @@ import (
 	"github.com/ipfs/go-cid"
 	"github.com/ipld/go-car"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -65,10 +67,7 @@ func (n *Network) Follow(ctx context.Context, f *Firehose) {
 		if time.Since(began) > pause.MaxInterval {
 			pause.Reset()
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause.NextBackOff()):
-		}
+		sleep.For(ctx, pause.NextBackOff())
 	}
 }
 
@@ -147,10 +146,8 @@ func (f *Firehose) handled() int64 {
 func (f *Firehose) keep(ctx context.Context, conn *websocket.Conn) {
 	var saved int64
 	for wait := beat / 100; ; wait = min(2*wait, beat) {
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, wait) {
 			return
-		case <-time.After(wait):
 		}
 		_ = conn.WriteControl(websocket.PingMessage, nil, time.Now().Add(beat)) // the reader notices a dead connection
 		if cursor := f.handled(); cursor == saved {

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const askTimeout = 15 * time.Second
@@ -50,10 +51,7 @@ func startCarrier(node link.Link, dispatcher link.Peer, origin string, take func
 			if note(err); err == nil {
 				note(link.ServeBundle(ctx, conn, c.receive))
 			}
-			select {
-			case <-ctx.Done():
-			case <-time.After(time.Second/2 + rand.N(time.Second)):
-			}
+			sleep.For(ctx, time.Second/2+rand.N(time.Second))
 		}
 	})
 	c.stop = func() {

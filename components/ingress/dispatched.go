@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // Dispatched returns a site whose origin a dispatcher gives to an app of this node. The origin stays the same from one
@@ -46,10 +47,8 @@ func Dispatched(ctx context.Context, node link.Link, dispatcher link.Peer, app s
 			if held != nil {
 				await(ctx, held)
 			}
-			select {
-			case <-ctx.Done():
+			if !sleep.For(ctx, time.Second/2+rand.N(time.Second)) {
 				return
-			case <-time.After(time.Second/2 + rand.N(time.Second)):
 			}
 			wasHeld := held != nil
 			if held, origin, err = ask(ctx, node, dispatcher, app); err != nil && wasHeld && ctx.Err() == nil {

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/crypto/acme"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -94,10 +96,8 @@ func (k *keeper) keep(ctx context.Context) {
 				k.tenant.Failed()
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, min(max(k.due(), retryInterval), lookInterval)) {
 			return
-		case <-time.After(min(max(k.due(), retryInterval), lookInterval)):
 		}
 	}
 }

@@ -33,9 +33,7 @@ type Snapshot struct {
 
 // OpenSnapshot holds one connection, outside the tenants' budget, until Close.
 func OpenSnapshot(ctx context.Context, on *postgres.Server, database string) (*Snapshot, error) {
-	// Following the index streams the rows, where a sort would first copy all of them.
-	settings := map[string]string{"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
-	pool, err := on.Open(ctx, postgres.Database{Name: database, Connections: 1, Own: true, Shared: true, Settings: settings})
+	pool, err := on.Open(ctx, postgres.Database{Name: database, Connections: 1, Own: true, Shared: true, Settings: followIndexes()})
 	if err != nil {
 		return nil, err
 	}

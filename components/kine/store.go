@@ -57,10 +57,15 @@ type Store struct {
 	workers sync.WaitGroup
 }
 
+// followIndexes returns settings for the planner. Every query is written for one index, which streams the rows where a sort would
+// copy them all, and a young table has no statistics that would say so.
+func followIndexes() map[string]string {
+	return map[string]string{"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
+}
+
 // Open serves a database on a unix socket until Close.
 func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, error) {
-	// Every query is written for one index. A young table has no statistics that would tell the planner so.
-	options.Database.Settings = map[string]string{"enable_seqscan": "off", "enable_bitmapscan": "off", "enable_sort": "off", "jit": "off"}
+	options.Database.Settings = followIndexes()
 	options.Database.Settings["plan_cache_mode"] = "force_generic_plan"
 	options.Database.Shared = options.Turn != nil || options.ManyWriters
 	pool, err := on.Open(ctx, options.Database)

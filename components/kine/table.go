@@ -13,6 +13,7 @@ import (
 	"github.com/k3s-io/kine/pkg/server"
 
 	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // Each row is one revision of one key, and its id is that revision. The row named compact_rev_key keeps the
@@ -258,10 +259,8 @@ func persist(ctx context.Context, attempt func() error) error {
 		if !postgres.Transient(err) {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, delay) {
 			return ctx.Err()
-		case <-time.After(delay):
 		}
 	}
 }

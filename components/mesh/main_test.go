@@ -13,40 +13,18 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
-	"os"
-	"os/exec"
-	"syscall"
 	"testing"
 	"time"
 
-	"github.com/vishvananda/netlink"
-
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/netnstest"
 	"github.com/berth/berth/netns"
 )
 
-const (
-	insideVariable = "BERTH_MESH_TEST_INSIDE"
-	patience       = time.Minute
-)
+const patience = time.Minute
 
 // TestMain moves the tests into a network namespace with no way out. Links use its loopback, and each device has another.
-func TestMain(m *testing.M) {
-	var err error
-	if os.Getenv(insideVariable) == "" {
-		self, _ := os.Executable()
-		tests := exec.Command(self, os.Args[1:]...)
-		tests.Env, tests.Stdout, tests.Stderr = append(os.Environ(), insideVariable+"=1"), os.Stdout, os.Stderr
-		tests.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-		err = tests.Run()
-	} else if err = netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}); err == nil {
-		os.Exit(m.Run())
-	}
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-}
+func TestMain(m *testing.M) { netnstest.Main(m) }
 
 func must(t testing.TB, err error) {
 	t.Helper()

@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/components/vault"
 	"github.com/berth/berth/internal/bounded"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -88,10 +89,8 @@ func (s *store) keepToken(ctx context.Context) {
 		if failing = err != nil; failing {
 			wait = 2 * time.Second
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, wait) {
 			return
-		case <-time.After(wait):
 		}
 	}
 }

@@ -7,41 +7,24 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"os/exec"
-	"syscall"
 	"testing"
 	"time"
 
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 
+	"github.com/berth/berth/internal/netnstest"
 	"github.com/berth/berth/netns"
 )
 
 const (
-	insideVariable = "BERTH_PODNET_TEST_INSIDE"
-	patience       = time.Minute
+	patience = time.Minute
 	// moment is how long a packet that must not arrive is waited for.
 	moment = 40 * time.Millisecond
 )
 
 // TestMain moves the tests into a network namespace with no way out, which plays the node. So they take turns.
-func TestMain(m *testing.M) {
-	var err error
-	if os.Getenv(insideVariable) == "" {
-		self, _ := os.Executable()
-		tests := exec.Command(self, os.Args[1:]...)
-		tests.Env, tests.Stdout, tests.Stderr = append(os.Environ(), insideVariable+"=1"), os.Stdout, os.Stderr
-		tests.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-		err = tests.Run()
-	} else if err = netlink.LinkSetUp(loopback()); err == nil {
-		os.Exit(m.Run())
-	}
-	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		os.Exit(1)
-	}
-}
+func TestMain(m *testing.M) { netnstest.Main(m) }
 
 func must(t *testing.T, err error) {
 	t.Helper()

@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/internal/sleep"
 	"github.com/berth/berth/netns"
 )
 
@@ -247,10 +248,8 @@ func (e *embedded) supervise(ctx context.Context) {
 				break
 			}
 			e.Log.Error("cannot start PostgreSQL", "err", err, "retryIn", delay)
-			select {
-			case <-ctx.Done():
+			if !sleep.For(ctx, delay) {
 				return
-			case <-time.After(delay):
 			}
 		}
 	}

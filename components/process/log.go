@@ -13,6 +13,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -66,10 +68,8 @@ func CopyLog(ctx context.Context, w io.Writer, path string, tail int, follow boo
 		if offset += copied; err != nil || !follow {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, 250*time.Millisecond) {
 			return nil
-		case <-time.After(250 * time.Millisecond):
 		}
 		if now, err := os.Lstat(path); err == nil && (!os.SameFile(now, opened) || now.Size() < offset) {
 			log.Close()

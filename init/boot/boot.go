@@ -197,13 +197,3 @@ func (m *machine) reportData(err error) {
 		m.report(topicData, sentence(fmt.Errorf("the data partition: %w", err)))
 	}
 }
-
-// sleep returns early, and with an error, if ctx ends.
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(d):
-		return nil
-	}
-}

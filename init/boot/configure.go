@@ -19,6 +19,7 @@ import (
 	"github.com/berth/berth/init/internal/hostnet"
 	"github.com/berth/berth/init/internal/mounts"
 	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -74,8 +75,8 @@ func (m *machine) configure(ctx context.Context) (firstboot.Outcome, error) {
 		if errors.Is(err, firstboot.ErrNoSeed) {
 			pause = missingSeedPause
 		}
-		if err := sleep(ctx, pause); err != nil {
-			return outcome, err
+		if !sleep.For(ctx, pause) {
+			return outcome, ctx.Err()
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/init/internal/update"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -58,7 +59,7 @@ func (m *machine) judge(ctx context.Context, trial *update.Trial) error {
 	defer cancel()
 	for lacking := errors.New("the daemon does not answer"); ; {
 		m.board.update(func(f *facts) { f.update = fmt.Sprintf("%s is on trial: %v.", trial.Title(), lacking) })
-		if sleep(limited, trialPoll) != nil {
+		if !sleep.For(limited, trialPoll) {
 			return fmt.Errorf("after %v, %w", trial.Timeout(), lacking)
 		}
 		daemon := m.service()
@@ -119,7 +120,7 @@ func (m *machine) undo(cause error) bool {
 
 // resume has the bidders that a drain suspended sell again, once the daemon is there.
 func (m *machine) resume(ctx context.Context) {
-	for m.safely(func() error { return m.updater.Resume(ctx) }) != nil && sleep(ctx, trialPoll) == nil {
+	for m.safely(func() error { return m.updater.Resume(ctx) }) != nil && sleep.For(ctx, trialPoll) {
 		continue
 	}
 }

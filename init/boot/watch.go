@@ -17,6 +17,7 @@ import (
 	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/init/internal/console"
 	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // checkPause is long because the daemon's checks query its database. Clusters are watched, and show at once.
@@ -24,7 +25,7 @@ const checkPause = 30 * time.Second
 
 // watchDaemon keeps the console's view of the daemon fresh.
 func (m *machine) watchDaemon(ctx context.Context) {
-	for sleep(ctx, time.Second) == nil {
+	for sleep.For(ctx, time.Second) {
 		// The supervisor knows better why a daemon is away.
 		_ = m.safely(func() error { return m.follow(ctx) })
 		m.board.update(func(f *facts) { f.daemon = daemonFacts{} })

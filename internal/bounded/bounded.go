@@ -6,6 +6,9 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"strings"
+
+	"github.com/dustin/go-humanize"
 )
 
 const (
@@ -16,17 +19,25 @@ const (
 )
 
 // File returns a file of keys or certificates, which a slip may make a disk or a device.
-func File(path string) ([]byte, error) {
+func File(path string) ([]byte, error) { return ReadFile(path, maxFile) }
+
+// ReadFile is Read for a file, which may be a pipe.
+func ReadFile(path string, limit int) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, maxFile+1))
-	if len(text) > maxFile {
-		return nil, fmt.Errorf("%s is too large: name a file of at most %d MiB", path, maxFile>>20)
+	return Read(path, file, limit)
+}
+
+// Read returns all that r gives, or an error with its name if that is more than limit bytes.
+func Read(name string, r io.Reader, limit int) ([]byte, error) {
+	content, err := io.ReadAll(io.LimitReader(r, int64(limit)+1))
+	if len(content) > limit {
+		return nil, fmt.Errorf("%s is too large: the most is %s", name, strings.Replace(humanize.IBytes(uint64(limit)), ".0", "", 1))
 	}
-	return text, err
+	return content, err
 }
 
 // Transport is for libraries that read an answer whole. Reading past Max bytes fails with an *http.MaxBytesError.

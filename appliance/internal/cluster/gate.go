@@ -7,6 +7,8 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -92,8 +94,8 @@ func (s *start) awaitMemory(ctx context.Context) (need int64, err error) {
 			return need, err
 		}
 		s.tooLarge.Store(true)
-		if err := pause(ctx, memoryInterval); err != nil {
-			return 0, err
+		if !sleep.For(ctx, memoryInterval) {
+			return 0, ctx.Err()
 		}
 	}
 }
@@ -120,18 +122,9 @@ func (s *start) askForMemory(ctx context.Context, need int64) (promised bool, er
 			return false, nil
 		}
 		s.gate.short.Store(left < memoryToStart)
-		if err := pause(ctx, memoryInterval); err != nil {
-			return false, err
+		if !sleep.For(ctx, memoryInterval) {
+			return false, ctx.Err()
 		}
-	}
-}
-
-func pause(ctx context.Context, length time.Duration) error {
-	select {
-	case <-time.After(length):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
 	}
 }
 

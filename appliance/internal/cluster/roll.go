@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/appliance/internal/front"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -179,10 +180,8 @@ func (p *pass) swap() {
 func (p *plane) retire(ctx context.Context, gate *front.Front) error {
 	defer p.stopSlot()
 	for began := time.Now(); time.Since(began) < arrivalTime || gate.Awaits(p.access.Address) && time.Since(began) < retireGrace; {
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, drainInterval) {
 			return nil
-		case <-time.After(drainInterval):
 		}
 	}
 	return p.members[kube.APIServer].Stop(unix.SIGTERM, retireGrace)

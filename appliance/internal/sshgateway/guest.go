@@ -17,6 +17,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/guestssh"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // A teller shows a user the steps, each once.
@@ -40,14 +41,7 @@ func (t *teller) say(step string) {
 	fmt.Fprintln(t.to, "berth:", line)
 }
 
-func pause(ctx context.Context) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-time.After(500 * time.Millisecond):
-		return nil
-	}
-}
+const pollInterval = 500 * time.Millisecond
 
 // reach returns the connection's guest. The first call finds or rents it.
 func (c *connection) reach(ctx context.Context, w wish, steps *teller) (*ssh.Client, error) {
@@ -105,7 +99,8 @@ func (c *connection) enter(ctx context.Context, contract *api.ComputeContract, s
 			return nil, refuse("no VM was rented: %s", contract.Status.Message)
 		}
 		steps.say(contract.Status.Message)
-		if err := errors.Join(pause(ctx), c.Objects.Get(ctx, client.ObjectKeyFromObject(contract), contract)); err != nil {
+		sleep.For(ctx, pollInterval)
+		if err := errors.Join(ctx.Err(), c.Objects.Get(ctx, client.ObjectKeyFromObject(contract), contract)); err != nil {
 			return nil, err
 		}
 	}
@@ -129,7 +124,7 @@ func (c *connection) enter(ctx context.Context, contract *api.ComputeContract, s
 		case time.Since(began) > guestssh.Patience:
 			c.Log.Info("a guest did not let the SSH gateway in", "contract", contract.Name, "err", err)
 			return nil, refuse("the VM was rented, but does not answer: try again")
-		case pause(ctx) != nil:
+		case !sleep.For(ctx, pollInterval):
 			return nil, ctx.Err()
 		}
 	}

@@ -18,6 +18,7 @@ import (
 
 	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -88,10 +89,8 @@ func (p Place) Clear() error {
 }
 
 func (s *Server) start(ctx context.Context) error {
-	select {
-	case <-ctx.Done():
+	if !sleep.For(ctx, time.Second-time.Since(s.startedAt)) {
 		return context.Cause(ctx)
-	case <-time.After(time.Second - time.Since(s.startedAt)):
 	}
 	o := s.options
 	program, err := o.Program()

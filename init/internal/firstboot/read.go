@@ -18,6 +18,7 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // A reading is one Data in the making.
@@ -217,10 +218,8 @@ func (f *fetcher) get(ctx context.Context, address string) ([]byte, error) {
 		if last == nil || ctx.Err() == nil {
 			last = err
 		}
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, pause) {
 			return nil, last
-		case <-time.After(pause):
 		}
 	}
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -59,7 +60,7 @@ func (u *Updater) look(ctx context.Context, o Options) (now load) {
 	}
 	for _, c := range clusters.Items {
 		now.versions = append(now.versions, c.Spec.Version, c.Status.Version, c.Status.RetainedVersion)
-		if c.Phase() != api.PhaseReady {
+		if !hasServed(c) {
 			continue
 		}
 		if now.ready = append(now.ready, fullName(c)); c.Spec.DeleteAfter == nil && c.DeletionTimestamp == nil {
@@ -71,6 +72,11 @@ func (u *Updater) look(ctx context.Context, o Options) (now load) {
 }
 
 func fullName(c api.Cluster) string { return c.Namespace + "/" + c.Name }
+
+// hasServed also holds for a cluster that is on its way back, as after a restart of the machine or of a member.
+func hasServed(c api.Cluster) bool {
+	return c.Phase() == api.PhaseReady || c.Phase() == api.PhaseInitializing && c.Condition(api.ConditionTenantBootstrapped).Type != ""
+}
 
 func guests(bidders api.MarketBidderList) (count int) {
 	for _, b := range bidders.Items {
@@ -147,10 +153,8 @@ func (u *Updater) drain(ctx context.Context, progress func(string, int)) error {
 			return err
 		}
 		progress(fmt.Sprintf("Selling no more, and waiting for %d guest(s) to end", guests(bidders)), -1)
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, drainPoll) {
 			return ctx.Err()
-		case <-time.After(drainPoll):
 		}
 	}
 }

@@ -206,6 +206,17 @@ func TestMissingClusters(t *testing.T) {
 	}
 }
 
+func TestClusterOnItsWayBackIsWaitedFor(t *testing.T) {
+	c := api.NewCluster("web", "")
+	fresh := hasServed(*c)
+	c.Status.Conditions = []metav1.Condition{{Type: api.ConditionTenantBootstrapped}}
+	restarting := hasServed(*c)
+	c.Status.Phase = api.PhaseUnavailable
+	if parked := hasServed(*c); fresh || !restarting || parked {
+		t.Errorf("a trial waits for a new cluster: %v, for one that restarts: %v, for a parked one: %v", fresh, restarting, parked)
+	}
+}
+
 func TestLostClusterIsNotTakenForDeleted(t *testing.T) {
 	deleted, lost := *api.NewCluster("deleted", ""), *api.NewCluster("lost", "")
 	trial := Trial{unseen: []string{fullName(deleted), fullName(lost)}}

@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/backup"
 	"github.com/berth/berth/appliance/internal/backup/shelf"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -55,21 +56,12 @@ func (s *Scheduler) Start(ctx context.Context) error {
 			running.Go(func() { s.run(current, schedule) })
 		}
 		for same := true; same; {
-			same = pause(ctx, configInterval) && reflect.DeepEqual(schedules, s.Config().Backups)
+			same = sleep.For(ctx, configInterval) && reflect.DeepEqual(schedules, s.Config().Backups)
 		}
 		cancel()
 		running.Wait()
 	}
 	return nil
-}
-
-func pause(ctx context.Context, length time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(length):
-		return true
-	}
 }
 
 // clusters lists those that this appliance runs and that are not being deleted.
@@ -102,7 +94,7 @@ func (s *Scheduler) forgetOthers(ctx context.Context, schedules []config.Backup)
 				}
 			}
 		}
-		if err == nil || !pause(ctx, lookInterval) {
+		if err == nil || !sleep.For(ctx, lookInterval) {
 			return
 		}
 	}
@@ -112,7 +104,7 @@ func (s *Scheduler) run(ctx context.Context, schedule config.Backup) {
 	every := time.Duration(schedule.Every)
 	// tried spaces the attempts, whatever the clock does and whether or not a status could be written.
 	tried := map[types.UID]time.Time{}
-	for ok := true; ok; ok = pause(ctx, min(every, lookInterval)) {
+	for ok := true; ok; ok = sleep.For(ctx, min(every, lookInterval)) {
 		clusters, err := s.clusters(ctx)
 		if err != nil && ctx.Err() == nil {
 			s.Log.Warn("a schedule of backups cannot run", "schedule", schedule.Name, "err", err)

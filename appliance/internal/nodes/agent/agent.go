@@ -19,6 +19,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/podnet"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // Where the agent keeps what is not under wire.DataDir.
@@ -151,7 +152,7 @@ func (a *agent) insist(ctx context.Context, step string, do func() error) error 
 	began := time.Now()
 	a.report.doing(step, step)
 	defer a.report.doing(step, "")
-	for pause := 100 * time.Millisecond; ctx.Err() == nil; sleep(ctx, pause) {
+	for pause := 100 * time.Millisecond; ctx.Err() == nil; sleep.For(ctx, pause) {
 		switch err := do(); {
 		case err == nil:
 			a.log.Info("done", "step", step, "took", time.Since(began).Round(time.Millisecond))
@@ -164,13 +165,6 @@ func (a *agent) insist(ctx context.Context, step string, do func() error) error 
 		}
 	}
 	return context.Cause(ctx)
-}
-
-func sleep(ctx context.Context, pause time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(pause):
-	}
 }
 
 func localAddresses() []netip.Addr { return []netip.Addr{netip.MustParseAddr(kube.AdvertiseAddress)} }
@@ -222,7 +216,7 @@ func (a *agent) follow(ctx context.Context, step string, apply func(wire.State) 
 		if err := apply(state); err != nil && ctx.Err() == nil {
 			a.report.failing(step, fmt.Errorf("%s: %w", step, err))
 			seen = nil
-			sleep(ctx, 5*time.Second)
+			sleep.For(ctx, 5*time.Second)
 			continue
 		}
 		seen = mark

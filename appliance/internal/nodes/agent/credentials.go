@@ -13,6 +13,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/pki"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // certify gets the node's first certificates, and then renews them at half of their life and after a jump of a clock.
@@ -35,11 +36,11 @@ func (a *agent) certify(ctx context.Context, server string) error {
 		return err
 	}
 	a.duties.Go(func() {
-		for ; ctx.Err() == nil; sleep(ctx, 5*time.Second) {
+		for ; ctx.Err() == nil; sleep.For(ctx, 5*time.Second) {
 			stale := time.Now().After(due) || time.Now().Before(from) || jump != daemonsJump()
 			if stale && a.insist(ctx, "renewing its certificates", renew) == nil {
 				// A connection keeps the certificate that it began with. Clients remember a file for a second.
-				sleep(ctx, 2*time.Second)
+				sleep.For(ctx, 2*time.Second)
 				a.own.close()
 			}
 		}

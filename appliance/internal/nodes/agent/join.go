@@ -20,6 +20,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -65,7 +66,7 @@ func (d *daemon) join(ctx context.Context, id *identity, log *slog.Logger, reque
 		return fmt.Errorf("store the node's key: %w", err)
 	}
 	var last error
-	for began := time.Now(); ctx.Err() == nil; sleep(ctx, time.Second/2) {
+	for began := time.Now(); ctx.Err() == nil; sleep.For(ctx, time.Second/2) {
 		join, err := request()
 		var place wire.Place
 		if err == nil {
@@ -100,7 +101,7 @@ func joinAsGuest(ctx context.Context, id *identity, log *slog.Logger) (*daemon, 
 	log.Info("waiting for the bundle")
 	claim, err := readBundle(id)
 	for ; errors.Is(err, os.ErrNotExist) && ctx.Err() == nil; claim, err = readBundle(id) {
-		sleep(ctx, 200*time.Millisecond)
+		sleep.For(ctx, 200*time.Millisecond)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read the bundle: %w", err)

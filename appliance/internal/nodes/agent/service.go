@@ -16,6 +16,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/podnet"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -114,7 +115,7 @@ func stopPods(ctx context.Context) error {
 		<-ended
 	}()
 	for ctx.Err() == nil && answers(ctx, "unix", worker.Path(kube.WorkerSocket)) != nil {
-		sleep(ctx, 100*time.Millisecond)
+		sleep.For(ctx, 100*time.Millisecond)
 	}
 	tasks, err := ctr(ctx, nil, "tasks", "list", "--quiet")
 	if ids := strings.Fields(tasks); len(ids) > 0 {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // steadyAfter is how long a program must run for its last end to be forgotten.
@@ -57,7 +58,7 @@ func (a *agent) supervise(ctx context.Context, program string, args []string) {
 			return
 		}
 		a.report.failing(name, fmt.Errorf("%s ended (%w); its log ends: %s", name, err, process.LastLine(log)))
-		sleep(ctx, pause)
+		sleep.For(ctx, pause)
 	}
 }
 

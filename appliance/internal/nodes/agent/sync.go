@@ -15,6 +15,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // A report is what the node's parts have to say. It is safe for concurrent use.
@@ -95,7 +96,7 @@ func (r *report) snapshot() wire.Report {
 // It returns when the node is released or ctx ends.
 func (a *agent) keepInSync(ctx context.Context, id *identity) error {
 	seen, pause, down := "", time.Duration(0), false
-	for ; ctx.Err() == nil; sleep(ctx, pause) {
+	for ; ctx.Err() == nil; sleep.For(ctx, pause) {
 		state, err := a.sync(ctx, seen)
 		switch {
 		case errors.Is(err, errReleased):
@@ -133,7 +134,7 @@ func (a *agent) sync(ctx context.Context, seen string) (wire.State, error) {
 	report.Seen, report.Addresses = seen, a.addresses()
 	go func() {
 		// Each report gets a moment to arrive, however quickly the next one follows.
-		sleep(ctx, 300*time.Millisecond)
+		sleep.For(ctx, 300*time.Millisecond)
 		select {
 		case <-ctx.Done():
 		case <-a.report.changed:

@@ -19,6 +19,7 @@ import (
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/trust"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // pollBidsAfter is when a bid is looked for in the repo of a bidder that has not said that it is there.
@@ -102,10 +103,8 @@ func (r *Requester) invite(ctx context.Context, c *api.ComputeContract, a *aucti
 	a.mu.Unlock()
 	r.wake(c.Name)
 	for pause := pollBidsAfter; ; pause *= 2 {
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, pause) {
 			return
-		case <-time.After(pause):
 		}
 		for did := range silent.Range {
 			if !r.pollBid(ctx, a, did.(string)) {

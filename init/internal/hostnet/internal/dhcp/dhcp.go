@@ -12,6 +12,8 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv4"
 	"github.com/insomniacslk/dhcp/dhcpv4/nclient4"
 	"github.com/insomniacslk/dhcp/dhcpv4/server4"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 // ErrNoAnswer means that no server answered.
@@ -55,10 +57,8 @@ func (c Client) Run(ctx context.Context, lease *Lease, report func(*Lease, error
 			wait = lease.retryAfter(time.Now())
 		}
 		report(lease, err)
-		select {
-		case <-ctx.Done():
+		if !sleep.For(ctx, wait) {
 			return
-		case <-time.After(wait):
 		}
 	}
 }

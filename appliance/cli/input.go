@@ -1,0 +1,33 @@
+package cli
+
+import (
+	"bytes"
+	"fmt"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/berth/berth/internal/bounded"
+)
+
+// readBytes reads a file, or standard input for "-", up to a limit.
+func readBytes(cmd *cobra.Command, path string, limit int) ([]byte, error) {
+	if path == "-" {
+		return bounded.Read("standard input", cmd.InOrStdin(), limit)
+	}
+	return bounded.ReadFile(path, limit)
+}
+
+// readText is readBytes for a file that an editor may have saved with a byte order mark, as UTF-16 or with CRLF.
+func readText(cmd *cobra.Command, path string, limit int) ([]byte, error) {
+	content, err := readBytes(cmd, path, limit)
+	if err != nil {
+		return nil, err
+	}
+	content, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), content)
+	if err != nil || !bytes.Equal(content, bytes.ToValidUTF8(content, nil)) || bytes.IndexByte(content, 0) >= 0 {
+		return nil, fmt.Errorf("%s is not text in UTF-8: save it in that encoding", path)
+	}
+	return bytes.ReplaceAll(content, []byte("\r\n"), []byte("\n")), nil
+}
