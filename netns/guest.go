@@ -114,7 +114,7 @@ func (f *Fabric) SetGuestRules(rules GuestRules) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.rules = rules
-	errs := []error{f.refresh(f.fence.allowed)}
+	errs := []error{f.refresh()}
 	for guest := range f.guests {
 		errs = append(errs, guest.follow(rules))
 	}

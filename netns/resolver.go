@@ -79,3 +79,30 @@ func (r *resolver) close() {
 	r.udp.Close()
 	r.tcp.Close()
 }
+
+// answerFrom answers a question from the most specific entry of hosts, or returns nil if there is none.
+func answerFrom(hosts map[string]netip.Addr, question *dns.Msg) *dns.Msg {
+	if len(question.Question) != 1 {
+		return nil
+	}
+	asked := question.Question[0]
+	best, found := "", netip.Addr{}
+	for name, address := range hosts {
+		if len(name) > len(best) && dns.IsSubDomain(dns.Fqdn(name), asked.Name) {
+			best, found = name, address
+		}
+	}
+	if best == "" {
+		return nil
+	}
+	if found.IsLoopback() {
+		found = netip.MustParseAddr(GuestGateway)
+	}
+	answer := new(dns.Msg).SetReply(question)
+	answer.Authoritative, answer.RecursionAvailable = true, true
+	if asked.Qtype == dns.TypeA && found.Is4() {
+		header := dns.RR_Header{Name: asked.Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: 30}
+		answer.Answer = []dns.RR{&dns.A{Hdr: header, A: found.AsSlice()}}
+	}
+	return answer
+}

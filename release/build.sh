@@ -11,6 +11,7 @@ case $VERSION in
 v[0-9]*) package_version=${VERSION#v} ;;
 *) package_version=0~$(date -u -d "@$SOURCE_DATE_EPOCH" +%Y%m%d%H%M%S).$VERSION ;;
 esac
+package_version=${package_version/-rc/\~rc}
 package_version=${package_version//-/+}
 
 # pack NAME ARCH COMPRESSION makes a Debian package of the tree $work/NAME-ARCH.
@@ -79,18 +80,22 @@ appliance() {
 	install --mode 644 "${key%.pub}.pub" "$dist/berth.update.pub"
 }
 
-# sbom lists the Go modules of the programs, and the Debian packages that the image, the guest and the nodes have files from.
+# sbom lists the Go modules of the programs, Kubernetes, and the Debian packages that the image, the guest and the nodes have files from.
 sbom() {
-	local parts=$work/parts
+	local parts=$work/parts kubernetes
 	mkdir -p "$parts"/{image,guest}/var/lib/dpkg "$parts/nodes"
-	cp --link "$dist"/berth-linux-* .tools/image/programs/usr/lib/berth/kubernetes/*/* "$parts"
+	cp --link "$dist"/berth-linux-* "$parts"
+	# Not every build of Kubernetes says what it was made from.
+	kubernetes=v$(ls .tools/image/programs/usr/lib/berth/kubernetes)
+	printf '{"bomFormat": "CycloneDX", "specVersion": "1.5", "components": [{"type": "application", "name": "k8s.io/kubernetes", "version": "%s", "purl": "%s"}]}' \
+		"$kubernetes" "pkg:golang/k8s.io/kubernetes@$kubernetes" >"$parts/kubernetes.cdx.json"
 	cut -f1 .tools/image/picked/root/usr/share/doc/packages |
 		xargs dpkg-query --admindir=.tools/image/debian/var/lib/dpkg --status >"$parts/image/var/lib/dpkg/status"
 	cp .tools/guest/root/var/lib/dpkg/status "$parts/guest/var/lib/dpkg"
 	install -D .tools/image/debian/usr/lib/os-release "$parts/etc/os-release"
 	tar --extract --zstd --file .tools/node/x86_64/runtime-1.tar.zst --directory "$parts/nodes" bin cni
 	SYFT_CHECK_FOR_APP_UPDATE=false syft scan --quiet "dir:$parts" --source-name berth --source-version "$VERSION" \
-		--override-default-catalogers go-module-binary-cataloger,dpkg-db-cataloger --output "spdx-json=$dist/berth.spdx.json"
+		--override-default-catalogers go-module-binary-cataloger,dpkg-db-cataloger,sbom-cataloger --output "spdx-json=$dist/berth.spdx.json"
 }
 
 .ci/install release

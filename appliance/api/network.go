@@ -32,6 +32,9 @@ type MarketNetworkList struct {
 	Items []MarketNetwork `json:"items"`
 }
 
+// NetworkLabel carries, on an app's object, the name of the local market that made it and keeps its spec.
+const NetworkLabel = Group + "/market-network"
+
 // NetworkProfile is the one profile that a MarketNetwork can have.
 const NetworkProfile = "market-network"
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	objects "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
@@ -125,4 +126,14 @@ func (w *waitFlags) poll(cmd *cobra.Command, look func(context.Context) (step st
 			return err
 		}
 	}
+}
+
+// lookAgain reads an object into now. trouble is a step to show, since the daemon may be restarting.
+func lookAgain(ctx context.Context, daemon *client.Client, was, now objects.Object) (gone bool, trouble string) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	if err := daemon.Get(ctx, objects.ObjectKeyFromObject(was), now); objects.IgnoreNotFound(err) != nil {
+		return false, "the daemon does not answer: " + err.Error()
+	}
+	return now.GetUID() != was.GetUID(), ""
 }

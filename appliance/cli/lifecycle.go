@@ -6,7 +6,6 @@ import (
 	"fmt"
 
 	"github.com/spf13/cobra"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	objects "sigs.k8s.io/controller-runtime/pkg/client"
@@ -108,17 +107,15 @@ func (t target) finish(flags waitFlags, done, wanted string) error {
 		return say(t.cmd, "cluster %s is %s", t.Name, done)
 	}
 	err := flags.poll(t.cmd, func(ctx context.Context) (string, bool, error) {
-		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-		defer cancel()
 		var now api.Cluster
-		switch err := t.daemon.Get(ctx, objects.ObjectKeyFromObject(t.Cluster), &now); {
-		case apierrors.IsNotFound(err) || err == nil && now.UID != t.UID:
+		switch gone, trouble := lookAgain(ctx, t.daemon, t.Cluster, &now); {
+		case gone:
 			if done = "deleted"; wanted != api.ReasonDraining {
 				return "", false, fmt.Errorf("cluster %s was deleted", t.Name)
 			}
 			return "", true, nil
-		case err != nil:
-			return "the daemon does not answer: " + err.Error(), false, nil // it may be restarting
+		case trouble != "":
+			return trouble, false, nil
 		}
 		if done = "stopped"; now.IsRunning() {
 			done = fmt.Sprintf("%s at %s", now.Phase(), now.Status.URL)

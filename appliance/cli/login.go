@@ -59,7 +59,7 @@ func writeLogin(token tenant.Token) error {
 		return err
 	}
 	text, _ := json.Marshal(savedLogin{loginVersion, token}) // nothing in it can fail
-	return errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, append(text, '\n'), 0o600))
+	return errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), writePrivate(path, append(text, '\n')))
 }
 
 // parseOrigin takes what people copy from an address bar.

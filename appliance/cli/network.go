@@ -104,14 +104,12 @@ func (a *app) marketDown() *cobra.Command {
 // and nil once the market is gone.
 func followNetwork(cmd *cobra.Command, daemon *client.Client, flags waitFlags, network *api.MarketNetwork, done func(*api.MarketNetwork) (bool, error)) error {
 	return flags.poll(cmd, func(ctx context.Context) (step string, over bool, err error) {
-		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-		defer cancel()
 		now := new(api.MarketNetwork)
-		switch err := daemon.Get(ctx, objects.ObjectKeyFromObject(network), now); {
-		case apierrors.IsNotFound(err) || err == nil && now.UID != network.UID:
+		switch gone, trouble := lookAgain(ctx, daemon, network, now); {
+		case gone:
 			now = nil
-		case err != nil:
-			return "the daemon does not answer: " + err.Error(), false, nil // it may be restarting
+		case trouble != "":
+			return trouble, false, nil
 		case now.Status.ObservedGeneration < now.Generation:
 			return "waiting for the daemon to act", false, nil
 		default:

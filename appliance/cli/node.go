@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	objects "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
@@ -151,8 +150,8 @@ func (c *clusters) deleteNode() *cobra.Command {
 			}
 			if err := flags.poll(cmd, func(ctx context.Context) (string, bool, error) {
 				var now api.NodeClaim
-				err := daemon.Get(ctx, objects.ObjectKeyFromObject(claim), &now)
-				return cmp.Or(now.Status.Message, "waiting for the daemon to act"), apierrors.IsNotFound(err) || err == nil && now.UID != claim.UID, nil
+				gone, trouble := lookAgain(ctx, daemon, claim, &now)
+				return cmp.Or(trouble, now.Status.Message, "waiting for the daemon to act"), gone, nil
 			}); err != nil {
 				return err
 			}

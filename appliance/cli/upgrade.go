@@ -9,7 +9,6 @@ import (
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	objects "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 )
@@ -82,14 +81,12 @@ func (t target) roll(to string, flags rollFlags) error {
 }
 
 func (t target) rolled(ctx context.Context, to string) (step string, done bool, err error) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-	defer cancel()
 	var now api.Cluster
-	if err := t.daemon.Get(ctx, objects.ObjectKeyFromObject(t.Cluster), &now); objects.IgnoreNotFound(err) != nil {
-		return "the daemon does not answer: " + err.Error(), false, nil // it may be restarting
-	}
+	gone, trouble := lookAgain(ctx, t.daemon, t.Cluster, &now)
 	switch u := now.Status.Upgrade; {
-	case now.UID != t.UID:
+	case trouble != "":
+		return trouble, false, nil
+	case gone:
 		return "", false, fmt.Errorf("cluster %s was deleted", t.Name)
 	case now.Spec.Version != to:
 		return "", false, fmt.Errorf("cluster %s has since been asked for another version", t.Name)

@@ -13,12 +13,12 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/crypto/ssh"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	objects "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
+	"github.com/berth/berth/appliance/internal/guestssh"
 	"github.com/berth/berth/components/atproto/market"
 )
 
@@ -182,7 +182,7 @@ func (r *rental) read(cmd *cobra.Command) (secrets api.ContractSecrets, err erro
 			if key, _, _, text, err = ssh.ParseAuthorizedKey(text); err != nil {
 				err = fmt.Errorf("%s holds something that is not a public key: name a file like ~/.ssh/id_ed25519.pub", path)
 			} else {
-				r.spec.SSHAuthorizedKeys = append(r.spec.SSHAuthorizedKeys, strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key))))
+				r.spec.SSHAuthorizedKeys = append(r.spec.SSHAuthorizedKeys, guestssh.Line(key))
 			}
 		}
 		if err != nil {
@@ -220,14 +220,12 @@ func held(name string, now *api.ComputeContract) (bool, error) {
 func followContract(cmd *cobra.Command, daemon *client.Client, flags waitFlags, c *api.ComputeContract, done func(string, *api.ComputeContract) (bool, error)) error {
 	shown := map[string]bool{"": true}
 	return flags.poll(cmd, func(ctx context.Context) (string, bool, error) {
-		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-		defer cancel()
 		now := new(api.ComputeContract)
-		if err := daemon.Get(ctx, objects.ObjectKeyFromObject(c), now); apierrors.IsNotFound(err) || err == nil && now.UID != c.UID {
+		if gone, trouble := lookAgain(ctx, daemon, c, now); gone {
 			over, err := done(c.Name, nil)
 			return "", over, err
-		} else if err != nil {
-			return "the daemon does not answer: " + err.Error(), false, nil // it may be restarting
+		} else if trouble != "" {
+			return trouble, false, nil
 		}
 		// Steps may pass between two looks, and their records still show them.
 		deal := now.Status.Contract

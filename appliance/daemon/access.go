@@ -12,17 +12,16 @@ import (
 	"net"
 	"net/url"
 	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/google/renameio/v2"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/controlapi"
 	"github.com/berth/berth/components/pki"
+	"github.com/berth/berth/internal/durable"
 )
 
 const loopback = "127.0.0.1"
@@ -116,12 +115,7 @@ func writeFile(path string, content []byte) error {
 	if found, err := os.ReadFile(path); err == nil && bytes.Equal(found, content) {
 		return nil
 	}
-	dir, err := os.Open(filepath.Dir(path))
-	if err == nil {
-		defer dir.Close()
-		err = errors.Join(renameio.WriteFile(path, content, 0o600, renameio.WithTempDir(dir.Name()), renameio.IgnoreUmask()), dir.Sync())
-	}
-	if err != nil {
+	if err := durable.WriteFile(path, content); err != nil {
 		return fmt.Errorf("write %s: %w", path, err)
 	}
 	return nil

@@ -104,10 +104,12 @@ func (d *daemon) chooseGateway(ctx context.Context, name string) (*service.Servi
 		return nil, apierrors.NewBadRequest("there is no gateway: run `berth market up`, or configure gateway")
 	case len(found) != 1:
 		return nil, apierrors.NewBadRequest("choose one of these with --gateway: " + strings.Join(names, ", "))
-	case d.gateways.Service(found[0]) == nil:
+	}
+	open := d.gateways.Service(found[0])
+	if open == nil {
 		return nil, apierrors.NewServiceUnavailable(fmt.Sprintf("the gateway %s is not open: `berth status` says why", found[0]))
 	}
-	return d.gateways.Service(found[0]), nil
+	return open, nil
 }
 
 // tokenRoutes serve the operator's own tokens for CI.

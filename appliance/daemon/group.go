@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"math"
 	"net"
-	"slices"
 	"strings"
 
 	"k8s.io/utils/ptr"
@@ -19,7 +18,6 @@ import (
 	"github.com/berth/berth/appliance/internal/cluster"
 	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/components/postgres"
-	"github.com/berth/berth/components/vault"
 )
 
 // checkGroup refuses a change of group, which would leave the clusters behind.
@@ -40,50 +38,6 @@ func (d *daemon) groupDatabase(suffix string) postgres.Database {
 	db := d.ownDatabase(suffix)
 	db.Name, db.Shared = "berth_group_"+d.cfg.Load().Group.Name+suffix, true
 	return db
-}
-
-// groupVault keeps the clusters' secrets for all of a group, and the others apart for each appliance.
-type groupVault struct {
-	vault.Vault
-	appliance string
-}
-
-// shareVault also leaves a secret behind, by which the built-in vault tells an appliance that has another key.
-func shareVault(ctx context.Context, shared vault.Vault, appliance string, builtIn bool) (vault.Vault, error) {
-	const witness = "group"
-	if builtIn {
-		err := shared.Create(ctx, witness, []byte(appliance))
-		if errors.Is(err, vault.ErrExists) {
-			_, err = shared.Get(ctx, witness)
-		}
-		if err != nil {
-			return nil, err
-		}
-	}
-	return groupVault{shared, appliance}, nil
-}
-
-func (v groupVault) at(path string) string {
-	if strings.HasPrefix(path, "clusters/") {
-		return path
-	}
-	return "appliances/" + v.appliance + "/" + path
-}
-
-func (v groupVault) Get(ctx context.Context, path string) ([]byte, error) {
-	return v.Vault.Get(ctx, v.at(path))
-}
-
-func (v groupVault) Create(ctx context.Context, path string, secret []byte) error {
-	return v.Vault.Create(ctx, v.at(path), secret)
-}
-
-func (v groupVault) Put(ctx context.Context, path string, secret []byte) error {
-	return v.Vault.Put(ctx, v.at(path), secret)
-}
-
-func (v groupVault) Delete(ctx context.Context, path string) error {
-	return v.Vault.Delete(ctx, v.at(path))
 }
 
 // joinGroup sets d.peers, if the configuration asks for it.
@@ -118,7 +72,7 @@ func (d *daemon) self() peers.Self {
 	}
 	address = cmp.Or(cfg.Group.Address, address)
 	return peers.Self{
-		Address: address, Names: append(slices.Clone(d.frontNames()), address),
+		Address: address, Names: append(d.frontNames(), address),
 		Room: cluster.Room(d.StateDir, cfg.Limits), Most: int64(ptr.Deref(cfg.Group.MaxClusters, math.MaxInt32)),
 	}
 }

@@ -72,7 +72,7 @@ func (d *daemon) checkFence() api.Check {
 }
 
 func (d *daemon) hostAlerts() (alerts []string) {
-	if d.disk.Full() {
+	if d.disk.Full() && d.cfg.Load().Postgres.URL == "" {
 		alerts = append(alerts, fmt.Sprintf("the disk is full: clusters take only deletions and small changes until %d MiB are free", reserve.Enough>>20))
 	}
 	if jump := d.clock.Jump(); jump > 0 {

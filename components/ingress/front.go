@@ -2,16 +2,16 @@ package ingress
 
 import (
 	"crypto/tls"
-	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
 	"strings"
 	"sync"
-	"time"
 
 	"golang.org/x/crypto/acme"
+
+	"github.com/berth/berth/internal/accept"
 )
 
 const (
@@ -46,17 +46,7 @@ func NewFront(listener net.Listener, log *slog.Logger) *Front {
 	return f
 }
 
-func (f *Front) accept() {
-	for {
-		if conn, err := f.listener.Accept(); err == nil {
-			go f.sort(conn)
-		} else if errors.Is(err, net.ErrClosed) {
-			return
-		} else {
-			time.Sleep(100 * time.Millisecond) // out of descriptors
-		}
-	}
-}
+func (f *Front) accept() { accept.Each(f.listener, func(conn net.Conn) { go f.sort(conn) }) }
 
 // sort finds out whose a connection is. The server gets those that are nobody's too, since it says what is wrong with them.
 func (f *Front) sort(conn net.Conn) {

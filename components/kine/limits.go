@@ -65,7 +65,7 @@ func (r *row) fits(room int64) bool {
 // pace holds a change back until the rate allows it. Deletions and heartbeats pass, so that a flood can be ended and costs no node.
 func (b *backend) pace(ctx context.Context, c *change) error {
 	limits := b.limits()
-	if limits.Rate == 0 || c.kind == remove || isLease(c.key) && len(c.value) <= smallGrowth {
+	if limits.Rate == 0 || c.kind == remove || c.kind == update && isLease(c.key) && len(c.value) <= smallGrowth {
 		return nil
 	}
 	bucket := b.bucket.Load()

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc"
 )
 
-// A list is whole in the daemon's memory before it is sent. These bound one page, and all of a store's large lists together.
+// A list is whole in the daemon's memory before it is sent. These bound one page, and the large lists that a store reads at once.
 const (
 	maxPage   = 8 << 20
 	maxListed = 64 << 20

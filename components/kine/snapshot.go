@@ -27,21 +27,17 @@ type Object struct {
 type Snapshot struct {
 	Revision int64
 
-	pool *postgres.Pool
-	tx   pgx.Tx
+	tx *postgres.Snapshot
 }
 
 // OpenSnapshot holds one connection, outside the tenants' budget, until Close.
 func OpenSnapshot(ctx context.Context, on *postgres.Server, database string) (*Snapshot, error) {
-	pool, err := on.Open(ctx, postgres.Database{Name: database, Connections: 1, Own: true, Shared: true, Settings: followIndexes()})
+	tx, err := on.Snapshot(ctx, database, followIndexes())
 	if err != nil {
 		return nil, err
 	}
-	s := &Snapshot{pool: pool}
-	if s.tx, err = pool.BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}); err == nil {
-		err = s.tx.QueryRow(ctx, `SELECT max(id) FROM kine`).Scan(&s.Revision)
-	}
-	if err != nil {
+	s := &Snapshot{tx: tx}
+	if err := tx.QueryRow(ctx, `SELECT max(id) FROM kine`).Scan(&s.Revision); err != nil {
 		s.Close()
 		return nil, fmt.Errorf("read the store: %w", err)
 	}
@@ -72,14 +68,7 @@ func (s *Snapshot) Each(ctx context.Context, visit func(Object) error) error {
 }
 
 // Close ends the snapshot.
-func (s *Snapshot) Close() {
-	if s.tx != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
-		defer cancel()
-		_ = s.tx.Rollback(ctx) // nothing was written, and a failure closes the connection
-	}
-	s.pool.Close()
-}
+func (s *Snapshot) Close() { s.tx.Close() }
 
 // Load makes a database that holds the objects which next gives until it returns nil.
 //

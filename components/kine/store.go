@@ -4,7 +4,8 @@
 //
 // The table has kine's format, but the backend behind the server is Berth's own. Berth is a table's only
 // writer, so revisions are handed out in memory, concurrent writes share a commit, and watches are fed after
-// that commit without polling. Kine's SQL backend also ends the process when a compaction fails, which a
+// that commit without polling; sharing.go has the exception.
+// Kine's SQL backend also ends the process when a compaction fails, which a
 // daemon with many tenants cannot allow.
 package kine
 

@@ -215,7 +215,7 @@ func (t table) compact(ctx context.Context, from, to int64) error {
 		_, err := t.pool.Exec(ctx, `WITH removed AS (DELETE FROM kine WHERE id = ANY (ARRAY (
 				SELECT prev_revision FROM kine WHERE id > $1 AND id <= $2 AND name <> 'compact_rev_key'
 				UNION ALL SELECT id FROM kine WHERE id >= $1 AND id < $2 AND deleted <> 0)))
-			UPDATE kine SET prev_revision = $2 WHERE name = 'compact_rev_key'`, from, to)
+			UPDATE kine SET prev_revision = greatest(prev_revision, $2) WHERE name = 'compact_rev_key'`, from, to)
 		return err
 	})
 }

@@ -17,7 +17,7 @@ const (
 	quietTime       = 30 * time.Second
 	// firstQuiet gives adopted members the time to resume their watches.
 	firstQuiet = 5 * time.Second
-	// keptRevisions is how much history outlasts the compaction at a store's start.
+	// keptRevisions is how much history outlasts the compaction at a store's start, within maxQuietHistory.
 	keptRevisions = 1000
 	// compactBatch is how many revisions one transaction compacts.
 	compactBatch = 1000
@@ -53,8 +53,9 @@ func (b *backend) Compact(_ context.Context, revision int64) (int64, error) {
 // A tidier removes what is compacted, and gives its space back. An idle store's has no timer.
 type tidier struct {
 	*backend
-	// vacuumed is what had been forgotten at the last vacuum, and rewritten the table's size after it was last written anew.
-	vacuumed, rewritten int64
+	// vacuumed is what had been forgotten at the last vacuum, and rewritten the table's size after it was last written anew,
+	// when its objects came to rewrittenLive.
+	vacuumed, rewritten, rewrittenLive int64
 }
 
 func (t *tidier) run(ctx context.Context) {
@@ -101,13 +102,17 @@ func (t *tidier) tidy(ctx context.Context, quiet bool) error {
 		t.vacuumed = forgotten
 	}
 	disk, err := t.table.bytes(ctx)
+	live, dead := t.history.sizes()
+	if live < t.rewrittenLive/2 {
+		t.rewritten = 0
+	}
 	// A row holds its value and the one before, so twice the live size is the least.
-	if live, dead := t.history.sizes(); err == nil && quiet && live <= maxRewritten && disk > max(4*live+dead+vacuumAfter, 2*t.rewritten) {
+	if err == nil && quiet && live <= maxRewritten && disk > max(4*live+dead+vacuumAfter, 2*t.rewritten) {
 		if err := t.table.rewrite(ctx); err != nil {
 			return fmt.Errorf("shrink the table: %w", err)
 		}
 		disk, err = t.table.bytes(ctx)
-		t.rewritten = disk
+		t.rewritten, t.rewrittenLive = disk, live
 	}
 	if err != nil {
 		return fmt.Errorf("read the table's size: %w", err)

@@ -10,14 +10,12 @@ import (
 	"strings"
 
 	"golang.org/x/sync/errgroup"
-	admission "k8s.io/api/admissionregistration/v1"
 	discovery "k8s.io/api/discovery/v1"
 	networking "k8s.io/api/networking/v1"
 	rbac "k8s.io/api/rbac/v1"
 	storage "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	admissionapply "k8s.io/client-go/applyconfigurations/admissionregistration/v1"
 	coreapply "k8s.io/client-go/applyconfigurations/core/v1"
 	discoveryapply "k8s.io/client-go/applyconfigurations/discovery/v1"
 	rbacapply "k8s.io/client-go/applyconfigurations/rbac/v1"
@@ -28,7 +26,6 @@ const (
 	enforceLabel   = "pod-security.kubernetes.io/enforce"
 	warnLabel      = "pod-security.kubernetes.io/warn"
 	nodeRoleName   = "berth:node"
-	secretsPolicy  = "berth-users-secrets"
 )
 
 // Tenant is what a cluster's bootstrap depends on.
@@ -55,7 +52,7 @@ func OwnerAccountKey(subject string) string {
 // Bootstrap hardens the cluster, reads the hardening back, and grants the owner their rights. It can be repeated.
 func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 	options := metav1.ApplyOptions{FieldManager: "berth", Force: true}
-	core, admissions := a.client.CoreV1(), a.client.AdmissionregistrationV1()
+	core := a.client.CoreV1()
 	var all errgroup.Group
 	all.Go(func() error { return a.harden(ctx, tenant, options) })
 	all.Go(func() error {
@@ -67,12 +64,9 @@ func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 			return failed("bind " + *binding.Name)(a.client.RbacV1().ClusterRoleBindings().Apply(ctx, binding, options))
 		})
 	}
-	all.Go(func() error {
-		policy, binding := secretsRule()
-		return errors.Join(
-			failed("guard Secrets in users")(admissions.ValidatingAdmissionPolicies().Apply(ctx, policy, options)),
-			failed("guard Secrets in users")(admissions.ValidatingAdmissionPolicyBindings().Apply(ctx, binding, options)))
-	})
+	for _, r := range rules() {
+		all.Go(func() error { return a.enforce(ctx, r, options) })
+	}
 	all.Go(func() error {
 		return failed("publish the apiserver's endpoint")(a.client.DiscoveryV1().EndpointSlices("default").Apply(ctx, endpoint(tenant.FrontPort), options))
 	})
@@ -181,19 +175,6 @@ func (a *Access) offerIngresses(ctx context.Context) error {
 		return fmt.Errorf("make the IngressClass %s: %w", IngressClass, err)
 	}
 	return nil
-}
-
-func secretsRule() (*admissionapply.ValidatingAdmissionPolicyApplyConfiguration, *admissionapply.ValidatingAdmissionPolicyBindingApplyConfiguration) {
-	creations := admissionapply.NamedRuleWithOperations().WithAPIGroups("").WithAPIVersions("v1").WithResources("secrets").WithOperations(admission.Create)
-	policy := admissionapply.ValidatingAdmissionPolicy(secretsPolicy).WithSpec(admissionapply.ValidatingAdmissionPolicySpec().
-		WithMatchConstraints(admissionapply.MatchResources().WithResourceRules(creations)).
-		WithValidations(admissionapply.Validation().
-			WithExpression(fmt.Sprintf("request.namespace != %q || request.userInfo.username == %q", usersNamespace, adminName)).
-			WithMessage("only Berth creates Secrets in namespace users: use another namespace").
-			WithReason(metav1.StatusReasonForbidden)))
-	binding := admissionapply.ValidatingAdmissionPolicyBinding(secretsPolicy).WithSpec(admissionapply.ValidatingAdmissionPolicyBindingSpec().
-		WithPolicyName(secretsPolicy).WithValidationActions(admission.Deny))
-	return policy, binding
 }
 
 func endpoint(port int32) *discoveryapply.EndpointSliceApplyConfiguration {

@@ -93,7 +93,7 @@ func PlainVersion(reported string) string {
 // Warm has an apiserver fill its cache of each kind, which for a custom one it otherwise does while it turns the first client away.
 // A kind that cannot be read stays cold.
 func (a *Access) Warm(ctx context.Context) {
-	lists, _ := a.client.Discovery().ServerPreferredResources()
+	lists, _ := a.client.Discovery().ServerPreferredResourcesWithContext(ctx)
 	kinds, _ := discovery.GroupVersionResources(discovery.FilteredBy(discovery.SupportsAllVerbs{Verbs: []string{"list", "watch"}}, lists))
 	var reads errgroup.Group
 	reads.SetLimit(8)

@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/internal/durable"
 	"github.com/berth/berth/internal/sleep"
 	"github.com/berth/berth/netns"
 )
@@ -168,7 +169,7 @@ func (e *embedded) initialise(ctx context.Context) error {
 	if err := errors.Join(clearLocks(unfinished, e.Sockets), e.runHelper(ctx, filepath.Base(unfinished), true)); err != nil {
 		return err
 	}
-	if err := errors.Join(os.Rename(unfinished, dataDir(e.Dir)), syncDir(home(e.Dir)), syncDir(e.Dir)); err != nil {
+	if err := errors.Join(os.Rename(unfinished, dataDir(e.Dir)), durable.SyncDir(home(e.Dir)), durable.SyncDir(e.Dir)); err != nil {
 		return fmt.Errorf("finish the data directory: %w", err)
 	}
 	return nil

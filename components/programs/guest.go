@@ -50,6 +50,10 @@ func (g GuestImage) fetch(ctx context.Context, want, path string) error {
 		return err
 	}
 	defer unlock()
+	// Whoever held the lock may have fetched it.
+	if exists(path) {
+		return nil
+	}
 	file, err := os.Create(filepath.Join(scratch, "image"))
 	if err != nil {
 		return err

@@ -11,15 +11,13 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
-	"path/filepath"
 	"strings"
 
-	"github.com/google/renameio/v2"
 	"github.com/jackc/pgx/v5"
 
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/internal/bounded"
+	"github.com/berth/berth/internal/durable"
 )
 
 const keySize = 32
@@ -80,16 +78,7 @@ func readKey(path string) ([]byte, error) {
 func makeKey(path string) ([]byte, error) {
 	key := make([]byte, keySize)
 	rand.Read(key)
-	if err := renameio.WriteFile(path, []byte(hex.EncodeToString(key)+"\n"), 0o600); err != nil {
-		return nil, err
-	}
-	// The key's name must be on disk before anything is sealed with it.
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	return key, dir.Sync()
+	return key, durable.WriteFile(path, []byte(hex.EncodeToString(key)+"\n"))
 }
 
 func (v *builtin) Get(ctx context.Context, path string) ([]byte, error) {

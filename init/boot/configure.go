@@ -43,7 +43,12 @@ func (m *machine) configure(ctx context.Context) (firstboot.Outcome, error) {
 	networkUp := false
 	online := func(ctx context.Context, network *netconfig.Config) error {
 		networkUp = true
-		m.apply(firstboot.Data{Config: config.Default(), Network: network})
+		// The host name and the time servers stay as they were until the new ones are known.
+		cfg := config.Default()
+		if last, err := firstboot.LastGood(paths.Machine); err == nil {
+			cfg.Hostname, cfg.FQDN, cfg.NTP = last.Config.Hostname, last.Config.FQDN, last.Config.NTP
+		}
+		m.apply(firstboot.Data{Config: cfg, Network: network})
 		return m.net.WaitOnline(ctx)
 	}
 	for {

@@ -7,18 +7,15 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"time"
 
-	"github.com/google/renameio/v2"
-	"golang.org/x/sys/unix"
-
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/supervise"
+	"github.com/berth/berth/internal/durable"
 )
 
 const (
@@ -76,26 +73,15 @@ func handOver(cfg *config.Config, file, record string) error {
 		return nil
 	}
 	if err = os.MkdirAll(filepath.Dir(file), 0o700); err == nil {
-		err = writeDurably(file, text)
+		err = durable.WriteFile(file, text)
 	}
 	if err == nil {
-		err = writeDurably(record, sum)
+		err = durable.WriteFile(record, sum)
 	}
 	if err != nil {
 		return fmt.Errorf("hand the configuration to the daemon: %w", err)
 	}
 	return nil
-}
-
-func writeDurably(path string, text []byte) error {
-	if err := renameio.WriteFile(path, text, 0o600); err != nil {
-		return err
-	}
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	return errors.Join(unix.Fsync(int(dir.Fd())), dir.Close())
 }
 
 // daemonArgs opens the control API to the network, since nobody works on this machine itself.

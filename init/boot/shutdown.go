@@ -35,7 +35,7 @@ func (m *machine) stop(w way) {
 	}
 }
 
-// shutDown is the only way down. It waits until started is closed, so that nothing is started behind its back.
+// shutDown is the only way down once prepare has succeeded. It waits until started is closed, so that nothing starts behind its back.
 func (m *machine) shutDown(w way, started <-chan struct{}) {
 	command, doing := unix.LINUX_REBOOT_CMD_POWER_OFF, "Turning off"
 	if w.reboot {
@@ -53,8 +53,10 @@ func (m *machine) shutDown(w way, started <-chan struct{}) {
 	}()
 	select {
 	case err := <-done:
-		if say("everything has stopped, and the data is safe"); err != nil {
+		if err != nil {
 			say(err.Error())
+		} else {
+			say("everything has stopped, and the data is safe")
 		}
 	case <-time.After(downDeadline):
 		say("something did not stop in time")

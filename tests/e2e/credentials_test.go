@@ -94,8 +94,15 @@ func TestCredentials(t *testing.T) {
 		t.Errorf("the credentials are %+v", now)
 	}
 
-	t.Log("revoking the owner shuts the whole front, and removes their ServiceAccount")
+	t.Log("a serial that is nobody's ends no watch")
 	opened = openWatch(t, withToken(kept, token))
+	d.BerthFails("cluster revoke demo 0", "no credential")
+	kept.Kubectl("run", "seen", "--image", "example.org/app")
+	if _, open := <-opened.ResultChan(); !open {
+		t.Error("a ServiceAccount's watch has ended")
+	}
+
+	t.Log("revoking the owner shuts the whole front, and removes their ServiceAccount")
 	d.Berth("cluster", "revoke-owner", owner)
 	awaitEnd(t, opened)
 	kept.Fails(kept.KubectlCommand("get", "--raw", "/version"), "owner was revoked")

@@ -168,6 +168,12 @@ func checkPosing(c cluster, left, right *machine) {
 	left.Output(as(left.Host, overLink, "get", "--raw", "/api/v1/nodes/left"))
 	left.Fails(as(left.Host, overLink, "get", "--raw", secret), "Forbidden")
 	left.Fails(as(left.Host, overLink, "annotate", "node", "right", "a=b"), "Forbidden")
+	left.Fails(as(left.Host, overLink, "label", "node", "left", "--overwrite", "kubernetes.io/hostname=right"), "must be its own name")
+	left.Fails(as(left.Host, overLink, "label", "node", "left", "node-restriction.kubernetes.io/own-machine-"), "not allowed to modify")
+	mirror := c.File(fmt.Sprintf(`{apiVersion: v1, kind: Pod, metadata: {name: decoy, labels: {app: server}, annotations: {kubernetes.io/config.mirror: a},
+		ownerReferences: [{apiVersion: v1, kind: Node, name: left, uid: %s, controller: true}]}, spec: {nodeName: left, containers: [{name: a, image: a}]}}`,
+		c.Kubectl("get", "node", "left", "-o", "jsonpath={.metadata.uid}")))
+	left.Fails(as(left.Host, overLink, "create", "--validate=false", "-f", mirror), "may not create pods")
 	right.Fails(as(right.Host, overLink, "get", "--raw", "/api/v1/nodes/left"), "no node of that name has joined")
 	c.Fails(as(c.Host, "127.0.0.1", "get", "--raw", "/api/v1/nodes/left"), "no node of that name has joined")
 }

@@ -2,8 +2,6 @@ package client
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -28,14 +26,5 @@ func (c *Client) BackedUp(ctx context.Context, cluster *api.Cluster, at time.Tim
 // Restore makes a cluster from a backup that is not encrypted, or replaces the data of the one with that name.
 // If owner is not empty, it must be the backup's.
 func (c *Client) Restore(ctx context.Context, name, owner string, backup io.Reader) (*api.Cluster, error) {
-	body, err := c.stream(ctx, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}}.Encode(), backup)
-	if err != nil {
-		return nil, err
-	}
-	defer body.Close()
-	cluster := new(api.Cluster)
-	if err := json.NewDecoder(body).Decode(cluster); err != nil {
-		return nil, fmt.Errorf("read the daemon's answer: %w", err)
-	}
-	return cluster, nil
+	return call[*api.Cluster](ctx, c, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}}.Encode(), backup)
 }

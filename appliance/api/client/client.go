@@ -74,7 +74,7 @@ func (c *Client) Daemon(ctx context.Context) (api.Status, error) {
 
 // ApplyConfig hands the daemon a configuration file's contents.
 func (c *Client) ApplyConfig(ctx context.Context, file []byte) (api.ConfigResult, error) {
-	return call[api.ConfigResult](ctx, c, http.MethodPut, "/config", file)
+	return call[api.ConfigResult](ctx, c, http.MethodPut, "/config", bytes.NewReader(file))
 }
 
 // AdminKubeconfig returns a kubeconfig for the control API itself, which reaches the daemon at host.
@@ -105,11 +105,7 @@ func (c *Client) InstallKubernetes(ctx context.Context, version string, report f
 
 // Kubeconfig issues a new credential for a cluster.
 func (c *Client) Kubeconfig(ctx context.Context, cluster *api.Cluster, request api.KubeconfigRequest) (api.Kubeconfig, error) {
-	body, err := json.Marshal(request)
-	if err != nil {
-		return api.Kubeconfig{}, err
-	}
-	return call[api.Kubeconfig](ctx, c, http.MethodPost, clusterPath(cluster)+"/credentials", body)
+	return send[api.Kubeconfig](ctx, c, http.MethodPost, clusterPath(cluster)+"/credentials", request)
 }
 
 // Credentials lists a cluster's credentials, revoked ones too.
@@ -150,7 +146,15 @@ func clusterPath(cluster *api.Cluster) string {
 	return "/namespaces/" + url.PathEscape(cluster.Namespace) + "/clusters/" + url.PathEscape(cluster.Name)
 }
 
-func call[T any](ctx context.Context, c *Client, method, path string, request []byte) (T, error) {
+func send[T any](ctx context.Context, c *Client, method, path string, request any) (answer T, err error) {
+	body, err := json.Marshal(request)
+	if err != nil {
+		return answer, err
+	}
+	return call[T](ctx, c, method, path, bytes.NewReader(body))
+}
+
+func call[T any](ctx context.Context, c *Client, method, path string, request io.Reader) (T, error) {
 	var answer T
 	body, err := c.open(ctx, method, path, request)
 	if err != nil {
@@ -163,11 +167,7 @@ func call[T any](ctx context.Context, c *Client, method, path string, request []
 	return answer, nil
 }
 
-func (c *Client) open(ctx context.Context, method, path string, body []byte) (io.ReadCloser, error) {
-	return c.stream(ctx, method, path, bytes.NewReader(body))
-}
-
-func (c *Client) stream(ctx context.Context, method, path string, body io.Reader) (io.ReadCloser, error) {
+func (c *Client) open(ctx context.Context, method, path string, body io.Reader) (io.ReadCloser, error) {
 	request, err := http.NewRequestWithContext(ctx, method, c.base+path, body)
 	if err != nil {
 		return nil, err

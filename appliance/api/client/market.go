@@ -2,7 +2,6 @@ package client
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
@@ -17,11 +16,7 @@ func contractPath(contract *api.ComputeContract) string {
 
 // PrepareContract stores the secrets of a contract that is yet to be made, and returns the public half of its SSH key.
 func (c *Client) PrepareContract(ctx context.Context, contract *api.ComputeContract, secrets api.ContractSecrets) (api.SSHKey, error) {
-	body, err := json.Marshal(secrets)
-	if err != nil {
-		return api.SSHKey{}, err
-	}
-	return call[api.SSHKey](ctx, c, http.MethodPut, contractPath(contract)+"/secrets", body)
+	return send[api.SSHKey](ctx, c, http.MethodPut, contractPath(contract)+"/secrets", secrets)
 }
 
 // SSHKey returns the private half of a contract's SSH key.
@@ -37,7 +32,7 @@ func (c *Client) StreamSSH(ctx context.Context, contract *api.ComputeContract, i
 		_, err := io.Copy(feed, input)
 		feed.CloseWithError(err)
 	}()
-	return c.stream(ctx, http.MethodPost, contractPath(contract)+"/ssh", body)
+	return c.open(ctx, http.MethodPost, contractPath(contract)+"/ssh", body)
 }
 
 // GuestLog opens the serial output of a guest that the daemon runs, as Logs does. The start of its id is enough.

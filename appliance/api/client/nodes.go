@@ -2,8 +2,6 @@ package client
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -13,24 +11,12 @@ import (
 
 // NodeToken makes a claim for a machine of one's own, and returns the token by which that joins a cluster.
 func (c *Client) NodeToken(ctx context.Context, cluster *api.Cluster, request api.NodeTokenRequest) (api.NodeToken, error) {
-	body, err := json.Marshal(request)
-	if err != nil {
-		return api.NodeToken{}, err
-	}
-	return call[api.NodeToken](ctx, c, http.MethodPost, clusterPath(cluster)+"/node-tokens", body)
+	return send[api.NodeToken](ctx, c, http.MethodPost, clusterPath(cluster)+"/node-tokens", request)
 }
 
 // LoadImage stores a tar archive of images for a cluster's nodes, and returns once those that are ready have imported it.
-func (c *Client) LoadImage(ctx context.Context, cluster *api.Cluster, archive io.Reader) (image api.Image, err error) {
-	body, err := c.stream(ctx, http.MethodPost, clusterPath(cluster)+"/images", archive)
-	if err != nil {
-		return image, err
-	}
-	defer body.Close()
-	if err := json.NewDecoder(body).Decode(&image); err != nil {
-		return image, fmt.Errorf("read the daemon's answer: %w", err)
-	}
-	return image, nil
+func (c *Client) LoadImage(ctx context.Context, cluster *api.Cluster, archive io.Reader) (api.Image, error) {
+	return call[api.Image](ctx, c, http.MethodPost, clusterPath(cluster)+"/images", archive)
 }
 
 // Images lists a cluster's archives.

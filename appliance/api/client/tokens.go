@@ -2,7 +2,6 @@ package client
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -18,11 +17,7 @@ func (c *Client) ConsoleLink(ctx context.Context, local bool) (api.ConsoleLink, 
 
 // CreateToken makes a token of the operator's. gateway is a name or a namespace/name, and may be "" if there is only one.
 func (c *Client) CreateToken(ctx context.Context, gateway string, request api.TokenRequest) (api.Token, error) {
-	body, err := json.Marshal(request)
-	if err != nil {
-		return api.Token{}, err
-	}
-	return call[api.Token](ctx, c, http.MethodPost, "/tokens?gateway="+url.QueryEscape(gateway), body)
+	return send[api.Token](ctx, c, http.MethodPost, "/tokens?gateway="+url.QueryEscape(gateway), request)
 }
 
 // Tokens lists the operator's tokens at a gateway.

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -17,24 +16,18 @@ import (
 
 // This file copies a cluster's own vault, whose rows stay sealed.
 
-type vaultSnapshot struct {
-	pool *postgres.Pool
-	tx   pgx.Tx
-}
+type vaultSnapshot struct{ tx *postgres.Snapshot }
 
 // snapshotVault returns nil for an instance that has no vault of its own.
 func (r *Reconciler) snapshotVault(ctx context.Context, id string) (*vaultSnapshot, error) {
-	pool, err := r.Postgres.Open(ctx, postgres.Database{Name: vaultDatabaseName(id), Connections: 1, Own: true, Shared: true})
+	tx, err := r.Postgres.Snapshot(ctx, vaultDatabaseName(id), nil)
 	if errors.Is(err, postgres.ErrNoDatabase) {
 		return nil, nil
 	} else if err != nil {
 		return nil, err
 	}
-	s, made := &vaultSnapshot{pool: pool}, false
-	if s.tx, err = pool.BeginTx(ctx, pgx.TxOptions{IsoLevel: pgx.RepeatableRead, AccessMode: pgx.ReadOnly}); err == nil {
-		err = s.tx.QueryRow(ctx, `SELECT to_regclass('kv') IS NOT NULL`).Scan(&made)
-	}
-	if made {
+	s, made := &vaultSnapshot{tx}, false
+	if err = tx.QueryRow(ctx, `SELECT to_regclass('kv') IS NOT NULL`).Scan(&made); made {
 		return s, nil
 	}
 	if s.close(); err != nil {
@@ -53,15 +46,9 @@ func (s *vaultSnapshot) each(ctx context.Context, visit func(backup.Entry) error
 }
 
 func (s *vaultSnapshot) close() {
-	if s == nil {
-		return
+	if s != nil {
+		s.tx.Close()
 	}
-	if s.tx != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
-		defer cancel()
-		_ = s.tx.Rollback(ctx) // nothing was written, and a failure closes the connection
-	}
-	s.pool.Close()
 }
 
 // loadVault gives a new instance what a backup has of a vault. The file's objects must have been read.

@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -96,6 +95,9 @@ func (r *Reconciler) Revoke(ctx context.Context, cluster *api.Cluster, serial st
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), passTimeout)
 	defer cancel()
 	revoked, err := r.Records.Revoke(ctx, cluster.Status.Instance, serial)
+	if errors.Is(err, records.ErrNoCredential) {
+		return revoked, err
+	}
 	return revoked, cmp.Or(err, r.tellFront(ctx, cluster, func(f *front.Front) { f.Revoke(serial) }))
 }
 
@@ -130,80 +132,4 @@ func (r *Reconciler) withInstance(cluster *api.Cluster, use func(*instance)) {
 	if in := r.instanceAt(client.ObjectKeyFromObject(cluster)); in != nil && in.id == cluster.Status.Instance {
 		use(in)
 	}
-}
-
-// Deny revokes an account: the durable record first, then the front of each of its clusters. Their passes do the rest.
-func (r *Reconciler) Deny(ctx context.Context, account string) error {
-	if err := r.Records.Deny(ctx, account); err != nil {
-		return err
-	}
-	// A pass begins with the cache's news of a cluster, so one that is missing there has yet to read the record.
-	var clusters api.ClusterList
-	if err := r.cache.List(context.WithoutCancel(ctx), &clusters, client.UnsafeDisableDeepCopy); err != nil {
-		return fmt.Errorf("list the clusters: %w", err)
-	}
-	var fronts errgroup.Group
-	for _, cluster := range clusters.Items {
-		if cluster.Spec.Account == account {
-			r.Poke(client.ObjectKeyFromObject(&cluster))
-			fronts.Go(func() error { return r.tellFront(ctx, &cluster, (*front.Front).Deny) })
-		}
-	}
-	return fronts.Wait()
-}
-
-// readDeny finds out whether the owner was revoked, and whether the cluster has finished acting on that.
-func (p *pass) readDeny(ctx context.Context) (err error) {
-	if p.cluster.Spec.Account == "" {
-		return nil
-	}
-	if p.denied, err = p.Records.Denied(ctx, p.cluster.Spec.Account); err != nil || !p.denied {
-		return err
-	}
-	p.in.withFront((*front.Front).Deny)
-	p.in.closeIngresses()
-	switch {
-	case p.in.start != nil: // it has the lease
-	case p.in.lease.OwnerErased:
-		p.setCondition(api.ConditionRevocationPending, false, "Settled", "")
-	default:
-		p.setCondition(api.ConditionRevocationPending, true, "OwnerRevoked", "the front admits nobody; the owner's ServiceAccount goes when the store is next open")
-		return p.Records.RevokeAll(ctx, p.in.id)
-	}
-	return nil
-}
-
-// eraseOwner removes a revoked owner's credentials. It works on the store, where no webhook can object.
-func (r *Reconciler) eraseOwner(ctx context.Context, in *instance, subject string) error {
-	if err := errors.Join(r.Records.RevokeAll(ctx, in.id), in.plane.store.Erase(ctx, kube.OwnerAccountKey(subject))); err != nil {
-		return fmt.Errorf("remove the revoked owner: %w", err)
-	}
-	return r.Records.Advance(ctx, &in.lease, func(i *records.Instance) { i.OwnerErased = true })
-}
-
-// Repair writes a cluster's identity files from the vault, and clears its halt.
-func (r *Reconciler) Repair(ctx context.Context, key types.NamespacedName) error {
-	return r.ask(ctx, key, func(ctx context.Context, p *pass) error {
-		if p.cluster.DeletionTimestamp != nil {
-			return refusal("cluster %s is being deleted", key.Name)
-		}
-		p.in.cancelStart()
-		if err := p.prepare(ctx); err != nil {
-			return err
-		}
-		identity, err := p.loadIdentity(ctx, p.in)
-		if err != nil {
-			return err
-		}
-		if err := p.files(p.in.id, p.cluster.Status.Slot, p.in.number).Restore(identity); err != nil {
-			return err
-		}
-		p.setCondition(api.ConditionIdentityVerificationFailed, false, "Repaired", "")
-		return nil
-	})
-}
-
-// LogFile returns the path of a member's log.
-func (r *Reconciler) LogFile(cluster *api.Cluster, member kube.Member) string {
-	return r.files(cluster.Status.Instance, cluster.Status.Slot, 0).Log(member)
 }

@@ -19,6 +19,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/front"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/peers"
@@ -71,6 +72,8 @@ type instance struct {
 	observed   observation
 	teardown   teardownState
 	vault      ownVault
+	// fullAt is the size of the store's objects when the disk filled, or zero.
+	fullAt atomic.Int64
 }
 
 // errVault marks a vault that could not be asked. Waiting for it does not count against a cluster's time to start.
@@ -104,12 +107,17 @@ func (p *pass) prepare(ctx context.Context) error {
 	return p.share(p.in.front.Receive)
 }
 
+// takeLease gives an instance a subnet and a port, or returns those that it has.
+func (r *Reconciler) takeLease(ctx context.Context, id string) (records.Instance, error) {
+	subnets, _ := netns.GuestSubnets(r.Range) // the guests have the rest
+	return r.Records.Lease(ctx, id, records.Pool{Subnets: subnets, Ports: r.Ports, Usable: r.portFree})
+}
+
 // provide is the part of prepare that a spare needs too.
 func (p *pass) provide(ctx context.Context) error {
 	in := p.in
 	if in.port == 0 {
-		subnets, _ := netns.GuestSubnets(p.Range) // the guests have the rest
-		lease, err := p.Records.Lease(ctx, in.id, records.Pool{Subnets: subnets, Ports: p.Ports, Usable: p.portFree})
+		lease, err := p.takeLease(ctx, in.id)
 		if err != nil {
 			return err
 		}
@@ -251,4 +259,31 @@ func (in *instance) closeFront() {
 		in.relay.Close()
 	}
 	in.front, in.relay = nil, nil
+}
+
+// Repair writes a cluster's identity files from the vault, and clears its halt.
+func (r *Reconciler) Repair(ctx context.Context, key types.NamespacedName) error {
+	return r.ask(ctx, key, func(ctx context.Context, p *pass) error {
+		if p.cluster.DeletionTimestamp != nil {
+			return refusal("cluster %s is being deleted", key.Name)
+		}
+		p.in.cancelStart()
+		if err := p.prepare(ctx); err != nil {
+			return err
+		}
+		identity, err := p.loadIdentity(ctx, p.in)
+		if err != nil {
+			return err
+		}
+		if err := p.files(p.in.id, p.cluster.Status.Slot, p.in.number).Restore(identity); err != nil {
+			return err
+		}
+		p.setCondition(api.ConditionIdentityVerificationFailed, false, "Repaired", "")
+		return nil
+	})
+}
+
+// LogFile returns the path of a member's log.
+func (r *Reconciler) LogFile(cluster *api.Cluster, member kube.Member) string {
+	return r.files(cluster.Status.Instance, cluster.Status.Slot, 0).Log(member)
 }

@@ -11,7 +11,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -148,13 +150,10 @@ func (r *Reconciler) instanceAt(key types.NamespacedName) *instance {
 	return r.instances[key]
 }
 
-func (r *Reconciler) hosted() (all []*instance) {
+func (r *Reconciler) hosted() []*instance {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, in := range r.instances {
-		all = append(all, in)
-	}
-	return all
+	return slices.Collect(maps.Values(r.instances))
 }
 
 // Reconcile makes one pass. It schedules its own retries, since they follow the cluster's state.

@@ -20,7 +20,6 @@ import (
 	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/vault"
-	"github.com/berth/berth/netns"
 )
 
 // roomFactor is the disk that a restore takes for each byte of the backup: the table, its indexes and PostgreSQL's log.
@@ -134,13 +133,11 @@ func (s *restore) fill(ctx context.Context, from io.Reader) error {
 	}
 
 	// The leases come last, since the sweep takes those for orphans that have been without a Cluster for some minutes.
-	subnets, _ := netns.GuestSubnets(r.Range)
-	pool := records.Pool{Subnets: subnets, Ports: r.Ports, Usable: r.portFree}
-	lease, err := r.Records.Lease(ctx, s.Instance, pool)
+	lease, err := r.takeLease(ctx, s.Instance)
 	for err != nil && r.spares.kept.Load() > 0 && ctx.Err() == nil {
 		r.evictSpares()
 		time.Sleep(spareDelay)
-		lease, err = r.Records.Lease(ctx, s.Instance, pool)
+		lease, err = r.takeLease(ctx, s.Instance)
 	}
 	if err != nil {
 		return err

@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -332,7 +333,8 @@ func (s *start) await(ctx context.Context, member kube.Member, running *process.
 		previous = took
 		select {
 		case <-running.Done():
-			return fmt.Errorf("%s ended (%w); its log ends: %s", member, running.Wait(context.WithoutCancel(ctx)), process.LastLine(p.Log(member)))
+			return fmt.Errorf("%s ended (%w); its log ends: %s", member, cmp.Or(running.Wait(context.WithoutCancel(ctx)), errors.New("exit status 0")),
+				process.LastLine(p.Log(member)))
 		case <-ctx.Done():
 			return fmt.Errorf("%s is not ready (%w): %w", member, context.Cause(ctx), last)
 		case <-time.After(pause):

@@ -34,8 +34,12 @@ func (p *pass) setCondition(condition string, holds bool, reason, message string
 	}
 	meta.SetStatusCondition(&p.cluster.Status.Conditions, metav1.Condition{
 		Type: condition, Status: status, Reason: reason, ObservedGeneration: p.cluster.Generation,
-		Message: strings.ToValidUTF8(message[:min(len(message), maxMessage)], ""),
+		Message: brief(message),
 	})
+}
+
+func brief(message string) string {
+	return strings.ToValidUTF8(message[:min(len(message), maxMessage)], "")
 }
 
 // report puts a decision into the status.

@@ -120,17 +120,21 @@ func (p *pass) limitStore() {
 		Full:    fmt.Sprintf("this cluster holds the %s that limits.storage allows: delete some objects", humanize.IBytes(uint64(cfg.Storage))),
 		Hurried: fmt.Sprintf("this cluster writes more than the %s a second that limits.writeRate allows: write less often", humanize.IBytes(uint64(cfg.WriteRate))),
 	}
+	fullAt := &p.in.fullAt
 	store.Limit(func() kine.Limits {
-		limits := own
-		limits.Room = int64(cfg.Storage) - store.Usage().Objects
+		limits, objects := own, store.Usage().Objects
+		limits.Room = int64(cfg.Storage) - objects
 		if quota != math.MaxInt64 {
 			if room := quota - r.stored.sum(account); room < limits.Room {
 				limits.Room, limits.Full = room, quotaMessage
 			}
 		}
-		if r.diskFull() {
-			return kine.Limits{Room: min(limits.Room, 0), Rate: fullDiskRate, Full: errDiskFull.Error(), Hurried: errDiskFull.Error()}
+		if !r.diskFull() {
+			fullAt.Store(0)
+			return limits
 		}
-		return limits
+		// The store's overdraft counts from its size when the disk filled.
+		fullAt.CompareAndSwap(0, objects)
+		return kine.Limits{Room: min(limits.Room, 0, fullAt.Load()-objects), Rate: fullDiskRate, Full: errDiskFull.Error(), Hurried: errDiskFull.Error()}
 	})
 }

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"strings"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -75,7 +74,7 @@ func (p *pass) noteUpgrade(phase api.UpgradePhase, message string) {
 	if u.Phase != phase {
 		p.in.log.Info("the upgrade changed", "from", u.From, "to", u.To, "phase", phase, "message", message)
 	}
-	u.Phase, u.Message = phase, strings.ToValidUTF8(message[:min(len(message), maxMessage)], "")
+	u.Phase, u.Message = phase, brief(message)
 }
 
 // brokenRule returns why the upgrade is refused. err is why that cannot be known.

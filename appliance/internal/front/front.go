@@ -243,8 +243,8 @@ func (f *Front) cut(cause error, match func(*request) bool) {
 type Traffic struct {
 	// Open is true while requests are passed on.
 	Open bool
-	// InFlight counts the requests that were passed on and have not ended, and Held those that wait.
-	InFlight, Held int
+	// InFlight counts the requests that were passed on and have not ended.
+	InFlight int
 	// LastActive is when the last authenticated request ended, or now if one is open.
 	LastActive time.Time
 }
@@ -253,7 +253,7 @@ type Traffic struct {
 func (f *Front) Traffic() Traffic {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	traffic := Traffic{Open: f.backend != nil, InFlight: len(f.requests) - f.held, Held: f.held, LastActive: f.lastEnd}
+	traffic := Traffic{Open: f.backend != nil, InFlight: len(f.requests) - f.held, LastActive: f.lastEnd}
 	if len(f.requests) > 0 {
 		traffic.LastActive = time.Now()
 	}

@@ -32,7 +32,11 @@ func (r *Reconciler) sweep(ctx context.Context) error {
 		var gone []string
 		missed, gone = tally(missed, r.lookUpOwners(ctx))
 		for _, did := range gone {
-			r.Log.Warn("revoked an account whose key is gone", "account", did, "err", r.Clusters.Deny(ctx, did))
+			if err := r.Clusters.Deny(ctx, did); err != nil {
+				r.Log.Error("cannot revoke an account whose key is gone", "account", did, "err", err)
+			} else {
+				r.Log.Warn("revoked an account whose key is gone", "account", did)
+			}
 		}
 	}
 }

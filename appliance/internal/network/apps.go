@@ -58,7 +58,7 @@ func (p *pass) passwordPath(app api.NetworkAppStatus) string {
 }
 
 func (p *pass) owns(object client.Object) bool {
-	return object.GetLabels()[ownerLabel] == p.network.Name
+	return object.GetLabels()[api.NetworkLabel] == p.network.Name
 }
 
 // placeApps makes or updates the object of each listed app, and notes how it is doing.
@@ -103,7 +103,7 @@ func (p *pass) describe(ctx context.Context, object client.Object, i int, accoun
 		if err := p.Vault.Create(ctx, p.passwordPath(app), []byte(account.Password)); err != nil && !errors.Is(err, vault.ErrExists) {
 			return fmt.Errorf("store its password: %w", err)
 		}
-		object.SetLabels(map[string]string{ownerLabel: network.Name})
+		object.SetLabels(map[string]string{api.NetworkLabel: network.Name})
 	} else if !p.owns(object) {
 		return errForeign
 	}
@@ -156,7 +156,14 @@ func (p *pass) remove(ctx context.Context, app api.NetworkAppStatus) {
 	object, observed := objectOf(app)
 	err := p.Objects.Get(ctx, client.ObjectKeyFromObject(object), object)
 	if apierrors.IsNotFound(err) || err == nil && !p.owns(object) {
-		if err = p.Vault.Delete(ctx, p.passwordPath(app)); err == nil {
+		// A requester that became a gateway, or the reverse, has the same account.
+		heir := func(other api.NetworkAppStatus) bool {
+			return other.Kind != app.Kind && p.passwordPath(other) == p.passwordPath(app)
+		}
+		if err = nil; !slices.ContainsFunc(status.Apps, heir) {
+			err = p.Vault.Delete(ctx, p.passwordPath(app))
+		}
+		if err == nil {
 			status.Apps = slices.Delete(status.Apps, i, i+1)
 			return
 		}

@@ -34,8 +34,6 @@ import (
 
 const (
 	finalizer = api.Group + "/teardown"
-	// ownerLabel carries, on an app's object, the name of the market that made it.
-	ownerLabel = api.Group + "/market-network"
 
 	workers     = 8
 	passTimeout = time.Minute
@@ -69,7 +67,7 @@ type Reconciler struct {
 func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 	r := &Reconciler{Host: host, running: map[string]*services{}}
 	owner := handler.EnqueueRequestsFromMapFunc(func(_ context.Context, app client.Object) []reconcile.Request {
-		if name := app.GetLabels()[ownerLabel]; name != "" {
+		if name := app.GetLabels()[api.NetworkLabel]; name != "" {
 			return []reconcile.Request{{NamespacedName: types.NamespacedName{Namespace: api.OperatorNamespace, Name: name}}}
 		}
 		return nil

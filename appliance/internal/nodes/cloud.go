@@ -18,6 +18,9 @@ import (
 	"github.com/berth/berth/components/link"
 )
 
+// ownMachineLabel has a prefix that no kubelet may set, so pods can rely on it.
+const ownMachineLabel = core.LabelNamespaceNodeRestriction + "/own-machine"
+
 // keepNodes is the cloud controller. It makes the Node of each machine that has joined, keeps its label and its cordon,
 // and deletes each Node that has no machine behind it. It runs only on lists that were read in this pass.
 func (p *pass) keepNodes(ctx context.Context) (failures error) {
@@ -50,6 +53,9 @@ func (p *pass) register(ctx context.Context, claim *api.NodeClaim) error {
 		Status: core.NodeStatus{Conditions: []core.NodeCondition{{
 			Type: core.NodeReady, Status: core.ConditionFalse, Reason: "Joining", LastHeartbeatTime: metav1.Now(), LastTransitionTime: metav1.Now(),
 		}}},
+	}
+	if claim.Spec.OwnMachine {
+		node.Labels[ownMachineLabel] = "true"
 	}
 	return p.write(ctx, "make the Node "+claim.Name, func(ctx context.Context) error {
 		_, err := p.tenant.client.CoreV1().Nodes().Create(ctx, node, metav1.CreateOptions{})

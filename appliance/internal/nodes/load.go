@@ -8,13 +8,13 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/nodes/images"
+	"github.com/berth/berth/internal/sleep"
 )
 
 func (m *Manager) imagesOf(cluster *api.Cluster) (*images.Store, error) {
@@ -72,7 +72,7 @@ func (m *Manager) LoadImage(ctx context.Context, cluster *api.Cluster, archive i
 		case tried || !wanted || !up || !claims[0].Status.Ready:
 			claims = claims[1:]
 		default:
-			time.Sleep(gather)
+			sleep.For(ctx, gather)
 			err = ctx.Err()
 		}
 	}

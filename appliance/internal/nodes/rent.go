@@ -147,7 +147,7 @@ func (p *pass) request(ctx context.Context, claim *api.NodeClaim) error {
 
 // wait leaves a claim Pending until a quota has room.
 func (p *pass) wait(claim *api.NodeClaim, why error) {
-	claim.Status.Message, p.waiting, p.busy = why.Error(), why, true
+	claim.Status.Message, p.busy = why.Error(), true
 }
 
 func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api.MarketRequester) error {

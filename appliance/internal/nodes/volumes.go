@@ -120,11 +120,15 @@ func (p *pass) remind(ctx context.Context, about core.ObjectReference, reason, m
 		return nil
 	}
 	now := metav1.NewTime(p.now)
-	return p.write(ctx, "warn about "+about.Name, func(ctx context.Context) error {
+	err := p.write(ctx, "warn about "+about.Name, func(ctx context.Context) error {
 		_, err := p.tenant.client.CoreV1().Events(about.Namespace).Create(ctx, &core.Event{
 			ObjectMeta: metav1.ObjectMeta{Name: strings.ToLower(name)}, InvolvedObject: about, Type: core.EventTypeWarning, Reason: reason, Message: message,
 			Source: core.EventSource{Component: "berth"}, FirstTimestamp: now, LastTimestamp: now, Count: 1,
 		}, metav1.CreateOptions{})
 		return err
 	})
+	if err != nil {
+		delete(p.since.seen, name)
+	}
+	return err
 }

@@ -4,12 +4,13 @@ package peers
 
 import (
 	"context"
-	"errors"
 	"io"
 	"net"
 	"time"
 
 	"golang.org/x/net/netutil"
+
+	"github.com/berth/berth/internal/accept"
 )
 
 // maxRelayed is a quarter of what a front takes, so that strangers at one appliance leave room for the others.
@@ -28,17 +29,7 @@ type Relay struct {
 func NewRelay(listener net.Listener, to string) *Relay {
 	r := &Relay{To: to, listener: netutil.LimitListener(listener, maxRelayed)}
 	r.life, r.end = context.WithCancel(context.Background())
-	go func() {
-		for {
-			if conn, err := r.listener.Accept(); err == nil {
-				go r.carry(conn)
-			} else if errors.Is(err, net.ErrClosed) {
-				return
-			} else {
-				time.Sleep(100 * time.Millisecond) // out of descriptors
-			}
-		}
-	}()
+	go accept.Each(r.listener, r.Receive)
 	return r
 }
 

@@ -30,6 +30,8 @@ type Reserve struct {
 
 	// file has no name, so that a crash gives its space back and no copy of the directory has it.
 	file *os.File
+	// held is zero if the file system cannot set space aside.
+	held uint64
 	full atomic.Bool
 }
 
@@ -54,14 +56,11 @@ func (r *Reserve) look() {
 	if unix.Statfs(r.Dir, &disk) != nil {
 		return
 	}
-	free := disk.Bavail * uint64(disk.Bsize)
-	if r.file != nil {
-		free += size
-	}
+	free := disk.Bavail*uint64(disk.Bsize) + r.held
 	switch {
 	case free < fullBelow:
 		if r.release(); !r.full.Swap(true) {
-			r.Log.Error("the disk is full: until there is room, clusters take only deletions and small changes", "dir", r.Dir)
+			r.Log.Error("the disk is full", "dir", r.Dir)
 		}
 	case free >= Enough:
 		if r.full.Swap(false) {
@@ -80,7 +79,9 @@ func (r *Reserve) take() {
 	}
 	r.file = file
 	// A file system that cannot set space aside goes without, and is not asked again.
-	if err := errors.Join(os.Remove(file.Name()), unix.Fallocate(int(file.Fd()), 0, 0, size)); err != nil && !errors.Is(err, unix.EOPNOTSUPP) {
+	if err := errors.Join(os.Remove(file.Name()), unix.Fallocate(int(file.Fd()), 0, 0, size)); err == nil {
+		r.held = size
+	} else if !errors.Is(err, unix.EOPNOTSUPP) {
 		r.release()
 	}
 }
@@ -88,6 +89,6 @@ func (r *Reserve) take() {
 func (r *Reserve) release() {
 	if r.file != nil {
 		r.file.Close()
-		r.file = nil
+		r.file, r.held = nil, 0
 	}
 }

@@ -150,6 +150,7 @@ func (r *Reconciler) converge(ctx context.Context, g *api.SshGateway) (api.Gatew
 	case gateway == nil:
 		return api.GatewayProvisioning, fmt.Sprintf("waiting for the gateway %s to exist and be open", g.Spec.Gateway)
 	case gateway.Gateway().Spec.Profile == api.ProfileRequester:
+		s.stopListening()
 		return api.GatewayFailed, "no one signs in at a gateway of the profile requester: name another"
 	}
 	address, err := s.listen(g.Spec.Listen)

@@ -4,7 +4,6 @@ package sshgateway
 
 import (
 	"context"
-	"errors"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -18,6 +17,7 @@ import (
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/internal/accept"
 	"github.com/berth/berth/internal/narrow"
 )
 
@@ -103,16 +103,7 @@ func (s *server) close() {
 }
 
 func (s *server) accept(listener net.Listener) {
-	for {
-		switch conn, err := listener.Accept(); {
-		case errors.Is(err, net.ErrClosed):
-			return
-		case err != nil:
-			time.Sleep(time.Second) // there are no descriptors left
-		default:
-			s.running.Go(func() { s.serve(conn) })
-		}
-	}
+	accept.Each(listener, func(conn net.Conn) { s.running.Go(func() { s.serve(conn) }) })
 }
 
 func (s *server) count(address string, change int) int {

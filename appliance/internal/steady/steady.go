@@ -29,9 +29,10 @@ type Clock struct {
 	read func() (time.Time, time.Duration)
 
 	mu sync.Mutex
-	// boot is when the machine is believed to have booted, and doubtedAt how long after that the wall clock left that belief.
-	boot      time.Time
-	doubtedAt time.Duration
+	// boot is when the machine is believed to have booted, and doubtedAt how long after that the wall clock left that belief,
+	// by as much as doubted.
+	boot               time.Time
+	doubtedAt, doubted time.Duration
 }
 
 // memory is what a daemon leaves for one that follows it after a crash or an update. It lasts no longer than a boot.
@@ -70,12 +71,13 @@ func (c *Clock) look() (wall time.Time, jump time.Duration) {
 	defer c.mu.Unlock()
 	wall, up := c.read()
 	boot := wall.Add(-up).Round(0)
-	if jump = boot.Sub(c.boot); c.boot.IsZero() || jump.Abs() <= tolerance || c.doubtedAt != 0 && up-c.doubtedAt >= Patience {
-		c.boot, c.doubtedAt = boot, 0
-		return wall, 0
+	// A further jump is doubted for a time of its own.
+	if jump = boot.Sub(c.boot); (jump - c.doubted).Abs() > tolerance {
+		c.doubtedAt, c.doubted = up, jump
 	}
-	if c.doubtedAt == 0 {
-		c.doubtedAt = up
+	if c.boot.IsZero() || jump.Abs() <= tolerance || up-c.doubtedAt >= Patience {
+		c.boot, c.doubted = boot, 0
+		return wall, 0
 	}
 	return wall, jump
 }
@@ -90,7 +92,7 @@ func (c *Clock) Now() time.Time {
 	return wall.Round(0).Add(-jump)
 }
 
-// Jump returns how far the wall clock is ahead of what is believed, in whole minutes, or zero.
+// Jump returns how far the wall clock is ahead of what is believed, in whole minutes. It is negative if that is behind.
 func (c *Clock) Jump() time.Duration {
 	_, jump := c.look()
 	return jump.Round(time.Minute)
@@ -101,7 +103,7 @@ func (c *Clock) Keep(ctx context.Context, file string, log *slog.Logger, jumped 
 	var saved time.Time
 	for last, tick := time.Duration(0), time.Tick(time.Second); ; {
 		if jump := c.Jump(); jump != last {
-			log.Warn("the clock has jumped", "doubted", jump)
+			log.Warn("the doubt about the clock has changed", "jump", jump)
 			last = jump
 			jumped()
 		}

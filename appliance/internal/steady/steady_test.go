@@ -27,6 +27,8 @@ func TestJumps(t *testing.T) {
 		{"a jump back only delays", time.Hour, -decade, -decade, -decade},
 		{"and the way back from it is no jump either", time.Hour, 0, 0, 0},
 		{"a small step is followed", time.Hour, tolerance, tolerance, 0},
+		{"a step back", time.Hour, -time.Hour, -time.Hour, -time.Hour - tolerance},
+		{"lends a later jump none of its time", Patience, decade, tolerance, decade - tolerance},
 		{"a correction is doubted", time.Hour, time.Hour, tolerance, time.Hour - tolerance},
 		{"until it has lasted", Patience, time.Hour, time.Hour, 0},
 	} {

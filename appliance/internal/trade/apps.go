@@ -83,6 +83,9 @@ func (m *Market) reconcileApp(ctx context.Context, request reconcile.Request, o 
 	case ctx.Err() != nil:
 		return reconcile.Result{}, nil //nolint:nilerr // the daemon is stopping
 	case o.GetDeletionTimestamp() != nil:
+		if failure != nil && !atproto.Refused(failure) && o.status.DID != "" && time.Since(o.GetDeletionTimestamp().Time) < farewell {
+			return reconcile.Result{RequeueAfter: startRetry}, save(api.AppDeleting, "waiting to tell its peers: "+failure.Error())
+		}
 		open, err := o.retire(ctx, in)
 		if (open > 0 || err != nil) && time.Since(o.GetDeletionTimestamp().Time) < farewell {
 			return reconcile.Result{RequeueAfter: time.Second / 2}, errors.Join(err, save(api.AppDeleting, fmt.Sprintf("ending %d contracts", open)))

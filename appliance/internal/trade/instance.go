@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"time"
 
 	"github.com/bluesky-social/indigo/atproto/atcrypto"
@@ -159,7 +160,8 @@ func (m *Market) join(ctx context.Context, in *instance, o object) (options app.
 		return options, k, err
 	}
 	if o.status.DID != "" && o.status.DID != session.DID {
-		return options, k, fmt.Errorf("its contracts are those of %s, and the account is now %s: change that back, or delete the %s first", o.status.DID, session.DID, in.key.kind)
+		return options, k, atproto.Refusal(http.StatusConflict, "AccountChanged",
+			"its contracts are those of %s, and the account is now %s: change that back, or delete the %s first", o.status.DID, session.DID, in.key.kind)
 	}
 	o.status.DID = session.DID
 	service := "market_requester"

@@ -9,13 +9,13 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"strings"
 
 	"golang.org/x/crypto/ssh"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/guestssh"
 	"github.com/berth/berth/components/vault"
 )
 
@@ -51,7 +51,7 @@ func (m *Market) Prepare(ctx context.Context, contract types.NamespacedName, sec
 	if err != nil {
 		return api.SSHKey{}, fmt.Errorf("store the contract's secrets: %w", err)
 	}
-	return api.SSHKey{Public: strings.TrimSpace(string(ssh.MarshalAuthorizedKey(authorized)))}, nil
+	return api.SSHKey{Public: guestssh.Line(authorized)}, nil
 }
 
 // SSHKey returns the private half of the key that Prepare made.

@@ -3,6 +3,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -128,7 +129,8 @@ func (s *Server) await(ctx context.Context, step string, try func() error) error
 		}
 		select {
 		case <-s.process.Done():
-			return fmt.Errorf("the vault's process ended (%w); its log ends: %s", s.process.Wait(context.WithoutCancel(ctx)), process.LastLine(s.options.LogFile))
+			return fmt.Errorf("the vault's process ended (%w); its log ends: %s", cmp.Or(s.process.Wait(context.WithoutCancel(ctx)), errors.New("exit status 0")),
+				process.LastLine(s.options.LogFile))
 		case <-ctx.Done():
 			return fmt.Errorf("%s (%w): %w", step, context.Cause(ctx), err)
 		case <-time.After(pause):

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -61,9 +62,10 @@ func mountPoints(sys string) (places []string) {
 	for _, partition := range partitions {
 		numbers = append(numbers, attribute(filepath.Dir(partition), "dev"))
 	}
-	for line := range strings.Lines(attribute("/proc/self", "mountinfo")) {
-		if fields := strings.Fields(line); len(fields) > 4 && slices.Contains(numbers, fields[2]) {
-			places = append(places, strings.ReplaceAll(fields[4], `\040`, " "))
+	mounts, _ := procfs.GetMounts() // the places only make a message more helpful
+	for _, mount := range mounts {
+		if slices.Contains(numbers, mount.MajorMinorVer) {
+			places = append(places, strings.ReplaceAll(mount.MountPoint, `\040`, " "))
 		}
 	}
 	return places

@@ -45,7 +45,7 @@ const (
 
 const labelWidth = 11
 
-// An item is a labelled text. One without a label continues the one before.
+// An item is a labelled text.
 type item struct {
 	label, text string
 	style       style

@@ -67,9 +67,13 @@ func (d *Disk) Dedicate(wipe bool) error {
 // fits checks that a data partition can start at the given offset.
 func (d *Disk) fits(offset int64) error {
 	if need := offset + minData + mib; d.size < need {
-		return fmt.Errorf("%s is too small: it has %s and needs at least %s", d.Path, humanize.IBytes(uint64(d.size)), humanize.IBytes(uint64(need)))
+		return d.tooSmall(need)
 	}
 	return nil
+}
+
+func (d *Disk) tooSmall(need int64) error {
+	return fmt.Errorf("%s is too small: it has %s and needs at least %s", d.Path, humanize.IBytes(uint64(d.size)), humanize.IBytes(uint64(need)))
 }
 
 // FinishData records that the data partition has its file system.

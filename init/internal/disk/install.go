@@ -55,7 +55,7 @@ func (d *Disk) Install(ctx context.Context, job Installation) error {
 	}
 	// The first boot may put its data elsewhere, so all that must fit is the system.
 	if need := int64(d.next(partitions, "", "").Start)*d.sector + mib; d.size < need {
-		return d.fits(need)
+		return d.tooSmall(need)
 	}
 	if err := d.claim(job.Wipe); err != nil {
 		return err

@@ -59,7 +59,7 @@ type Entry struct {
 	Loader string
 }
 
-// BootFirst puts an entry at the head of the boot order. It replaces one with the same title.
+// BootFirst puts an entry at the head of the boot order. It replaces one with the same title, unless a free slot comes first.
 func BootFirst(entry Entry) error {
 	vars, err := efivarfs.New()
 	if err != nil {
@@ -124,8 +124,6 @@ func pack(values ...any) []byte {
 
 func words(data []byte) []uint16 {
 	all := make([]uint16, len(data)/2)
-	for i := range all {
-		all[i] = binary.LittleEndian.Uint16(data[2*i:])
-	}
+	_, _ = binary.Decode(data, binary.LittleEndian, all) // there are enough bytes
 	return all
 }

@@ -9,10 +9,9 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/google/renameio/v2"
-
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
+	"github.com/berth/berth/internal/durable"
 )
 
 const (
@@ -120,16 +119,8 @@ func save(dir string, data *Data) (changed bool, err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return true, err
 	}
-	if err := renameio.WriteFile(filepath.Join(dir, storeFile), text, 0o600, renameio.WithTempDir(dir)); err != nil {
-		return true, err
-	}
-	// The seed may be pulled out next, so the rename has to survive a power cut too.
-	folder, err := os.Open(dir)
-	if err != nil {
-		return true, err
-	}
-	defer folder.Close()
-	return true, folder.Sync()
+	// The seed may be pulled out next.
+	return true, durable.WriteFile(filepath.Join(dir, storeFile), text)
 }
 
 func encode(source string, data *Data) ([]byte, error) {

@@ -71,10 +71,12 @@ func (s *Store) NeedsRecoveryKey() bool {
 
 // NewRecoveryKey makes the recovery key, which is stored nowhere.
 func (s *Store) NewRecoveryKey(replace bool) (string, error) {
-	switch {
-	case !s.Encrypted():
+	if !s.Encrypted() {
 		return "", errors.New("no encrypted data partition is open: `system status` shows the data's state")
-	case !replace && !s.NeedsRecoveryKey():
+	}
+	if has, err := s.volume.HasRecoveryKey(); err != nil {
+		return "", err
+	} else if has && !replace {
 		return "", errors.New("the recovery key was shown already, and is stored nowhere: give --replace to make a new one and void it")
 	}
 	return s.volume.NewRecoveryKey()

@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/init/internal/mounts"
 	"github.com/berth/berth/init/internal/reaper"
 	"github.com/berth/berth/init/internal/tpm"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -283,9 +284,8 @@ func Await(ctx context.Context, find func() (string, error)) (string, error) {
 	defer cancel()
 	for {
 		path, err := find()
-		if !errors.Is(err, disk.ErrNotFound) || ctx.Err() != nil {
+		if !errors.Is(err, disk.ErrNotFound) || !sleep.For(ctx, 200*time.Millisecond) {
 			return path, err
 		}
-		time.Sleep(200 * time.Millisecond)
 	}
 }

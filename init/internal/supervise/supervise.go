@@ -132,14 +132,22 @@ func (s *Service) run(ctx context.Context) error {
 }
 
 func (s *Service) end(child *reaper.Child) {
-	for _, signal := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
-		child.Signal(signal)
+	child.Signal(syscall.SIGTERM)
+	for kill, giveUp := time.After(s.options.Grace), time.After(2*s.options.Grace); ; {
 		select {
 		case <-child.Done():
 			s.options.Log.Info("the program stopped", "code", child.Wait())
 			return
-		case <-time.After(s.options.Grace):
-			s.options.Log.Warn("the program did not stop", "signal", signal)
+		case signal := <-s.restart: // it is meant for this run, and not for the next
+			if signal == syscall.SIGKILL {
+				child.Signal(signal)
+			}
+		case <-kill:
+			s.options.Log.Warn("the program did not stop, and is killed")
+			child.Signal(syscall.SIGKILL)
+		case <-giveUp:
+			s.options.Log.Warn("the program has outlasted its kill")
+			return
 		}
 	}
 }

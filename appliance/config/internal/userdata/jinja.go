@@ -15,7 +15,7 @@ import (
 	"github.com/nikolalohinski/gonja/v2/tokens"
 )
 
-// PID 1 renders templates, and nothing can interrupt one. So they are small, and cannot recurse or count for ever.
+// PID 1 renders templates, and nothing can interrupt one. So they are small and cannot recurse. Nested loops can still take long.
 const (
 	maxTemplate = 256 << 10
 	maxRange    = 10_000

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/appliance/internal/backup"
+	"github.com/berth/berth/internal/durable"
 )
 
 // reserve is what backups leave free on the disk of the state directory, since PostgreSQL stops when that is full.
@@ -43,7 +44,7 @@ func (d Dir) put(_ context.Context, folder, name string, write func(io.Writer) e
 	if err != nil {
 		return "", err
 	}
-	return path, backup.SyncDir(filepath.Dir(dir))
+	return path, durable.SyncDir(filepath.Dir(dir))
 }
 
 // removePartial removes what a crash left of the earlier files of a name's series. The next backup tries again.

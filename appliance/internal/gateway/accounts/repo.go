@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
+	"github.com/berth/berth/appliance/internal/guestssh"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/trust"
@@ -30,7 +31,7 @@ func invalid(format string, args ...any) error {
 
 // describeKey leaves out the key's comment, which often names a person or a machine.
 func describeKey(id string, key ssh.PublicKey) tenant.SSHKey {
-	return tenant.SSHKey{ID: id, Key: strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key))), Fingerprint: ssh.FingerprintSHA256(key)}
+	return tenant.SSHKey{ID: id, Key: guestssh.Line(key), Fingerprint: ssh.FingerprintSHA256(key)}
 }
 
 // SSHKeys returns the keys that an account's repo claims now.

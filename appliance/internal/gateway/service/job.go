@@ -32,7 +32,7 @@ const (
 	logTimeout   = 15 * time.Second
 )
 
-// GetJob returns a Job with its newest pods and the ends of their logs.
+// GetJob returns a Job with its newest pods and the ends of their logs. It looks at the first 256 pods by name.
 func (s *Service) GetJob(ctx context.Context, caller Caller, in tenant.JobInput) (tenant.Job, error) {
 	tail := *cmp.Or(in.TailLines, new(int64(100)))
 	switch err := checkSegments(in.Namespace, in.Name); {

@@ -42,8 +42,6 @@ type agent struct {
 	state latest[wire.State]
 	// own has the connections of the node's own programs to the apiserver.
 	own connections
-	// unpinned has the images that were just imported.
-	unpinned []string
 	// duties counts what runs until the agent stops.
 	duties sync.WaitGroup
 }
@@ -122,7 +120,7 @@ func (a *agent) start(ctx context.Context) error {
 	}
 	a.duties.Go(func() { a.keepFiles(ctx) })
 	a.duties.Go(func() { a.supervise(ctx, runtimeDir+"/bin/containerd", a.worker.ContainerdArgs()) })
-	if err := a.insist(ctx, "starting containerd", func() error { return answers(ctx, "unix", a.worker.Path(kube.WorkerSocket)) }); err != nil {
+	if err := a.insist(ctx, "starting containerd", func() error { return containerdAnswers(ctx) }); err != nil {
 		return err
 	}
 	a.duties.Go(func() { a.supervise(ctx, kubernetes+"/kubelet", a.worker.KubeletArgs()) })

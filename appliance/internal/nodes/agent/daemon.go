@@ -21,6 +21,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/bounded"
 )
 
 const dialTimeout = 15 * time.Second
@@ -132,7 +133,7 @@ func call[T any](ctx context.Context, d *daemon, patience time.Duration, path st
 		return output, err
 	}
 	defer body.Close()
-	text, err := io.ReadAll(io.LimitReader(body, 4<<20))
+	text, err := bounded.Read("the cluster's answer", body, 4<<20)
 	if err == nil {
 		err = json.Unmarshal(text, &output)
 	}

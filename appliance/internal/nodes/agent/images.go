@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// importedDir has an empty file for each archive that containerd has.
+	// importedDir has a file for each archive that containerd has, with the names of its images until they are pinned.
 	importedDir = wire.DataDir + "/imported"
 	// pinDelay is less than the two minutes for which the kubelet spares any new image.
 	pinDelay = time.Minute
@@ -51,9 +51,18 @@ func importArchive(ctx context.Context, archive io.Reader) (names []string, err 
 
 // pinImages keeps the kubelet from removing loaded images to make room, since no registry could give them back.
 // It is not a part of the import, so that it holds up no pod.
-func (a *agent) pinImages(ctx context.Context) error {
-	for ; len(a.unpinned) > 0; a.unpinned = a.unpinned[1:] {
-		if _, err := ctr(ctx, nil, "images", "label", "--", a.unpinned[0], "io.cri-containerd.pinned=pinned"); err != nil {
+func pinImages(ctx context.Context) error {
+	marks, _ := filepath.Glob(importedDir + "/*") // the pattern is well formed
+	for _, mark := range marks {
+		names, err := os.ReadFile(mark)
+		for name := range strings.FieldsSeq(string(names)) {
+			_, errPin := ctr(ctx, nil, "images", "label", "--", name, "io.cri-containerd.pinned=pinned")
+			err = errors.Join(err, errPin)
+		}
+		if err == nil && len(names) > 0 {
+			err = writeFile(mark, nil)
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -82,7 +91,7 @@ func (a *agent) keepImages(ctx context.Context) {
 	first, cancel := context.WithTimeout(ctx, pinDelay)
 	defer cancel()
 	a.follow(first, "import images", func(state wire.State) error { return a.importImages(ctx, state) })
-	a.follow(ctx, "import images", func(state wire.State) error { return errors.Join(a.importImages(ctx, state), a.pinImages(ctx)) })
+	a.follow(ctx, "import images", func(state wire.State) error { return errors.Join(a.importImages(ctx, state), pinImages(ctx)) })
 }
 
 // importImages imports the archives that are new. One that containerd refuses is reported, and holds nothing up.
@@ -108,16 +117,15 @@ func (a *agent) importImages(ctx context.Context, state wire.State) error {
 		}
 		archive := &watchedReader{Reader: body}
 		names, refused := importArchive(ctx, archive)
-		a.unpinned = append(a.unpinned, names...)
 		switch _ = body.Close(); {
 		case archive.err != nil:
 			return fmt.Errorf("fetch an archive: %w", archive.err)
-		case refused != nil && (ctx.Err() != nil || answers(ctx, "unix", a.worker.Path(kube.WorkerSocket)) != nil):
+		case refused != nil && (ctx.Err() != nil || containerdAnswers(ctx) != nil):
 			return refused
 		case refused != nil:
 			results[id] = refused.Error()
 		default:
-			if results[id], err = "", writeFile(mark, nil); err != nil {
+			if results[id], err = "", writeFile(mark, []byte(strings.Join(names, "\n"))); err != nil {
 				return err
 			}
 		}
@@ -126,12 +134,6 @@ func (a *agent) importImages(ctx context.Context, state wire.State) error {
 		a.report.edit(func(r *wire.Report) { r.Images = results })
 	}
 	return nil
-}
-
-func (r *report) images() map[string]string {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.rest.Images
 }
 
 // A watchedReader tells a link that failed from an archive that is bad.

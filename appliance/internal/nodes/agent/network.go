@@ -23,6 +23,7 @@ import (
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/mesh"
 	"github.com/berth/berth/components/podnet"
+	"github.com/berth/berth/internal/accept"
 )
 
 const (
@@ -114,15 +115,7 @@ func listen(ctx context.Context, listener *net.Listener, address string) error {
 }
 
 func each(listener net.Listener, serve func(net.Conn)) {
-	for {
-		if conn, err := listener.Accept(); err == nil {
-			go serve(conn)
-		} else if errors.Is(err, net.ErrClosed) {
-			return
-		} else {
-			time.Sleep(time.Second) // out of descriptors
-		}
-	}
+	accept.Each(listener, func(conn net.Conn) { go serve(conn) })
 }
 
 func (a *agent) setPeers(m *mesh.Mesh, listed []wire.Peer) error {

@@ -114,7 +114,7 @@ func stopPods(ctx context.Context) error {
 		cancel()
 		<-ended
 	}()
-	for ctx.Err() == nil && answers(ctx, "unix", worker.Path(kube.WorkerSocket)) != nil {
+	for ctx.Err() == nil && containerdAnswers(ctx) != nil {
 		sleep.For(ctx, 100*time.Millisecond)
 	}
 	tasks, err := ctr(ctx, nil, "tasks", "list", "--quiet")

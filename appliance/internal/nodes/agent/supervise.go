@@ -77,8 +77,8 @@ func runLogged(ctx context.Context, program string, args []string, path string) 
 	return cmp.Or(cmd.Run(), errors.New("exit status 0"))
 }
 
-func answers(ctx context.Context, network, address string) error {
-	conn, err := new(net.Dialer).DialContext(ctx, network, address)
+func containerdAnswers(ctx context.Context) error {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", filepath.Join(runDir, kube.WorkerSocket))
 	if err != nil {
 		return errNotYet
 	}

@@ -1,4 +1,4 @@
-// Package claimstate decides what a NodeClaim's status becomes. Its functions are pure: package nodes gathers the facts
+// Package claimstate decides what a NodeClaim's status becomes. It does no I/O: package nodes gathers the facts
 // and acts on the result.
 package claimstate
 

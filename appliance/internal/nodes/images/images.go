@@ -107,6 +107,8 @@ func (s *Store) Add(archive io.Reader) (api.Image, error) {
 	}
 	if limited.N == 0 {
 		return api.Image{}, fmt.Errorf("%w: there is room for %d MiB; a cluster keeps up to %d, and 1 GiB of the disk stays free", ErrRefused, room>>20, MaxBytes>>20)
+	} else if failed, ok := errors.AsType[*fs.PathError](err); ok {
+		return api.Image{}, fmt.Errorf("store the archive: %w", failed)
 	} else if err != nil {
 		return api.Image{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}

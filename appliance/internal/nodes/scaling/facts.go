@@ -1,4 +1,4 @@
-// Package scaling decides how many nodes a cluster gets, of which size, and which of them go. Its functions are pure:
+// Package scaling decides how many nodes a cluster gets, of which size, and which of them go. It does no I/O:
 // package nodes gathers the facts and acts on the plan.
 package scaling
 

@@ -8,6 +8,7 @@ import (
 	"context"
 	"log/slog"
 	"maps"
+	"net/http"
 	"slices"
 	"strings"
 	"sync"
@@ -142,7 +143,8 @@ func (a *App) Listen(ctx context.Context, collections []string, keep func(atprot
 				try()
 			},
 			Handle: func(ctx context.Context, record atproto.Record) {
-				if !keep(record) || authors.Admit(record.URI.Repo()) != nil {
+				// Each collection has its own rate, so that a burst of requests costs no event.
+				if !keep(record) || authors.Admit(record.URI.Repo()+" "+record.URI.Collection()) != nil {
 					return
 				}
 				// Anyone may write these two, and a stranger's broken PDS must not hold a place among the handlers for long.
@@ -175,3 +177,16 @@ func Retry(ctx context.Context, first, most, patience time.Duration, final func(
 
 // Brief bounds a text that may quote a stranger.
 func Brief(text string) string { return strings.ToValidUTF8(text[:min(len(text), 600)], "") }
+
+// Service is where peers call, or "" if they cannot.
+func (a *App) Service() string {
+	if a.Calls() {
+		return a.Origin
+	}
+	return ""
+}
+
+// TurnedDown reports whether a peer has refused a call for good. A 404 is its front's answer while the peer restarts.
+func TurnedDown(err error) bool {
+	return atproto.Refused(err) && atproto.Status(err) != http.StatusNotFound
+}

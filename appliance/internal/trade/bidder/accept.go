@@ -98,8 +98,8 @@ func (b *Bidder) reserve(ctx context.Context, d deal) (deal, error) {
 		return earlier, nil
 	}
 	for _, other := range b.deals {
-		if other.Bid == d.Bid && other.Declined == nil {
-			return d, atproto.Invalid("the bid is accepted already, by %s", other.Accept.URI)
+		if other.Bid == d.Bid {
+			return d, atproto.Invalid("the bid has had its accept already, which was %s", other.Accept.URI)
 		}
 	}
 	if d.Declined == nil && b.Spec.Suspend {

@@ -157,16 +157,8 @@ func (b *Bidder) publishBid(ctx context.Context, rfp atproto.Ref, key string) (a
 		return atproto.Record{}, err
 	}
 	return b.PublishSigned(ctx, market.BidNSID, key, market.Bid{
-		RFP: rfp, Payload: price.Ref(), Config: config.Ref(), BidConfig: config.Ref(), SubmitAccept: b.service(), CreatedAt: now,
+		RFP: rfp, Payload: price.Ref(), Config: config.Ref(), BidConfig: config.Ref(), SubmitAccept: b.Service(), CreatedAt: now,
 	})
-}
-
-// service is where requesters call, or "" if they cannot.
-func (b *Bidder) service() string {
-	if b.Calls() {
-		return b.Origin
-	}
-	return ""
 }
 
 // deliver tells a requester of a record, if it takes calls. The record is published, so a failure loses nothing.
@@ -175,7 +167,7 @@ func (b *Bidder) deliver(ctx context.Context, service, requester, method string,
 		return
 	}
 	final := func(err error) bool {
-		return atproto.Refused(err) || atproto.Settled(err) || errors.Is(err, atproto.ErrNotPublic)
+		return app.TurnedDown(err) || atproto.Settled(err) || errors.Is(err, atproto.ErrNotPublic)
 	}
 	err := app.Retry(ctx, 2*time.Second, time.Minute, 10*time.Minute, final, func() error { return b.Submit(ctx, service, requester, method, record) })
 	if err != nil && ctx.Err() == nil {

@@ -26,6 +26,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/workload"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -185,14 +186,9 @@ func (b *Bidder) beat(ctx context.Context) error {
 }
 
 func (b *Bidder) keepBeating(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(market.HeartbeatEvery):
-			b.Report("heartbeat", b.beat(ctx))
-			b.Report("ledger", b.prune(ctx))
-		}
+	for sleep.For(ctx, market.HeartbeatEvery) {
+		b.Report("heartbeat", b.beat(ctx))
+		b.Report("ledger", b.prune(ctx))
 	}
 }
 
@@ -238,8 +234,8 @@ func (b *Bidder) Describe(status *api.MarketBidderStatus) {
 	}
 }
 
-// Retire withdraws the offering and ends every deal. It returns how many are not yet reported as ended.
-// The bidder must have been started suspended.
+// Retire ends every deal, and returns how many are not yet reported as ended.
+// The bidder must have been started suspended, which withdraws its offering.
 func (b *Bidder) Retire(ctx context.Context) (open int, err error) {
 	b.mu.Lock()
 	deals := maps.Clone(b.deals)

@@ -141,7 +141,7 @@ func (b *Bidder) writeReceipt(ctx context.Context, d deal) error {
 			return b.end(ctx, d.ID, ending{Reason: market.ReasonExpired})
 		}
 		receipt, err = b.PublishReceipt(ctx, market.Receipt{
-			RFP: d.RFP, Bid: d.Bid, Accept: d.Accept, Payload: d.Papers.VM.Ref(), SubmitEvent: b.service(), CreatedAt: atproto.Timestamp(b.Now()),
+			RFP: d.RFP, Bid: d.Bid, Accept: d.Accept, Payload: d.Papers.VM.Ref(), SubmitEvent: b.Service(), CreatedAt: atproto.Timestamp(b.Now()),
 		}, d.Papers.Accept)
 	}
 	if err != nil {

@@ -5,7 +5,6 @@ package requester
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -97,11 +96,21 @@ func (p *pass) follow(ctx context.Context) error {
 		p.wait(retryAfter, "waiting for the guest to fetch its secrets")
 		return nil
 	}
+	// The bidder ends the guest after one grace, and has another to say so.
+	if p.expired(p.contract.ReceiptAt, 2*market.Grace) {
+		return p.fail(p.contract.Outcome, "the contract has expired, and %s never reported the guest's end", p.contract.Winner)
+	}
 	if p.status.Phase != api.ContractHeld {
 		p.status.Phase, p.contract.Outcome, p.contract.HeldAt = api.ContractHeld, api.OutcomeComplete, p.stamp()
 	}
 	p.wait(heldPoll, "the guest runs at %s", p.contract.Winner)
 	return nil
+}
+
+// expired reports whether a contract that began at some time has been over for a grace, by any bidder's reckoning.
+func (p *pass) expired(began *metav1.MicroTime, grace time.Duration) bool {
+	asked := p.c.Spec.ExpiresAt
+	return p.left(began, market.Lifetime+grace) <= 0 && (asked == nil || p.Steady().Sub(asked.Time) > grace)
 }
 
 // release never gives up while the guest may run, since only the bidder's word or the contract's expiry ends it.
@@ -128,7 +137,7 @@ func (p *pass) release(ctx context.Context) (err error) {
 			return nil
 		}
 	}
-	if expiry := p.c.Spec.ExpiresAt; p.left(p.contract.ReceiptAt, market.Lifetime+market.Grace) <= 0 && (expiry == nil || p.Now().Sub(expiry.Time) > market.Grace) {
+	if p.expired(p.contract.ReceiptAt, market.Grace) {
 		_ = p.fail(p.contract.Outcome, "%s never confirmed the release, and the contract has expired", p.contract.Winner)
 		return p.finish(ctx)
 	}
@@ -171,56 +180,4 @@ func Forget(ctx context.Context, ledger app.Ledger, c *api.ComputeContract) erro
 		entries[newsPrefix(receiptURI(c))+kind] = nil
 	}
 	return ledger.Write(ctx, entries)
-}
-
-// adopt holds a guest that this account rented before. A failure leaves that guest alone.
-func (p *pass) adopt(ctx context.Context) error {
-	found, err := p.inspect(ctx, atproto.URI(p.c.Spec.Adopt))
-	if !atproto.Settled(err) {
-		return err
-	} else if err != nil {
-		return p.fail(api.OutcomeReceiptInvalid, "the guest cannot be adopted: %v", err)
-	}
-	p.status.Phase, *p.contract = api.ContractRequesting, found
-	return nil
-}
-
-func (p *pass) inspect(ctx context.Context, uri atproto.URI) (found api.Contract, err error) {
-	var receipt market.Receipt
-	record, err := p.Read(ctx, uri, &receipt)
-	if err != nil {
-		return found, err
-	}
-	if uri.Collection() != market.ReceiptNSID || receipt.Accept.URI.Repo() != p.DID || receipt.Bid.URI.Repo() != uri.Repo() {
-		return found, atproto.Invalid("%s is not a bidder's receipt for %s", uri, p.DID)
-	}
-	if other := p.withReceipt(uri); other != nil {
-		return found, atproto.Invalid("the contract %s holds it", other.Name)
-	}
-	if err := p.checkReceipt(ctx, record, receipt.Accept); err != nil {
-		return found, err
-	}
-	for nsid, author := range map[string]string{market.DeleteNSID: p.DID, market.TerminatedNSID: uri.Repo()} {
-		_, key := market.EventKeys(nsid, uri)
-		if _, err := p.Read(ctx, atproto.NewURI(author, market.EventNSID, key), nil); err == nil {
-			return found, atproto.Invalid("its contract has ended")
-		} else if !errors.Is(err, atproto.ErrNotFound) {
-			return found, err
-		}
-	}
-	found = api.Contract{
-		RFP: stored(receipt.RFP), Bid: stored(receipt.Bid), Accept: stored(receipt.Accept), Receipt: stored(record.Ref()),
-		Winner: uri.Repo(), StartedAt: p.stamp(), ReceiptAt: p.stamp(),
-	}
-	if p.c.Spec.Release {
-		return found, nil
-	}
-	for _, nsid := range []string{market.HostKeysNSID, market.OnNetworkNSID} {
-		heard, err := p.readNews(ctx, record.Ref(), nsid)
-		if err != nil {
-			return found, fmt.Errorf("the guest has not reported: %w", err)
-		}
-		found.HostKeys, found.VMAddress = append(found.HostKeys, heard.HostKeys...), heard.Address
-	}
-	return found, nil
 }

@@ -76,7 +76,7 @@ func (p *pass) publish(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	rfp, err := p.PublishSigned(ctx, market.RFPNSID, p.status.Round.Key, market.RFP{Payload: vm.Ref(), Domain: "compute", SubmitBid: p.service(), CreatedAt: now})
+	rfp, err := p.PublishSigned(ctx, market.RFPNSID, p.status.Round.Key, market.RFP{Payload: vm.Ref(), Domain: "compute", SubmitBid: p.Service(), CreatedAt: now})
 	p.contract.RFP, p.status.Bids = stored(rfp.Ref()), nil
 	return err
 }
@@ -139,7 +139,7 @@ func (p *pass) accept(ctx context.Context) error {
 			return err
 		}
 		record, err = p.PublishSigned(ctx, market.AcceptNSID, p.acceptKey(), market.Accept{
-			RFP: ref(p.contract.RFP), Bid: ref(p.contract.Bid), SubmitEvent: p.service(), CreatedAt: atproto.Timestamp(p.Now()),
+			RFP: ref(p.contract.RFP), Bid: ref(p.contract.Bid), SubmitEvent: p.Service(), CreatedAt: atproto.Timestamp(p.Now()),
 		})
 	}
 	p.contract.Accept, p.contract.AcceptedAt = stored(record.Ref()), p.stamp()
@@ -180,7 +180,7 @@ func (p *pass) awaitReceipt(ctx context.Context) error {
 	case p.left(p.contract.AcceptedAt, market.ReceiptWithin) <= 0:
 		p.refusal = fmt.Errorf("no receipt came within %s", market.ReceiptWithin)
 	default:
-		if pending = p.submitAccept(ctx); atproto.Refused(pending) {
+		if pending = p.submitAccept(ctx); app.TurnedDown(pending) {
 			p.refusal = pending
 		}
 	}
@@ -189,7 +189,7 @@ func (p *pass) awaitReceipt(ctx context.Context) error {
 	switch {
 	case err == nil:
 		return p.takeReceipt(ctx, receipt)
-	case !atproto.Settled(err):
+	case !atproto.Settled(err) && !p.expired(p.contract.AcceptedAt, market.Grace):
 		return err
 	case p.refusal == nil && pending != nil:
 		return pending

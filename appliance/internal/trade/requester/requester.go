@@ -191,11 +191,3 @@ func (r *Requester) submit(take func(context.Context, atproto.Ref) error) func(c
 		})
 	}
 }
-
-// service is where bidders call, or "" if they cannot.
-func (r *Requester) service() string {
-	if r.Calls() {
-		return r.Origin
-	}
-	return ""
-}

@@ -92,7 +92,8 @@ func (op Operation) CID() (string, error) {
 func parse(text []byte) (op Operation, err error) {
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	decoder.DisallowUnknownFields()
-	return op, decoder.Decode(&op)
+	err = decoder.Decode(&op)
+	return op, err
 }
 
 // follows returns nil if op may come after last in the log of did. last is nil for an empty log.
