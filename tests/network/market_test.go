@@ -93,6 +93,18 @@ func TestLifeOfAMarket(t *testing.T) {
 		return nil
 	})
 
+	// An app that changes its kind keeps its account, and with it its password.
+	patch(h, "local", `{"apps":[{"name":"bidder","kind":"MarketBidder"},{"name":"requester","kind":"Gateway"}]}`)
+	rig.Eventually(t, func() error {
+		if apps := await(h, "local", api.NetworkReady, "").Apps; len(apps) != 2 || apps[1].Kind != api.KindGateway || apps[1].DID != requester {
+			return fmt.Errorf("the apps are %+v", apps)
+		}
+		return nil
+	})
+	if d.Count("berth_"+d.Status.Appliance, `SELECT count(*) FROM secrets WHERE path LIKE '%/alice/requester'`) != 1 {
+		t.Error("the app's password is gone")
+	}
+
 	h.Berth("market", "down", "--wait")
 	if left := mustKubectl(h, "get", "marketnetworks,marketbidders,marketrequesters", "-A", "-o", "name"); left != "" {
 		t.Errorf("these objects are left:\n%s", left)

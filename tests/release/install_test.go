@@ -56,17 +56,19 @@ func TestDebianPackage(t *testing.T) {
 	shell(h, `dpkg --purge --no-triggers berth berth-guests; test ! -e /usr/bin/berth -a ! -e /etc/berth/berth.yaml -a -e "$BERTH_STATE_DIR/berth.json"`)
 }
 
-// The commit comes through git, and its dependencies from what this machine has downloaded.
+// The checkout comes through git, and its dependencies from what this machine has downloaded.
 func TestGoInstall(t *testing.T) {
 	const module = "github.com/berth/berth"
 	h, dir := rig.NewHost(t), t.TempDir()
 	rig.Check(t, os.Chmod(filepath.Dir(dir), 0o755)) // PostgreSQL's user runs the binary too
 	ask := func(args ...string) string { return strings.TrimSpace(h.Output(exec.Command(args[0], args[1:]...))) }
-	commit, repository := ask("git", "rev-parse", "HEAD"), filepath.Join(dir, "berth.git")
+	repository := filepath.Join(dir, "berth.git")
 	ask("git", "init", "--bare", "--initial-branch=main", repository)
-	ask("git", "-C", repository, "fetch", "--update-shallow", ask("git", "rev-parse", "--show-toplevel"), "HEAD:main")
+	for _, step := range [][]string{{"add", "--all"}, {"commit", "--message=the checkout"}} {
+		ask(append([]string{"git", "-C", "../..", "--git-dir", repository, "--work-tree=.", "-c", "user.name=test", "-c", "user.email=test@example.org"}, step...)...)
+	}
 
-	install := exec.Command(filepath.Join(ask("go", "env", "GOROOT"), "bin", "go"), "install", "-modcacherw", module+"@"+commit)
+	install := exec.Command(filepath.Join(ask("go", "env", "GOROOT"), "bin", "go"), "install", "-modcacherw", module+"@main")
 	install.Dir, install.Stderr = dir, t.Output()
 	install.Env = append(os.Environ(), "CGO_ENABLED=0", "GOBIN="+dir, "GOMODCACHE="+filepath.Join(dir, "modules"), "GONOPROXY="+module, "GOSUMDB=off",
 		"GOPROXY=file://"+ask("go", "env", "GOMODCACHE")+"/cache/download",
