@@ -80,10 +80,11 @@ func TestSizeFollowsTheWritesAndStopsAtTheLimit(t *testing.T) {
 
 func TestRateRefusesAllButDeletionsAndHeartbeats(t *testing.T) {
 	s := openLimited(t)
+	s.take(step{create, "/registry/leases/node", 400, ""})
 	s.Limit(func() Limits { return Limits{Room: math.MaxInt32, Rate: 1, Hurried: "hurried"} })
 	s.take([]step{
-		{create, "/registry/a", maxRequest, ""}, {create, "/registry/b", 500, "hurried"}, {create, "/registry/leases/large", 5000, "hurried"},
-		{create, "/registry/leases/node", 500, ""}, {remove, "/registry/a", 0, ""},
+		{create, "/registry/a", maxRequest, ""}, {create, "/registry/b", 500, "hurried"}, {create, "/registry/leases/new", 500, "hurried"},
+		{update, "/registry/leases/node", 5000, "hurried"}, {update, "/registry/leases/node", 500, ""}, {remove, "/registry/a", 0, ""},
 	}...)
 }
 

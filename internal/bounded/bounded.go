@@ -35,7 +35,7 @@ func ReadFile(path string, limit int) ([]byte, error) {
 func Read(name string, r io.Reader, limit int) ([]byte, error) {
 	content, err := io.ReadAll(io.LimitReader(r, int64(limit)+1))
 	if len(content) > limit {
-		return nil, fmt.Errorf("%s is too large: the most is %s", name, strings.Replace(humanize.IBytes(uint64(limit)), ".0", "", 1))
+		return nil, fmt.Errorf("%s is larger than %s, which is the limit", name, strings.Replace(humanize.IBytes(uint64(limit)), ".0", "", 1))
 	}
 	return content, err
 }
