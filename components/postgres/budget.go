@@ -11,11 +11,17 @@ import (
 	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 	"github.com/jackc/pgx/v5/pgxpool"
 )
 
-// reclaimInterval is how often a pool that waits for the budget asks another to give way.
-const reclaimInterval = 50 * time.Millisecond
+const (
+	// reclaimInterval is how often a pool that waits for the budget asks another to give way.
+	reclaimInterval = 50 * time.Millisecond
+	// cancelGrace lets a query end whose caller has left. To cut it costs the connection, and on a busy host the logins that
+	// follow make more callers leave.
+	cancelGrace = 3 * time.Second
+)
 
 // A budget caps the connections of many pools together. Each open connection holds a token.
 type budget struct {
@@ -34,6 +40,9 @@ func (b *budget) charge(cfg *pgxpool.Config) {
 	cfg.BeforeConnect = func(ctx context.Context, _ *pgx.ConnConfig) error { return b.take(ctx) }
 	cfg.BeforeClose = func(*pgx.Conn) { <-b.tokens }
 	cfg.ConnConfig.Tracer = tracer{budget: b, charged: true}
+	cfg.ConnConfig.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
+		return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn(), DeadlineDelay: cancelGrace}
+	}
 }
 
 func (b *budget) join(pool *pgxpool.Pool) {

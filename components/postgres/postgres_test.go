@@ -3,6 +3,7 @@
 package postgres_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"golang.org/x/sync/errgroup"
@@ -48,6 +50,16 @@ func TestServer(t *testing.T) {
 				t.Errorf("opening %s gives %v", other, err)
 			}
 		}
+	})
+
+	t.Run("a caller who leaves costs no connection", func(t *testing.T) {
+		conn, err := one.Acquire(t.Context())
+		must(t, err)
+		defer conn.Release()
+		leaving, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+		defer cancel()
+		_, _ = conn.Exec(leaving, `SELECT pg_sleep(0.2)`) // it fails if the caller has left before it begins
+		must(t, conn.Ping(t.Context()))
 	})
 
 	t.Run("a missing database is not made unasked", func(t *testing.T) {
