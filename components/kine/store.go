@@ -26,6 +26,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -99,6 +100,15 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 	s.workers.Go(func() {
 		// The library gives up when a compaction overtakes its watch.
 		wait.UntilWithContext(ctx, func(ctx context.Context) { ttl.Run(ctx, b) }, time.Second)
+	})
+	s.workers.Go(func() {
+		// The pause leaves the store to an apiserver that starts.
+		if !sleep.For(ctx, firstQuiet) {
+			return
+		}
+		if err := b.dropOldEvents(ctx); err != nil && ctx.Err() == nil {
+			options.Log.Warn("old events stay for another time to live", "err", err)
+		}
 	})
 	s.workers.Go(func() { (&tidier{backend: b}).run(ctx) })
 	if options.ManyWriters {
