@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package limits gives the built binary input that is endless, or that unfolds to far more than it looks, under a cap on its memory.
-// Whatever took such input whole would die of the cap. The limits on counts and rates have tests in their own packages.
+// Whatever took such input whole would die of the cap. Most limits on counts and rates have tests in their own packages.
 package limits
 
 import (

@@ -10,6 +10,7 @@ import (
 	"io"
 	"net"
 	"net/url"
+	"os"
 	"regexp"
 	"strings"
 	"testing"
@@ -78,6 +79,32 @@ func (p port) refusesAll(method, address string) {
 	}
 }
 
+// holdsAtMost opens more connections than a limit, each stopping inside its first TLS record, and counts those that the daemon takes.
+func (p port) holdsAtMost(pid, limit int) {
+	t := p.host.T
+	t.Helper()
+	open := func() int {
+		files, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))
+		rig.Check(t, err)
+		return len(files)
+	}
+	const beyond, others = 1000, 100
+	before, most := open(), 0
+	for i := range limit + beyond {
+		conn, err := p.host.Dial(t.Context(), "tcp", p.address)
+		rig.Check(t, err)
+		defer conn.Close()
+		_, _ = io.WriteString(conn, "\x16\x03\x01\x40\x00\x01") // it may be dropped already
+		if i%others == 0 {
+			most = max(most, open()-before)
+		}
+	}
+	p.host.Berth("status")
+	if most = max(most, open()-before); most > limit+others || most < limit/2 {
+		t.Errorf("the daemon held %d connections to %s, and its limit is %d", most, p.address, limit)
+	}
+}
+
 func TestRequests(t *testing.T) {
 	t.Parallel()
 	d := rig.NewHost(t).WithBlankImage().Serve("")
@@ -97,6 +124,7 @@ func TestRequests(t *testing.T) {
 		control.refusesAll(method, controlURL+path)
 	}
 	front.refusesAll("POST", frontURL+"/api/v1/namespaces/default/configmaps")
+	front.holdsAtMost(d.Status.PID, 4096)
 
 	var network api.MarketNetwork
 	rig.Check(t, json.Unmarshal([]byte(d.Admin().Kubectl("get", "marketnetwork", "local", "-o", "json")), &network))
@@ -113,6 +141,7 @@ func TestRequests(t *testing.T) {
 	} {
 		market.refusesAll("POST", address)
 	}
+	market.holdsAtMost(d.Status.PID, 1024)
 
 	d.Reach("web").Kubectl("create", "configmap", "afterwards")
 	d.Berth("market", "up", "--wait")

@@ -177,6 +177,23 @@ func TestEnds(t *testing.T) {
 	}
 }
 
+func TestAContractExpiresWhenItsBidderHasVanished(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	s := w.seller(t, api.CommsXRPC, api.Sale{})
+	b := w.buyer(t, api.CommsXRPC, s)
+	b.until(api.ContractHeld)
+	s.fuse.blown.Store(true)
+	b.ahead.Store(int64(market.Lifetime + market.Grace))
+	if status := b.step(); status.Phase != api.ContractHeld {
+		t.Fatalf("the contract is %s while its guest may still run: %s", status.Phase, status.Message)
+	}
+	b.ahead.Store(int64(market.Lifetime + 2*market.Grace + time.Hour))
+	if status := b.until(api.ContractFailed); !strings.Contains(status.Message, "has expired") {
+		t.Errorf("the contract says %q", status.Message)
+	}
+}
+
 func TestFailuresHaveOutcomes(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
