@@ -19,11 +19,17 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// fill takes all that is free of a file's disk.
+// fill takes what is free of a file's disk when it begins, and so leaves the reserve that Berth gives up meanwhile.
 func fill(file *os.File) {
-	for step := int64(64 << 20); step >= 1<<10; {
-		if found, err := file.Stat(); err != nil || unix.Fallocate(int(file.Fd()), 0, found.Size(), step) != nil {
+	var disk unix.Statfs_t
+	if unix.Fstatfs(int(file.Fd()), &disk) != nil {
+		return
+	}
+	for left, step := int64(disk.Bavail)*disk.Bsize, int64(64<<20); step >= 1<<10; {
+		if found, err := file.Stat(); err != nil || step > left || unix.Fallocate(int(file.Fd()), 0, found.Size(), step) != nil {
 			step /= 4
+		} else {
+			left -= step
 		}
 	}
 }
