@@ -14,11 +14,13 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// RouteLogs sends the kine library's warnings to log. It also makes the library's one fatal check end the
-// watch that tripped it instead of the process. Call it once, before any store is opened.
+// RouteLogs sends the kine library's one fatal check to log, and makes it end the watch that tripped it
+// instead of the process. Call it once, before any store is opened.
 func RouteLogs(log *slog.Logger) {
 	logrus.SetOutput(io.Discard)
-	logrus.SetLevel(logrus.WarnLevel)
+	// Below fatal, the library spells out each write that fails. That would tell a tenant's values, and a flood of
+	// large writes to a full store would take every processor.
+	logrus.SetLevel(logrus.FatalLevel)
 	logrus.AddHook(logHook{log})
 	// The watch's feeder then finds nobody reading, and aborts the stream.
 	logrus.StandardLogger().ExitFunc = func(int) { runtime.Goexit() }
@@ -29,12 +31,7 @@ type logHook struct{ log *slog.Logger }
 func (logHook) Levels() []logrus.Level { return logrus.AllLevels }
 
 func (h logHook) Fire(entry *logrus.Entry) error {
-	// Below fatal, the library reports little but clients that went away.
-	level := slog.LevelDebug
-	if entry.Level <= logrus.FatalLevel {
-		level = slog.LevelError
-	}
-	h.log.Log(context.Background(), level, "kine reports", "message", entry.Message)
+	h.log.Error("kine reports", "message", entry.Message)
 	return nil
 }
 

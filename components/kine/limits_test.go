@@ -39,6 +39,15 @@ func openLimited(t *testing.T) *limited {
 	return &limited{s, t, socket, map[string]int64{}}
 }
 
+func (s *limited) client() *clientv3.Client {
+	client, err := clientv3.New(clientv3.Config{Endpoints: []string{"unix://" + s.socket}, Logger: zap.NewNop()})
+	if err != nil {
+		s.t.Fatal(err)
+	}
+	s.t.Cleanup(func() { _ = client.Close() })
+	return client
+}
+
 type step struct {
 	kind    changeKind
 	key     string
@@ -88,17 +97,25 @@ func TestRateRefusesAllButDeletionsAndHeartbeats(t *testing.T) {
 	}...)
 }
 
+func TestARefusedWriteIsNotLogged(t *testing.T) {
+	var logged strings.Builder
+	RouteLogs(slog.New(slog.NewTextHandler(&logged, &slog.HandlerOptions{Level: slog.LevelDebug})))
+	s := openLimited(t)
+	s.Limit(func() Limits { return Limits{Full: "full"} })
+	const key = "/registry/a"
+	_, err := s.client().Txn(t.Context()).If(clientv3.Compare(clientv3.ModRevision(key), "=", 0)).Then(clientv3.OpPut(key, "private")).Commit()
+	if !strings.Contains(fmt.Sprint(err), "full") || logged.Len() > 0 {
+		t.Errorf("the write gives %v, and the log has %q", err, &logged)
+	}
+}
+
 func TestLargeListsComeInPages(t *testing.T) {
 	const count = maxListed>>20 + 1
 	s, ctx := openLimited(t), t.Context()
 	for i := range count {
 		s.take(step{kind: create, key: fmt.Sprintf("/large/%02d", i), size: 1 << 20})
 	}
-	client, err := clientv3.New(clientv3.Config{Endpoints: []string{"unix://" + s.socket}, Logger: zap.NewNop()})
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer client.Close()
+	client := s.client()
 	page, err := client.Get(ctx, "/large/", clientv3.WithPrefix(), clientv3.WithLimit(500))
 	if err != nil || len(page.Kvs) != maxPage>>20 || !page.More || page.Count != count {
 		t.Errorf("a page fails, or has not 8 keys of all: %v", err)
