@@ -60,13 +60,14 @@ func TestUpdateWithACluster(t *testing.T) {
 	s.step("a root without the cluster's Kubernetes is kept", func(t *testing.T) {
 		m.update(t, m.build(t, release{version: "next"}), "--timeout 1h")
 		m.expect(t, "Update +The update to next was kept")
-		rig.Contains(t, kubectl(demo, "create", "configmap", "after").must(t), "created")
+		m.kubectl(t, demo, "apply", "-f", m.write(t, "after", `{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "after"}}`))
+		rig.Contains(t, m.bundle(t)["berth-support/logs/init.log"], "version=next migrates=false clusters=[default/demo]")
 	})
 	s.step("a rollback keeps what was written since", func(t *testing.T) {
 		m.ssh("system rollback --timeout 1h").must(t)
 		m.awaitRestart(t)
 		m.expect(t, "Update +The rollback to .* was kept")
-		rig.Contains(t, kubectl(demo, "get", "configmaps").must(t), "before", "after")
+		rig.Contains(t, m.kubectl(t, demo, "get", "configmaps"), "before", "after")
 		m.ssh("cluster stop demo --wait").must(t)
 	})
 	s.step("there is no rollback across a migration", func(t *testing.T) {

@@ -40,7 +40,8 @@ type load struct {
 }
 
 // look does not fail: a machine whose daemon is broken is the one that most needs an update.
-func (u *Updater) look(ctx context.Context, o Options) (now load) {
+// A daemon may also be only too busy to answer, beside the update's writing, so the clusters from before then still count.
+func (u *Updater) look(ctx context.Context, o Options, before load) (now load) {
 	now.versions = []string{o.Kubernetes}
 	var clusters api.ClusterList
 	var bidders api.MarketBidderList
@@ -50,6 +51,9 @@ func (u *Updater) look(ctx context.Context, o Options) (now load) {
 	if err != nil {
 		u.Log.Warn("the daemon does not say what runs, so every version of Kubernetes counts as in use", "error", err)
 		now.versions = slices.Clone(u.Release.Kubernetes)
+		if len(clusters.Items) == 0 {
+			now.ready, now.lasting = before.ready, before.lasting
+		}
 	}
 	for _, c := range clusters.Items {
 		now.versions = append(now.versions, c.Spec.Version, c.Status.Version, c.Status.RetainedVersion)

@@ -99,8 +99,9 @@ func (u *Updater) Update(ctx context.Context, from io.Reader, keys []string, o O
 	if err == nil {
 		err = system.CheckRoom(active, file.Root.Size, file.Verity.Size)
 	}
+	var before load
 	if err == nil {
-		err = u.check(ctx, file.Release, file.Size(), o)
+		before, err = u.check(ctx, file.Release, file.Size(), o)
 	}
 	if err != nil {
 		return "", refused(err)
@@ -122,7 +123,7 @@ func (u *Updater) Update(ctx context.Context, from io.Reader, keys []string, o O
 
 	next := disk.Root{Data: parts.Root, Tree: parts.Verity}
 	next.UUID, next.TreeUUID = hash.Partitions()
-	return file.Release.Version, u.move(ctx, "The update to "+file.Release.Version, file.Release, o, func() (staged esp.Entry, err error) {
+	return file.Release.Version, u.move(ctx, "The update to "+file.Release.Version, file.Release, before, o, func() (staged esp.Entry, err error) {
 		err = u.withEntries(func(dir esp.Dir, _ esp.Entry, other *esp.Entry) error {
 			if other == nil {
 				return nil
@@ -162,13 +163,14 @@ func (u *Updater) Rollback(ctx context.Context, o Options) (string, error) {
 		to, err = dir.Release(other.Hash)
 		return err
 	})
+	var before load
 	if err == nil {
-		err = u.check(ctx, to, 0, o)
+		before, err = u.check(ctx, to, 0, o)
 	}
 	if err != nil {
 		return "", fmt.Errorf("the rollback is refused: %w", err)
 	}
-	return to.Version, u.move(ctx, "The rollback to "+to.Version, to, o, func() (esp.Entry, error) { return target, nil })
+	return to.Version, u.move(ctx, "The rollback to "+to.Version, to, before, o, func() (esp.Entry, error) { return target, nil })
 }
 
 // holds is false on a disk that `system install` wrote, which has both kernel images and one root.
@@ -196,29 +198,29 @@ func (u *Updater) withEntries(work func(dir esp.Dir, own esp.Entry, other *esp.E
 	})
 }
 
-// check changes nothing. Spooled is the room that the update's file takes until the restart.
-func (u *Updater) check(ctx context.Context, to release.Release, spooled int64, o Options) error {
+// check changes nothing, and returns what the machine carries. Spooled is the room that the update's file takes until the restart.
+func (u *Updater) check(ctx context.Context, to release.Release, spooled int64, o Options) (now load, err error) {
 	if _, err := u.load(); err != nil {
-		return err
+		return now, err
 	}
 	if err := u.Release.CheckMove(to, o.ExternalDatabase); err != nil {
-		return err
+		return now, err
 	}
 	var copied, kept int64
 	if u.Release.Migrates(to) {
 		if o.ExternalDatabase && !o.BackedUp {
-			return errors.New("it changes a stored format, and a failed trial cannot put an external database back: back that up, and give --backed-up")
+			return now, errors.New("it changes a stored format, and a failed trial cannot put an external database back: back that up, and give --backed-up")
 		}
 		copied = usage(u.Stored)
 	}
-	now := u.look(ctx, o)
+	now = u.look(ctx, o, load{})
 	if err := o.checkGuests(now.guests); err != nil {
-		return err
+		return now, err
 	}
 	for _, version := range u.stranded(now.versions, to.Kubernetes) {
 		kept += usage(filepath.Join(u.Kubernetes, version))
 	}
-	return u.checkSpace(kept + max(spooled, copied))
+	return now, u.checkSpace(kept + max(spooled, copied))
 }
 
 func (o Options) checkGuests(guests int) error {
@@ -229,7 +231,7 @@ func (o Options) checkGuests(guests int) error {
 }
 
 // move drains, has write prepare the other root, and arms the trial. The rename of the kernel image is the last step.
-func (u *Updater) move(ctx context.Context, title string, to release.Release, o Options, write func() (esp.Entry, error)) (err error) {
+func (u *Updater) move(ctx context.Context, title string, to release.Release, before load, o Options, write func() (esp.Entry, error)) (err error) {
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, u.Resume(context.WithoutCancel(ctx)))
@@ -244,7 +246,7 @@ func (u *Updater) move(ctx context.Context, title string, to release.Release, o 
 	if err != nil {
 		return fmt.Errorf("write the idle root: %w", err)
 	}
-	now := u.look(ctx, o)
+	now := u.look(ctx, o, before)
 	if err := errors.Join(ctx.Err(), o.checkGuests(now.guests)); err != nil {
 		return err
 	}

@@ -5,9 +5,13 @@ package update
 import (
 	"bytes"
 	"context"
+	"encoding/json"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -214,6 +218,30 @@ func TestClusterOnItsWayBackIsWaitedFor(t *testing.T) {
 	c.Status.Phase = api.PhaseUnavailable
 	if parked := hasServed(*c); fresh || !restarting || parked {
 		t.Errorf("a trial waits for a new cluster: %v, for one that restarts: %v, for a parked one: %v", fresh, restarting, parked)
+	}
+}
+
+func TestClustersAreWaitedForThoughTheDaemonFallsSilent(t *testing.T) {
+	old, next := build("1", 1), build("2", 1)
+	m, web := newMachine(t, old), api.NewCluster("web", "")
+	web.Status.Phase = api.PhaseReady
+	var silent atomic.Bool
+	daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if silent.Load() || !strings.HasSuffix(r.URL.Path, "/clusters") {
+			w.WriteHeader(http.StatusGatewayTimeout)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(api.ClusterList{Items: []api.Cluster{*web}})
+	}))
+	defer daemon.Close()
+	m.write("kubeconfig", "{current-context: a, contexts: [{name: a, context: {cluster: a}}], clusters: [{name: a, cluster: {server: '"+daemon.URL+"'}}]}")
+	u := m.running(old)
+	u.Kubeconfig = m.path("kubeconfig")
+	configtest.Must(t, m.send(u, m.pack(next, "a root"), Options{Progress: func(string, int) { silent.Store(true) }}))
+	_, trial := m.try(next)
+	if want := []string{fullName(*web)}; !silent.Load() || !slices.Equal(trial.attempt.Clusters, want) || !slices.Equal(trial.unseen, want) {
+		t.Errorf("the trial is %+v, want it to wait for %q", trial.attempt, want)
 	}
 }
 
