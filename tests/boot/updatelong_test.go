@@ -61,7 +61,7 @@ func TestUpdateWithACluster(t *testing.T) {
 		m.update(t, m.build(t, release{version: "next"}), "--timeout 1h")
 		m.expect(t, "Update +The update to next was kept")
 		m.kubectl(t, demo, "apply", "-f", m.write(t, "after", `{"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "after"}}`))
-		rig.Contains(t, m.bundle(t)["berth-support/logs/init.log"], "version=next migrates=false clusters=[default/demo]")
+		rig.Contains(t, m.bundle(t)["logs/init.log"], "version=next migrates=false clusters=[default/demo]")
 	})
 	s.step("a rollback keeps what was written since", func(t *testing.T) {
 		m.ssh("system rollback --timeout 1h").must(t)
