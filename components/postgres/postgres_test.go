@@ -106,6 +106,48 @@ func TestServer(t *testing.T) {
 	})
 }
 
+func TestACrowdKeepsToItsShareAndItsConnections(t *testing.T) {
+	options := pgtest.Options(t)
+	options.Budget = 12
+	server := pgtest.Start(t, options)
+	crowded, err := server.Open(t.Context(), postgres.Database{Name: "crowded", Create: true, Connections: 100})
+	must(t, err)
+	defer crowded.Close()
+	pools := []*postgres.Pool{pgtest.Open(t, server, "one"), pgtest.Open(t, server, "two")}
+	for range 100 {
+		pools = append(pools, crowded)
+	}
+	var clients errgroup.Group
+	for _, pool := range pools {
+		clients.Go(func() error {
+			// Those who give up in the queue, or after it, must leave their turn behind.
+			hasty, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+			defer cancel()
+			_ = pool.Ping(hasty)
+			for range 10 {
+				if _, err := pool.Exec(t.Context(), `SELECT pg_sleep(0.005)`); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	must(t, clients.Wait())
+	if opened := crowded.Stat().NewConnsCount(); opened > 50 {
+		t.Errorf("1,000 queries opened %d connections", opened)
+	}
+	for range 4 {
+		conn, err := crowded.Acquire(t.Context())
+		must(t, err)
+		defer conn.Release()
+	}
+	waiting, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	if err := crowded.Ping(waiting); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("a caller beyond a third of the budget gets %v", err)
+	}
+}
+
 func TestForeignDataIsLeftAlone(t *testing.T) {
 	for version, want := range map[string]string{"9\n": "PostgreSQL 9", "": "not a PostgreSQL major version", "missing": "damaged"} {
 		options := pgtest.Options(t)

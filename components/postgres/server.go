@@ -132,6 +132,8 @@ type Database struct {
 	Connections int
 	// Own exempts it from the budget, so that no tenant can starve Berth itself.
 	Own bool
+	// Lent exempts it from keeping to its share of the budget, since a program holds its connections while it does not use them.
+	Lent bool
 	// Shared leaves the role's password as it is, so that others who have the database open go on.
 	Shared bool
 	// Settings are run-time parameters for each connection.
@@ -180,6 +182,9 @@ func (s *Server) Open(ctx context.Context, db Database) (*Pool, error) {
 	maps.Copy(cfg.ConnConfig.RuntimeParams, db.Settings)
 	if !db.Own {
 		s.budget.charge(cfg)
+	}
+	if !db.Own && !db.Lent {
+		s.budget.share(cfg)
 	}
 	pool, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), cfg)
 	if err != nil {

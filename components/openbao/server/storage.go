@@ -120,7 +120,7 @@ func (s *Server) open(ctx, lifetime context.Context, create bool) error {
 	if s.pool.Load() != nil {
 		return nil
 	}
-	pool, err := s.options.Postgres.Open(ctx, postgres.Database{Name: s.options.Database, Create: create, Connections: sessions + 1})
+	pool, err := s.options.Postgres.Open(ctx, postgres.Database{Name: s.options.Database, Create: create, Connections: sessions + 1, Lent: true})
 	if err != nil {
 		return err
 	}
