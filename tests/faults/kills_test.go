@@ -28,7 +28,8 @@ const trap = `
 		IF TG_TABLE_NAME = 'kine' THEN
 			IF NEW.name NOT LIKE '%/clusters/%' THEN RETURN NULL; END IF;
 			written := nullif(convert_from(NEW.value, 'UTF8'), '')::jsonb;
-			what := concat(written->'metadata'->'finalizers', written->'metadata' ? 'deletionTimestamp', written->'spec', written->'status'->'slot',
+			what := concat(written->'metadata'->'finalizers', written->'metadata' ? 'deletionTimestamp', written->'status'->'slot',
+				(written->'spec') - 'startRequests', -- each retry raises that
 				regexp_replace(concat(written->'status'->'upgrade'->'message', jsonb_path_query_array(written, '$.status.conditions[*].reason'),
 					jsonb_path_query_array(written, '$.status.conditions[*].message')), '[0-9.]+m?', '', 'g'));
 		END IF;
