@@ -49,12 +49,10 @@ func define(ctx context.Context, client clientset.Interface, manifest []byte) er
 	}
 	return wait.PollUntilContextTimeout(ctx, 20*time.Millisecond, 2*time.Minute, true, func(ctx context.Context) (bool, error) {
 		stored, err := crds.Get(ctx, name, metav1.GetOptions{})
-		if err != nil || !apihelpers.IsCRDConditionTrue(stored, apiextensions.Established) {
+		if err != nil || !apihelpers.IsCRDConditionTrue(stored, apiextensions.NamesAccepted) {
 			return false, err
 		}
-		// For two seconds after this moment the server delays each create, for the sake of peers that we do not have.
-		if established := apihelpers.FindCRDCondition(stored, apiextensions.Established); time.Since(established.LastTransitionTime.Time).Abs() < time.Minute {
-			established.LastTransitionTime.Time = established.LastTransitionTime.Add(-time.Hour)
+		if establish(stored) {
 			_, err := crds.UpdateStatus(ctx, stored, metav1.UpdateOptions{})
 			if apierrors.IsConflict(err) {
 				err = nil
@@ -65,4 +63,19 @@ func define(ctx context.Context, client clientset.Interface, manifest []byte) er
 		list := client.Discovery().RESTClient().Get().AbsPath("apis", crd.Spec.Group, crd.Spec.Versions[0].Name, crd.Spec.Names.Plural)
 		return list.Param("limit", "1").MaxRetries(0).Do(ctx).Error() == nil, nil
 	})
+}
+
+// establish marks a kind as served since long ago, and reports whether that is a change. The server does so only on seeing
+// the definition change, so not after a crash. It also delays each create until two seconds past the mark, for the sake of
+// peers that we do not have.
+func establish(crd *apiextensions.CustomResourceDefinition) bool {
+	wanted := apiextensions.CustomResourceDefinitionCondition{
+		Type: apiextensions.Established, Status: apiextensions.ConditionTrue, Reason: "InitialNamesAccepted", LastTransitionTime: metav1.Unix(0, 0),
+	}
+	if has := apihelpers.FindCRDCondition(crd, wanted.Type); has != nil && has.Status == wanted.Status && has.LastTransitionTime.Equal(&wanted.LastTransitionTime) {
+		return false
+	}
+	apihelpers.RemoveCRDCondition(crd, wanted.Type)
+	crd.Status.Conditions = append(crd.Status.Conditions, wanted)
+	return true
 }

@@ -182,3 +182,16 @@ func TestRoundsOfCreateAndDeleteLeakNothing(t *testing.T) {
 		})
 	}
 }
+
+func TestDaemonIsKilledWhileItDefinesItsKinds(t *testing.T) {
+	d := serve(t, "")
+	objects := d.Database("berth_" + d.Status.Appliance + "_objects")
+	d.Kill()
+	// This leaves the store as it was just after the kind's names were accepted.
+	lost, err := objects.Exec(t.Context(), `DELETE FROM kine WHERE CASE WHEN name LIKE '%/customresourcedefinitions/clusters.%' THEN
+		convert_from(value, 'UTF8')::jsonb @> '{"status": {"conditions": [{"type": "Established", "status": "True"}]}}' END`)
+	if err != nil || lost.RowsAffected() == 0 {
+		t.Fatalf("%d writes are undone: %v", lost.RowsAffected(), err)
+	}
+	d.Serve("").Berth("cluster", "list")
+}
