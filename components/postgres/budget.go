@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/semaphore"
 )
 
 const (
@@ -35,20 +36,25 @@ func newBudget(connections int) *budget {
 	return &budget{tokens: make(chan struct{}, connections), pools: map[*pgxpool.Pool]struct{}{}}
 }
 
-// charge makes a pool with this configuration take a token for each connection.
-func (b *budget) charge(cfg *pgxpool.Config) {
+// open makes a pool that takes a token for each connection. If it is fair, its callers keep to a share.
+func (b *budget) open(ctx context.Context, cfg *pgxpool.Config, fair bool) (*pgxpool.Pool, error) {
 	cfg.BeforeConnect = func(ctx context.Context, _ *pgx.ConnConfig) error { return b.take(ctx) }
 	cfg.BeforeClose = func(*pgx.Conn) { <-b.tokens }
-	cfg.ConnConfig.Tracer = tracer{budget: b, charged: true}
+	charged := tracer{budget: b, charged: true}
+	if cfg.ConnConfig.Tracer = charged; fair {
+		cfg.ConnConfig.Tracer = share{charged, semaphore.NewWeighted(int64(cap(b.tokens)))}
+	}
 	cfg.ConnConfig.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
 		return &pgconn.DeadlineContextWatcherHandler{Conn: conn.Conn(), DeadlineDelay: cancelGrace}
 	}
-}
-
-func (b *budget) join(pool *pgxpool.Pool) {
+	pool, err := pgxpool.NewWithConfig(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.pools[pool] = struct{}{}
+	return pool, nil
 }
 
 func (b *budget) leave(pool *pgxpool.Pool) {

@@ -180,18 +180,14 @@ func (s *Server) Open(ctx context.Context, db Database) (*Pool, error) {
 		cfg.ConnConfig.User, cfg.ConnConfig.Password = db.Name, password
 	}
 	maps.Copy(cfg.ConnConfig.RuntimeParams, db.Settings)
-	if !db.Own {
-		s.budget.charge(cfg)
+	var pool *pgxpool.Pool
+	if ctx := context.WithoutCancel(ctx); db.Own {
+		pool, err = pgxpool.NewWithConfig(ctx, cfg)
+	} else {
+		pool, err = s.budget.open(ctx, cfg, !db.Lent)
 	}
-	if !db.Own && !db.Lent {
-		s.budget.share(cfg)
-	}
-	pool, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), cfg)
 	if err != nil {
 		return nil, fmt.Errorf("open database %s: %w", db.Name, err)
-	}
-	if !db.Own {
-		s.budget.join(pool)
 	}
 	return &Pool{Pool: pool, budget: s.budget}, nil
 }

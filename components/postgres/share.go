@@ -23,11 +23,6 @@ type turnKey struct{}
 
 const turnData = "berth.turn"
 
-// share makes a charged pool with this configuration keep to its part.
-func (b *budget) share(cfg *pgxpool.Config) {
-	cfg.ConnConfig.Tracer = share{tracer{budget: b, charged: true}, semaphore.NewWeighted(int64(cap(b.tokens)))}
-}
-
 func (s share) TraceAcquireStart(ctx context.Context, _ *pgxpool.Pool, _ pgxpool.TraceAcquireStartData) context.Context {
 	s.mu.Lock()
 	turn := int64(min(len(s.pools), cap(s.tokens)/2))
