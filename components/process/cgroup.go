@@ -78,6 +78,9 @@ func (g *Group) Limit(limits Limits) error {
 		}
 	}
 	memory, quota, processes := fmt.Sprint(limits.Memory), fmt.Sprint(int(limits.CPUs*cpuPeriod)), fmt.Sprint(limits.Processes)
+	// The kernel takes no quota that is less than the burst.
+	g.allowBurst("0")
+	defer g.allowBurst(quota)
 	if !g.unified {
 		return errors.Join(
 			g.write("memory", "memory.limit_in_bytes", memory),
@@ -95,6 +98,15 @@ func (g *Group) Limit(limits Limits) error {
 		g.write("", "memory.max", memory),
 		g.write("", "cpu.max", fmt.Sprint(quota, " ", cpuPeriod)),
 		g.write("", "pids.max", processes))
+}
+
+// allowBurst lets the group save up unused time, so that a calm one is not stopped for most of a period by one garbage collection.
+func (g *Group) allowBurst(microseconds string) {
+	file := "cpu.cfs_burst_us"
+	if g.unified {
+		file = "cpu.max.burst"
+	}
+	_ = g.write("cpu", file, microseconds) // Linux has it from 5.14 on
 }
 
 // admit arranges that the calling thread's next child is born in the group, so that no crash leaves it outside.

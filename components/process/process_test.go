@@ -105,3 +105,15 @@ func TestLogs(t *testing.T) {
 		t.Error("a link is followed")
 	}
 }
+
+func TestBurstFollowsTheQuotaDown(t *testing.T) {
+	group := shell(t, "").Group
+	must(t, group.Limit(Limits{Memory: 32 << 20, CPUs: 0.5, Processes: 16}))
+	files, _ := filepath.Glob(group.file("cpu", "cpu.*burst*"))
+	if len(files) != 1 {
+		t.Fatalf("the group has the bursts %q: this test needs Linux 5.14", files)
+	}
+	if burst, err := os.ReadFile(files[0]); string(burst) != "50000\n" {
+		t.Errorf("the burst is %q: %v", burst, err)
+	}
+}
