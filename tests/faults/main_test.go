@@ -8,6 +8,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -23,7 +24,13 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-func TestMain(m *testing.M) { rig.Main(m) }
+func TestMain(m *testing.M) {
+	if greed := os.Getenv(greedVariable); greed != "" {
+		press(greed)
+		return
+	}
+	rig.Main(m)
+}
 
 // serve starts a daemon on a new host, beside the other tests.
 func serve(t *testing.T, config string) *rig.Daemon {

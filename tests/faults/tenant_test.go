@@ -5,17 +5,12 @@ package faults
 import (
 	"context"
 	"fmt"
-	"io"
-	"runtime"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/kubernetes"
-	typed "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/berth/berth/tests/internal/rig"
 )
@@ -87,56 +82,4 @@ func TestTenantMeetsItsOwnLimits(t *testing.T) {
 	rig.Check(t, maps.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{}))
 	rig.Check(t, put(ctx, maps, "again", huge))
 	neighbour.CheckKept()
-}
-
-// slowWrite returns the 99th percentile of small writes that come 100 to the second at most.
-func slowWrite(b *testing.B, maps typed.ConfigMapInterface) float64 {
-	var seconds []float64
-	for range 500 {
-		time.Sleep(10 * time.Millisecond)
-		seconds = append(seconds, rig.Seconds(func() { rig.Check(b, put(b.Context(), maps, "timed", 1<<10)) }))
-	}
-	slices.Sort(seconds)
-	return seconds[len(seconds)*99/100]
-}
-
-// BenchmarkNeighbour compares a cluster's slow writes beside each kind of greed with those beside none. Each cluster may
-// have a quarter of the processors, since the flood's clients and the daemon need theirs too.
-func BenchmarkNeighbour(b *testing.B) {
-	d := rig.NewHost(b).Serve(fmt.Sprintf("limits: {cpus: %g, storage: 64Mi}", float64(runtime.NumCPU())/4))
-	greedy, neighbour := configMaps(d.Create("greedy").Config()), configMaps(d.Create("neighbour").Config())
-	lister := kubernetes.NewForConfigOrDie(d.Reach("greedy").Config()).CoreV1().RESTClient()
-	ratios := map[string][]float64{}
-	for b.Loop() {
-		for _, greed := range []struct {
-			name string
-			do   func(ctx context.Context, client, turn int) error
-		}{
-			{"flood", func(ctx context.Context, client, _ int) error {
-				return put(ctx, greedy, fmt.Sprint("flood-", client), 1<<10)
-			}},
-			{"hoard", func(ctx context.Context, client, turn int) error {
-				return put(ctx, greedy, fmt.Sprint("hoard-", client, "-", turn), huge)
-			}},
-			{"list", func(ctx context.Context, _, _ int) error {
-				list, err := lister.Get().Resource("configmaps").Stream(ctx)
-				if err != nil {
-					return err
-				}
-				defer list.Close()
-				_, err = io.Copy(io.Discard, list)
-				return err
-			}},
-		} {
-			calm := slowWrite(b, neighbour)
-			_, stop := flood(16, greed.do)
-			beside := slowWrite(b, neighbour)
-			stop()
-			ratios["ms-calm"], ratios["times-"+greed.name] = append(ratios["ms-calm"], 1000*calm), append(ratios["times-"+greed.name], beside/calm)
-		}
-		rig.Check(b, greedy.DeleteCollection(b.Context(), metav1.DeleteOptions{}, metav1.ListOptions{}))
-	}
-	for unit, values := range ratios {
-		b.ReportMetric(rig.Median(values), unit)
-	}
 }
