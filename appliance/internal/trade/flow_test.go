@@ -106,6 +106,32 @@ func TestReleaseAtEachStepLeavesNoGuest(t *testing.T) {
 	}
 }
 
+func TestASuspendedRequesterTakesItsRequestBack(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	s := w.seller(t, api.CommsBoth, api.Sale{})
+	for steps, chosen := 1, false; !chosen; steps++ {
+		b, left := w.buyer(t, api.CommsBoth, s), steps
+		b.saved = func() {
+			left, chosen = left-1, b.contract.Status.Contract.Bid.URI != ""
+			b.fuse.blown.Store(left == 0 || chosen)
+		}
+		eventually(t, "the step is reached", func() bool { b.step(); return b.fuse.blown.Load() })
+		b.saved, b.spec.Suspend = func() {}, true
+		b.restart()
+		b.until(api.ContractPending)
+		if open := b.count(market.RFPNSID) + b.count(market.AcceptNSID); open > 0 || len(s.status().Guests) > 0 {
+			t.Errorf("a suspension at step %d left %d records open, and the guests %v", steps, open, s.status().Guests)
+		}
+		b.spec.Suspend = false
+		b.restart()
+		b.until(api.ContractHeld)
+		b.release()
+		b.until(api.ContractReleased)
+		eventually(t, "the bidder is idle", s.idle)
+	}
+}
+
 func TestTwentyRequestersRace(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)

@@ -104,6 +104,9 @@ func (r *Requester) Advance(ctx context.Context, c *api.ComputeContract, save fu
 }
 
 func (p *pass) perform(ctx context.Context, step step) error {
+	if p.Spec.Suspend && (step == openRound || step == publish || step == collect) {
+		return p.standBy(ctx)
+	}
 	return [...]func(context.Context) error{
 		adopt: p.adopt, openRound: p.openRound, publish: p.publish, collect: p.collect, accept: p.accept,
 		awaitReceipt: p.awaitReceipt, follow: p.follow, release: p.release, finish: p.finish,

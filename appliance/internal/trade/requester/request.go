@@ -32,12 +32,15 @@ const (
 
 func (p *pass) role() string { return cmp.Or(p.c.Spec.VMName, p.c.Name) }
 
+// standBy takes back a request while the requester is suspended. Its time for bids starts anew afterwards.
+func (p *pass) standBy(ctx context.Context) error {
+	p.status.Phase, p.status.Bids = api.ContractPending, nil
+	p.contract.Bid, p.contract.Winner, p.contract.StartedAt = api.RecordRef{}, "", nil
+	p.wait(time.Minute, "the requester is suspended")
+	return p.withdraw(ctx)
+}
+
 func (p *pass) openRound(context.Context) error {
-	if p.Spec.Suspend {
-		p.status.Phase = api.ContractPending
-		p.wait(time.Minute, "the requester is suspended")
-		return nil
-	}
 	now := p.stamp()
 	p.status.Phase, p.contract.StartedAt, p.contract.RequestedAt = api.ContractRequesting, cmp.Or(p.contract.StartedAt, now), now
 	p.status.Round.Number++
@@ -130,6 +133,8 @@ func (p *pass) accept(ctx context.Context) error {
 	if errors.Is(err, atproto.ErrNotFound) {
 		if ending(p.c) {
 			return p.passOver("", errors.New("the contract was given up"))
+		} else if p.Spec.Suspend {
+			return p.standBy(ctx)
 		}
 		if err = p.vet(ctx); errors.Is(err, trust.ErrDenied) {
 			return p.passOver(api.OutcomePolicyRejected, err)
