@@ -2,6 +2,7 @@ package atproto
 
 import (
 	"context"
+	"net/http"
 	"time"
 
 	"github.com/bluesky-social/indigo/atproto/identity"
@@ -43,4 +44,15 @@ func (d directory) Lookup(ctx context.Context, id syntax.AtIdentifier) (*identit
 func (d directory) Purge(_ context.Context, id syntax.AtIdentifier) error {
 	d.found.Remove(id.String())
 	return nil
+}
+
+// tombstones makes a deleted DID one that is not found. indigo takes its 410 for an outage.
+type tombstones struct{ http.RoundTripper }
+
+func (t tombstones) RoundTrip(request *http.Request) (*http.Response, error) {
+	response, err := t.RoundTripper.RoundTrip(request)
+	if err == nil && response.StatusCode == http.StatusGone {
+		response.StatusCode = http.StatusNotFound
+	}
+	return response, err
 }

@@ -47,6 +47,7 @@ func NewNetwork(access Access) (*Network, error) {
 	n := &Network{HTTP: &http.Client{Transport: bounded.Transport{RoundTripper: transport, Max: MaxBody}, Timeout: callTimeout}, transport: transport}
 	// The market goes by DIDs, so a peer's handle is never looked up.
 	base := &identity.BaseDirectory{PLCURL: strings.TrimSuffix(access.PLCURL, "/"), HTTPClient: *n.HTTP, SkipHandleVerification: true}
+	base.HTTPClient.Transport = tombstones{base.HTTPClient.Transport}
 	n.directory = newDirectory(base)
 	return n, nil
 }
