@@ -63,7 +63,12 @@ func (b *budget) leave(pool *pgxpool.Pool) {
 	delete(b.pools, pool)
 }
 
+// take waits for a token, but not for a caller who has left: connections in use would be closed for one that nobody wants.
 func (b *budget) take(ctx context.Context) error {
+	caller, ok := ctx.Value(callerKey{}).(context.Context)
+	if !ok {
+		caller = ctx
+	}
 	waiting, done := context.WithCancel(ctx)
 	defer done()
 	// The reclaiming happens aside, so that this goroutine keeps its place in the channel's queue.
@@ -82,6 +87,8 @@ func (b *budget) take(ctx context.Context) error {
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
+	case <-caller.Done():
+		return caller.Err()
 	}
 }
 

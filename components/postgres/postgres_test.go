@@ -133,7 +133,8 @@ func TestACrowdKeepsToItsShareAndItsConnections(t *testing.T) {
 		})
 	}
 	must(t, clients.Wait())
-	if opened := crowded.Stat().NewConnsCount(); opened > 50 {
+	var opened int
+	if must(t, crowded.QueryRow(t.Context(), `SELECT sessions FROM pg_stat_database WHERE datname = 'crowded'`).Scan(&opened)); opened > 40 {
 		t.Errorf("1,000 queries opened %d connections", opened)
 	}
 	for range 4 {

@@ -18,8 +18,12 @@ type share struct {
 	turns *semaphore.Weighted
 }
 
-// turnKey finds how much a caller took: in its context while it waits for a connection, and then on that.
-type turnKey struct{}
+type (
+	// turnKey finds how much a caller took: in its context while it waits for a connection, and then on that.
+	turnKey struct{}
+	// callerKey finds a caller's context in that of its login, which has the same values but outlasts it.
+	callerKey struct{}
+)
 
 const turnData = "berth.turn"
 
@@ -30,7 +34,7 @@ func (s share) TraceAcquireStart(ctx context.Context, _ *pgxpool.Pool, _ pgxpool
 	if s.turns.Acquire(ctx, turn) != nil {
 		turn = 0 // the pool refuses a context that has ended
 	}
-	return context.WithValue(ctx, turnKey{}, turn)
+	return context.WithValue(context.WithValue(ctx, callerKey{}, ctx), turnKey{}, turn)
 }
 
 func (s share) TraceAcquireEnd(ctx context.Context, _ *pgxpool.Pool, data pgxpool.TraceAcquireEndData) {
