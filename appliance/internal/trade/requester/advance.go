@@ -31,6 +31,7 @@ type step int
 
 const (
 	adopt step = iota
+	standBy
 	openRound
 	publish
 	collect
@@ -48,7 +49,7 @@ func ending(c *api.ComputeContract) bool {
 
 // next picks an open contract's step. Once a bid is chosen, even a contract that is to end must learn
 // whether a receipt came of it, or a guest could be left behind.
-func next(c *api.ComputeContract) step {
+func next(c *api.ComputeContract, suspended bool) step {
 	switch contract := c.Status.Contract; {
 	case contract.Termination != nil:
 		return finish
@@ -66,6 +67,8 @@ func next(c *api.ComputeContract) step {
 		return finish
 	case c.Spec.Adopt != "":
 		return adopt
+	case suspended:
+		return standBy
 	case c.Status.Round.Key == "":
 		return openRound
 	case contract.RFP.URI == "":
@@ -84,7 +87,7 @@ func (r *Requester) Advance(ctx context.Context, c *api.ComputeContract, save fu
 			c.Status.Phase = api.ContractReleasing
 		}
 		p.rest = 0
-		if err := p.perform(ctx, next(c)); ctx.Err() != nil {
+		if err := p.perform(ctx, next(c, r.Spec.Suspend)); ctx.Err() != nil {
 			return retryAfter, ctx.Err()
 		} else if err != nil {
 			c.Status = *before
@@ -104,11 +107,8 @@ func (r *Requester) Advance(ctx context.Context, c *api.ComputeContract, save fu
 }
 
 func (p *pass) perform(ctx context.Context, step step) error {
-	if p.Spec.Suspend && (step == openRound || step == publish || step == collect) {
-		return p.standBy(ctx)
-	}
 	return [...]func(context.Context) error{
-		adopt: p.adopt, openRound: p.openRound, publish: p.publish, collect: p.collect, accept: p.accept,
+		adopt: p.adopt, standBy: p.standBy, openRound: p.openRound, publish: p.publish, collect: p.collect, accept: p.accept,
 		awaitReceipt: p.awaitReceipt, follow: p.follow, release: p.release, finish: p.finish,
 	}[step](ctx)
 }
