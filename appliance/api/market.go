@@ -206,7 +206,9 @@ type Sale struct {
 	// MaxGuests is how many guests the machine holds for a bid to be made. The default is 64.
 	// +optional
 	MaxGuests Cap `json:"maxGuests,omitempty"`
-
+	// MaxBids is how many bids may be waiting for an accept, a quarter of them for one requester. The default is 20000.
+	// +optional
+	MaxBids Cap `json:"maxBids,omitempty"`
 	// MaxLifetime is the longest that a request's expiresAt may ask for. Unset means 24h.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32

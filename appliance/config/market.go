@@ -80,6 +80,8 @@ type Sale struct {
 	PerRequester Share `json:"perRequester,omitzero"`
 	// MaxGuests is how many guests the machine holds at a time. The default is 64, and `-1` lifts it.
 	MaxGuests int `json:"maxGuests,omitempty"`
+	// MaxBids is how many bids may be waiting for an accept, a quarter of them for one requester. The default is 20000, and `-1` lifts it.
+	MaxBids int `json:"maxBids,omitempty"`
 	// MaxLifetime is the longest that a request's `expiresAt` may ask for, `24h` by default. Without one, a contract lasts this long, or
 	// 24 hours if that is less. A guest ends 10 minutes after its contract.
 	MaxLifetime Duration `json:"maxLifetime,omitempty"`
@@ -131,7 +133,7 @@ func (s Sale) Spec() api.Sale {
 	sale := api.Sale{
 		CPUs: int64(s.CPUs), MemoryMiB: int64(s.Memory >> 20), CPUOvercommitPercent: int64(s.CPUOvercommit*100 + 0.5), MaxDiskMiB: int64(s.MaxDisk >> 20),
 		PerRequester:  api.Capacity{CPUs: int64(s.PerRequester.CPUs), MemoryMiB: int64(s.PerRequester.Memory >> 20)},
-		BandwidthMbit: int64(s.BandwidthMbit), AllowMail: s.AllowMail, Image: s.Image, MaxGuests: api.Cap(s.MaxGuests),
+		BandwidthMbit: int64(s.BandwidthMbit), AllowMail: s.AllowMail, Image: s.Image, MaxGuests: api.Cap(s.MaxGuests), MaxBids: api.Cap(s.MaxBids),
 	}
 	if s.MaxLifetime != 0 {
 		sale.MaxLifetime = &metav1.Duration{Duration: time.Duration(s.MaxLifetime)}
@@ -216,6 +218,7 @@ func (c *checker) sale(at string, s *Sale) {
 	}
 	c.require(s.CPUOvercommit == 0 || s.CPUOvercommit >= 1 && s.CPUOvercommit <= 64, at+"cpuOvercommit", "expected a ratio from 1 to 64")
 	c.require(s.MaxGuests >= -1, at+"maxGuests", "expected a count, or -1 for no limit")
+	c.require(s.MaxBids >= -1, at+"maxBids", "expected a count, or -1 for no limit")
 	c.require(s.MaxDisk == 0 || s.MaxDisk >= 1<<30, at+"maxDisk", "expected at least 1Gi")
 	c.require(s.MaxLifetime == 0 || s.MaxLifetime >= Duration(time.Minute), at+"maxLifetime", "expected at least 1m")
 	c.require(s.BandwidthMbit >= 0 && s.BandwidthMbit <= 1e6, at+"bandwidthMbit", "expected 1 to 1000000")

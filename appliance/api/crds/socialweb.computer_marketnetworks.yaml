@@ -207,6 +207,13 @@ spec:
                           - sha256
                           - url
                           type: object
+                        maxBids:
+                          description: MaxBids is how many bids may be waiting for
+                            an accept, a quarter of them for one requester. The default
+                            is 20000.
+                          format: int64
+                          minimum: -1
+                          type: integer
                         maxDiskMiB:
                           description: MaxDiskMiB is the largest disk of one guest.
                             Unset means 100 GiB. Disks are sparse.

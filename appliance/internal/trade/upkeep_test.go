@@ -42,6 +42,45 @@ func TestClosedDealsAreForgottenAndTheirHoursKept(t *testing.T) {
 	}
 }
 
+func TestBidsAreBoundedAndLapsedOnesDeleted(t *testing.T) {
+	t.Parallel()
+	s := newWorld(t).seller(t, api.CommsXRPC, api.Sale{MaxBids: 2})
+	winner, second, third := s.world.caller(t, s), s.world.caller(t, s), s.world.caller(t, s)
+	declined := func(c caller, reason string) {
+		t.Helper()
+		var answer market.RFPOutput
+		must(0, c.call(market.SubmitRFP, market.RFPInput(c.rfp(plain)), &answer))
+		if d := answer.Declined; d == nil || d.Kind != market.DeclinedCapacity || !strings.Contains(d.Reason, reason) {
+			t.Errorf("the decline is %+v, want one that says %q", d, reason)
+		}
+	}
+	records := func() [3]int {
+		return [...]int{s.count(market.BidNSID), s.count(market.FreeNSID), s.count(market.ConfigNSID)}
+	}
+
+	won := winner.bidOn()
+	declined(winner, "its share")
+	must(0, winner.accept(won))
+	winner.bidOn()
+	second.bidOn()
+	s.restart()
+	declined(third, "sell.maxBids is 2")
+	if got := records(); got != [...]int{3, 3, 3} {
+		t.Fatalf("there are %v bids, prices and configs, want three of each", got)
+	}
+
+	s.ahead.Store(int64(2 * market.BidOpen))
+	s.restart()
+	eventually(t, "the lapsed bids are forgotten", func() bool {
+		return len(must(app.Load[json.RawMessage](t.Context(), s.world.ledgers.Of(s.DID), "bid/"))) == 0
+	})
+	if _, err := s.Read(t.Context(), won.Bid.URI, nil); err != nil || records() != [...]int{1, 1, 1} {
+		t.Errorf("%v records are left, and reading the accepted bid gives %v", records(), err)
+	}
+	s.ahead.Store(0)
+	third.bidOn()
+}
+
 // staleTokens answers the next call of each listed method as a PDS does to a token that has expired.
 type staleTokens struct {
 	http.RoundTripper

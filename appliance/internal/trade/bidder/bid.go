@@ -22,6 +22,12 @@ const (
 	declinedSuspended = "suspended"
 )
 
+// A bid's other records have its key with one of these.
+const (
+	configSuffix = "-config"
+	priceSuffix  = "-payload"
+)
+
 const maxPolicies = 8
 
 // A request is a verified RFP with its VM.
@@ -137,6 +143,11 @@ func (b *Bidder) bid(ctx context.Context, ref atproto.Ref, key string) (*market.
 	if err != nil {
 		return &market.Declined{Kind: market.DeclinedCapacity, Reason: err.Error()}, nil //nolint:nilerr // that is the answer
 	}
+	if err := b.countBid(ctx, key, ref.URI.Repo()); errors.Is(err, errTooManyBids) {
+		return &market.Declined{Kind: market.DeclinedCapacity, Reason: err.Error()}, nil
+	} else if err != nil {
+		return nil, err
+	}
 	bid, err := b.publishBid(ctx, ref, key)
 	if err == nil {
 		b.Go(func(ctx context.Context) { b.deliver(ctx, r.SubmitBid, ref.URI.Repo(), market.SubmitBid, bid) })
@@ -146,13 +157,13 @@ func (b *Bidder) bid(ctx context.Context, ref atproto.Ref, key string) (*market.
 
 func (b *Bidder) publishBid(ctx context.Context, rfp atproto.Ref, key string) (atproto.Record, error) {
 	now := atproto.Timestamp(b.Now())
-	config, err := b.Publish(ctx, market.ConfigNSID, key+"-config", market.Config{
+	config, err := b.Publish(ctx, market.ConfigNSID, key+configSuffix, market.Config{
 		IssuerURI: b.issuer.URI, Actx: market.Tail(b.DID), Subject: market.SubjectTemplate, AcceptPath: qemu.AcceptPath, CreatedAt: now,
 	})
 	if err != nil {
 		return atproto.Record{}, err
 	}
-	price, err := b.PublishSigned(ctx, market.FreeNSID, key+"-payload", market.Price{Reason: "free", CreatedAt: now})
+	price, err := b.PublishSigned(ctx, market.FreeNSID, key+priceSuffix, market.Price{Reason: "free", CreatedAt: now})
 	if err != nil {
 		return atproto.Record{}, err
 	}

@@ -2,7 +2,7 @@
 
 // Package bidder sells a machine's VMs on the compute market.
 //
-// A bid reserves nothing and is kept only in the bidder's repo. An accept becomes a deal in the ledger before it
+// A bid reserves nothing, and is deleted once it has lapsed. An accept becomes a deal in the ledger before it
 // is answered, and one goroutine tends each deal to its end. Every record has a derived key and is never
 // rewritten, so any step may be repeated after a crash.
 package bidder
@@ -60,6 +60,7 @@ type Bidder struct {
 
 	// mu is held across a write to the ledger, so that what is below never runs ahead of it.
 	mu       sync.Mutex
+	bids     map[string]openBid
 	deals    map[string]deal
 	tenders  map[string]*tender
 	usage    map[string]int64
@@ -85,6 +86,9 @@ func Start(ctx context.Context, o Options) (_ *Bidder, err error) {
 	if b.issuer, err = workload.NewIssuer(b.Origin, o.WorkloadKey); err != nil {
 		return nil, err
 	}
+	if b.bids, err = app.Load[openBid](ctx, b.Ledger, bidPrefix); err != nil {
+		return nil, err
+	}
 	if b.deals, err = app.Load[deal](ctx, b.Ledger, dealPrefix); err != nil {
 		return nil, err
 	}
@@ -108,6 +112,7 @@ func Start(ctx context.Context, o Options) (_ *Bidder, err error) {
 		return nil, err
 	}
 	b.Go(b.keepBeating)
+	b.Go(b.keepSweeping)
 	return b, nil
 }
 

@@ -16,6 +16,7 @@ import (
 
 // The prefixes of the ledger's keys.
 const (
+	bidPrefix   = "bid/"
 	dealPrefix  = "deal/"
 	usagePrefix = "usage/"
 )
@@ -145,8 +146,18 @@ func (b *Bidder) room(wanted api.Capacity, all load, requester string) error {
 
 // store needs mu.
 func (b *Bidder) store(ctx context.Context, d deal) error {
-	if err := b.Ledger.Write(ctx, map[string]any{dealPrefix + d.ID: d}); err != nil {
+	entries, bid := map[string]any{dealPrefix + d.ID: d}, d.Bid.URI.Key()
+	// A receipt refers to its bid, which therefore stays in the repo.
+	_, open := b.bids[bid]
+	won := open && d.Declined == nil
+	if won {
+		entries[bidPrefix+bid] = nil
+	}
+	if err := b.Ledger.Write(ctx, entries); err != nil {
 		return err
+	}
+	if won {
+		delete(b.bids, bid)
 	}
 	if b.deals[d.ID] = d; !d.holds() {
 		b.machine.release(d.ID)

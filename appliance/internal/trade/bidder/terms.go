@@ -35,6 +35,7 @@ type terms struct {
 	ceilingMiB  int64
 	maxDiskMiB  int64
 	maxGuests   int64
+	maxBids     int64
 	maxLifetime time.Duration
 }
 
@@ -55,7 +56,8 @@ func newTerms(sale api.Sale, host api.Capacity) (terms, error) {
 	}
 	t := terms{
 		capacity:   api.Capacity{CPUs: cpus * cmp.Or(sale.CPUOvercommitPercent, 100) / 100, MemoryMiB: memory},
-		maxDiskMiB: min(cmp.Or(sale.MaxDiskMiB, 100<<10), qemu.MaxDisk>>20), maxLifetime: market.Lifetime, ceilingMiB: ceiling, maxGuests: sale.MaxGuests.Or(64),
+		maxDiskMiB: min(cmp.Or(sale.MaxDiskMiB, 100<<10), qemu.MaxDisk>>20), maxLifetime: market.Lifetime, ceilingMiB: ceiling,
+		maxGuests: sale.MaxGuests.Or(64), maxBids: sale.MaxBids.Or(20_000),
 	}
 	t.perRequester = api.Capacity{CPUs: cmp.Or(sale.PerRequester.CPUs, t.capacity.CPUs), MemoryMiB: cmp.Or(sale.PerRequester.MemoryMiB, memory)}
 	t.largest = api.Capacity{CPUs: min(cpus, t.perRequester.CPUs, qemu.MaxCPUs), MemoryMiB: min(memory, t.perRequester.MemoryMiB)}
