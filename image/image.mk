@@ -5,7 +5,7 @@ VM_PACKAGES := cloud-image-utils cpio cryptsetup-bin dnsmasq-base erofs-utils fd
 	qemu-system-x86 sbsigntool swtpm
 VM_TEST := go test -tags vm -count=1 -timeout 60m -v ./tests/boot
 
-.PHONY: image update vm-tools test-boot test-update test-update-long test-two-machines test-seeded-bidder bench-vm
+.PHONY: image update vm-tools test-boot test-update test-update-long test-first-machine test-two-machines test-seeded-bidder bench-vm
 
 image: out/berth.raw
 
@@ -49,6 +49,10 @@ test-boot: image vm-tools
 
 test-two-machines: image vm-tools
 	$(VM_TEST) -parallel 1 -run '^TestTwoMachines$$'
+
+# The part of test-two-machines that fits into CI's hour.
+test-first-machine: image vm-tools
+	$(VM_TEST) -run '^TestTwoMachines$$/^first$$'
 
 test-seeded-bidder: image vm-tools reference-pds
 	$(VM_TEST) -run '^TestSeededBidder$$'
