@@ -23,6 +23,7 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/claims"
 	"github.com/berth/berth/appliance/internal/cluster"
@@ -91,6 +92,8 @@ type daemon struct {
 	started atomic.Bool
 	// undo holds the steps of a shutdown, which run last first.
 	undo []func() error
+	// describers each add one part's checks and alerts to the status.
+	describers []func(context.Context, *api.Status)
 	// inherited is true if processes of a previous daemon were found. A start that fails then undoes nothing.
 	inherited bool
 

@@ -81,6 +81,11 @@ func (d *daemon) hostAlerts() (alerts []string) {
 	return alerts
 }
 
+// onStatus lets a part of the daemon add its checks and alerts to the status. It is called only while the daemon starts.
+func (d *daemon) onStatus(describe func(context.Context, *api.Status)) {
+	d.describers = append(d.describers, describe)
+}
+
 func (d *daemon) status(ctx context.Context) api.Status {
 	status := api.Status{
 		Ready: true, Version: d.Version, Appliance: d.stamp.Appliance, PID: os.Getpid(), StartedAt: d.startedAt,
@@ -109,6 +114,9 @@ func (d *daemon) status(ctx context.Context) api.Status {
 		status.Bidders = append(status.Bidders, bidders.Items[i].Summary())
 	}
 	d.describeGateways(ctx, &status)
+	for _, describe := range d.describers {
+		describe(ctx, &status)
+	}
 	for _, cluster := range clusters.Items {
 		status.Clusters[cluster.Phase()]++
 		if problem := cluster.Problem(); problem != "" {
