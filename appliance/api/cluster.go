@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -171,6 +172,10 @@ type ClusterStatus struct {
 	// CompactionLag is how many old revisions wait to be removed from the table. It is absent unless that is held up.
 	// +optional
 	CompactionLag int64 `json:"compactionLag,omitempty"`
+	// Alerts says what the operator should look into, also where the cluster serves.
+	// +listType=atomic
+	// +optional
+	Alerts []string `json:"alerts,omitempty"`
 	// +listType=map
 	// +listMapKey=type
 	// +optional
@@ -277,8 +282,18 @@ func (c *Cluster) Condition(conditionType string) metav1.Condition {
 	return metav1.Condition{}
 }
 
-// Problem returns what an operator should look into, or "" if all is well.
-func (c *Cluster) Problem() string {
+// Problems returns what an operator should look into, the most pressing first.
+func (c *Cluster) Problems() []string {
+	if problem := c.conditionProblem(); problem != "" && !slices.Contains(c.Status.Alerts, problem) {
+		return append([]string{problem}, c.Status.Alerts...)
+	}
+	return c.Status.Alerts
+}
+
+// Problem returns the first of Problems, or "" if all is well.
+func (c *Cluster) Problem() string { return cmp.Or(c.Problems()...) }
+
+func (c *Cluster) conditionProblem() string {
 	if blocked := c.Condition(ConditionTeardownBlocked); blocked.Status == metav1.ConditionTrue {
 		return blocked.Message
 	}

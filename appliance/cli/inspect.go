@@ -79,8 +79,10 @@ func describeCluster(cluster *api.Cluster) (t table) {
 	add("name", cluster.Name)
 	add("phase", string(cluster.Phase()))
 	add("reason", strings.TrimSuffix(ready.Reason+": "+ready.Message, ": "))
-	if problem := cluster.Problem(); problem != ready.Message {
-		add("problem", problem)
+	for _, problem := range cluster.Problems() {
+		if problem != ready.Message {
+			add("problem", problem)
+		}
 	}
 	add("url", status.URL)
 	add("version", status.Version)

@@ -119,7 +119,7 @@ func (d *daemon) status(ctx context.Context) api.Status {
 	}
 	for _, cluster := range clusters.Items {
 		status.Clusters[cluster.Phase()]++
-		if problem := cluster.Problem(); problem != "" {
+		for _, problem := range cluster.Problems() {
 			status.Alerts = append(status.Alerts, cluster.Name+": "+problem)
 		}
 	}

@@ -203,6 +203,13 @@ spec:
               URL:
                 description: URL is the HTTPS address of the cluster's front.
                 type: string
+              alerts:
+                description: Alerts says what the operator should look into, also
+                  where the cluster serves.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
               appliance:
                 description: Appliance is the id of the appliance that reconciles
                   the cluster.

@@ -77,6 +77,7 @@ func (p *pass) save(ctx context.Context) error {
 	}
 	p.describeStore()
 	p.describeVault()
+	status.Alerts = p.alerts()
 	for i := range status.Conditions {
 		if status.Conditions[i].Type != api.ConditionReady {
 			status.Conditions[i].ObservedGeneration = p.cluster.Generation
