@@ -166,6 +166,9 @@ type ClusterStatus struct {
 	// StoredBytes is the size of the cluster's objects, rounded up to 64 KiB.
 	// +optional
 	StoredBytes int64 `json:"storedBytes,omitempty"`
+	// AccountQuota is the gateway's bound on the bytes in all of the owner's clusters, or -1 if that is lifted. It stays in force while the gateway is missing.
+	// +optional
+	AccountQuota int64 `json:"accountQuota,omitempty"`
 	// DiskBytes is the size of its table, with their history and the indexes, rounded up to 1 MiB.
 	// +optional
 	DiskBytes int64 `json:"diskBytes,omitempty"`
@@ -230,6 +233,7 @@ const (
 	ReasonInitializing               = "Initializing"
 	ReasonMembersUnhealthy           = "MembersUnhealthy"
 	ReasonAwaitRevocationSettled     = "AwaitRevocationSettled"
+	ReasonOutOfMemory                = "OutOfMemory"
 	ReasonInitTimeout                = "InitTimeout"
 	ReasonIdentityVerificationFailed = "IdentityVerificationFailed"
 	ReasonSleeping                   = "Sleeping"
@@ -298,7 +302,7 @@ func (c *Cluster) conditionProblem() string {
 		return blocked.Message
 	}
 	switch ready := c.Condition(ConditionReady); ready.Reason {
-	case ReasonInitTimeout, ReasonIdentityVerificationFailed, ReasonMembersUnhealthy:
+	case ReasonInitTimeout, ReasonIdentityVerificationFailed, ReasonMembersUnhealthy, ReasonOutOfMemory:
 		return ready.Message
 	}
 	if reachable := c.Condition(ConditionReachable); reachable.Reason == ReasonFrontClosed {

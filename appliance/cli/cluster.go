@@ -29,6 +29,7 @@ func (a *app) clusterCommand() *cobra.Command {
 	cmd := group("cluster", "Create, reach and manage clusters",
 		c.create(), c.list(), c.get(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(), c.vault(),
 		c.start(), c.stop(), c.sleep(), c.repair(), c.upgrade(), c.rollback(), c.backup(), c.restore(), c.delete(),
+		c.orphans(), c.recoverOrphan(), c.purgeOrphan(),
 		c.scale(), c.loadImage(), c.images(), c.unloadImage())
 	cmd.Aliases = []string{"clusters"}
 	refuseAtGateway(cmd)

@@ -57,6 +57,7 @@ func (d *daemon) openControlAPI(ctx context.Context) error {
 		return err
 	}
 	d.onStop(d.control.Close)
+	d.essential("the control API", d.control.Wait)
 	return d.control.Define(ctx, api.Definitions())
 }
 
@@ -103,11 +104,7 @@ func (d *daemon) startReconcilers(ctx context.Context) error {
 	if err := errors.Join(d.startGateways(mgr), d.startBackups(mgr)); err != nil {
 		return err
 	}
-	d.background(func(ctx context.Context) {
-		if err := mgr.Start(ctx); err != nil {
-			d.Log.Error("the reconcilers stopped", "err", err)
-		}
-	})
+	d.essential("the controllers", mgr.Start)
 	return nil
 }
 

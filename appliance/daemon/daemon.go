@@ -4,6 +4,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/hex"
@@ -92,6 +93,8 @@ type daemon struct {
 	started atomic.Bool
 	// undo holds the steps of a shutdown, which run last first.
 	undo []func() error
+	// fail ends the daemon, for a service that cannot go on.
+	fail context.CancelCauseFunc
 	// describers each add one part's checks and alerts to the status.
 	describers []func(context.Context, *api.Status)
 	// inherited is true if processes of a previous daemon were found. A start that fails then undoes nothing.
@@ -133,14 +136,19 @@ type daemon struct {
 func Serve(ctx context.Context, options Options) error {
 	d := &daemon{Options: options, startedAt: time.Now()}
 	d.load.Dir, d.Log = d.StateDir, slog.New(slog.NewMultiHandler(d.Log.Handler(), slog.NewTextHandler(&d.logTail, nil)))
-	err := d.start(ctx)
+	running, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	d.fail = fail
+	err := d.start(running)
 	if err == nil {
 		d.Log.Info("Berth is ready", "version", d.Version, "listen", d.listener.Addr().String(), "kubeconfig", d.state().AdminKubeconfig())
-		<-ctx.Done()
+		<-running.Done()
 	}
 	if ctx.Err() != nil {
 		d.Log.Info("stopping")
 		err = nil
+	} else if running.Err() != nil {
+		err = context.Cause(running)
 	} else if _, unsaved := os.Stat(d.state().Config()); d.ConfigFile == "" && unsaved == nil && d.group != nil {
 		err = fmt.Errorf("%w (the configuration is %s; --config replaces it)", err, d.state().Config())
 	}
@@ -166,6 +174,19 @@ func (d *daemon) background(duty func(context.Context)) {
 		cancel()
 		running.Wait()
 		return nil
+	})
+}
+
+// essential runs a service until the shutdown reaches it. If it returns before that, the daemon stops with an error, so
+// that its supervisor starts a new one and nobody relies on a daemon that does nothing.
+func (d *daemon) essential(name string, service func(context.Context) error) {
+	d.background(func(ctx context.Context) {
+		if err := service(ctx); ctx.Err() == nil {
+			d.started.Store(false)
+			d.fail(fmt.Errorf("%s stopped: %w", name, cmp.Or(err, errors.New("no reason was given"))))
+		} else if err != nil {
+			d.Log.Warn("a service did not stop cleanly", "service", name, "err", err)
+		}
 	})
 }
 

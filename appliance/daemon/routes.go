@@ -73,6 +73,7 @@ func (d *daemon) routes() http.Handler {
 	mux.HandleFunc("GET "+cluster+"/logs/{member}", d.getLog)
 	d.marketRoutes(mux)
 	d.tokenRoutes(mux)
+	d.orphanRoutes(mux)
 	d.nodeRoutes(mux, cluster)
 	d.vaultRoutes(mux, cluster)
 	d.backupRoutes(mux, cluster)

@@ -7,11 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/backup/schedule"
 	"github.com/berth/berth/appliance/internal/reserve"
 	"github.com/berth/berth/appliance/internal/steady"
 )
@@ -104,7 +106,7 @@ func (d *daemon) status(ctx context.Context) api.Status {
 		status.Ready = status.Ready && c.OK
 	}
 	status.Checks = append(status.Checks, checkDisk(d.StateDir), checkFirewall(), d.checkFence())
-	status.Alerts = append(status.Alerts, d.hostAlerts()...)
+	status.Alerts = slices.Concat(status.Alerts, d.hostAlerts(), d.clusters.Orphans.Alerts(), schedule.Alerts(d.cfg.Load().Backups, clusters.Items))
 	status.Checks = append(status.Checks, d.sharedPortChecks()...)
 	var bidders api.MarketBidderList
 	if err := d.objects.List(ctx, &bidders); err != nil {

@@ -28,6 +28,8 @@ type Limits struct {
 	Room, Rate int64
 	// Full and Hurried are what a client is told past each.
 	Full, Hurried string
+	// Essential, if set, picks the keys that may grow into the overdraft by any amount.
+	Essential func(key string) bool
 }
 
 // Limit puts in force what limits returns, which must not block. Nil lifts them.
@@ -35,6 +37,9 @@ func (s *Store) Limit(limits func() Limits) { s.backend.limiter.Store(&limits) }
 
 // Full reports whether there is too little room left to count on for a new object.
 func (s *Store) Full() bool { return s.backend.limits().Room < 16*smallGrowth }
+
+// Overdrawn reports whether the store is so far past its limit that essential keys have no room either.
+func (s *Store) Overdrawn() bool { return s.backend.limits().Room < 1<<20-overdraft }
 
 func (b *backend) limits() Limits {
 	if limits := b.limiter.Load(); limits != nil && *limits != nil {
@@ -56,10 +61,10 @@ func (r *row) growth() int64 {
 }
 
 // fits reports whether a row may be written to a store with some room left.
-func (r *row) fits(room int64) bool {
+func (r *row) fits(room int64, essential func(key string) bool) bool {
 	growth := r.growth()
-	upkeep := !r.created || isLease(r.name)
-	return growth <= max(room, 0) || upkeep && growth <= smallGrowth && room > -overdraft
+	upkeep := (!r.created || isLease(r.name)) && growth <= smallGrowth || essential != nil && essential(r.name)
+	return growth <= max(room, 0) || upkeep && room > -overdraft
 }
 
 // pace holds a change back until the rate allows it. Deletions and heartbeats pass, so that a flood can be ended and costs no node.

@@ -87,6 +87,21 @@ func TestSizeFollowsTheWritesAndStopsAtTheLimit(t *testing.T) {
 	}...)
 }
 
+func TestEssentialKeysUseTheOverdraft(t *testing.T) {
+	s, limit := openLimited(t), int64(0)
+	s.Limit(func() Limits {
+		return Limits{Room: limit - s.Usage().Objects, Full: "full", Essential: func(key string) bool { return key == "/registry/role" }}
+	})
+	s.take(step{create, "/registry/a", 100, "full"}, step{create, "/registry/role", 50_000, ""})
+	if s.Overdrawn() {
+		t.Error("a store that is 50 kB over is overdrawn")
+	}
+	limit = -overdraft
+	if s.take(step{update, "/registry/role", 60_000, "full"}); !s.Overdrawn() {
+		t.Error("a store that is 16 MiB over is not overdrawn")
+	}
+}
+
 func TestRateRefusesAllButDeletionsAndHeartbeats(t *testing.T) {
 	s := openLimited(t)
 	s.take(step{create, "/registry/leases/node", 400, ""})

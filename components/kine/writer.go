@@ -188,7 +188,7 @@ func plan(batch []*change, heads []*row, revision int64, limits Limits) (rows []
 		if head.live() {
 			next.createRevision, next.oldValue = head.keyValue().CreateRevision, head.value
 		}
-		if !next.fits(limits.Room) {
+		if !next.fits(limits.Room, limits.Essential) {
 			outcomes = append(outcomes, outcome{revision: revision, err: exhausted(limits.Full)})
 			continue
 		}

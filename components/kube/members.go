@@ -37,6 +37,9 @@ const (
 	loopback       = "127.0.0.1"
 
 	unguardedFlag = "--disable-admission-plugins=MutatingAdmissionWebhook,ValidatingAdmissionWebhook,MutatingAdmissionPolicy,ValidatingAdmissionPolicy"
+	// These two are the flags of Launch.LowMemory. Deleting a namespace needs its controller.
+	noCacheFlag       = "--watch-cache=false"
+	oneControllerFlag = "--controllers=namespace-controller"
 
 	aggregatorName    = "berth-aggregator"
 	kubeletClientName = "berth:kubelet-client"
@@ -86,6 +89,8 @@ type Launch struct {
 	Audiences []string
 	// Unguarded turns off the admission webhooks and policies that a tenant can add.
 	Unguarded bool
+	// LowMemory leaves out the caches that hold every object: the apiserver's, and those of the controllers.
+	LowMemory bool
 }
 
 // port is fixed, since each cluster has a namespace to itself. Slot b has its own so that both can run.
@@ -112,14 +117,14 @@ func (p *Plane) address(member Member) string {
 }
 
 // Adopt returns a member that outlived the previous daemon, or nil. The plane needs no network yet.
-// An unguarded apiserver must never serve, so it is ended instead.
+// One that was started unguarded or with low memory must not pass for an ordinary one, so it is ended instead.
 func (p *Plane) Adopt(member Member) (*process.Process, error) {
-	unguarded := false
+	partial := false
 	found, err := process.Adopt(p.Group, p.User, func(args []string) bool {
-		unguarded = slices.Contains(args, unguardedFlag)
+		partial = slices.Contains(args, unguardedFlag) || slices.Contains(args, noCacheFlag) || slices.Contains(args, oneControllerFlag)
 		return slices.Contains(args, p.portFlag(member))
 	})
-	if found != nil && unguarded {
+	if found != nil && partial {
 		return nil, found.Stop(syscall.SIGKILL, 0)
 	}
 	return found, err
@@ -144,9 +149,15 @@ func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
 		if args = append(args, p.apiServerFlags(launch)...); launch.Unguarded {
 			args = append(args, unguardedFlag)
 		}
+		if launch.LowMemory {
+			args = append(args, noCacheFlag)
+		}
 		mounts = append(mounts, process.Mount{Source: filepath.Dir(p.StoreSocket)}, process.Mount{Source: filepath.Dir(p.Log(Audit)), Writable: true})
 	case ControllerManager:
 		args = append(args, p.controllerManagerFlags()...)
+		if launch.LowMemory {
+			args = append(args, oneControllerFlag)
+		}
 	default:
 		args = append(args, "--config="+p.slotFile(schedulerFile))
 	}

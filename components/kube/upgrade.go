@@ -24,6 +24,15 @@ import (
 // maxWarmed bounds the kinds that are warmed, since a tenant can define any number.
 const maxWarmed = 512
 
+// HoldsDefaults reports whether a store key is among those where an apiserver puts its default objects. A new version
+// brings new ones, and exits or stays unready if it cannot write them.
+func HoldsDefaults(key string) bool {
+	return slices.ContainsFunc([]string{
+		"clusterroles/", "clusterrolebindings/", "roles/kube-", "rolebindings/kube-", "configmaps/kube-system/", "namespaces/kube-",
+		"flowschemas/", "prioritylevelconfigurations/", "priorityclasses/", "apiregistration.k8s.io/", "servicecidrs/", "ipaddresses/", "ranges/",
+	}, func(prefix string) bool { return strings.HasPrefix(key, "/registry/"+prefix) })
+}
+
 // StrayEndpoint returns an address other than the front's at which pods look for the apiserver, or "".
 func (a *Access) StrayEndpoint(ctx context.Context) (string, error) {
 	found, err := a.client.DiscoveryV1().EndpointSlices("default").List(ctx, metav1.ListOptions{LabelSelector: "kubernetes.io/service-name=kubernetes", Limit: 16})

@@ -203,6 +203,12 @@ spec:
               URL:
                 description: URL is the HTTPS address of the cluster's front.
                 type: string
+              accountQuota:
+                description: AccountQuota is the gateway's bound on the bytes in all
+                  of the owner's clusters, or -1 if that is lifted. It stays in force
+                  while the gateway is missing.
+                format: int64
+                type: integer
               alerts:
                 description: Alerts says what the operator should look into, also
                   where the cluster serves.

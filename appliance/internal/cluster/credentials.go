@@ -80,7 +80,7 @@ func (p *pass) issue(ctx context.Context, ttl time.Duration) (api.Kubeconfig, er
 		in.front.Admit(record.Serial)
 	}
 	in.admission.Unlock()
-	if err == nil && p.elsewhere() && p.holder.Alive {
+	if err == nil && p.elsewhere() {
 		err = p.tellHolder(ctx, p.cluster)
 	}
 	if errors.Is(err, records.ErrTooManyCredentials) {
@@ -106,9 +106,7 @@ func (r *Reconciler) RevokeAll(ctx context.Context, cluster *api.Cluster) error 
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), passTimeout)
 	defer cancel()
 	serials, err := r.validSerials(ctx, cluster.Status.Instance)
-	if len(serials) == 0 {
-		return err
-	}
+	// With none left the holder is told all the same, since this may repeat a call that it did not confirm.
 	for _, serial := range serials {
 		_, errRevoke := r.Records.Revoke(ctx, cluster.Status.Instance, serial)
 		err = cmp.Or(err, errRevoke)
@@ -122,9 +120,7 @@ func (r *Reconciler) RevokeAll(ctx context.Context, cluster *api.Cluster) error 
 
 // tellFront passes on a change of the records. A front that opens later reads them itself.
 func (r *Reconciler) tellFront(ctx context.Context, cluster *api.Cluster, tell func(*front.Front)) error {
-	if r.withInstance(cluster, func(in *instance) { in.withFront(tell) }); r.Runs(cluster) {
-		return nil
-	}
+	r.withInstance(cluster, func(in *instance) { in.withFront(tell) })
 	return r.tellHolder(ctx, cluster)
 }
 

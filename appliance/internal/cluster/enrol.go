@@ -42,7 +42,7 @@ func (r *Reconciler) begin(ctx, lease context.Context, key types.NamespacedName)
 		return nil, err
 	}
 	p.in = r.instanceAt(key)
-	// The teardown has finished, or someone removed the finalizer. Then the sweep collects the data.
+	// The teardown has finished, or someone removed the finalizer. Then its data is an orphan.
 	gone := p.in != nil && (err != nil || p.in.id != p.cluster.Status.Instance)
 	if gone || p.in != nil && p.in.epoch != p.holder.Epoch {
 		if err := r.drop(ctx, p.in, gone); err != nil {
@@ -66,8 +66,13 @@ func (r *Reconciler) begin(ctx, lease context.Context, key types.NamespacedName)
 // drop ends all that this daemon has of an instance that is gone, or has changed hands.
 func (r *Reconciler) drop(ctx context.Context, in *instance, gone bool) error {
 	err := in.release()
-	if err == nil && gone && r.Peers != nil {
+	if gone {
 		r.stored.forget(in.id)
+	}
+	if gone && !in.teardown.finished {
+		r.Orphans.Wake()
+	}
+	if err == nil && gone && r.Peers != nil {
 		err = r.Peers.Forget(ctx, in.id)
 	}
 	if err == nil {
@@ -85,6 +90,8 @@ func (p *pass) newInstance() error {
 		nodes: p.Nodes, log: p.Log.With("cluster", key.String()),
 	}
 	p.in.plane.Group = p.Group.Child(id)
+	// The kills that an earlier daemon saw are of unknown age.
+	p.in.health.oomKills = p.in.plane.Group.OOMKills()
 	if p.spare != nil && p.spare.id == id {
 		p.inherit(p.in, p.spare)
 		p.spare = nil
@@ -116,6 +123,9 @@ func (p *pass) enrol(ctx context.Context) (err error) {
 	}
 	if cluster.Status.Instance != "" {
 		return nil
+	}
+	if taken, err := r.takeOrphan(ctx, cluster); taken || err != nil {
+		return err
 	}
 	// After a conflict the spec may be another, so the claim is made anew.
 	if p.spare != nil {

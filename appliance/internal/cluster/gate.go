@@ -64,7 +64,7 @@ func (s *start) awaitTurn(ctx context.Context, version string) (done func(), err
 	if err != nil {
 		return nil, err
 	}
-	s.plane.launch = launchOf(s.cfg, s.cluster, programs)
+	s.plane.launch = launchOf(s.cfg, s.cluster, s.lowMemory, programs)
 	s.step.Store(new("waiting for other clusters to start"))
 	late.Reset(checkInterval)
 	var need int64

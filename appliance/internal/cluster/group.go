@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -26,8 +27,8 @@ import (
 const (
 	// recordsNote on a cluster asks its holder to read the credentials again. The holder removes it when it has.
 	recordsNote = api.Group + "/records-changed"
-	// notePatience is how long that is waited for. A holder that is cut off serves for no longer.
-	notePatience = 15 * time.Second
+	// notePatience is how long that is waited for. It outlasts a lease, so a holder that is cut off is found to be.
+	notePatience = 20 * time.Second
 )
 
 var errNoLease = errors.New("this appliance's lease has passed, since it cannot reach the group's database")
@@ -163,28 +164,50 @@ func (p *pass) readRecords(ctx context.Context) (err error) {
 			f.AdmitOnly(serials)
 		}
 	})
+	return err
+}
+
+// acknowledgeRecords removes the note, which tells the appliance that wrote it that the front has followed the records.
+func (p *pass) acknowledgeRecords(ctx context.Context) {
 	note := p.cluster.Annotations[recordsNote]
-	if err != nil || note == "" {
-		return err
+	if note == "" {
+		return
 	}
 	// If there is another note by now, that brings another pass.
 	const path = "/metadata/annotations/socialweb.computer~1records-changed"
 	patch := fmt.Appendf(nil, `[{"op":"test","path":%q,"value":%q},{"op":"remove","path":%[1]q}]`, path, note)
 	_ = p.Objects.Patch(ctx, p.cluster.DeepCopy(), client.RawPatch(types.JSONPatchType, patch))
-	return nil
 }
 
-// tellHolder returns when a cluster's front has followed a change of the records, or cannot be serving any more.
+// tellHolder returns nil once a cluster's front has followed a change of the records, or cannot be serving.
+// It does nothing if this appliance holds the cluster. The database says who does, since the status lags behind a takeover.
 func (r *Reconciler) tellHolder(ctx context.Context, cluster *api.Cluster) error {
-	noted := &api.Cluster{ObjectMeta: metav1.ObjectMeta{Namespace: cluster.Namespace, Name: cluster.Name}}
-	err := r.note(ctx, noted)
-	for began := time.Now(); err == nil && noted.Annotations[recordsNote] != "" && time.Since(began) < notePatience; {
-		time.Sleep(drainInterval)
-		noted = new(api.Cluster)
-		err = r.Objects.Get(ctx, client.ObjectKeyFromObject(cluster), noted)
+	if r.Peers == nil || cluster.Status.Instance == "" {
+		return nil
 	}
-	if client.IgnoreNotFound(err) != nil {
-		return fmt.Errorf("tell the appliance that runs the cluster: %w", err)
+	var noted *api.Cluster
+	for began := time.Now(); ; time.Sleep(drainInterval) {
+		holder, err := r.holderOf(ctx, cluster)
+		switch {
+		case err != nil:
+		// An appliance reads the records again before it serves under a new lease.
+		case !holder.Alive, holder.Appliance == r.Appliance && noted == nil:
+			return nil
+		case noted == nil:
+			noted = &api.Cluster{ObjectMeta: metav1.ObjectMeta{Namespace: cluster.Namespace, Name: cluster.Name}}
+			err = r.note(ctx, noted)
+		case time.Since(began) >= notePatience:
+			return apierrors.NewServiceUnavailable(fmt.Sprintf("the change is recorded, but appliance %s at %s, which runs cluster %s, has not confirmed it "+
+				"within %s and may not follow it yet: give this command again, or there", holder.Appliance, holder.Address, cluster.Name, notePatience))
+		default:
+			noted = new(api.Cluster)
+			err = r.Objects.Get(ctx, client.ObjectKeyFromObject(cluster), noted)
+		}
+		if client.IgnoreNotFound(err) != nil {
+			return fmt.Errorf("tell the appliance that runs the cluster: %w", err)
+		}
+		if noted.Annotations[recordsNote] == "" {
+			return nil
+		}
 	}
-	return nil
 }

@@ -67,11 +67,14 @@ type instance struct {
 	// served is false until this daemon has had the cluster Ready. Members that it has yet to adopt are not lost.
 	served     bool
 	generation int64
-	attempts   attempts
-	sleep      sleepTimer
-	observed   observation
-	teardown   teardownState
-	vault      ownVault
+	// defined is the copy of the Cluster that was last recorded.
+	defined  *api.Cluster
+	attempts attempts
+	health   health
+	sleep    sleepTimer
+	observed observation
+	teardown teardownState
+	vault    ownVault
 	// fullAt is the size of the store's objects when the disk filled, or zero.
 	fullAt atomic.Int64
 }
@@ -236,6 +239,8 @@ func (in *instance) stop() error {
 	in.closeIngresses()
 	in.vault.stop()
 	in.nodes.Detach(in.key, in.id)
+	// The cgroup goes, and its count with it.
+	in.health.oomKills, in.health.lowMemory = 0, nil
 	return in.plane.stop()
 }
 

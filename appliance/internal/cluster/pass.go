@@ -38,6 +38,8 @@ type pass struct {
 	denied bool
 	// storedQuota bounds the bytes in all of the owner's clusters.
 	storedQuota int64
+	// gatewayMissing is true if the cluster names a gateway that does not exist.
+	gatewayMissing bool
 	// again is when the next pass is due at the latest, or zero.
 	again time.Duration
 }
@@ -62,7 +64,7 @@ func (p *pass) run(ctx context.Context) error {
 	}
 	err = p.act(ctx, lifecycle.Decide(facts))
 	p.rotateLogs()
-	return errors.Join(err, p.save(ctx))
+	return errors.Join(err, p.save(ctx), p.recordDefinition(ctx))
 }
 
 // expire deletes a cluster whose deleteAfter has passed.
@@ -81,10 +83,14 @@ func (p *pass) expire(ctx context.Context) (bool, error) {
 func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 	in, ready := p.in, p.cluster.Condition(api.ConditionReady)
 	if p.cluster.DeletionTimestamp != nil {
+		// A front that refuses everyone has followed every revocation.
+		p.refuse(beingDeleted)
+		p.acknowledgeRecords(ctx)
 		return lifecycle.Facts{Deleted: true}, nil
 	}
 	if in.generation != p.cluster.Generation {
 		in.generation, in.attempts = p.cluster.Generation, attempts{}
+		p.leaveLowMemory()
 	}
 	current := ready.ObservedGeneration == p.cluster.Generation
 	// Members that hang get a fresh start with the new window. So do those of a slot that is not the recorded one.
@@ -95,6 +101,7 @@ func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 		}
 	}
 	p.collectStart()
+	p.collectCrashes()
 	if err := p.prepare(ctx); err != nil {
 		if p.fail(err); !errors.Is(err, kube.ErrMismatch) {
 			p.after(probeInterval)
@@ -103,23 +110,26 @@ func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 	if err := errors.Join(p.readDeny(ctx), p.readRecords(ctx), p.readQuota(ctx)); err != nil {
 		return lifecycle.Facts{}, err
 	}
+	p.acknowledgeRecords(ctx)
 	if p.Disk.Full() {
 		in.attempts.excuse()
 	}
 	traffic := in.traffic()
 	facts := lifecycle.Facts{
-		Running:  p.cluster.IsRunning(),
-		PathShut: !traffic.Open && traffic.InFlight == 0,
-		Halted:   p.isTrue(api.ConditionIdentityVerificationFailed),
-		Asleep:   ready.Reason == api.ReasonSleeping && current,
-		Wanted:   in.wanted.Load() || p.cluster.Status.WakeAt != nil && time.Until(p.cluster.Status.WakeAt.Time) <= 0,
-		WasReady: in.served && (ready.Reason == api.ReasonServing || ready.Reason == api.ReasonMembersUnhealthy),
-		Down:     in.start != nil || len(in.plane.down()) > 0,
-		Revoking: p.isTrue(api.ConditionRevocationPending),
-		TimedOut: ready.Reason == api.ReasonInitTimeout && current || p.windowLeft() <= 0,
+		Running:   p.cluster.IsRunning(),
+		PathShut:  !traffic.Open && traffic.InFlight == 0,
+		Halted:    p.isTrue(api.ConditionIdentityVerificationFailed),
+		Asleep:    ready.Reason == api.ReasonSleeping && current,
+		Wanted:    in.wanted.Load() || p.cluster.Status.WakeAt != nil && time.Until(p.cluster.Status.WakeAt.Time) <= 0,
+		WasReady:  in.served && (ready.Reason == api.ReasonServing || ready.Reason == api.ReasonMembersUnhealthy),
+		Down:      in.start != nil || len(in.plane.down()) > 0,
+		Revoking:  p.isTrue(api.ConditionRevocationPending),
+		TimedOut:  ready.Reason == api.ReasonInitTimeout && current || p.windowLeft() <= 0,
+		LowMemory: in.health.lowMemory != nil,
 	}
 	if facts.Running && !facts.Halted && !facts.Down {
 		facts.Answers = p.probe(ctx)
+		facts.Hung = p.apiServerHangs()
 	}
 	return facts, nil
 }
@@ -142,6 +152,7 @@ func (p *pass) act(ctx context.Context, d lifecycle.Decision) error {
 	if d.Step != lifecycle.Serve {
 		p.Nodes.Pause(in.id)
 		in.cancelRoll()
+		p.interruptUpgrade(d)
 	}
 	switch d.Step {
 	case lifecycle.Teardown:
@@ -169,6 +180,14 @@ func (p *pass) act(ctx context.Context, d lifecycle.Decision) error {
 		return p.eraseOwner(ctx, in, p.cluster.Subject())
 	case lifecycle.Serve:
 		return p.serve(ctx, d)
+	case lifecycle.AllowDeletions:
+		p.allowDeletions(d)
+	case lifecycle.KillAPIServer:
+		p.hold()
+		p.endHung(kube.APIServer, in.attempts.cause)
+		in.attempts.since, in.attempts.cause = time.Time{}, nil
+		p.report(d, "restarting kube-apiserver, which does not answer")
+		p.after(0)
 	case lifecycle.Park:
 		p.park(d)
 		if in.plane.store != nil {
@@ -238,7 +257,9 @@ func (r *Reconciler) shutDown(ctx context.Context, in *instance) error {
 	}
 	p := &pass{Reconciler: r, cluster: cluster, saved: cluster.DeepCopy(), in: in}
 	if p.cluster.Condition(api.ConditionReady).Status == metav1.ConditionTrue {
-		p.report(lifecycle.Decision{Phase: api.PhaseInitializing, Reason: api.ReasonInitializing}, "the daemon has stopped")
+		stopped := lifecycle.Decision{Phase: api.PhaseInitializing, Reason: api.ReasonInitializing}
+		p.report(stopped, "the daemon has stopped")
+		p.interruptUpgrade(stopped)
 	}
 	return p.save(ctx)
 }

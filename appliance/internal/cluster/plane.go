@@ -33,6 +33,8 @@ type plane struct {
 	retryAt      time.Time
 	// answeredAt is when the apiserver last said that it is ready.
 	answeredAt time.Time
+	// silentSince is when it stopped answering at all, or zero.
+	silentSince time.Time
 	// trimAt is when it is next asked to collect its garbage, and trimRevision where the store stood the last time.
 	trimAt       time.Time
 	trimRevision int64
@@ -59,6 +61,17 @@ func (p *plane) down() (members []kube.Member) {
 		return kube.Members()
 	}
 	return members
+}
+
+// takeEnded returns the members that have ended unasked since the last call.
+func (p *plane) takeEnded() (ended []kube.Member) {
+	for _, member := range kube.Members() {
+		if p.members[member] != nil && !p.alive(member) {
+			ended = append(ended, member)
+			delete(p.members, member)
+		}
+	}
+	return ended
 }
 
 func (p *plane) running() (members []api.MemberStatus) {
@@ -98,6 +111,7 @@ func (p *plane) stopMembers(members ...kube.Member) {
 	for _, member := range members {
 		if running := p.members[member]; running != nil {
 			stops.Go(func() { _ = running.Stop(unix.SIGTERM, stopGrace) })
+			delete(p.members, member)
 		}
 	}
 	stops.Wait()

@@ -30,6 +30,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/ingresses"
 	"github.com/berth/berth/appliance/internal/nodes"
+	"github.com/berth/berth/appliance/internal/orphans"
 	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/reserve"
@@ -42,7 +43,8 @@ import (
 )
 
 const (
-	finalizer = api.Group + "/teardown"
+	sweepInterval = time.Minute
+	finalizer     = api.Group + "/teardown"
 	// workers is generous, so that slow passes delay no others.
 	workers = 128
 	// passTimeout bounds a pass that waits for a database which is away.
@@ -88,6 +90,9 @@ type Host struct {
 // Reconciler hosts the clusters of one appliance.
 type Reconciler struct {
 	Host
+	// Orphans has the instances whose Cluster went without a teardown.
+	Orphans *orphans.Keeper
+
 	metrics *metrics
 	gate    *gate
 	cache   client.Reader
@@ -108,6 +113,7 @@ func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 		Host: host, cache: mgr.GetCache(), metrics: newMetrics(), gate: newGate(),
 		instances: map[types.NamespacedName]*instance{}, errands: map[types.NamespacedName][]errand{},
 	}
+	r.Orphans = r.newOrphanKeeper()
 	err := builder.ControllerManagedBy(mgr).For(&api.Cluster{}).
 		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).
 		WatchesRawSource(source.Func(func(_ context.Context, queue workqueue.TypedRateLimitingInterface[reconcile.Request]) error {
@@ -119,7 +125,7 @@ func New(mgr manager.Manager, host Host) (*Reconciler, error) {
 		})).
 		Complete(r)
 	if err == nil {
-		err = mgr.Add(manager.RunnableFunc(r.sweep))
+		err = mgr.Add(r.Orphans)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("set up the cluster reconciler: %w", err)
@@ -177,6 +183,11 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 			errands[i].err = errands[i].do(passing, p)
 		}
 		err = p.run(passing)
+		for i, e := range errands {
+			if e.changesStatus && e.err == nil && err != nil && p.unsaved() {
+				errands[i].err = fmt.Errorf("the change was not stored, so it will not last; try again: %w", err)
+			}
+		}
 	} else {
 		for i := range errands {
 			errands[i].err = err
@@ -202,23 +213,30 @@ func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (
 
 // An errand is work that a route needs done within a pass. Its caller hears back when that pass has written the status.
 type errand struct {
-	do   func(context.Context, *pass) error
-	err  error
-	done chan error
+	do func(context.Context, *pass) error
+	// changesStatus is true if the work is lost unless the pass stores the status.
+	changesStatus bool
+	err           error
+	done          chan error
 }
 
-// ask refuses a cluster that another appliance holds.
+// ask changes a cluster's status. It refuses a cluster that another appliance holds.
 func (r *Reconciler) ask(ctx context.Context, key types.NamespacedName, do func(context.Context, *pass) error) error {
-	return r.askAnywhere(ctx, key, func(ctx context.Context, p *pass) error {
+	return r.runErrand(ctx, key, errand{changesStatus: true, do: func(ctx context.Context, p *pass) error {
 		if p.elsewhere() {
 			return runsElsewhere(p.cluster, p.holder)
 		}
 		return do(ctx, p)
-	})
+	}})
 }
 
+// askAnywhere is for work that leaves the status alone, and so needs no particular appliance.
 func (r *Reconciler) askAnywhere(ctx context.Context, key types.NamespacedName, do func(context.Context, *pass) error) error {
-	e := errand{do: do, done: make(chan error, 1)}
+	return r.runErrand(ctx, key, errand{do: do})
+}
+
+func (r *Reconciler) runErrand(ctx context.Context, key types.NamespacedName, e errand) error {
+	e.done = make(chan error, 1)
 	r.mu.Lock()
 	r.errands[key] = append(r.errands[key], e)
 	r.mu.Unlock()

@@ -85,7 +85,8 @@ func (s *restore) describe(ctx context.Context) error {
 	if err := spec.Decode(&c.Spec); err != nil {
 		return unusable("its spec is not one that this Berth knows (%v); run the newer Berth that wrote it", err)
 	}
-	s.wanted, c.Spec.Running = c, new(true)
+	// A time to live was the original's. It would count from now, and delete what someone has just asked to have back.
+	s.wanted, c.Spec.Running, c.Spec.DeleteAfter = c, new(true), nil
 	if c.Spec.Version != "" {
 		c.Spec.Version = s.Version
 	}
@@ -129,13 +130,13 @@ func (s *restore) commit(ctx context.Context, objects client.Client) error {
 		switch err := objects.Get(ctx, s.key(), c); {
 		case apierrors.IsNotFound(err) && s.Replaces == "":
 			c = s.wanted.DeepCopy()
-			metav1.SetMetaDataAnnotation(&c.ObjectMeta, restoredAnnotation, s.Instance)
+			metav1.SetMetaDataAnnotation(&c.ObjectMeta, api.RestoredAnnotation, s.Instance)
 			return objects.Create(ctx, c)
 		case err != nil:
 			return err
 		case c.DeletionTimestamp != nil:
 			return refusal("cluster %s is being deleted: restore it when it is gone, or choose a new name", s.Name)
-		case s.Replaces == "" || c.Status.Instance != s.Replaces || c.Annotations[restoredAnnotation] != "":
+		case s.Replaces == "" || c.Status.Instance != s.Replaces || c.Annotations[api.RestoredAnnotation] != "":
 			return refusal("cluster %s was made or restored by someone else meanwhile: look at it, and try again", s.Name)
 		case c.Status.Appliance != s.Appliance:
 			return refusal("cluster %s runs on appliance %s: restore it there", s.Name, c.Status.Appliance)
@@ -147,7 +148,7 @@ func (s *restore) commit(ctx context.Context, objects client.Client) error {
 			spec.Version = s.Version
 		}
 		c.Spec = spec
-		metav1.SetMetaDataAnnotation(&c.ObjectMeta, restoredAnnotation, s.Instance)
+		metav1.SetMetaDataAnnotation(&c.ObjectMeta, api.RestoredAnnotation, s.Instance)
 		return objects.Update(ctx, c)
 	})
 }

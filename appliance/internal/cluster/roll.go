@@ -6,9 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -51,13 +49,16 @@ const (
 )
 
 func (p *pass) beginRoll() error {
-	in, limits := p.in, limitsOf(p.Config())
+	in, limits := p.in, limitsOf(p.Config(), nil)
 	limits.Memory, limits.Processes = 2*limits.Memory, 2*limits.Processes
 	if err := in.plane.limit(limits); err != nil {
 		return err
 	}
 	r := &roll{other: plane{Plane: in.plane.Idle(), members: map[kube.Member]*process.Process{}}}
-	r.work, in.roll = p.aside(&r.other, "starting", r.startAPIServer), r
+	in.roll = r
+	// The new apiserver must find room for its default objects, also in a full store.
+	p.limitStore()
+	r.work = p.aside(&r.other, "starting", r.startAPIServer)
 	p.noteUpgrade(api.UpgradeRolling, "starting")
 	return nil
 }
@@ -93,20 +94,6 @@ func (r *roll) startAPIServer(s *start, ctx context.Context) (err error) { //nol
 		next.access.Warm(warming)
 		return next.access.CheckVersion(ctx, u.To)
 	})
-}
-
-// backUpForRoll keeps one backup for each minor version that the cluster has left.
-func (s *start) backUpForRoll(ctx context.Context) (string, error) {
-	from := s.cluster.Status.Version
-	dir := filepath.Join(s.Dir, s.in.id, "before-upgrade", strings.TrimSuffix(from, filepath.Ext(from)))
-	earlier, _ := os.ReadDir(dir) // there may be none
-	path, err := s.BackUpInto(ctx, s.cluster, dir)
-	for _, entry := range earlier {
-		if err == nil && entry.Name() != filepath.Base(path) {
-			err = os.Remove(filepath.Join(dir, entry.Name()))
-		}
-	}
-	return path, err
 }
 
 func (s *start) startControllers(ctx context.Context) error {
@@ -191,6 +178,9 @@ func (p *plane) retire(ctx context.Context, gate *front.Front) error {
 func (p *pass) undoRoll(ctx context.Context, cause error) error {
 	relieved := p.in.plane.relieved
 	p.in.cancelRoll()
+	if p.in.plane.store.Full() && p.cluster.Spec.Version == p.cluster.Status.Upgrade.To {
+		cause = fmt.Errorf("%w; the cluster's store is full too, so delete some objects before you try again", cause)
+	}
 	p.noteUpgrade(api.UpgradeFailed, cause.Error())
 	if relieved {
 		return p.restartControllers(ctx)

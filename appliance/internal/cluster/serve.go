@@ -4,7 +4,6 @@ package cluster
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/berth/berth/appliance/api"
@@ -16,8 +15,6 @@ import (
 
 const (
 	upkeepInterval = 10 * time.Second
-	probeTimeout   = 10 * time.Second
-	maxStrikes     = 3
 	trimInterval   = 25 * time.Second
 	busyWrites     = 100
 	// bootstrapTimeout is long enough for a webhook that does not answer to be given up on.
@@ -25,55 +22,6 @@ const (
 	// reloadInterval is how often the controller-manager and the scheduler read their certificates again.
 	reloadInterval = 5 * time.Minute
 )
-
-// probe reports whether the apiserver is ready. One that is serving gets a second chance, since a flood can delay an answer.
-func (p *pass) probe(ctx context.Context) bool {
-	plane := &p.in.plane
-	if time.Since(plane.answeredAt) < upkeepInterval/2 {
-		return true
-	}
-	// A renewal comes first: an expired certificate would silence the apiserver for good.
-	if err := p.renewIfDue(ctx); err != nil {
-		p.in.log.Error("cannot renew the certificates", "err", err)
-	}
-	ask := func() error {
-		ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-		defer cancel()
-		return plane.access.Serves(ctx)
-	}
-	err := ask()
-	if err != nil && p.in.traffic().Open {
-		time.Sleep(time.Second)
-		err = ask()
-	}
-	if err != nil {
-		p.in.attempts.cause = fmt.Errorf("kube-apiserver is not ready: %w", err)
-		return false
-	}
-	plane.answeredAt = time.Now()
-	p.endHungMembers(ctx)
-	return true
-}
-
-// endHungMembers kills a controller-manager or scheduler that has failed its check several times running, so that it is restarted.
-func (p *pass) endHungMembers(ctx context.Context) {
-	plane := &p.in.plane
-	if plane.relieved {
-		return
-	}
-	for i, member := range controllers() {
-		ctx, cancel := context.WithTimeout(ctx, probeTimeout/2)
-		err := plane.access.Probe(ctx, member)
-		cancel()
-		if plane.strikes[i]++; err == nil {
-			plane.strikes[i] = 0
-		} else if plane.strikes[i] >= maxStrikes {
-			p.in.log.Error("ending a member that does not answer", "member", member, "err", err)
-			plane.strikes[i] = 0
-			plane.stopMembers(member)
-		}
-	}
-}
 
 // rotateLogs runs in every phase, since a parked cluster has members too.
 func (p *pass) rotateLogs() {
@@ -109,7 +57,7 @@ func (p *pass) restartControllers(ctx context.Context) error {
 	}
 	plane.stopMembers(controllers()...)
 	for _, member := range controllers() {
-		started, err := plane.Start(member, launchOf(p.Config(), p.cluster, programs))
+		started, err := plane.Start(member, launchOf(p.Config(), p.cluster, p.in.health.lowMemory, programs))
 		if err != nil {
 			return err
 		}
@@ -152,7 +100,7 @@ func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	if err := p.upgrade(ctx); err != nil || in.roll != nil || p.cluster.Status.Upgrade.Phase == api.UpgradeWaiting {
 		return err
 	}
-	if err := plane.limit(limitsOf(p.Config())); err != nil {
+	if err := plane.limit(limitsOf(p.Config(), nil)); err != nil {
 		in.log.Warn("the new limits are not in force", "err", err)
 	}
 	p.trim(ctx)

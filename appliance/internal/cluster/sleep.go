@@ -119,6 +119,7 @@ func (p *pass) rest(d lifecycle.Decision) error {
 		return fmt.Errorf("go to sleep: %w", err)
 	}
 	p.report(d, "the next request wakes it")
+	p.interruptUpgrade(d)
 	if wakeAt := p.cluster.Status.WakeAt; wakeAt != nil {
 		p.after(time.Until(wakeAt.Time))
 	}

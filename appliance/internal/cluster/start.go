@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
@@ -39,6 +40,8 @@ type start struct {
 	cluster *api.Cluster
 	cfg     *config.Config
 	denied  bool
+	// lowMemory is set if the members are to take only deletions.
+	lowMemory *lowMemory
 	// failedBefore is true if the previous start did not succeed.
 	failedBefore bool
 	// waking is true if the cluster was whole when it fell asleep, so that its apiserver is all that a request must wait for.
@@ -69,6 +72,7 @@ func (p *pass) launchStart(waking bool) {
 func (p *pass) aside(on *plane, step string, work func(*start, context.Context) error) *start {
 	ctx, cancel := context.WithCancel(context.Background())
 	s := &start{Reconciler: p.Reconciler, in: p.in, plane: on, cluster: p.cluster.DeepCopy(), cfg: p.Config(), denied: p.denied, cancel: cancel, done: make(chan struct{})}
+	s.lowMemory = p.in.health.lowMemory
 	s.failedBefore = p.in.attempts.cause != nil && p.in.attempts.count > 0
 	s.step.Store(&step)
 	go func() {
@@ -136,7 +140,7 @@ func (s *start) run(ctx context.Context) error {
 	}
 	s.working.Store(true)
 	s.announce("starting kube-apiserver")
-	if err := plane.limit(limitsOf(s.cfg)); err != nil {
+	if err := plane.limit(limitsOf(s.cfg, s.lowMemory)); err != nil {
 		return err
 	}
 	// A spare that has just been claimed has its certificates.
@@ -164,14 +168,15 @@ func (s *start) run(ctx context.Context) error {
 	if err := rest.Wait(); err != nil {
 		return err
 	}
-	plane.checked, plane.answeredAt, plane.trimAt = true, time.Now(), time.Now().Add(upkeepInterval/2)
+	plane.checked, plane.answeredAt, plane.silentSince = true, time.Now(), time.Time{}
+	plane.trimAt = time.Now().Add(upkeepInterval / 2)
 	s.metrics.starts.Observe(time.Since(began).Seconds())
 	return nil
 }
 
-func launchOf(cfg *config.Config, cluster *api.Cluster, programs string) kube.Launch {
+func launchOf(cfg *config.Config, cluster *api.Cluster, low *lowMemory, programs string) kube.Launch {
 	return kube.Launch{
-		Programs: programs, Limits: limitsOf(cfg), SaveMemory: cfg.Limits.SaveMemory,
+		Programs: programs, Limits: limitsOf(cfg, low), SaveMemory: cfg.Limits.SaveMemory, LowMemory: low != nil,
 		Issuer: cluster.Spec.ServiceAccountIssuer, Audiences: cluster.Spec.APIAudiences,
 	}
 }
@@ -200,8 +205,13 @@ func (s *start) restoreDefaults(ctx context.Context) error {
 	return errors.Join(s.await(ctx, kube.APIServer, unguarded), unguarded.Stop(unix.SIGTERM, stopGrace))
 }
 
-func limitsOf(cfg *config.Config) process.Limits {
-	return process.Limits{Memory: int64(cfg.Limits.Memory), CPUs: cfg.Limits.CPUs, Processes: cfg.Limits.Processes}
+// limitsOf returns the cgroup's limits. low is nil for a cluster that runs as usual.
+func limitsOf(cfg *config.Config, low *lowMemory) process.Limits {
+	limits := process.Limits{Memory: int64(cfg.Limits.Memory), CPUs: cfg.Limits.CPUs, Processes: cfg.Limits.Processes}
+	if low != nil {
+		limits.Memory = max(limits.Memory, low.granted)
+	}
+	return limits
 }
 
 // openStore serves the cluster's database, and takes a revoked owner out of it before any member runs.
@@ -289,9 +299,6 @@ func (s *start) bringUp(ctx context.Context, members ...kube.Member) error {
 		if plane.alive(member) {
 			continue
 		}
-		if plane.members[member] != nil {
-			s.metrics.restarts.WithLabelValues(string(member)).Inc()
-		}
 		started, err := plane.Start(member, plane.launch)
 		if err != nil {
 			return err
@@ -315,6 +322,7 @@ func (s *start) await(ctx context.Context, member kube.Member, running *process.
 	if s.waking {
 		ask = p.access.Serves
 	}
+	oomKills := p.Group.OOMKills()
 	var last error
 	var previous time.Duration
 	for {
@@ -333,6 +341,9 @@ func (s *start) await(ctx context.Context, member kube.Member, running *process.
 		previous = took
 		select {
 		case <-running.Done():
+			if p.Group.OOMKills() > oomKills {
+				return fmt.Errorf("%s was killed, since the cluster ran out of memory: limits.memory is %s", member, humanize.IBytes(uint64(s.cfg.Limits.Memory)))
+			}
 			return fmt.Errorf("%s ended (%w); its log ends: %s", member, cmp.Or(running.Wait(context.WithoutCancel(ctx)), errors.New("exit status 0")),
 				process.LastLine(p.Log(member)))
 		case <-ctx.Done():

@@ -46,7 +46,7 @@ func brief(message string) string {
 func (p *pass) report(d lifecycle.Decision, message string) {
 	p.cluster.Status.Phase = d.Phase
 	p.setCondition(api.ConditionReady, d.Phase == api.PhaseReady, d.Reason, message)
-	p.setCondition(api.ConditionReachable, d.Step == lifecycle.Serve || d.Step == lifecycle.Settle, d.Reason, "")
+	p.setCondition(api.ConditionReachable, d.Step == lifecycle.Serve || d.Step == lifecycle.Settle || d.Step == lifecycle.AllowDeletions, d.Reason, "")
 	if cause := p.in.attempts.cause; d.Phase == api.PhaseSleeping && p.in.front == nil && cause != nil {
 		p.setCondition(api.ConditionReachable, false, api.ReasonFrontClosed, "no request can wake it: "+cause.Error())
 	}
@@ -83,7 +83,7 @@ func (p *pass) save(ctx context.Context) error {
 			status.Conditions[i].ObservedGeneration = p.cluster.Generation
 		}
 	}
-	if equality.Semantic.DeepEqual(*status, p.saved.Status) {
+	if !p.unsaved() {
 		return nil
 	}
 	// The answer goes into a copy, so that this pass keeps the spec that it decided on.
@@ -94,6 +94,9 @@ func (p *pass) save(ctx context.Context) error {
 	p.saved = p.cluster.DeepCopy()
 	return nil
 }
+
+// unsaved reports whether the status differs from the stored one.
+func (p *pass) unsaved() bool { return !equality.Semantic.DeepEqual(p.cluster.Status, p.saved.Status) }
 
 func (p *pass) logChange(ctx context.Context) {
 	ready := p.cluster.Condition(api.ConditionReady)

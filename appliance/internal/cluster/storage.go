@@ -13,6 +13,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/components/kine"
+	"github.com/berth/berth/components/kube"
 )
 
 const (
@@ -68,7 +69,11 @@ func (t *tally) sum(account string) (total int64) {
 func (p *pass) readQuota(ctx context.Context) error {
 	given, err := terms.Of(ctx, p.cache, p.cluster)
 	if err == nil {
-		p.storedQuota = given.Quota.StoredBytesPerAccount
+		p.storedQuota, p.gatewayMissing = given.Quota.StoredBytesPerAccount, given.GatewayMissing
+		p.cluster.Status.AccountQuota = 0
+		if p.cluster.Spec.Gateway.Name != "" {
+			p.cluster.Status.AccountQuota = terms.Shown(p.storedQuota)
+		}
 		p.countStored()
 	}
 	return err
@@ -120,7 +125,10 @@ func (p *pass) limitStore() {
 		Full:    fmt.Sprintf("this cluster holds the %s that limits.storage allows: delete some objects", humanize.IBytes(uint64(cfg.Storage))),
 		Hurried: fmt.Sprintf("this cluster writes more than the %s a second that limits.writeRate allows: write less often", humanize.IBytes(uint64(cfg.WriteRate))),
 	}
-	fullAt := &p.in.fullAt
+	if p.in.roll != nil {
+		own.Essential = kube.HoldsDefaults
+	}
+	fullAt, low := &p.in.fullAt, p.in.health.lowMemory
 	store.Limit(func() kine.Limits {
 		limits, objects := own, store.Usage().Objects
 		limits.Room = int64(cfg.Storage) - objects
@@ -128,6 +136,9 @@ func (p *pass) limitStore() {
 			if room := quota - r.stored.sum(account); room < limits.Room {
 				limits.Room, limits.Full = room, quotaMessage
 			}
+		}
+		if low != nil {
+			limits.Room, limits.Full = min(limits.Room, 0), low.message()
 		}
 		if !r.diskFull() {
 			fullAt.Store(0)

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"k8s.io/client-go/util/retry"
@@ -16,21 +15,16 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/lifecycle"
-	"github.com/berth/berth/appliance/internal/records"
 )
 
-const (
-	sweepInterval = time.Minute
-	// orphanAfter is how long leases may be without a cluster before they are reclaimed.
-	orphanAfter = 5 * time.Minute
-)
+const beingDeleted = "the cluster is being deleted"
 
 // teardownState is the history of a teardown.
 type teardownState struct {
 	drainingSince, failingSince, retryAt time.Time
 	failures                             int
-	// begun is true once the status says that the path is shut.
-	begun bool
+	// begun is true once the status says that the path is shut, and finished once the data is gone.
+	begun, finished bool
 }
 
 func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
@@ -46,7 +40,6 @@ func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
 		Now: p.Clock.Now(), NodeExpiry: p.cluster.Status.NodeExpiry, Reachable: p.isTrue(api.ConditionReachable),
 		Draining: time.Since(state.drainingSince),
 	}
-	p.refuse("the cluster is being deleted")
 	gates.PathShut = in.traffic().InFlight == 0
 	switch pass, blocked := gates.Pass(); {
 	case state.begun:
@@ -82,13 +75,14 @@ func (p *pass) tearDown(ctx context.Context, d lifecycle.Decision) error {
 		err = in.release()
 	}
 	if err == nil {
-		err = p.destroy(ctx, in.id)
+		err = p.destroyCluster(ctx, in.id, in.label)
 	}
 	if err != nil {
 		p.stumble(d, err)
 		return nil
 	}
 	in.log.Info("the cluster is deleted")
+	state.finished = true
 	// The object is about to go, so its status is left as it is.
 	in.port, p.cluster.Status.Members, p.cluster.Status.CompactionLag = 0, nil, 0
 	p.saved = p.cluster.DeepCopy()
@@ -117,8 +111,22 @@ func (p *pass) stumble(d lifecycle.Decision, err error) {
 	}
 }
 
+// destroyCluster is destroy for a cluster's last instance, which takes what outlasts a restore too.
+func (r *Reconciler) destroyCluster(ctx context.Context, id, label string) error {
+	if label != "" {
+		if err := os.RemoveAll(r.upgradeBackups(label)); err != nil {
+			return fmt.Errorf("remove the backups from before its upgrades: %w", err)
+		}
+	}
+	return r.destroy(ctx, id)
+}
+
 // destroy removes all that is bound to an instance id. It can be repeated. The leases go last, so that the sweep finds what is left.
 func (r *Reconciler) destroy(ctx context.Context, id string) error {
+	// What a crash leaves from here on is not whole, and must not be offered for recovery.
+	if err := r.Records.Abandon(ctx, id); err != nil {
+		return err
+	}
 	if err := r.Group.Child(id).Remove(); err != nil {
 		return err
 	}
@@ -135,61 +143,4 @@ func (r *Reconciler) destroy(ctx context.Context, id string) error {
 	}
 	r.stored.forget(id)
 	return r.Records.Release(ctx, id)
-}
-
-// sweep destroys instances whose Cluster went without a teardown, as when someone removed its finalizer.
-func (r *Reconciler) sweep(ctx context.Context) error {
-	var orphans map[string]time.Time
-	for tick := time.Tick(sweepInterval); ; {
-		select {
-		case <-ctx.Done():
-			return nil
-		case <-tick:
-		}
-		var err error
-		if orphans, err = r.findOrphans(ctx, orphans); err != nil {
-			r.Log.Warn("cannot look for orphaned leases", "err", err)
-		}
-		for id, since := range orphans {
-			if time.Since(since) >= orphanAfter {
-				r.Log.Warn("reclaimed what a deleted cluster left", "instance", id, "err", r.destroy(ctx, id))
-			}
-		}
-	}
-}
-
-// findOrphans returns since when each instance has had no Cluster. If a list cannot be read there are none.
-func (r *Reconciler) findOrphans(ctx context.Context, known map[string]time.Time) (map[string]time.Time, error) {
-	leases, err := r.Records.Instances(ctx)
-	if err != nil {
-		return nil, err
-	}
-	spares, err := r.Records.Spares(ctx)
-	if err != nil {
-		return nil, err
-	}
-	var clusters api.ClusterList
-	if err := r.Objects.List(ctx, &clusters); err != nil {
-		return nil, fmt.Errorf("list the clusters: %w", err)
-	}
-	if r.Peers != nil {
-		// An appliance keeps the logs of a cluster that has moved on, until that is deleted.
-		entries, _ := os.ReadDir(r.Dir) // there may be none
-		for _, entry := range entries {
-			leases = append(leases, records.Instance{ID: entry.Name()})
-		}
-	}
-	orphans := map[string]time.Time{}
-	for _, lease := range leases {
-		names := func(c api.Cluster) bool {
-			return c.Status.Instance == lease.ID || c.Annotations[restoredAnnotation] == lease.ID
-		}
-		if slices.ContainsFunc(clusters.Items, names) || slices.ContainsFunc(spares, func(s records.Spare) bool { return s.Instance == lease.ID }) {
-			continue
-		}
-		if orphans[lease.ID] = known[lease.ID]; known[lease.ID].IsZero() {
-			orphans[lease.ID] = time.Now()
-		}
-	}
-	return orphans, nil
 }

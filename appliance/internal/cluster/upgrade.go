@@ -5,12 +5,14 @@ package cluster
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/lifecycle"
 )
 
 // This file decides when a serving cluster rolls, and reports on it.
@@ -69,6 +71,19 @@ func (p *pass) upgrade(ctx context.Context) error {
 	return p.beginRoll()
 }
 
+// interruptUpgrade keeps the status true for a cluster that does not serve, where no upgrade goes on.
+func (p *pass) interruptUpgrade(d lifecycle.Decision) {
+	switch u := p.cluster.Status.Upgrade; {
+	case u.Phase == api.UpgradeObserving && d.Phase != api.PhaseInitializing:
+		p.noteUpgrade(api.UpgradeCompleted, u.Message+"; it stopped serving within the minute after")
+	case u.Phase != api.UpgradeWaiting && u.Phase != api.UpgradeRolling:
+	case !p.cluster.Upgrading():
+		p.noteUpgrade(api.UpgradeFailed, "it was called off")
+	default:
+		p.noteUpgrade(api.UpgradeWaiting, "it was interrupted, and begins again when the cluster is next Ready")
+	}
+}
+
 func (p *pass) noteUpgrade(phase api.UpgradePhase, message string) {
 	u := &p.cluster.Status.Upgrade
 	if u.Phase != phase {
@@ -82,6 +97,9 @@ func (p *pass) brokenRule(ctx context.Context) (broken, err error) {
 	access, u := p.in.plane.access, p.cluster.Status.Upgrade
 	if broken = api.CheckUpgrade(u.From, u.To); broken != nil {
 		return broken, nil
+	}
+	if !api.SameMinor(u.From, u.To) && p.in.plane.store.Overdrawn() {
+		return errors.New("the cluster holds far more than limits.storage or its account's quota allows, and a new minor version adds objects: delete some first"), nil
 	}
 	stray, err := access.StrayEndpoint(ctx)
 	if stray != "" {

@@ -24,6 +24,10 @@ type Facts struct {
 	Down bool
 	// Answers is true if the apiserver says that it is ready.
 	Answers bool
+	// Hung is true if the apiserver has given no answer at all for too long.
+	Hung bool
+	// LowMemory is true while the members run without caches, because the cluster's objects did not fit into its memory.
+	LowMemory bool
 	// Revoking is true while a denied owner still has credentials in the cluster.
 	Revoking bool
 	// TimedOut is true once the time to start has run out, until the spec changes.
@@ -51,6 +55,10 @@ const (
 	Park Step = "park"
 	// Probe waits for an apiserver that runs to answer.
 	Probe Step = "probe"
+	// KillAPIServer ends one that hangs, so that it is started again.
+	KillAPIServer Step = "kill-apiserver"
+	// AllowDeletions passes requests on, and lets the store take nothing new.
+	AllowDeletions Step = "allow-deletions"
 )
 
 // Decision is a cluster's phase, the reason of its Ready condition, and what to do.
@@ -78,14 +86,20 @@ func Decide(f Facts) Decision {
 		return Decision{api.PhaseInitializing, api.ReasonMembersUnhealthy, Start}
 	case healthy && f.Revoking:
 		return Decision{api.PhaseInitializing, api.ReasonAwaitRevocationSettled, Settle}
+	case healthy && f.LowMemory:
+		return Decision{api.PhaseUnavailable, api.ReasonOutOfMemory, AllowDeletions}
 	case healthy:
 		return Decision{api.PhaseReady, api.ReasonServing, Serve}
 	case f.TimedOut:
 		return Decision{api.PhaseUnavailable, api.ReasonInitTimeout, Park}
-	case !f.Down:
-		return Decision{api.PhaseInitializing, api.ReasonInitializing, Probe}
+	case f.Down:
+		return Decision{api.PhaseInitializing, api.ReasonInitializing, Start}
+	case f.Hung:
+		return Decision{api.PhaseInitializing, api.ReasonMembersUnhealthy, KillAPIServer}
+	case f.WasReady:
+		return Decision{api.PhaseInitializing, api.ReasonMembersUnhealthy, Probe}
 	}
-	return Decision{api.PhaseInitializing, api.ReasonInitializing, Start}
+	return Decision{api.PhaseInitializing, api.ReasonInitializing, Probe}
 }
 
 // StartDelay is the pause before a start, after that many starts that did not last.

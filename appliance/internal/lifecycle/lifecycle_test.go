@@ -24,7 +24,10 @@ func TestDecide(t *testing.T) {
 		"serving":              {Facts{Running: true, Answers: true}, Decision{api.PhaseReady, "ProcessGroupServing", Serve}},
 		"answers again":        {Facts{Running: true, Answers: true, TimedOut: true}, Decision{api.PhaseReady, "ProcessGroupServing", Serve}},
 		"timed out":            {Facts{Running: true, TimedOut: true}, Decision{api.PhaseUnavailable, "InitTimeout", Park}},
-		"silent":               {Facts{Running: true, WasReady: true}, Decision{api.PhaseInitializing, "Initializing", Probe}},
+		"silent":               {Facts{Running: true, WasReady: true}, Decision{api.PhaseInitializing, "MembersUnhealthy", Probe}},
+		"not ready yet":        {Facts{Running: true}, Decision{api.PhaseInitializing, "Initializing", Probe}},
+		"hung":                 {Facts{Running: true, WasReady: true, Hung: true}, Decision{api.PhaseInitializing, "MembersUnhealthy", KillAPIServer}},
+		"out of memory":        {Facts{Running: true, Answers: true, LowMemory: true}, Decision{api.PhaseUnavailable, "OutOfMemory", AllowDeletions}},
 		"new":                  {Facts{Running: true, Down: true}, Decision{api.PhaseInitializing, "Initializing", Start}},
 	} {
 		if got := Decide(row.facts); got != row.want {
@@ -34,14 +37,15 @@ func TestDecide(t *testing.T) {
 }
 
 func TestNoFactsStartOrServeWhatMustStayDown(t *testing.T) {
-	for bits := range 1 << 11 {
+	for bits := range 1 << 13 {
 		var f Facts
-		for i, fact := range []*bool{&f.Deleted, &f.Running, &f.PathShut, &f.Halted, &f.Asleep, &f.Wanted, &f.WasReady, &f.Down, &f.Answers, &f.Revoking, &f.TimedOut} {
+		for i, fact := range []*bool{&f.Deleted, &f.Running, &f.PathShut, &f.Halted, &f.Asleep, &f.Wanted, &f.WasReady, &f.Down, &f.Answers, &f.Revoking, &f.TimedOut, &f.Hung, &f.LowMemory} {
 			*fact = bits>>i&1 == 1
 		}
 		switch d, down := Decide(f), f.Deleted || !f.Running || f.Halted; {
 		case (d.Step == Serve) != (d.Phase == api.PhaseReady),
-			d.Step == Serve && (down || f.Down || f.Revoking || !f.Answers),
+			(d.Step == Serve || d.Step == AllowDeletions) && (down || f.Down || f.Revoking || !f.Answers),
+			d.Step == Serve && f.LowMemory,
 			d.Step == Start && (down || f.TimedOut),
 			d.Step == Stop && !f.PathShut,
 			(d.Step == Teardown) != f.Deleted:

@@ -41,7 +41,10 @@ type Records struct {
 
 // Open brings the tables in db to their newest format.
 func Open(ctx context.Context, db *postgres.Pool) (*Records, error) {
-	return &Records{db: db}, db.Migrate(ctx, "records", schema, nodesSchema, gatewaySchema, backupsSchema, sparesSchema)
+	if err := db.Migrate(ctx, "records", schema, nodesSchema, gatewaySchema, backupsSchema, sparesSchema); err != nil {
+		return nil, err
+	}
+	return &Records{db: db}, db.Migrate(ctx, "definitions", definitionsSchema)
 }
 
 // Instance is a cluster's leases, and the steps that are taken only once in its life.

@@ -82,6 +82,19 @@ func covers(schedule config.Backup, c *api.Cluster) bool {
 	return len(schedule.Clusters) == 0 || c.MadeByOperator() && slices.Contains(schedule.Clusters, c.Name)
 }
 
+// Alerts names the clusters that a schedule lists and that do not exist. No cluster's status can say that nothing is backed up for it.
+func Alerts(schedules []config.Backup, clusters []api.Cluster) (alerts []string) {
+	for _, schedule := range schedules {
+		for _, name := range schedule.Clusters {
+			if !slices.ContainsFunc(clusters, func(c api.Cluster) bool { return c.Name == name && covers(schedule, &c) }) {
+				alerts = append(alerts, fmt.Sprintf("the backup schedule %s lists %s, and no cluster that the operator made has that name: "+
+					"correct backups in the configuration", schedule.Name, name))
+			}
+		}
+	}
+	return alerts
+}
+
 // forgetOthers takes the schedules that no longer apply out of each status, or their last failure would stay for good.
 func (s *Scheduler) forgetOthers(ctx context.Context, schedules []config.Backup) {
 	for {

@@ -48,6 +48,8 @@ type Terms struct {
 	Nodes api.NodeSettings
 	// Grant is true if that requester exists only once the account has signed in.
 	Grant bool
+	// GatewayMissing is true if the cluster names a gateway that does not exist.
+	GatewayMissing bool
 	// Halted says why nothing new may be rented, or is nil.
 	Halted error
 }
@@ -97,6 +99,8 @@ func Of(ctx context.Context, objects client.Reader, cluster *api.Cluster) (Terms
 		case client.IgnoreNotFound(err) != nil:
 			return t, fmt.Errorf("read the cluster's gateway: %w", err)
 		case err != nil:
+			// The cluster's status has the last quota that was in force. Before there was one, the default applies.
+			t.Quota, t.GatewayMissing = QuotaOf(api.GatewayQuota{StoredBytesPerAccount: api.Cap(cluster.Status.AccountQuota)}), true
 			t.Halted = fmt.Errorf("its gateway %s/%s does not exist", ref.Namespace, ref.Name)
 		default:
 			t = For(g, cluster.Spec.Account)

@@ -1,10 +1,12 @@
 package terms_test
 
 import (
+	"math"
 	"strings"
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client/fake"
 	"sigs.k8s.io/yaml"
 
 	"github.com/berth/berth/appliance/api"
@@ -78,5 +80,17 @@ func TestQuotasHaveDefaultsAndCanBeLifted(t *testing.T) {
 	got := terms.QuotaOf(api.GatewayQuota{Contracts: -1, ClustersPerAccount: 2})
 	if terms.Shown(got.Contracts) != -1 || got.ClustersPerAccount != 2 || got.ContractsPerRequester != 64 || got.ClaimsPerCluster != 64 {
 		t.Errorf("got %+v", got)
+	}
+}
+
+func TestAMissingGatewayLiftsNoQuota(t *testing.T) {
+	objects := fake.NewClientBuilder().WithScheme(api.NewScheme()).Build()
+	for last, want := range map[int64]int64{0: 1 << 30, 5 << 20: 5 << 20, -1: math.MaxInt64} {
+		cluster := api.NewCluster("web", ann)
+		cluster.Spec.Gateway, cluster.Status.AccountQuota = api.GatewayRef{Namespace: "ns", Name: "door"}, last
+		got, err := terms.Of(t.Context(), objects, cluster)
+		if err != nil || got.Quota.StoredBytesPerAccount != want || !got.GatewayMissing || got.Halted == nil {
+			t.Errorf("after a quota of %d the terms are %+v, want %d bytes: %v", last, got, want, err)
+		}
 	}
 }

@@ -1,0 +1,105 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
+)
+
+// orphansOf connects to the daemon, and lists the orphans that --owner selects.
+func (c *clusters) orphansOf(cmd *cobra.Command) (*client.Client, api.OrphanList, error) {
+	daemon, _, err := c.connect(cmd)
+	if err != nil {
+		return nil, api.OrphanList{}, err
+	}
+	all, err := daemon.Orphans(cmd.Context())
+	all.Items = slices.DeleteFunc(all.Items, func(o api.Orphan) bool { return c.owner != "" && o.Owner != c.owner })
+	return daemon, all, err
+}
+
+// findOrphan takes an instance id, or a name that only one orphan has.
+func (c *clusters) findOrphan(cmd *cobra.Command, word string) (*client.Client, api.Orphan, error) {
+	daemon, all, err := c.orphansOf(cmd)
+	word = strings.ToLower(word)
+	// An id comes first, since a tenant may give their cluster any name.
+	if at := slices.IndexFunc(all.Items, func(o api.Orphan) bool { return o.Instance == word }); at >= 0 {
+		return daemon, all.Items[at], nil
+	}
+	switch named := slices.DeleteFunc(all.Items, func(o api.Orphan) bool { return o.Name != word || o.Owner != c.owner }); {
+	case err != nil:
+	case len(named) == 1:
+		return daemon, named[0], nil
+	case len(named) == 0:
+		err = fmt.Errorf("no orphan of this owner is called %.64q: `berth cluster orphans` lists them, and an instance id needs no --owner", word)
+	default:
+		err = fmt.Errorf("%d orphans are called %s: give the instance id that `berth cluster orphans` shows", len(named), word)
+	}
+	return nil, api.Orphan{}, err
+}
+
+func (c *clusters) orphans() *cobra.Command {
+	var output format
+	cmd := &cobra.Command{
+		Use: "orphans", Short: "List the clusters whose objects were lost and whose data is still kept", Args: takes(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			_, all, err := c.orphansOf(cmd)
+			if err != nil {
+				return err
+			}
+			t := table{{"NAME", "INSTANCE", "VERSION", "OWNER", "KEPT UNTIL"}}
+			for _, o := range all.Items {
+				t.add(o.Name, o.Instance, o.Version, cmp.Or(o.Owner, "-"), moment(o.KeptUntil))
+			}
+			return output.print(cmd, all, t)
+		},
+	}
+	output.add(cmd)
+	return cmd
+}
+
+func (c *clusters) recoverOrphan() *cobra.Command {
+	var flags waitFlags
+	var name string
+	cmd := &cobra.Command{
+		Use: "recover NAME|INSTANCE", Short: "Bring an orphan back, with its data, address, kubeconfigs and revocations", Args: takes(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			daemon, orphan, err := c.findOrphan(cmd, args[0])
+			if err != nil {
+				return err
+			}
+			cluster, err := daemon.RecoverOrphan(cmd.Context(), orphan.Instance, name)
+			if apierrors.IsAlreadyExists(err) {
+				return fmt.Errorf("another cluster is called %s now: give this one a new name with --as", cmp.Or(name, orphan.Name))
+			} else if err != nil {
+				return err
+			}
+			return target{Cluster: cluster, cmd: cmd, daemon: daemon}.finish(flags, "recovered", api.ReasonServing)
+		},
+	}
+	flags.add(cmd, "it is Ready")
+	cmd.Flags().StringVar(&name, "as", "", "its new `name`, if not the one that it had")
+	return cmd
+}
+
+func (c *clusters) purgeOrphan() *cobra.Command {
+	return &cobra.Command{
+		Use: "purge NAME|INSTANCE", Short: "Remove an orphan's data now", Args: takes(1, 1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			daemon, orphan, err := c.findOrphan(cmd, args[0])
+			if err == nil {
+				err = daemon.PurgeOrphan(cmd.Context(), orphan.Instance)
+			}
+			if err != nil {
+				return err
+			}
+			return say(cmd, "the data of %s (instance %s) is removed", orphan.Name, orphan.Instance)
+		},
+	}
+}
