@@ -36,7 +36,7 @@ func (p *Pool) Migrate(ctx context.Context, part string, steps ...string) error 
 		return err
 	})
 	if err != nil {
-		return fmt.Errorf("open the %s tables: %w", part, err)
+		return fmt.Errorf("open the %s tables: %w", part, explainLogin(err))
 	}
 	return nil
 }

@@ -18,11 +18,12 @@ import (
 
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/postgres/pgtest"
+	"github.com/berth/berth/internal/netnstest"
 )
 
 func TestMain(m *testing.M) {
 	postgres.RunHelper(os.Args)
-	m.Run()
+	netnstest.Main(m)
 }
 
 func must(t *testing.T, err error) {

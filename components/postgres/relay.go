@@ -70,6 +70,10 @@ func (p *Pool) lend(ctx context.Context, client net.Conn) {
 		return
 	}
 	session := lent.Conn().PgConn()
+	if readOnlySession(session) {
+		// A busy program would otherwise keep it long after the database takes writes again.
+		defer time.AfterFunc(readOnlyLifetime, end).Stop()
+	}
 	greeter.Send(&pgproto3.AuthenticationOk{})
 	for _, name := range []string{"server_version", "server_encoding", "client_encoding", "standard_conforming_strings", "integer_datetimes", "DateStyle", "TimeZone"} {
 		greeter.Send(&pgproto3.ParameterStatus{Name: name, Value: session.ParameterStatus(name)})

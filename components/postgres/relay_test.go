@@ -12,12 +12,16 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/postgres/pgtest"
 )
 
 func TestRelay(t *testing.T) {
-	server, dir := pgtest.Start(t, pgtest.Options(t)), t.TempDir()
-	pool := pgtest.Open(t, server, "lent")
+	options := pgtest.Options(t)
+	server, dir := pgtest.Start(t, options), t.TempDir()
+	pool, err := server.Open(t.Context(), postgres.Database{Name: "lent", Create: true, Connections: 4, Lent: true})
+	must(t, err)
+	defer pool.Close()
 	listener, err := net.Listen("unix", filepath.Join(dir, ".s.PGSQL.5432"))
 	must(t, err)
 	ctx, stop := context.WithCancel(t.Context())
@@ -43,7 +47,24 @@ func TestRelay(t *testing.T) {
 			t.Fatalf("the session is %s", who)
 		}
 	}
-	defer conn.Close(ctx)
+	defer func() { conn.Close(ctx) }()
+
+	t.Log("a busy client does not stay on a read-only session")
+	admin := pgtest.Superuser(t, options, "postgres")
+	pgtest.Exec(t, admin, `ALTER DATABASE lent SET default_transaction_read_only = on`)
+	must(t, conn.Close(ctx))
+	conn, err = connect()
+	must(t, err)
+	pgtest.Exec(t, admin, `ALTER DATABASE lent RESET default_transaction_read_only`)
+	pgtest.Eventually(t, func() error {
+		_, err := conn.Exec(ctx, `CREATE TABLE IF NOT EXISTS written ()`)
+		if conn.IsClosed() {
+			next, err := connect()
+			must(t, err)
+			conn = next
+		}
+		return err
+	})
 
 	t.Log("the next holder of the database shuts it out")
 	next := pgtest.Open(t, server, "lent")

@@ -7,11 +7,7 @@ package postgres
 import (
 	"cmp"
 	"context"
-	"crypto/hmac"
-	"crypto/pbkdf2"
 	"crypto/rand"
-	"crypto/sha256"
-	"encoding/base64"
 	"errors"
 	"fmt"
 	"maps"
@@ -43,39 +39,14 @@ var ErrNoDatabase = errors.New("the database does not exist")
 type Server struct {
 	admin    *pgxpool.Pool
 	budget   *budget
+	roles    *roles
 	embedded *embedded // nil for an external server
-}
-
-// Connect uses the external server at url. Tenants share at most budget connections, and fewer if the server allows fewer.
-func Connect(ctx context.Context, url string, budget int) (*Server, error) {
-	cfg, err := pgxpool.ParseConfig(url)
-	if err != nil {
-		// The library's message quotes the URL.
-		return nil, errors.New("postgres.url cannot be used: check its host, port and options")
-	}
-	s, err := newServer(ctx, cfg, budget)
-	if err != nil {
-		return nil, err
-	}
-	var able bool
-	var allowed int
-	err = s.admin.QueryRow(ctx, `SELECT rolsuper OR (rolcreatedb AND rolcreaterole),
-		current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
-		FROM pg_roles WHERE rolname = current_user`).Scan(&able, &allowed)
-	s.budget.tokens = make(chan struct{}, min(budget, max(allowed-reserved, 2)))
-	if err == nil && !able {
-		err = fmt.Errorf("its user lacks rights: run ALTER ROLE %s CREATEDB CREATEROLE", identifier(cfg.ConnConfig.User))
-	}
-	if err != nil {
-		s.admin.Close()
-		return nil, fmt.Errorf("use the server in postgres.url: %w", err)
-	}
-	return s, nil
 }
 
 func newServer(ctx context.Context, cfg *pgxpool.Config, budget int) (*Server, error) {
 	cfg.MaxConns, cfg.MinConns = adminConnections, 0
 	cfg.MaxConnIdleTime, cfg.HealthCheckPeriod = idleTimeout, idleTimeout/2
+	cfg.PrepareConn = usable
 	if cfg.ConnConfig.ConnectTimeout == 0 {
 		cfg.ConnConfig.ConnectTimeout = 15 * time.Second
 	}
@@ -97,7 +68,7 @@ func newServer(ctx context.Context, cfg *pgxpool.Config, budget int) (*Server, e
 	if err != nil {
 		return nil, fmt.Errorf("prepare connections to PostgreSQL: %w", err)
 	}
-	return &Server{admin: admin, budget: shared}, nil
+	return &Server{admin: admin, budget: shared, roles: &roles{admin: admin}}, nil
 }
 
 // Version returns the server's version, and so shows that it answers.
@@ -179,6 +150,10 @@ func (s *Server) Open(ctx context.Context, db Database) (*Pool, error) {
 	} else {
 		cfg.ConnConfig.User, cfg.ConnConfig.Password = db.Name, password
 	}
+	// A lent database may pass to another appliance, which shuts this pool out by changing the password.
+	if !db.Shared && !db.Lent {
+		s.roles.restorePasswordOnRefusal(&cfg.ConnConfig.Config)
+	}
 	maps.Copy(cfg.ConnConfig.RuntimeParams, db.Settings)
 	var pool *pgxpool.Pool
 	if ctx := context.WithoutCancel(ctx); db.Own {
@@ -193,33 +168,30 @@ func (s *Server) Open(ctx context.Context, db Database) (*Pool, error) {
 }
 
 func (s *Server) provide(ctx context.Context, db Database, password string) error {
-	var hasRole, hasDatabase bool
-	err := s.admin.QueryRow(ctx, `SELECT EXISTS (SELECT FROM pg_roles WHERE rolname = $1), EXISTS (SELECT FROM pg_database WHERE datname = $1)`,
-		db.Name).Scan(&hasRole, &hasDatabase)
+	hasDatabase, err := s.Has(ctx, db.Name)
 	if err != nil {
 		return err
 	}
 	if !hasDatabase && !db.Create {
 		return ErrNoDatabase
 	}
+	err = s.roles.ensure(ctx, db.Name)
 	if hasDatabase && db.Shared {
+		// It opens as it is, also for a backup from a read-only server, or while another appliance makes the same grant.
 		return nil
 	}
-	verifier, err := scramVerifier(password)
 	if err != nil {
 		return err
 	}
 	name := identifier(db.Name)
 	var statements []string
-	if !hasRole {
-		// Only a member of a role may give it a database.
-		statements = append(statements, "CREATE ROLE "+name+"; GRANT "+name+" TO CURRENT_USER")
-	}
 	if !hasDatabase {
 		statements = append(statements, "CREATE DATABASE "+name+" OWNER "+name+" TEMPLATE template0 ENCODING 'UTF8' LOCALE 'C'")
 	}
-	statements = append(statements, "REVOKE ALL ON DATABASE "+name+" FROM PUBLIC; ALTER ROLE "+name+" LOGIN PASSWORD '"+verifier+"'")
-	return s.execute(ctx, statements...)
+	if err := s.execute(ctx, append(statements, "REVOKE ALL ON DATABASE "+name+" FROM PUBLIC")...); err != nil {
+		return err
+	}
+	return s.roles.setPassword(ctx, db.Name, password)
 }
 
 // Has reports whether a database exists.
@@ -232,7 +204,11 @@ func (s *Server) Has(ctx context.Context, name string) (found bool, err error) {
 
 // Drop removes a database and its role, if they exist.
 func (s *Server) Drop(ctx context.Context, name string) error {
-	if err := s.execute(ctx, "DROP DATABASE IF EXISTS "+identifier(name)+" WITH (FORCE)", "DROP ROLE IF EXISTS "+identifier(name)); err != nil {
+	err := s.execute(ctx, "DROP DATABASE IF EXISTS "+identifier(name)+" WITH (FORCE)")
+	if err == nil {
+		err = s.roles.drop(ctx, name)
+	}
+	if err != nil {
 		return fmt.Errorf("drop database %s: %w", name, err)
 	}
 	return nil
@@ -248,20 +224,3 @@ func (s *Server) execute(ctx context.Context, statements ...string) error {
 }
 
 func identifier(name string) string { return pgx.Identifier{name}.Sanitize() }
-
-// scramVerifier returns what PostgreSQL stores for a password (RFC 5803), so that no statement log sees the password.
-func scramVerifier(password string) (string, error) {
-	const iterations = 4096
-	salt := []byte(rand.Text())
-	salted, err := pbkdf2.Key(sha256.New, password, salt, iterations, sha256.Size)
-	if err != nil {
-		return "", err
-	}
-	key := func(label string) []byte {
-		mac := hmac.New(sha256.New, salted)
-		mac.Write([]byte(label))
-		return mac.Sum(nil)
-	}
-	stored, encode := sha256.Sum256(key("Client Key")), base64.StdEncoding.EncodeToString
-	return fmt.Sprintf("SCRAM-SHA-256$%d:%s$%s:%s", iterations, encode(salt), encode(stored[:]), encode(key("Server Key"))), nil
-}

@@ -56,7 +56,7 @@ func forward(from net.Listener, socket string) {
 }
 
 func (g *group) config(i int, more string) string {
-	return fmt.Sprintf("postgres: {url: 'postgres://hired:secret@192.168.%d.1/postgres'}\nvault: {keyFile: %q}\n"+
+	return fmt.Sprintf("postgres: {url: 'postgres://hired:secret@192.168.%d.1/postgres?sslmode=disable'}\nvault: {keyFile: %q}\n"+
 		"publicNames: [192.168.7.1%[1]d]\ngroup: {name: rack, address: 192.168.7.1%[1]d, %[3]s}\n", i, g.key, more)
 }
 

@@ -10,6 +10,9 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
@@ -72,4 +75,41 @@ func Open(t testing.TB, server *postgres.Server, name string) *postgres.Pool {
 	}
 	t.Cleanup(pool.Close)
 	return pool
+}
+
+// Superuser connects to a database of a server that runs with these options, until the test ends.
+func Superuser(t testing.TB, options postgres.Embedded, database string) *pgx.Conn {
+	t.Helper()
+	password, err := os.ReadFile(filepath.Join(options.Dir, "password"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	conn, err := pgx.Connect(t.Context(), "postgres://postgres:"+string(password)+"@/"+database+"?host="+options.Sockets)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { conn.Close(context.Background()) })
+	return conn
+}
+
+// Exec runs statements, each in a transaction of its own.
+func Exec(t testing.TB, conn *pgx.Conn, statements ...string) {
+	t.Helper()
+	for _, statement := range statements {
+		if _, err := conn.Exec(t.Context(), statement); err != nil {
+			t.Fatalf("%s: %v", statement, err)
+		}
+	}
+}
+
+// Eventually fails the test unless try succeeds within a minute.
+func Eventually(t testing.TB, try func() error) {
+	t.Helper()
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(50 * time.Millisecond) {
+		if err := try(); err == nil {
+			return
+		} else if time.Now().After(deadline) {
+			t.Fatal(err)
+		}
+	}
 }
