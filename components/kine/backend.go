@@ -29,6 +29,12 @@ type backend struct {
 	queue   chan *change
 	stopped chan struct{}
 	changed func()
+	health  health
+	// suspect has a value when a reader has found the table behind. confirmed is how many connections the pool
+	// had opened when a reader last found it intact.
+	suspect   chan struct{}
+	confirmed atomic.Int64
+	watermark watermark
 	// turn is nil unless the table passes between appliances.
 	turn        *Turn
 	manyWriters bool
@@ -44,10 +50,12 @@ func newBackend(pool *postgres.Pool, o Options) *backend {
 	b := &backend{
 		table: table{pool: pool}, log: o.Log, changed: o.Changed, turn: o.Turn, manyWriters: o.ManyWriters,
 		queue: make(chan *change), stopped: make(chan struct{}), listed: semaphore.NewWeighted(maxListed),
+		suspect: make(chan struct{}, 1), watermark: watermark(o.Watermark),
 	}
 	if b.changed == nil {
 		b.changed = func() {}
 	}
+	b.health.log, b.health.changed = b.log, b.changed
 	return b
 }
 
@@ -74,6 +82,9 @@ func (b *backend) Start(ctx context.Context) error {
 	b.history = newHistory(current, compacted, live, dead)
 	b.disk.Store(disk)
 	b.removed.Store(compacted)
+	if seen := max(b.watermark.read(), compacted); seen > current {
+		return b.startOver(ctx, tip{revision: seen})
+	}
 	return nil
 }
 
@@ -97,6 +108,9 @@ func (b *backend) read(ctx context.Context, revision int64, query func(at int64)
 		}
 		at := cmp.Or(max(revision, 0), current)
 		err := query(at)
+		if err == nil {
+			err = b.confirm(ctx)
+		}
 		// Checking afterwards also catches a compaction that overtook the query.
 		if _, compacted := b.history.revisions(); at >= compacted {
 			return current, err

@@ -25,6 +25,8 @@ type history struct {
 	mu        sync.RWMutex
 	current   int64
 	compacted int64
+	// newest is the row of the current revision, if it passed through this store.
+	newest *row
 	// live is the size of the live values. dead is that of all the rows which others have followed, of which forgotten are compacted.
 	live, dead, forgotten int64
 	marks                 []mark
@@ -50,6 +52,19 @@ func (h *history) revisions() (current, compacted int64) {
 	h.mu.RLock()
 	defer h.mu.RUnlock()
 	return h.current, h.compacted
+}
+
+func (h *history) tip() tip {
+	h.mu.RLock()
+	defer h.mu.RUnlock()
+	return tip{h.current, h.newest}
+}
+
+// await returns the current revision, and a channel that closes when there is a newer one.
+func (h *history) await() (int64, <-chan struct{}) {
+	h.mu.RLock()
+	defer h.mu.RUnlock()
+	return h.current, h.changed
 }
 
 // sizes returns that of the live values, and about that of the revisions before them which can still be read.
@@ -94,8 +109,29 @@ func (h *history) publish(rows []*row) {
 			h.wakeTidier()
 		}
 	}
+	h.newest = rows[len(rows)-1]
+	h.notify()
+}
+
+func (h *history) notify() {
 	close(h.changed)
 	h.changed = make(chan struct{})
+}
+
+// restartAt forgets all that came before a revision, which ends every watch.
+func (h *history) restartAt(revision, live int64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.live, h.forgotten, h.marks = live, h.dead, nil
+	h.compactTo(max(revision, h.compacted))
+	if revision > h.current {
+		h.dropEventsUpTo(revision)
+	}
+	h.notify()
+}
+
+func (h *history) dropEventsUpTo(revision int64) {
+	h.current, h.newest, h.from, h.events, h.weights, h.size = revision, nil, revision, nil, nil, 0
 }
 
 // since returns the events after a revision, if memory still has them, and a channel that closes when there are more.
@@ -119,7 +155,7 @@ func (h *history) skipTo(compacted int64) {
 		h.compactTo(compacted)
 	}
 	if h.current+1 < compacted {
-		h.current, h.from, h.events, h.weights, h.size = compacted-1, compacted-1, nil, nil, 0
+		h.dropEventsUpTo(compacted - 1)
 	}
 }
 

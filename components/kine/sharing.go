@@ -37,6 +37,12 @@ func (t *table) takeTurn(ctx context.Context, epoch int64) error {
 	if err := t.pool.Migrate(ctx, "writer", `CREATE TABLE berth_writer (epoch bigint NOT NULL); INSERT INTO berth_writer VALUES (0)`); err != nil {
 		return err
 	}
+	// A failover can take the table back to a lower epoch, and never to a higher one.
+	t.condition = fmt.Sprintf(`EXISTS (SELECT FROM berth_writer WHERE epoch <= %d FOR SHARE)`, epoch)
+	return t.claimEpoch(ctx, epoch)
+}
+
+func (t table) claimEpoch(ctx context.Context, epoch int64) error {
 	result, err := t.pool.Exec(ctx, `UPDATE berth_writer SET epoch = $1 WHERE epoch <= $1`, epoch)
 	if err == nil && result.RowsAffected() == 0 {
 		err = errWithheld
@@ -44,7 +50,6 @@ func (t *table) takeTurn(ctx context.Context, epoch int64) error {
 	if err != nil {
 		return fmt.Errorf("take the store over: %w", err)
 	}
-	t.condition = fmt.Sprintf(`EXISTS (SELECT FROM berth_writer WHERE epoch = %d FOR SHARE)`, epoch)
 	return nil
 }
 
@@ -65,16 +70,18 @@ func (b *backend) enter(ctx context.Context) error {
 // follow publishes what other writers have committed. Each takes the next ids or fails, so commits come in the order of their ids.
 func (b *backend) follow(ctx context.Context) error {
 	for {
-		seen, _ := b.history.revisions()
-		rows, err := b.table.between(ctx, seen, math.MaxInt64, maxBatch)
+		seen := b.history.tip()
+		rows, err := b.table.between(ctx, seen.revision, math.MaxInt64, maxBatch)
 		if err != nil {
 			return err
 		}
-		_, compacted, err := b.table.revisions(ctx)
+		state, err := b.table.probe(ctx, seen)
 		if err != nil {
 			return err
+		} else if !state.intact {
+			return b.behind()
 		}
-		if b.history.skipTo(compacted); seen+1 >= compacted {
+		if b.history.skipTo(state.compacted); seen.revision+1 >= state.compacted {
 			if b.history.publish(rows); len(rows) < maxBatch {
 				return nil
 			}

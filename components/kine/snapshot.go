@@ -5,7 +5,6 @@ package kine
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -73,7 +72,6 @@ func (s *Snapshot) Close() { s.tx.Close() }
 // Load makes a database that holds the objects which next gives until it returns nil.
 //
 // Their revisions lie far beyond the known one, and all before them count as compacted, so every client has to list again.
-// They also lie beyond the time in microseconds, and so beyond those of any earlier restore, on whichever appliance.
 func Load(ctx context.Context, on *postgres.Server, database string, known int64, next func() (*Object, error)) error {
 	pool, err := on.Open(ctx, postgres.Database{Name: database, Create: true, Connections: 1, Own: true})
 	if err != nil {
@@ -83,7 +81,7 @@ func Load(ctx context.Context, on *postgres.Server, database string, known int64
 	if err := pool.Migrate(ctx, "kine", schema); err != nil {
 		return err
 	}
-	revision := max(known+revisionGap, time.Now().UnixMicro())
+	revision := revisionBeyond(known)
 	err = pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
 		columns := []string{"id", "name", "created", "deleted", "create_revision", "prev_revision", "lease", "value"}
 		_, err := tx.CopyFrom(ctx, pgx.Identifier{"kine"}, columns, pgx.CopyFromFunc(func() ([]any, error) {

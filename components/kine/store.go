@@ -46,7 +46,9 @@ type Options struct {
 	// Turn is set for a table that passes from one appliance to another, and ManyWriters for one that several write at once.
 	Turn        *Turn
 	ManyWriters bool
-	// Changed, if set, is called when a compaction is late, and when that has ended.
+	// Watermark, if set, is a file in which the store keeps its newest revision, to notice rows that were lost while it was closed.
+	Watermark string
+	// Changed, if set, is called when the store's Health changes, when a compaction is late, and when that has ended.
 	Changed func()
 	Log     *slog.Logger
 }
@@ -111,6 +113,13 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 		}
 	})
 	s.workers.Go(func() { (&tidier{backend: b}).run(ctx) })
+	if options.Watermark != "" {
+		s.workers.Go(func() {
+			if err := b.watermark.follow(ctx, b.history, b.stopped); err != nil {
+				options.Log.Warn("cannot note the store's revision", "err", err)
+			}
+		})
+	}
 	if options.ManyWriters {
 		s.workers.Go(func() { b.keepFollowing(ctx) })
 	}

@@ -178,7 +178,8 @@ func (t table) rows(ctx context.Context, query string, args ...any) (found []*ro
 // insert commits rows with consecutive ids. If an attempt with an unknown outcome did commit,
 // the next one fails on the primary key. With onlyNew, the rows are withheld if one of their keys has any row.
 func (t table) insert(ctx context.Context, rows []*row, onlyNew bool) error {
-	condition := cmp.Or(t.condition, "true")
+	// Writing on in a table that has lost rows would hide the loss.
+	condition := `(SELECT max(id) FROM kine) >= $1::bigint - 1 AND ` + cmp.Or(t.condition, "true")
 	if onlyNew {
 		condition += ` AND NOT EXISTS (SELECT FROM unnest($2::text[]) AS key, LATERAL (SELECT` + ofKey + ` LIMIT 1) AS head)`
 	}
@@ -209,15 +210,16 @@ func (t table) insert(ctx context.Context, rows []*row, onlyNew bool) error {
 	})
 }
 
-// compact removes the rows that no read at revision to or later needs, given that this was done up to from.
-func (t table) compact(ctx context.Context, from, to int64) error {
-	return persist(ctx, func() error {
-		_, err := t.pool.Exec(ctx, `WITH removed AS (DELETE FROM kine WHERE id = ANY (ARRAY (
-				SELECT prev_revision FROM kine WHERE id > $1 AND id <= $2 AND name <> 'compact_rev_key'
-				UNION ALL SELECT id FROM kine WHERE id >= $1 AND id < $2 AND deleted <> 0)))
-			UPDATE kine SET prev_revision = greatest(prev_revision, $2) WHERE name = 'compact_rev_key'`, from, to)
-		return err
-	})
+// compaction removes the rows that no read at revision $2 or later needs, given that this was done up to $1.
+const compaction = `WITH removed AS (DELETE FROM kine WHERE id = ANY (ARRAY (
+		SELECT prev_revision FROM kine WHERE id > $1 AND id <= $2 AND name <> 'compact_rev_key'
+		UNION ALL SELECT id FROM kine WHERE id >= $1 AND id < $2 AND deleted <> 0)))
+	UPDATE kine SET prev_revision = greatest(prev_revision, $2) WHERE name = 'compact_rev_key' RETURNING prev_revision`
+
+// compact returns the revision up to which the table is then compacted.
+func (t table) compact(ctx context.Context, from, to int64) (compacted int64, err error) {
+	err = persist(ctx, func() error { return t.pool.QueryRow(ctx, compaction, from, to).Scan(&compacted) })
+	return compacted, err
 }
 
 func (t table) vacuum(ctx context.Context) error {

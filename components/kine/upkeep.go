@@ -132,7 +132,7 @@ func (t *tidier) remove(ctx context.Context) error {
 		t.removed.Store(from)
 		to := min(from+compactBatch, goal)
 		if err = t.enter(ctx); err == nil {
-			from, err = to, t.table.compact(ctx, from, to)
+			from, err = t.table.compact(ctx, from, to)
 		}
 	}
 	if err == nil {

@@ -4,14 +4,18 @@ package kine
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"math"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/k3s-io/kine/pkg/server"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
 // One commit holds at most this many changes, and stops growing at this many bytes.
@@ -67,15 +71,24 @@ func (b *backend) submit(ctx context.Context, c change) outcome {
 	}
 }
 
-// write is the table's only writer. Changes that arrive during one commit share the next.
+// write is the table's only writer. Changes that arrive during one commit share the next. In between, it verifies the table.
 func (b *backend) write(ctx context.Context) {
 	defer close(b.stopped)
-	for {
+	for probes := time.NewTicker(probeInterval); ; {
 		select {
 		case <-ctx.Done():
 			return
 		case first := <-b.queue:
 			b.settle(ctx, b.gather(first))
+			continue
+		case <-b.suspect:
+		case <-probes.C:
+		}
+		_ = b.verify(ctx) // requests meet the same error, and the next probe tries again
+		if b.health.get().Unwritable != nil {
+			probes.Reset(refusedProbeInterval)
+		} else {
+			probes.Reset(probeInterval)
 		}
 	}
 }
@@ -96,11 +109,21 @@ func (b *backend) gather(first *change) []*change {
 // settle answers each change. If the database refuses a batch, its changes go one by one, so that a bad one fails alone.
 func (b *backend) settle(ctx context.Context, batch []*change) {
 	outcomes, err := b.commit(ctx, batch)
+	if errors.Is(err, errBehind) {
+		if err = b.verify(ctx); err == nil {
+			outcomes, err = b.commit(ctx, batch)
+		}
+	}
+	refused := refusesAllWrites(err)
+	if refused {
+		b.health.wrote(err)
+		err = status.Error(codes.Unavailable, "the write was refused: "+b.health.get().Unwritable.Error())
+	}
 	for i, c := range batch {
 		switch {
 		case err == nil:
 			c.done <- outcomes[i]
-		case len(batch) > 1 && ctx.Err() == nil:
+		case len(batch) > 1 && !refused && ctx.Err() == nil:
 			b.settle(ctx, batch[i:i+1])
 		default:
 			c.done <- outcome{err: err}
@@ -129,16 +152,22 @@ func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error
 		if assume && len(rows) < len(batch) {
 			continue
 		} else if len(rows) == 0 {
-			return outcomes, nil
+			return outcomes, b.confirm(ctx)
 		}
 		err = b.table.insert(ctx, rows, assume)
 		if err == nil {
+			b.health.wrote(nil)
 			b.history.publish(rows)
 			return outcomes, nil
 		}
 		withheld := errors.Is(err, errWithheld)
 		if withheld && assume {
 			continue
+		}
+		if withheld {
+			if state, err := b.table.probe(ctx, tip{revision: revision}); err != nil || !state.intact {
+				return nil, cmp.Or(err, errBehind)
+			}
 		}
 		if withheld && b.turn != nil {
 			return nil, errLapsed
