@@ -28,6 +28,9 @@ import (
 // maxTransfers is how many backups and restores use the database at once. Each holds up to two connections outside the budget.
 const maxTransfers = 2
 
+// directBackupLimit is how long a backup's reader may hold its snapshots when the disk has no room for a copy.
+const directBackupLimit = time.Minute
+
 // transfers is the backups and restores in progress. The zero value is ready, and it is safe for concurrent use.
 type transfers struct {
 	once  sync.Once
@@ -70,6 +73,13 @@ func (r *Reconciler) BackUp(ctx context.Context, cluster *api.Cluster, to io.Wri
 		return err
 	}
 	defer done()
+	return shelf.Spool{Dir: r.stateDir(), DirectLimit: directBackupLimit}.Copy(ctx, to, func(ctx context.Context, to io.Writer) error {
+		return r.writeBackup(ctx, cluster, to)
+	})
+}
+
+// writeBackup holds snapshots of the cluster's databases until it returns.
+func (r *Reconciler) writeBackup(ctx context.Context, cluster *api.Cluster, to io.Writer) error {
 	// What the lease says was done is then in the snapshot.
 	lease, err := r.Records.Instance(ctx, cluster.Status.Instance)
 	if err != nil {
