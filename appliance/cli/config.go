@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"strings"
@@ -15,7 +16,12 @@ func (a *app) configCommand() *cobra.Command {
 		&cobra.Command{
 			Use: "check FILE", Short: "Print a file's effective configuration as JSON, or its error", Args: takes(1, 1),
 			RunE: func(cmd *cobra.Command, args []string) error {
-				effective, warnings, err := config.Describe(fileArgument(args[0]))
+				var effective []byte
+				var warnings []string
+				err := interruptible(cmd.Context(), func() (err error) {
+					effective, warnings, err = config.Describe(fileArgument(args[0]))
+					return err
+				})
 				if err != nil {
 					return err
 				}
@@ -37,13 +43,30 @@ func fileArgument(path string) string {
 	return path
 }
 
+// interruptible returns at the first signal, and leaves read to end with the process. Nothing else stops a read of a
+// terminal or of a pipe that nobody writes to.
+func interruptible(ctx context.Context, read func() error) error {
+	done := make(chan error, 1)
+	go func() { done <- read() }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return context.Canceled
+	}
+}
+
 func (a *app) applyConfig(cmd *cobra.Command, args []string) error {
 	// Reading it here follows its includes from where the user is, and gives errors the file's name.
-	cfg, err := config.Load(fileArgument(args[0]))
+	var doc config.Document
+	err := interruptible(cmd.Context(), func() (err error) {
+		doc, err = config.LoadDocument(fileArgument(args[0]))
+		return err
+	})
 	if err != nil {
 		return err
 	}
-	text, err := json.Marshal(cfg)
+	text, err := json.Marshal(doc)
 	if err != nil {
 		return fmt.Errorf("encode the configuration: %w", err)
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/berth/berth/appliance/config/internal/userdata"
 	"github.com/berth/berth/appliance/config/internal/yamltree"
@@ -13,30 +14,41 @@ import (
 // MaxSize is the most that a configuration may hold, unpacked.
 const MaxSize = userdata.MaxSize
 
-const maxWarnings = 100
+const (
+	maxWarnings    = 100
+	includeTimeout = time.Minute
+)
 
 // Load reads and parses a configuration file, and follows its includes.
 func Load(path string) (*Config, error) {
-	cfg, _, err := load(path)
-	return cfg, err
+	doc, err := LoadDocument(path)
+	return doc.Config, err
 }
 
-func load(path string) (*Config, []string, error) {
+// LoadDocument is Load that keeps the warnings, and which settings were written.
+func LoadDocument(path string) (Document, error) {
 	file, err := os.Open(path)
 	if err != nil {
-		return nil, nil, fmt.Errorf("read the configuration: %w", err)
+		return Document{}, fmt.Errorf("read the configuration: %w", err)
 	}
 	defer file.Close()
 	data, err := readAll(file)
 	if err != nil {
-		return nil, nil, fmt.Errorf("%s: %w", path, err)
+		return Document{}, fmt.Errorf("%s: %w", path, err)
 	}
-	reader := Reader{Fetch: func(address string) ([]byte, error) { return Fetch(context.Background(), address) }}
-	cfg, warnings, err := reader.Read(data)
+	ctx, cancel := context.WithTimeout(context.Background(), includeTimeout)
+	defer cancel()
+	doc, err := Reader{Fetch: func(address string) ([]byte, error) {
+		data, err := Fetch(ctx, address)
+		if err != nil && ctx.Err() != nil {
+			err = fmt.Errorf("all includes together may take %v: %w", includeTimeout, err)
+		}
+		return data, err
+	}}.ReadDocument(data)
 	if err != nil {
-		return nil, nil, fmt.Errorf("%s: %w", path, err)
+		return Document{}, fmt.Errorf("%s: %w", path, err)
 	}
-	return cfg, warnings, nil
+	return doc, nil
 }
 
 // Parse reads a configuration, fills in the defaults and checks it. An error names the line at fault.
@@ -52,11 +64,19 @@ type Reader struct {
 	Fetch func(address string) ([]byte, error)
 	// MetaData is the seed's, if there is one.
 	MetaData *MetaData
+	// SkipUnknown passes over keys that this release does not know, for reading what a later one stored.
+	SkipUnknown bool
 }
 
 // Read is Parse that also returns a warning for each key and part that Berth will not act on.
 func (r Reader) Read(data []byte) (*Config, []string, error) {
-	in := reading{cfg: Default()}
+	doc, err := r.ReadDocument(data)
+	return doc.Config, doc.Warnings, err
+}
+
+// ReadDocument is Read that also keeps which settings were written.
+func (r Reader) ReadDocument(data []byte) (Document, error) {
+	in := reading{cfg: Default(), skipUnknown: r.SkipUnknown}
 	root, bare, err := userdata.Unpack(data, userdata.Options{
 		Fetch: r.Fetch,
 		Warn:  in.warn,
@@ -69,7 +89,7 @@ func (r Reader) Read(data []byte) (*Config, []string, error) {
 		},
 	})
 	if err != nil {
-		return nil, nil, err
+		return Document{}, err
 	}
 	if bare && !slices.ContainsFunc(root.Entries, func(entry yamltree.Entry) bool { return entry.Key == "berth" }) {
 		err = in.plain(root)
@@ -77,19 +97,21 @@ func (r Reader) Read(data []byte) (*Config, []string, error) {
 		err = in.cloudConfig(root)
 	}
 	if err != nil {
-		return nil, nil, err
+		return Document{}, err
 	}
 	if r.MetaData != nil {
 		in.metaData(r.MetaData)
 	}
-	return in.cfg, in.warnings, nil
+	return Document{Config: in.cfg, Warnings: in.warnings, schema: in.written}, nil
 }
 
 // A reading is one Config in the making.
 type reading struct {
-	cfg      *Config
-	warnings []string
-	keys     map[string]bool // those in cfg, without their comments
+	cfg         *Config
+	warnings    []string
+	keys        map[string]bool // those in cfg, without their comments
+	written     *yamltree.Node  // the mapping that schema was given
+	skipUnknown bool
 }
 
 func (in *reading) warn(message string) {
@@ -130,6 +152,9 @@ func (in *reading) schema(node *yamltree.Node) error {
 		}
 	}
 	var decoder yamltree.Decoder
+	if in.written = node; in.skipUnknown {
+		decoder.Unknown = func(yamltree.Place, string, string) {}
+	}
 	if err := decoder.Decode(node, in.cfg, ""); err != nil {
 		return err
 	}

@@ -27,25 +27,30 @@ func (o Options) stateReadable() bool {
 	return !errors.Is(err, fs.ErrPermission)
 }
 
-// loadConfig returns the named file's configuration, or else the one that was last in force, or else the default.
-func (o Options) loadConfig() (*config.Config, error) {
+// loadDocument returns the named file's configuration, or else the one that was last in force, or else the default.
+func (o Options) loadDocument() (config.Document, error) {
 	if o.ConfigFile != "" {
-		return config.Load(o.ConfigFile)
+		return config.LoadDocument(o.ConfigFile)
 	}
 	if _, err := os.Stat(o.state().Config()); err != nil {
-		return config.Default(), nil //nolint:nilerr // taking the state directory says what is wrong with it
+		return config.Document{Config: config.Default()}, nil //nolint:nilerr // taking the state directory says what is wrong with it
 	}
-	return config.Load(o.state().Config())
+	return config.LoadDocument(o.state().Config())
 }
 
-// saveConfig keeps the market's passwords in the vault alone.
-func (d *daemon) saveConfig(ctx context.Context, cfg *config.Config) error {
-	if err := d.followMarket(ctx, cfg); err != nil {
+func (o Options) loadConfig() (*config.Config, error) {
+	doc, err := o.loadDocument()
+	return doc.Config, err
+}
+
+// saveConfig stores no defaults, and keeps the market's passwords in the vault alone.
+func (d *daemon) saveConfig(ctx context.Context, doc config.Document) error {
+	if err := d.followMarket(ctx, doc.Config); err != nil {
 		return err
 	}
-	saved := *cfg
-	saved.Market = cfg.Market.Redacted()
-	return writeJSON(d.state().Config(), saved)
+	doc.Config = new(*doc.Config)
+	doc.Config.Market = doc.Config.Market.Redacted()
+	return writeJSON(d.state().Config(), doc)
 }
 
 func allowed(cfg *config.Config) (prefixes []netip.Prefix) {
@@ -128,12 +133,12 @@ func apply[T any](result *api.ConfigResult, name string, setting *T, next T) {
 	}
 }
 
-func (d *daemon) applyConfig(ctx context.Context, next *config.Config) (api.ConfigResult, error) {
+func (d *daemon) applyConfig(ctx context.Context, next config.Document) (api.ConfigResult, error) {
 	d.applying.Lock()
 	defer d.applying.Unlock()
-	merged, result := merge(d.cfg.Load(), next)
+	merged, result := merge(d.cfg.Load(), next.Config)
 	result.StartupFile = d.ConfigFile
-	if err := d.try(ctx, next); err != nil {
+	if err := d.try(ctx, next.Config); err != nil {
 		return result, err
 	}
 	if err := d.saveConfig(ctx, next); err != nil {

@@ -192,10 +192,11 @@ func (d *daemon) essential(name string, service func(context.Context) error) {
 
 // start takes every step that can refuse before the first that touches data or a surviving process.
 func (d *daemon) start(ctx context.Context) error {
-	cfg, err := d.loadConfig()
+	doc, err := d.loadDocument()
 	if err != nil {
 		return err
 	}
+	cfg := doc.Config
 	if err := errors.Join(checkLinks(cfg.Links), checkSharedPort(cfg.SharedPort), checkBind(cfg), d.checkDownloads(cfg)); err != nil {
 		return err
 	}
@@ -224,7 +225,7 @@ func (d *daemon) start(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := errors.Join(d.saveConfig(ctx, cfg), d.createConfigured(ctx, cfg), d.clusters.Settle(ctx)); err != nil {
+	if err := errors.Join(d.saveConfig(ctx, doc), d.createConfigured(ctx, cfg), d.clusters.Settle(ctx)); err != nil {
 		return err
 	}
 	d.started.Store(true)

@@ -142,11 +142,11 @@ func (d *daemon) putConfig(r *http.Request) (api.ConfigResult, error) {
 	if err != nil {
 		return api.ConfigResult{}, err
 	}
-	cfg, err := config.Parse(text)
+	doc, err := config.Reader{}.ReadDocument(text)
 	if err != nil {
 		return api.ConfigResult{}, apierrors.NewBadRequest(err.Error())
 	}
-	return d.applyConfig(r.Context(), cfg)
+	return d.applyConfig(r.Context(), doc)
 }
 
 func (d *daemon) postAdminKubeconfig(r *http.Request) (api.Kubeconfig, error) {

@@ -171,7 +171,7 @@ func (m *machine) start(ctx context.Context, early *time.Timer) error {
 		m.board.setState("Stopped by a problem")
 		return nil
 	}
-	return m.startDaemon(ctx, cfg)
+	return m.startDaemon(ctx, &outcome.Data)
 }
 
 // safely turns a panic into an error. What PID 1 reads at boot comes from outside, and would be there again at the next.

@@ -3,19 +3,14 @@
 package boot
 
 import (
-	"bytes"
 	"context"
-	"crypto/sha256"
-	"encoding/json"
-	"fmt"
 	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/init/internal/firstboot"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/supervise"
-	"github.com/berth/berth/internal/durable"
 )
 
 const (
@@ -24,9 +19,9 @@ const (
 	daemonGrace = 2 * time.Minute
 )
 
-func (m *machine) startDaemon(ctx context.Context, cfg *config.Config) error {
-	if err := handOver(cfg, paths.Config, paths.Handed); err != nil {
-		// On a full disk, the configuration from before keeps the clusters running.
+func (m *machine) startDaemon(ctx context.Context, seed *firstboot.Data) error {
+	if err := firstboot.HandOver(paths.Machine, paths.Config, seed); err != nil {
+		// On a full disk, or with a seed that does not fit it, the configuration from before keeps the clusters running.
 		if _, missing := os.Stat(paths.Config); missing != nil {
 			return err
 		}
@@ -58,30 +53,6 @@ func (m *machine) service() *supervise.Service {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.daemon
-}
-
-// handOver writes the daemon's configuration only if the seed's has changed, so that `config apply` outlasts a reboot.
-// The record of that is written last: after a power cut in between, the next boot writes both again.
-func handOver(cfg *config.Config, file, record string) error {
-	text, err := json.MarshalIndent(cfg, "", "  ")
-	if err != nil {
-		return err
-	}
-	sum := fmt.Appendf(nil, "%x\n", sha256.Sum256(text))
-	handed, _ := os.ReadFile(record)
-	if _, err := os.Stat(file); err == nil && bytes.Equal(handed, sum) {
-		return nil
-	}
-	if err = os.MkdirAll(filepath.Dir(file), 0o700); err == nil {
-		err = durable.WriteFile(file, text)
-	}
-	if err == nil {
-		err = durable.WriteFile(record, sum)
-	}
-	if err != nil {
-		return fmt.Errorf("hand the configuration to the daemon: %w", err)
-	}
-	return nil
 }
 
 // daemonArgs opens the control API to the network, since nobody works on this machine itself.

@@ -3,36 +3,18 @@
 package boot
 
 import (
-	"os"
-	"path/filepath"
 	"slices"
 	"testing"
 
-	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/config/configtest"
 )
 
-func TestHandOverKeepsWhatWasApplied(t *testing.T) {
-	dir := t.TempDir()
-	file, seed := filepath.Join(dir, "state/config.json"), config.Default()
-	boot := func() []string {
-		if err := handOver(seed, file, filepath.Join(dir, "record")); err != nil {
-			t.Fatal(err)
-		}
-		return daemonArgs(file)
-	}
-	if !slices.Contains(boot(), ":7443") {
+func TestControlAPIIsOpenedUnlessConfigured(t *testing.T) {
+	if !slices.Contains(daemonArgs(configtest.Save(t, "config.json", "{}")), ":7443") {
 		t.Error("the control API is not opened to the network")
 	}
-	if err := os.WriteFile(file, []byte(`{"listen": ":9000"}`), 0o600); err != nil {
-		t.Fatal(err)
-	}
-	if slices.Contains(boot(), "--listen") {
-		t.Error("an unchanged seed replaced the applied configuration")
-	}
-	seed.Hostname = "renamed"
-	boot()
-	if got, err := config.Load(file); err != nil || got.Hostname != "renamed" || got.Listen != "" {
-		t.Errorf("after the seed changed, the daemon has %+v (%v)", got, err)
+	if slices.Contains(daemonArgs(configtest.Save(t, "config.json", `{"listen": ":9000"}`)), "--listen") {
+		t.Error("the configured address is overridden")
 	}
 }
 

@@ -1,4 +1,5 @@
-// Package firstboot finds a machine's cloud-init seed, reads it, and keeps the last one that was good.
+// Package firstboot finds a machine's cloud-init seed, reads it, keeps the last one that was good, and passes its
+// changes on to the daemon's configuration.
 //
 // PID 1 uses it in three steps:
 //
@@ -10,6 +11,7 @@ package firstboot
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 
@@ -48,9 +50,14 @@ type Data struct {
 	Source string
 	// Config is never nil. The host name and the keys of meta-data are merged into it.
 	Config *config.Config
+	// Settings are those of Config that the seed writes, as JSON.
+	Settings json.RawMessage
 	// Network is nil if the seed has no network-config.
 	Network  *netconfig.Config
 	Warnings []string
+
+	// whole is set if the first release stored this data: it is the whole configuration, with that release's defaults.
+	whole json.RawMessage
 }
 
 // Online brings the network up as the seed's local part asks, where nil is the default, and waits for it.

@@ -83,12 +83,15 @@ func (r *reading) userData(ctx context.Context, meta *config.MetaData) error {
 		r.included = append(r.included, digest(data))
 		return data, err
 	}}
-	cfg, warnings, err := reader.Read(text)
+	doc, err := reader.ReadDocument(text)
+	if err == nil {
+		r.data.Settings, err = json.Marshal(doc)
+	}
 	if err != nil {
 		return fmt.Errorf("%s: %w", userData, err)
 	}
-	r.data.Config = cfg
-	r.warn(userData, warnings...)
+	r.data.Config = doc.Config
+	r.warn(userData, doc.Warnings...)
 	if len(bytes.TrimSpace(r.files[vendorData])) > 0 {
 		r.warn(vendorData, "it is ignored: move what matters to user-data")
 	}

@@ -19,11 +19,7 @@ import (
 // authorize passes data that means the same as the trusted data, or whose every source one of its keys signed.
 func (r *reading) authorize(ctx context.Context, boot bootOptions) error {
 	trusted := r.seed.Trusted
-	before, err := encode("", trusted)
-	if err != nil {
-		return err
-	}
-	if now, err := encode("", &r.data); err != nil || bytes.Equal(before, now) {
+	if same, err := sameSeed(trusted, r.data); same || err != nil {
 		return err
 	}
 	if err := r.checkSigned(ctx, boot, trusted.Config.SSHAuthorizedKeys); err != nil {
@@ -31,6 +27,21 @@ func (r *reading) authorize(ctx context.Context, boot bootOptions) error {
 			"run `berth image seed --sign` with a key that can log in now", err)
 	}
 	return nil
+}
+
+// sameSeed compares what two seeds write, so that a release with other defaults asks for no signature.
+func sameSeed(trusted *Data, read Data) (bool, error) {
+	kept := *trusted
+	if kept.whole != nil {
+		whole, complete := asFirstRelease(read.Settings)
+		if !complete {
+			return false, nil
+		}
+		kept.Settings, read.Settings = kept.whole, whole
+	}
+	before, errBefore := encode("", &kept)
+	now, errNow := encode("", &read)
+	return bytes.Equal(before, now), errors.Join(errBefore, errNow)
 }
 
 func (r *reading) checkSigned(ctx context.Context, boot bootOptions, keys []string) (err error) {

@@ -3,6 +3,7 @@ package firstboot_test
 import (
 	"context"
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"strings"
@@ -31,11 +32,13 @@ func newGuarded(t *testing.T) guarded {
 // wants reads the seed, and checks its host name, or else its error.
 func (g guarded) wants(hostname, refusal string) {
 	g.t.Helper()
-	cfg, err := config.Parse([]byte(g.first))
+	doc, err := config.Reader{}.ReadDocument([]byte(g.first))
+	configtest.Must(g.t, err)
+	settings, err := json.Marshal(doc)
 	configtest.Must(g.t, err)
 	seed, err := g.find()
 	configtest.Must(g.t, err)
-	seed.Trusted = &firstboot.Data{Config: cfg}
+	seed.Trusted = &firstboot.Data{Config: doc.Config, Settings: settings}
 	data, err := seed.Read(g.t.Context(), func(context.Context, *netconfig.Config) error { return nil })
 	if refusal != "" {
 		configtest.WantError(g.t, err, refusal)

@@ -27,6 +27,8 @@ type stored struct {
 	Source  string            `json:"source"`
 	Config  json.RawMessage   `json:"config"`
 	Network *netconfig.Config `json:"network,omitempty"`
+	// AsWritten says that Config has no defaults. The first release reads such a file too, and never sets this.
+	AsWritten bool `json:"asWritten,omitempty"`
 }
 
 // Outcome is what the machine runs with.
@@ -79,28 +81,23 @@ func LastGood(dir string) (*Data, error) {
 	if err == nil && (kept.Format != storeFormat || len(kept.Config) == 0) {
 		err = errors.New("it has no format or no settings")
 	}
-	var cfg *config.Config
+	var doc config.Document
 	if err == nil {
-		cfg, err = parseKept(kept.Config)
+		// After a rollback, a key that a later release has added would otherwise cost the machine its configuration, and
+		// one with encrypted data the only record of who may log in.
+		doc, err = config.Reader{SkipUnknown: true}.ReadDocument(kept.Config)
+	}
+	data := &Data{Source: kept.Source, Config: doc.Config, Network: kept.Network}
+	if err == nil {
+		data.Settings, err = json.Marshal(doc)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("the last good configuration is damaged: %w", err)
 	}
-	return &Data{Source: kept.Source, Config: cfg, Network: kept.Network}, nil
-}
-
-// parseKept passes over the keys that a later release has added. After a rollback they would otherwise cost the machine
-// its configuration, and one with encrypted data the only record of who may log in.
-func parseKept(text []byte) (*config.Config, error) {
-	cfg, err := config.Parse(text)
-	known := config.Default()
-	if err == nil || json.Unmarshal(text, known) != nil {
-		return cfg, err
+	if !kept.AsWritten {
+		data.whole = kept.Config
 	}
-	if text, err = json.Marshal(known); err != nil {
-		return nil, err
-	}
-	return config.Parse(text)
+	return data, nil
 }
 
 // save compares what the data means, so neither a new comment nor another source is a change.
@@ -115,6 +112,12 @@ func save(dir string, data *Data) (changed bool, err error) {
 		if before, err := encode(data.Source, last); err == nil && bytes.Equal(before, text) {
 			return false, nil
 		}
+		// Only the file that is about to be replaced says which seed the first release handed over.
+		if last.whole != nil {
+			if _, err := lastHanded(dir, data); err != nil {
+				return true, err
+			}
+		}
 	}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return true, err
@@ -124,9 +127,5 @@ func save(dir string, data *Data) (changed bool, err error) {
 }
 
 func encode(source string, data *Data) ([]byte, error) {
-	cfg, err := json.Marshal(data.Config)
-	if err != nil {
-		return nil, err
-	}
-	return json.MarshalIndent(stored{Format: storeFormat, Source: source, Config: cfg, Network: data.Network}, "", "  ")
+	return json.MarshalIndent(stored{Format: storeFormat, Source: source, Config: data.Settings, Network: data.Network, AsWritten: true}, "", "  ")
 }

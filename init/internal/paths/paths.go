@@ -37,8 +37,6 @@ const (
 	Machine = "/var/lib/berth-init"
 	HostKey = Machine + "/ssh_host_ed25519_key"
 	Clock   = Machine + "/clock"
-	// Handed holds the sha256 of the configuration that the daemon was last handed.
-	Handed = Machine + "/handed.sha256"
 
 	// Stored holds all that has a stored format, and Update what an update needs to put that back.
 	Stored = "/var/lib"
