@@ -25,16 +25,16 @@ var ErrUnavailable = errors.New("the server is not available")
 // wraps fs.ErrNotExist. Errors leave out the URL's user, password and query.
 func Fetch(ctx context.Context, address string) ([]byte, error) {
 	if filepath.IsAbs(address) {
-		return fetchFile(address)
+		return fetchFile(ctx, address)
 	}
 	u, err := url.Parse(address)
 	switch {
 	case err == nil && u.Scheme == "file":
 		// On Windows the path is /C:/folder.
 		if path := strings.TrimPrefix(u.Path, "/"); filepath.IsAbs(path) {
-			return fetchFile(path)
+			return fetchFile(ctx, path)
 		}
-		return fetchFile(u.Path)
+		return fetchFile(ctx, u.Path)
 	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https":
 		return nil, errors.New("expected a URL that starts with http://, https:// or file://")
 	}
@@ -45,7 +45,7 @@ func Fetch(ctx context.Context, address string) ([]byte, error) {
 	return data, nil
 }
 
-func fetchFile(path string) ([]byte, error) {
+func fetchFile(ctx context.Context, path string) ([]byte, error) {
 	// Opening a pipe or reading a terminal would wait for ever.
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a file", path)
@@ -55,6 +55,8 @@ func fetchFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer file.Close()
+	// Some of the kernel's files pass for regular ones, and wait for news.
+	defer context.AfterFunc(ctx, func() { file.Close() })()
 	return readAll(file)
 }
 

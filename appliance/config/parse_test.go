@@ -1,6 +1,7 @@
 package config_test
 
 import (
+	"encoding/base64"
 	"encoding/json"
 	"fmt"
 	"reflect"
@@ -162,9 +163,29 @@ func TestLimits(t *testing.T) {
 		{jinja + "{% for i in range(9000) %}" + strings.Repeat("#", 9000) + "{% endfor %}", "larger than 16 MiB"},
 		{jinja + "{% for i in [1] recursive %}{{ loop([1]) }}{% endfor %}", "may not be recursive"},
 		{jinja + "a: {{ " + strings.Repeat("(", 100_000) + " }}", "more than 1000 words and signs"},
+		{jinja + `{% set s = "x" * 5000 %}` + strings.Repeat("{% for c in s %}", 4) + strings.Repeat("{% endfor %}", 4), "more than 3s"},
+		{jinja + `{{ ("x" * 4000000000) | length }}`, "128 MiB of memory"},
+		{jinja + `{% set s = "xx" %}` + strings.Repeat("{% set s = s ~ s %}", 40), "128 MiB of memory"},
+		{jinja + `{{ "x" | center(4000000000) | length }}`, "128 MiB of memory"},
+		{header + "a: &a " + strings.Repeat("x", 1<<20) + "\nb: [" + strings.Repeat("*a,", 50_000) + "]", "16 MiB with their aliases expanded"},
+		{header + "a: &a\n  ? " + strings.Repeat("x", 1<<20) + "\n  : 1\nb: [" + strings.Repeat("*a,", 20_000) + "]", "16 MiB with their aliases expanded"},
+		{"#cloud-config-archive\n- &a 'a: [" + strings.Repeat("x,", 60_000) + "]'\n" + strings.Repeat("- *a\n", 100), "more than 100000 values"},
+		{"#cloud-config-archive\n- &a {content-transfer-encoding: base64, content: " + base64.StdEncoding.EncodeToString([]byte(configtest.Gzip(
+			"#cloud-config-archive\n#"+strings.Repeat("x", 15<<20)))) + "}\n" + strings.Repeat("- *a\n", 80), "more than 64 MiB together"},
+		{header + "merge_how: [[list" + strings.Repeat(", append", 50_000) + "]]", "longer than 1024 bytes"},
+		{"#cloud-config-jsonp\n[" + strings.Repeat(`{"op": "add", "path": "/a", "value": 1},`, 1000) + `{"op": "remove", "path": "/a"}]`, "1000 operations"},
 	} {
 		_, _, err := config.Describe(configtest.Save(t, "user-data", c[0]))
 		configtest.WantError(t, err, c[1])
+	}
+}
+
+// Each item that a merge drops is compared with the list that is kept, which must not take the square of their lengths.
+func TestLongListsMerge(t *testing.T) {
+	list := "merge_how: list(no_replace)+dict(recurse_list)\na: [[" + strings.Repeat("x,", 45_000) + "]]"
+	_, warnings := describe(t, multipart("b", part("text/cloud-config", list), part("text/cloud-config", strings.NewReplacer("[[", "[", "]]", "]").Replace(list))))
+	if len(warnings) == 0 || !strings.Contains(warnings[0], "a is ignored") {
+		t.Errorf("got the warnings %.200q", warnings)
 	}
 }
 
@@ -199,6 +220,13 @@ func FuzzParse(f *testing.F) {
 		configtest.Must(t, err)
 		if again, err := config.Parse(stored); err != nil || !reflect.DeepEqual(again, cfg) {
 			t.Errorf("stored as %s, %+v came back as %+v, %v", stored, cfg, again, err)
+		}
+		doc, err := config.Reader{}.ReadDocument(data)
+		configtest.Must(t, err)
+		stored, err = json.Marshal(doc)
+		configtest.Must(t, err)
+		if again, err := config.Parse(stored); err != nil || !reflect.DeepEqual(again, cfg) {
+			t.Errorf("stored without defaults as %s, %+v came back as %+v, %v", stored, cfg, again, err)
 		}
 	})
 }

@@ -8,8 +8,13 @@ import (
 	"compress/gzip"
 	"fmt"
 	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/klauspost/compress/zstd"
 
@@ -39,6 +44,30 @@ func withZstd(w io.Writer) io.WriteCloser {
 	return packer
 }
 
+const endlessTemplate = `{% set s = "x" * 5000 %}{% for a in s %}{% for b in s %}{% for c in s %}{% endfor %}{% endfor %}{% endfor %}`
+
+func TestFirstSignalEndsTheReadingOfAConfiguration(t *testing.T) {
+	t.Parallel()
+	h := rig.NewHost(t)
+	for _, verb := range []string{"check", "apply"} {
+		pipe := filepath.Join(t.TempDir(), "pipe")
+		rig.Check(t, syscall.Mkfifo(pipe, 0o600))
+		var said strings.Builder
+		cmd := exec.Command(rig.Binary(), "config", verb, pipe)
+		cmd.Stderr = &said
+		rig.Check(t, h.Do(cmd.Start))
+		// This returns once the command has opened the pipe, and so has its signal handler.
+		writer, err := os.OpenFile(pipe, os.O_WRONLY, 0)
+		rig.Check(t, err)
+		defer writer.Close()
+		defer time.AfterFunc(rig.Patience, func() { _ = cmd.Process.Kill() }).Stop()
+		rig.Check(t, cmd.Process.Signal(syscall.SIGTERM))
+		if err := cmd.Wait(); cmd.ProcessState.ExitCode() != 1 || !strings.Contains(said.String(), "interrupted") {
+			t.Errorf("config %s ends with %v and %q", verb, err, &said)
+		}
+	}
+}
+
 func TestFiles(t *testing.T) {
 	t.Parallel()
 	h := rig.NewHost(t).WithBlankImage()
@@ -64,6 +93,9 @@ func TestFiles(t *testing.T) {
 		"PARTS", h.File("#cloud-config-archive\n"+strings.Repeat("- '{}'\n", 10_000)),
 		"RANGE", h.File(jinja+"{% for i in range(1000000000) %}{% endfor %}"),
 		"LOOPS", h.File(jinja+"{% for i in range(9000) %}"+strings.Repeat("#", 200_000)+"{% endfor %}"),
+		"ENDLESS", h.File(jinja+endlessTemplate),
+		"REPEAT", h.File(jinja+`{{ ("x" * 4000000000) | length }}`),
+		"DOUBLING", h.File(jinja+`{% set s = "xx" %}`+strings.Repeat("{% set s = s ~ s %}", 40)),
 		"INCLUDE", h.File("#include\nfile:///dev/zero\n"),
 		"MANIFEST", h.File("berth-backup 1\n"+packed(t, withZstd, "M\x3f\xff\xff\xff")),
 		"INDEX", h.File(packed(t, withGzip, index.String())),
@@ -78,6 +110,9 @@ func TestFiles(t *testing.T) {
 		"config check PARTS":     "256 parts",
 		"config check RANGE":     "10000",
 		"config check LOOPS":     "16 MiB",
+		"config check ENDLESS":   "more than 3s",
+		"config check REPEAT":    "128 MiB",
+		"config check DOUBLING":  "128 MiB",
 		"config check INCLUDE":   "not a file",
 
 		"image seed /dev/zero --output NEW":                       "MiB",

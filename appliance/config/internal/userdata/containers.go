@@ -103,7 +103,7 @@ func partName(number int, file string) string {
 
 // archive unpacks a #cloud-config-archive: a list of parts, whose other fields are MIME headers.
 func (u *unpacker) archive(p part) error {
-	list, err := yamltree.Parse(p.data, p.name)
+	list, err := u.parser.Parse(p.data, p.name)
 	if err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/nikolalohinski/gonja/v2/tokens"
 )
 
-// PID 1 renders templates, and nothing can interrupt one. So they are small and cannot recurse. Nested loops can still take long.
+// These limits name the usual mistakes at once. The renderer's limits on time and memory catch the rest.
 const (
 	maxTemplate = 256 << 10
 	maxRange    = 10_000
@@ -36,7 +36,7 @@ func (u *unpacker) template(p part) error {
 	if len(source) > maxTemplate {
 		return p.at().Errorf("a jinja template may hold %d KiB: move what needs no variables to another part", maxTemplate>>10)
 	}
-	text, err := render(strings.ReplaceAll(source, "\r\n", "\n"), u.Variables())
+	text, err := u.renderer.render(strings.ReplaceAll(source, "\r\n", "\n"), u.Variables())
 	if err != nil {
 		return p.at().Errorf("render the jinja template: %w", err)
 	}

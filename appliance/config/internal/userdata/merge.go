@@ -4,13 +4,19 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
-	"reflect"
 	"slices"
 	"strings"
 
 	jsonpatch "github.com/evanphx/json-patch/v5"
 
 	"github.com/berth/berth/appliance/config/internal/yamltree"
+)
+
+// Each value is looked up in the rules, and each operation of a patch may move a whole list.
+const (
+	maxRules      = 1 << 10
+	maxOperations = 1000
+	maxPatch      = 256 << 10
 )
 
 // A merger joins a part to those before it, by cloud-init's rules.
@@ -20,7 +26,7 @@ type merger struct {
 }
 
 func (u *unpacker) mergePart(p part) error {
-	node, err := yamltree.Parse(p.data, p.name)
+	node, err := u.parser.Parse(p.data, p.name)
 	if err != nil || node.Kind == yamltree.Null {
 		return err
 	}
@@ -43,13 +49,18 @@ func (u *unpacker) mergePart(p part) error {
 
 // learn takes rules as "list(append)+dict(recurse_list)" or as a list. The first rule for a type wins.
 func (m *merger) learn(rules *yamltree.Node) error {
+	size := 0
 	for _, rule := range rules.AsList() {
-		text := rule.Text
+		texts := []string{rule.Text}
 		if rule.Kind != yamltree.Scalar {
 			words := slices.Concat(rule.Items, rule.Get("name").AsList(), rule.Get("settings").AsList())
 			for _, word := range words {
-				text += word.Text + ","
+				texts = append(texts, word.Text)
 			}
+		}
+		text := strings.Join(texts, ",")
+		if size += len(text); size > maxRules {
+			return rule.At.Errorf("the rules for merging are longer than %d bytes: name each option once", maxRules)
 		}
 		for one := range strings.SplitSeq(strings.ReplaceAll(strings.ToLower(text), "-", "_"), "+") {
 			words := strings.FieldsFunc(one, func(r rune) bool { return strings.ContainsRune("(), \t\r\n", r) })
@@ -155,7 +166,7 @@ func (m *merger) mergeLists(old, next *yamltree.Node, path string) {
 
 // choose returns kept. The default rules surprise people, so what is lost gets a warning.
 func (m *merger) choose(kept, lost *yamltree.Node, path string) *yamltree.Node {
-	if lost.Kind != yamltree.Null && !reflect.DeepEqual(kept.Plain(), lost.Plain()) {
+	if lost.Kind != yamltree.Null && !kept.Equal(lost) {
 		m.warn(lost.At.Say("%s is ignored, because %s sets it too: join them with merge_how", path, cmp.Or(kept.At.Part, "another part")))
 	}
 	return kept
@@ -167,21 +178,30 @@ func (u *unpacker) patch(p part) error {
 	if formOf(text) == jsonPatch {
 		text = text[len("#cloud-config-jsonp"):]
 	}
+	if len(text) > maxPatch {
+		return p.at().Errorf("a JSON patch may hold %d KiB: write the settings as a #cloud-config", maxPatch>>10)
+	}
 	operations, err := jsonpatch.DecodePatch(text)
 	if err != nil {
 		return p.at().Errorf("this is not a JSON patch: write a list of objects with op, path and value")
 	}
+	if u.operations += len(operations); u.operations > maxOperations {
+		return p.at().Errorf("JSON patches may have %d operations together: write the settings as a #cloud-config", maxOperations)
+	}
 	document, err := json.Marshal(u.merged.Plain())
 	if err == nil {
 		options := jsonpatch.NewApplyOptions()
-		options.AccumulatedCopySizeLimit = MaxSize
+		options.AccumulatedCopySizeLimit = maxPatch
 		document, err = operations.ApplyWithOptions(document, options)
 	}
 	if err != nil {
 		return p.at().Errorf("apply the JSON patch: %w", err)
 	}
-	patched, err := yamltree.Parse(document, "")
-	if err != nil || patched.Kind != yamltree.Map {
+	patched, err := u.parser.Parse(document, "")
+	if err != nil {
+		return p.at().Errorf("the result of the JSON patch: %w", err)
+	}
+	if patched.Kind != yamltree.Map {
 		return p.at().Errorf(`the JSON patch does not leave settings of the form "key: value"`)
 	}
 	keepPlaces(patched, u.merged, p.at())

@@ -20,6 +20,8 @@ const (
 	MaxSize  = 16 << 20
 	maxDepth = 10
 	maxParts = 256
+	// maxLayers bounds the bytes of all layers together, since padding that one layer drops no longer counts as size.
+	maxLayers = 4 * MaxSize
 )
 
 // ErrTooLarge is for anything past MaxSize.
@@ -63,12 +65,19 @@ type unpacker struct {
 	bare   bool
 	size   int
 	parts  int
+	layers int
+	// operations counts those of JSON patches.
+	operations int
+
+	parser   yamltree.Parser
+	renderer renderer
 }
 
 // Unpack returns the merged cloud-config of all parts. If the data is one YAML document without
 // cloud-init's header, that document is returned, and bare is true.
 func Unpack(data []byte, options Options) (root *yamltree.Node, bare bool, err error) {
 	u := unpacker{Options: options, merged: &yamltree.Node{Kind: yamltree.Map}}
+	defer u.renderer.close()
 	if err := u.grow(len(data)); err != nil {
 		return nil, false, err
 	}
@@ -91,6 +100,9 @@ func (u *unpacker) unpack(p part) error {
 	}
 	if u.parts++; u.parts > maxParts {
 		return fmt.Errorf("user data has more than %d parts: join some of them", maxParts)
+	}
+	if u.layers += len(p.data); u.layers > maxLayers {
+		return fmt.Errorf("the layers of the user data hold more than %d MiB together: pack it fewer times", maxLayers>>20)
 	}
 	if isGzip(p.data) {
 		return u.gunzip(p)
@@ -135,7 +147,7 @@ func (u *unpacker) unmarked(p part) (err error) {
 		return nil
 	}
 	u.bare = true
-	u.merged, err = yamltree.Parse(p.data, "")
+	u.merged, err = u.parser.Parse(p.data, "")
 	return err
 }
 

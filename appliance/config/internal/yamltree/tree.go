@@ -15,8 +15,9 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// Both limits hold after aliases are expanded.
+// These limits hold after aliases are expanded.
 const (
+	maxText   = 16 << 20
 	maxValues = 100_000
 	maxDepth  = 64
 )
@@ -72,7 +73,13 @@ func (p Place) Errorf(format string, args ...any) error {
 }
 
 // Parse reads one YAML or JSON document. An empty one is Null.
-func Parse(data []byte, part string) (*Node, error) {
+func Parse(data []byte, part string) (*Node, error) { return new(Parser).Parse(data, part) }
+
+// A Parser reads several documents that share the limits on values and text.
+type Parser struct{ values, text int }
+
+// Parse reads one more document.
+func (p *Parser) Parse(data []byte, part string) (*Node, error) {
 	data = Text(data)
 	if err := checkText(data, part); err != nil {
 		return nil, err
@@ -85,7 +92,7 @@ func Parse(data []byte, part string) (*Node, error) {
 		} else if err != nil {
 			return nil, explain(err, data, part)
 		}
-		b := builder{part: part}
+		b := builder{p, part}
 		node, err := b.build(document.Content[0], 0)
 		switch {
 		case err != nil:
@@ -100,8 +107,16 @@ func Parse(data []byte, part string) (*Node, error) {
 }
 
 type builder struct {
-	part   string
-	values int
+	*Parser
+	part string
+}
+
+// count takes text as often as aliases repeat it. They share its memory, but whatever reads the tree does not.
+func (b *builder) count(text string, at Place) error {
+	if b.text += len(text); b.text > maxText {
+		return at.Errorf("the values are larger than %d MiB with their aliases expanded", maxText>>20)
+	}
+	return nil
 }
 
 func (b *builder) build(from *yaml.Node, depth int) (*Node, error) {
@@ -114,6 +129,9 @@ func (b *builder) build(from *yaml.Node, depth int) (*Node, error) {
 	}
 	if from.Kind == yaml.AliasNode {
 		from = from.Alias
+	}
+	if err := b.count(from.Value, node.At); err != nil {
+		return nil, err
 	}
 	switch node.tag = from.ShortTag(); {
 	case from.Kind == yaml.MappingNode:
@@ -146,6 +164,9 @@ func (b *builder) buildEntries(node *Node, from *yaml.Node, depth int) error {
 		key, at := pair[0], Place{b.part, pair[0].Line}
 		if key.Kind != yaml.ScalarNode {
 			return at.Errorf(`a key must be a single word; "{{ }}" needs "## template: jinja" as the file's first line`)
+		}
+		if err := b.count(key.Value, at); err != nil {
+			return err
 		}
 		if strings.Contains(key.Value, noBreakSpace) {
 			return at.Errorf(pastedSpace)
@@ -201,6 +222,23 @@ func (n *Node) AsList() []*Node {
 		return n.Items
 	}
 	return []*Node{n}
+}
+
+// Equal reports whether two values mean the same. It takes no longer than the smaller of them does to read.
+func (n *Node) Equal(other *Node) bool {
+	if n.Kind != other.Kind || len(n.Entries) != len(other.Entries) || !slices.EqualFunc(n.Items, other.Items, (*Node).Equal) {
+		return false
+	}
+	values := map[string]*Node{}
+	for _, entry := range n.Entries {
+		values[entry.Key] = entry.Value
+	}
+	for _, entry := range other.Entries {
+		if value := values[entry.Key]; value == nil || !value.Equal(entry.Value) {
+			return false
+		}
+	}
+	return n.Kind != Scalar || n.Plain() == other.Plain()
 }
 
 // Plain returns the value as encoding/json would hold it, for libraries that take no other form.
