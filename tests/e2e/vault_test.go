@@ -172,7 +172,13 @@ func TestVault(t *testing.T) {
 	u.bao("kv", "put", "secret/late", "a=b")
 	u.awaitSecret("late", map[string]string{"url": "x://b"})
 	u.awaitStatus("rival", "SecretSyncedError", "belongs to the ExternalSecret once")
+	u.Apply(externalSecret("strict", "target: {deletionPolicy: Delete}, data: [{secretKey: a, remoteRef: {key: late, property: a}}]"))
+	u.awaitSecret("strict", map[string]string{"a": "b"})
+	u.bao("kv", "put", "secret/late", "other=c")
+	u.awaitStatus("strict", "SecretSyncedError", `the property "a"`)
+	u.awaitSecret("strict", map[string]string{"a": "b"})
 	u.bao("kv", "delete", "secret/late")
+	u.awaitSecret("strict", nil)
 	u.awaitSecret("late", nil)
 
 	t.Log("they follow a change, and undo an edit")

@@ -2,6 +2,7 @@ package recipe
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -26,13 +27,16 @@ func (r *Recipe) Build(ctx context.Context, vault Vault, own Metadata) (Content,
 	if err != nil {
 		return Content{}, err
 	}
+	if len(read.data) == 0 && r.Target.DeletionPolicy == Retain {
+		return Content{}, errors.New("the vault has none of the values, so deletionPolicy Retain leaves the Secret as it is: write them with `bao kv put`")
+	}
 	content, b := Content{Data: read.data, Empty: len(read.data) == 0}, r.Target.Template
 	if b == nil {
 		content.Labels, content.Annotations = own.Labels, maps.Clone(own.Annotations)
 		delete(content.Annotations, core.LastAppliedConfigAnnotation)
 		return content, nil
 	}
-	if content.Type = core.SecretType(b.Type); content.Empty && r.Target.DeletionPolicy != Retain {
+	if content.Type = core.SecretType(b.Type); content.Empty {
 		return content, nil
 	}
 	e, out := newEngine(read.data), read

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"regexp"
+	"regexp/syntax"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,6 +19,7 @@ const (
 	maxReadBytes = 8 << 20
 	maxRewrites  = 8
 	maxPattern   = 256
+	maxProgram   = 1000
 )
 
 // Vault is a KV version 2 mount.
@@ -28,7 +30,8 @@ type Vault interface {
 	List(ctx context.Context, folder string) ([]string, error)
 }
 
-// errMissing marks what the deletionPolicy is about.
+// errMissing marks a whole secret that is gone, which is what the deletionPolicy is about. A missing property is more
+// likely a slip, so it is an error under every policy, as in External Secrets.
 var errMissing = errors.New("is not in the vault")
 
 type version struct {
@@ -81,7 +84,7 @@ func (rd *reader) value(ctx context.Context, ref reference) (any, error) {
 	}
 	value, found := property(e.data, ref.Property)
 	if !found {
-		return nil, fmt.Errorf("the property %.80q of %q %w", ref.Property, ref.Key, errMissing)
+		return nil, fmt.Errorf("the property %.80q of %q is not in the vault: write it with `bao kv patch`, or correct its name", ref.Property, ref.Key)
 	}
 	return value, nil
 }
@@ -114,6 +117,8 @@ func (rd *reader) find(ctx context.Context, s *search) (map[string]any, error) {
 		}
 		for _, name := range names {
 			switch key := folders[0] + name; {
+			case ctx.Err() != nil:
+				return nil, ctx.Err()
 			case strings.HasSuffix(key, "/"):
 				folders = append(folders, key)
 			case pattern.MatchString(key):
@@ -140,6 +145,14 @@ func tagged(has map[string]any, wanted map[string]string) bool {
 func compile(pattern string) (*regexp.Regexp, error) {
 	if len(pattern) > maxPattern {
 		return nil, fmt.Errorf("a regular expression has at most %d bytes", maxPattern)
+	}
+	parsed, err := syntax.Parse(pattern, syntax.Perl)
+	if err != nil {
+		return nil, err
+	}
+	// Matching takes as long as the program is, and a short pattern with counted repeats has a long one.
+	if program, err := syntax.Compile(parsed.Simplify()); err != nil || len(program.Inst) > maxProgram {
+		return nil, fmt.Errorf("a regular expression has at most %d steps with its repeats written out: use * or + for a long {n,m}", maxProgram)
 	}
 	return regexp.Compile(pattern)
 }

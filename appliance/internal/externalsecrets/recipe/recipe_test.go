@@ -78,9 +78,16 @@ func TestBuild(t *testing.T) {
 		{spec: templated(`{{ .user | upper }}:{{ .password | urlquery }}`), want: "v=SHOP:p%26ss"},
 		{spec: templated(`{{ printf "%s:%q 1%%" .user "" | b64enc | b64dec }}`), want: `v=shop:"" 1%`},
 		{spec: templated(`{{ index . "none" | default "d" }}{{ if eq .user "shop" }}{{ .user | replace "o" "i" | nindent 2 }}{{ end }}`), want: "v=d\n  ship"},
+		{spec: templated(`{{ $a := "é" }}{{ $b := "è" }}` + strings.Repeat(`{{ $a = print $a $a }}{{ $b = print $b $b }}`, 18) +
+			`{{ print $a "x" $a | trimAll (print $b "é") }}`), want: "v=x"},
 
 		{spec: one("key: gone"), wantErr: `data[0]: "secret/gone" is not in the vault`},
 		{spec: one("key: nested, property: json.list.2"), wantErr: "is not in the vault"},
+		{spec: one("key: shop/db, property: slip") + ", target: {deletionPolicy: Delete}", wantErr: `the property "slip"`},
+		{spec: one("key: shop/db, property: slip") + ", " + fromDB + ", target: {deletionPolicy: Merge}", wantErr: `the property "slip"`},
+		{spec: "dataFrom: [{extract: {key: nested, property: json.slip}}], target: {deletionPolicy: Delete}", wantErr: `the property "json.slip"`},
+		{spec: "dataFrom: [{find: {path: gone}}]", wantErr: "Retain leaves the Secret as it is"},
+		{spec: "dataFrom: [{find: {name: {regexp: '(a?){1000}'}}}]", wantErr: "at most 1000 steps"},
 		{spec: one("key: shop/db, version: last"), wantErr: "not a number"},
 		{spec: one("key: shop/db, property: password, decodingStrategy: Base64"), wantErr: "not in Base64"},
 		{spec: one("key: ../../sys/policy"), wantErr: "is not a key"},

@@ -127,7 +127,7 @@ func (e *engine) library() template.FuncMap {
 	}
 	return template.FuncMap{
 		"toString": unary(strings.Clone), "upper": unary(strings.ToUpper), "lower": unary(strings.ToLower), "trim": unary(strings.TrimSpace),
-		"trimPrefix": binary(strings.TrimPrefix), "trimSuffix": binary(strings.TrimSuffix), "trimAll": binary(strings.Trim),
+		"trimPrefix": binary(strings.TrimPrefix), "trimSuffix": binary(strings.TrimSuffix), "trimAll": binary(trimAll),
 		"quote": unary(strconv.Quote), "squote": unary(func(s string) string { return "'" + s + "'" }),
 		"urlquery": unary(url.QueryEscape), "html": unary(template.HTMLEscapeString), "js": unary(template.JSEscapeString),
 		"sha256sum": unary(func(s string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(s))) }),
@@ -173,6 +173,15 @@ func (e *engine) replace(subject, old, with string) (string, error) {
 		return "", err
 	}
 	return strings.ReplaceAll(subject, old, with), nil
+}
+
+// trimAll looks each character up in a map, where strings.Trim would search the whole cutset for it.
+func trimAll(subject, cutset string) string {
+	cut := map[rune]bool{}
+	for _, c := range cutset {
+		cut[c] = true
+	}
+	return strings.TrimFunc(subject, func(c rune) bool { return cut[c] })
 }
 
 func (e *engine) indent(args []string) (string, error) {
