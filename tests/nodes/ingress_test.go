@@ -166,6 +166,15 @@ func TestSharedPortBehindNAT(t *testing.T) {
 		}
 	}
 
+	t.Log("an Ingress that asks for a password is not served, and no other serves its path")
+	c.apply(ingress("admin", "", map[string]string{"/headers": "server"}))
+	admin := "admin-default-" + instance + "." + domain
+	v.await("HTTP/2 200", admin, "/headers")
+	c.Kubectl("annotate", "ingress", "admin", "nginx.ingress.kubernetes.io/auth-type=basic")
+	c.eventually("asks for with nginx.ingress.kubernetes.io/auth-type", "describe", "ingress", "admin")
+	v.await("No app has this name", admin, "/headers")
+	v.await("HTTP/2 403", app, "/headers")
+
 	t.Log("visitors who stop reading hold up neither a WebSocket nor the node's link")
 	for range 4 {
 		v.open(app, fmt.Sprint("/bytes/", 24<<20), "", http.StatusOK)

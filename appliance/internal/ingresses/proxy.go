@@ -75,6 +75,8 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request, site *routes.Site)
 		page(w, http.StatusBadRequest, `A path starts with "/", and has no "." or ".." between its slashes.`, "")
 	case backend == nil:
 		page(w, http.StatusNotFound, "This app has nothing at that path.", "`kubectl describe ingress` lists its paths.")
+	case backend.Protected:
+		page(w, http.StatusForbidden, "This part of the app is not served.", "`kubectl describe ingress` says why.")
 	case len(backend.Pods) == 0:
 		page(w, http.StatusServiceUnavailable, "This app is not running. Try again later.",
 			"its Service has no ready pod. `kubectl describe ingress` and `kubectl get pods` say why.")

@@ -23,11 +23,11 @@ type Facts struct {
 	Slices   []Slice
 }
 
-// ReduceIngress keeps what a plan needs, with the class in its field.
+// ReduceIngress keeps what a plan needs, with the class in its field. Of the annotations, it keeps those that ask for protection.
 func ReduceIngress(in *networking.Ingress) (*networking.Ingress, bool) {
 	class := cmp.Or(ptr.Deref(in.Spec.IngressClassName, ""), in.Annotations[classAnnotation])
 	return &networking.Ingress{
-		ObjectMeta: metav1.ObjectMeta{Namespace: in.Namespace, Name: in.Name, UID: in.UID, CreationTimestamp: in.CreationTimestamp},
+		ObjectMeta: metav1.ObjectMeta{Namespace: in.Namespace, Name: in.Name, UID: in.UID, CreationTimestamp: in.CreationTimestamp, Annotations: protections(in.Annotations)},
 		Spec:       networking.IngressSpec{IngressClassName: &class, DefaultBackend: in.Spec.DefaultBackend, Rules: in.Spec.Rules},
 		Status:     in.Status,
 	}, true
@@ -50,6 +50,8 @@ func ReduceClass(controller string) func(*networking.IngressClass) (Class, bool)
 type Service struct {
 	Namespace, Name string
 	External        bool
+	// Protection is an annotation that asks Ingress controllers for some, or empty.
+	Protection string
 	// Ports maps the name of each to its number.
 	Ports map[string]int32
 }
@@ -57,6 +59,11 @@ type Service struct {
 // ReduceService keeps every Service.
 func ReduceService(in *core.Service) (Service, bool) {
 	s := Service{Namespace: in.Namespace, Name: in.Name, External: in.Spec.Type == core.ServiceTypeExternalName, Ports: map[string]int32{}}
+	for key := range protections(in.Annotations) {
+		if serviceKeyPrefix.MatchString(key) {
+			s.Protection = max(s.Protection, key)
+		}
+	}
 	for _, port := range in.Spec.Ports {
 		if cmp.Or(port.Protocol, core.ProtocolTCP) == core.ProtocolTCP {
 			s.Ports[port.Name] = port.Port

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 
 	core "k8s.io/api/core/v1"
 	networking "k8s.io/api/networking/v1"
@@ -81,19 +80,32 @@ func Decide(zone Zone, facts Facts) Plan {
 	for _, class := range facts.Classes {
 		ours[class.Name], ours[""] = true, ours[""] || class.Default
 	}
-	for _, in := range slices.SortedFunc(slices.Values(facts.Ingresses), byAge) {
-		o := Outcome{Ingress: in}
-		if ours[ptr.Deref(in.Spec.IngressClassName, "")] {
-			p.serve(&o)
-		} else {
+	var open []*Outcome
+	var protected []*protectedPath
+	p.Outcomes = make([]Outcome, len(facts.Ingresses))
+	for i, in := range slices.SortedFunc(slices.Values(facts.Ingresses), byAge) {
+		o := &p.Outcomes[i]
+		switch o.Ingress = in; {
+		case !ours[ptr.Deref(in.Spec.IngressClassName, "")]:
 			// It may have been ours. What its own controller wrote stays.
 			o.Addresses = slices.DeleteFunc(slices.Clone(in.Status.LoadBalancer.Ingress), func(a networking.IngressLoadBalancerIngress) bool {
 				_, inZone := zone.labelOf(a.Hostname)
 				return inZone
 			})
+		case len(in.Annotations) > 0:
+			protected = append(protected, zone.protectedPaths(o)...)
+		default:
+			open = append(open, o)
 		}
-		p.Outcomes = append(p.Outcomes, o)
 	}
+	for _, o := range open {
+		if len(protected) > maxProtected {
+			o.Warn("TooManyPaths", "no Ingress is served while those that ask for protection have more than %d paths: delete some of them", maxProtected)
+		} else {
+			p.serve(o)
+		}
+	}
+	p.withhold(protected)
 	return p.Plan
 }
 
@@ -113,12 +125,13 @@ func (p *planner) serve(o *Outcome) {
 			o.Warn("HostRefused", "%s is not a name of this cluster, so its rule is not served: leave the host out, or write it like %s",
 				rule.Host, p.zone.Host("www-"+p.zone.Instance))
 		} else if site := p.site(o, label); site != nil && rule.HTTP != nil {
-			p.addPaths(o, site, rule.HTTP.Paths)
+			p.addPaths(o, site, rule)
 		}
 	}
 	for _, label := range o.Labels {
 		if site := p.Sites[label]; in.Spec.DefaultBackend != nil && site.fallback == nil {
-			site.fallback = p.backend(o, *in.Spec.DefaultBackend)
+			site.fallback = &path{hostless: label == own}
+			p.lead(o, site.fallback, in.Spec.DefaultBackend)
 		}
 		address := networking.IngressLoadBalancerIngress{Hostname: p.zone.Host(label)}
 		if p.zone.Port != 443 {
@@ -143,23 +156,33 @@ func (p *planner) site(o *Outcome, label string) *Site {
 	return p.Sites[label]
 }
 
-func (p *planner) addPaths(o *Outcome, site *Site, paths []networking.HTTPIngressPath) {
-	for _, written := range paths {
-		next := path{text: written.Path, exact: ptr.Deref(written.PathType, "") == networking.PathTypeExact}
-		if !next.exact {
-			next.text = strings.TrimRight(next.text, "/")
-		}
+func (p *planner) addPaths(o *Outcome, site *Site, rule networking.IngressRule) {
+	for _, written := range rule.HTTP.Paths {
+		next := pathOf(written)
+		next.hostless = rule.Host == ""
 		switch {
 		case len(site.paths) >= MaxPaths:
 			o.Warn("TooManyPaths", "some paths are not served, since a name has at most %d", MaxPaths)
 			return
-		case slices.ContainsFunc(site.paths, func(other path) bool { return other.text == next.text && other.exact == next.exact }):
+		case slices.ContainsFunc(site.paths, func(other *path) bool { return other.text == next.text && other.exact == next.exact }):
 			o.Warn("PathTaken", "an earlier rule, perhaps of another Ingress, has the path %.200q on that host: remove one of them", written.Path)
 		default:
-			next.backend = p.backend(o, written.Backend)
+			p.lead(o, next, &written.Backend)
 			site.paths = append(site.paths, next)
 		}
 	}
+}
+
+// lead points a path of an Ingress at its backend.
+func (p *planner) lead(o *Outcome, from *path, to *networking.IngressBackend) {
+	from.outcome, from.service, from.backend = o, serviceOf(o.Ingress, to), p.backend(o, *to)
+}
+
+func serviceOf(in *networking.Ingress, backend *networking.IngressBackend) serviceKey {
+	if backend == nil || backend.Service == nil {
+		return serviceKey{}
+	}
+	return serviceKey{in.Namespace, backend.Service.Name}
 }
 
 // backend has no pods if it cannot be served. Its path is kept, so that those requests go to no other app.
@@ -174,6 +197,9 @@ func (p *planner) backend(o *Outcome, written networking.IngressBackend) *Backen
 	switch {
 	case !found:
 		o.Warn(reason, "there is no Service %s in namespace %s", key.name, key.namespace)
+	case service.Protection != "":
+		o.Warn(reasonProtected, "Service %s is not served, since Berth cannot give the protection that it asks for with %s", key.name, service.Protection)
+		return &Backend{Protected: true}
 	case service.External:
 		o.Warn(reason, "Service %s is of type ExternalName, and only pods are served", key.name)
 	default:

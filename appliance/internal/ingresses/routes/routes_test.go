@@ -112,7 +112,7 @@ func TestPaths(t *testing.T) {
 	if younger := plan.Outcomes[1]; len(younger.Addresses) != 2 || len(younger.Warnings) != 1 || younger.Warnings[0].Reason != "PathTaken" {
 		t.Errorf("the younger Ingress gets %v and %v", younger.Addresses, younger.Warnings)
 	}
-	for path, plain := range map[string]bool{"/": true, "/a..b/.c": true, "/a/../b": false, "/a/.": false, "": false, "*": false} {
+	for path, plain := range map[string]bool{"/": true, "/a..b/.c": true, "/a/../b": false, "/a/.": false, "/a/..;x/b": false, `/a\..\b`: false, "": false, "*": false} {
 		if Plain(path) != plain {
 			t.Errorf("Plain(%q) is not %t", path, plain)
 		}

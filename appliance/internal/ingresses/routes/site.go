@@ -4,13 +4,16 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	networking "k8s.io/api/networking/v1"
+	"k8s.io/utils/ptr"
 )
 
 // Site is what one name serves.
 type Site struct {
 	// paths has the older Ingress's first.
-	paths    []path
-	fallback *Backend
+	paths    []*path
+	fallback *path
 }
 
 type path struct {
@@ -18,33 +21,69 @@ type path struct {
 	text    string
 	exact   bool
 	backend *Backend
+
+	outcome *Outcome
+	service serviceKey
+	// hostless is true if the rule names no host.
+	hostless bool
+	withheld []*protectedPath
+}
+
+func pathOf(written networking.HTTPIngressPath) *path {
+	if ptr.Deref(written.PathType, "") == networking.PathTypeExact {
+		return &path{text: written.Path, exact: true}
+	}
+	return &path{text: strings.TrimRight(written.Path, "/")}
+}
+
+// rank orders the paths that fit a request: the longer one wins, and then the exact one.
+func (p *path) rank() int {
+	if p.exact {
+		return 2*len(p.text) + 1
+	}
+	return 2 * len(p.text)
 }
 
 // Backend is a port of a Service.
 type Backend struct {
 	// Pods are its ready endpoints. They are the tenant's text, and may be any address at all.
 	Pods []netip.AddrPort
+	// Protected means that it has none, because protection is asked for that Berth cannot give.
+	Protected bool
 }
 
 // Match returns the backend of the longest path that fits, an exact one before a prefix, or else the default, or nil.
 func (s *Site) Match(requested string) *Backend {
-	best, longest := s.fallback, -1
+	best, rank := s.fallback, -1
 	for _, p := range s.paths {
-		rest, fits := strings.CutPrefix(requested, p.text)
-		switch {
-		case !fits:
-		case p.exact && rest == "":
-			return p.backend
-		case !p.exact && (rest == "" || rest[0] == '/') && len(p.text) > longest:
-			best, longest = p.backend, len(p.text)
+		if rest, fits := strings.CutPrefix(requested, p.text); fits && (rest == "" || !p.exact && rest[0] == '/') && p.rank() > rank {
+			best, rank = p, p.rank()
 		}
 	}
-	return best
+	if best == nil {
+		return nil
+	}
+	if len(best.withheld) > 0 {
+		form := canonical(requested)
+		if slices.ContainsFunc(best.withheld, func(p *protectedPath) bool { return p.fits(form) }) {
+			return &Backend{Protected: true}
+		}
+	}
+	return best.backend
+}
+
+// segments splits a path as the most lenient servers do: at backslashes too, without empty segments and ";parameters".
+func segments(path string) (names []string) {
+	for segment := range strings.FieldsFuncSeq(path, func(r rune) bool { return r == '/' || r == '\\' }) {
+		if name, _, _ := strings.Cut(segment, ";"); name != "" {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 // Plain reports whether a request's path means the same to every server. One with ".." could reach a part of an app
 // that no rule opens.
 func Plain(requested string) bool {
-	segments := strings.Split(requested, "/")
-	return strings.HasPrefix(requested, "/") && !slices.Contains(segments, "..") && !slices.Contains(segments, ".")
+	return strings.HasPrefix(requested, "/") && !slices.ContainsFunc(segments(requested), func(name string) bool { return name == ".." || name == "." })
 }

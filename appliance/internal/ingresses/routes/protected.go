@@ -1,0 +1,132 @@
+package routes
+
+import (
+	"cmp"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+
+	networking "k8s.io/api/networking/v1"
+	"k8s.io/utils/ptr"
+)
+
+const (
+	// maxProtected is how many paths one cluster's protected Ingresses have together.
+	maxProtected    = 512
+	reasonProtected = "ProtectionUnsupported"
+)
+
+// A protectedPath belongs to an Ingress that asks for protection. Leaving that Ingress out is not enough: another's
+// shorter path would then take its requests, often to the same app.
+type protectedPath struct {
+	owner      *networking.Ingress
+	annotation string
+	// label is empty if the path is on none of the cluster's names.
+	label    string
+	hostless bool
+	service  serviceKey
+
+	// text is in canonical form. With partial, it fits in the middle of a segment too.
+	text           string
+	exact, partial bool
+	// rank is what another path must exceed to be served within this one.
+	rank int
+}
+
+// canonical gives one form to the spellings that an app may take for the same path.
+func canonical(path string) string {
+	var form strings.Builder
+	for _, segment := range segments(strings.ToLower(path)) {
+		form.WriteString("/" + segment)
+	}
+	return form.String()
+}
+
+// fits takes a request's path in canonical form.
+func (p *protectedPath) fits(requested string) bool {
+	rest, fits := strings.CutPrefix(requested, p.text)
+	return fits && (rest == "" || p.partial || !p.exact && rest[0] == '/')
+}
+
+// covers reports whether a path of a name could take requests that belong to p.
+func (p *protectedPath) covers(label string, other *path) bool {
+	// Other controllers serve all rules without a host together, where Berth gives each Ingress a name.
+	sameApp := p.service == other.service
+	sameHost := p.label == label || p.hostless && other.hostless && sameApp
+	text := canonical(other.text)
+	switch {
+	case !p.fits(text) && (other.exact || !strings.HasPrefix(p.text+"/", text+"/")):
+		return false
+	case sameHost:
+		return p.rank >= other.rank()
+	}
+	// On another host, the same path to the same app is published on purpose.
+	return sameApp && p.text != text && !p.fits(text)
+}
+
+// protectedPaths returns those of an Ingress that asks for protection, and tells it that it is not served.
+func (z Zone) protectedPaths(o *Outcome) (paths []*protectedPath) {
+	in := o.Ingress
+	keys := slices.Sorted(maps.Keys(in.Annotations))
+	o.Warn(reasonProtected, "this Ingress is not served, since Berth cannot give the protection that it asks for with %.700s: "+
+		"protect the app itself, and then remove the annotation", strings.Join(keys, ", "))
+	forHost := slices.IndexFunc(keys, func(key string) bool { return protectingHost.MatchString(wordsOf(key)) })
+	add := func(host string, backend *networking.IngressBackend, p protectedPath) {
+		p.owner, p.annotation, p.hostless, p.service = in, keys[max(forHost, 0)], host == "", serviceOf(in, backend)
+		if label, inZone := z.labelOf(cmp.Or(host, z.Host(z.Label(in.Namespace, in.Name)))); inZone {
+			p.label = label
+		}
+		paths = append(paths, &p)
+	}
+	if in.Spec.DefaultBackend != nil {
+		add("", in.Spec.DefaultBackend, protectedPath{})
+	}
+	for _, rule := range in.Spec.Rules {
+		// A rule without paths is there to say something about its host.
+		if rule.HTTP == nil || forHost >= 0 {
+			add(rule.Host, in.Spec.DefaultBackend, protectedPath{rank: math.MaxInt})
+		} else if in.Spec.DefaultBackend != nil {
+			add(rule.Host, in.Spec.DefaultBackend, protectedPath{})
+		}
+		for _, written := range ptr.Deref(rule.HTTP, networking.HTTPIngressRuleValue{}).Paths {
+			add(rule.Host, &written.Backend, protect(written))
+		}
+	}
+	return paths
+}
+
+// protect reads a path as widely as other controllers do: of a pattern, it keeps the literal start.
+func protect(written networking.HTTPIngressPath) protectedPath {
+	plain := pathOf(written)
+	p := protectedPath{exact: plain.exact, rank: plain.rank()}
+	p.partial = !p.exact && ptr.Deref(written.PathType, "") != networking.PathTypePrefix
+	text := written.Path
+	if at := strings.IndexAny(text, `\()[]{}*+?|^$`); at >= 0 {
+		switch p.exact, p.partial = false, true; text[at] {
+		case '|':
+			at = 0
+		case '*', '?', '{':
+			at = max(at-1, 0)
+		}
+		text, _, _ = strings.Cut(text[:at], ".")
+	}
+	p.text = canonical(text)
+	return p
+}
+
+// withhold gives each served path the protected ones that it must not serve, and tells its Ingress.
+func (p *planner) withhold(protected []*protectedPath) {
+	for _, label := range slices.Sorted(maps.Keys(p.Sites)) {
+		site := p.Sites[label]
+		for _, served := range append(slices.Clip(site.paths), site.fallback) {
+			for _, other := range protected {
+				if served != nil && other.covers(label, served) {
+					served.withheld = append(served.withheld, other)
+					served.outcome.Warn(reasonProtected, "requests for the paths of Ingress %s/%s are refused here too, since it asks for protection with %s",
+						other.owner.Namespace, other.owner.Name, other.annotation)
+				}
+			}
+		}
+	}
+}
