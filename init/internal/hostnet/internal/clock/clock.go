@@ -53,6 +53,8 @@ type Keeper struct {
 	log     *slog.Logger
 	changed chan struct{}
 	synced  chan struct{}
+	// Only Run uses refused.
+	refused refusals
 
 	mu      sync.Mutex
 	servers []string
@@ -69,7 +71,7 @@ const maxAge = 15
 
 // New sets a clock that cannot be right to the build time.
 func New(clock Clock, built time.Time, log *slog.Logger) (*Keeper, error) {
-	k := &Keeper{clock: clock, built: built, log: log, changed: make(chan struct{}, 1), synced: make(chan struct{})}
+	k := &Keeper{clock: clock, built: built, log: log, changed: make(chan struct{}, 1), synced: make(chan struct{}), refused: refusals{}}
 	if now := clock.Now(); now.After(built.AddDate(maxAge, 0, 0)) {
 		log.Warn("the clock is too far ahead to be right, and is set to the build time", "from", now, "to", built)
 		return k, clock.Adjust(built.Sub(now), false)
@@ -219,17 +221,26 @@ func (k *Keeper) poll(ctx context.Context) bool {
 func (k *Keeper) sync(ctx context.Context, server string) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*queryTimeout)
 	defer cancel()
+	var peer string
+	var kiss kissReader
 	answer, err := ntp.QueryWithOptions(server, ntp.QueryOptions{
 		Timeout:       queryTimeout,
+		Extensions:    []ntp.Extension{&kiss},
 		GetSystemTime: k.clock.Now,
 		Dialer: func(_, address string) (net.Conn, error) {
 			conn, err := new(net.Dialer).DialContext(ctx, "udp", address)
-			if err == nil {
-				context.AfterFunc(ctx, func() { conn.Close() })
+			if err != nil {
+				return nil, err
 			}
-			return conn, err
+			context.AfterFunc(ctx, func() { conn.Close() })
+			peer = conn.RemoteAddr().String()
+			return conn, k.refused.check(peer, time.Now())
 		},
 	})
+	k.refused.note(peer, kiss.code, time.Now())
+	if err := k.refused.check(peer, time.Now()); err != nil {
+		return err
+	}
 	if _, isDNS := errors.AsType[*net.DNSError](err); isDNS {
 		return errors.New("DNS gave no address for it")
 	} else if _, isNetwork := errors.AsType[*net.OpError](err); isNetwork {
