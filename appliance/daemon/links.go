@@ -52,6 +52,9 @@ type linkIdentity struct {
 
 func (d *daemon) openLinks(ctx context.Context) error {
 	d.links.fronts = ingress.NewFronts(d.vault, d.Log)
+	d.onStatus(func(_ context.Context, status *api.Status) {
+		status.Alerts = append(status.Alerts, d.links.fronts.Alerts()...)
+	})
 	d.onStop(func() error {
 		d.links.mu.Lock()
 		defer d.links.mu.Unlock()

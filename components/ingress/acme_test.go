@@ -91,10 +91,15 @@ func TestACME(t *testing.T) {
 	stop()
 
 	// The authority's challenges go to a port that this site is not on.
-	_, err := fronts.Open(t.Context(), ingress.Public{URL: "https://unreachable.example.org", Listen: freeAddress(), ACMEDirectory: p.ACMEDirectory})
+	unreachable := ingress.Public{URL: "https://unreachable.example.org", Listen: freeAddress(), ACMEDirectory: p.ACMEDirectory}
+	_, err := fronts.Open(t.Context(), unreachable)
 	refused(t, err, "must reach this machine")
 
 	authority.Close()
+	// An order would now fail in another way.
+	_, afterRestart := ingress.NewFronts(secrets, quiet()).Open(t.Context(), unreachable)
+	refused(t, afterRestart, err.Error())
+	refused(t, afterRestart, "the next order waits until")
 	if again := check(must(ingress.NewFronts(secrets, quiet()).Open(t.Context(), p))); again != first {
 		t.Errorf("after a restart the certificate is %s, want %s from the vault", again, first)
 	}
@@ -148,7 +153,8 @@ func TestRenewal(t *testing.T) {
 	p := ingress.Public{URL: "https://berth.example.org", Listen: freeAddress()}
 	authority, roots := pebble(t, netip.MustParseAddrPort(p.Listen).Port(), ca.Profile{ValidityPeriod: 9})
 	p.ACMEDirectory = authority.URL + wfe.DirectoryPath
-	site := must(ingress.NewFronts(openVault(t), quiet()).Open(t.Context(), p))
+	fronts := ingress.NewFronts(openVault(t), quiet())
+	site := must(fronts.Open(t.Context(), p))
 	defer site.Close()
 	serials := map[string]bool{}
 	eventually(t, "a second certificate is served", func() bool {
@@ -157,4 +163,16 @@ func TestRenewal(t *testing.T) {
 		}
 		return len(serials) > 1
 	})
+	if alerts := fronts.Alerts(); len(alerts) > 0 {
+		t.Errorf("a renewal that works gives %q", alerts)
+	}
+	authority.Close()
+	eventually(t, "a failed renewal gives an alert", func() bool {
+		alerts := strings.Join(fronts.Alerts(), "")
+		return strings.Contains(alerts, "berth.example.org") && strings.Contains(alerts, authority.URL)
+	})
+	site.Close()
+	if alerts := fronts.Alerts(); len(alerts) > 0 {
+		t.Errorf("a closed site gives %q", alerts)
+	}
 }

@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"net/http"
 	"slices"
 	"sync"
@@ -25,10 +24,7 @@ import (
 
 const (
 	orderTimeout = 90 * time.Second
-	// After a failed order a name waits, each time twice as long. Let's Encrypt takes five failures an hour.
-	firstOrderPause   = time.Minute
-	longestOrderPause = 16 * time.Minute
-	accountName       = "acme_account+key"
+	accountName  = "acme_account+key"
 )
 
 // An authority issues certificates by ACME's TLS-ALPN-01 challenge. Package autocert does not fit names that come and go:
@@ -43,37 +39,13 @@ type authority struct {
 	client      *acme.Client
 	// shelving makes the reading and writing of a tenant's certificates one step.
 	shelving sync.Mutex
-
-	mu sync.Mutex
-	// setbacks outlast a site, since a caller that is refused opens a new one.
-	setbacks map[string]setback
-}
-
-type setback struct {
-	err   error
-	at    time.Time
-	pause time.Duration
+	backoff  backoff
 }
 
 func newAuthority(directory string, secrets vault.Vault, log *slog.Logger) *authority {
-	return &authority{directory: directory, vault: secrets, log: log, registering: make(chan struct{}, 1), setbacks: map[string]setback{}}
-}
-
-// pausing returns the failure that a name still has to wait out.
-func (a *authority) pausing(host string) error {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if last := a.setbacks[host]; time.Since(last.at) < last.pause {
-		return last.err
-	}
-	return nil
-}
-
-func (a *authority) setBack(host string, err error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	maps.DeleteFunc(a.setbacks, func(_ string, s setback) bool { return time.Since(s.at) > 2*longestOrderPause })
-	a.setbacks[host] = setback{err, time.Now(), min(max(2*a.setbacks[host].pause, firstOrderPause), longestOrderPause)}
+	a := &authority{directory: directory, vault: secrets, log: log, registering: make(chan struct{}, 1)}
+	a.backoff = backoff{vault: secrets, path: a.path(backoffName), log: log}
+	return a
 }
 
 func newKey() (key *ecdsa.PrivateKey, text []byte) {

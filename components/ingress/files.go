@@ -16,6 +16,9 @@ import (
 // rereadInterval is how long a certificate from files is served before they are read again.
 const rereadInterval = time.Second
 
+// longestNotice is how long before its end a certificate gives an alert at the most.
+const longestNotice = 30 * 24 * time.Hour
+
 // files serves one name's certificate from the operator's files.
 type files struct {
 	cert, key string
@@ -48,7 +51,7 @@ func (f *files) certificate(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 	return f.current, nil
 }
 
-func (f *files) keep(context.Context) {}
+func (f *files) keep(ctx context.Context) { <-ctx.Done() }
 
 func (f *files) tried() <-chan struct{} {
 	always := make(chan struct{})
@@ -59,6 +62,18 @@ func (f *files) tried() <-chan struct{} {
 func (f *files) problem() error {
 	_, err := f.certificate(nil)
 	return err
+}
+
+// alert waits for the last tenth of a certificate's life, by when any tool that renews it has done so.
+func (f *files) alert() string {
+	current, err := f.certificate(nil)
+	if err != nil {
+		return fmt.Sprintf("a certificate cannot be served: %v", err)
+	}
+	if leaf := current.Leaf; time.Until(leaf.NotAfter) < min(leaf.NotAfter.Sub(leaf.NotBefore)/10, longestNotice) {
+		return fmt.Sprintf("the certificate in %s is valid only until %s: renew it", f.cert, leaf.NotAfter.UTC().Format(time.RFC3339))
+	}
+	return ""
 }
 
 func (f *files) read() (*tls.Certificate, error) {

@@ -46,6 +46,8 @@ type source interface {
 	tried() <-chan struct{}
 	// problem says why there is no certificate.
 	problem() error
+	// alert tells the operator what is wrong, also while the certificate is still good, or is empty.
+	alert() string
 }
 
 func origin(host, port string) string {

@@ -3,14 +3,20 @@ package ingress
 import (
 	"bytes"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
+	"fmt"
 	"io"
+	"log/slog"
 	"net"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
 	"time"
+
+	"golang.org/x/crypto/acme"
 )
 
 // SpendAll is for the tests outside the package.
@@ -41,6 +47,37 @@ func TestBudget(t *testing.T) {
 		}
 		if _, err := b.spend(start.Add(row.after)); (err == nil) != (row.want == "") || err != nil && !strings.Contains(err.Error(), row.want) {
 			t.Errorf("%+v: got %v", row, err)
+		}
+	}
+}
+
+// Let's Encrypt allows 5 failed validations of a name in an hour, and 1,152 in a row less one for each day.
+func TestBackoffStaysWithinTheAuthoritysLimits(t *testing.T) {
+	start := time.Now()
+	var orders []time.Time
+	for f, now := (failures{}), start; now.Before(start.AddDate(10, 0, 0)); now = f.Until {
+		// Failures of another kind must not shorten the pause after a validation.
+		f, orders = f.after(io.EOF, false, now).after(io.EOF, true, now), append(orders, now)
+		if n := len(orders); n > 5 && now.Sub(orders[n-6]) < time.Hour || n-int(now.Sub(start).Hours()/24) > 20 {
+			t.Fatalf("order %d comes after %v", n, now.Sub(start))
+		}
+	}
+	if pause := (failures{Others: 99}).after(io.EOF, false, start).Until.Sub(start); pause != time.Hour {
+		t.Errorf("an authority that is away is tried after %v", pause)
+	}
+	limited := &acme.Error{ProblemType: "urn:ietf:params:acme:error:rateLimited", Header: http.Header{"Retry-After": {"36000"}}}
+	if pause := (failures{}).after(fmt.Errorf("place the order: %w", limited), false, start).Until.Sub(start); pause != 10*time.Hour {
+		t.Errorf("an authority that asks for 10 hours gets %v", pause)
+	}
+}
+
+func TestAlertForACertificateFileThatRunsOut(t *testing.T) {
+	now := time.Now()
+	for left, want := range map[time.Duration]bool{week * 2: false, week: true, -week: true} {
+		leaf := &x509.Certificate{NotBefore: now.Add(left - 13*week), NotAfter: now.Add(left)}
+		f := &files{cert: "/web.pem", current: &tls.Certificate{Leaf: leaf}, log: slog.New(slog.DiscardHandler)}
+		if alert := f.alert(); strings.Contains(alert, f.cert) != want {
+			t.Errorf("with %v left the alert is %q", left, alert)
 		}
 	}
 }

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// retryInterval is short, since it is the authority's setbacks that pace the orders.
+	// retryInterval is short, since it is the authority's backoff that paces the orders.
 	retryInterval = 2 * time.Second
 	// lookInterval bounds a wait for a renewal, because the clock may be set meanwhile.
 	lookInterval = time.Hour
@@ -54,9 +54,20 @@ func (k *keeper) good() *tls.Certificate {
 
 func (k *keeper) problem() error {
 	if failure := k.failure.Load(); failure != nil && k.good() == nil {
-		return *failure
+		return k.shown(*failure)
 	}
 	return nil
+}
+
+func (k *keeper) alert() string {
+	failure := k.failure.Load()
+	if failure == nil || *failure == nil || errors.As(*failure, new(spent)) {
+		return ""
+	}
+	if good := k.good(); good != nil {
+		return fmt.Sprintf("the certificate of %s expires at %s, and its renewal failed: %v", k.host, good.Leaf.NotAfter.UTC().Format(time.RFC3339), *failure)
+	}
+	return fmt.Sprintf("%s has no certificate: %v", k.host, *failure)
 }
 
 func (k *keeper) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
@@ -87,7 +98,7 @@ func (k *keeper) keep(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		k.failure.Store(new(k.shown(err)))
+		k.failure.Store(&err)
 		settle()
 		if err != nil && err.Error() != said {
 			said = err.Error()
@@ -130,13 +141,29 @@ func (k *keeper) due() time.Duration {
 }
 
 func (k *keeper) renew(ctx context.Context) error {
+	past, err := k.backoff.permit(ctx, k.host, time.Now())
+	if err != nil {
+		return err
+	}
 	refund, err := k.permit()
 	if err != nil {
 		return err
 	}
-	text, err := k.order(ctx, k.host, k.challenge.Store)
+	validated := false
+	fail := func(cause error) error {
+		latest := past.after(cause, validated, time.Now())
+		k.backoff.record(ctx, k.host, latest)
+		return latest
+	}
+	text, err := k.order(ctx, k.host, func(challenge *tls.Certificate) {
+		if k.challenge.Store(challenge); challenge != nil {
+			// The authority counts a failure also if this process is gone before the answer.
+			validated = true
+			_ = fail(errors.New("the last order was interrupted"))
+		}
+	})
 	issued := usable(text)
-	if err == nil && issued == nil {
+	if validated = validated || err == nil; err == nil && issued == nil {
 		err = errors.New("the authority's certificate is unusable: check this machine's clock")
 	}
 	if k.tenant != nil && ctx.Err() == nil {
@@ -146,13 +173,15 @@ func (k *keeper) renew(ctx context.Context) error {
 		// An order that was broken off may have been filled.
 		if ctx.Err() == nil {
 			refund()
-			k.setBack(k.host, err)
+			err = fail(err)
 		}
 		return err
 	}
 	if k.current.Store(issued); k.due() <= 0 {
 		// Otherwise one order would follow another without a pause.
-		k.setBack(k.host, errors.New("a new certificate is due for renewal already: check this machine's clock"))
+		_ = fail(errors.New("a new certificate is due for renewal already: check this machine's clock"))
+	} else {
+		k.backoff.record(ctx, k.host, failures{})
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
 	defer cancel()
@@ -171,8 +200,8 @@ func orderError(host string, err error) error {
 
 // permit says whether an order may be placed now. Only a tenant's new names come out of a budget.
 func (k *keeper) permit() (refund func(), err error) {
-	if err := k.pausing(k.host); err != nil || k.tenant == nil {
-		return func() {}, err
+	if k.tenant == nil {
+		return func() {}, nil
 	}
 	if err := k.tenant.unreachable(); err != nil {
 		return nil, fmt.Errorf("the name cannot be reached: %w", err)

@@ -56,8 +56,9 @@ func (p Public) hostPort() (host, port string, err error) {
 
 // Fronts are a machine's public listeners. Each is open while it has a site.
 type Fronts struct {
-	vault vault.Vault
-	log   *slog.Logger
+	vault   vault.Vault
+	log     *slog.Logger
+	sources sources
 
 	mu          sync.Mutex
 	open        map[string]*sharedFront
@@ -71,7 +72,7 @@ type sharedFront struct {
 
 // NewFronts returns fronts that keep what they get by ACME in a vault.
 func NewFronts(secrets vault.Vault, log *slog.Logger) *Fronts {
-	return &Fronts{vault: secrets, log: log, open: map[string]*sharedFront{}, authorities: map[string]*authority{}}
+	return &Fronts{vault: secrets, log: log, open: map[string]*sharedFront{}, authorities: map[string]*authority{}, sources: sources{open: map[source]bool{}}}
 }
 
 // Open returns the site of an origin once it has a good certificate.
@@ -171,5 +172,5 @@ func (f *Fronts) certified(p Public, host string, tenant *tenancy) *Site {
 		}
 		from = f.authorities[p.ACMEDirectory].keeper(host, tenant)
 	}
-	return &Site{certificate: from.certificate, source: from}
+	return &Site{certificate: from.certificate, source: listed{from, &f.sources}}
 }
