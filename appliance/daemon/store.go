@@ -101,6 +101,7 @@ func (d *daemon) openRecords(ctx context.Context) (err error) {
 		stop()
 		return nil
 	})
+	d.onStatus(d.describeVault)
 	d.vault, err = d.openVault(renewing, d.cfg.Load().Vault)
 	return err
 }

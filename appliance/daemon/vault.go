@@ -3,12 +3,14 @@
 package daemon
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"net/http"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/components/openbao"
 	"github.com/berth/berth/components/programs"
 )
 
@@ -31,6 +33,17 @@ func (d *daemon) getVaultLog(w http.ResponseWriter, r *http.Request) {
 	}
 	if err != nil {
 		fail(w, err)
+	}
+}
+
+// describeVault warns before the appliance's own OpenBao token runs out.
+func (d *daemon) describeVault(_ context.Context, status *api.Status) {
+	secrets := d.vault
+	if shared, ok := secrets.(groupVault); ok {
+		secrets = shared.Vault
+	}
+	if alert := openbao.TokenAlert(secrets); alert != "" {
+		status.Alerts = append(status.Alerts, alert)
 	}
 }
 

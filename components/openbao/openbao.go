@@ -16,7 +16,6 @@ import (
 
 	"github.com/berth/berth/components/vault"
 	"github.com/berth/berth/internal/bounded"
-	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -40,6 +39,7 @@ type Options struct {
 type store struct {
 	Options
 	client *bao.Client
+	token  *tokenKeeper
 }
 
 // Open returns the vault and renews its token until ctx ends. A server that is sealed or away is no error
@@ -63,57 +63,20 @@ func Open(ctx context.Context, options Options) (vault.Vault, error) {
 	}
 	// NewClient keeps cfg, and needs the plain transport in it.
 	cfg.HttpClient.Transport = bounded.Transport{RoundTripper: cfg.HttpClient.Transport, Max: bounded.MaxAnswer}
-	s := &store{Options: options, client: client}
-	if err := s.loadToken(); err != nil {
+	s := &store{Options: options, client: client, token: &tokenKeeper{Options: options, client: client}}
+	if err := s.token.load(); err != nil {
 		return nil, err
 	}
-	go s.keepToken(ctx)
+	go s.token.keep(ctx)
 	return s, nil
 }
 
-func (s *store) loadToken() error {
-	token, err := bounded.File(s.TokenFile)
-	if err != nil {
-		return fmt.Errorf("read vault.openbao.tokenFile: %w", err)
+// TokenAlert says that the token of a vault from Open will run out, or is not being renewed. Otherwise it is empty.
+func TokenAlert(v vault.Vault) string {
+	if s, ok := v.(*store); ok {
+		return *cmp.Or(s.token.alert.Load(), new(string))
 	}
-	s.client.SetToken(strings.TrimSpace(string(token)))
-	return nil
-}
-
-func (s *store) keepToken(ctx context.Context) {
-	for failing := false; ; {
-		wait, err := s.renew(ctx)
-		if err != nil && !failing && ctx.Err() == nil {
-			s.Log.Warn("cannot renew the OpenBao token", "err", err)
-		}
-		if failing = err != nil; failing {
-			wait = 2 * time.Second
-		}
-		if !sleep.For(ctx, wait) {
-			return
-		}
-	}
-}
-
-// renew extends the token if it can be extended, and returns when to look again.
-func (s *store) renew(ctx context.Context) (time.Duration, error) {
-	if err := s.loadToken(); err != nil {
-		return 0, err
-	}
-	token, err := s.client.Auth().Token().LookupSelfWithContext(ctx)
-	if err != nil {
-		return 0, s.explain("look up the token", err)
-	}
-	if renewable, _ := token.TokenIsRenewable(); renewable {
-		if token, err = s.client.Auth().Token().RenewSelfWithContext(ctx, 0); err != nil {
-			return 0, s.explain("renew the token", err)
-		}
-	}
-	left, err := token.TokenTTL()
-	if err != nil || left == 0 {
-		return time.Minute, err
-	}
-	return min(left/3, time.Minute), nil
+	return ""
 }
 
 func (s *store) Get(ctx context.Context, path string) ([]byte, error) {
@@ -164,14 +127,14 @@ func (s *store) Check(ctx context.Context) error {
 	return fmt.Errorf("%s at %s is not a KV version 2 mount: run `bao secrets enable -path=%[1]s kv-v2`", s.Mount, s.Address)
 }
 
-func (s *store) explain(step string, err error) error {
+func (o Options) explain(step string, err error) error {
 	switch {
 	case err == nil:
 		return nil
 	case answered(err, http.StatusServiceUnavailable, "sealed"):
-		return fmt.Errorf("%w: run `bao operator unseal` on %s", vault.ErrSealed, s.Address)
+		return fmt.Errorf("%w: run `bao operator unseal` on %s", vault.ErrSealed, o.Address)
 	case answered(err, http.StatusForbidden, ""):
-		return fmt.Errorf("%s: %s refused the token in %s: it has expired, lacks the policy, or the mount does not exist", step, s.Address, s.TokenFile)
+		return fmt.Errorf("%s: %s refused the token in %s: it has expired, lacks the policy, or the mount does not exist", step, o.Address, o.TokenFile)
 	}
 	return fmt.Errorf("%s: %w", step, err)
 }
