@@ -68,6 +68,7 @@ func (a *app) connect(cmd *cobra.Command) (*client.Client, api.Status, error) {
 		c, status, again, err := a.dial(cmd.Context())
 		waited := time.Since(began)
 		if waiting := again && waited < startPatience || errors.Is(err, errNoDaemon) && waited < launchGrace; !waiting {
+			warnOfDatabase(cmd, status)
 			return c, status, err
 		}
 		if waited > launchGrace {
@@ -75,6 +76,15 @@ func (a *app) connect(cmd *cobra.Command) (*client.Client, api.Status, error) {
 		}
 		if !sleep.For(cmd.Context(), pollInterval) {
 			return nil, status, context.Cause(cmd.Context())
+		}
+	}
+}
+
+// warnOfDatabase speaks up because objects cannot: no status is stored while the database fails.
+func warnOfDatabase(cmd *cobra.Command, status api.Status) {
+	for _, check := range status.Checks {
+		if check.Name == "database" && !check.OK {
+			cmd.PrintErrln("warning: the status of objects may be out of date:", printable(check.Detail))
 		}
 	}
 }

@@ -110,6 +110,7 @@ type daemon struct {
 	postgres *postgres.Server
 	// database is the appliance's own. common has the records and the vault, and is the same unless there is a group.
 	database, common *postgres.Pool
+	stores           []ownStore
 	peers            *peers.Group
 	records          *records.Records
 	vault            vault.Vault

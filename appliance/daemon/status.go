@@ -45,7 +45,7 @@ func (d *daemon) vitals(ctx context.Context) []api.Check {
 	if cfg.Vault.OpenBao.Address != "" {
 		backend = "OpenBao at " + cfg.Vault.OpenBao.Address
 	}
-	version, err := d.postgres.Version(ctx)
+	version, err := d.checkDatabase(ctx)
 	return []api.Check{
 		check("database", fmt.Sprintf("PostgreSQL %s, %s, %d of %d connections", version, server, d.postgres.Connections(), d.postgres.Budget()), err),
 		check("vault", backend, d.vault.Check(ctx)),

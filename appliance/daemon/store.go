@@ -71,7 +71,9 @@ func (d *daemon) openDatabase(ctx context.Context, db postgres.Database) (*postg
 // openObjects serves a database of objects until the shutdown, and returns its socket.
 func (d *daemon) openObjects(ctx context.Context, db postgres.Database, name string) (string, error) {
 	socket := filepath.Join(d.sockets(), name+".sock")
-	store, err := kine.Open(ctx, d.postgres, kine.Options{Database: db, Socket: socket, ManyWriters: db.Shared, Log: d.Log})
+	store, err := kine.Open(ctx, d.postgres, kine.Options{
+		Database: db, Socket: socket, ManyWriters: db.Shared, Watermark: filepath.Join(d.StateDir, name+".revision"), Log: d.Log,
+	})
 	if errors.Is(err, postgres.ErrNoDatabase) {
 		return "", d.lostDatabases(err)
 	} else if err != nil {
@@ -81,6 +83,9 @@ func (d *daemon) openObjects(ctx context.Context, db postgres.Database, name str
 		store.Close()
 		return nil
 	})
+	own := ownStore{db.Name, store}
+	d.stores = append(d.stores, own)
+	d.onStatus(own.describe)
 	return socket, nil
 }
 

@@ -20,5 +20,5 @@ func (p *pass) alerts() (alerts []string) {
 		alerts = append(alerts, fmt.Sprintf("its gateway %s/%s does not exist, so it keeps its last quota and rents no node: create that gateway again, "+
 			"or remove spec.gateway", gateway.Namespace, gateway.Name))
 	}
-	return alerts
+	return append(alerts, p.storeAlerts()...)
 }

@@ -114,6 +114,7 @@ func (p *pass) gather(ctx context.Context) (lifecycle.Facts, error) {
 	if p.Disk.Full() {
 		in.attempts.excuse()
 	}
+	p.excuseUnwritable()
 	traffic := in.traffic()
 	facts := lifecycle.Facts{
 		Running:   p.cluster.IsRunning(),

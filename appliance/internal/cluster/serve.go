@@ -86,8 +86,11 @@ func (p *pass) serve(ctx context.Context, d lifecycle.Decision) error {
 	if time.Since(in.attempts.endedAt) > steadyAfter {
 		in.attempts.count = 0
 	}
-	p.report(d, "")
 	p.setCondition(api.ConditionTenantPathShut, false, "Running", "")
+	if p.reportUnwritable() {
+		return nil
+	}
+	p.report(d, "")
 	if !plane.bootstrapped && time.Until(plane.retryAt) <= 0 {
 		if err := p.save(ctx); err != nil {
 			return err

@@ -227,7 +227,7 @@ func (s *start) openStore(ctx context.Context) (err error) {
 		plane.store, err = kine.Open(ctx, s.Postgres, kine.Options{
 			Database: postgres.Database{Name: databaseName(in.id), Create: !in.lease.Provisioned, Connections: s.cfg.Postgres.ClusterConnections},
 			Socket:   plane.StoreSocket, User: plane.User, Turn: in.turn(), Log: in.log,
-			Changed: func() { s.Poke(in.key) },
+			Watermark: filepath.Join(plane.Dir, "store.revision"), Changed: func() { s.Poke(in.key) },
 		})
 		if errors.Is(err, postgres.ErrNoDatabase) {
 			return fmt.Errorf("%w: restore it, or delete the cluster", err)

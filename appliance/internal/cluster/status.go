@@ -76,6 +76,7 @@ func (p *pass) save(ctx context.Context) error {
 		status.Members = in.plane.running()
 	}
 	p.describeStore()
+	p.describeLoss()
 	p.describeVault()
 	status.Alerts = p.alerts()
 	for i := range status.Conditions {
