@@ -98,6 +98,10 @@ func addTap(owner int) error {
 	if err := netlink.LinkAdd(tap); err != nil {
 		return fmt.Errorf("add a tap device: %w; run `modprobe tun`", err)
 	}
+	// A guest that continues from saved memory gets a new tap device, and still has the last one's address in its ARP cache.
+	if err := netlink.LinkSetHardwareAddr(tap, net.HardwareAddr{0x02, 0x00, 0xc0, 0x00, 0x00, 0x01}); err != nil {
+		return fmt.Errorf("give the tap device its hardware address: %w", err)
+	}
 	if err := raise(GuestLink, netip.MustParseAddr(GuestGateway)); err != nil {
 		return err
 	}
