@@ -223,6 +223,9 @@ type Sale struct {
 	// AllowMail opens outbound port 25 to guests.
 	// +optional
 	AllowMail bool `json:"allowMail,omitempty"`
+	// AllowEmulation sells guests although KVM does not work. They are then many times as slow. A local market always does.
+	// +optional
+	AllowEmulation bool `json:"allowEmulation,omitempty"`
 	// Image replaces Berth's own guest image.
 	// +optional
 	Image GuestImage `json:"image,omitzero"`
@@ -282,6 +285,9 @@ type MarketAppStatus struct {
 type MarketBidderStatus struct {
 	MarketAppStatus `json:",inline"`
 
+	// Accelerator is what new guests run under: kvm, or tcg, which is software emulation.
+	// +optional
+	Accelerator string `json:"accelerator,omitempty"`
 	// Capacity is what is for sale.
 	// +optional
 	Capacity Capacity `json:"capacity,omitzero"`
@@ -308,6 +314,9 @@ type SoldGuest struct {
 	Capacity  `json:",inline"`
 	Since     metav1.Time `json:"since"`
 	ExpiresAt metav1.Time `json:"expiresAt"`
+	// State is Running, Paused while the host's disk is nearly full, or Stopped until it is started again. It is empty before the first start.
+	// +optional
+	State string `json:"state,omitempty"`
 }
 
 // Decline is a request that a bidder turned down.

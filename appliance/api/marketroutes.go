@@ -78,6 +78,13 @@ type VouchList struct {
 	Items []Vouch `json:"items"`
 }
 
+// EndedGuests is the answer to a request to end all guests.
+//
+// +kubebuilder:object:generate=false
+type EndedGuests struct {
+	Count int `json:"count"`
+}
+
 // Summary says in one line what a bidder offers and has sold.
 func (b *MarketBidder) Summary() string {
 	s := b.Status

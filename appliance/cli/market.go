@@ -55,7 +55,8 @@ func (t *table) addBidder(b *api.MarketBidder) {
 	t.add("  account", b.Spec.Account.Handle+" "+b.Status.DID)
 	t.add("  endpoint", cmp.Or(b.Status.Endpoint, "none yet"))
 	for _, g := range b.Status.Guests {
-		t.add("  guest", fmt.Sprintf("%.8s, %s of %s, %d CPUs, %d MiB, for %s", g.ID, g.Role, g.Requester, g.CPUs, g.MemoryMiB, age(g.Since.Time)))
+		t.add("  guest", fmt.Sprintf("%.8s, %s of %s, %d CPUs, %d MiB, for %s, %s",
+			g.ID, g.Role, g.Requester, g.CPUs, g.MemoryMiB, age(g.Since.Time), cmp.Or(g.State, "Starting")))
 	}
 	for _, d := range b.Status.Declines {
 		t.add("  declined", fmt.Sprintf("%s, %s ago, %s: %s", d.Requester, age(d.At.Time), d.Kind, d.Reason))

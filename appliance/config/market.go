@@ -89,6 +89,8 @@ type Sale struct {
 	BandwidthMbit int `json:"bandwidthMbit,omitempty"`
 	// AllowMail opens outbound TCP port 25 to guests.
 	AllowMail bool `json:"allowMail,omitempty"`
+	// AllowEmulation sells guests although KVM does not work. They are then many times as slow.
+	AllowEmulation bool `json:"allowEmulation,omitempty"`
 	// Image replaces Berth's own guest image. See docs/guests.md#the-image.
 	Image api.GuestImage `json:"image,omitzero"`
 }
@@ -134,6 +136,7 @@ func (s Sale) Spec() api.Sale {
 		CPUs: int64(s.CPUs), MemoryMiB: int64(s.Memory >> 20), CPUOvercommitPercent: int64(s.CPUOvercommit*100 + 0.5), MaxDiskMiB: int64(s.MaxDisk >> 20),
 		PerRequester:  api.Capacity{CPUs: int64(s.PerRequester.CPUs), MemoryMiB: int64(s.PerRequester.Memory >> 20)},
 		BandwidthMbit: int64(s.BandwidthMbit), AllowMail: s.AllowMail, Image: s.Image, MaxGuests: api.Cap(s.MaxGuests), MaxBids: api.Cap(s.MaxBids),
+		AllowEmulation: s.AllowEmulation,
 	}
 	if s.MaxLifetime != 0 {
 		sale.MaxLifetime = &metav1.Duration{Duration: time.Duration(s.MaxLifetime)}

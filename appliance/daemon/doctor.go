@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/components/programs"
+	"github.com/berth/berth/components/qemu"
 	"github.com/berth/berth/netns"
 )
 
@@ -44,7 +45,7 @@ func Doctor(ctx context.Context, o Options) []api.Check {
 			check("network", "namespaces, veth links and NAT work", netns.CheckKernel()),
 			checkFirewall(), o.checkState())
 	}
-	return append(checks, checkRange(cfg), checkDisk(o.StateDir), o.checkPostgres(ctx, cfg), o.checkKubernetes(cfg), checkOpenBao(cfg))
+	return append(checks, checkRange(cfg), checkDisk(o.StateDir), o.checkPostgres(ctx, cfg), o.checkKubernetes(cfg), checkOpenBao(cfg), o.checkKVM(cfg))
 }
 
 func checkKernel() api.Check {
@@ -134,6 +135,20 @@ func (o Options) checkPostgres(ctx context.Context, cfg *config.Config) api.Chec
 		err = postgres.CheckData(o.state().Postgres(), found.Major)
 	}
 	return check("postgres", fmt.Sprintf("%d in %s", found.Major, found.Dir), err)
+}
+
+// checkKVM fails only if the lack of KVM keeps the configured bidder from selling.
+func (o Options) checkKVM(cfg *config.Config) api.Check {
+	found, err := qemu.KnownAcceleration(programs.Cache(o.CacheDir))
+	switch bidder := cfg.Market.Bidder; {
+	case err != nil || found.Accelerator == qemu.KVM:
+		return check("accelerator", "KVM", err)
+	case found.Accelerator == "":
+		return check("accelerator", "/dev/kvm opens, and a bidder tests it when it starts", nil)
+	case bidder != nil && !bidder.Sell.AllowEmulation:
+		err = fmt.Errorf("KVM does not work (%s), so the bidder sells nothing: turn on hardware virtualisation, or set market.bidder.sell.allowEmulation", found.NoKVM)
+	}
+	return check("accelerator", fmt.Sprintf("software emulation, which is slow, because KVM does not work (%s)", found.NoKVM), err)
 }
 
 func (o Options) checkKubernetes(cfg *config.Config) api.Check {

@@ -44,8 +44,17 @@ func (d *daemon) startMarket(ctx context.Context, mgr manager.Manager) error {
 	})
 	if err == nil {
 		d.onStop(d.market.Close)
+		d.onStatus(d.describeGuests)
 	}
 	return err
+}
+
+// describeGuests adds the guests that do not run and, on a machine with a bidder, whether KVM works.
+func (d *daemon) describeGuests(_ context.Context, status *api.Status) {
+	status.Alerts = append(status.Alerts, d.market.Alerts()...)
+	if len(status.Bidders) > 0 {
+		status.Checks = append(status.Checks, d.checkKVM(d.cfg.Load()))
+	}
 }
 
 // followMarket moves the configuration's passwords to the vault, and gives its apps and its gateway their specs.

@@ -25,6 +25,10 @@ func (d *daemon) marketRoutes(mux *http.ServeMux) {
 	})
 	mux.Handle("PUT /vouches", setVouch)
 	mux.Handle("DELETE /vouches", setVouch)
+	mux.Handle("DELETE /guests", answer(func(*http.Request) (api.EndedGuests, error) {
+		count, err := d.market.EndGuests()
+		return api.EndedGuests{Count: count}, err
+	}))
 	mux.HandleFunc("GET /guests/{id}/log", d.getGuestLog)
 	mux.Handle("PUT "+contract+"/secrets", answer(func(r *http.Request) (api.SSHKey, error) {
 		var secrets api.ContractSecrets

@@ -39,7 +39,7 @@ func (g *guest) serve() error {
 
 func (g *guest) endpoint() http.Handler {
 	routes := http.NewServeMux()
-	routes.Handle("POST /v1/address", receive(g, report.Address, func(s *Status) *string { return &s.Address }))
+	routes.Handle("POST /v1/address", receive(g, g.readAddress, func(s *Status) *string { return &s.Address }))
 	routes.Handle("POST /v1/host-keys", receive(g, report.HostKeys, func(s *Status) *[]HostKey { return &s.HostKeys }))
 	routes.HandleFunc("GET "+TokenPath, func(w http.ResponseWriter, r *http.Request) { g.host.options.Handler(g.id).ServeHTTP(w, r) })
 
@@ -55,6 +55,21 @@ func (g *guest) endpoint() http.Handler {
 			routes.ServeHTTP(w, r)
 		}
 	})
+}
+
+// readAddress ends a guest that Berth has booted again and that comes up under another address. The market has no way
+// to change an address, so its requester would hold a contract for a guest that it cannot reach.
+func (g *guest) readAddress(text []byte) (string, error) {
+	address, err := report.Address(text)
+	r := g.snapshot()
+	switch {
+	case err != nil || !r.Rebooted:
+		return address, err
+	case r.Status.Address == "" || report.SameEndpoint(address, r.Status.Address):
+		return address, g.update(func(r *record) { r.Rebooted = false })
+	}
+	go g.giveUp("it came up under another address when it was booted again, so its requester cannot reach it")
+	return address, nil
 }
 
 // receive fills a field of the status with the first good report. Later ones change nothing.

@@ -42,7 +42,7 @@ func TestEndpoint(t *testing.T) {
 		}
 	}
 	var stored record
-	must(t, load(g.file(recordFile), &stored))
+	must(t, load(g.file(recordFile), format, &stored))
 	if stored.Status.Address != "first" || len(stored.Status.HostKeys) != 1 {
 		t.Errorf("stored: %+v", stored.Status)
 	}

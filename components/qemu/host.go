@@ -16,6 +16,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/components/programs"
@@ -61,24 +62,27 @@ type Host struct {
 	boot        string
 	configuring sync.Mutex
 	machine     atomic.Pointer[machine]
-	evicting    sync.Mutex
-	programSum  fileSum
+	disk        hostDisk
+	bases       baseFiles
+	// saveTime and stopTime bound Close.
+	saveTime, stopTime time.Duration
 
 	mu     sync.Mutex
 	guests map[string]*guest
 	closed bool
 }
 
-// Open adopts the guests in Dir, and finds out how those ended that no longer run. It needs neither QEMU nor an image.
+// Open adopts the guests in Dir, and starts none: one that no longer runs is Stopped or has ended. It needs neither QEMU nor an image.
 func Open(options Options) (*Host, error) {
-	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	boot, err := bootID()
 	if err := errors.Join(err, os.MkdirAll(options.Dir, 0o700)); err != nil {
 		return nil, fmt.Errorf("open the guests' directory: %w", err)
 	}
-	h := &Host{options: options, boot: strings.TrimSpace(string(boot)), guests: map[string]*guest{}}
+	h := &Host{options: options, boot: boot, guests: map[string]*guest{}, saveTime: saveTime, stopTime: stopTime}
+	h.disk, h.bases.disk = hostDisk(options.Dir), hostDisk(options.Dir)
 	// All is read before anything is touched, so that a newer format is refused whole.
 	var network savedNetwork
-	if err := load(h.networkFile(), &network); err != nil {
+	if err := load(h.networkFile(), settingsFormat, &network); err != nil {
 		return nil, err
 	}
 	found, err := h.loadGuests()
@@ -99,6 +103,11 @@ func Open(options Options) (*Host, error) {
 	return h, nil
 }
 
+func bootID() (string, error) {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id)), err
+}
+
 func (h *Host) networkFile() string { return filepath.Join(h.options.Dir, "network.json") }
 
 func (h *Host) loadGuests() (found []*guest, err error) {
@@ -111,7 +120,7 @@ func (h *Host) loadGuests() (found []*guest, err error) {
 			continue
 		}
 		g := h.newGuest(entry.Name())
-		if err := load(g.file(recordFile), &g.record); err != nil {
+		if err := load(g.file(recordFile), format, &g.record); err != nil {
 			return nil, err
 		}
 		found = append(found, g)
@@ -122,34 +131,36 @@ func (h *Host) loadGuests() (found []*guest, err error) {
 // Configure must succeed before Start. It applies the network settings to all guests, finds QEMU, finds or
 // fetches the image, and chooses the accelerator. That may take minutes once, and is quick when repeated.
 // Its error says what the operator has to do.
-func (h *Host) Configure(ctx context.Context, settings Settings) (Accelerator, error) {
+func (h *Host) Configure(ctx context.Context, settings Settings) (Acceleration, error) {
 	h.configuring.Lock()
 	defer h.configuring.Unlock()
+	chosen := Acceleration{Accelerator: settings.Accelerator}
 	if err := h.options.Fabric.SetGuestRules(settings.Network); err != nil {
-		return "", err
+		return chosen, err
 	}
 	// Guests that are adopted keep their rules until they are configured again.
-	if err := save(h.networkFile(), savedNetwork{Format: format, Network: settings.Network}); err != nil {
-		return "", err
+	if err := save(h.networkFile(), savedNetwork{Format: settingsFormat, Network: settings.Network}); err != nil {
+		return chosen, err
 	}
-	m, err := findMachine(ctx, programs.GuestImage{Cache: h.options.Cache, URL: settings.ImageURL, SHA256: settings.ImageSHA256})
+	m, err := findMachine(ctx, programs.GuestImage{Cache: h.options.Cache, URL: settings.ImageURL, SHA256: settings.ImageSHA256}, h.options.Program)
 	if err != nil {
-		return "", err
+		return chosen, err
 	}
-	switch m.accelerator = settings.Accelerator; m.accelerator {
+	switch chosen.Accelerator {
 	case KVM, TCG:
 	case "":
-		if m.accelerator, err = h.chooseAccelerator(ctx, m); err != nil {
-			return "", err
+		if chosen, err = h.chooseAccelerator(ctx, m); err != nil {
+			return chosen, err
 		}
 	default:
-		return "", fmt.Errorf("there is no accelerator %q: name %s or %s, or none to let Berth choose", m.accelerator, KVM, TCG)
+		return chosen, fmt.Errorf("there is no accelerator %q: name %s or %s, or none to let Berth choose", chosen.Accelerator, KVM, TCG)
 	}
+	m.accelerator = chosen.Accelerator
 	h.machine.Store(&m)
-	return m.accelerator, nil
+	return chosen, nil
 }
 
-// Start returns once the guest's QEMU runs. If a guest has the id already, running or ended, it does nothing.
+// Start returns once the guest's QEMU runs. If a guest has the id already, in whatever state, it does nothing.
 func (h *Host) Start(ctx context.Context, spec Spec) error {
 	if err := spec.check(); err != nil {
 		return err
@@ -185,19 +196,29 @@ func (h *Host) reserve(id string) (*guest, error) {
 	if g := h.guests[id]; g != nil {
 		return g, nil
 	}
+	subnet, err := h.freeSubnet()
+	if err != nil {
+		return nil, err
+	}
+	g := h.newGuest(id)
+	g.record.Subnet, h.guests[id] = subnet, g
+	return g, nil
+}
+
+// freeSubnet needs mu.
+func (h *Host) freeSubnet() (int, error) {
 	taken := map[int]bool{}
 	for _, g := range h.guests {
-		taken[g.snapshot().Subnet] = true
+		r := g.snapshot()
+		taken[r.Subnet] = taken[r.Subnet] || r.Status.End == nil
 	}
 	first, count := netns.GuestSubnets(h.options.Range)
 	for subnet := first; subnet < first+count; subnet++ {
 		if !taken[subnet] {
-			g := h.newGuest(id)
-			g.record.Subnet, h.guests[id] = subnet, g
-			return g, nil
+			return subnet, nil
 		}
 	}
-	return nil, fmt.Errorf("the range %s has room for %d guests: widen network.range", h.options.Range, count)
+	return 0, fmt.Errorf("the range %s has room for %d guests: widen network.range", h.options.Range, count)
 }
 
 func (h *Host) find(id string) *guest {
@@ -247,17 +268,23 @@ func (h *Host) Destroy(id string) error {
 	return nil
 }
 
-// Close ends the guests, and keeps their records for the next Open. It must come before the fabric's Close.
-func (h *Host) Close() (err error) {
-	h.mu.Lock()
-	h.closed = true
-	h.mu.Unlock()
-	for _, g := range h.all() {
-		// No end is recorded, since only the next Open can tell whether the host rebooted.
-		g.changing.Lock()
-		g.gone = true
-		err = errors.Join(err, g.release())
-		g.changing.Unlock()
+// Keep has Sweep leave a guest that has ended, with its disk, until a time. An unknown id is no error.
+func (h *Host) Keep(id string, until time.Time) error {
+	if g := h.find(id); g != nil && !g.snapshot().Status.ExpiresAt.Equal(until) {
+		return g.update(func(r *record) { r.Status.ExpiresAt = until })
 	}
-	return err
+	return nil
+}
+
+// Sweep destroys the guests that do not run and have expired, and removes the copies of images and binaries that no guest needs.
+func (h *Host) Sweep(now time.Time) (err error) {
+	var needed []string
+	for _, g := range h.all() {
+		r := g.snapshot()
+		if status := r.Status; status.State == Stopped && !status.ExpiresAt.IsZero() && now.After(status.ExpiresAt) {
+			err = errors.Join(err, h.Destroy(g.id))
+		}
+		needed = append(needed, r.Image, r.Program)
+	}
+	return errors.Join(err, h.bases.prune(needed))
 }

@@ -25,7 +25,8 @@ import (
 const (
 	halt = "\xf4\xeb\xfd" // hlt; jmp back
 	// mov dx, 0x3f8; then mov al, c; out dx, al for each character
-	sayOK = "\xba\xf8\x03\xb0o\xee\xb0k\xee\xb0\n\xee" + halt
+	printOK = "\xba\xf8\x03\xb0o\xee\xb0k\xee\xb0\n\xee"
+	sayOK   = printOK + halt
 	// mov dx, 0x604; mov ax, 0x2000; out dx, ax: ACPI's soft off
 	powerOff = "\xba\x04\x06\xb8\x00\x20\xef" + halt
 )
@@ -124,12 +125,17 @@ func TestGuestOutlivesACrash(t *testing.T) {
 		t.Fatalf("the adopted guest is %+v", status)
 	}
 
-	must(t, unix.Kill(pid, unix.SIGTERM))
-	if end := d.await(t, "a", ended).End; end.Reason != Exited || !strings.Contains(end.Detail, "signal 15") {
-		t.Errorf("the end is %+v", end)
+	for range maxFailures - 1 {
+		must(t, unix.Kill(d.booted(t, "a"), unix.SIGKILL))
+		d.await(t, "a", stopped)
+		must(t, d.Revive(t.Context(), "a"))
 	}
-	must(t, d.Start(t.Context(), small("a")))
-	if s.group().Populated() || d.console("a") != "ok\n" {
+	must(t, unix.Kill(d.booted(t, "a"), unix.SIGKILL))
+	if end := d.await(t, "a", ended).End; end.Reason != Exited || !strings.Contains(end.Detail, "killed") || !d.hasDisk("a") {
+		t.Errorf("the end is %+v, and the disk is kept: %t", end, d.hasDisk("a"))
+	}
+	must(t, errors.Join(d.Start(t.Context(), small("a")), d.Revive(t.Context(), "a")))
+	if s.group().Populated() || !strings.HasPrefix(d.console("a"), "ok\n") {
 		t.Errorf("an ended guest was started again, or lost its output: %q", d.console("a"))
 	}
 }
@@ -156,19 +162,12 @@ func TestEnds(t *testing.T) {
 		must(t, s.group().Limit(process.Limits{Memory: 8 << 20, CPUs: 2, Processes: 512}))
 		d := s.configured(t)
 		must(t, d.Start(t.Context(), small("a")))
+		for range maxFailures - 1 {
+			d.await(t, "a", stopped)
+			must(t, d.Revive(t.Context(), "a"))
+		}
 		expect(t, d, OutOfMemory)
 	})
-	for name, want := range map[string]Reason{"stop": Exited, "reboot": HostReboot} {
-		t.Run(name, func(t *testing.T) {
-			s := withBootSector(t, sayOK)
-			before := s.configured(t)
-			if want == HostReboot {
-				before.boot = "an earlier boot"
-			}
-			must(t, errors.Join(before.Start(t.Context(), small("a")), before.Close()))
-			expect(t, s.open(t), want)
-		})
-	}
 }
 
 func TestUnfinishedStartIsForgotten(t *testing.T) {
@@ -176,7 +175,8 @@ func TestUnfinishedStartIsForgotten(t *testing.T) {
 	before := s.configured(t)
 	g, err := before.reserve("a")
 	must(t, err)
-	must(t, g.prepare(t.Context(), *before.machine.Load(), small("a")))
+	_, err = g.prepare(t.Context(), *before.machine.Load(), small("a"))
+	must(t, err)
 	must(t, os.Mkdir(filepath.Join(before.options.Dir, "b"), 0o700))
 
 	d := s.configured(t)
@@ -202,7 +202,7 @@ func TestSerialOutputIsBounded(t *testing.T) {
 func TestNewerRecordIsRefusedUntouched(t *testing.T) {
 	s := newSite(t)
 	path := filepath.Join(s.Dir, "guests", "a", recordFile)
-	must(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(`{"format": 2, "subnet": "x"}`), 0o600)))
+	must(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(`{"format": 3, "subnet": "x"}`), 0o600)))
 	options, err := s.options()
 	must(t, err)
 	defer options.Fabric.Close()
@@ -268,12 +268,15 @@ func TestFailedProbeGivesEmulation(t *testing.T) {
 	s := withBootSector(t, powerOff)
 	s.Settings.Accelerator = ""
 	d := s.open(t)
-	if got, err := d.Configure(t.Context(), s.Settings); got != TCG || err != nil || s.leftovers(t) != nil {
+	if got, err := d.Configure(t.Context(), s.Settings); got.Accelerator != TCG || got.NoKVM == "" || err != nil || s.leftovers(t) != nil {
 		t.Fatalf("got %q and %v, and %v is left", got, err, s.leftovers(t))
+	}
+	if known, err := KnownAcceleration(d.options.Cache); known.NoKVM == "" || err != nil {
+		t.Errorf("without a daemon, it is %+v (%v)", known, err)
 	}
 	// No guest can start now, so the answer is from memory.
 	must(t, d.Close())
-	if got, err := d.Configure(t.Context(), s.Settings); got != TCG || err != nil {
+	if got, err := d.Configure(t.Context(), s.Settings); got.Accelerator != TCG || err != nil {
 		t.Errorf("the second time: %q and %v", got, err)
 	}
 }

@@ -65,12 +65,24 @@ func again(role string, args ...string) *exec.Cmd {
 type site struct {
 	Appliance, Dir, Cache string
 	Settings              Settings
-	// Specs are for startAndCrash.
-	Specs []Spec
+	Range                 netip.Prefix
+	// Specs and CrashAt are for startAndCrash.
+	Specs   []Spec
+	CrashAt moment
 }
+
+// A moment is when a daemon crashes. The default is after it has started the guests.
+type moment string
+
+const (
+	afterPause        moment = "after a pause"
+	afterSave         moment = "after a save"
+	afterFormat1Start moment = "after a start as in format 1"
+)
 
 func newSite(t testing.TB) *site {
 	s := &site{Appliance: strings.ToLower(rand.Text()[:8]), Dir: t.TempDir(), Cache: t.TempDir(), Settings: Settings{Accelerator: TCG}}
+	s.Range = netip.MustParsePrefix("10.100.0.0/23")
 	t.Cleanup(func() { must(t, s.group().Remove()) })
 	return s
 }
@@ -84,7 +96,7 @@ func (s *site) group() *process.Group {
 }
 
 func (s *site) options() (Options, error) {
-	log, subnets := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})), netip.MustParsePrefix("10.100.0.0/23")
+	log, subnets := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})), s.Range
 	fabric, errFabric := netns.OpenFabric(s.Appliance, subnets, nil, log)
 	self, errSelf := os.Executable()
 	return Options{
@@ -114,7 +126,10 @@ func (s *site) open(t testing.TB) daemon {
 	}
 	d.Host, err = Open(options)
 	must(t, err)
-	t.Cleanup(func() { must(t, errors.Join(d.Close(), options.Fabric.Close())) })
+	t.Cleanup(func() {
+		d.stopTime = 0
+		must(t, errors.Join(d.Close(), options.Fabric.Close()))
+	})
 	return d
 }
 
@@ -146,6 +161,17 @@ func (d daemon) await(t testing.TB, id string, wanted func(Status) bool) Status 
 
 func ended(s Status) bool { return s.End != nil }
 
+func stopped(s Status) bool { return s.State == Stopped && s.End == nil }
+
+// hasDisk waits for a clean-up that is under way.
+func (d daemon) hasDisk(id string) bool {
+	g := d.find(id)
+	g.changing.Lock()
+	defer g.changing.Unlock()
+	_, err := os.Stat(g.file(diskFile))
+	return err == nil
+}
+
 func (d daemon) console(id string) string {
 	text, _ := os.ReadFile(d.ConsoleFile(id))
 	return string(text)
@@ -174,11 +200,21 @@ func startAndCrash() error {
 	if err != nil {
 		return err
 	}
-	_, err = h.Configure(context.Background(), s.Settings)
-	for _, spec := range s.Specs {
-		err = errors.Join(err, h.Start(context.Background(), spec))
+	ctx := context.Background()
+	if _, err = h.Configure(ctx, s.Settings); s.CrashAt == afterFormat1Start {
+		return errors.Join(err, startAsFormat1(h, s.Specs[0]))
 	}
-	return err
+	for _, spec := range s.Specs {
+		err = errors.Join(err, h.Start(ctx, spec))
+	}
+	if err != nil || s.CrashAt == "" {
+		return err
+	}
+	g := h.find(s.Specs[0].ID)
+	if s.CrashAt == afterPause {
+		return g.vm.pause()
+	}
+	return g.memory().save(ctx, g.vm, g.snapshot())
 }
 
 func must(t testing.TB, err error) {

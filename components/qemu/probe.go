@@ -3,6 +3,7 @@
 package qemu
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,8 @@ import (
 	"os"
 	"path/filepath"
 	"time"
+
+	"github.com/berth/berth/components/programs"
 )
 
 const (
@@ -24,33 +27,70 @@ type verdict struct {
 	Boot        string      `json:"boot"`
 	Image       string      `json:"image"`
 	Accelerator Accelerator `json:"accelerator"`
+	// Failure says how the probe failed.
+	Failure string `json:"failure,omitempty"`
 }
 
-func (h *Host) chooseAccelerator(ctx context.Context, m machine) (Accelerator, error) {
-	if _, err := os.Stat(kvmPath); errors.Is(err, fs.ErrNotExist) {
-		return TCG, nil
+func verdictFile(cache programs.Cache) string {
+	return filepath.Join(string(cache), "guest", "accelerator.json")
+}
+
+func (v verdict) acceleration() Acceleration {
+	if v.Accelerator == KVM {
+		return Acceleration{Accelerator: KVM}
 	}
-	path := filepath.Join(string(h.options.Cache), "guest", "accelerator.json")
+	return Acceleration{Accelerator: TCG, NoKVM: kvmPath + " opens, but " + cmp.Or(v.Failure, "a guest did not boot")}
+}
+
+func openKVM() error {
+	device, err := os.OpenFile(kvmPath, os.O_RDWR, 0)
+	if errors.Is(err, fs.ErrNotExist) {
+		return errors.New("there is no " + kvmPath)
+	} else if err != nil {
+		return err
+	}
+	return device.Close()
+}
+
+// KnownAcceleration returns what can be said without starting a guest. It is zero if KVM opens and has not been probed since the host's boot.
+func KnownAcceleration(cache programs.Cache) (Acceleration, error) {
+	if err := openKVM(); err != nil {
+		return Acceleration{Accelerator: TCG, NoKVM: err.Error()}, nil //nolint:nilerr // that is the answer
+	}
 	var known verdict
-	if err := load(path, &known); err != nil {
-		return "", err
+	boot, err := bootID()
+	if err := errors.Join(err, load(verdictFile(cache), settingsFormat, &known)); err != nil || known.Boot != boot {
+		return Acceleration{}, err
+	}
+	return known.acceleration(), nil
+}
+
+func (h *Host) chooseAccelerator(ctx context.Context, m machine) (Acceleration, error) {
+	if err := openKVM(); err != nil {
+		return Acceleration{Accelerator: TCG, NoKVM: err.Error()}, nil //nolint:nilerr // that is the answer
+	}
+	path := verdictFile(h.options.Cache)
+	var known verdict
+	if err := load(path, settingsFormat, &known); err != nil {
+		return Acceleration{}, err
 	}
 	if known.Boot == h.boot && known.Image == m.image {
-		return known.Accelerator, nil
+		return known.acceleration(), nil
 	}
 	m.accelerator = KVM
 	failure, err := h.probe(ctx, m)
 	if err != nil {
-		return "", fmt.Errorf("probe KVM: %w", err)
+		return Acceleration{}, fmt.Errorf("probe KVM: %w", err)
 	}
+	known = verdict{Format: settingsFormat, Boot: h.boot, Image: m.image, Accelerator: KVM, Failure: failure}
 	if failure != "" {
-		h.options.Log.Warn("KVM does not work here, so guests are emulated and slow", "probe", failure)
-		m.accelerator = TCG
+		h.options.Log.Warn("KVM does not work here", "probe", failure)
+		known.Accelerator = TCG
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return "", fmt.Errorf("remember the accelerator: %w", err)
+		return Acceleration{}, fmt.Errorf("remember the accelerator: %w", err)
 	}
-	return m.accelerator, save(path, verdict{Format: format, Boot: h.boot, Image: m.image, Accelerator: m.accelerator})
+	return known.acceleration(), save(path, known)
 }
 
 // probe boots the image until it asks for its address. A host's KVM may open and run the firmware, and still hang a kernel.
@@ -65,7 +105,7 @@ func (h *Host) probe(ctx context.Context, m machine) (failure string, err error)
 		return "", nil
 	case <-g.ended:
 		end := g.snapshot().Status.End
-		return fmt.Sprintf("a guest ended early (%s) %s", end.Reason, end.Detail), nil
+		return fmt.Sprintf("a guest ended early (%s) %.200s", end.Reason, end.Detail), nil
 	case <-time.After(probeTimeout):
 		return fmt.Sprintf("a guest did not boot within %s", probeTimeout), nil
 	case <-ctx.Done():

@@ -1,7 +1,8 @@
 // Package qemu runs rented guests, each with a user, a cgroup, a sandbox and a fenced namespace of its own.
 //
-// A guest outlives the daemon, and Open adopts it again. It is never started a second time: once it has ended,
-// only its Status and its serial output remain, until Destroy. docs/guests.md says what a guest can rely on.
+// A guest outlives a crash of the daemon, and Open adopts it again. Close, a power cut or a failure of QEMU leaves it
+// Stopped, and Revive runs it again. Only Destroy, Sweep and the guest's own poweroff remove a disk.
+// docs/guests.md says what a guest can rely on.
 package qemu
 
 import (
@@ -50,6 +51,8 @@ type Spec struct {
 	Files []File
 	// CA holds PEM certificates that the guest trusts besides the public ones.
 	CA []byte
+	// ExpiresAt is when Sweep may destroy the guest, if it does not run then. Zero is never.
+	ExpiresAt time.Time
 }
 
 func (s Spec) check() error {
@@ -71,25 +74,39 @@ func (s Spec) check() error {
 // File is a file for the guest, owned by root: an absolute Path, a Mode and its Content.
 type File = seed.File
 
-// Status is what is known of a guest. It survives restarts, and each field is final once it is set.
+// Status is what is known of a guest. It survives restarts, and each field but State is final once it is set.
 type Status struct {
 	ID        string    `json:"id"`
 	CPUs      int       `json:"cpus"`
 	Memory    int64     `json:"memory"`
 	Disk      int64     `json:"disk"`
 	StartedAt time.Time `json:"startedAt"`
+	ExpiresAt time.Time `json:"expiresAt,omitzero"`
+	State     State     `json:"-"`
 	// Address is the first line of the guest's /run/guest-fqdn: printable ASCII, and otherwise unchecked.
 	Address string `json:"address,omitempty"`
 	// HostKeys has one key of each type, at most 8, with ssh-ed25519 among them.
 	HostKeys []HostKey `json:"hostKeys,omitempty"`
-	// End is nil while the guest runs.
+	// End is nil unless the guest will never run again.
 	End *End `json:"end,omitempty"`
 }
+
+// State says whether a guest runs now.
+type State string
+
+// The states of a guest.
+const (
+	Running State = "Running"
+	// Paused lasts while the host's disk is nearly full.
+	Paused State = "Paused"
+	// Stopped means that the guest has no QEMU.
+	Stopped State = "Stopped"
+)
 
 // HostKey is a key of the guest's sshd, in the form of the market's vm.hostKeys event.
 type HostKey = report.HostKey
 
-// End says how a guest ended by itself.
+// End says why a guest will never run again: it turned itself off, or it cannot return.
 type End struct {
 	Reason Reason    `json:"reason"`
 	At     time.Time `json:"at"`
@@ -100,7 +117,7 @@ type End struct {
 // Reason is spelled as in the market's vm.terminated event.
 type Reason string
 
-// The ways in which a guest ends by itself.
+// The ways in which a guest ends without being destroyed.
 const (
 	PoweredOff  Reason = "guest_poweroff"
 	Exited      Reason = "vmm_exited"
@@ -110,6 +127,13 @@ const (
 
 // Accelerator is how QEMU runs a guest's code.
 type Accelerator string
+
+// Acceleration is what new guests run under.
+type Acceleration struct {
+	Accelerator Accelerator
+	// NoKVM says why KVM was tried and not chosen.
+	NoKVM string
+}
 
 // The accelerators. TCG is software emulation, and many times as slow.
 const (

@@ -129,6 +129,22 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 		t.Errorf("after a reboot: %q", got)
 	}
 
+	// A guest that cannot be saved shuts down at the power button, and comes back with the same host key and its data.
+	if got := run("systemctl is-system-running --wait; echo kept >/root/unflushed"); got != "running" {
+		t.Errorf("after a reboot the system is %q", got)
+	}
+	d.saveTime, d.stopTime = 0, patience
+	must(t, d.Close())
+	d = s.open(t)
+	must(t, d.Revive(t.Context(), "rented"))
+	eventually(t, "the boot", func() bool {
+		run, err = login(d, status, key)
+		return err == nil
+	})
+	if got := run("cat /root/unflushed"); got != "kept" {
+		t.Errorf("after a shutdown: %q", got)
+	}
+
 	run("systemctl poweroff --force >/dev/null 2>&1 &")
 	if end := d.await(t, "rented", ended).End; end.Reason != PoweredOff {
 		t.Errorf("the end is %+v", end)

@@ -40,7 +40,7 @@ func TestSeededBidder(t *testing.T) {
 	m.cidata(t, "seed", m.userData(t, "seller", fmt.Sprintf(`ntp: {enabled: false}
 berth:
   links: {relay: %s}
-  market: {%s, bidder: {%s, trust: [%q], endpoint: {dispatcher: true}, sell: {memory: 1Gi, bandwidthMbit: 100}}}
+  market: {%s, bidder: {%s, trust: [%q], endpoint: {dispatcher: true}, sell: {memory: 1Gi, bandwidthMbit: 100, allowEmulation: true}}}
 `, relay.Ticket, access, seller.Settings(), buyer.DID)))
 	m.powerOn(t, m.drive("disk", "virtio-blk-pci"), m.drive("seed", "virtio-blk-pci"))
 	m.awaitSSH(t)

@@ -60,7 +60,7 @@ func (w *world) sell(gateway string) {
 
 // selling returns the configuration that sell applies.
 func (w *world) selling(gateway string) string {
-	bidder := fmt.Sprintf("bidder: {%s, endpoint: %s}", w.operator.Settings(), w.pds.Endpoint("bidder."))
+	bidder := fmt.Sprintf("bidder: {%s, endpoint: %s, sell: {allowEmulation: true}}", w.operator.Settings(), w.pds.Endpoint("bidder."))
 	return w.configuration(bidder, fmt.Sprintf("bidders: [%q], %s", w.operator.DID, gateway))
 }
 

@@ -37,7 +37,7 @@ func TestVMOnTheReferencePDS(t *testing.T) {
   relays: [%q]
   caFile: %q
   hosts: {apps.internal: "127.0.0.1:8443"}
-  bidder: {%s, %s, comms: %s}
+  bidder: {%s, %s, comms: %s, sell: {allowEmulation: true}}
   requester: {%s, %s, comms: %s, trust: [%q]}
 `, peer.PLC, peer.PDS, caFile, seller.Settings(), endpoint("bidder"), bidderComms, buyer.Settings(), endpoint("requester"), requesterComms, seller.DID)
 	}

@@ -113,7 +113,7 @@ func TestVMIsRentedUsedAndReleased(t *testing.T) {
 	}
 	h.InGuest("web", probes, "open"+strings.Repeat("\nshut", 4))
 
-	// A guest and its contract outlive the daemon.
+	// A guest and its contract outlive a crash of the daemon.
 	h.InGuest("web", "echo kept >/run/mark", "")
 	d.Kill()
 	h.Serve("")

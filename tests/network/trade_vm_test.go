@@ -3,9 +3,7 @@
 package network
 
 import (
-	"errors"
 	"fmt"
-	"syscall"
 	"testing"
 	"time"
 
@@ -31,7 +29,7 @@ func trade(public, home *rig.Host, more string) *rig.Daemon {
 		peer.PLC, public.File(string(ca.CertPEM())))
 
 	public.Serve("links: {addresses: [11.0.1.2]}")
-	bidder := home.Serve(more + fmt.Sprintf("links: {relay: %s}\nmarket: {%s, bidder: {%s, trust: [%q], endpoint: {dispatcher: true}, sell: {cpus: 2, memory: 2Gi}}}",
+	bidder := home.Serve(more + fmt.Sprintf("links: {relay: %s}\nmarket: {%s, bidder: {%s, trust: [%q], endpoint: {dispatcher: true}, sell: {cpus: 2, memory: 2Gi, allowEmulation: true}}}",
 		showLink(public).Ticket, access, seller.Settings(), buyer.DID))
 	public.Berth("config", "apply", public.File(fmt.Sprintf(`
 links: {addresses: [11.0.1.2], peers: [%s], dispatcher: {url: "https://apps.example.org", %s}}
@@ -65,21 +63,22 @@ func TestFaultPDSRelayAndVaultAreAway(t *testing.T) {
 	public.InGuest("lasting", "echo kept >/run/mark", "")
 	public.Berth("vm", "rent", "brief", "--memory", "512M", "--wait=false")
 	public.AwaitVM("brief", func(s api.ComputeContractStatus) bool { return s.Contract.ReceiptAt != nil })
-	var qemu []int
+	var brief string
 	home.AwaitMarket(func(m rig.Market) bool {
 		for _, guest := range m.Bidders[0].Status.Guests {
 			if guest.Role == "brief" {
-				qemu, _ = d.Group().Child("guests").Child("guest-" + guest.ID).Processes()
+				brief = guest.ID
 			}
 		}
-		return len(qemu) > 0
+		return brief != ""
 	})
 
 	forward := func(value string) {
 		net.Output(net.Command("sh", "-c", "echo "+value+" >/proc/sys/net/ipv4/ip_forward"))
 	}
 	forward("0")
-	rig.Check(t, errors.Join(bao.Root.Sys().Seal(), syscall.Kill(qemu[0], syscall.SIGKILL)))
+	rig.Check(t, bao.Root.Sys().Seal())
+	d.BreakGuest(brief)
 	for began := time.Now(); time.Since(began) < 5*time.Minute; time.Sleep(30 * time.Second) {
 		writes.AwaitMore()
 	}

@@ -40,6 +40,11 @@ func (c *Client) GuestLog(ctx context.Context, id string, tail int, follow bool)
 	return c.open(ctx, http.MethodGet, fmt.Sprintf("/guests/%s/log?tail=%d&follow=%t", url.PathEscape(id), tail, follow), nil)
 }
 
+// EndGuests destroys every guest that the daemon has sold, with its disk.
+func (c *Client) EndGuests(ctx context.Context) (api.EndedGuests, error) {
+	return call[api.EndedGuests](ctx, c, http.MethodDelete, "/guests", nil)
+}
+
 // Vouches lists whom the apps of a name vouch for, or all apps for "".
 func (c *Client) Vouches(ctx context.Context, app string) (api.VouchList, error) {
 	return call[api.VouchList](ctx, c, http.MethodGet, "/vouches?"+url.Values{"app": {app}}.Encode(), nil)

@@ -184,6 +184,11 @@ spec:
               sell:
                 description: Sale says what a bidder sells.
                 properties:
+                  allowEmulation:
+                    description: AllowEmulation sells guests although KVM does not
+                      work. They are then many times as slow. A local market always
+                      does.
+                    type: boolean
                   allowMail:
                     description: AllowMail opens outbound port 25 to guests.
                     type: boolean
@@ -299,6 +304,10 @@ spec:
           status:
             description: MarketBidderStatus is what was observed of a bidder.
             properties:
+              accelerator:
+                description: 'Accelerator is what new guests run under: kvm, or tcg,
+                  which is software emulation.'
+                type: string
               capacity:
                 description: Capacity is what is for sale.
                 properties:
@@ -376,6 +385,11 @@ spec:
                       type: string
                     since:
                       format: date-time
+                      type: string
+                    state:
+                      description: State is Running, Paused while the host's disk
+                        is nearly full, or Stopped until it is started again. It is
+                        empty before the first start.
                       type: string
                   required:
                   - expiresAt

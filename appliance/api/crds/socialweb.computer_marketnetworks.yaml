@@ -167,6 +167,11 @@ spec:
                     sell:
                       description: Sale says what a bidder sells.
                       properties:
+                        allowEmulation:
+                          description: AllowEmulation sells guests although KVM does
+                            not work. They are then many times as slow. A local market
+                            always does.
+                          type: boolean
                         allowMail:
                           description: AllowMail opens outbound port 25 to guests.
                           type: boolean

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -98,10 +99,11 @@ func (m *Market) reconcileApp(ctx context.Context, request reconcile.Request, o 
 	case in == nil:
 		return reconcile.Result{}, save(api.AppPending, "stopped")
 	}
-	if o.status.Endpoint = in.Origin; o.spec.Suspend {
-		return reconcile.Result{RequeueAfter: lookEvery}, save(api.AppSuspended, cmp.Or(in.Problems(), "it takes no new deals"))
+	message := strings.Trim(in.notice+"; "+in.Problems(), "; ")
+	if o.status.Endpoint = in.Origin; in.Spec.Suspend {
+		return reconcile.Result{RequeueAfter: lookEvery}, save(api.AppSuspended, cmp.Or(message, "it takes no new deals"))
 	}
-	return reconcile.Result{RequeueAfter: lookEvery}, save(api.AppReady, in.Problems())
+	return reconcile.Result{RequeueAfter: lookEvery}, save(api.AppReady, message)
 }
 
 // ensure returns the running app of the object's spec, or nil if it is to be stopped or cannot start.

@@ -28,13 +28,16 @@ func (m *Market) reconcileBidder(ctx context.Context, request reconcile.Request)
 			}
 		}
 		// A bidder that only sees its deals out needs no image.
-		if err := m.configure(ctx, b.UID, new(guestSettings(b.Spec, node))); err != nil && !b.Spec.Suspend && b.DeletionTimestamp == nil {
+		acceleration, err := m.configure(ctx, b.UID, new(guestSettings(b.Spec, node)))
+		if err != nil && !b.Spec.Suspend && b.DeletionTimestamp == nil {
 			return err
 		}
 		options, keys, err := m.join(ctx, in, o)
 		if err != nil {
 			return err
 		}
+		sells, notice := judgeAcceleration(b, acceleration)
+		options.Spec.Suspend, in.notice, in.accelerator = options.Spec.Suspend || !sells, notice, acceleration.Accelerator
 		in.bidder, err = bidder.Start(ctx, bidder.Options{Options: options, Sale: b.Spec.Sell, Machine: m.machine, WorkloadKey: keys.workload, Sponsor: node.Sponsor})
 		if err == nil {
 			in.App = in.bidder.App
@@ -45,6 +48,7 @@ func (m *Market) reconcileBidder(ctx context.Context, request reconcile.Request)
 	o.describe = func(in *instance) {
 		if in != nil {
 			in.bidder.Describe(&b.Status)
+			b.Status.Accelerator = string(in.accelerator)
 		}
 	}
 	o.retire = func(ctx context.Context, in *instance) (int, error) {
@@ -58,13 +62,13 @@ func (m *Market) reconcileBidder(ctx context.Context, request reconcile.Request)
 			return err
 		}
 		// The fence is closed first. What may fail after that is the search for an image, which no one needs here.
-		_ = m.configure(ctx, b.UID, nil)
+		_, _ = m.configure(ctx, b.UID, nil)
 		return nil
 	}
 	// A stopped bidder's guests run on, under its rules.
 	if b.Spec.Stopped && b.DeletionTimestamp == nil && len(b.Status.Guests) > 0 {
 		if node, err := m.Endpoints.Link(ctx); err == nil {
-			_ = m.configure(ctx, b.UID, new(guestSettings(b.Spec, node))) // as in forget
+			_, _ = m.configure(ctx, b.UID, new(guestSettings(b.Spec, node))) // as in forget
 		}
 	}
 	return m.reconcileApp(ctx, request, o)

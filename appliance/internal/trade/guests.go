@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -46,7 +47,7 @@ func guestSettings(spec api.MarketBidderSpec, node *link.Node) qemu.Settings {
 }
 
 // configure sets or, with nil, removes one bidder's share of the settings that all guests on the machine have.
-func (m *Market) configure(ctx context.Context, uid types.UID, settings *qemu.Settings) error {
+func (m *Market) configure(ctx context.Context, uid types.UID, settings *qemu.Settings) (qemu.Acceleration, error) {
 	m.configuring.Lock()
 	defer m.configuring.Unlock()
 	shares := maps.Clone(m.settings)
@@ -54,11 +55,23 @@ func (m *Market) configure(ctx context.Context, uid types.UID, settings *qemu.Se
 		shares[uid] = *settings
 	}
 	merged, err := mergeSettings(slices.Collect(maps.Values(shares)))
-	if err == nil {
-		m.settings = shares
-		_, err = m.guests.Configure(ctx, merged)
+	if err != nil {
+		return qemu.Acceleration{}, err
 	}
-	return err
+	m.settings = shares
+	return m.guests.Configure(ctx, merged)
+}
+
+// judgeAcceleration returns whether a bidder may sell, and what its operator must know about that.
+// An emulated guest is many times as slow as a requester expects, so only a local market sells one unasked.
+func judgeAcceleration(b *api.MarketBidder, found qemu.Acceleration) (sells bool, notice string) {
+	switch {
+	case found.Accelerator != qemu.TCG:
+		return true, ""
+	case b.Spec.Sell.AllowEmulation || b.Labels[api.NetworkLabel] != "":
+		return true, fmt.Sprintf("KVM does not work (%s), so its guests are emulated and slow", found.NoKVM)
+	}
+	return false, fmt.Sprintf("KVM does not work (%s), so it sells nothing: turn on hardware virtualisation, or set sell.allowEmulation", found.NoKVM)
 }
 
 // mergeSettings gives every opening, and the strictest caps.

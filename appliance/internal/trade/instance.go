@@ -25,6 +25,7 @@ import (
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/trust"
 	"github.com/berth/berth/components/ingress"
+	"github.com/berth/berth/components/qemu"
 	"github.com/berth/berth/components/vault"
 )
 
@@ -38,6 +39,9 @@ type instance struct {
 	generation int64
 	credential string
 	site       *ingress.Site
+	// accelerator is a bidder's, and notice what its status says about that.
+	accelerator qemu.Accelerator
+	notice      string
 	// One of these is set.
 	bidder    *bidder.Bidder
 	requester *requester.Requester

@@ -92,17 +92,12 @@ func New(ctx context.Context, mgr manager.Manager, host Host) (m *Market, err er
 	err = errors.Join(
 		m.bidders.control(mgr, &api.MarketBidder{}, m.reconcileBidder),
 		m.requesters.control(mgr, &api.MarketRequester{}, m.reconcileRequester),
-		m.contracts.control(mgr, &api.ComputeContract{}, m.reconcileContract))
+		m.contracts.control(mgr, &api.ComputeContract{}, m.reconcileContract),
+		mgr.Add(manager.RunnableFunc(m.keepGuests)))
 	if err != nil {
 		return nil, fmt.Errorf("set up the market's reconcilers: %w", err)
 	}
-	host.Guests.Handler, host.Guests.Changed = m.tokens, func(id string) {
-		for _, in := range m.running() {
-			if in.bidder != nil {
-				in.bidder.Wake(id)
-			}
-		}
-	}
+	host.Guests.Handler, host.Guests.Changed = m.tokens, m.guestChanged
 	if m.guests, err = qemu.Open(host.Guests); err != nil {
 		return nil, err
 	}
@@ -110,7 +105,15 @@ func New(ctx context.Context, mgr manager.Manager, host Host) (m *Market, err er
 	return m, nil
 }
 
-// Close stops the apps and ends the guests, which the next start reports as ended. The manager must have stopped.
+func (m *Market) guestChanged(id string) {
+	for _, in := range m.running() {
+		if in.bidder != nil {
+			in.bidder.Wake(id)
+		}
+	}
+}
+
+// Close stops the apps and the guests, which the next start runs again. The manager must have stopped.
 func (m *Market) Close() error {
 	for _, in := range m.running() {
 		m.stop(in.key)

@@ -182,6 +182,9 @@ type quickGuests struct {
 	mu      sync.Mutex
 	guests  map[string]qemu.Status
 	started []qemu.Spec
+	// revived counts the calls of Revive, and kept has the times given to Keep.
+	revived int
+	kept    []time.Time
 	// most is the largest number that ran at once.
 	most   int
 	silent bool
@@ -213,6 +216,25 @@ func (q *quickGuests) Start(_ context.Context, spec qemu.Spec) error {
 		q.most = max(q.most, len(q.guests))
 		return nil
 	})
+}
+
+func (q *quickGuests) Revive(_ context.Context, id string) error {
+	q.change(id, func(guest *qemu.Status) { guest.State, q.revived = qemu.Running, q.revived+1 })
+	return nil
+}
+
+func (q *quickGuests) Keep(id string, until time.Time) error {
+	q.change(id, func(*qemu.Status) { q.kept = append(q.kept, until) })
+	return nil
+}
+
+func (q *quickGuests) change(id string, edit func(*qemu.Status)) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if guest, ok := q.guests[id]; ok {
+		edit(&guest)
+		q.guests[id] = guest
+	}
 }
 
 func (q *quickGuests) Get(id string) (qemu.Status, bool) {

@@ -224,8 +224,10 @@ func (b *Bidder) Describe(status *api.MarketBidderStatus) {
 			usage[d.requester()] += d.seconds(b.Steady())
 		}
 		if d.holds() {
+			guest, _ := b.machine.Get(id)
 			status.Guests = append(status.Guests, api.SoldGuest{
 				ID: id, Requester: d.requester(), Role: d.Order.Role, Capacity: d.Order.Capacity, Since: stamp(d.AcceptedAt), ExpiresAt: stamp(d.Order.ExpiresAt),
+				State: string(guest.State),
 			})
 		}
 	}

@@ -38,7 +38,7 @@ type deal struct {
 	// Events has the NSID of each published event, with true once its delivery is over.
 	Events map[string]bool `json:"events,omitempty"`
 	End    *ending         `json:"end,omitempty"`
-	// Freed is set once no guest is left, and Closed once nothing is left to publish.
+	// Freed is set once the guest holds no CPU or memory, and Closed once nothing is left to publish.
 	Freed  bool `json:"freed,omitempty"`
 	Closed bool `json:"closed,omitempty"`
 }
@@ -58,6 +58,14 @@ type ending struct {
 func dealID(receipt atproto.URI) string { return strings.TrimPrefix(receipt.Key(), "receipt-") }
 
 func (d deal) requester() string { return d.Accept.URI.Repo() }
+
+// lastMoment is when the guest ends at the latest.
+func (d deal) lastMoment() time.Time { return d.Order.ExpiresAt.Add(market.Grace) }
+
+// keepsDisk reports whether the deal has ended only because its guest cannot return. Its requester has not agreed to lose the disk.
+func (d deal) keepsDisk(guest *qemu.Status) bool {
+	return guest != nil && guest.End != nil && guest.End.Reason != qemu.PoweredOff && d.End.Reason == string(guest.End.Reason)
+}
 
 func (d deal) holds() bool { return !d.Freed }
 
@@ -80,6 +88,7 @@ const (
 	writeReceipt
 	reportEnd
 	boot
+	revive
 	reportAddress
 	reportKeys
 )
@@ -90,15 +99,18 @@ func (d deal) due(guest *qemu.Status, now time.Time) *ending {
 	switch {
 	case guest != nil && guest.End != nil:
 		return &ending{Reason: string(guest.End.Reason), At: guest.End.At}
+	case now.After(d.lastMoment()):
+		return &ending{Reason: market.ReasonExpired}
 	case guest == nil && started:
 		return &ending{Reason: market.ReasonHostReboot}
-	case guest == nil && now.Sub(d.AcceptedAt) > market.Reservation, now.Sub(d.Order.ExpiresAt) > market.Grace:
+	case guest == nil && now.Sub(d.AcceptedAt) > market.Reservation:
 		return &ending{Reason: market.ReasonExpired}
 	}
 	return nil
 }
 
-// next picks a deal's step. The guest goes before the PDS is asked for anything, and boots only after the receipt.
+// next picks a deal's step. The guest goes before the PDS is asked for anything, boots only after the receipt,
+// and is not started again if it is due to end.
 func (d deal) next(guest *qemu.Status, now time.Time) step {
 	_, addressOut := d.Events[market.OnNetworkNSID]
 	_, keysOut := d.Events[market.HostKeysNSID]
@@ -115,6 +127,8 @@ func (d deal) next(guest *qemu.Status, now time.Time) step {
 		return reportEnd
 	case d.StartedAt.IsZero():
 		return boot
+	case guest.State == qemu.Stopped:
+		return revive
 	case len(guest.HostKeys) > 0 && !keysOut:
 		return reportKeys
 	case guest.Address != "" && !addressOut:

@@ -6,6 +6,7 @@ import (
 	"context"
 	"maps"
 	"sync"
+	"time"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/qemu"
@@ -14,9 +15,11 @@ import (
 // Guests is what a bidder needs of a *qemu.Host.
 type Guests interface {
 	Start(ctx context.Context, spec qemu.Spec) error
+	Revive(ctx context.Context, id string) error
 	Get(id string) (qemu.Status, bool)
 	List() []qemu.Status
 	Destroy(id string) error
+	Keep(id string, until time.Time) error
 	CheckSpace() error
 }
 
@@ -47,7 +50,7 @@ type load struct {
 	guests int64
 }
 
-// held counts running guests too: after a restart, their bidder may not have reserved for them yet.
+// held also counts the guests that have not ended: after a restart, their bidder may not have reserved for them yet.
 func (m *Machine) held() (sum load) {
 	holds := maps.Clone(m.reserved)
 	for _, guest := range m.List() {

@@ -39,6 +39,7 @@ func (b *Bidder) Wake(id string) {
 		defer b.mu.Unlock()
 		if t := b.tenders[id]; t != nil && len(t.wake) == 0 {
 			t.wake <- struct{}{}
+			b.Changed()
 		}
 	})
 }
@@ -105,17 +106,15 @@ func (b *Bidder) perform(ctx context.Context, d deal, guest *qemu.Status, step s
 			return b.end(ctx, d.ID, *why)
 		}
 	case destroy:
-		if err := b.machine.Destroy(d.ID); err != nil {
-			return err
-		}
-		b.Log.Info("a guest has ended", "guest", d.ID, "reason", d.End.Reason)
-		return b.update(ctx, d.ID, func(d *deal) { d.Freed = true })
+		return b.free(ctx, d, guest)
 	case writeReceipt:
 		return b.writeReceipt(ctx, d)
 	case reportEnd:
 		return b.report(ctx, d, market.TerminatedNSID, market.Payload{Reason: d.End.Reason, Request: d.End.Request, ObservedAt: atproto.Timestamp(d.End.At)})
 	case boot:
 		return b.boot(ctx, d)
+	case revive:
+		return b.revive(ctx, d)
 	case reportAddress:
 		return b.report(ctx, d, market.OnNetworkNSID, market.Payload{Address: guest.Address})
 	case reportKeys:
@@ -126,6 +125,19 @@ func (b *Bidder) perform(ctx context.Context, d deal, guest *qemu.Status, step s
 		return b.report(ctx, d, market.HostKeysNSID, payload)
 	}
 	return nil
+}
+
+func (b *Bidder) free(ctx context.Context, d deal, guest *qemu.Status) (err error) {
+	if d.keepsDisk(guest) {
+		err = b.machine.Keep(d.ID, d.lastMoment())
+	} else {
+		err = b.machine.Destroy(d.ID)
+	}
+	if err != nil {
+		return err
+	}
+	b.Log.Info("a guest has ended", "guest", d.ID, "reason", d.End.Reason)
+	return b.update(ctx, d.ID, func(d *deal) { d.Freed = true })
 }
 
 // writeReceipt keeps a receipt that a crash left behind, and writes none for a requester that has given up.
@@ -166,13 +178,13 @@ func (b *Bidder) boot(ctx context.Context, d deal) error {
 	if err != nil {
 		return err
 	}
-	grant, err := b.sponsor(d.Order.ExpiresAt.Add(market.Grace))
+	grant, err := b.sponsor(d.lastMoment())
 	if err != nil {
 		return err
 	}
 	err = b.machine.Start(ctx, qemu.Spec{
 		ID: d.ID, Hostname: d.Order.Role, CPUs: int(d.Order.CPUs), Memory: d.Order.MemoryMiB << 20, Disk: d.Order.DiskMiB << 20,
-		UserData: []byte(vm.UserData), CA: []byte(b.Spec.Network.CABundle),
+		UserData: []byte(vm.UserData), CA: []byte(b.Spec.Network.CABundle), ExpiresAt: d.lastMoment(),
 		Files: []qemu.File{{Path: qemu.AcceptPath, Mode: 0o600, Content: contract}, {Path: link.GrantFile, Mode: 0o600, Content: grant}},
 	})
 	if errors.Is(err, qemu.ErrInvalid) {

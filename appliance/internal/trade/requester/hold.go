@@ -80,7 +80,7 @@ func (p *pass) follow(ctx context.Context) error {
 	}
 	timeout := seconds(p.c.Spec.VMReadyTimeoutSec)
 	if p.contract.VMAddress == "" || p.contract.HostKeys == nil {
-		if p.left(p.contract.ReceiptAt, timeout) <= 0 {
+		if p.overdue(p.contract.ReceiptAt, timeout) {
 			return p.fail(api.OutcomeNetworkTimeout, "the guest did not report its address and host keys within %s of the receipt", timeout)
 		}
 		p.wait(retryAfter, "the guest is booting at %s", p.contract.Winner)
@@ -90,7 +90,7 @@ func (p *pass) follow(ctx context.Context) error {
 		p.contract.ReportedAt = p.stamp()
 	}
 	if p.c.Spec.Secrets && p.status.SecretsFetchedAt == nil && p.c.Spec.Adopt == "" {
-		if p.left(p.contract.ReportedAt, timeout) <= 0 {
+		if p.overdue(p.contract.ReportedAt, timeout) {
 			return p.fail(api.OutcomeNetworkTimeout, "the guest did not fetch its secrets from %s within %s", p.Origin, timeout)
 		}
 		p.wait(retryAfter, "waiting for the guest to fetch its secrets")
@@ -105,6 +105,12 @@ func (p *pass) follow(ctx context.Context) error {
 	}
 	p.wait(heldPoll, "the guest runs at %s", p.contract.Winner)
 	return nil
+}
+
+// overdue reports whether a booting guest has missed its time. That starts anew with the requester, because
+// a guest cannot reach a requester that is away, and one on the same machine is stopped with it.
+func (p *pass) overdue(since *metav1.MicroTime, timeout time.Duration) bool {
+	return p.left(since, timeout) <= 0 && p.Steady().Sub(p.startedAt) >= timeout
 }
 
 // expired reports whether a contract that began at some time has been over for a grace, by any bidder's reckoning.

@@ -38,9 +38,10 @@ type Requester struct {
 	// Handler serves its origin.
 	Handler http.Handler
 
-	bidders []string
-	bundle  func(ctx context.Context, contract string) ([]byte, error)
-	wake    func(contract string)
+	bidders   []string
+	bundle    func(ctx context.Context, contract string) ([]byte, error)
+	wake      func(contract string)
+	startedAt time.Time
 
 	mu      sync.Mutex
 	watches map[string]*watch
@@ -68,6 +69,7 @@ type watch struct {
 // Start listens for the peers of the open contracts.
 func Start(ctx context.Context, o Options) (*Requester, error) {
 	r := &Requester{App: app.New(o.Options), bidders: o.Bidders, bundle: o.Bundle, wake: o.Wake, watches: map[string]*watch{}}
+	r.startedAt = r.Steady()
 	for i := range o.Contracts {
 		r.track(&o.Contracts[i])
 	}

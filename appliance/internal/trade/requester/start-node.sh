@@ -19,6 +19,7 @@ if [ ! -x "$agent" ]; then
 	curl --fail --silent --show-error --location --speed-time 60 --create-dirs --output "$agent.new" "$1/downloads/$sum/berth"
 	echo "$sum  $agent.new" | sha256sum --check --quiet
 	chmod 755 "$agent.new"
+	sync "$agent.new" # or a power cut could leave an empty agent
 	mv "$agent.new" "$agent"
 fi
 exec "$agent" node run

@@ -15,7 +15,12 @@ import (
 	"github.com/berth/berth/components/link"
 )
 
-const fetchSecretsPath = "/usr/local/sbin/berth-fetch-secrets"
+const (
+	fetchSecretsPath = "/usr/local/sbin/berth-fetch-secrets"
+	// refetchSecrets runs at each boot, since runcmd runs once and a boot loses the secrets under /run.
+	// At the first boot the script is not there yet, and runcmd does the fetch.
+	refetchSecrets = `test ! -x "$0" || exec systemd-run --no-block --unit=berth-secrets -p Type=oneshot -p RemainAfterExit=yes -p Restart=on-failure "$0" "$@"`
+)
 
 //go:embed fetch-secrets.sh
 var fetchSecrets string
@@ -64,6 +69,7 @@ func composeUserData(own string, keys []string, secretsURL, audience string, nod
 	if secretsURL != "" {
 		extra.Files = append(extra.Files, writtenFile{Path: fetchSecretsPath, Permissions: "0700", Content: fetchSecrets})
 		extra.Run = [][]string{{fetchSecretsPath, secretsURL, audience}}
+		extra.Boot = append(extra.Boot, []string{"sh", "-c", refetchSecrets, fetchSecretsPath, secretsURL, audience})
 	}
 	var lists yaml.Node
 	if err := lists.Encode(extra); err != nil {

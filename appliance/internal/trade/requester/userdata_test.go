@@ -17,7 +17,7 @@ func TestUserDataKeepsItsMeaning(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, part := range []string{"package_update: yes\n", "mode: 0644\n", "quoted: 'no'\n", publicKey + "\n", "berth-link"} {
+	for _, part := range []string{"package_update: yes\n", "mode: 0644\n", "quoted: 'no'\n", publicKey + "\n", "berth-link", "--unit=berth-secrets"} {
 		if !strings.Contains(want, part) {
 			t.Errorf("%q is not in:\n%s", part, want)
 		}

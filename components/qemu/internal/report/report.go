@@ -6,6 +6,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -34,6 +35,13 @@ func Address(text []byte) (string, error) {
 		return "", fmt.Errorf("the first line of /run/guest-fqdn must be 1 to %d printable ASCII characters without blanks", maxAddress)
 	}
 	return line, nil
+}
+
+// SameEndpoint reports whether two addresses lead to the same listener. An iroh ticket starts with the listener's key,
+// and goes on with its relay and its IP addresses, which may change.
+func SameEndpoint(a, b string) bool {
+	key := regexp.MustCompile(`^(?:iroh://)?(endpoint[a-z2-7]{52}).*`)
+	return key.ReplaceAllString(a, "$1") == key.ReplaceAllString(b, "$1")
 }
 
 // HostKeys returns the first key of each type from lines in the format of sshd's .pub files.

@@ -62,8 +62,11 @@ func (s Seed) own() []File {
 		// The secret is in a file so that it stands in no command line.
 		{"/etc/berth/authorization", 0o600, []byte("Authorization: Bearer " + s.Secret + "\n")},
 		{"/etc/berth/berth.sha256", 0o644, []byte(s.ProgramSum + "\n")},
+		{"/etc/berth/clock.sh", 0o644, script("clock.sh")},
 		{"/etc/berth/endpoint", 0o644, []byte(s.Endpoint + "\n")},
 		{"/etc/berth/report.sh", 0o644, script("report.sh")},
+		{"/etc/systemd/system/berth-clock.service", 0o644, script("berth-clock.service")},
+		{"/etc/systemd/system/berth-power-button.service", 0o644, script("berth-power-button.service")},
 		{"/etc/systemd/system/berth-report.service", 0o644, script("berth-report.service")},
 		{"/etc/systemd/system/guest-login.service", 0o644, script("guest-login.service")},
 		{"/usr/local/bin/guest-login.sh", 0o755, script("guest-login.sh")},

@@ -41,6 +41,7 @@ export const clustersPage = (signal) => listing(signal, "Clusters", "api/cluster
 export const guestsPage = (signal) => listing(signal, "Guests", "api/bidders", (bidders) => [
   section("Running on this machine", table(bidders.flatMap(({ status }) => status.guests ?? []), {
     Guest: (guest) => [guest.role, h("small", guest.requester)],
+    State: (guest) => badge(guest.state ?? "Pending"),
     CPUs: (guest) => guest.cpus,
     Memory: (guest) => mebibytes(guest.memoryMiB),
     Since: (guest) => when(guest.since),

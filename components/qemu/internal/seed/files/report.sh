@@ -1,6 +1,6 @@
 #!/bin/bash
-# Tells the bidder this guest's host keys, and the address that the user data writes.
-# It starts no program, because under emulation each would hold up the boot.
+# Tells the bidder, at each boot, this guest's host keys and the address that the user data writes.
+# It starts few programs, because under emulation each would hold up the boot.
 set -u
 LC_ALL=C # lengths are in bytes
 read -r endpoint </etc/berth/endpoint
@@ -21,7 +21,12 @@ post() {
 host_keys() { for file in /etc/ssh/ssh_host_*_key.pub; do echo "$(<"$file")"; done; }
 
 trap '' PIPE
+# What is reported is final, so it has to outlast a power cut: the keys, and whatever the address depends on.
+sync
 until post host-keys "$(host_keys)"; do pause 2; done
-until [ -s /run/guest-fqdn ]; do pause 0.2; done
-until post address "$(</run/guest-fqdn)"; do pause 2; done
+# User data that wrote the address at the first boot may never do so again.
+if [ -e /etc/berth/reported ]; then interval=5; else interval=0.2; fi
+until [ -s /run/guest-fqdn ]; do pause $interval; done
 : >/etc/berth/reported
+sync
+until post address "$(</run/guest-fqdn)"; do pause 2; done

@@ -1,0 +1,44 @@
+//go:build linux
+
+package market
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+// withFailingImage gives a host a guest image that QEMU cannot open, so that the probe of KVM fails at once on any machine.
+func withFailingImage(h *rig.Host) *rig.Host {
+	h.WithBlankImage()
+	_, cache, _ := strings.Cut(h.Env[len(h.Env)-1], "=")
+	rig.Check(h.T, os.Truncate(filepath.Join(cache, "guest", "guest.qcow2"), 32))
+	return h
+}
+
+func TestBidderWithoutKVM(t *testing.T) {
+	h := rig.NewHost(t)
+	withFailingImage(h).Serve("")
+	h.Berth("market", "up", "--wait")
+	for _, command := range [][]string{{"market", "status"}, {"status"}, {"doctor"}} {
+		rig.Contains(t, h.Berth(command...), "KVM does not work")
+	}
+
+	// Without its label, the bidder is like one on any other market.
+	patch := func(json string) {
+		h.Output(h.Command(rig.Program("kubectl"), "--kubeconfig", h.State+"/admin.kubeconfig", "patch", "marketbidder", "bidder", "-n", "local--bidder", "--type=merge", "-p", json))
+	}
+	patch(`{"metadata": {"labels": null}, "spec": {"sell": {"cpus": 1}}}`)
+	h.AwaitMarket(func(m rig.Market) bool { return m.Bidders[0].Status.Phase == api.AppSuspended })
+	rig.Contains(t, h.Berth("status"), "sells nothing", "sell.allowEmulation")
+	h.Fails(h.Command(rig.Binary(), "vm", "rent", "unsold", "--bid-timeout", "2s"), "offers no VMs")
+
+	patch(`{"spec": {"sell": {"allowEmulation": true}}}`)
+	if status := h.AwaitMarket(rig.Market.Ready).Bidders[0].Status; status.Accelerator != "tcg" || !strings.Contains(status.Message, "emulated") {
+		t.Errorf("the bidder's status is %+v", status)
+	}
+}
