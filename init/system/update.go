@@ -29,7 +29,7 @@ func trialCommand(request *control.Request, short string) *cobra.Command {
 	cmd := plain(request.Action, short)
 	cmd.Flags().DurationVar(&request.Timeout, "timeout", 15*time.Minute, "how long the daemon and the clusters get to come back")
 	cmd.Flags().BoolVar(&request.Drain, "drain", false, "first sell no more guests, and wait until those that run have ended")
-	cmd.Flags().BoolVar(&request.Force, "end-guests", false, "restart though that ends running guests")
+	cmd.Flags().BoolVar(&request.Force, "end-guests", false, "end the running guests and erase their disks, instead of keeping them across the restart")
 	cmd.Flags().BoolVar(&request.BackedUp, "backed-up", false, "allow an external database to be migrated, which a failed trial cannot undo")
 	cmd.MarkFlagsMutuallyExclusive("drain", "end-guests")
 	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {

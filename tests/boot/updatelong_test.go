@@ -5,6 +5,7 @@ package boot_test
 import (
 	"errors"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -104,13 +105,24 @@ func TestUpdateDrains(t *testing.T) {
 	m.ssh("market up --wait --timeout 15m").must(t)
 	m.ssh("vm rent inner --memory 512M --boot-timeout 1h --wait=false").must(t)
 	m.expect(t, "Bidder +.*1 guests")
-	url := m.serve(t, m.build(t, release{version: "next", change: "cp -a " + imageAbsolute(t) + "/picked/root/usr/bin/qemu-* usr/bin"}))
-	m.ssh("system update "+url).mustFail(t, "would end 1 running guest(s): give --drain")
+	withQEMU := "cp -a " + imageAbsolute(t) + "/picked/root/usr/bin/qemu-* usr/bin"
 
+	// Without a flag, the guest outlives the update.
+	m.ssh("system update " + m.serve(t, m.build(t, release{version: "between", change: withQEMU}))).must(t)
+	m.awaitRestart(t)
+	m.expect(t, "Update +The update to between was kept")
+	m.eventually(t, 5*time.Second, func() error {
+		if status := m.ssh("market status -o json"); !strings.Contains(status.stdout, `"state": "Running"`) || strings.Contains(m.ssh("status").stdout, "is stopped") {
+			return errors.New("the guest does not run")
+		}
+		return nil
+	})
+
+	url, images := m.serve(t, m.build(t, release{version: "next", change: withQEMU})), kernelImages(t, m.path("disk"))
 	done := make(chan result, 1)
 	go func() { done <- m.ssh("system update --drain " + url) }()
 	m.expect(t, "Bidder +.*Suspended, 1 guests")
-	if len(done) > 0 || len(kernelImages(t, m.path("disk"))) != 1 {
+	if len(done) > 0 || !slices.Equal(kernelImages(t, m.path("disk")), images) {
 		t.Fatal("the update did not wait for the guest")
 	}
 	m.ssh("vm release inner").must(t)

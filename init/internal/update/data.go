@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
@@ -25,13 +26,17 @@ const (
 	reserve = 256 << 20
 )
 
-// copyTree copies a directory with its owners and holes. The copy appears whole or not at all.
-func (u *Updater) copyTree(from, to string) error {
+// diskDirs returns the directories below Stored that hold tenants' disks. They are large, no update migrates them,
+// and to put an older copy back would lose what was written to them.
+func diskDirs() []string { return []string{"berth/guests", "berth/volumes"} }
+
+// copyTree copies a directory with its owners and holes, but without some paths below it. The copy appears whole or not at all.
+func (u *Updater) copyTree(from, to string, without []string) error {
 	scratch := u.path(scratchDir)
 	if err := errors.Join(os.RemoveAll(scratch), os.MkdirAll(u.Dir, 0o700), os.MkdirAll(filepath.Dir(to), 0o755)); err != nil {
 		return err
 	}
-	if _, err := u.Run("/usr/bin/cp", "--archive", "--no-target-directory", from, scratch); err != nil {
+	if err := u.copyWithout(from, scratch, without); err != nil {
 		return errors.Join(err, os.RemoveAll(scratch))
 	}
 	if err := u.flush(); err != nil {
@@ -43,13 +48,58 @@ func (u *Updater) copyTree(from, to string) error {
 	return u.flush()
 }
 
+// copyWithout makes the directories on the way to the left-out paths itself, since cp cannot leave anything out.
+func (u *Updater) copyWithout(from, to string, without []string) error {
+	if len(without) == 0 {
+		_, err := u.Run("/usr/bin/cp", "--archive", "--no-target-directory", from, to)
+		return err
+	}
+	var stat unix.Stat_t
+	entries, err := os.ReadDir(from)
+	if err := errors.Join(err, unix.Stat(from, &stat), os.Mkdir(to, 0o700)); err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if slices.Contains(without, entry.Name()) {
+			continue
+		}
+		var below []string
+		for _, path := range without {
+			if rest, ok := strings.CutPrefix(path, entry.Name()+"/"); ok {
+				below = append(below, rest)
+			}
+		}
+		if err := u.copyWithout(filepath.Join(from, entry.Name()), filepath.Join(to, entry.Name()), below); err != nil {
+			return err
+		}
+	}
+	return errors.Join(os.Chown(to, int(stat.Uid), int(stat.Gid)), unix.Chmod(to, stat.Mode&^unix.S_IFMT))
+}
+
+// carryDisks moves the disks, as they are now, into the copy that is about to be put back.
+func (u *Updater) carryDisks() error {
+	for _, dir := range diskDirs() {
+		from, to := filepath.Join(u.Stored, dir), filepath.Join(u.path(beforeDir), dir)
+		if !exists(from) {
+			continue
+		}
+		if err := errors.Join(os.RemoveAll(to), os.MkdirAll(filepath.Dir(to), 0o700)); err != nil {
+			return err
+		}
+		if err := os.Rename(from, to); err != nil {
+			return err
+		}
+	}
+	return u.flush()
+}
+
 // restore puts the copy from before a trial back, if there is one. After a power cut, the same call finishes.
 func (u *Updater) restore() (restored bool, err error) {
 	if !exists(u.path(beforeDir)) {
 		return false, nil
 	}
 	if exists(u.Stored) {
-		if err := os.RemoveAll(u.path(scratchDir)); err != nil {
+		if err := errors.Join(u.carryDisks(), os.RemoveAll(u.path(scratchDir))); err != nil {
 			return false, err
 		}
 		if err := os.Rename(u.Stored, u.path(scratchDir)); err != nil {

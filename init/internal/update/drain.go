@@ -71,6 +71,16 @@ func (u *Updater) drain(ctx context.Context, progress func(string, int)) error {
 	}
 }
 
+func (u *Updater) endGuests(ctx context.Context, progress func(string, int)) error {
+	return u.ask(ctx, func(ctx context.Context, daemon *client.Client) error {
+		ended, err := daemon.EndGuests(ctx)
+		if err == nil {
+			progress(fmt.Sprintf("Ended %d guest(s)", ended.Count), -1)
+		}
+		return err
+	})
+}
+
 // drained reports whether no guest runs and none can start. A bidder sells until it has seen its new spec.
 func drained(bidders api.MarketBidderList) bool {
 	return guests(bidders) == 0 && !slices.ContainsFunc(bidders.Items, func(b api.MarketBidder) bool {

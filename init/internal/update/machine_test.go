@@ -80,6 +80,14 @@ func (m *machine) running(r release.Release) *Updater {
 	}
 }
 
+// runningWith is running with a daemon at a URL.
+func (m *machine) runningWith(r release.Release, url string) *Updater {
+	m.write("kubeconfig", "{current-context: a, contexts: [{name: a, context: {cluster: a}}], clusters: [{name: a, cluster: {server: '"+url+"'}}]}")
+	u := m.running(r)
+	u.Kubeconfig = m.path("kubeconfig")
+	return u
+}
+
 func (m *machine) pack(r release.Release, root string) []byte {
 	part := func(text string) *io.SectionReader {
 		return io.NewSectionReader(strings.NewReader(text), 0, int64(len(text)))

@@ -109,7 +109,7 @@ func (t *Trial) Protect() error {
 	if !t.attempt.Migrates || exists(t.u.path(beforeDir)) {
 		return nil
 	}
-	if err := t.u.copyTree(t.u.Stored, t.u.path(beforeDir)); err != nil {
+	if err := t.u.copyTree(t.u.Stored, t.u.path(beforeDir), diskDirs()); err != nil {
 		return fmt.Errorf("the data could not be copied before its migration: %w", err)
 	}
 	return nil

@@ -58,7 +58,7 @@ type Updater struct {
 type Options struct {
 	// Timeout is how long the daemon and the clusters get to come back.
 	Timeout time.Duration
-	// Drain waits for the guests to end, and EndGuests lets the restart end them.
+	// Drain waits for the guests to end, and EndGuests destroys them. With neither, they outlive the restart.
 	Drain, EndGuests bool
 	// ExternalDatabase is set if the data is not all on this machine. BackedUp allows it to be migrated all the same.
 	ExternalDatabase, BackedUp bool
@@ -212,22 +212,15 @@ func (u *Updater) check(ctx context.Context, to release.Release, spooled int64, 
 			return now, errors.New("it changes a stored format, and a failed trial cannot put an external database back: back that up, and give --backed-up")
 		}
 		copied = usage(u.Stored)
+		for _, dir := range diskDirs() {
+			copied -= usage(filepath.Join(u.Stored, dir))
+		}
 	}
 	now = u.look(ctx, o, load{})
-	if err := o.checkGuests(now.guests); err != nil {
-		return now, err
-	}
 	for _, version := range u.stranded(now.versions, to.Kubernetes) {
 		kept += usage(filepath.Join(u.Kubernetes, version))
 	}
 	return now, u.checkSpace(kept + max(spooled, copied))
-}
-
-func (o Options) checkGuests(guests int) error {
-	if guests > 0 && !o.Drain && !o.EndGuests {
-		return fmt.Errorf("the restart would end %d running guest(s): give --drain to sell no more and wait for their end, or --end-guests", guests)
-	}
-	return nil
 }
 
 // move drains, has write prepare the other root, and arms the trial. The rename of the kernel image is the last step.
@@ -247,17 +240,23 @@ func (u *Updater) move(ctx context.Context, title string, to release.Release, be
 		return fmt.Errorf("write the idle root: %w", err)
 	}
 	now := u.look(ctx, o, before)
-	if err := errors.Join(ctx.Err(), o.checkGuests(now.guests)); err != nil {
+	if err := ctx.Err(); err != nil {
 		return err
 	}
 	for _, version := range u.stranded(now.versions, to.Kubernetes) {
 		o.Progress("Copying Kubernetes "+version+" to the data partition", -1)
-		if err := u.copyTree(filepath.Join(u.Kubernetes, version), filepath.Join(u.KubernetesCache, version)); err != nil {
+		if err := u.copyTree(filepath.Join(u.Kubernetes, version), filepath.Join(u.KubernetesCache, version), nil); err != nil {
 			return fmt.Errorf("copy Kubernetes %s to the data partition: %w", version, err)
 		}
 	}
 	if err := u.tidy(); err != nil {
 		return err
+	}
+	// This comes late, so that an update which fails before it costs no guest.
+	if o.EndGuests && now.guests > 0 {
+		if err := u.endGuests(ctx, o.Progress); err != nil {
+			return fmt.Errorf("end the guests: %w", err)
+		}
 	}
 	next := &attempt{
 		Title: title, Root: target.Hash, Migrates: u.Release.Migrates(to), Timeout: o.Timeout,

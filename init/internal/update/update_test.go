@@ -64,6 +64,65 @@ func TestFailedTrial(t *testing.T) {
 	}
 }
 
+func TestTrialLeavesDisksAlone(t *testing.T) {
+	disks := []string{"berth/guests/a/disk.qcow2", "berth/volumes/b"}
+	for _, powerCut := range []bool{false, true} {
+		one := build("one", 1)
+		m := newMachine(t, one)
+		for _, name := range append(disks, "berth/config.json") {
+			m.write("var/lib/"+name, "before")
+		}
+		// The disk is larger than any free space, which must not count against the update.
+		configtest.Must(t, os.Truncate(m.path("var/lib/"+disks[0]), 8<<40))
+		configtest.Must(t, os.Chmod(m.path("var/lib/berth"), 0o710))
+		u, _ := m.update(one, build("two", 2))
+		for _, name := range disks {
+			if exists(m.path("var/update/before/" + name)) {
+				t.Errorf("%s was copied", name)
+			}
+		}
+		for _, name := range append(disks, "berth/config.json") {
+			m.write("var/lib/"+name, "during")
+		}
+		if powerCut {
+			configtest.Must(t, u.carryDisks())
+		}
+		m.boot(one, "the data is as it was")
+		m.want("var/lib/berth/config.json", "before")
+		for _, name := range disks {
+			m.want("var/lib/"+name, "during")
+		}
+		if info, err := os.Stat(m.path("var/lib/berth")); err != nil || info.Mode().Perm() != 0o710 {
+			t.Errorf("the state directory is %v (%v)", info, err)
+		}
+	}
+}
+
+func TestUpdateEndsGuestsOnlyIfTold(t *testing.T) {
+	for _, told := range []bool{false, true} {
+		old := build("1", 1)
+		m := newMachine(t, old)
+		var ended atomic.Bool
+		daemon := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Content-Type", "application/json")
+			var answer any = struct{}{}
+			if strings.HasSuffix(r.URL.Path, "/marketbidders") {
+				answer = api.MarketBidderList{Items: []api.MarketBidder{{Status: api.MarketBidderStatus{Guests: make([]api.SoldGuest, 1)}}}}
+			} else if r.Method == http.MethodDelete && r.URL.Path == api.RoutePrefix+"/guests" {
+				ended.Store(true)
+			}
+			_ = json.NewEncoder(w).Encode(answer)
+		}))
+		defer daemon.Close()
+		options := quiet()
+		options.EndGuests = told
+		configtest.Must(t, m.send(m.runningWith(old, daemon.URL), m.pack(build("2", 1), "a root"), options))
+		if ended.Load() != told {
+			t.Errorf("with --end-guests=%t, the guests were ended: %t", told, ended.Load())
+		}
+	}
+}
+
 func TestNoRollbackAcrossAMigration(t *testing.T) {
 	one, two := build("one", 1), build("two", 2)
 	m := newMachine(t, one)
@@ -235,9 +294,7 @@ func TestClustersAreWaitedForThoughTheDaemonFallsSilent(t *testing.T) {
 		_ = json.NewEncoder(w).Encode(api.ClusterList{Items: []api.Cluster{*web}})
 	}))
 	defer daemon.Close()
-	m.write("kubeconfig", "{current-context: a, contexts: [{name: a, context: {cluster: a}}], clusters: [{name: a, cluster: {server: '"+daemon.URL+"'}}]}")
-	u := m.running(old)
-	u.Kubeconfig = m.path("kubeconfig")
+	u := m.runningWith(old, daemon.URL)
 	configtest.Must(t, m.send(u, m.pack(next, "a root"), Options{Progress: func(string, int) { silent.Store(true) }}))
 	_, trial := m.try(next)
 	if want := []string{fullName(*web)}; !silent.Load() || !slices.Equal(trial.attempt.Clusters, want) || !slices.Equal(trial.unseen, want) {
