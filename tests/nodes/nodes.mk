@@ -1,10 +1,13 @@
 # Nodes in rented guests. Two emulated nodes run at once, so this suite has the cores to itself.
-.PHONY: test-nodes bench-nodes
+.PHONY: test-nodes test-node-restarts bench-nodes
 
-test-vm: test-nodes
+test-vm: test-nodes test-node-restarts
 
 test-nodes: old-kubernetes guest vm-tools
 	go test -tags vm -count=1 -timeout 40m -v -run VM ./tests/nodes
+
+test-node-restarts: deps guest vm-tools
+	go test -tags vm -count=1 -timeout 30m -v -run RentedNodeRejoins ./tests/nodes
 
 bench-nodes: deps guest vm-tools
 	go test -tags vm -timeout 40m -run '^$$' -bench . -benchtime 3x ./tests/nodes

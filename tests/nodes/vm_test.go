@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -30,12 +29,10 @@ func (c cluster) awaitBooted(known string) api.NodeClaim {
 	return claim
 }
 
-// killGuest ends the one QEMU that the daemon runs.
+// killGuest ends the one guest that the daemon runs, for good.
 func killGuest(d *rig.Daemon) {
 	guests := d.AwaitMarket(func(m rig.Market) bool { return len(m.Bidders[0].Status.Guests) == 1 }).Bidders[0].Status.Guests
-	pids, err := d.Group().Child("guests").Child("guest-" + guests[0].ID).Processes()
-	rig.Check(d.T, err)
-	rig.Check(d.T, syscall.Kill(pids[0], syscall.SIGKILL))
+	d.BreakGuest(guests[0].ID)
 }
 
 // One story, since each boot is dear: from no node to a rented one, through its faults, and back to none.

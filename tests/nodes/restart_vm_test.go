@@ -1,0 +1,39 @@
+//go:build linux && vm
+
+package nodes
+
+import (
+	"testing"
+
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+func TestRentedNodeRejoins(t *testing.T) {
+	h := rig.NewInternet(t).Connect(rig.NewHost(t))
+	d := h.Serve("")
+	h.ShowGuests()
+	h.Berth("market", "up", "--wait")
+	c := cluster{h.Create("web")}
+	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
+	c.apply(deployment("server", 1, ""))
+	node := c.awaitReady(c.awaitBooted("").Name)
+	server := c.awaitPod("server", nil).Name
+	c.Kubectl(inPod(server, "write", "/note", "written")...)
+
+	t.Log("after a stop and a start, the same container runs")
+	d.Stop()
+	d = h.Serve("")
+	c.eventually("written", inPod(server, "read", "/note")...)
+
+	t.Log("after every process was killed, the node boots and runs the same pod")
+	d.Kill()
+	rig.Check(t, d.Group().Remove())
+	h.Serve("")
+	h.ShowGuests()
+	// Under emulation, the boot and the pod's start may each need a Patience.
+	c.eventually("ok", "get", "--raw", "/api/v1/nodes/"+node.Name+"/proxy/healthz")
+	c.eventually("", inPod(server, "write", "/note", "again")...)
+	if again := c.awaitReady(node.Name); again.UID != node.UID || len(c.claims()) != 1 {
+		t.Errorf("the node was replaced:\n%s", h.Berth("node", "list"))
+	}
+}
