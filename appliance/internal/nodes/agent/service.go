@@ -32,7 +32,8 @@ After=network-online.target
 ConditionPathExists=` + identityFile + `
 
 [Service]
-ExecStart=` + installedAgent + ` node run
+# SELinux lets systemd run no program under /var/lib. It runs env as an unconfined service, which may.
+ExecStart=/usr/bin/env ` + installedAgent + ` node run
 Restart=on-failure
 RestartSec=2
 # Pods outlive the agent.
