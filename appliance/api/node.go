@@ -275,11 +275,12 @@ const (
 
 // The reasons of the NodesProvisioned condition.
 const (
-	ReasonEnoughNodes = "EnoughNodes"
-	ReasonRenting     = "Renting"
-	ReasonNoRequester = "NoRequester"
-	ReasonBackoff     = "Backoff"
-	ReasonMaxNodes    = "MaxNodes"
+	ReasonEnoughNodes    = "EnoughNodes"
+	ReasonRenting        = "Renting"
+	ReasonNoRequester    = "NoRequester"
+	ReasonBackoff        = "Backoff"
+	ReasonMaxNodes       = "MaxNodes"
+	ReasonNoMatchingNode = "NoMatchingNode"
 )
 
 // ClusterLink says how nodes reach a cluster. The daemon keeps one for each cluster that has had a claim.

@@ -153,6 +153,8 @@ func (p *pass) provisioned() metav1.Condition {
 		return waits(api.ReasonRenting, strings.TrimSuffix(fmt.Sprintf("node %s is %s: %s", claim.Name, claim.Phase(), claim.Status.Message), ": "))
 	case p.plan.Capped:
 		return waits(api.ReasonMaxNodes, fmt.Sprintf("pods stay Pending at the cap of %d nodes: raise spec.nodes.max, or nodes.max", p.plan.Target))
+	case p.plan.Unmatched:
+		return waits(api.ReasonNoMatchingNode, "pods stay Pending that no new node would take, because of their selector, a device or their volume: `kubectl describe pod` says which")
 	}
 	return condition(api.ConditionNodesProvisioned, true, api.ReasonEnoughNodes, "")
 }

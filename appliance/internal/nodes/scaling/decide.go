@@ -26,6 +26,8 @@ type Plan struct {
 	Add     []api.NodeSize
 	// Capped is true if pods wait because of Max.
 	Capped bool
+	// Unmatched is true if pods wait that no new node would take.
+	Unmatched bool
 	// Cordon names the nodes whose drain begins, and Keep those whose drain is called off.
 	Cordon map[string]api.Drain
 	Keep   []string
@@ -37,21 +39,24 @@ type Plan struct {
 // Decide returns the plan, and updates the memory.
 func Decide(f Facts, m *Memory) Plan {
 	f.Nodes = f.withOneOutdated()
-	plan := Plan{Demand: f.demand(), Cordon: map[string]api.Drain{}}
 	supply := slices.DeleteFunc(slices.Clone(f.Nodes), f.expiring)
-	limit := max(f.Max, f.Min)
-	wanted := max((plan.Demand+f.PodsPerNode-1)/f.PodsPerNode, f.largestSpread(), f.Min)
+	demand, limit := f.demand(supply), max(f.Max, f.Min)
+	plan := Plan{Demand: demand.all, Cordon: map[string]api.Drain{}}
+	wanted := max((demand.rentable+f.PodsPerNode-1)/f.PodsPerNode, demand.largestSpread, f.Min)
 	wanted = max(wanted, f.forRefused(supply, m))
 	// The pods of a node that is about to end need another, also if they made the cluster grow beyond its demand.
-	if slices.ContainsFunc(f.Nodes, func(n Node) bool { return f.expiring(n) && !f.fitElsewhere(f.displaced(n), supply) }) &&
-		!slices.ContainsFunc(supply, func(n Node) bool { return n.Joining || len(f.tenants(n)) == 0 }) {
+	needsSuccessor := func(n Node) bool {
+		return f.expiring(n) && !f.fitElsewhere(slices.DeleteFunc(f.tenants(n), func(p Pod) bool { return p.Particular }), supply)
+	}
+	if slices.ContainsFunc(f.Nodes, needsSuccessor) && !slices.ContainsFunc(supply, func(n Node) bool { return n.Joining || len(f.tenants(n)) == 0 }) {
 		wanted = max(wanted, len(supply)+1)
 	}
 	plan.Target = min(wanted, limit)
-	plan.Capped = wanted > limit && slices.ContainsFunc(f.Pods, func(p Pod) bool { return p.Refused && p.counts() })
+	plan.Capped = wanted > limit && slices.ContainsFunc(f.Pods, func(p Pod) bool { return p.Refused && p.counts() && !p.Particular })
+	plan.Unmatched = slices.ContainsFunc(f.Pods, func(p Pod) bool { return p.Refused && p.counts() && p.Particular })
 	plan.Missing = max(plan.Target-len(supply), 0)
 
-	idle := plan.Demand == 0
+	idle := demand.rentable == 0
 	if idle && f.Min == 0 {
 		m.Join()
 	}
@@ -86,35 +91,6 @@ func (f Facts) ending(n Node) bool {
 
 // expiring reports whether a node is to be replaced now.
 func (f Facts) expiring(n Node) bool { return f.ending(n) || n.Outdated }
-
-// each calls count for each workload, and for each pod that none of them stands for.
-func (f Facts) each(count func(Needs, int)) {
-	counted := map[string]bool{}
-	for _, w := range f.Workloads {
-		counted[w.ID] = true
-		count(w.Needs, w.Pods)
-	}
-	for _, p := range f.Pods {
-		if p.counts() && !counted[p.Workload] {
-			count(p.Needs, 1)
-		}
-	}
-}
-
-func (f Facts) demand() (sum int) {
-	f.each(func(_ Needs, pods int) { sum += pods })
-	return sum
-}
-
-func (f Facts) largestSpread() int {
-	groups := map[string]int{"": 0}
-	f.each(func(needs Needs, pods int) {
-		if needs.Spread != "" {
-			groups[needs.Spread] += pods
-		}
-	})
-	return slices.Max(slices.Collect(maps.Values(groups)))
-}
 
 // tenants returns the pods on a node that are there for their own sake.
 func (f Facts) tenants(n Node) (pods []Pod) {

@@ -62,7 +62,7 @@ func (f Facts) shrink(plan *Plan, supply []Node, m *Memory) {
 	surplus := len(supply) - plan.Target
 	waiting := func(young bool) bool {
 		return slices.ContainsFunc(f.Pods, func(p Pod) bool {
-			return p.Node == "" && p.counts() && (young || p.Refused) && f.Now.Sub(p.Created) < f.Hold
+			return p.Node == "" && p.counts() && !p.Particular && (young || p.Refused) && f.Now.Sub(p.Created) < f.Hold
 		})
 	}
 	var candidates []Node

@@ -45,8 +45,10 @@ type Needs struct {
 type Workload struct {
 	Needs
 	ID string
-	// Pods is its replicas, or its remaining completions.
+	// Pods is its replicas, or as many of a Job's remaining completions as may run at once.
 	Pods int
+	// Anchored counts those of them that use a volume on a node.
+	Anchored int
 }
 
 // Pod is one that has not finished.
@@ -81,7 +83,7 @@ type Node struct {
 	// Closed is true if it is cordoned or tainted.
 	Closed   bool
 	Capacity Size
-	// Volumes is true while it holds a volume that is bound.
+	// Volumes is true while it holds the only copy of a volume.
 	Volumes bool
 	// Outdated is true of a rented node with another Kubernetes version than its cluster.
 	Outdated bool

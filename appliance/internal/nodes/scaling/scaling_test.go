@@ -78,6 +78,8 @@ func floor(nodes int) func(*Facts) { return func(f *Facts) { f.Min = nodes } }
 func TestDemandAndTarget(t *testing.T) {
 	spread := Needs{Spread: "app=web"}
 	full := []any{web(1), node("a"), replica("a", 900)}
+	pinned, desk := Needs{Particular: true}, with(node("desk"), func(n *Node) { n.Own = true })
+	db := func(on string) Pod { return Pod{Needs: pinned, Workload: "db", Node: on, Anchored: true} }
 	for name, row := range map[string]struct {
 		facts Facts
 		want  string
@@ -104,15 +106,29 @@ func TestDemandAndTarget(t *testing.T) {
 		"refused by an empty node":        {facts(append(full, refused(500), node("b"))...), "demand 2, target 1, missing 0"},
 		"too large for the empty node":    {facts(refused(3000), node("a")), "demand 1, target 2, missing 1"},
 		"refused by a cordoned node":      {facts(refused(500), with(node("a"), func(n *Node) { n.Closed = true })), "demand 1, target 2, missing 1"},
-		"refused, and no node would do":   {facts(append(full, with(refused(0), func(p *Pod) { p.Particular = true }))...), "demand 2, target 1, missing 0"},
+		"refused, and no node would do":   {facts(append(full, with(refused(0), func(p *Pod) { p.Particular = true }))...), "demand 2, target 1, missing 0, unmatched"},
 		"refused at the cap":              {facts(append(full, refused(500), func(f *Facts) { f.Max = 1 })...), "demand 2, target 1, missing 0, capped"},
 		"a node that ends does not count": {facts(web(1), ending(node("a"), 29*time.Minute), replica("a", 0), func(f *Facts) { f.Max = 1 }), "demand 1, target 1, missing 1"},
 		"nor do its pods fit elsewhere":   {facts(web(2), node("a"), replica("a", 900), ending(node("b"), time.Minute), replica("b", 900)), "demand 2, target 2, missing 1"},
+
+		"pinned, and its machine is away":   {facts(Pod{Needs: pinned, Refused: true}), "demand 1, target 0, missing 0, unmatched"},
+		"pinned, more than eight":           {facts(Workload{Needs: pinned, ID: "web", Pods: 20}, desk), "demand 20, target 0, missing 0"},
+		"pinned and spread":                 {facts(Workload{Needs: Needs{Particular: true, Spread: "a"}, ID: "web", Pods: 3}, desk), "demand 3, target 0, missing 0"},
+		"pinned, beside one that is not":    {facts(Workload{Needs: pinned, ID: "db", Pods: 20}, db("desk"), web(1), desk), "demand 21, target 1, missing 0"},
+		"a bare pod on a machine that left": {facts(bare("desk")), "demand 1, target 0, missing 0"},
+		"volumes on a machine that left":    {facts(Workload{ID: "db", Pods: 2, Anchored: 2}, db("desk")), "demand 2, target 0, missing 0"},
+		"one more replica than volumes":     {facts(Workload{ID: "db", Pods: 2, Anchored: 1}, db("desk")), "demand 2, target 1, missing 1"},
+		"anchored pods take up their node":  {facts(Workload{ID: "db", Pods: 1, Anchored: 1}, db("a"), web(8), node("a")), "demand 9, target 2, missing 1"},
+		"but get no successor":              {facts(Workload{ID: "db", Pods: 1, Anchored: 1}, db("a"), ending(node("a"), time.Minute)), "demand 1, target 0, missing 0"},
+		"a bare pod's node gets one":        {facts(bare("a"), ending(node("a"), time.Minute)), "demand 1, target 1, missing 1"},
 	} {
 		plan := Decide(row.facts, new(Memory))
 		got := fmt.Sprintf("demand %d, target %d, missing %d", plan.Demand, plan.Target, plan.Missing)
 		if plan.Capped {
 			got += ", capped"
+		}
+		if plan.Unmatched {
+			got += ", unmatched"
 		}
 		if got != row.want || len(plan.Add) != plan.Missing {
 			t.Errorf("%s: %s with %d to add, want %s", name, got, len(plan.Add), row.want)
@@ -187,6 +203,7 @@ func TestDrains(t *testing.T) {
 		"pods that do not":           {facts(web(2), node("a"), node("b"), replica("a", 600), replica("b", 600)), hold, ""},
 		"pods that cannot move":      {facts(node("a"), node("b"), bare("a"), bare("b")), hold, ""},
 		"a young pod has no node":    {facts(node("a"), node("b"), bare("a"), Pod{Created: ago(hold - 1)}), hold, ""},
+		"a pinned pod has no node":   {facts(node("a"), Pod{Needs: Needs{Particular: true}, Created: ago(0)}), hold, "cordon a for ScaleIn"},
 		"an old pod has no node":     {facts(node("a"), node("b"), bare("a"), Pod{Created: ago(hold)}), hold, "cordon b for ScaleIn"},
 
 		"cordoned, with pods":            {facts(web(1), node("a"), node("c"), draining("b", api.DrainScaleIn), replica("b", 0)), hold, "evict web-b"},

@@ -22,14 +22,14 @@ func (f Facts) unplaced() (sizes []Size) {
 	}
 	for _, p := range f.Pods {
 		made[p.Workload] = true
-		if p.counts() && (p.Node == "" && !p.Particular || p.Node != "" && !staying[p.Node] && !p.Anchored) {
+		if p.counts() && !p.Particular && !staying[p.Node] {
 			sizes = append(sizes, p.Size)
 		}
 	}
 	// A workload is seen a moment before its pods.
 	for _, w := range f.Workloads {
 		if !made[w.ID] && !w.Particular {
-			sizes = append(sizes, slices.Repeat([]Size{w.Size}, min(w.Pods, f.PodsPerNode))...)
+			sizes = append(sizes, slices.Repeat([]Size{w.Size}, min(w.Pods-w.Anchored, f.PodsPerNode))...)
 		}
 	}
 	slices.SortFunc(sizes, larger)

@@ -27,7 +27,7 @@ type View struct {
 type Watcher struct {
 	nodes                           *mirror.Mirror[Node]
 	pods                            *mirror.Mirror[pod]
-	deployments, statefulSets, jobs *mirror.Mirror[scaling.Workload]
+	deployments, statefulSets, jobs *mirror.Mirror[workload]
 	daemonSets                      *mirror.Mirror[scaling.Size]
 	volumes                         *mirror.Mirror[Volume]
 	requests                        *mirror.Mirror[Request]
@@ -52,7 +52,6 @@ func Watch(ctx context.Context, client kubernetes.Interface, changed func()) *Wa
 func (w *Watcher) View() (*View, error) {
 	var err error
 	v := &View{Nodes: map[string]Node{}, Volumes: w.volumes.All(&err), Requests: w.requests.All(&err)}
-	v.Workloads = slices.Concat(w.deployments.All(&err), w.statefulSets.All(&err), w.jobs.All(&err))
 	for _, node := range w.nodes.All(&err) {
 		v.Nodes[node.Name] = node
 	}
@@ -62,6 +61,9 @@ func (w *Watcher) View() (*View, error) {
 	requests := map[string]Request{}
 	for _, request := range v.Requests {
 		requests[request.Namespace+"/"+request.Name] = request
+	}
+	for _, each := range slices.Concat(w.deployments.All(&err), w.statefulSets.All(&err), w.jobs.All(&err)) {
+		v.Workloads = append(v.Workloads, each.with(requests))
 	}
 	for _, p := range w.pods.All(&err) {
 		v.Pods = append(v.Pods, p.with(requests))

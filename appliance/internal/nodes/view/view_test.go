@@ -32,7 +32,13 @@ func TestPods(t *testing.T) {
 		return fmt.Sprintf("metadata: {namespace: ns, labels: {pod-template-hash: abc}, ownerReferences: [{kind: %s, name: %s, controller: true}]}", kind, name)
 	}
 	const apart = "spec: {affinity: {podAntiAffinity: {requiredDuringSchedulingIgnoredDuringExecution: [{topologyKey: %s, labelSelector: {matchLabels: {app: a}}}]}}}, metadata: {labels: {app: %s}}"
+	const required = "spec: {affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [{%s}]}}}}"
 	for text, want := range map[string]string{
+		fmt.Sprintf(required, "matchFields: [{key: metadata.name, operator: In, values: [desk]}]"):   "particular",
+		fmt.Sprintf(required, "matchExpressions: [{key: kubernetes.io/hostname, operator: Exists}]"): "",
+		"spec: {nodeSelector: {node-restriction.kubernetes.io/own-machine: 'true'}}":                 "particular",
+		"spec: {nodeSelector: {beta.kubernetes.io/os: linux}}":                                       "",
+
 		owned("ReplicaSet", "web-abc"): "Deployment/ns/web movable",
 		owned("ReplicaSet", "web"):     "ReplicaSet/ns/web movable",
 		owned("ReplicaSet", "web") + ", spec: {containers: [{ports: [{hostPort: 80}]}]}": "ReplicaSet/ns/web",
@@ -69,7 +75,8 @@ func TestPods(t *testing.T) {
 
 func TestWorkloads(t *testing.T) {
 	for text, want := range map[string]int{
-		"{}": 1, "{spec: {completions: 5}, status: {succeeded: 2}}": 3, "{spec: {parallelism: 4}}": 4,
+		"{}": 1, "{spec: {completions: 5, parallelism: 4}, status: {succeeded: 2}}": 3, "{spec: {parallelism: 4}}": 4,
+		"{spec: {completions: 100}}": 1, "{spec: {completions: 100, parallelism: 3}}": 3, "{spec: {completions: 5, parallelism: 0}}": 0,
 		"{spec: {suspend: true}}": 0, "{status: {conditions: [{type: Failed, status: 'True'}]}}": 0,
 	} {
 		if got, _ := reduceJob(parse[batch.Job](t, text)); got.Pods != want {
@@ -79,6 +86,26 @@ func TestWorkloads(t *testing.T) {
 	got, _ := reduceDeployment(parse[apps.Deployment](t, "spec: {replicas: 3, template: {spec: {containers: [{resources: {requests: {cpu: 1}, limits: {cpu: 2, memory: 1Gi}}}]}}}"))
 	if got.Pods != 3 || fmt.Sprint(got.Size) != "{1000 1024 0}" {
 		t.Errorf("the Deployment wants %+v", got)
+	}
+}
+
+func TestPinnedWorkloads(t *testing.T) {
+	requests := map[string]Request{}
+	for name, bound := range map[string]bool{"shared": true, "data-db-0": true, "log-db-0": true, "data-db-1": false, "data-db-2": true, "data-db-7": true} {
+		requests["/"+name] = Request{ObjectReference: core.ObjectReference{Name: name}, Bound: bound}
+	}
+	const templates = "volumeClaimTemplates: [{metadata: {name: data}}, {metadata: {name: log}}]"
+	for spec, want := range map[string]string{
+		"template: {}":                       "0 false",
+		"template: {spec: {nodeName: desk}}": "0 true",
+		"template: {spec: {volumes: [{persistentVolumeClaim: {claimName: shared}}]}}": "3 false",
+		templates:                            "2 false",
+		templates + ", ordinals: {start: 6}": "1 false",
+	} {
+		reduced, _ := reduceStatefulSet(parse[apps.StatefulSet](t, "{metadata: {name: db}, spec: {replicas: 3, "+spec+"}}"))
+		if w := reduced.with(requests); fmt.Sprint(w.Anchored, w.Particular) != want {
+			t.Errorf("%s gives %+v, want %s", spec, w, want)
+		}
 	}
 }
 

@@ -1,12 +1,11 @@
 package view
 
 import (
-	"maps"
+	"runtime"
 	"slices"
 	"strings"
 
 	apps "k8s.io/api/apps/v1"
-	batch "k8s.io/api/batch/v1"
 	core "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -16,7 +15,6 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
-	"github.com/berth/berth/components/kube"
 )
 
 // keepAnnotation is how the cluster autoscaler is told to leave a pod alone, and charts set it.
@@ -69,14 +67,19 @@ func reducePod(o *core.Pod) (p pod, ok bool) {
 		}
 		p.Workload = workloadID(kind, o.Namespace, name)
 	}
+	p.claims = claimsOf(o)
+	return p, true
+}
+
+func claimsOf(o *core.Pod) (names []string) {
 	for _, volume := range o.Spec.Volumes {
 		if volume.PersistentVolumeClaim != nil {
-			p.claims = append(p.claims, volume.PersistentVolumeClaim.ClaimName)
+			names = append(names, volume.PersistentVolumeClaim.ClaimName)
 		} else if volume.Ephemeral != nil {
-			p.claims = append(p.claims, o.Name+"-"+volume.Name)
+			names = append(names, o.Name+"-"+volume.Name)
 		}
 	}
-	return p, true
+	return names
 }
 
 // choosy reports whether a pod has a need that the scaler does not weigh, so that another node with room may refuse it.
@@ -112,13 +115,20 @@ func sizeOf(list core.ResourceList) scaling.Size {
 	return scaling.Size{MilliCPU: cpu.MilliValue(), MemoryMiB: mebibytes(*list.Memory()), DiskMiB: mebibytes(*list.StorageEphemeral())}
 }
 
+func fitsNewNode(o *core.Pod, arch string) bool {
+	// No node can have this name. Without one, a selector on metadata.name would match.
+	const name = "New"
+	fresh := &core.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{
+		core.LabelHostname: name, core.LabelOSStable: "linux", core.LabelArchStable: arch, "beta.kubernetes.io/os": "linux", "beta.kubernetes.io/arch": arch,
+	}}}
+	fits, _ := nodeaffinity.GetRequiredNodeAffinity(o).Match(fresh) // what cannot be parsed matches nothing
+	return fits
+}
+
 func needsOf(o *core.Pod) scaling.Needs {
 	requests := resources.PodRequests(o, resources.PodResourcesOptions{})
-	needs := scaling.Needs{Size: sizeOf(requests)}
-	// A request cannot name an architecture or a device, so a new node is taken to be a plain x86-64 one.
-	fresh := &core.Node{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{core.LabelOSStable: "linux", core.LabelArchStable: "amd64"}}}
-	fits, _ := nodeaffinity.GetRequiredNodeAffinity(o).Match(fresh) // what cannot be parsed matches nothing
-	needs.Particular = !fits
+	// A request cannot name an architecture or a device, so a new node is taken to be a plain one: x86-64, or like this machine.
+	needs := scaling.Needs{Size: sizeOf(requests), Particular: !fitsNewNode(o, "amd64") && !fitsNewNode(o, runtime.GOARCH)}
 	for name := range requests {
 		needs.Particular = needs.Particular || strings.Contains(string(name), "/")
 	}
@@ -132,45 +142,4 @@ func needsOf(o *core.Pod) scaling.Needs {
 		}
 	}
 	return needs
-}
-
-// podOf returns the pod that a template gives. The apiserver takes a pod's missing requests from its limits, and not a template's.
-func podOf(namespace string, template *core.PodTemplateSpec) *core.Pod {
-	o := &core.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Labels: template.Labels}, Spec: *template.Spec.DeepCopy()}
-	for _, containers := range [][]core.Container{o.Spec.InitContainers, o.Spec.Containers} {
-		for i := range containers {
-			if wanted := &containers[i].Resources; wanted.Limits != nil {
-				maps.Copy(wanted.Limits, wanted.Requests)
-				wanted.Requests = wanted.Limits
-			}
-		}
-	}
-	return o
-}
-
-func workloadOf(kind string, o metav1.Object, template *core.PodTemplateSpec, pods int32) (scaling.Workload, bool) {
-	if pods <= 0 || o.GetDeletionTimestamp() != nil {
-		return scaling.Workload{}, false
-	}
-	return scaling.Workload{Needs: needsOf(podOf(o.GetNamespace(), template)), ID: workloadID(kind, o.GetNamespace(), o.GetName()), Pods: int(pods)}, true
-}
-
-func reduceDeployment(o *apps.Deployment) (scaling.Workload, bool) {
-	return workloadOf("Deployment", o, &o.Spec.Template, ptr.Deref(o.Spec.Replicas, 1))
-}
-
-func reduceStatefulSet(o *apps.StatefulSet) (scaling.Workload, bool) {
-	return workloadOf("StatefulSet", o, &o.Spec.Template, ptr.Deref(o.Spec.Replicas, 1))
-}
-
-func reduceJob(o *batch.Job) (scaling.Workload, bool) {
-	if ptr.Deref(o.Spec.Suspend, false) || kube.Finished(o) {
-		return scaling.Workload{}, false
-	}
-	return workloadOf("Job", o, &o.Spec.Template, ptr.Deref(o.Spec.Completions, ptr.Deref(o.Spec.Parallelism, 1))-o.Status.Succeeded)
-}
-
-func reduceDaemonSet(o *apps.DaemonSet) (scaling.Size, bool) {
-	needs := needsOf(podOf(o.Namespace, &o.Spec.Template))
-	return needs.Size, !needs.Particular
 }
