@@ -2,6 +2,8 @@ package api
 
 import (
 	"cmp"
+	"fmt"
+	"strings"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
@@ -164,9 +166,27 @@ type NodeClaimStatus struct {
 	LinkUp bool `json:"linkUp,omitempty"`
 	// +optional
 	Draining Drain `json:"draining,omitempty"`
+	// Volumes are those whose only copy is on the node, up to 100, as the cluster last showed them.
+	// +listType=atomic
+	// +optional
+	Volumes []NodeVolume `json:"volumes,omitempty"`
+	// VolumeCount counts them all.
+	// +optional
+	VolumeCount int32 `json:"volumeCount,omitempty"`
+	// ReplacedAt is set while a rented node that is not ready is kept only for its volumes. The scaler does not count it.
+	// +optional
+	ReplacedAt *metav1.Time `json:"replacedAt,omitempty"`
 	// Warning is what the cluster's owner should know about the node.
 	// +optional
 	Warning string `json:"warning,omitempty"`
+}
+
+// NodeVolume is a PersistentVolume on a node's own disk.
+type NodeVolume struct {
+	Name string `json:"name"`
+	// Claim is the PersistentVolumeClaim that it is or was bound to, as namespace/name.
+	// +optional
+	Claim string `json:"claim,omitempty"`
 }
 
 // Phase returns the claim's phase, also before its first status is written.
@@ -174,6 +194,49 @@ func (c *NodeClaim) Phase() ClaimPhase { return cmp.Or(c.Status.Phase, ClaimPend
 
 // Live reports whether the claim has neither ended nor been deleted.
 func (c *NodeClaim) Live() bool { return c.DeletionTimestamp == nil && !c.Status.Phase.Ended() }
+
+// HoldsVolumes reports whether releasing the node would destroy a volume. An own machine keeps its disk.
+func (c *NodeClaim) HoldsVolumes() bool {
+	return c.Live() && !c.Spec.OwnMachine && c.Status.VolumeCount > 0
+}
+
+// RentedVolumes sums up the volumes that go with some rented nodes.
+type RentedVolumes struct {
+	// Names are the first 16, each like "default/data on node NAME".
+	// +listType=atomic
+	// +optional
+	Names []string `json:"names,omitempty"`
+	// Count counts them all.
+	// +optional
+	Count int32 `json:"count,omitempty"`
+}
+
+const maxVolumeNames = 16
+
+// Add counts the volumes that releasing a node would destroy.
+func (r *RentedVolumes) Add(claim *NodeClaim) {
+	if !claim.HoldsVolumes() {
+		return
+	}
+	r.Count += claim.Status.VolumeCount
+	for _, v := range claim.Status.Volumes {
+		if len(r.Names) < maxVolumeNames {
+			r.Names = append(r.Names, cmp.Or(v.Claim, v.Name)+" on node "+claim.Name)
+		}
+	}
+}
+
+// String lists them for a person.
+func (r RentedVolumes) String() string {
+	list := strings.Join(r.Names, ", ")
+	if more := int(r.Count) - len(r.Names); more > 0 {
+		return strings.TrimPrefix(fmt.Sprintf("%s and %d more", list, more), " and ")
+	}
+	return list
+}
+
+// RestoredAnnotation on a Cluster names the instance that a restore has made for it, until the cluster has moved there.
+const RestoredAnnotation = Group + "/restored-instance"
 
 // The labels of a node's contract.
 const (
@@ -259,6 +322,9 @@ type ClusterNodes struct {
 	// Ready counts the nodes that take pods.
 	// +optional
 	Ready int32 `json:"ready,omitempty"`
+	// RentedVolumes are the volumes whose only copy is on a rented node.
+	// +optional
+	RentedVolumes RentedVolumes `json:"rentedVolumes,omitzero"`
 	// Warnings are those of the claims.
 	// +listType=atomic
 	// +optional

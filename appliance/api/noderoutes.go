@@ -2,6 +2,10 @@ package api
 
 import "time"
 
+// ReasonVolumesAtRisk is the reason in the refusal of a restore that would destroy volumes. Its details have one
+// cause, whose message names them. The parameter deleteVolumes=true lifts it.
+const ReasonVolumesAtRisk = "VolumesAtRisk"
+
 // NodeTokenRequest asks for a way to add a machine to a cluster.
 //
 // +kubebuilder:object:generate=false

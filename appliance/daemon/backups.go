@@ -31,7 +31,7 @@ func (d *daemon) backupRoutes(mux *http.ServeMux, cluster string) {
 		if err := api.CheckName(query.Get("name")); err != nil {
 			return nil, apierrors.NewBadRequest(err.Error())
 		}
-		return d.clusters.Restore(r.Context(), query.Get("name"), query.Get("owner"), r.Body)
+		return d.clusters.Restore(r.Context(), query.Get("name"), query.Get("owner"), query.Get("deleteVolumes") == "true", r.Body)
 	}))
 }
 

@@ -24,7 +24,12 @@ func (c *Client) BackedUp(ctx context.Context, cluster *api.Cluster, at time.Tim
 }
 
 // Restore makes a cluster from a backup that is not encrypted, or replaces the data of the one with that name.
-// If owner is not empty, it must be the backup's.
+// If owner is not empty, it must be the backup's. It fails with api.ReasonVolumesAtRisk rather than destroy a volume.
 func (c *Client) Restore(ctx context.Context, name, owner string, backup io.Reader) (*api.Cluster, error) {
 	return call[*api.Cluster](ctx, c, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}}.Encode(), backup)
+}
+
+// RestoreDeletingVolumes is Restore, and also destroys the volumes on rented nodes that the backup does not know.
+func (c *Client) RestoreDeletingVolumes(ctx context.Context, name, owner string, backup io.Reader) (*api.Cluster, error) {
+	return call[*api.Cluster](ctx, c, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}, "deleteVolumes": {"true"}}.Encode(), backup)
 }

@@ -387,6 +387,22 @@ spec:
                     description: Ready counts the nodes that take pods.
                     format: int32
                     type: integer
+                  rentedVolumes:
+                    description: RentedVolumes are the volumes whose only copy is
+                      on a rented node.
+                    properties:
+                      count:
+                        description: Count counts them all.
+                        format: int32
+                        type: integer
+                      names:
+                        description: Names are the first 16, each like "default/data
+                          on node NAME".
+                        items:
+                          type: string
+                        type: array
+                        x-kubernetes-list-type: atomic
+                    type: object
                   target:
                     description: Target counts the nodes that are wanted for them.
                     format: int32

@@ -345,6 +345,32 @@ spec:
                 description: ReadyAt is when the node first took pods.
                 format: date-time
                 type: string
+              replacedAt:
+                description: ReplacedAt is set while a rented node that is not ready
+                  is kept only for its volumes. The scaler does not count it.
+                format: date-time
+                type: string
+              volumeCount:
+                description: VolumeCount counts them all.
+                format: int32
+                type: integer
+              volumes:
+                description: Volumes are those whose only copy is on the node, up
+                  to 100, as the cluster last showed them.
+                items:
+                  description: NodeVolume is a PersistentVolume on a node's own disk.
+                  properties:
+                    claim:
+                      description: Claim is the PersistentVolumeClaim that it is or
+                        was bound to, as namespace/name.
+                      type: string
+                    name:
+                      type: string
+                  required:
+                  - name
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
               warning:
                 description: Warning is what the cluster's owner should know about
                   the node.

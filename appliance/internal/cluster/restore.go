@@ -26,10 +26,11 @@ import (
 const roomFactor = 3
 
 // Restore makes a cluster from a backup, or replaces the data of the one with that name. If owner is set, it must be the backup's.
+// deleteVolumes allows it to destroy the volumes on rented nodes that the backup does not know.
 //
 // It checks the whole file, and fills a new instance that nothing uses yet. One write of the Cluster then commits it. Before
 // that write a failure or a crash changes nothing, and after it the cluster's next pass does the rest: see takeRestored.
-func (r *Reconciler) Restore(ctx context.Context, name, owner string, from io.Reader) (*api.Cluster, error) {
+func (r *Reconciler) Restore(ctx context.Context, name, owner string, deleteVolumes bool, from io.Reader) (*api.Cluster, error) {
 	file, err := r.spool()
 	if err != nil {
 		return nil, err
@@ -44,6 +45,11 @@ func (r *Reconciler) Restore(ctx context.Context, name, owner string, from io.Re
 	s, err := r.planRestore(ctx, name, owner, manifest)
 	if err != nil {
 		return nil, err
+	}
+	if s.Replaces != "" && !deleteVolumes {
+		if err := s.checkVolumes(ctx, io.NewSectionReader(file, 0, backup.MaxSize+1<<10)); err != nil {
+			return nil, err
+		}
 	}
 	if r.Config().Postgres.URL == "" {
 		if err := shelf.Room(r.stateDir(), roomFactor*size); err != nil {

@@ -21,7 +21,7 @@ import (
 // This file finishes the restores that were committed, and undoes the others.
 
 // restoredAnnotation names the instance that a restore has made for a cluster. It counts only beside that restore's record.
-const restoredAnnotation = api.Group + "/restored-instance"
+const restoredAnnotation = api.RestoredAnnotation
 
 var errRestoring = errors.New("another appliance of the group is restoring the cluster: try again in a moment")
 
@@ -78,6 +78,11 @@ func (r *Reconciler) switchInstance(ctx context.Context, cluster *api.Cluster, s
 	}
 	if account := cluster.Spec.Account; s.Denies && account != "" {
 		if err := r.Deny(ctx, account); err != nil {
+			return err
+		}
+	}
+	if s.Replaces != "" {
+		if err := r.Nodes.HandOver(ctx, keyOfRestore(s), s.Replaces, s.Instance); err != nil {
 			return err
 		}
 	}

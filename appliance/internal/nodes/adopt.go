@@ -40,7 +40,7 @@ func (p *pass) recover(ctx context.Context) (failures error) {
 	for name, node := range p.known {
 		switch own := node.TokenSum != nil; {
 		case p.claim(name) != nil:
-		case node.LinkKey != nil && !p.releasing && p.view != nil && p.view.Nodes[name].Ready:
+		case node.LinkKey != nil && !p.releasing && p.view != nil && (p.view.Nodes[name].Ready || !own && len(p.volumesHeld(name)) > 0):
 			claim := p.newClaim(name)
 			claim.Spec.AdoptJoinedNode, claim.Spec.OwnMachine = true, own
 			failures = errors.Join(failures, p.add(ctx, claim))

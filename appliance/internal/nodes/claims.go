@@ -38,7 +38,9 @@ func (p *pass) tend(ctx context.Context, claim *api.NodeClaim) error {
 			return err
 		}
 	}
-	p.busy = p.busy || !claim.Status.Ready && !claim.Spec.OwnMachine || claim.Status.Draining != ""
+	// A node that is only kept for its volumes has no time limit running.
+	kept := claim.HoldsVolumes() && (p.stopped || claim.Status.ReplacedAt != nil)
+	p.busy = p.busy || !kept && (!claim.Status.Ready && !claim.Spec.OwnMachine || claim.Status.Draining != "")
 	if claim.Live() {
 		return nil
 	}
@@ -57,6 +59,8 @@ func (p *pass) unwanted(claim *api.NodeClaim) bool {
 	switch ended := claim.Status.EndedAt; {
 	case p.cluster == nil || cmp.Or(claim.Status.Instance, p.instance) != p.instance:
 		return true
+	case p.stopped && claim.HoldsVolumes():
+		return false
 	case p.releasing && (!claim.Spec.OwnMachine || p.cluster.DeletionTimestamp != nil):
 		return true
 	default:
@@ -217,9 +221,12 @@ func (p *pass) observe(ctx context.Context, claim *api.NodeClaim, contract *api.
 	}
 	report, up := p.hub.Heard(p.instance, claim.Name)
 	if status.LinkUp = up; p.view == nil {
-		status.Ready = status.Ready && p.tenant != nil
+		if status.Ready = status.Ready && p.tenant != nil; p.stopped && claim.HoldsVolumes() {
+			explainStop(claim)
+		}
 		return nil
 	}
+	p.noteVolumes(claim)
 	listed, exists := p.view.Nodes[claim.Name]
 	node := claimstate.Node{Listed: exists, Reported: listed.Reported, Ready: listed.Ready}
 	if !exists && status.Phase == api.ClaimRunning {
@@ -228,12 +235,16 @@ func (p *pass) observe(ctx context.Context, claim *api.NodeClaim, contract *api.
 		}
 	}
 	if joining := status.Phase == api.ClaimJoining || status.Phase == api.ClaimRunning; joining {
-		status.Message, status.Warning = p.step(claim, report, listed), p.warning(claim, report)
+		status.Message, node.Returning = p.step(claim, report, listed), !p.hasWorked(claim.Name, node.Ready && up && report.Step == "")
 		if !node.Ready && p.pathOpen && (up || contract == nil || p.online(ctx, contract)) {
 			node.Waited = p.now.Sub(p.since.held("silent "+claim.Name, p.now))
 		}
 	}
-	return claimstate.Observe(claim, node, 2*p.bootTimeout(status.Infra.Requester), p.now)
+	err := claimstate.Observe(claim, node, 2*p.bootTimeout(status.Infra.Requester), p.now)
+	if claim.Live() {
+		status.Warning = p.warning(claim, report)
+	}
+	return err
 }
 
 // giveBack ends a claim's contract and its right to join. The pass then cuts its link and removes its Node.
@@ -252,6 +263,7 @@ func (p *pass) giveBack(ctx context.Context, claim *api.NodeClaim, contract *api
 	}
 	if instance == p.instance {
 		delete(p.known, claim.Name)
+		delete(p.worked, claim.Name)
 	}
 	return p.Records.DropNode(ctx, instance, claim.Name)
 }

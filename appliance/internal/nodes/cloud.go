@@ -13,6 +13,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
+	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/link"
@@ -24,7 +25,13 @@ const ownMachineLabel = core.LabelNamespaceNodeRestriction + "/own-machine"
 // keepNodes is the cloud controller. It makes the Node of each machine that has joined, keeps its label and its cordon,
 // and deletes each Node that has no machine behind it. It runs only on lists that were read in this pass.
 func (p *pass) keepNodes(ctx context.Context) (failures error) {
+	for _, node := range p.stale {
+		failures = errors.Join(failures, p.remove(ctx, node))
+	}
 	for _, claim := range p.claims {
+		if claim.HoldsVolumes() && claim.Status.ReplacedAt != nil {
+			failures = errors.Join(failures, p.evacuate(ctx, claim))
+		}
 		if _, listed := p.view.Nodes[claim.Name]; !listed && claim.Live() && claim.Phase() == api.ClaimJoining && p.known[claim.Name].LinkKey != nil {
 			if err := p.register(ctx, claim); err != nil {
 				claim.Status.Message, failures = err.Error(), errors.Join(failures, err)
@@ -41,11 +48,22 @@ func (p *pass) keepNodes(ctx context.Context) (failures error) {
 	return failures
 }
 
+// setStaleAside finds the Nodes that have another pod range than their machine. That cannot be changed, so they are made anew.
+func (p *pass) setStaleAside() {
+	for name, node := range p.view.Nodes {
+		if known := p.known[name]; known.LinkKey != nil && node.PodRange != kube.NodeRange(known.PodRange).String() {
+			p.stale = append(p.stale, node)
+			delete(p.view.Nodes, name)
+		}
+	}
+}
+
 func (p *pass) register(ctx context.Context, claim *api.NodeClaim) error {
 	key := link.Key(p.known[claim.Name].LinkKey)
 	node := &core.Node{
 		ObjectMeta: metav1.ObjectMeta{
-			Name: claim.Name, Labels: map[string]string{view.ClusterLabel: p.instance},
+			// A kubelet sets its hostname only when it starts, and volumes find their node by that.
+			Name: claim.Name, Labels: map[string]string{view.ClusterLabel: p.instance, core.LabelHostname: claim.Name},
 			Annotations: map[string]string{api.Group + "/mesh-endpoint": key.String(), api.Group + "/mesh-did": key.DID()},
 		},
 		Spec: core.NodeSpec{ProviderID: claimstate.ProviderID(p.instance, claim.Name), PodCIDR: kube.NodeRange(p.known[claim.Name].PodRange).String()},
@@ -84,16 +102,21 @@ func (p *pass) mark(ctx context.Context, node view.Node) error {
 
 // remove deletes a Node, and its pods too, which the controller-manager would leave for up to a minute.
 func (p *pass) remove(ctx context.Context, node view.Node) error {
-	client := p.tenant.client.CoreV1()
 	err := p.write(ctx, "delete the Node "+node.Name, func(ctx context.Context) error {
-		return client.Nodes().Delete(ctx, node.Name, *metav1.NewPreconditionDeleteOptions(string(node.UID)))
+		return p.tenant.client.CoreV1().Nodes().Delete(ctx, node.Name, *metav1.NewPreconditionDeleteOptions(string(node.UID)))
 	})
 	for _, pod := range p.view.Pods {
 		if pod.Node == node.Name && err == nil {
-			err = p.write(ctx, "delete the pod "+pod.Name, func(ctx context.Context) error {
-				return client.Pods(pod.Namespace).Delete(ctx, pod.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(pod.UID)})
-			})
+			err = p.deletePod(ctx, pod)
 		}
 	}
 	return err
+}
+
+// deletePod does not wait for the pod's kubelet.
+func (p *pass) deletePod(ctx context.Context, pod scaling.Pod) error {
+	return p.write(ctx, "delete the pod "+pod.Name, func(ctx context.Context) error {
+		options := metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(pod.UID)}
+		return p.tenant.client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, options)
+	})
 }

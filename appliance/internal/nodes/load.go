@@ -3,6 +3,7 @@
 package nodes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -42,6 +43,8 @@ func (m *Manager) UnloadImage(cluster *api.Cluster, name string) error {
 	defer m.poke(client.ObjectKeyFromObject(cluster))
 	if err = store.Remove(name); errors.Is(err, images.ErrNotFound) {
 		err = apierrors.NewBadRequest(fmt.Sprintf("cluster %s has no image %.200q: `berth cluster images %[1]s` lists them", cluster.Name, name))
+	} else if errors.Is(err, images.ErrClosed) {
+		err = errInterrupted(cluster)
 	}
 	return err
 }
@@ -53,28 +56,63 @@ func (m *Manager) LoadImage(ctx context.Context, cluster *api.Cluster, archive i
 		return api.Image{}, err
 	}
 	image, err := store.Add(archive)
-	if errors.Is(err, images.ErrRefused) {
+	switch {
+	case errors.Is(err, images.ErrRefused):
 		return image, apierrors.NewBadRequest(err.Error())
-	} else if err != nil {
+	case errors.Is(err, images.ErrClosed):
+		return image, errInterrupted(cluster)
+	case err != nil:
 		return image, err
 	}
-	key := client.ObjectKeyFromObject(cluster)
-	m.poke(key)
-	claims, err := m.claimsOf(ctx, key)
-	for len(claims) > 0 && err == nil {
-		report, up := m.hub.Heard(cluster.Status.Instance, claims[0].Name)
-		// A newer load may have replaced this one.
-		stored, _ := store.List()
-		wanted := slices.ContainsFunc(stored, func(other api.Image) bool { return images.LoadID(other) == images.LoadID(image) })
-		switch failure, tried := report.Images[images.LoadID(image)]; {
-		case failure != "":
-			err = fmt.Errorf("the archive is stored, but node %s cannot import it: %s", claims[0].Name, failure)
-		case tried || !wanted || !up || !claims[0].Status.Ready:
-			claims = claims[1:]
-		default:
-			sleep.For(ctx, gather)
-			err = ctx.Err()
+	m.poke(client.ObjectKeyFromObject(cluster))
+	for {
+		if done, err := m.imported(ctx, cluster, image); done || err != nil {
+			return image, err
+		}
+		if !sleep.For(ctx, gather) {
+			return image, ctx.Err()
 		}
 	}
-	return image, err
+}
+
+func errInterrupted(cluster *api.Cluster) error {
+	return apierrors.NewBadRequest(fmt.Sprintf("cluster %s was restored, deleted or moved meanwhile, and the change to its images is not kept: "+
+		"repeat it once `berth cluster get %[1]s` shows the cluster as Ready", cluster.Name))
+}
+
+// imported reports whether a load is over. It reads the cluster again, since that may have changed during the upload or the wait.
+func (m *Manager) imported(ctx context.Context, before *api.Cluster, image api.Image) (bool, error) {
+	key, cluster, id := client.ObjectKeyFromObject(before), new(api.Cluster), images.LoadID(image)
+	switch err := m.Objects.Get(ctx, key, cluster); {
+	case client.IgnoreNotFound(err) != nil:
+		return false, fmt.Errorf("the archive is stored, but its cluster cannot be read: %w", err)
+	case err != nil || cluster.UID != before.UID || cluster.DeletionTimestamp != nil || cmp.Or(cluster.Status.Appliance, m.Appliance) != m.Appliance:
+		return false, errInterrupted(before)
+	case restoring(cluster):
+		return false, nil
+	}
+	stored, err := m.fleet(cluster.Status.Instance).images.List()
+	if err != nil {
+		return false, err
+	}
+	if !slices.ContainsFunc(stored, func(other api.Image) bool { return images.LoadID(other) == id }) {
+		if cluster.Status.Instance != before.Status.Instance {
+			return false, errInterrupted(before)
+		}
+		// A newer load or an unload has taken it away, or a restore has just moved it along with the others.
+		return true, nil
+	}
+	claims, err := m.claimsOf(ctx, key)
+	if err != nil {
+		return false, err
+	}
+	for _, claim := range claims {
+		report, up := m.hub.Heard(cluster.Status.Instance, claim.Name)
+		if failure, tried := report.Images[id]; failure != "" {
+			return false, fmt.Errorf("the archive is stored, but node %s cannot import it: %s", claim.Name, failure)
+		} else if !tried && up && claim.Status.Ready {
+			return false, nil
+		}
+	}
+	return true, nil
 }

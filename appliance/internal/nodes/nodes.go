@@ -107,19 +107,28 @@ type fleet struct {
 	loaded []api.Image
 	// since has the start of each state that a time limit applies to.
 	since stopwatch
+	// worked has the nodes that this daemon has seen at work.
+	worked map[string]bool
+	// handedOver is true once a restore has taken the nodes for another instance.
+	handedOver bool
 
 	// The manager's mutex guards these.
 	plane   *plane
 	summary *Summary
 }
 
-// New returns a manager that runs when mgr does.
-func New(mgr manager.Manager, host Host) (*Manager, error) {
-	m := &Manager{Host: host, cache: mgr.GetCache(), fleets: map[string]*fleet{}, instances: map[types.NamespacedName]string{}}
+func newManager(host Host, cache client.Reader) *Manager {
+	m := &Manager{Host: host, cache: cache, fleets: map[string]*fleet{}, instances: map[types.NamespacedName]string{}}
 	m.hub = hub.New(hub.Options{
 		Link: host.Link, Downloads: host.Downloads, Join: m.join, Joined: m.joined, Log: host.Log,
 		Lifetime: func() time.Duration { return time.Duration(host.Config().Certificates.Lifetime) },
 	})
+	return m
+}
+
+// New returns a manager that runs when mgr does.
+func New(mgr manager.Manager, host Host) (*Manager, error) {
+	m := newManager(host, mgr.GetCache())
 	clusterOf := handler.EnqueueRequestsFromMapFunc(func(_ context.Context, o client.Object) []reconcile.Request {
 		key := types.NamespacedName{Namespace: o.GetNamespace()}
 		switch o := o.(type) {
@@ -186,13 +195,25 @@ func (m *Manager) fleet(instance string) *fleet {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.fleets[instance] == nil {
-		m.fleets[instance] = &fleet{instance: instance, images: images.Store{Dir: filepath.Join(m.Dir, instance, "images")}}
+		m.fleets[instance] = &fleet{instance: instance, worked: map[string]bool{}, images: images.Store{Dir: filepath.Join(m.Dir, instance, "images")}}
 	}
 	return m.fleets[instance]
 }
 
 // A stopwatch says for how long states have held. It goes by the monotonic clock.
-type stopwatch struct{ started, seen map[string]time.Time }
+type stopwatch struct {
+	started, seen map[string]time.Time
+	// began is when the last pass did.
+	began time.Time
+}
+
+// begin starts a pass. After a long gap, as when the daemon was frozen or its database away, no state is known to have held.
+func (s *stopwatch) begin(now time.Time) {
+	if now.Sub(s.began) > passTimeout {
+		s.started = nil
+	}
+	s.began = now
+}
 
 // held returns when a state was first seen in an unbroken run of passes.
 func (s *stopwatch) held(state string, now time.Time) time.Time {

@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/appliance/internal/mirror"
+	"github.com/berth/berth/appliance/internal/nodes/hub"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/records"
@@ -45,20 +46,26 @@ type pass struct {
 	cfg config.Nodes
 	now time.Time
 
-	// cluster is nil if it is gone.
-	cluster *api.Cluster
-	terms   terms.Terms
-	claims  []*api.NodeClaim
+	// cluster is nil if it is gone, or if another appliance holds it. elsewhere is true in the second case.
+	cluster   *api.Cluster
+	elsewhere bool
+	terms     terms.Terms
+	claims    []*api.NodeClaim
+	// orphans counts the claims that are kept for another instance, and are not among claims.
+	orphans int
 	// saved has each claim's status as it is stored, and known each node's record.
 	saved map[string]*api.NodeClaimStatus
 	known map[string]records.Node
-	// releasing is true if no node may stay rented.
-	releasing bool
+	// releasing is true if the rented nodes are to go. If that is only because of a stop, stopped is true too, and
+	// those that hold volumes stay.
+	releasing, stopped bool
 
 	// tenant is nil unless the cluster is awake, and view unless it serves and can be read.
 	tenant *plane
 	view   *view.View
-	link   api.ClusterLinkStatus
+	// stale are the Nodes that a backup brought back from an earlier machine of the same name. The view does not have them.
+	stale []view.Node
+	link  api.ClusterLinkStatus
 	// pathOpen is true if a node that is silent has only itself to blame.
 	pathOpen bool
 
@@ -90,7 +97,7 @@ func (m *Manager) Reconcile(ctx context.Context, request reconcile.Request) (rec
 		err := p.run(passing)
 		if p.busy {
 			again = busyInterval
-		} else if len(p.claims) > 0 || len(p.known) > 0 {
+		} else if len(p.claims)+len(p.known)+p.orphans > 0 {
 			again = steadyInterval
 		}
 		return err
@@ -110,8 +117,8 @@ func (m *Manager) look(ctx context.Context, key types.NamespacedName, do func(*p
 	case client.IgnoreNotFound(err) != nil:
 		return err
 	case err != nil || cmp.Or(p.cluster.Status.Appliance, m.Appliance) != m.Appliance:
-		p.cluster, p.fleet, p.releasing = nil, new(fleet), true
-	case p.cluster.Status.Instance == "":
+		p.cluster, p.elsewhere, p.fleet, p.releasing = nil, err == nil, new(fleet), true
+	case p.cluster.Status.Instance == "" || restoring(p.cluster):
 		m.poke(key)
 		return nil
 	default:
@@ -120,9 +127,15 @@ func (m *Manager) look(ctx context.Context, key types.NamespacedName, do func(*p
 			return err
 		}
 	}
-	m.track(key, p.instance)
+	if forgotten := m.track(key, p.instance); forgotten != "" {
+		m.hub.Seat(forgotten, hub.Cluster{}, nil)
+	}
 	p.passing.Lock()
 	defer p.passing.Unlock()
+	if p.handedOver {
+		m.poke(key)
+		return nil
+	}
 	if p.claims, err = m.claimsOf(ctx, key); err != nil {
 		return err
 	}
@@ -137,27 +150,33 @@ func (m *Manager) look(ctx context.Context, key types.NamespacedName, do func(*p
 	for _, claim := range p.claims {
 		p.saved[claim.Name] = claim.Status.DeepCopy()
 	}
+	if err := p.setOrphansAside(ctx); err != nil {
+		return err
+	}
 	return do(p)
 }
 
-// track notes a cluster's instance, and forgets the fleet of an earlier one.
-func (m *Manager) track(key types.NamespacedName, instance string) {
+// track notes a cluster's instance, and forgets the fleet of an earlier one, whose id it returns.
+func (m *Manager) track(key types.NamespacedName, instance string) (forgotten string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	// One that is still attached is dropped by the pass that follows its Detach.
 	if before := m.fleets[m.instances[key]]; before != nil && before.instance != instance {
 		if before.plane != nil {
-			return
+			return ""
 		}
-		delete(m.fleets, before.instance)
+		forgotten = before.instance
+		delete(m.fleets, forgotten)
 	}
 	if m.instances[key] = instance; instance == "" {
 		delete(m.instances, key)
 	}
+	return forgotten
 }
 
 // run goes on after a failure, so that one claim's trouble holds up no other.
 func (p *pass) run(ctx context.Context) error {
+	p.since.begin(p.now)
 	defer p.since.lap()
 	unread, err := p.gather(ctx)
 	if err != nil {
@@ -189,17 +208,22 @@ func (p *pass) gather(ctx context.Context) (unread, err error) {
 		return nil, nil
 	}
 	shut := p.cluster.Condition(api.ConditionTenantPathShut).Status == metav1.ConditionTrue
-	p.releasing = shut && (!p.cluster.IsRunning() || p.cluster.DeletionTimestamp != nil)
+	p.releasing = shut && p.cluster.DeletionTimestamp != nil
 	if account := p.cluster.Spec.Account; account != "" && !p.releasing {
 		// A revoked owner's front admits no kubelet, so each node would be lost and rented again.
 		if p.releasing, err = p.Records.Denied(ctx, account); err != nil {
 			return nil, err
 		}
 	}
+	p.stopped = shut && !p.cluster.IsRunning() && !p.releasing
+	p.releasing = p.releasing || p.stopped
 	if p.tenant = p.planeOf(p.fleet); p.tenant != nil && !p.tenant.paused.Load() {
 		if p.view, unread = p.tenant.watcher.View(); errors.Is(unread, mirror.ErrUnread) {
 			unread = nil
 		}
+	}
+	if p.view != nil {
+		p.setStaleAside()
 	}
 	return unread, nil
 }

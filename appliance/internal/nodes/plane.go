@@ -151,7 +151,7 @@ func (m *Manager) Summary(instance string) *Summary {
 }
 
 // Unreleased counts the nodes that a stopped or deleted cluster still has to give up, and asks for that.
-// The cluster's stored status must say that its path is shut.
+// A stopped one keeps its own machines, and the rented nodes that hold volumes. The cluster's stored status must say that its path is shut.
 func (m *Manager) Unreleased(ctx context.Context, cluster *api.Cluster) (int, error) {
 	key, deleted := client.ObjectKeyFromObject(cluster), cluster.DeletionTimestamp != nil
 	claims, err := m.claimsOf(ctx, key)
@@ -162,9 +162,17 @@ func (m *Manager) Unreleased(ctx context.Context, cluster *api.Cluster) (int, er
 	if err != nil {
 		return 0, err
 	}
-	if !deleted {
-		claims = slices.DeleteFunc(claims, func(claim *api.NodeClaim) bool { return claim.Spec.OwnMachine })
-		known = slices.DeleteFunc(known, func(node records.Node) bool { return node.TokenSum != nil })
+	// An earlier cluster of this name may have left some.
+	claims = slices.DeleteFunc(claims, func(claim *api.NodeClaim) bool {
+		return claim.Live() && claim.Status.Instance != "" && claim.Status.Instance != cluster.Status.Instance
+	})
+	if deleted {
+		m.fleet(cluster.Status.Instance).images.Close()
+	} else {
+		known = slices.DeleteFunc(known, func(node records.Node) bool {
+			return node.TokenSum != nil || slices.ContainsFunc(claims, func(claim *api.NodeClaim) bool { return claim.Name == node.Name && claim.HoldsVolumes() })
+		})
+		claims = slices.DeleteFunc(claims, func(claim *api.NodeClaim) bool { return claim.Spec.OwnMachine || claim.HoldsVolumes() })
 	}
 	left := max(len(claims), len(known))
 	if left > 0 {

@@ -103,6 +103,9 @@ func (p *pass) denied(claim *api.NodeClaim) []string {
 		if did := claimstate.Blamed(other); did != "" && other.DeletionTimestamp == nil {
 			dids = append(dids, did)
 		}
+		if at := other.Status.ReplacedAt; at != nil && p.now.Sub(at.Time) < time.Duration(p.cfg.BidderPause) && other.Status.Contract.Winner != "" {
+			dids = append(dids, other.Status.Contract.Winner)
+		}
 	}
 	slices.Sort(dids)
 	return slices.Compact(dids)

@@ -39,20 +39,16 @@ func (p *pass) facts() scaling.Facts {
 		status, listed := claim.Status, p.view.Nodes[claim.Name]
 		node := scaling.Node{
 			Name: claim.Name, Created: claim.CreationTimestamp.Time, Own: claim.Spec.OwnMachine, Joining: status.ReadyAt == nil, Draining: status.Draining,
-			Closed: listed.Cordoned || listed.Tainted, Capacity: listed.Capacity,
-			Volumes: slices.ContainsFunc(p.view.Volumes, func(v view.Volume) bool { return v.Node == claim.Name && !v.Released }),
+			Closed: listed.Cordoned || listed.Tainted, Capacity: listed.Capacity, Volumes: status.VolumeCount > 0,
 		}
 		if listed.Ready {
 			node.ReadySince = p.since.held("ready "+claim.Name, p.now)
 		}
-		// One that was rented after the swap is as new as any successor would be.
-		if swapped := p.cluster.Status.Upgrade.SwappedAt; swapped != nil && !node.Own && listed.Reported {
-			node.Outdated = listed.Version != p.cluster.Status.Version && !node.Created.After(swapped.Time)
-		}
+		node.Outdated = !node.Own && listed.Reported && listed.Version != p.cluster.Status.Version && p.predatesVersion(claim)
 		if !node.Own && status.ExpiresAt != nil {
 			node.Expires = status.ExpiresAt.Time
 		}
-		if claim.Live() && (!node.Own || listed.Ready || p.awaited(claim)) {
+		if claim.Live() && status.ReplacedAt == nil && (!node.Own || listed.Ready || p.awaited(claim)) {
 			facts.Nodes = append(facts.Nodes, node)
 		}
 	}
@@ -63,6 +59,12 @@ func (p *pass) facts() scaling.Facts {
 		}
 	}
 	return facts
+}
+
+// predatesVersion reports whether a node was rented before the last upgrade or restore. A later one is as new as any successor would be.
+func (p *pass) predatesVersion(claim *api.NodeClaim) bool {
+	swapped := p.cluster.Status.Upgrade.SwappedAt
+	return swapped != nil && !claim.CreationTimestamp.After(swapped.Time) || claim.Status.Infra.Group != claimstate.Group(claim.Namespace, p.instance)
 }
 
 // awaited reports whether pods should wait for someone's own machine that is not ready.

@@ -28,6 +28,8 @@ func (p *pass) step(claim *api.NodeClaim, report wire.Report, node view.Node) st
 	switch status := claim.Status; {
 	case p.known[claim.Name].LinkKey == nil:
 		return "waiting for the guest to join"
+	case status.ReplacedAt != nil && !node.Ready:
+		return "not ready, so it is replaced, and kept for its volumes until " + contractEnd(claim)
 	case !status.LinkUp && status.JoinedAt == nil:
 		return "waiting for its link"
 	case !status.LinkUp:
@@ -90,10 +92,11 @@ func (p *pass) sumUp(failure error) {
 		if claim.Status.Ready {
 			s.Nodes.Ready++
 		}
+		s.Nodes.RentedVolumes.Add(claim)
 		if claim.Status.Warning != "" {
 			s.Nodes.Warnings = append(s.Nodes.Warnings, claim.Status.Warning)
 		}
-		if claim.Live() && claim.Phase() == api.ClaimRunning && !claim.Status.LinkUp && p.tenant != nil {
+		if claim.Live() && claim.Phase() == api.ClaimRunning && !claim.Status.LinkUp && claim.Status.ReplacedAt == nil && p.tenant != nil {
 			down = append(down, claim.Name)
 		}
 	}
@@ -141,7 +144,7 @@ func (p *pass) provisioned() metav1.Condition {
 		return condition(api.ConditionNodesProvisioned, false, reason, message)
 	}
 	joining := slices.IndexFunc(p.claims, func(claim *api.NodeClaim) bool {
-		return claim.Live() && claim.Status.ReadyAt == nil && !claim.Spec.OwnMachine
+		return claim.Live() && claim.Status.ReadyAt == nil && claim.Status.ReplacedAt == nil && !claim.Spec.OwnMachine
 	})
 	switch {
 	case errors.Is(p.waiting, errNoRequester):

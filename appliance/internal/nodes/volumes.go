@@ -3,6 +3,7 @@
 package nodes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,15 +24,40 @@ import (
 	"github.com/berth/berth/components/kube"
 )
 
-// reminderInterval is how often a warning is repeated. The cluster keeps an Event for an hour.
-const reminderInterval = 30 * time.Minute
+const (
+	// reminderInterval is how often a warning is repeated. The cluster keeps an Event for an hour.
+	reminderInterval = 30 * time.Minute
+	// maxNotedVolumes bounds a claim's status, since a tenant can make any number.
+	maxNotedVolumes = 100
+)
 
-// volumesOn returns the names of a node's volumes.
+// volumesHeld returns the volumes whose only copy is on a node. One that is retained after its claim has gone counts too.
+func (p *pass) volumesHeld(node string) (held []api.NodeVolume) {
+	for _, v := range p.view.Volumes {
+		if v.Node == node && !v.Erase {
+			held = append(held, api.NodeVolume{Name: v.Name, Claim: v.ClaimName()})
+		}
+	}
+	slices.SortFunc(held, func(a, b api.NodeVolume) int {
+		return cmp.Or(cmp.Compare(a.Claim, b.Claim), cmp.Compare(a.Name, b.Name))
+	})
+	return held
+}
+
+// noteVolumes puts a node's volumes into its claim, where they are known also while the cluster cannot be read.
+func (p *pass) noteVolumes(claim *api.NodeClaim) {
+	held := p.volumesHeld(claim.Name)
+	claim.Status.Volumes, claim.Status.VolumeCount = held[:min(len(held), maxNotedVolumes)], int32(len(held))
+}
+
+// volumesOn returns the names of the volumes that Berth made on a node.
 func (p *pass) volumesOn(node string) (keep, erase []string) {
 	for _, v := range p.view.Volumes {
-		if v.Node == node && v.Erase {
+		switch {
+		case v.Node != node || v.Foreign:
+		case v.Erase:
 			erase = append(erase, v.Name)
-		} else if v.Node == node {
+		default:
 			keep = append(keep, v.Name)
 		}
 	}
@@ -53,7 +79,7 @@ func (p *pass) keepVolumes(ctx context.Context) (failures error) {
 			failures = errors.Join(failures, p.write(ctx, "delete the volume "+v.Name, func(ctx context.Context) error {
 				return p.tenant.client.CoreV1().PersistentVolumes().Delete(ctx, v.Name, *metav1.NewPreconditionDeleteOptions(string(v.UID)))
 			}))
-		} else if reason, message := p.danger(v); reason != "" {
+		} else if reason, message := p.danger(v); reason != "" && v.Claim.UID != "" {
 			failures = errors.Join(failures, p.remind(ctx, v.Claim, reason, message))
 		}
 	}
@@ -94,17 +120,27 @@ func (p *pass) provision(ctx context.Context, request view.Request) error {
 	})
 }
 
-// danger says whether a bound volume has gone with its node, or will in the second half of that node's contract.
+// danger says whether a bound volume is out of reach, or its node is in the second half of its contract.
 func (p *pass) danger(v view.Volume) (reason, message string) {
-	subject := fmt.Sprintf("the volume of PersistentVolumeClaim %s/%s", v.Claim.Namespace, v.Claim.Name)
+	subject := "the volume of PersistentVolumeClaim " + v.ClaimName()
 	switch claim := p.claim(v.Node); {
-	case v.Released || v.Claim.Name == "":
+	case v.Released || v.Claim.Name == "" || v.Foreign && claim == nil:
 	case !p.belongs(v.Node):
-		return "VolumeLost", fmt.Sprintf("%s went with node %s: delete that claim and its pod to start with an empty one", subject, v.Node)
+		return "VolumeLost", fmt.Sprintf("%s is on node %s, which is no longer in the cluster. An own machine still has the data, and brings it back "+
+			"by joining under that name. If the node was rented, the data is gone: a new claim starts empty", subject, v.Node)
+	case claim != nil && claim.Status.ReplacedAt != nil:
+		return "VolumeUnreachable", fmt.Sprintf("%s is on node %s, which is not ready: the node is kept until %s, in case it returns", subject, v.Node, contractEnd(claim))
 	case claim != nil && p.endsSoon(claim):
-		return "VolumeEnding", fmt.Sprintf("%s ends with node %s at %s: copy its data off before then", subject, v.Node, claim.Status.ExpiresAt.UTC().Format(time.RFC3339))
+		return "VolumeEnding", fmt.Sprintf("%s ends with node %s at %s: copy its data off before then", subject, v.Node, contractEnd(claim))
 	}
 	return "", ""
+}
+
+func contractEnd(claim *api.NodeClaim) string {
+	if claim.Status.ExpiresAt == nil {
+		return "its contract ends"
+	}
+	return claim.Status.ExpiresAt.UTC().Format(time.RFC3339)
 }
 
 func (p *pass) endsSoon(claim *api.NodeClaim) bool {

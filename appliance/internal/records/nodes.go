@@ -102,6 +102,11 @@ func (r *Records) BindNode(ctx context.Context, n Node, key []byte) (bool, error
 	return result.RowsAffected() == 1, nil
 }
 
+// MoveNodes gives another instance the nodes that have joined, and the join tokens that are not used yet.
+func (r *Records) MoveNodes(ctx context.Context, from, to string) error {
+	return r.exec(ctx, "hand the nodes over", `UPDATE nodes SET instance = $2 WHERE instance = $1 AND (link_key IS NOT NULL OR token_sum IS NOT NULL)`, from, to)
+}
+
 // DropNode ends a node's right.
 func (r *Records) DropNode(ctx context.Context, instance, name string) error {
 	return r.exec(ctx, "forget the node", `DELETE FROM nodes WHERE instance = $1 AND name = $2`, instance, name)

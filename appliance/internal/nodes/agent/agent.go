@@ -14,6 +14,7 @@ import (
 	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
@@ -42,6 +43,8 @@ type agent struct {
 	state latest[wire.State]
 	// own has the connections of the node's own programs to the apiserver.
 	own connections
+	// relinked is set when the link is back after a break.
+	relinked atomic.Bool
 	// duties counts what runs until the agent stops.
 	duties sync.WaitGroup
 }

@@ -16,7 +16,8 @@ import (
 	"github.com/berth/berth/internal/sleep"
 )
 
-// certify gets the node's first certificates, and then renews them at half of their life and after a jump of a clock.
+// certify gets the node's first certificates, and then renews them at half of their life, after a jump of a clock,
+// and after a break of the link: a guest that was saved or paused does not know how much time has passed.
 func (a *agent) certify(ctx context.Context, server string) error {
 	var from, due time.Time
 	var jump time.Duration
@@ -37,7 +38,7 @@ func (a *agent) certify(ctx context.Context, server string) error {
 	}
 	a.duties.Go(func() {
 		for ; ctx.Err() == nil; sleep.For(ctx, 5*time.Second) {
-			stale := time.Now().After(due) || time.Now().Before(from) || jump != daemonsJump()
+			stale := a.relinked.Swap(false) || time.Now().After(due) || time.Now().Before(from) || jump != daemonsJump()
 			if stale && a.insist(ctx, "renewing its certificates", renew) == nil {
 				// A connection keeps the certificate that it began with. Clients remember a file for a second.
 				sleep.For(ctx, 2*time.Second)

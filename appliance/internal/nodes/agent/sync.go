@@ -39,6 +39,9 @@ func (a *agent) keepInSync(ctx context.Context, id *identity) error {
 		if down {
 			a.log.Info("the link to the cluster is up")
 		}
+		if pause > 0 && seen != "" {
+			a.relinked.Store(true)
+		}
 		if pause, down = 0, false; state.Digest != seen {
 			seen = state.Digest
 			a.state.set(state)

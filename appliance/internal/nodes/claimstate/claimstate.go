@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// NotReadyLimit is how long a node that was ready may be silent before it is given up.
+	// NotReadyLimit is how long a node that was ready may be silent before it is replaced.
 	NotReadyLimit = time.Minute
 	// SettleLimit is how long a deleted claim waits for its contract to finish.
 	SettleLimit = 2 * time.Minute
@@ -25,7 +25,7 @@ const (
 func End(status *api.NodeClaimStatus, phase api.ClaimPhase, message string, now time.Time) {
 	if !status.Phase.Ended() {
 		status.Phase, status.Message, status.EndedAt = phase, message, stamp(now)
-		status.Ready, status.LinkUp, status.Warning, status.Draining = false, false, "", ""
+		status.Ready, status.LinkUp, status.Warning, status.Draining, status.ReplacedAt = false, false, "", "", nil
 	}
 }
 
@@ -98,9 +98,12 @@ type Node struct {
 	Listed, Reported, Ready bool
 	// Waited is how long the node has not been ready, less any time in which it could not reach the cluster through no fault of its own.
 	Waited time.Duration
+	// Returning is true until the node has worked under this daemon. Its guest may be booting after the same restart.
+	Returning bool
 }
 
-// Observe brings a claim up to date with its Node. joinLimit bounds the time to its first readiness.
+// Observe brings a claim up to date with its Node. joinLimit bounds the time to its first readiness, and to its return.
+// A node that holds a volume is never given up here.
 // It returns an error for a Node that should not be there yet.
 func Observe(claim *api.NodeClaim, node Node, joinLimit time.Duration, now time.Time) error {
 	status := &claim.Status
@@ -112,19 +115,32 @@ func Observe(claim *api.NodeClaim, node Node, joinLimit time.Duration, now time.
 			return fmt.Errorf("the cluster lists a Node %s, and its claim is only %s", claim.Name, claim.Phase())
 		}
 		return nil
+	case status.Phase == api.ClaimRunning && !node.Listed && claim.HoldsVolumes():
+		// The Node of a claim that is Joining is made again.
+		status.Phase = api.ClaimJoining
 	case status.Phase == api.ClaimRunning && !node.Listed:
 		End(status, api.ClaimReleased, "its Node was deleted", now)
 		return nil
 	case status.Phase == api.ClaimJoining && node.Reported:
-		status.Phase, status.JoinedAt = api.ClaimRunning, stamp(now)
+		status.Phase, status.JoinedAt = api.ClaimRunning, cmp.Or(status.JoinedAt, stamp(now))
+	}
+	limit := NotReadyLimit
+	if status.ReadyAt == nil {
+		limit = joinLimit
+	} else if node.Returning {
+		limit = max(limit, joinLimit)
 	}
 	switch status.Ready = node.Ready; {
 	case node.Ready:
-		status.ReadyAt = cmp.Or(status.ReadyAt, stamp(now))
-	case claim.Spec.OwnMachine:
-	case status.ReadyAt != nil && node.Waited >= NotReadyLimit:
-		End(status, api.ClaimLost, fmt.Sprintf("the node was not ready for %s", NotReadyLimit), now)
-	case status.ReadyAt == nil && node.Waited >= joinLimit:
+		status.ReadyAt, status.ReplacedAt = cmp.Or(status.ReadyAt, stamp(now)), nil
+	case claim.Spec.OwnMachine, node.Waited < limit && status.ReplacedAt == nil:
+	case claim.HoldsVolumes():
+		status.ReplacedAt = cmp.Or(status.ReplacedAt, stamp(now))
+	case status.ReplacedAt != nil:
+		End(status, api.ClaimLost, "the node is not ready, and holds no volume any more", now)
+	case status.ReadyAt != nil:
+		End(status, api.ClaimLost, fmt.Sprintf("the node was not ready for %s", limit), now)
+	default:
 		End(status, api.ClaimFailed, fmt.Sprintf("the node was not ready within %s (%s)", joinLimit, status.Message), now)
 	}
 	return nil
@@ -176,12 +192,12 @@ func Blamed(claim *api.NodeClaim) string {
 	return claim.Status.Contract.Winner
 }
 
-// Expiry returns a cluster's nodeExpiry: the earliest end among its nodes that are not draining, zero for never and nil for unknown.
+// Expiry returns a cluster's nodeExpiry: the earliest end among its nodes that are neither draining nor replaced, zero for never and nil for unknown.
 func Expiry(claims []*api.NodeClaim) *int64 {
 	var first int64
 	for _, claim := range claims {
 		switch at := claim.Status.ExpiresAt; {
-		case !claim.Live() || claim.Phase() != api.ClaimRunning || claim.Status.Draining != "" || claim.Spec.OwnMachine:
+		case !claim.Live() || claim.Phase() != api.ClaimRunning || claim.Status.Draining != "" || claim.Status.ReplacedAt != nil || claim.Spec.OwnMachine:
 		case at == nil:
 			return nil
 		case first == 0 || at.Unix() < first:

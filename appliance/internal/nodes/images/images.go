@@ -35,10 +35,11 @@ const (
 	format = 1
 )
 
-// ErrRefused marks an archive that is at fault, and ErrNotFound a name that no archive has.
+// ErrRefused marks an archive that is at fault, ErrNotFound a name that no archive has, and ErrClosed a change after Close.
 var (
 	ErrRefused  = errors.New("the archive is refused")
 	ErrNotFound = errors.New("no such image")
+	ErrClosed   = errors.New("the store of images is closed")
 )
 
 // Store is one cluster's archives. It is safe for concurrent use.
@@ -47,6 +48,25 @@ type Store struct {
 
 	// writing admits one change at a time, so that uploads together keep to the limits. Readers need no lock.
 	writing sync.Mutex
+	// files guards closed, and is held while Dir is changed. An upload does not hold it, so Close waits for no client.
+	files  sync.Mutex
+	closed bool
+}
+
+// Close makes each change that is not finished fail, so that Dir can be moved or removed.
+func (s *Store) Close() {
+	s.files.Lock()
+	defer s.files.Unlock()
+	s.closed = true
+}
+
+func (s *Store) unlessClosed(change func() error) error {
+	s.files.Lock()
+	defer s.files.Unlock()
+	if s.closed {
+		return ErrClosed
+	}
+	return change()
 }
 
 type index struct {
@@ -89,10 +109,13 @@ func (s *Store) Add(archive io.Reader) (api.Image, error) {
 		return api.Image{}, err
 	}
 	var disk unix.Statfs_t
-	if err := errors.Join(os.MkdirAll(s.Dir, 0o700), unix.Statfs(s.Dir, &disk)); err != nil {
-		return api.Image{}, fmt.Errorf("store the archive: %w", err)
-	}
-	pending, err := renameio.NewPendingFile(s.Path("new"), renameio.WithTempDir(s.Dir))
+	var pending *renameio.PendingFile
+	err = s.unlessClosed(func() (err error) {
+		if err = errors.Join(os.MkdirAll(s.Dir, 0o700), unix.Statfs(s.Dir, &disk)); err == nil {
+			pending, err = renameio.NewPendingFile(s.Path("new"), renameio.WithTempDir(s.Dir))
+		}
+		return err
+	})
 	if err != nil {
 		return api.Image{}, fmt.Errorf("store the archive: %w", err)
 	}
@@ -117,14 +140,16 @@ func (s *Store) Add(archive io.Reader) (api.Image, error) {
 	if len(all) > maxArchives || total > MaxBytes {
 		return api.Image{}, fmt.Errorf("%w: a cluster keeps up to %d archives and %d GiB; make room with `berth cluster unload-image`", ErrRefused, maxArchives, MaxBytes>>30)
 	}
-	err = pending.CloseAtomicallyReplace()
-	if err == nil {
-		err = os.Rename(s.Path("new"), s.Path(image.SHA256))
-	}
-	if err != nil {
-		return api.Image{}, fmt.Errorf("store the archive: %w", err)
-	}
-	return image, s.write(all)
+	return image, s.unlessClosed(func() error {
+		err := pending.CloseAtomicallyReplace()
+		if err == nil {
+			err = os.Rename(s.Path("new"), s.Path(image.SHA256))
+		}
+		if err != nil {
+			return fmt.Errorf("store the archive: %w", err)
+		}
+		return s.write(all)
+	})
 }
 
 // current returns the archives that have a name which no later one has, and their size.
@@ -146,15 +171,17 @@ func current(all []api.Image) (kept []api.Image, total int64) {
 func (s *Store) Remove(name string) error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	all, err := s.List()
-	if err != nil {
-		return err
-	}
-	count := len(all)
-	if all = slices.DeleteFunc(all, func(image api.Image) bool { return slices.Contains(image.Names, name) }); len(all) == count {
-		return ErrNotFound
-	}
-	return s.write(all)
+	return s.unlessClosed(func() error {
+		all, err := s.List()
+		if err != nil {
+			return err
+		}
+		count := len(all)
+		if all = slices.DeleteFunc(all, func(image api.Image) bool { return slices.Contains(image.Names, name) }); len(all) == count {
+			return ErrNotFound
+		}
+		return s.write(all)
+	})
 }
 
 // write replaces the index, and then removes each file that it does not name, also one that a crash left.

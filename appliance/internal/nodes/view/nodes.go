@@ -28,7 +28,8 @@ type Node struct {
 	Name string
 	UID  types.UID
 	// Cluster is its ClusterLabel.
-	Cluster string
+	Cluster  string
+	PodRange string
 	// Reported is true once its kubelet has written to it.
 	Reported, Ready bool
 	// Version is its kubelet's.
@@ -41,7 +42,7 @@ type Node struct {
 
 func reduceNode(o *core.Node) (Node, bool) {
 	node := Node{
-		Name: o.Name, UID: o.UID, Cluster: o.Labels[ClusterLabel], Reported: o.Status.NodeInfo.KubeletVersion != "", Capacity: sizeOf(o.Status.Allocatable),
+		Name: o.Name, UID: o.UID, Cluster: o.Labels[ClusterLabel], PodRange: o.Spec.PodCIDR, Reported: o.Status.NodeInfo.KubeletVersion != "", Capacity: sizeOf(o.Status.Allocatable),
 		Version: kube.PlainVersion(fmt.Sprintf("%.32s", o.Status.NodeInfo.KubeletVersion)), Cordoned: o.Spec.Unschedulable, OurCordon: o.Annotations[CordonAnnotation] != "",
 		Tainted: slices.ContainsFunc(o.Spec.Taints, func(taint core.Taint) bool { return taint.Effect != core.TaintEffectPreferNoSchedule }),
 	}
@@ -53,7 +54,7 @@ func reduceNode(o *core.Node) (Node, bool) {
 	return node, true
 }
 
-// Volume is a PersistentVolume that Berth made.
+// Volume is a PersistentVolume on one node's own disk.
 type Volume struct {
 	Name, Node string
 	UID        types.UID
@@ -61,17 +62,44 @@ type Volume struct {
 	Claim core.ObjectReference
 	// Released is true once that is gone, and Erase if the data is then to go too.
 	Released, Erase bool
+	// Foreign is true of one that Berth did not make, and so neither creates nor erases.
+	Foreign bool
+}
+
+// ClaimName returns namespace/name, or "".
+func (v Volume) ClaimName() string {
+	if v.Claim.Name == "" {
+		return ""
+	}
+	// The apiserver does not bound a reference.
+	return fmt.Sprintf("%.63s/%.253s", v.Claim.Namespace, v.Claim.Name)
 }
 
 func reduceVolume(o *core.PersistentVolume) (Volume, bool) {
-	if o.Annotations[volumes.AnnDynamicallyProvisioned] != kube.Provisioner {
-		return Volume{}, false
-	}
 	released := o.Status.Phase == core.VolumeReleased
-	return Volume{
+	v := Volume{
 		Name: o.Name, UID: o.UID, Node: o.Annotations[VolumeAnnotation], Claim: ptr.Deref(o.Spec.ClaimRef, core.ObjectReference{}),
 		Released: released, Erase: released && o.Spec.PersistentVolumeReclaimPolicy == core.PersistentVolumeReclaimDelete,
-	}, true
+	}
+	if o.Annotations[volumes.AnnDynamicallyProvisioned] == kube.Provisioner {
+		return v, true
+	}
+	v.Node, v.Foreign = onlyNode(o), true
+	return v, v.Node != "" && v.Claim.Name != "" && !v.Erase
+}
+
+// onlyNode returns the node that a volume's affinity ties it to by hostname, or "".
+func onlyNode(o *core.PersistentVolume) string {
+	required := ptr.Deref(o.Spec.NodeAffinity, core.VolumeNodeAffinity{}).Required
+	if required == nil || len(required.NodeSelectorTerms) != 1 {
+		return ""
+	}
+	for _, r := range required.NodeSelectorTerms[0].MatchExpressions {
+		if r.Key == core.LabelHostname && r.Operator == core.NodeSelectorOpIn && len(r.Values) == 1 {
+			return r.Values[0]
+		}
+	}
+	return ""
 }
 
 // Request is a PersistentVolumeClaim for Berth's provisioner.

@@ -18,8 +18,8 @@ type View struct {
 	Workloads []scaling.Workload
 	// Overhead is what the DaemonSets take on every node.
 	Overhead scaling.Size
-	// Volumes and Requests are those of Berth's provisioner.
 	Volumes  []Volume
+	// Requests are those for Berth's provisioner.
 	Requests []Request
 }
 
