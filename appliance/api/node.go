@@ -235,9 +235,6 @@ func (r RentedVolumes) String() string {
 	return list
 }
 
-// RestoredAnnotation on a Cluster names the instance that a restore has made for it, until the cluster has moved there.
-const RestoredAnnotation = Group + "/restored-instance"
-
 // The labels of a node's contract.
 const (
 	// GroupLabel is the same on all contracts of one cluster. Deleting them by it releases the group.

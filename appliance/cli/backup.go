@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -14,8 +15,10 @@ import (
 	agekeys "filippo.io/age"
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/appliance/internal/backup"
 )
 
@@ -119,6 +122,7 @@ func (w *watched) Read(into []byte) (int, error) {
 
 func (c *clusters) restore() *cobra.Command {
 	var flags waitFlags
+	var yes consent
 	var from, identityFile string
 	cmd := &cobra.Command{
 		Use: "restore NAME --from FILE", Short: "Make a cluster from a backup, or take one back to its backup", Args: takes(1, 1), ValidArgsFunction: c.complete,
@@ -126,28 +130,39 @@ func (c *clusters) restore() *cobra.Command {
 			if err := api.CheckName(args[0]); err != nil {
 				return err
 			}
-			file, err := openBackup(cmd, from)
-			if err != nil {
-				return err
-			}
-			defer file.Close()
 			var identities []agekeys.Identity
-			if identityFile != "" {
-				if identities, err = backup.ReadIdentities(identityFile); err != nil {
-					return err
+			var daemon *client.Client
+			send := func(deleteVolumes bool) (*api.Cluster, error) {
+				file, err := openBackup(cmd, from)
+				if err != nil {
+					return nil, err
+				}
+				defer file.Close()
+				if identityFile != "" && identities == nil {
+					if identities, err = backup.ReadIdentities(identityFile); err != nil {
+						return nil, err
+					}
+				}
+				plain, err := backup.Decrypt(file, identities)
+				if err != nil {
+					return nil, err
+				}
+				if daemon, _, err = c.connect(cmd); err != nil {
+					return nil, err
+				}
+				if deleteVolumes {
+					return daemon.RestoreDeletingVolumes(cmd.Context(), args[0], c.owner, plain)
+				}
+				return daemon.Restore(cmd.Context(), args[0], c.owner, plain)
+			}
+			cluster, err := send(bool(yes))
+			if cause, ok := apierrors.StatusCause(err, api.ReasonVolumesAtRisk); ok {
+				if err = yes.ask(cmd, cause.Message); err == nil {
+					cluster, err = send(true)
 				}
 			}
-			plain, err := backup.Decrypt(file, identities)
-			if err != nil {
-				return err
-			}
-			daemon, _, err := c.connect(cmd)
-			if err != nil {
-				return err
-			}
-			cluster, err := daemon.Restore(cmd.Context(), args[0], c.owner, plain)
-			if errors.Is(err, backup.ErrInvalid) {
-				return errors.Unwrap(err) // the request's address is of no interest
+			if failed, ok := errors.AsType[*url.Error](err); ok && errors.Is(err, backup.ErrInvalid) {
+				return failed.Err // the request's address is of no interest
 			} else if err != nil {
 				return err
 			}
@@ -156,9 +171,10 @@ func (c *clusters) restore() *cobra.Command {
 	}
 	cmd.Long = cmd.Short + `.
 
-If NAME is the cluster that the backup was taken of, all that was written to it since is lost, and its URL and
-kubeconfigs go on working. Another cluster of that name is left alone.`
+If NAME is the cluster that the backup was taken of, all that was written to it since is lost, and its URL,
+kubeconfigs and nodes go on working. Another cluster of that name is left alone.`
 	flags.add(cmd, "it is Ready")
+	yes.add(cmd)
 	cmd.Flags().StringVar(&from, "from", "", "the backup `file`, or - for standard input")
 	cmd.Flags().StringVar(&identityFile, "identity", "", "the `file` with the age secret key of an encrypted backup")
 	return cmd

@@ -90,6 +90,7 @@ func (c *clusters) revoke() *cobra.Command {
 }
 
 func (c *clusters) revokeOwner() *cobra.Command {
+	var yes consent
 	cmd := &cobra.Command{
 		Use: "revoke-owner DID", Short: "Shut an account out of all its clusters, for good", Args: takes(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -97,6 +98,9 @@ func (c *clusters) revokeOwner() *cobra.Command {
 				return err
 			}
 			daemon, _, err := c.connect(cmd)
+			if err == nil {
+				err = askAboutOwner(cmd, daemon, yes, args[0])
+			}
 			if err == nil {
 				err = daemon.RevokeIdentity(cmd.Context(), args[0])
 			}
@@ -106,9 +110,13 @@ func (c *clusters) revokeOwner() *cobra.Command {
 			return say(cmd, "%s is revoked", args[0])
 		},
 	}
+	yes.add(cmd)
 	return atGateway(cmd, func(g *gateway, args []string) error {
 		// The method would take no DID for the caller's own.
 		if err := api.CheckDID(args[0]); err != nil {
+			return err
+		}
+		if _, err := g.askAboutVolumes(yes, ""); err != nil {
 			return err
 		}
 		if _, err := procedure[tenant.Revocations](g, tenant.RevokeIdentity, tenant.IdentityInput{DID: args[0]}); err != nil {

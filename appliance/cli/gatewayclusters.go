@@ -30,6 +30,21 @@ func (g *gateway) find(ctx context.Context, name string) (tenant.Cluster, error)
 	return tenant.Cluster{}, cmp.Or[error](err, notFound(name))
 }
 
+// askAboutVolumes asks about the volumes on the rented nodes of a cluster, or with "" of all clusters. It reports whether there are any.
+func (g *gateway) askAboutVolumes(yes consent, name string) (bool, error) {
+	all, err := g.clusters(g.cmd.Context())
+	if err != nil {
+		return false, err
+	}
+	var volumes api.RentedVolumes
+	for _, c := range all.Clusters {
+		if name == "" || c.Name == name {
+			volumes.Names, volumes.Count = append(volumes.Names, c.RentedVolumes...), volumes.Count+c.RentedVolumeCount
+		}
+	}
+	return volumes.Count > 0, yes.get(g.cmd, volumes)
+}
+
 func phaseShown(c tenant.Cluster) string {
 	if c.Sleeping {
 		return string(api.PhaseSleeping)
@@ -59,6 +74,7 @@ func (g *gateway) get(name string, output format) error {
 		{"name", c.Name}, {"phase", phaseShown(c)}, {"reason", c.Message}, {"url", c.Server}, {"version", c.Version}, {"instance", c.Instance},
 		{"created", c.CreatedAt}, {"deleted at", c.ExpiresAt}, {"stored", humanize.IBytes(uint64(c.StoredBytes))},
 		{"nodes", fmt.Sprintf("%d ready, at least %d", c.ReadyNodes, c.MinNodes)}, {"pods wait", c.NodesMessage},
+		{"rented volumes", api.RentedVolumes{Names: c.RentedVolumes, Count: c.RentedVolumeCount}.String()}, {"warning", c.NodesWarning},
 	}
 	return output.print(g.cmd, c, slices.DeleteFunc(t, func(row []string) bool { return row[1] == "" }))
 }

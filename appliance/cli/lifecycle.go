@@ -39,15 +39,31 @@ func (c *clusters) start() *cobra.Command {
 
 func (c *clusters) stop() *cobra.Command {
 	var flags waitFlags
-	cmd := c.on("stop NAME", "Stop a cluster and keep its data; no request wakes it", 0, func(t target, _ []string) error {
+	var yes consent
+	cmd := c.on("stop NAME", "Stop a cluster, keep its objects and release its rented nodes; no request wakes it", 0, func(t target, _ []string) error {
+		holders, err := yes.toRelease(t.cmd, t.daemon, t.owns)
+		if err != nil {
+			return err
+		}
+		// The stop itself releases no node that holds a volume, so only those go that were named.
+		for _, claim := range holders {
+			if err := deleteClaim(t.cmd.Context(), t.daemon, claim); err != nil {
+				return err
+			}
+		}
 		if err := t.patch(`{"running":false}`); err != nil {
 			return err
 		}
 		return t.finish(flags, "stopping", api.ReasonStopped)
 	})
 	flags.add(cmd, "its members have stopped")
+	yes.add(cmd)
 	return atGateway(cmd, func(g *gateway, args []string) error {
-		return g.change(tenant.ControlPlaneDown, tenant.Named{Name: args[0]}, args[0], flags, "stopping", api.ReasonStopped)
+		agreed, err := g.askAboutVolumes(yes, args[0])
+		if err != nil {
+			return err
+		}
+		return g.change(tenant.ControlPlaneDown, tenant.StopInput{Name: args[0], DeleteVolumes: agreed}, args[0], flags, "stopping", api.ReasonStopped)
 	})
 }
 
@@ -78,14 +94,21 @@ func (c *clusters) repair() *cobra.Command {
 
 func (c *clusters) delete() *cobra.Command {
 	var flags waitFlags
+	var yes consent
 	var ignoreNotFound bool
 	cmd := c.on("delete NAME", "Delete a cluster with all its data", 0, func(t target, _ []string) error {
+		if _, err := yes.toRelease(t.cmd, t.daemon, t.owns); err != nil {
+			return err
+		}
 		if err := t.daemon.Delete(t.cmd.Context(), t.Cluster, objects.Preconditions{UID: &t.UID}); objects.IgnoreNotFound(err) != nil {
 			return err
 		}
 		return t.finish(flags, "being deleted", api.ReasonDraining)
 	})
 	run := atGateway(cmd, func(g *gateway, args []string) error {
+		if _, err := g.askAboutVolumes(yes, args[0]); err != nil {
+			return err
+		}
 		return g.change(tenant.DeleteCluster, tenant.Named{Name: args[0]}, args[0], flags, "being deleted", api.ReasonDraining)
 	}).RunE
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -96,6 +119,7 @@ func (c *clusters) delete() *cobra.Command {
 		return err
 	}
 	flags.add(cmd, "it is gone")
+	yes.add(cmd)
 	cmd.Flags().BoolVar(&ignoreNotFound, "ignore-not-found", false, "succeed if there is no such cluster")
 	return cmd
 }

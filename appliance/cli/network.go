@@ -77,12 +77,16 @@ func (a *app) marketUp() *cobra.Command {
 }
 
 func (a *app) marketDown() *cobra.Command {
+	var yes consent
 	var flags waitFlags
 	cmd := a.onNetwork("down", "Remove a private market, with its guests and accounts", func(cmd *cobra.Command, daemon *client.Client, network *api.MarketNetwork) error {
 		err := daemon.Get(cmd.Context(), objects.ObjectKeyFromObject(network), network)
 		if apierrors.IsNotFound(err) {
 			return say(cmd, "there is no market %s", network.Name)
 		} else if err != nil {
+			return err
+		}
+		if err := askAboutMarket(cmd, daemon, yes, network); err != nil {
 			return err
 		}
 		if err := daemon.Delete(cmd.Context(), network, objects.Preconditions{UID: &network.UID}); objects.IgnoreNotFound(err) != nil {
@@ -97,6 +101,7 @@ func (a *app) marketDown() *cobra.Command {
 		return say(cmd, "market %s is removed", network.Name)
 	})
 	flags.add(cmd, "it is gone")
+	yes.add(cmd)
 	return cmd
 }
 

@@ -86,11 +86,14 @@ func describeNodes(t *table, cluster *api.Cluster, claims []api.NodeClaim) {
 	if nodes.Target > 0 || len(claims) > 0 {
 		t.add("nodes", fmt.Sprintf("%d ready, %d wanted for %d pods", nodes.Ready, nodes.Target, nodes.Demand))
 	}
-	if waits := cluster.Condition(api.ConditionNodesProvisioned); waits.Reason == api.ReasonNoRequester {
+	if waits := cluster.Condition(api.ConditionNodesProvisioned); waits.Reason == api.ReasonNoRequester || waits.Reason == api.ReasonNoMatchingNode {
 		t.add("pods wait", waits.Message)
 	}
 	for _, claim := range claims {
 		t.add("node", fmt.Sprintf("%s, %s, bidder %s, age %s: %s", claim.Name, claim.Phase(), bidderOf(claim), age(claim.CreationTimestamp.Time), claim.Status.Message))
+	}
+	if nodes.RentedVolumes.Count > 0 {
+		t.add("rented volumes", nodes.RentedVolumes.String())
 	}
 	for _, warning := range nodes.Warnings {
 		if warning != cluster.Problem() {
@@ -121,6 +124,7 @@ func (c *clusters) nodeToken() *cobra.Command {
 
 func (c *clusters) deleteNode() *cobra.Command {
 	var flags waitFlags
+	var yes consent
 	cmd := &cobra.Command{
 		Use: "delete NAME", Short: "Release a node now, with its pods and volumes, or withdraw its token", Args: takes(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -142,8 +146,16 @@ func (c *clusters) deleteNode() *cobra.Command {
 				return fmt.Errorf("say whose node %s you mean with --owner", args[0])
 			}
 			claim := &found[0]
-			if err := daemon.Delete(cmd.Context(), claim, objects.Preconditions{UID: &claim.UID}); objects.IgnoreNotFound(err) != nil {
+			var volumes api.RentedVolumes
+			volumes.Add(claim)
+			if err := yes.get(cmd, volumes); err != nil {
 				return err
+			}
+			if err := deleteClaim(cmd.Context(), daemon, claim); err != nil {
+				return err
+			}
+			if claim.Spec.OwnMachine && claim.Status.VolumeCount > 0 {
+				cmd.PrintErrf("the machine keeps its volumes, and brings them back if it joins again as %s\n", claim.Name)
 			}
 			if !flags.wait {
 				return say(cmd, "node %s is being released", claim.Name)
@@ -159,5 +171,6 @@ func (c *clusters) deleteNode() *cobra.Command {
 		},
 	}
 	flags.add(cmd, "its claim is gone")
+	yes.add(cmd)
 	return cmd
 }

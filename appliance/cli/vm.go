@@ -261,6 +261,7 @@ func (v *vms) list() *cobra.Command {
 }
 
 func (v *vms) release() *cobra.Command {
+	var yes consent
 	var flags waitFlags
 	cmd := &cobra.Command{
 		Use: "release NAME", Short: "Give a VM back, which destroys it and its disk", Args: takes(1, 1),
@@ -270,6 +271,11 @@ func (v *vms) release() *cobra.Command {
 			}
 			daemon, c, err := v.find(cmd, args[0])
 			if err != nil {
+				return err
+			}
+			if _, err := yes.toRelease(cmd, daemon, func(claim *api.NodeClaim) bool {
+				return claim.Status.Infra.Contract == c.Name && claim.Status.Infra.Requester.Namespace == c.Namespace
+			}); err != nil {
 				return err
 			}
 			var end api.ComputeContractStatus
@@ -294,6 +300,7 @@ func (v *vms) release() *cobra.Command {
 		},
 	}
 	flags.add(cmd, "the bidder has destroyed it")
+	yes.add(cmd)
 	cmd.Flags().Lookup("wait").DefValue, flags.wait = "true", true
 	return cmd
 }

@@ -93,9 +93,26 @@ func TestConsole(t *testing.T) {
 	checkCommands(w, terminal)
 
 	t.Log("stop, start, sign out, delete")
+	node := admin(w.Host, "get", "nodeclaims", "-A", "-o", "jsonpath={.items[-1].metadata.name}")
+	second.Apply(rig.LocalVolume(node))
+	named := "default/data on node " + node
+	admin(w.Host, "wait", "clusters", "-A", "--field-selector=metadata.name=demo", "--for=jsonpath={.status.nodes.rentedVolumes.count}=1", "--timeout=4m")
+	for _, args := range [][]string{{"stop", "demo"}, {"delete", "demo"}, {"revoke-owner", w.alice.DID}, {"revoke-owner", w.alice.DID, "--state-dir", w.State}} {
+		terminal.fails(named, append([]string{"cluster"}, args...)...)
+	}
 	visit(b, "clusters/demo", "Ready")
+	for _, button := range []string{"Delete", "Stop"} {
+		b.Press(button)
+		b.Await(named)
+		b.Look("volumes-" + strings.ToLower(button))
+		b.Press("Cancel")
+	}
 	b.Press("Stop")
-	b.Await("Its data is kept")
+	b.Press("Stop and destroy them")
+	b.Await("Its objects are kept. Press")
+	if left := admin(w.Host, "get", "nodeclaims", "-A", "-o", "name"); left != "" {
+		t.Errorf("the stopped cluster has %s", left)
+	}
 	visit(b, "", "Stopped")
 	b.Look("clusters")
 	visit(b, "clusters/demo", "Stopped")

@@ -97,7 +97,13 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 	awaitNothingRented(c)
 	h.Berth("cluster", "start", "web")
 	c.awaitBooting()
-	h.Berth("cluster", "delete", "web", "--wait")
+	checkQuestions(c)
+	awaitNothingRented(c)
+	h.Berth("cluster", "start", "web", "--wait")
+	c.Kubectl("delete", "pv", "data")
+	c.awaitBooting()
+	c.giveVolume()
+	h.Berth("cluster", "delete", "web", "--wait", "--yes")
 	awaitNothingRented(c)
 }
 

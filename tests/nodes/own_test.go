@@ -30,6 +30,8 @@ func TestOwnMachines(t *testing.T) {
 	d := h.Serve(config)
 	c := cluster{h.Create("web")}
 	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
+	early, recent := filepath.Join(t.TempDir(), "early"), filepath.Join(t.TempDir(), "recent")
+	h.Berth("cluster", "backup", "web", "--to", early)
 
 	line := strings.TrimSpace(h.Berth("node", "token", "web", "--name", "left"))
 	leftAgent := left.start(line)
@@ -47,10 +49,10 @@ func TestOwnMachines(t *testing.T) {
 	pair, err := ca.Issue(pki.Leaf{Hosts: []string{"server.default.svc"}, NotAfter: pki.Forever()})
 	rig.Check(t, err)
 	c.Kubectl("create", "secret", "generic", "tls", "--from-file=pair.pem="+h.File(string(pair.PEM())))
-	c.apply(service("server"),
-		pod("server", "volumeMounts: [{name: tls, mountPath: /tls}]", on("right")+"volumes: [{name: tls, secret: {secretName: tls}}]"),
-		"{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}",
-		pod("client", "volumeMounts: [{name: data, mountPath: /data}]", on("left")+"securityContext: {runAsUser: 1000}, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]"))
+	const dataClaim = "{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}"
+	clientPod := pod("client", "volumeMounts: [{name: data, mountPath: /data}]", on("left")+"securityContext: {runAsUser: 1000}, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]")
+	c.apply(service("server"), dataClaim, clientPod,
+		pod("server", "volumeMounts: [{name: tls, mountPath: /tls}]", on("right")+"volumes: [{name: tls, secret: {secretName: tls}}]"))
 	client := c.awaitPod("client", nil)
 	c.awaitPod("server", nil)
 
@@ -112,6 +114,22 @@ func TestOwnMachines(t *testing.T) {
 	}
 	c.eventually("!NotFound", "get", "node/right")
 	c.eventually("!NotFound", "get", "pod/server")
+
+	t.Log("a machine stays joined through a restore, also of a backup from before it joined")
+	c.apply(dataClaim, clientPod)
+	c.awaitPod("client", nil)
+	c.Kubectl(inPod("client", "write", "/data/note", "restored")...)
+	h.Berth("cluster", "backup", "web", "--to", recent)
+	h.Berth("cluster", "restore", "web", "--from", recent, "--wait")
+	c.awaitReady("left")
+	c.eventually("restored", inPod("client", "read", "/data/note")...)
+	if events := c.Kubectl("get", "events"); strings.Contains(events, "VolumeLost") {
+		t.Errorf("a volume is said to be lost:\n%s", events)
+	}
+	h.Berth("cluster", "restore", "web", "--from", early, "--wait")
+	c.awaitReady("left")
+	c.apply(pod("again", "", on("left")))
+	c.awaitPod("again", nil)
 
 	t.Log("a machine waits out a stop, and goes with its cluster")
 	h.Berth("cluster", "stop", "web", "--wait")

@@ -31,6 +31,13 @@ type Named struct {
 	Name string `json:"name"`
 }
 
+// StopInput is the input of controlPlaneDown.
+type StopInput struct {
+	Name string `json:"name"`
+	// DeleteVolumes releases also the rented nodes that hold volumes. Otherwise those stay until their contracts end.
+	DeleteVolumes bool `json:"deleteVolumes,omitempty"`
+}
+
 // CreateInput is the input of createCluster.
 type CreateInput struct {
 	Name     string `json:"name"`
@@ -72,6 +79,11 @@ type Cluster struct {
 	ReadyNodes   int32  `json:"readyNodes,omitempty"`
 	// NodesMessage says why pods wait for a node.
 	NodesMessage string `json:"nodesMessage,omitempty"`
+	// NodesWarning is the first thing that the owner should know about a node or its volumes.
+	NodesWarning string `json:"nodesWarning,omitempty"`
+	// RentedVolumes names the first 16 volumes whose only copy is on a rented node, and RentedVolumeCount counts them all.
+	RentedVolumes     []string `json:"rentedVolumes,omitempty"`
+	RentedVolumeCount int32    `json:"rentedVolumeCount,omitempty"`
 }
 
 // KubeconfigInput is the input of getKubeconfig.

@@ -61,14 +61,40 @@ func (s *Service) ControlPlaneUp(ctx context.Context, caller Caller, in tenant.N
 	}))
 }
 
-// ControlPlaneDown stops a cluster and keeps its data.
-func (s *Service) ControlPlaneDown(ctx context.Context, caller Caller, in tenant.Named) (tenant.Phase, error) {
+// ControlPlaneDown stops a cluster and keeps its objects.
+func (s *Service) ControlPlaneDown(ctx context.Context, caller Caller, in tenant.StopInput) (tenant.Phase, error) {
+	if in.DeleteVolumes {
+		if err := s.releaseVolumes(ctx, caller, in.Name); err != nil {
+			return tenant.Phase{}, err
+		}
+	}
 	return phaseOutput(s.change(ctx, caller, in.Name, func(c *api.Cluster) error {
 		if c.DeletionTimestamp == nil {
 			c.Spec.Running = new(false)
 		}
 		return nil
 	}))
+}
+
+// releaseVolumes releases the rented nodes that a stop would keep for their volumes.
+func (s *Service) releaseVolumes(ctx context.Context, caller Caller, name string) error {
+	c, err := s.find(ctx, caller, name)
+	if err != nil {
+		return err
+	}
+	var claims api.NodeClaimList
+	if err := s.Objects.List(ctx, &claims, client.InNamespace(c.Namespace), client.MatchingFields{"spec.clusterRef.name": c.Name}); err != nil {
+		return fmt.Errorf("list the nodes of cluster %s: %w", c.Name, err)
+	}
+	for _, claim := range claims.Items {
+		if !claim.HoldsVolumes() || claim.Status.Instance != c.Status.Instance {
+			continue
+		}
+		if err := s.Objects.Delete(ctx, &claim, client.Preconditions{UID: &claim.UID}); client.IgnoreNotFound(err) != nil {
+			return fmt.Errorf("release node %s: %w", claim.Name, err)
+		}
+	}
+	return nil
 }
 
 // DeleteCluster revokes a cluster's kubeconfigs and begins its teardown.

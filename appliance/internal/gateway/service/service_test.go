@@ -4,6 +4,7 @@ package service
 
 import (
 	"fmt"
+	"reflect"
 	"strings"
 	"testing"
 
@@ -89,7 +90,7 @@ func TestANamesakeFollowsTheDeletion(t *testing.T) {
 	}
 	same := Frame{tenant.ClusterFrame, tenant.ClusterEvent{Cluster: tenant.Cluster{Name: "db"}}}
 	got := differences(picture{"web z": event("old"), "db": same}, picture{"web a": event("new"), "db": same}, tenant.Mark{})
-	if len(got) != 2 || got[0] != event("old").marked(tenant.Mark{Deleted: true}) || got[1] != event("new") {
+	if !reflect.DeepEqual(got, []Frame{event("old").marked(tenant.Mark{Deleted: true}), event("new")}) {
 		t.Errorf("the frames are %+v", got)
 	}
 }

@@ -3,6 +3,7 @@
 package service
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -56,6 +57,8 @@ func showCluster(c *api.Cluster) tenant.Cluster {
 		Sleeping:        phase == api.PhaseReady && c.Status.Phase == api.PhaseSleeping,
 		Version:         c.Status.Version, CreatedAt: stamp(c.CreationTimestamp.Time), StoredBytes: c.Status.StoredBytes,
 		PublishInfra: c.Spec.PublishInfra, MinNodes: c.Spec.Nodes.Min, ReadyNodes: c.Status.Nodes.Ready,
+		RentedVolumes: c.Status.Nodes.RentedVolumes.Names, RentedVolumeCount: c.Status.Nodes.RentedVolumes.Count,
+		NodesWarning: cmp.Or(c.Status.Nodes.Warnings...),
 	}
 	if ready.ObservedGeneration == c.Generation {
 		shown.Reason, shown.Message = ready.Reason, ready.Message

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -172,7 +173,7 @@ func differences(before, now picture, mark tenant.Mark) (frames []Frame) {
 		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(now)) {
-		if now[key] != before[key] {
+		if !reflect.DeepEqual(now[key], before[key]) {
 			frames = append(frames, now[key].marked(mark))
 		}
 	}

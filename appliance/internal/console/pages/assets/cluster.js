@@ -19,18 +19,32 @@ export function clusterPage(signal, state, name) {
   return [h("div.row", h("h1", name), h("span", { role: "status" }, mark)), h("section", summary), rest];
 }
 
+// doomedVolumes names the volumes that go with a cluster's rented nodes.
+function doomedVolumes({ rentedVolumes = [], rentedVolumeCount = 0 }) {
+  const more = rentedVolumeCount - rentedVolumes.length;
+  return rentedVolumeCount > 0 && [
+    h("p", "The only copy of these volumes is destroyed:"),
+    h("ul", rentedVolumes.map((volume) => h("li", volume)), more > 0 && h("li", `${more} more`)),
+  ];
+}
+
 function describe(cluster) {
-  const { name } = cluster, now = stateOf(cluster);
+  const { name } = cluster, now = stateOf(cluster), volumes = doomedVolumes(cluster);
+  const stop = async () => {
+    if (volumes && !await confirm(`Stop ${name}?`, "Its objects are kept, and its rented nodes are released.", "Stop and destroy them", volumes)) return;
+    await procedure("controlPlaneDown", { name, deleteVolumes: Boolean(volumes) });
+  };
   const remove = async () => {
-    if (!await confirm(`Delete ${name}?`, "Its data, nodes and kubeconfigs go with it. This cannot be undone.", "Delete it")) return;
+    if (!await confirm(`Delete ${name}?`, "Its data, nodes and kubeconfigs go with it. This cannot be undone.", "Delete it", volumes)) return;
     await procedure("deleteCluster", { name });
     location.hash = "#/";
   };
   return [
     now === "Failed" && problem(`It did not start: ${cluster.message}. Press Start to try again, or tell the operator.`),
     cluster.teardownBlocked && problem(`Its deletion is held up: ${cluster.message}. Tell the operator if this lasts.`),
+    cluster.nodesWarning && problem(cluster.nodesWarning),
     facts({
-      Now: { Starting: cluster.message, Sleeping: "It is idle. The next request wakes it.", Stopped: "Its data is kept. Press Start to use it." }[now],
+      Now: { Starting: cluster.message, Sleeping: "It is idle. The next request wakes it.", Stopped: "Its objects are kept. Press Start to use it." }[now],
       Server: cluster.server && code(cluster.server),
       Kubernetes: cluster.version,
       Stored: cluster.storedBytes && bytes(cluster.storedBytes),
@@ -39,7 +53,7 @@ function describe(cluster) {
     }),
     now !== "Deleting" && h("div.row",
       (!cluster.running || now === "Failed") && button("Start", () => procedure("controlPlaneUp", { name }), { style: "primary" }),
-      cluster.running && button("Stop", () => procedure("controlPlaneDown", { name })),
+      cluster.running && button("Stop", stop),
       button("Delete", remove, { style: "danger" })),
   ];
 }

@@ -68,8 +68,8 @@ export const area = (label, attributes, text, hint) => h("label", label, h("text
 export const choice = (label, name, options) => h("label", label, h("select", { name }, options.map(([text, value]) => h("option", { value }, text))));
 
 // confirm asks before something that cannot be undone. Cancel has the focus.
-export function confirm(question, consequence, label) {
-  const dialog = h("dialog", { "aria-label": question }, h("form", { method: "dialog" }, h("h2", question), h("p", consequence),
+export function confirm(question, consequence, label, details) {
+  const dialog = h("dialog", { "aria-label": question }, h("form", { method: "dialog" }, h("h2", question), h("p", consequence), details,
     h("div.row", h("button", { autofocus: true }, "Cancel"), h("button.danger", { value: "yes" }, label))));
   document.body.append(dialog);
   dialog.showModal();

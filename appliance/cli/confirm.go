@@ -1,0 +1,108 @@
+package cli
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+	objects "sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
+)
+
+// consent is the flag --yes of a command that can destroy volumes.
+type consent bool
+
+func (c *consent) add(cmd *cobra.Command) {
+	cmd.Flags().BoolVarP((*bool)(c), "yes", "y", false, "destroy the volumes on rented nodes without asking")
+}
+
+// get returns nil if no volume is at stake, or if the user agrees to lose them.
+func (c consent) get(cmd *cobra.Command, volumes api.RentedVolumes) error {
+	if volumes.Count == 0 {
+		return nil
+	}
+	return c.ask(cmd, volumes.String())
+}
+
+func (c consent) ask(cmd *cobra.Command, volumes string) error {
+	loss := "this destroys the only copy of these volumes: " + printable(volumes)
+	if c {
+		cmd.PrintErrln(loss)
+		return nil
+	}
+	if input, ok := cmd.InOrStdin().(*os.File); !ok || !term.IsTerminal(int(input.Fd())) {
+		return fmt.Errorf("%s; nothing was changed: copy their data off first, or pass --yes", loss)
+	}
+	cmd.PrintErrf("%s\ngo on? [y/N] ", loss)
+	// A signal does not end a read.
+	answer := make(chan string, 1)
+	go func() {
+		line, _ := bufio.NewReader(cmd.InOrStdin()).ReadString('\n') // the end of the input is no yes
+		answer <- strings.ToLower(strings.TrimSpace(line))
+	}()
+	select {
+	case <-cmd.Context().Done():
+		return cmd.Context().Err()
+	case word := <-answer:
+		if word != "y" && word != "yes" {
+			return errors.New("nothing was changed")
+		}
+		return nil
+	}
+}
+
+// toRelease asks about the volumes on the nodes that a command is about to release, and returns the claims that hold any.
+func (c consent) toRelease(cmd *cobra.Command, daemon *client.Client, affected func(*api.NodeClaim) bool) ([]*api.NodeClaim, error) {
+	var list api.NodeClaimList
+	if err := daemon.List(cmd.Context(), &list); err != nil {
+		return nil, fmt.Errorf("look for volumes on rented nodes: %w", err)
+	}
+	var holders []*api.NodeClaim
+	var volumes api.RentedVolumes
+	for i := range list.Items {
+		if claim := &list.Items[i]; claim.HoldsVolumes() && affected(claim) {
+			holders = append(holders, claim)
+			volumes.Add(claim)
+		}
+	}
+	return holders, c.get(cmd, volumes)
+}
+
+// askAboutOwner asks about the volumes of all of an account's clusters.
+func askAboutOwner(cmd *cobra.Command, daemon *client.Client, yes consent, did string) error {
+	var list api.ClusterList
+	if err := daemon.List(cmd.Context(), &list); err != nil {
+		return fmt.Errorf("look for the account's clusters: %w", err)
+	}
+	owned := slices.DeleteFunc(list.Items, func(c api.Cluster) bool { return c.Spec.Account != did })
+	_, err := yes.toRelease(cmd, daemon, func(claim *api.NodeClaim) bool {
+		return slices.ContainsFunc(owned, func(c api.Cluster) bool { return target{Cluster: &c}.owns(claim) })
+	})
+	return err
+}
+
+// askAboutMarket asks about the volumes on the nodes that a local market's apps have rented or sold.
+func askAboutMarket(cmd *cobra.Command, daemon *client.Client, yes consent, network *api.MarketNetwork) error {
+	_, err := yes.toRelease(cmd, daemon, func(claim *api.NodeClaim) bool {
+		return slices.ContainsFunc(network.Status.Apps, func(app api.NetworkAppStatus) bool {
+			return app.Namespace == claim.Status.Infra.Requester.Namespace || app.DID != "" && app.DID == claim.Status.Contract.Winner
+		})
+	})
+	return err
+}
+
+func (t target) owns(claim *api.NodeClaim) bool {
+	return claim.Namespace == t.Namespace && claim.Spec.ClusterRef.Name == t.Name && claim.Status.Instance == t.Status.Instance
+}
+
+func deleteClaim(ctx context.Context, daemon *client.Client, claim *api.NodeClaim) error {
+	return objects.IgnoreNotFound(daemon.Delete(ctx, claim, objects.Preconditions{UID: &claim.UID}))
+}
