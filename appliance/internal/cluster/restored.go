@@ -20,14 +20,11 @@ import (
 
 // This file finishes the restores that were committed, and undoes the others.
 
-// restoredAnnotation names the instance that a restore has made for a cluster. It counts only beside that restore's record.
-const restoredAnnotation = api.RestoredAnnotation
-
 var errRestoring = errors.New("another appliance of the group is restoring the cluster: try again in a moment")
 
 // takeRestored moves a cluster to the instance that a restore has committed. It begins a pass, and can be repeated after any step.
 func (r *Reconciler) takeRestored(ctx context.Context, cluster *api.Cluster) error {
-	id := cluster.Annotations[restoredAnnotation]
+	id := cluster.Annotations[api.RestoredAnnotation]
 	if id == "" {
 		return nil
 	}
@@ -48,7 +45,7 @@ func (r *Reconciler) takeRestored(ctx context.Context, cluster *api.Cluster) err
 			return fmt.Errorf("finish the restore: %w", err)
 		}
 	}
-	delete(cluster.Annotations, restoredAnnotation)
+	delete(cluster.Annotations, api.RestoredAnnotation)
 	if err := r.Objects.Update(ctx, cluster); err != nil || at < 0 {
 		return err
 	}
@@ -119,7 +116,7 @@ func (r *Reconciler) closeRestore(ctx context.Context, s records.Restore) error 
 	if err := r.Objects.Get(ctx, keyOfRestore(s), cluster); client.IgnoreNotFound(err) != nil {
 		return err
 	}
-	if cluster.Annotations[restoredAnnotation] == s.Instance {
+	if cluster.Annotations[api.RestoredAnnotation] == s.Instance {
 		return nil
 	}
 	unused := s.Instance
