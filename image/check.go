@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"time"
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
@@ -61,11 +62,16 @@ func (s seedPaths) read(ctx context.Context, log io.Writer) (map[string][]byte, 
 // readFile also takes a pipe, so that user data with secrets need not be saved.
 func readFile(path string) ([]byte, error) { return bounded.ReadFile(path, config.MaxSize) }
 
+// includeTimeout is for all includes together, as on the machine.
+const includeTimeout = time.Minute
+
 // checkUserData adds what it fetches to fetched.
 func checkUserData(ctx context.Context, data []byte, meta *config.MetaData, fetched *[][]byte) ([]string, error) {
 	if len(bytes.TrimSpace(data)) == 0 {
 		return nil, errors.New("it is empty: write a #cloud-config with ssh_authorized_keys")
 	}
+	ctx, cancel := context.WithTimeout(ctx, includeTimeout)
+	defer cancel()
 	var unchecked []string
 	reader := config.Reader{MetaData: meta, Fetch: func(address string) ([]byte, error) {
 		if !strings.HasPrefix(strings.ToLower(address), "http") {

@@ -166,6 +166,7 @@ func TestLimits(t *testing.T) {
 		{jinja + `{% set s = "x" * 5000 %}` + strings.Repeat("{% for c in s %}", 4) + strings.Repeat("{% endfor %}", 4), "more than 3s"},
 		{jinja + `{{ ("x" * 4000000000) | length }}`, "128 MiB of memory"},
 		{jinja + `{% set s = "xx" %}` + strings.Repeat("{% set s = s ~ s %}", 40), "128 MiB of memory"},
+		{jinja + `{% set n = namespace(a=1) %}{% set n.a = n %}{{ n }}`, "rendering takes more than"},
 		{jinja + `{{ "x" | center(4000000000) | length }}`, "128 MiB of memory"},
 		{header + "a: &a " + strings.Repeat("x", 1<<20) + "\nb: [" + strings.Repeat("*a,", 50_000) + "]", "16 MiB with their aliases expanded"},
 		{header + "a: &a\n  ? " + strings.Repeat("x", 1<<20) + "\n  : 1\nb: [" + strings.Repeat("*a,", 20_000) + "]", "16 MiB with their aliases expanded"},

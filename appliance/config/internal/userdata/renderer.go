@@ -94,7 +94,7 @@ func (r *renderer) render(source string, variables map[string]any) ([]byte, erro
 	}
 	switch {
 	case err != nil:
-		// The system may refuse one large allocation before the process sees it.
+		// The kernel refuses a large allocation before the process sees it, and Go then says "out of memory".
 		if r.close(); strings.Contains(r.crash.String(), "memory") {
 			return nil, errRenderMemory
 		}
@@ -116,6 +116,7 @@ func (r *renderer) close() {
 // serveRenders returns after a failure, and as soon as its input ends, so that it never outlives its parent.
 func serveRenders(input io.Reader, output io.Writer) {
 	debug.SetMemoryLimit(maxRenderMemory / 2) // so that garbage does not count
+	_ = limitMemory(maxRenderMemory * 3 / 2)  // without /proc, the check in renderWithin is the only one
 	requests := make(chan renderRequest)
 	go func() {
 		for decoder := gob.NewDecoder(input); ; {
