@@ -52,7 +52,8 @@ type S3 struct {
 	AccessKey string `json:"accessKey,omitempty"`
 	// SecretKey is its secret, which is kept in `config.json`.
 	SecretKey string `json:"secretKey,omitempty"`
-	// CredentialsFile has `aws_access_key_id` and `aws_secret_access_key`, at its top or under `[default]`. It is read for each backup.
+	// CredentialsFile has `aws_access_key_id` and `aws_secret_access_key`, and for temporary keys `aws_session_token`,
+	// at its top or under `[default]`. It is read for each backup.
 	CredentialsFile string `json:"credentialsFile,omitempty"`
 	// CAFile holds the authority of the server's certificate. Unset, the system's are trusted.
 	CAFile string `json:"caFile,omitempty"`

@@ -124,6 +124,7 @@ type Kubernetes struct {
 // Postgres describes the database server.
 type Postgres struct {
 	// URL names an external server, as `postgres://USER:PASSWORD@HOST/DATABASE`. Unset, Berth runs one itself.
+	// Another host's TLS certificate is verified, unless the URL has an `sslmode`.
 	URL string `json:"url,omitempty"`
 	// Path is the directory with `initdb`, `pg_ctl` and `postgres`. Unset, that is the image's, the cache's or the host's.
 	Path string `json:"path,omitempty"`

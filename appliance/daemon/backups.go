@@ -15,7 +15,7 @@ import (
 	"github.com/berth/berth/appliance/internal/backup/schedule"
 )
 
-// stallLimit is how long a client may leave a backup unread, which holds a snapshot and a turn.
+// stallLimit is how long a client may leave a backup unread, which holds a turn and room on the disk.
 const stallLimit = 2 * time.Minute
 
 func (d *daemon) startBackups(mgr manager.Manager) error {
