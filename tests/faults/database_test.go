@@ -69,6 +69,19 @@ func TestRewritesLevelOffAndAreReclaimed(t *testing.T) {
 	d := serve(t, "")
 	maps := configMaps(d.Create("demo").Config())
 	before := d.Object("demo")
+	// A backup whose reader has stalled must not hold the history. These objects are more than fit into the buffers on its way.
+	const bulk = 12
+	for i := range bulk {
+		rig.Check(t, put(t.Context(), maps, fmt.Sprint("bulk-", i), mib-1<<10))
+	}
+	backup := d.Command(rig.Binary(), "cluster", "backup", "demo", "--to", "-")
+	output, err := backup.StdoutPipe()
+	rig.Check(t, err)
+	d.Start(backup)
+	defer func() { _, _ = backup.Process.Kill(), backup.Wait() }()
+	_, err = output.Read(make([]byte, 1))
+	rig.Check(t, err)
+
 	var sizes []int
 	for range 5 {
 		for range size(300, 2000) {
@@ -77,14 +90,14 @@ func TestRewritesLevelOffAndAreReclaimed(t *testing.T) {
 		sizes = append(sizes, d.Count("cluster_"+before.Status.Instance, `SELECT pg_total_relation_size('kine')`)/mib)
 	}
 	// Each round writes at least 60 MiB.
-	if t.Log("MiB after each round:", sizes); slices.Max(sizes) > 128 {
-		t.Error("the table does not level off")
+	if t.Log("MiB after each round:", sizes); slices.Max(sizes) > 128+bulk {
+		t.Fatal("the table does not level off")
 	}
-	if shown := d.Object("demo").Status.DiskBytes; shown < 32*mib {
+	if shown := d.Object("demo").Status.DiskBytes; shown < (32+bulk)*mib {
 		t.Errorf("the status shows %d bytes", shown)
 	}
 	rig.Eventually(t, func() error {
-		if shown := d.Object("demo").Status.DiskBytes; shown > 16*mib {
+		if shown := d.Object("demo").Status.DiskBytes; shown > (16+bulk)*mib {
 			return fmt.Errorf("the table still has %d MiB", shown/mib)
 		}
 		return nil
