@@ -5,27 +5,29 @@ package netns
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net/netip"
-	"os"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/berth/berth/netns/internal/resolver"
 )
 
 const (
 	tenantTable = "berth"
 	tenantLink  = "eth0"
-	forwarding  = "ipv4/ip_forward"
 	// checkInterval bounds how long the fence lags behind the host's networks, or behind another tool's flush.
 	checkInterval = 3 * time.Second
 )
 
 // Fabric is one appliance's side of the host's network: its nftables table and its tenants' links.
 type Fabric struct {
-	appliance string
-	log       *slog.Logger
+	appliance  string
+	log        *slog.Logger
+	forwarding Forwarding
+	docker     DockerException
+	upstream   *resolver.Upstream
 
 	mu   sync.Mutex
 	host Host
@@ -38,15 +40,21 @@ type Fabric struct {
 	repairedAt time.Time
 }
 
-// OpenFabric puts up the appliance's fence and turns on forwarding, which NAT needs.
+// OpenFabric puts up the appliance's fence and has the host route for its tenants.
 func OpenFabric(appliance string, subnets netip.Prefix, allow []netip.Prefix, log *slog.Logger) (*Fabric, error) {
 	f := &Fabric{appliance: appliance, log: log, fence: fence{tenants: subnets}, tenants: map[*Tenant]struct{}{}, guests: map[*Guest]struct{}{}}
+	f.forwarding = Forwarding{Range: subnets, Owns: isTenantLink}
+	f.docker = DockerException{Name: f.table(), Range: subnets, Links: linkPrefix + appliance}
+	f.upstream = resolver.NewUpstream("/etc/resolv.conf")
 	if err := f.Allow(allow); err != nil {
 		return nil, err
 	}
 	// With probing, TCP finds its way through a path that drops large packets in silence.
-	if err := errors.Join(sysctl(forwarding, "1"), sysctl("ipv4/tcp_mtu_probing", "1")); err != nil {
+	if err := errors.Join(f.forwarding.Refresh(), sysctl("ipv4/tcp_mtu_probing", "1")); err != nil {
 		return nil, err
+	}
+	if err := f.docker.Refresh(); err != nil {
+		log.Error("Docker's rules keep clusters and guests from the internet; trying again", "err", err)
 	}
 	return f, nil
 }
@@ -83,10 +91,10 @@ func (f *Fabric) Keep(ctx context.Context, moved func()) {
 		}
 		f.mu.Lock()
 		before := f.host.Addresses
-		err := errors.Join(f.refresh(), sysctl(forwarding, "1"))
+		err := f.refresh()
 		changed := !slices.Equal(before, f.host.Addresses)
 		f.mu.Unlock()
-		if err != nil {
+		if err := errors.Join(err, f.forwarding.Refresh(), f.docker.Refresh()); err != nil {
 			f.log.Error("cannot refresh the fence", "err", err)
 		}
 		if changed {
@@ -123,15 +131,9 @@ func (f *Fabric) refresh() error {
 	return nil
 }
 
-// Close removes the appliance's table. Its tenants must be detached, and Keep must have returned.
-func (f *Fabric) Close() error { return replaceTable(f.table(), nil) }
+// Close removes the appliance's rules and ends its forwarding. Its tenants must be detached, and Keep must have returned.
+func (f *Fabric) Close() error {
+	return errors.Join(f.docker.Close(), f.forwarding.Close(), replaceTable(f.table(), nil))
+}
 
 func (f *Fabric) table() string { return "berth-" + f.appliance }
-
-// sysctl changes a setting of the calling thread's network namespace.
-func sysctl(name, value string) error {
-	if err := os.WriteFile("/proc/sys/net/"+name, []byte(value), 0o644); err != nil {
-		return fmt.Errorf("change a kernel setting: %w", err)
-	}
-	return nil
-}

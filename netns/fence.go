@@ -51,6 +51,13 @@ func (f fence) equal(other fence) bool {
 		slices.Equal(f.openings, other.openings) && f.mail == other.mail
 }
 
+// reaches reports whether a cluster, or a guest, can reach an address on any port.
+func (f fence) reaches(to netip.Addr, guest bool) bool {
+	holds := func(prefix netip.Prefix) bool { return prefix.Contains(to) }
+	opened := guest && !to.IsLoopback() && slices.ContainsFunc(f.openings, func(opening netip.AddrPort) bool { return opening.Addr() == to })
+	return !holds(f.tenants) && (opened || slices.ContainsFunc(f.allowed, holds) || !slices.ContainsFunc(f.denied, holds))
+}
+
 // A rule is a run of matches followed by a verdict.
 type rule = []expr.Any
 
@@ -216,25 +223,4 @@ func verdict(kind expr.VerdictKind) rule { return rule{&expr.Verdict{Kind: kind}
 // refuse answers at once, so that a tenant's webhook fails instead of hanging.
 func refuse() rule {
 	return rule{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}}
-}
-
-// CheckFirewall returns an error if nftables cannot be used, and otherwise names the chains of other
-// tools that drop forwarded packets by default. It changes nothing.
-func CheckFirewall() (dropping []string, err error) {
-	conn, err := nftables.New()
-	if err != nil {
-		return nil, fmt.Errorf("open nftables: %w", err)
-	}
-	chains, err := conn.ListChains()
-	if err != nil {
-		return nil, fmt.Errorf("list nftables chains: %w", err)
-	}
-	for _, c := range chains {
-		forwards := c.Hooknum != nil && *c.Hooknum == *nftables.ChainHookForward
-		routesIPv4 := c.Table.Family == nftables.TableFamilyINet || c.Table.Family == nftables.TableFamilyIPv4
-		if forwards && routesIPv4 && drops(c) {
-			dropping = append(dropping, c.Table.Name+" "+c.Name)
-		}
-	}
-	return dropping, nil
 }

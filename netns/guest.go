@@ -5,6 +5,7 @@ package netns
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"sync"
@@ -105,7 +106,7 @@ func addTap(owner int) error {
 	if err := raise(GuestLink, netip.MustParseAddr(GuestGateway)); err != nil {
 		return err
 	}
-	return sysctl(forwarding, "1")
+	return sysctl(globalForwarding, forwardingOn)
 }
 
 // SetGuestRules puts rules in force for the guests that are attached, and for those to come.
@@ -127,7 +128,13 @@ func (f *Fabric) SetGuestRules(rules GuestRules) error {
 
 // follow applies the rules that are not the fence's.
 func (g *Guest) follow(rules GuestRules) error {
-	g.tenant.resolver.hosts.Store(&rules.Hosts)
+	hosts := maps.Clone(rules.Hosts)
+	for name, address := range hosts {
+		if address.IsLoopback() {
+			hosts[name] = netip.MustParseAddr(GuestGateway)
+		}
+	}
+	g.tenant.hosts.Store(&hosts)
 	return errors.Join(g.forward(rules.Openings), g.tenant.Do(func() error {
 		return errors.Join(shape(GuestLink, rules.Bandwidth), shape(tenantLink, rules.Bandwidth))
 	}))

@@ -48,6 +48,15 @@ func OfProcess(pid int) (*Namespace, error) {
 	return &Namespace{handle: handle}, nil
 }
 
+// At returns the namespace that is mounted at a path.
+func At(path string) (*Namespace, error) {
+	handle, err := netns.GetFromPath(path)
+	if err != nil {
+		return nil, fmt.Errorf("open the network namespace %s: %w", path, err)
+	}
+	return &Namespace{handle: handle}, nil
+}
+
 // Do runs fn inside the namespace, on a thread that ends with it, so fn may change anything else about
 // the thread too. Sockets that fn opens stay in the namespace; goroutines that it starts are outside.
 func (n *Namespace) Do(fn func() error) error {

@@ -7,10 +7,16 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/netns/internal/resolver"
 )
+
+// ResolverAddress is where programs in a tenant's namespace find DNS.
+const ResolverAddress = "127.0.0.1"
 
 // Tenant is a fenced namespace that is joined to the host by a veth pair.
 type Tenant struct {
@@ -21,8 +27,11 @@ type Tenant struct {
 	fabric   *Fabric
 	link     string
 	gateway  netip.Addr
-	resolver *resolver
+	resolver *resolver.Resolver
 	guest    bool
+	// The resolver reads these without the fabric's lock. Only a guest has hosts.
+	fence atomic.Pointer[fence]
+	hosts atomic.Pointer[map[string]netip.Addr]
 }
 
 // Attach makes a new namespace on the index-th subnet.
@@ -49,15 +58,29 @@ func (f *Fabric) join(index int, t *Tenant, connect func(*Tenant) error) (*Tenan
 	if err == nil {
 		err = connect(t)
 	}
-	if err == nil && t.guest {
-		t.resolver, err = startResolver(t.Namespace, GuestGateway)
-	} else if err == nil {
-		t.resolver, err = startResolver(t.Namespace, ResolverAddress)
+	if err == nil {
+		err = t.Do(t.startResolver)
 	}
 	if err != nil {
 		return nil, errors.Join(err, t.Detach())
 	}
 	return t, nil
+}
+
+// startResolver opens its sockets inside the namespace, so the fence needs no opening for DNS.
+func (t *Tenant) startResolver() (err error) {
+	address := ResolverAddress
+	if t.guest {
+		address = GuestGateway
+	}
+	t.resolver, err = resolver.Start(address+":53", t.fabric.upstream, func() resolver.View {
+		view := resolver.View{Reachable: func(to netip.Addr) bool { return t.fence.Load().reaches(to, t.guest) }}
+		if hosts := t.hosts.Load(); hosts != nil {
+			view.Hosts = *hosts
+		}
+		return view
+	})
+	return err
 }
 
 // enrol gives a tenant its addresses and its fence, before it has a way out.
@@ -74,6 +97,7 @@ func (f *Fabric) enrol(t *Tenant, index int) error {
 }
 
 func (t *Tenant) enclose(with fence) error {
+	t.fence.Store(&with)
 	chains := with.tenantChains(t.gateway)
 	if t.guest {
 		chains = with.guestChains()
@@ -83,7 +107,7 @@ func (t *Tenant) enclose(with fence) error {
 
 func (t *Tenant) connect() error {
 	// The kernel takes a moment to remove the link of a namespace that has just ended.
-	if err := removeLink(t.link); err != nil {
+	if err := RemoveLink(t.link); err != nil {
 		return err
 	}
 	veth := netlink.NewVeth(netlink.NewLinkAttrs())
@@ -91,7 +115,7 @@ func (t *Tenant) connect() error {
 	if err := netlink.LinkAdd(veth); err != nil {
 		return fmt.Errorf("add veth link %s: %w", t.link, err)
 	}
-	if err := raise(t.link, t.gateway); err != nil {
+	if err := errors.Join(raise(t.link, t.gateway), ForwardFrom(t.link)); err != nil {
 		return err
 	}
 	return t.Do(func() error {
@@ -126,10 +150,10 @@ func (t *Tenant) Detach() error {
 	delete(t.fabric.tenants, t)
 	t.fabric.mu.Unlock()
 	if t.resolver != nil {
-		t.resolver.close()
+		t.resolver.Close()
 	}
 	defer t.Close()
-	return removeLink(t.link)
+	return RemoveLink(t.link)
 }
 
 func raise(name string, address netip.Addr) error {
@@ -154,7 +178,8 @@ func raise(name string, address netip.Addr) error {
 	return nil
 }
 
-func removeLink(name string) error {
+// RemoveLink removes a link of the calling thread's network namespace, if it is there.
+func RemoveLink(name string) error {
 	link, err := netlink.LinkByName(name)
 	if err == nil {
 		err = netlink.LinkDel(link)

@@ -34,6 +34,10 @@ func TestClustersAreApart(t *testing.T) {
 	for _, address := range []string{"203.0.113.9/32", "169.254.7.7/32", "10.9.9.9/32"} {
 		router.AddAddress("lo", address)
 	}
+	lab := rig.NewHost(t)
+	host.Cable("lab", "192.168.8.1/24", lab, "192.168.8.2/24")
+	lab.RouteVia("192.168.8.1")
+	router.RouteVia("192.168.7.2")
 	router.Listen(":8000")
 	host.Listen(":8000")
 	d := host.Serve("clusters: [{name: one}, {name: two}]")
@@ -97,10 +101,19 @@ func TestClustersAreApart(t *testing.T) {
 		t.Error("the internet is not reached")
 	}
 
+	if !rig.Reaches(lab.Namespace, "192.168.8.1:8000") || rig.Reaches(lab.Namespace, "192.168.7.1:8000") {
+		t.Error("the host is not reached from its second network, or routes between the two")
+	}
+
 	t.Log("the operator opens one address")
 	rig.Contains(t, d.Berth("config", "apply", d.File("network: {allow: [10.9.9.9]}")), "network.allow")
 	if !rig.Reaches(inside, "10.9.9.9:8000") || rig.Reaches(inside, "192.168.7.1:8000") {
 		t.Error("network.allow does not open that address alone")
+	}
+
+	d.Stop()
+	if on := host.Run(host.Command("sh", "-c", "grep -v ^0 /proc/sys/net/ipv4/conf/*/forwarding")).Stdout; on != "" {
+		t.Errorf("the daemon leaves forwarding on:\n%s", on)
 	}
 }
 

@@ -138,7 +138,7 @@ func TestAnotherToolChangesTheFirewall(t *testing.T) {
 	changeRules(d.Host, func(conn *nftables.Conn) {
 		dropAll(conn, &nftables.Table{Name: "berth-" + d.Status.Appliance, Family: nftables.TableFamilyINet}, "forward", nftables.ChainHookForward)
 	})
-	d.Output(d.Command("sh", "-c", "echo 0 >/proc/sys/net/ipv4/ip_forward"))
+	d.Output(d.Command("sh", "-c", "echo 0 | tee /proc/sys/net/ipv4/conf/*/forwarding"))
 	awaitInternet()
 
 	// No rule of Berth's can outrank another table's.
