@@ -5,12 +5,14 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/berth/berth/components/podnet"
 	"github.com/berth/berth/components/postgres"
 )
 
 // roles returns unless this process was started to be something other than the command line.
 func roles() {
 	postgres.RunHelper(os.Args)
+	podnet.RunPlugin(os.Args)
 	bootRole()
 }
 

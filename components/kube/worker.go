@@ -13,8 +13,8 @@ type Worker struct {
 	Name, ProviderID string
 	Range            netip.Prefix
 	DNS              string
-	// Runtime has containerd's programs and the CNI plugins, Run the configuration and sockets, and Data what outlasts a boot.
-	Runtime, Run, Data string
+	// Run has the configuration and sockets, and Data what outlasts a boot.
+	Run, Data string
 	// ResolvConf is the machine's own, for pods that ask for it.
 	ResolvConf string
 }
@@ -29,6 +29,7 @@ const (
 	WorkerClientCAFile   = "client-ca.crt"
 	WorkerKubeconfigFile = "kubeconfig"
 	WorkerCNIDir         = "cni"
+	WorkerPluginsDir     = "cni-plugins"
 	WorkerMirrorsDir     = "mirrors"
 	WorkerSocket         = "containerd.sock"
 )
@@ -86,7 +87,7 @@ conf_dir = %q
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = %q
 `, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), PauseImage,
-		filepath.Join(w.Runtime, "cni"), w.Path(WorkerCNIDir), w.Path(WorkerMirrorsDir))
+		w.Path(WorkerPluginsDir), w.Path(WorkerCNIDir), w.Path(WorkerMirrorsDir))
 }
 
 // nodeReserve is the memory, in MiB, that a node keeps from its pods.

@@ -11,6 +11,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/netns"
 )
 
 // openDevice makes the tun device, which lasts until the file is closed.
@@ -55,6 +57,9 @@ func configure(self netip.Addr, routes []netip.Prefix) error {
 	}
 	if err := netlink.AddrAdd(device, &netlink.Addr{IPNet: netlink.NewIPNet(self.AsSlice())}); err != nil {
 		return fmt.Errorf("give %s the address %s: %w", Device, self, err)
+	}
+	if err := netns.ForwardFrom(Device); err != nil {
+		return err
 	}
 	if err := netlink.LinkSetUp(device); err != nil {
 		return fmt.Errorf("bring up %s: %w", Device, err)

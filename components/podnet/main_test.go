@@ -40,9 +40,11 @@ func options() Options {
 	}
 }
 
-func prepare(t *testing.T) {
-	must(t, Prepare(options()))
+func prepare(t *testing.T) *Network {
+	network, err := Prepare(options())
+	must(t, err)
 	t.Cleanup(func() { must(t, Remove(options())) })
+	return network
 }
 
 func tables(t *testing.T) (names []string) {
@@ -63,7 +65,7 @@ func named(name string) netlink.Link {
 	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: name}}
 }
 
-// plug joins a new namespace to the node as the ptp plugin does, and routes a range to it. It may send from all addresses.
+// plug joins a new namespace to the node as the CNI plugin does, and routes a range to it. It may send from all addresses.
 func plug(t *testing.T, name, gateway, routed string, addresses ...string) place {
 	ns, err := netns.New()
 	must(t, err)
@@ -128,7 +130,6 @@ func (p probe) send(t *testing.T, wait time.Duration) string {
 
 func (p probe) passes(t *testing.T, seenAs string) {
 	t.Helper()
-	// The kernel drops the packets in a queue whenever the engine rewrites its table.
 	var got string
 	for began := time.Now(); got == "" && time.Since(began) < patience; {
 		got = p.send(t, time.Second)

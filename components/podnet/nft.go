@@ -3,6 +3,7 @@
 package podnet
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -11,13 +12,14 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
 	"github.com/google/nftables/expr"
+	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 )
 
 // A table without chains is one to remove.
 type table struct {
 	name   string
-	sets   map[string][]nftables.SetElement // of IPv4 addresses
+	sets   map[string][]nftables.SetElement // of ranges of IPv4 addresses
 	chains []chain
 }
 
@@ -37,34 +39,100 @@ func inetTable(name string) *nftables.Table {
 	return &nftables.Table{Name: name, Family: nftables.TableFamilyINet}
 }
 
+// openNftables returns a connection that has room for the largest table, which goes to the kernel as one message.
+func openNftables() (*nftables.Conn, error) {
+	const bufferSize = 256 << 20
+	conn, err := nftables.New(nftables.WithSockOptions(func(socket *netlink.Conn) error {
+		return errors.Join(socket.SetWriteBuffer(bufferSize), socket.SetReadBuffer(bufferSize))
+	}))
+	if err != nil {
+		return nil, fmt.Errorf("open nftables: %w", err)
+	}
+	return conn, nil
+}
+
 // replaceTables swaps the whole contents of tables, in order and in one transaction.
 func replaceTables(tables ...table) error {
-	conn, err := nftables.New()
+	conn, err := openNftables()
 	if err != nil {
-		return fmt.Errorf("open nftables: %w", err)
+		return err
 	}
 	for _, t := range tables {
-		written := inetTable(t.name)
-		conn.DelTable(conn.AddTable(written))
-		if len(t.chains) > 0 {
-			conn.AddTable(written)
+		conn.DelTable(conn.AddTable(inetTable(t.name)))
+		if len(t.chains) == 0 {
+			continue
 		}
-		for name, elements := range t.sets {
-			if err := conn.AddSet(&nftables.Set{Table: written, Name: name, KeyType: nftables.TypeIPAddr}, elements); err != nil {
-				return fmt.Errorf("fill the nftables set %s: %w", name, err)
-			}
-		}
-		for _, c := range t.chains {
-			added := conn.AddChain(&nftables.Chain{Name: c.name, Table: written, Type: c.kind, Hooknum: c.hook, Priority: c.priority})
-			for _, r := range c.rules {
-				conn.AddRule(&nftables.Rule{Table: written, Chain: added, Exprs: r})
-			}
+		if err := t.add(conn); err != nil {
+			return err
 		}
 	}
 	if err := conn.Flush(); err != nil {
 		return fmt.Errorf("write nftables table %s: %w", tables[0].name, err)
 	}
 	return nil
+}
+
+// refill swaps a table's rules and sets in one transaction, and keeps its chains. If those were replaced too, a packet could
+// pass the new chain before the swap and the old one after it, and meet no rule.
+func (t table) refill() error {
+	conn, err := openNftables()
+	if err != nil {
+		return err
+	}
+	target := conn.AddTable(inetTable(t.name))
+	if err := conn.Flush(); err != nil {
+		return fmt.Errorf("make nftables table %s: %w", t.name, err)
+	}
+	old, err := conn.GetSets(target)
+	if err != nil {
+		return fmt.Errorf("read nftables table %s: %w", t.name, err)
+	}
+	conn.FlushTable(target)
+	for _, set := range old {
+		conn.DelSet(set)
+	}
+	if err := t.add(conn); err != nil {
+		return err
+	}
+	if err := conn.Flush(); err != nil {
+		return fmt.Errorf("write nftables table %s: %w", t.name, err)
+	}
+	return nil
+}
+
+func (t table) add(conn *nftables.Conn) error {
+	// One netlink attribute holds up to 64 KiB.
+	const elementsPerMessage = 1000
+	target := conn.AddTable(inetTable(t.name))
+	for name, elements := range t.sets {
+		set := &nftables.Set{Table: target, Name: name, KeyType: nftables.TypeIPAddr, Interval: true}
+		err := conn.AddSet(set, nil)
+		for some := range slices.Chunk(elements, elementsPerMessage) {
+			err = errors.Join(err, conn.SetAddElements(set, some))
+		}
+		if err != nil {
+			return fmt.Errorf("fill the nftables set %s: %w", name, err)
+		}
+	}
+	for _, c := range t.chains {
+		added := conn.AddChain(&nftables.Chain{Name: c.name, Table: target, Type: c.kind, Hooknum: c.hook, Priority: c.priority})
+		for _, r := range c.rules {
+			conn.AddRule(&nftables.Rule{Table: target, Chain: added, Exprs: r})
+		}
+	}
+	return nil
+}
+
+// intact reports whether the kernel has the table, with the rules of its hooks.
+func (t table) intact() bool {
+	target := inetTable(t.name)
+	return len(t.chains) > 0 && !slices.ContainsFunc(t.chains, func(c chain) bool {
+		if c.hook == nil {
+			return false
+		}
+		rules, err := new(nftables.Conn).GetRules(target, &nftables.Chain{Name: c.name, Table: target})
+		return err != nil || len(rules) != len(c.rules)
+	})
 }
 
 func when(parts ...rule) rule { return slices.Concat(parts...) }
@@ -83,6 +151,11 @@ func masked(mask []byte, op expr.CmpOp, value []byte) rule {
 		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(mask)), Mask: mask, Xor: make([]byte, len(mask))},
 		&expr.Cmp{Op: op, Register: 1, Data: value},
 	}
+}
+
+// within compares what was last loaded with two bounds, which count as inside.
+func within(first, last []byte) rule {
+	return rule{&expr.Range{Op: expr.CmpOpEq, Register: 1, FromData: first, ToData: last}}
 }
 
 // Offsets in the IPv4 header.

@@ -11,13 +11,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/components/mesh"
+	"github.com/berth/berth/netns"
 )
 
 // DNSAddress is where pods find DNS, on their own node.
@@ -52,27 +52,61 @@ func (o Options) check() error {
 	return nil
 }
 
+// gateway is the node's own address.
+func (o Options) gateway() netip.Addr { return o.Range.Addr().Next() }
+
+// Network is a node's side of the pod network. It is not safe for concurrent use.
+type Network struct {
+	// Flushed has a value after another program has removed the rules, and so probably those of kube-proxy too.
+	Flushed chan struct{}
+
+	table      table
+	forwarding netns.Forwarding
+	docker     netns.DockerException
+}
+
+func (o Options) network() *Network {
+	owns := func(link string) bool { return isPodLink(link) || link == mesh.Device || link == outsideProbeLink }
+	return &Network{
+		Flushed:    make(chan struct{}, 1),
+		forwarding: netns.Forwarding{Range: o.Pods, Owns: owns}, docker: netns.DockerException{Name: nodeTable, Range: o.Pods},
+	}
+}
+
 // Prepare makes the calling thread's network namespace fit to hold pods. It may be repeated.
-func Prepare(o Options) error {
+func Prepare(o Options) (*Network, error) {
 	if err := o.check(); err != nil {
-		return fmt.Errorf("prepare the pod network: %w", err)
+		return nil, fmt.Errorf("prepare the pod network: %w", err)
 	}
 	if err := o.checkNetworks(); err != nil {
-		return err
+		return nil, err
 	}
+	n := o.network()
+	n.table = table{name: nodeTable, chains: o.chains()}
 	// The rules come first, so that nothing is open in between.
-	if err := replaceTables(table{name: nodeTable, chains: o.chains()}); err != nil {
-		return err
+	if err := replaceTables(n.table); err != nil {
+		return nil, err
 	}
 	for _, addr := range o.local() {
 		if err := netlink.AddrReplace(loopback(), onLoopback(addr)); err != nil {
-			return fmt.Errorf("put %s on the loopback interface: %w", addr, err)
+			return nil, fmt.Errorf("put %s on the loopback interface: %w", addr, err)
 		}
 	}
-	if err := os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0); err != nil {
-		return fmt.Errorf("turn on forwarding: %w", err)
+	return n, n.forwarding.Refresh()
+}
+
+// Refresh follows the machine's links, puts back what another program has flushed, and lets pods through Docker's rules.
+func (n *Network) Refresh() error {
+	if !n.table.intact() {
+		if err := replaceTables(n.table); err != nil {
+			return err
+		}
+		select {
+		case n.Flushed <- struct{}{}:
+		default:
+		}
 	}
-	return nil
+	return errors.Join(n.forwarding.Refresh(), n.docker.Refresh())
 }
 
 // checkNetworks refuses a machine that the rules would cut off from a network of its own.
@@ -92,15 +126,15 @@ func (o Options) checkNetworks() error {
 	return nil
 }
 
-// Remove undoes Prepare and EnforcePolicies, whose context must have ended. It needs only Local, and may be repeated.
-// Forwarding stays on, since other programs may have come to rely on it.
+// Remove undoes Prepare and EnforcePolicies, whose context must have ended. It needs only Pods and Local, and may be repeated.
 func Remove(o Options) error {
 	for _, addr := range o.local() {
 		if err := netlink.AddrDel(loopback(), onLoopback(addr)); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
 			return fmt.Errorf("take %s off the loopback interface: %w", addr, err)
 		}
 	}
-	return replaceTables(table{name: nodeTable}, table{name: engineTable}, table{name: holdTable})
+	n := o.network()
+	return errors.Join(n.docker.Close(), n.forwarding.Close(), replaceTables(append(queueTables(), table{name: nodeTable}, table{name: policyTable})...))
 }
 
 // loopback has the same index in every namespace.

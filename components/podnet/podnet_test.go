@@ -21,13 +21,12 @@ import (
 )
 
 func TestRules(t *testing.T) {
-	prepare(t)
 	a, b := plugPod(t, 2, "10.42.1.4", "10.42.1.99", "10.42.2.9", "192.0.2.77"), plugPod(t, 3)
 	plugPod(t, 4)
 	far := plug(t, mesh.Device, "10.42.1.1", "10.42.0.0/16", "10.42.2.2")
 	// An uplink may well be called veth something.
 	world := plug(t, "veth0", "192.0.2.1", "0.0.0.0/0", "192.0.2.2", "10.42.2.8", "10.42.2.2", "10.43.0.9")
-	must(t, Prepare(options()))
+	network := prepare(t)
 
 	for _, p := range []probe{
 		{b, "10.42.1.3", a, "10.42.1.2"}, {a, "10.42.1.2", far, "10.42.2.2"}, {far, "10.42.2.2", b, "10.42.1.3"},
@@ -61,32 +60,14 @@ func TestRules(t *testing.T) {
 		p.passes(t, p.source)
 	}
 
-	must(t, Prepare(options()))
+	must(t, network.Refresh())
 	must(t, netlink.LinkDel(named(mesh.Device)))
 	probe{b, "10.42.1.3", world, "10.42.2.2"}.isDropped(t)
 }
 
-func TestShortTCPPacketIsDropped(t *testing.T) {
-	prepare(t)
-	a, b := plugPod(t, 2), plugPod(t, 3)
-	var sender, receiver net.PacketConn
-	must(t, a(func() (err error) { sender, err = net.ListenPacket("ip4:tcp", "10.42.1.2"); return err }))
-	defer sender.Close()
-	must(t, b(func() (err error) { receiver, err = net.ListenPacket("ip4:tcp", "10.42.1.3"); return err }))
-	defer receiver.Close()
-	for _, size := range []int{8, tcpHeaderSize - 1, tcpHeaderSize} {
-		_, err := sender.WriteTo(make([]byte, size), receiver.LocalAddr())
-		must(t, err)
-	}
-	must(t, receiver.SetReadDeadline(time.Now().Add(patience)))
-	if n, _, err := receiver.ReadFrom(make([]byte, 100)); n != tcpHeaderSize {
-		t.Errorf("the first packet to arrive has %d bytes: %v", n, err)
-	}
-}
-
 func TestRemove(t *testing.T) {
 	prepare(t)
-	must(t, Remove(Options{Local: options().Local}))
+	must(t, Remove(Options{Pods: options().Pods, Local: options().Local}))
 	if addrs, err := netlink.AddrList(loopback(), netlink.FAMILY_V4); err != nil || len(addrs) != 1 || len(tables(t)) > 0 {
 		t.Errorf("the addresses %v and tables %v are left: %v", addrs, tables(t), err)
 	}
@@ -101,18 +82,18 @@ func TestPrepareRefuses(t *testing.T) {
 	} {
 		o := options()
 		change(&o)
-		if err := Prepare(o); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Prepare(o); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
 	plug(t, "eth7", "10.42.0.5", "10.42.0.0/24", "10.42.0.1")
-	if err := Prepare(options()); err == nil || !strings.Contains(err.Error(), "eth7 has the address 10.42.0.5") || len(tables(t)) > 0 {
+	if _, err := Prepare(options()); err == nil || !strings.Contains(err.Error(), "eth7 has the address 10.42.0.5") || len(tables(t)) > 0 {
 		t.Errorf("on a LAN within the pods' range, got %v and the tables %v", err, tables(t))
 	}
 }
 
 func TestCNIConfig(t *testing.T) {
-	const want = `{"cniVersion":"1.0.0","name":"berth","plugins":[{"type":"ptp","mtu":1160,"ipam":{"type":"host-local","dataDir":"/run/pods",` +
+	const want = `{"cniVersion":"1.0.0","name":"berth","plugins":[{"type":"berth-cni","mtu":1160,"agentDir":"/run/pods","ipam":{"type":"host-local","dataDir":"/run/pods",` +
 		`"ranges":[[{"subnet":"10.42.1.0/24","gateway":"10.42.1.1"}]],"routes":[{"dst":"0.0.0.0/0"}]}},` +
 		`{"type":"portmap","backend":"nftables","capabilities":{"portMappings":true}}]}`
 	var got bytes.Buffer

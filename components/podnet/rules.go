@@ -14,10 +14,9 @@ import (
 )
 
 const (
-	nodeTable     = "berth-node"
-	tcpHeaderSize = 20
+	nodeTable = "berth-node"
 
-	// The ptp plugin calls the host's end of a pod's link "veth" and eight digits. The length tells it from Docker's and
+	// The CNI plugin calls the host's end of a pod's link "veth" and eight digits. The length tells it from Docker's and
 	// from most that a person has named.
 	podLinkPrefix = "veth"
 	podLinkLength = 12
@@ -56,7 +55,6 @@ func (o Options) chains() []chain {
 	for _, addr := range o.local() {
 		arriving = append(arriving, when(address(destination, netip.PrefixFrom(addr, 32)), drop()))
 	}
-	tcp := when(meta(expr.MetaKeyNFPROTO, unix.NFPROTO_IPV4), meta(expr.MetaKeyL4PROTO, unix.IPPROTO_TCP))
 	return []chain{
 		{name: "from-pod", rules: []rule{when(address(source, o.Range), routedBack(), accept()), drop()}},
 		{name: "prerouting", kind: nftables.ChainTypeFilter, hook: nftables.ChainHookPrerouting, priority: nftables.ChainPriorityRaw, rules: arriving},
@@ -65,11 +63,6 @@ func (o Options) chains() []chain {
 			when(link(departure, mesh.Device), accept()),
 			when(podLink(departure), accept()),
 		}, toCluster...)},
-		// The policy engine comes next, and panics at a TCP packet that ends within its header.
-		{name: "short-tcp", kind: nftables.ChainTypeFilter, hook: nftables.ChainHookPostrouting, priority: nftables.ChainPriorityMangle, rules: []rule{
-			when(tcp, rule{&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: tcpHeaderSize - 4, Len: 4}}, accept()),
-			when(tcp, drop()),
-		}},
 		{name: "postrouting", kind: nftables.ChainTypeNAT, hook: nftables.ChainHookPostrouting, priority: nftables.ChainPriorityNATSource, rules: []rule{
 			when(link(departure, "lo"), accept()),
 			when(address(destination, o.Pods), accept()),

@@ -36,9 +36,10 @@ var errReleased = errors.New("the node was released")
 
 type agent struct {
 	*daemon
-	log    *slog.Logger
-	worker kube.Worker
-	report *report
+	log     *slog.Logger
+	worker  kube.Worker
+	report  *report
+	network *podnet.Network
 	// state is the daemon's last answer.
 	state latest[wire.State]
 	// own has the connections of the node's own programs to the apiserver.
@@ -72,7 +73,7 @@ func Run(ctx context.Context, log *slog.Logger) error {
 	defer d.link.Close()
 	a := &agent{daemon: d, log: log, report: newReport(log), worker: kube.Worker{
 		Name: id.Place.Node, ProviderID: id.Place.ProviderID, Range: id.Place.PodRange, DNS: podnet.DNSAddress,
-		Runtime: runtimeDir, Run: runDir, Data: wire.DataDir, ResolvConf: resolvConf(),
+		Run: runDir, Data: wire.DataDir, ResolvConf: resolvConf(),
 	}}
 	log.Info("starting the node", "node", a.worker.Name, "podRange", a.worker.Range)
 	running, end := context.WithCancelCause(ctx)
@@ -127,12 +128,13 @@ func (a *agent) start(ctx context.Context) error {
 		return err
 	}
 	a.duties.Go(func() { a.supervise(ctx, kubernetes+"/kubelet", a.worker.KubeletArgs()) })
-	a.duties.Go(func() { a.supervise(ctx, kubernetes+"/kube-proxy", a.worker.ProxyArgs()) })
+	a.duties.Go(func() { a.superviseProxy(ctx, kubernetes+"/kube-proxy") })
 
+	var policies *podnet.Policies
 	var gates sync.WaitGroup
 	for step, open := range map[string]func() error{
 		"starting DNS":           func() error { return podnet.StartDNS(ctx, podnet.DNSOptions{Client: client, Log: a.log}) },
-		"starting NetworkPolicy": func() error { return a.enforcePolicies(ctx, client) },
+		"starting NetworkPolicy": func() (err error) { policies, err = a.enforcePolicies(ctx, client); return err },
 		"starting kube-proxy":    func() error { return proxyHealthy(ctx) },
 		"importing images":       func() error { return a.importFirst(ctx) },
 	} {
@@ -140,9 +142,7 @@ func (a *agent) start(ctx context.Context) error {
 	}
 	gates.Wait()
 	a.duties.Go(func() { a.keepImages(ctx) })
-	return a.insist(ctx, "admitting pods", func() error {
-		return writeFile(a.worker.Path(kube.WorkerCNIDir+"/10-berth.conflist"), podnet.CNIConfig(podNetwork(a.worker.Range), a.worker.Path("addresses")))
-	})
+	return a.admitPods(ctx, state, policies)
 }
 
 // errNotYet marks a step that only has to be waited for.

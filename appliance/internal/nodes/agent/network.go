@@ -24,6 +24,7 @@ import (
 	"github.com/berth/berth/components/mesh"
 	"github.com/berth/berth/components/podnet"
 	"github.com/berth/berth/internal/accept"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -44,13 +45,17 @@ func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kuber
 	network := podNetwork(a.worker.Range)
 	var m *mesh.Mesh
 	if err := a.insist(ctx, "preparing the network", func() (err error) {
-		if err = podnet.Prepare(network); err == nil {
+		if err := podnet.InstallPlugins(a.worker.Path(kube.WorkerPluginsDir), runtimeDir+"/cni"); err != nil {
+			return err
+		}
+		if a.network, err = podnet.Prepare(network); err == nil {
 			m, err = mesh.Open(mesh.Options{Link: a.link, Range: network.Range, Routes: []netip.Prefix{network.Pods, network.Services}, Log: a.log})
 		}
 		return err
 	}); err != nil {
 		return nil, err
 	}
+	a.duties.Go(func() { a.keepNetwork(ctx) })
 	a.duties.Go(func() {
 		defer m.Close()
 		a.follow(ctx, "follow the other nodes", func(state wire.State) error { return a.setPeers(m, state.Peers) })
@@ -71,6 +76,10 @@ func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kuber
 	}
 	places := make(chan struct{}, maxPodConnections)
 	go each(forPods, func(conn net.Conn) {
+		if network.IsProbe(conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr()) {
+			_ = conn.Close()
+			return
+		}
 		select {
 		case places <- struct{}{}:
 			a.forward(ctx, conn)
@@ -173,16 +182,58 @@ func (a *agent) tunnel(ctx context.Context, far link.Strand) {
 	link.Join(near, far)
 }
 
-func (a *agent) enforcePolicies(ctx context.Context, client kubernetes.Interface) error {
-	err := podnet.EnforcePolicies(ctx, client, a.worker.Name, a.log)
-	if errors.Is(err, podnet.ErrNoQueue) {
-		a.log.Warn("NetworkPolicy is not enforced on this node", "err", err)
-		a.report.edit(func(r *wire.Report) {
-			r.Warning = "NetworkPolicy is not enforced there, since its kernel has no nft_queue"
-		})
-		return nil
+// keepNetwork repairs the machine's side of the pod network until ctx ends.
+func (a *agent) keepNetwork(ctx context.Context) {
+	const step = "keep the pod network"
+	for ; ctx.Err() == nil; sleep.For(ctx, checkInterval) {
+		if err := a.network.Refresh(); err != nil {
+			a.report.failing(step, fmt.Errorf("%s: %w", step, err))
+		} else {
+			a.report.doing(step, "")
+		}
 	}
-	return err
+}
+
+// superviseProxy starts kube-proxy again after a flush, since it writes only what has changed and would leave Services dead.
+func (a *agent) superviseProxy(ctx context.Context, program string) {
+	for ctx.Err() == nil {
+		running, stop := context.WithCancel(ctx)
+		go func() {
+			defer stop()
+			select {
+			case <-ctx.Done():
+			case <-a.network.Flushed:
+				a.log.Warn("another program flushed the nftables rules; starting kube-proxy again")
+			}
+		}()
+		a.supervise(running, program, a.worker.ProxyArgs())
+	}
+}
+
+// podsDir has the pods' addresses, and the socket on which the CNI plugin asks the agent.
+func (a *agent) podsDir() string { return a.worker.Path("addresses") }
+
+func (a *agent) enforcePolicies(ctx context.Context, client kubernetes.Interface) (*podnet.Policies, error) {
+	return podnet.EnforcePolicies(ctx, podnet.PolicyOptions{Client: client, Node: a.worker.Name, Range: a.worker.Range, Dir: a.podsDir()})
+}
+
+// admitPods has the node take pods while its pod network works, until ctx ends.
+func (a *agent) admitPods(ctx context.Context, state wire.State, policies *podnet.Policies) error {
+	network := podNetwork(a.worker.Range)
+	gate := &podGate{
+		path: a.worker.Path(kube.WorkerCNIDir + "/10-berth.conflist"), config: podnet.CNIConfig(network, a.podsDir()), policies: policies, report: a.report,
+	}
+	if err := a.insist(ctx, "admitting pods", func() (err error) {
+		gate.probe, err = podnet.OpenProbe(network, netip.AddrPortFrom(netip.MustParseAddr(kube.AdvertiseAddress), uint16(state.APIServerPort)))
+		return err
+	}); err != nil {
+		return err
+	}
+	a.duties.Go(func() {
+		defer gate.probe.Close()
+		gate.keep(ctx)
+	})
+	return nil
 }
 
 // connections is a set that can be closed all at once. The zero value is empty.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
@@ -95,7 +96,7 @@ func leave(ctx context.Context, log *slog.Logger) error {
 		log.Warn("some pods may run until the machine reboots", "err", err)
 	}
 	worker := kube.Worker{Run: runDir}
-	return errors.Join(podnet.Remove(podnet.Options{Local: localAddresses()}), os.RemoveAll(identityFile),
+	return errors.Join(podnet.Remove(podNetwork(netip.Prefix{})), os.RemoveAll(identityFile),
 		os.RemoveAll(worker.Path(kube.WorkerCNIDir)), os.RemoveAll(worker.Path(kube.WorkerClientFile)), os.RemoveAll(worker.Path(kube.WorkerServerFile)))
 }
 
