@@ -116,8 +116,9 @@ func Firewalls(hook *nftables.ChainHook) (found []Firewall, err error) {
 		names[c.Table.Name] = append(names[c.Table.Name], c.Name)
 	}
 	for _, c := range chains {
+		tool := toolOf(c.Table.Name, names[c.Table.Name])
 		// firewalld's chains accept by policy, and end with a rule that rejects.
-		if tool := toolOf(names[c.Table.Name]); c.Hooknum != nil && *c.Hooknum == *hook && (drops(c) || tool == Firewalld && c.Type == nftables.ChainTypeFilter) {
+		if c.Hooknum != nil && *c.Hooknum == *hook && (drops(c) || tool == Firewalld && c.Type == nftables.ChainTypeFilter) {
 			found = append(found, Firewall{Chain: c.Table.Name + " " + c.Name, Tool: tool})
 		}
 	}
@@ -137,7 +138,7 @@ func legacyFirewalls(hook *nftables.ChainHook) []Firewall {
 			names = append(names, name)
 		}
 	}
-	chain, tool := "FORWARD", toolOf(names)
+	chain, tool := "FORWARD", toolOf("filter", names)
 	if *hook == *nftables.ChainHookInput {
 		chain = "INPUT"
 	}
@@ -147,16 +148,13 @@ func legacyFirewalls(hook *nftables.ChainHook) []Firewall {
 	return []Firewall{{Chain: "filter " + chain + " of iptables-legacy", Tool: tool}}
 }
 
-func toolOf(chains []string) string {
-	has := func(end string) bool {
-		return slices.ContainsFunc(chains, func(name string) bool { return strings.HasSuffix(name, end) })
-	}
+func toolOf(table string, chains []string) string {
 	switch {
-	case has("FORWARD_ZONES"):
+	case table == "firewalld", slices.Contains(chains, "FORWARD_direct"): // its two backends
 		return Firewalld
-	case has("ufw-before-forward"):
+	case slices.Contains(chains, "ufw-before-forward"):
 		return UFW
-	case has(dockerChain):
+	case slices.Contains(chains, dockerChain):
 		return Docker
 	}
 	return ""

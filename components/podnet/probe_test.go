@@ -72,10 +72,10 @@ func TestProbeNamesTheFirewall(t *testing.T) {
 	forward := func(rules ...rule) chain {
 		return chain{name: "filter_FORWARD", kind: nftables.ChainTypeFilter, hook: nftables.ChainHookForward, priority: nftables.ChainPriorityRef(10), rules: rules}
 	}
-	defer func() { must(t, replaceTables(table{name: "firewall"})) }()
-	must(t, replaceTables(table{name: "firewall", chains: []chain{{name: "filter_FORWARD_ZONES"}, forward(reject)}}))
+	defer func() { must(t, replaceTables(table{name: "firewalld"}, table{name: "firewall"})) }()
+	must(t, replaceTables(table{name: "firewalld", chains: []chain{forward(reject)}}))
 	says(t, "firewall-cmd --permanent --zone=trusted --add-source=10.42.0.0/16")
-	must(t, replaceTables(table{name: "firewall", chains: []chain{forward(when(address(source, options().Pods), accept()), drop())}}))
+	must(t, replaceTables(table{name: "firewalld"}, table{name: "firewall", chains: []chain{forward(when(address(source, options().Pods), accept()), drop())}}))
 	says(t, ErrNoWayOut.Error()+": a rule of the machine's firewall")
 }
 
