@@ -37,7 +37,9 @@ func (e DockerException) Refresh() error {
 		return err
 	}
 	forward, present := e.list()
-	if len(present) == 2 || !slices.Contains(forward, "-P FORWARD DROP") || !slices.Contains(forward, "-A FORWARD -j "+dockerChain) {
+	// A crash may have left the rules of another range.
+	current := len(present) == 2 && slices.Contains(present[0], e.Range.String())
+	if current || !slices.Contains(forward, "-P FORWARD DROP") || !slices.Contains(forward, "-A FORWARD -j "+dockerChain) {
 		return nil
 	}
 	if err := e.Close(); err != nil {
