@@ -25,6 +25,8 @@ type protectedPath struct {
 	// label is empty if the path is on none of the cluster's names.
 	label    string
 	hostless bool
+	// fallback marks a default backend, which takes nothing from a rule for another app.
+	fallback bool
 	service  serviceKey
 
 	// text is in canonical form. With partial, it fits in the middle of a segment too.
@@ -53,7 +55,7 @@ func (p *protectedPath) fits(requested string) bool {
 func (p *protectedPath) covers(label string, other *path) bool {
 	// Other controllers serve all rules without a host together, where Berth gives each Ingress a name.
 	sameApp := p.service == other.service
-	sameHost := p.label == label || p.hostless && other.hostless && sameApp
+	sameHost := p.label == label && (sameApp || !p.fallback) || p.hostless && other.hostless && sameApp
 	text := canonical(other.text)
 	switch {
 	case !p.fits(text) && (other.exact || !strings.HasPrefix(p.text+"/", text+"/")):
@@ -80,14 +82,14 @@ func (z Zone) protectedPaths(o *Outcome) (paths []*protectedPath) {
 		paths = append(paths, &p)
 	}
 	if in.Spec.DefaultBackend != nil {
-		add("", in.Spec.DefaultBackend, protectedPath{})
+		add("", in.Spec.DefaultBackend, protectedPath{fallback: true})
 	}
 	for _, rule := range in.Spec.Rules {
 		// A rule without paths is there to say something about its host.
 		if rule.HTTP == nil || forHost >= 0 {
 			add(rule.Host, in.Spec.DefaultBackend, protectedPath{rank: math.MaxInt})
 		} else if in.Spec.DefaultBackend != nil {
-			add(rule.Host, in.Spec.DefaultBackend, protectedPath{})
+			add(rule.Host, in.Spec.DefaultBackend, protectedPath{fallback: true})
 		}
 		for _, written := range ptr.Deref(rule.HTTP, networking.HTTPIngressRuleValue{}).Paths {
 			add(rule.Host, &written.Backend, protect(written))

@@ -61,6 +61,7 @@ func TestProtectedPathsDoNotFallThrough(t *testing.T) {
 		"a longer path":     {basicAuth, on(www, root), on(www, at("Prefix", "/hooks", 1), at("Exact", "/", 1), root), "/x /hooksx", "/ /hooks /hooks/x"},
 		"an exact path":     {basicAuth, on(www, at("Exact", "/metrics", 1)), on(www, root), "/metrics /metrics/", "/metrics/x"},
 		"a default backend": {basicAuth, on(www, admin), "defaultBackend: " + to(1) + ", rules: [{host: " + www + "}]", "/admin", "/"},
+		"its own default":   {basicAuth, "defaultBackend: " + to(1) + ", " + on(www, admin), on(www, at("Prefix", "/", 2)), "/admin", "/"},
 		"a pattern":         {basicAuth, on(www, at("ImplementationSpecific", "/admins?(/|$)(.*)", 1)), on(www, root), "/admin /admins/x", "/"},
 		"a glob":            {basicAuth, on(www, at("ImplementationSpecific", "/admin/*", 1)), on(www, root), "/admin/x", "/"},
 		"no hosts":          {basicAuth, on("", admin), on("", root), "/admin", "/"},
