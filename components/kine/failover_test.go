@@ -201,8 +201,8 @@ func TestFailover(t *testing.T) {
 		awaitWritable := func(want bool) {
 			t.Helper()
 			pgtest.Eventually(t, func() error {
-				if cause := s.store.Health().Unwritable; (cause == nil) != want {
-					return fmt.Errorf("the store is unwritable for the cause %v", cause)
+				if (s.store.Health().Unwritable == nil) != want {
+					return fmt.Errorf("the store is %+v", s.store.Health())
 				}
 				return nil
 			})
