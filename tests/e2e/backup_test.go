@@ -93,7 +93,7 @@ func hasOnly(d *rig.Daemon, clusters int) {
 
 func TestBackupMovesACluster(t *testing.T) {
 	d, key, ctx := serve(t, ""), newAgeKey(t), t.Context()
-	web := d.Create("web", "--sleep-after", "9h")
+	web := d.Create("web", "--sleep-after", "9h", "--delete-after", "9h")
 	web.Kubectl("create", "secret", "generic", "database", "--from-literal", "password=hush")
 	web.Kubectl("create", "serviceaccount", "robot")
 	token := strings.TrimSpace(web.Kubectl("create", "token", "robot"))
@@ -134,7 +134,7 @@ func TestBackupMovesACluster(t *testing.T) {
 	restore.Stdin = strings.NewReader(sealed)
 	rig.Contains(t, second.Output(restore), "cluster moved is Ready")
 	moved, object := reachedAt(second, "moved", web), second.Object("moved")
-	if object.Status.Instance == d.Object("web").Status.Instance || object.Spec.SleepAfter == nil || len(object.Annotations) > 0 {
+	if object.Status.Instance == d.Object("web").Status.Instance || object.Spec.SleepAfter == nil || object.Spec.DeleteAfter != nil || len(object.Annotations) > 0 {
 		t.Errorf("the restored cluster is %+v", object)
 	}
 	rig.Contains(t, moved.Kubectl("get", "secret", "database", "-o", "go-template={{.data.password | base64decode}}"), "hush")

@@ -77,6 +77,33 @@ func TestWritesSurviveEveryEnd(t *testing.T) {
 	}
 }
 
+func TestAHungAPIServerIsRestarted(t *testing.T) {
+	d := serve(t, "limits: {startTime: 2m}")
+	demo := d.Create("demo")
+	before := rig.PIDs(d.Object("demo"))
+	rig.Check(t, syscall.Kill(before[0], syscall.SIGSTOP))
+	rig.Eventually(t, func() error {
+		if now := d.Object("demo"); now.Phase() != api.PhaseReady || slices.Equal(rig.PIDs(now), before) {
+			return fmt.Errorf("the cluster is %s with the members %v", now.Phase(), rig.PIDs(now))
+		}
+		return nil
+	})
+	demo.Kubectl("create", "configmap", "after")
+	rig.Contains(t, d.Berth("status"), "demo: kube-apiserver did not answer and was restarted")
+}
+
+// refuseStatuses makes each write of a Cluster fail, until undo is called.
+func refuseStatuses(d *rig.Daemon) (undo func()) {
+	run := func(statement string) {
+		conn := d.Database("berth_" + d.Status.Appliance + "_objects")
+		defer conn.Close(d.T.Context())
+		_, err := conn.Exec(d.T.Context(), statement)
+		rig.Check(d.T, err)
+	}
+	run(`ALTER TABLE kine ADD CONSTRAINT fault CHECK (name NOT LIKE '%/clusters/%') NOT VALID`)
+	return func() { run(`ALTER TABLE kine DROP CONSTRAINT fault`) }
+}
+
 func TestTamperedIdentityHaltsUntilRepaired(t *testing.T) {
 	d := serve(t, "clusters: [{name: victim}, {name: bystander}]")
 	object := d.AwaitReason("victim", api.ReasonServing)
@@ -95,6 +122,12 @@ func TestTamperedIdentityHaltsUntilRepaired(t *testing.T) {
 	victim.Fails(victim.KubectlCommand("get", "--raw", "/version"), "halted")
 	rig.Contains(t, d.Berth("status"), "victim: identity check failed")
 	bystander.Kubectl("get", "namespaces")
+
+	t.Log("a repair or a sleep whose status cannot be stored says so")
+	undo := refuseStatuses(d)
+	d.BerthFails("cluster repair victim", "was not stored")
+	d.BerthFails("cluster sleep bystander", "was not stored")
+	undo()
 
 	d.Berth("cluster", "repair", "victim", "--wait")
 	victim.Kubectl("get", "configmap", "kept")

@@ -110,6 +110,10 @@ func TestBackupSchedules(t *testing.T) {
 		return func(s api.ScheduleStatus) bool { return strings.Contains(s.Problem, words) }
 	}
 
+	t.Log("a schedule that lists no existing cluster is an alert")
+	configure(fmt.Sprintf("{name: typo, every: 1h, clusters: [colt], directory: %q}", disk))
+	rig.Contains(t, d.Berth("status"), "the backup schedule typo lists colt")
+
 	t.Log("a schedule keeps the newest backups in a directory, and leaves other files alone")
 	folder := filepath.Join(disk, "cold-"+instance)
 	rig.Check(t, os.Mkdir(folder, 0o700))

@@ -173,6 +173,49 @@ func TestUpgradeAcrossMinors(t *testing.T) {
 	d.BerthFails("cluster rollback demo", "never goes back across minor versions")
 }
 
+func TestUpgradeOfAFullClusterAndItsWayBack(t *testing.T) {
+	d := serve(t, "limits: {storage: 8Mi}")
+	demo := d.Create("demo", "--version", "1.33.4")
+	maps := demo.Client().CoreV1().ConfigMaps("default")
+	for size := 512 << 10; size > 0; {
+		filler := &core.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "filler-"}, Data: map[string]string{"a": strings.Repeat("a", size)}}
+		if _, err := maps.Create(t.Context(), filler, metav1.CreateOptions{}); err != nil {
+			rig.Contains(t, err.Error(), "limits.storage")
+			size /= 8
+		}
+	}
+
+	t.Log("a stop interrupts an upgrade, and the status says so")
+	d.Berth("cluster", "upgrade", "demo", "--version", "1.34.3")
+	rig.Eventually(t, func() error {
+		if u := d.Object("demo").Status.Upgrade; u.Phase != api.UpgradeRolling {
+			return fmt.Errorf("the upgrade is %+v", u)
+		}
+		return nil
+	})
+	d.Berth("cluster", "stop", "demo", "--wait")
+	if u := d.Object("demo").Status.Upgrade; u.Phase != api.UpgradeWaiting || !strings.Contains(u.Message, "interrupted") {
+		t.Errorf("the stopped cluster's upgrade is %+v", u)
+	}
+
+	t.Log("the full cluster takes the upgrade, and stays full")
+	d.Berth("cluster", "start", "demo", "--wait")
+	d.Berth("cluster", "upgrade", "demo", "--version", "1.34.3", "--wait")
+	demo.Fails(demo.KubectlCommand("create", "configmap", "more"), "limits.storage")
+
+	t.Log("the backup from before it outlasts its own restore, and goes with the cluster")
+	file := d.Object("demo").Status.Upgrade.Backup
+	d.Berth("cluster", "restore", "demo", "--from", file, "--wait")
+	hasOnly(d, 1)
+	if now := d.Object("demo"); now.Status.Version != "1.33.4" || now.Status.Upgrade.Backup != file || len(readAll(t, file)) == 0 || now.Problem() != "" {
+		t.Errorf("the restored cluster is %+v", now.Status)
+	}
+	d.Berth("cluster", "delete", "demo", "--wait")
+	if left, _ := filepath.Glob(filepath.Join(d.State, "before-upgrade", "*")); len(left) > 0 {
+		t.Errorf("the deleted cluster left %v", left)
+	}
+}
+
 func TestRollbackAndCrashes(t *testing.T) {
 	d := serve(t, "")
 	demo := d.Create("demo", "--version", "1.34.0")
