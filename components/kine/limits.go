@@ -28,6 +28,8 @@ type Limits struct {
 	Room, Rate int64
 	// Full and Hurried are what a client is told past each.
 	Full, Hurried string
+	// MaxListed, if set, lowers the most bytes that a list without pages may have.
+	MaxListed int64
 	// Essential, if set, picks the keys that may grow into the overdraft by any amount.
 	Essential func(key string) bool
 }

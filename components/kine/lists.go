@@ -3,6 +3,7 @@
 package kine
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -30,14 +31,14 @@ func (b *backend) boundLists(ctx context.Context, request any, _ *grpc.UnaryServ
 		return handle(ctx, request)
 	}
 	fitting, size, err := b.weigh(ctx, string(r.Key), string(r.RangeEnd), r.Limit, r.Revision)
-	switch {
+	switch most := min(cmp.Or(b.limits().MaxListed, maxListed), maxListed); {
 	case err != nil:
 		return nil, err
 	case size > maxPage && r.Limit > 0:
 		r.Limit, size = fitting, maxPage
-	case size > maxListed:
+	case size > most && r.Limit <= 0:
 		return nil, exhausted(fmt.Sprintf("this list has %d MiB, and the most at once is %d: ask for it in pages, as with kubectl --chunk-size",
-			size>>20, maxListed>>20))
+			size>>20, most>>20))
 	}
 	if err := b.listed.Acquire(ctx, size); err != nil {
 		return nil, err

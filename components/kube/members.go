@@ -37,9 +37,9 @@ const (
 	loopback       = "127.0.0.1"
 
 	unguardedFlag = "--disable-admission-plugins=MutatingAdmissionWebhook,ValidatingAdmissionWebhook,MutatingAdmissionPolicy,ValidatingAdmissionPolicy"
-	// These two are the flags of Launch.LowMemory. Deleting a namespace needs its controller.
+	// These two are the flags of Launch.LowMemory. The controller-manager needs one controller, and this one caches little.
 	noCacheFlag       = "--watch-cache=false"
-	oneControllerFlag = "--controllers=namespace-controller"
+	oneControllerFlag = "--controllers=clusterrole-aggregation-controller"
 
 	aggregatorName    = "berth-aggregator"
 	kubeletClientName = "berth:kubelet-client"

@@ -28,7 +28,7 @@ func TestTenantDeletesItsWayOutOfMemory(t *testing.T) {
 	t.Log("objects that are small in the store and large in the cache get the apiserver killed")
 	// Each item is 8 bytes of JSON, and some 350 as a Go map.
 	items, client := strings.Repeat(`{"a":1},`, 50_000), demo.Client().RESTClient()
-	for n := 0; len(d.Object("demo").Status.Alerts) == 0 || d.Object("demo").Condition(api.ConditionReady).Reason != api.ReasonOutOfMemory; n++ {
+	for n := 0; d.Object("demo").Condition(api.ConditionReady).Reason != api.ReasonOutOfMemory; n++ {
 		blob := fmt.Sprintf(`{"apiVersion": "example.org/v1", "kind": "Blob", "metadata": {"name": "b%d"}, "items": [%s{}]}`, n, items)
 		err := client.Post().AbsPath("/apis/example.org/v1/namespaces/heavy/blobs").SetHeader("Content-Type", "application/json").Body([]byte(blob)).Do(ctx).Error()
 		if n > 100 || apierrors.IsBadRequest(err) {
@@ -42,10 +42,13 @@ func TestTenantDeletesItsWayOutOfMemory(t *testing.T) {
 	demo.Fails(demo.KubectlCommand("create", "configmap", "more"), "512 MiB that limits.memory allows", "only deletions")
 
 	t.Log("the tenant deletes them, and the cluster is whole again")
-	demo.Kubectl("delete", "--raw", "/apis/example.org/v1/namespaces/heavy/blobs/b0")
+	rig.Contains(t, demo.Kubectl("get", "blobs", "-n", "heavy"), "b0", "b9")
+	demo.Fails(demo.KubectlCommand("delete", "blobs", "-n", "heavy", "--all"), "in pages")
+	demo.Kubectl("delete", "blob", "-n", "heavy", "b0")
 	demo.Kubectl("delete", "namespace", "heavy", "--wait=false")
 	d.AwaitReason("demo", api.ReasonServing)
 	demo.Kubectl("get", "configmap", "kept")
+	demo.Kubectl("wait", "--for=delete", "--timeout=3m", "namespace/heavy")
 	demo.Kubectl("create", "deployment", "web", "--image", "none")
 	demo.Kubectl("wait", "--for=jsonpath={.status.replicas}=1", "--timeout=3m", "deployment/web")
 }

@@ -9,9 +9,6 @@ import (
 	"net/url"
 	"time"
 
-	"github.com/dustin/go-humanize"
-
-	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/lifecycle"
 	"github.com/berth/berth/components/kube"
 )
@@ -31,13 +28,6 @@ type health struct {
 	oomKills int
 	// lowMemory is set while the cluster takes only deletions.
 	lowMemory *lowMemory
-}
-
-type lowMemory struct {
-	lifecycle.LowMemory
-	// configured is limits.memory as it was at the kills, and granted what the members have instead.
-	configured config.Bytes
-	granted    int64
 }
 
 // probe reports whether the apiserver is ready. One that is serving gets a second chance, since a flood can delay an answer.
@@ -112,8 +102,8 @@ func (p *pass) noteCrash(member kube.Member, cause lifecycle.CrashCause) {
 	p.in.health.crashes.Add(lifecycle.Crash{At: time.Now(), Member: string(member), Cause: cause})
 }
 
-// collectCrashes records the members that have ended since the last pass. If memory keeps running out, it stops the
-// others too, so that the next start is one with low memory.
+// collectCrashes records the members that have ended since the last pass. If memory keeps running out, the next
+// start is one with low memory.
 func (p *pass) collectCrashes() {
 	in, h := p.in, &p.in.health
 	if in.start == nil {
@@ -126,50 +116,7 @@ func (p *pass) collectCrashes() {
 		return
 	}
 	h.crashes.Add(lifecycle.Crash{At: time.Now(), Cause: lifecycle.OutOfMemory})
-	if h.lowMemory != nil || !h.crashes.KeepsRunningOutOfMemory(time.Now()) {
-		return
+	if h.lowMemory == nil && h.crashes.KeepsRunningOutOfMemory(time.Now()) {
+		p.enterLowMemory()
 	}
-	in.log.Error("the cluster keeps running out of memory, so it is restarted to take only deletions")
-	p.restartMembers()
-	// Deleting a collection reads all of it at once, so the members get up to twice their limit, as in an upgrade.
-	limit := p.Config().Limits.Memory
-	free, _ := p.memoryLeft() // without the figure they keep their limit
-	h.lowMemory = &lowMemory{configured: limit, granted: min(max(free, int64(limit)), 2*int64(limit))}
-}
-
-// restartMembers stops them for the next pass to start. The store, the vault and the nodes' links stay.
-func (p *pass) restartMembers() {
-	in := p.in
-	p.hold()
-	in.cancelStart()
-	in.cancelRoll()
-	in.plane.stopMembers(kube.Members()...)
-	in.attempts = attempts{}
-	p.after(0)
-}
-
-// leaveLowMemory gives a cluster that takes only deletions an ordinary start.
-func (p *pass) leaveLowMemory() {
-	if p.in.health.lowMemory != nil {
-		p.restartMembers()
-		p.in.health.lowMemory = nil
-	}
-}
-
-// allowDeletions opens the front of a cluster whose objects do not fit into its memory, so that its tenant can delete some.
-func (p *pass) allowDeletions(d lifecycle.Decision) {
-	in, low := p.in, p.in.health.lowMemory
-	p.limitStore()
-	p.openToTenant()
-	in.attempts.since, in.attempts.cause = time.Time{}, nil
-	p.report(d, low.message())
-	p.after(probeInterval)
-	if low.Observe(time.Now(), in.plane.store.Usage().Objects) || p.Config().Limits.Memory != low.configured {
-		p.leaveLowMemory()
-	}
-}
-
-func (l *lowMemory) message() string {
-	return fmt.Sprintf("this cluster ran out of the %s that limits.memory allows, so it takes only deletions: "+
-		"delete its largest objects, and it starts again by itself", humanize.IBytes(uint64(l.configured)))
 }

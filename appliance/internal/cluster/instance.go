@@ -240,7 +240,8 @@ func (in *instance) stop() error {
 	in.vault.stop()
 	in.nodes.Detach(in.key, in.id)
 	// The cgroup goes, and its count with it.
-	in.health.oomKills, in.health.lowMemory = 0, nil
+	in.health.oomKills = 0
+	in.health.endLowMemory()
 	return in.plane.stop()
 }
 

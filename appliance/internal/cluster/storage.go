@@ -128,7 +128,10 @@ func (p *pass) limitStore() {
 	if p.in.roll != nil {
 		own.Essential = kube.HoldsDefaults
 	}
-	fullAt, low := &p.in.fullAt, p.in.health.lowMemory
+	fullAt, low, lowMessage := &p.in.fullAt, p.in.health.lowMemory, ""
+	if low != nil {
+		lowMessage = low.message()
+	}
 	store.Limit(func() kine.Limits {
 		limits, objects := own, store.Usage().Objects
 		limits.Room = int64(cfg.Storage) - objects
@@ -138,7 +141,7 @@ func (p *pass) limitStore() {
 			}
 		}
 		if low != nil {
-			limits.Room, limits.Full = min(limits.Room, 0), low.message()
+			limits.Room, limits.Full, limits.MaxListed = min(limits.Room, 0), lowMessage, low.maxListed()
 		}
 		if !r.diskFull() {
 			fullAt.Store(0)
