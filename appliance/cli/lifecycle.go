@@ -172,7 +172,7 @@ func progress(cluster *api.Cluster, wanted string) (step string, done bool, err 
 	case ready.Reason == wanted, wanted == api.ReasonServing && ready.Reason == api.ReasonSleeping:
 		return step, true, nil
 	case cluster.DeletionTimestamp != nil, cluster.IsRunning() != (wanted == api.ReasonServing),
-		ready.Reason == api.ReasonInitTimeout, ready.Reason == api.ReasonIdentityVerificationFailed:
+		ready.Reason == api.ReasonInitTimeout, ready.Reason == api.ReasonIdentityVerificationFailed, ready.Reason == api.ReasonOutOfMemory:
 		return step, false, failure
 	}
 	return step, false, nil

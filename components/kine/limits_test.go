@@ -124,6 +124,17 @@ func TestARefusedWriteIsNotLogged(t *testing.T) {
 	}
 }
 
+func TestTheBoundOnAWholeListCanBeLowered(t *testing.T) {
+	s, ctx := openLimited(t), t.Context()
+	s.take(step{create, "/large/a", 1 << 20, ""}, step{create, "/large/b", 1 << 20, ""})
+	s.Limit(func() Limits { return Limits{MaxListed: 1 << 20} })
+	_, errWhole := s.client().Get(ctx, "/large/", clientv3.WithPrefix())
+	_, errPage := s.client().Get(ctx, "/large/", clientv3.WithPrefix(), clientv3.WithLimit(2))
+	if !strings.Contains(fmt.Sprint(errWhole), "the most at once is 1") || errPage != nil {
+		t.Errorf("the whole list gives %v, and a page %v", errWhole, errPage)
+	}
+}
+
 func TestLargeListsComeInPages(t *testing.T) {
 	const count = maxListed>>20 + 1
 	s, ctx := openLimited(t), t.Context()

@@ -27,11 +27,15 @@ func (b *backend) small() bool {
 // without a limit, so a large one of those is refused.
 func (b *backend) boundLists(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
 	r, ok := request.(*etcdserverpb.RangeRequest)
-	if !ok || len(r.RangeEnd) == 0 || r.KeysOnly || r.CountOnly || b.small() {
+	if !ok || len(r.RangeEnd) == 0 || r.KeysOnly || r.CountOnly {
+		return handle(ctx, request)
+	}
+	most := min(cmp.Or(b.limits().MaxListed, maxListed), maxListed)
+	if most >= maxPage && b.small() {
 		return handle(ctx, request)
 	}
 	fitting, size, err := b.weigh(ctx, string(r.Key), string(r.RangeEnd), r.Limit, r.Revision)
-	switch most := min(cmp.Or(b.limits().MaxListed, maxListed), maxListed); {
+	switch {
 	case err != nil:
 		return nil, err
 	case size > maxPage && r.Limit > 0:

@@ -114,12 +114,14 @@ func firstMachine(t *testing.T) (id identity) {
 		rig.Contains(t, m.kubectl(t, demo, "get", "configmaps", "-o", "name"), acknowledged...)
 	})
 	s.step("the power button", func(t *testing.T) {
+		// The last step looks for this schedule.
+		m.sshInput(m.userData(t, "rack-7", twoClusters+slowStart+"  backups: [{name: applied, every: 24h, clusters: [none], directory: /var/lib/berth/backups}]\n"), "config apply -").must(t)
 		m.monitor(t, "system_powerdown")
 		m.expect(t, "Turning off: the power button")
 		m.awaitOff(t)
 	})
-	s.step("a changed seed deletes no cluster", func(t *testing.T) {
-		m.cidata(t, "seed", m.userData(t, "rack-8", "ntp: {enabled: false}\nberth:\n"+slowStart))
+	s.step("a changed seed, which PID 1 must render, deletes no cluster and no applied setting", func(t *testing.T) {
+		m.cidata(t, "seed", "## template: jinja\n"+m.userData(t, "rack-{{ 4 + 4 }}", "ntp: {enabled: false}\nberth:\n"+slowStart))
 		m.powerOn(t, hardware...)
 		m.awaitSSH(t)
 		m.expect(t, "Machine +rack-8")
@@ -131,6 +133,7 @@ func firstMachine(t *testing.T) (id identity) {
 		if n := strings.Count(files["logs/init.log"], "recovering journal"); n != 1 {
 			t.Errorf("%d boots found the data partition unclean, want 1", n)
 		}
+		rig.Contains(t, files["config.json"], `"applied"`)
 		if strings.Contains(files["config.json"], "staging") {
 			t.Error("the daemon still has the old seed's configuration")
 		}

@@ -105,17 +105,25 @@ func TestGroup(t *testing.T) {
 	second.BerthFails("config apply "+second.File(strings.Replace(g.config(1, ""), "rack", "other", 1)), "belongs to the group rack")
 
 	t.Log("a new cluster goes where there is room, and both appliances serve and manage it")
-	viaSecond := second.Create("demo")
+	viaSecond := second.Create("demo", "--owner", "did:web:owner.test")
 	viaFirst, made := first.Reach("demo"), first.Object("demo")
 	if made.Status.Appliance != first.Status.Appliance || !strings.Contains(viaSecond.Config().Host, "192.168.7.11") {
 		t.Fatalf("the cluster is on %s, and reached at %s", made.Status.Appliance, viaSecond.Config().Host)
 	}
 	viaSecond.Kubectl("create", "secret", "generic", "kept", "--from-literal", "a=b")
-	first.BerthFails("cluster create demo", "already exists")
+	first.BerthFails("cluster create demo --owner did:web:owner.test", "already exists")
 	second.BerthFails("cluster logs demo", "runs on appliance "+first.Status.Appliance+" at 192.168.7.10")
 	lost := first.Reach("demo")
 	serials := strings.Split(strings.TrimSpace(second.Berth("cluster", "credentials", "demo")), "\n")
-	second.Berth("cluster", "revoke", "demo", strings.Fields(serials[len(serials)-1])[0])
+	revoke := "cluster revoke demo " + strings.Fields(serials[len(serials)-1])[0]
+
+	t.Log("a revocation fails while the holder keeps its lease and cannot follow it")
+	jam := g.provider.Database("berth_group_rack")
+	_, err := jam.Exec(t.Context(), `BEGIN; LOCK denies`)
+	rig.Check(t, err)
+	second.BerthFails(revoke, "has not confirmed it", first.Status.Appliance)
+	rig.Check(t, jam.Close(t.Context()))
+	second.Berth(strings.Fields(revoke)...)
 	isRevoked(lost)
 
 	t.Log("when an appliance dies, the other takes its cluster over")

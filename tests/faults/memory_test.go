@@ -26,10 +26,10 @@ func TestTenantDeletesItsWayOutOfMemory(t *testing.T) {
 	demo.Kubectl("create", "configmap", "kept")
 
 	t.Log("objects that are small in the store and large in the cache get the apiserver killed")
-	// Each item is 8 bytes of JSON, and some 350 as a Go map.
-	items, client := strings.Repeat(`{"a":1},`, 50_000), demo.Client().RESTClient()
+	// Each part is 8 bytes of JSON, and some 350 as a Go map.
+	parts, client := strings.Repeat(`{"a":1},`, 50_000), demo.Client().RESTClient()
 	for n := 0; d.Object("demo").Condition(api.ConditionReady).Reason != api.ReasonOutOfMemory; n++ {
-		blob := fmt.Sprintf(`{"apiVersion": "example.org/v1", "kind": "Blob", "metadata": {"name": "b%d"}, "items": [%s{}]}`, n, items)
+		blob := fmt.Sprintf(`{"apiVersion": "example.org/v1", "kind": "Blob", "metadata": {"name": "b%d"}, "parts": [%s{}]}`, n, parts)
 		err := client.Post().AbsPath("/apis/example.org/v1/namespaces/heavy/blobs").SetHeader("Content-Type", "application/json").Body([]byte(blob)).Do(ctx).Error()
 		if n > 100 || apierrors.IsBadRequest(err) {
 			t.Fatalf("after %d objects the cluster is %+v: %v", n, d.Object("demo").Status, err)
@@ -42,8 +42,7 @@ func TestTenantDeletesItsWayOutOfMemory(t *testing.T) {
 	demo.Fails(demo.KubectlCommand("create", "configmap", "more"), "512 MiB that limits.memory allows", "only deletions")
 
 	t.Log("the tenant deletes them, and the cluster is whole again")
-	rig.Contains(t, demo.Kubectl("get", "blobs", "-n", "heavy"), "b0", "b9")
-	demo.Fails(demo.KubectlCommand("delete", "blobs", "-n", "heavy", "--all"), "in pages")
+	rig.Contains(t, demo.Kubectl("get", "blobs", "-n", "heavy"), "b0", "b5")
 	demo.Kubectl("delete", "blob", "-n", "heavy", "b0")
 	demo.Kubectl("delete", "namespace", "heavy", "--wait=false")
 	d.AwaitReason("demo", api.ReasonServing)

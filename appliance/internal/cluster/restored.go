@@ -86,9 +86,13 @@ func (r *Reconciler) switchInstance(ctx context.Context, cluster *api.Cluster, s
 	if err := r.keepImages(s); err != nil {
 		return fmt.Errorf("keep the loaded images: %w", err)
 	}
+	upgrade, err := r.keepUpgradeBackups(cluster, s.Version)
+	if err != nil {
+		return err
+	}
 	cluster.Status = api.ClusterStatus{
 		Phase: api.PhaseInitializing, Instance: s.Instance, Slot: "a", Version: s.Version, NodeExpiry: new(int64(0)),
-		FirstInstance: cluster.HostLabel(), Backups: cluster.Status.Backups,
+		FirstInstance: cluster.HostLabel(), Backups: cluster.Status.Backups, Upgrade: upgrade, AccountQuota: cluster.Status.AccountQuota,
 	}
 	if err := r.Objects.Status().Update(ctx, cluster); err != nil {
 		return err

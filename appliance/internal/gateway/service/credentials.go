@@ -44,10 +44,12 @@ func lifetimeOf(in tenant.KubeconfigInput) (time.Duration, error) {
 	}
 }
 
-// serving returns nil if a cluster is Ready, or asleep.
+// serving returns nil if a cluster is Ready or asleep, or is out of memory, where its owner needs a way in to delete objects.
 func serving(c *api.Cluster) error {
 	switch phase := phaseOf(c); {
 	case phase == api.PhaseReady:
+		return nil
+	case phase == api.PhaseUnavailable && c.IsRunning() && c.Condition(api.ConditionReady).Reason == api.ReasonOutOfMemory:
 		return nil
 	case phase == api.PhaseDraining:
 		return draining(c.Name)

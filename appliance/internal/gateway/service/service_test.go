@@ -23,16 +23,18 @@ func TestPhaseFollowsTheSpecAtOnce(t *testing.T) {
 	for _, test := range []struct {
 		status, want            api.Phase
 		stopped, stale, deleted bool
-		refusal                 string
+		reason, refusal         string
 	}{
 		{status: "", want: api.PhaseInitializing, refusal: "ClusterInitializing"},
 		{status: api.PhaseSleeping, want: api.PhaseReady},
 		{status: api.PhaseReady, stopped: true, stale: true, want: api.PhaseUnavailable, refusal: "ClusterNotRunning"},
 		{status: api.PhaseUnavailable, stale: true, want: api.PhaseInitializing, refusal: "ClusterInitializing"},
 		{status: api.PhaseUnavailable, want: api.PhaseUnavailable, refusal: "ClusterUnavailable"},
+		{status: api.PhaseUnavailable, reason: api.ReasonOutOfMemory, want: api.PhaseUnavailable},
 		{status: api.PhaseReady, deleted: true, want: api.PhaseDraining, refusal: "ClusterDraining"},
 	} {
 		c := &api.Cluster{Spec: api.ClusterSpec{Running: new(!test.stopped)}, Status: api.ClusterStatus{Phase: test.status}}
+		c.Status.Conditions = []metav1.Condition{{Type: api.ConditionReady, Reason: test.reason}}
 		if test.stale {
 			c.Generation = 1
 		}
