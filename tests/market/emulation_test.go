@@ -28,6 +28,9 @@ func TestBidderWithoutKVM(t *testing.T) {
 		rig.Contains(t, h.Berth(command...), "KVM does not work")
 	}
 
+	const public = "market: {bidder: {handle: rack7.example.org, password: x, endpoint: {url: 'https://rack7.example.org', certFile: /cert, keyFile: /key}}}"
+	rig.Contains(t, h.Fails(h.Command(rig.Binary(), "doctor", "--config", h.File(public))).Stdout, "so the bidder sells nothing")
+
 	// Without its label, the bidder is like one on any other market.
 	patch := func(json string) {
 		h.Output(h.Command(rig.Program("kubectl"), "--kubeconfig", h.State+"/admin.kubeconfig", "patch", "marketbidder", "bidder", "-n", "local--bidder", "--type=merge", "-p", json))
