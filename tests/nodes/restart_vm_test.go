@@ -31,7 +31,7 @@ func TestRentedNodeRejoins(t *testing.T) {
 	h.Serve("")
 	h.ShowGuests()
 	// Under emulation, the boot and the pod's start may each need a Patience.
-	c.eventually("ok", "get", "--raw", "/api/v1/nodes/"+node.Name+"/proxy/healthz")
+	c.eventually("", "logs", server)
 	c.eventually("", inPod(server, "write", "/note", "again")...)
 	if again := c.awaitReady(node.Name); again.UID != node.UID || len(c.claims()) != 1 {
 		t.Errorf("the node was replaced:\n%s", h.Berth("node", "list"))
