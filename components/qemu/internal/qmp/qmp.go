@@ -87,7 +87,7 @@ func (m *Monitor) migrate(command string) (*os.File, error) {
 	if err != nil {
 		return nil, fmt.Errorf("make a socket pair: %w", err)
 	}
-	defer unix.Close(pair[1]) //nolint:errcheck // QEMU has its own copy
+	defer unix.Close(pair[1]) // QEMU has its own copy
 	stream := os.NewFile(uintptr(pair[0]), name)
 	err = m.call("getfd", struct {
 		Name string `json:"fdname"`
