@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"time"
 
+	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
+
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/records"
 )
@@ -56,6 +58,12 @@ func (p *pass) setOrphansAside(ctx context.Context) error {
 			continue
 		}
 		status := &claim.Status
+		if other, ok := p.clusterOf(status.Instance); ok && other != p.key {
+			if err := p.leaveForAdoption(ctx, claim); err != nil {
+				return fmt.Errorf("leave the node %s to cluster %s: %w", claim.Name, other.Name, err)
+			}
+			continue
+		}
 		status.Ready, status.LinkUp, status.Warning = false, false, ""
 		status.Message = "kept in case its cluster comes back, which is gone or runs on another appliance"
 		if err := p.save(ctx, claim); err != nil {
@@ -65,6 +73,15 @@ func (p *pass) setOrphansAside(ctx context.Context) error {
 	}
 	p.claims = rest
 	return nil
+}
+
+// leaveForAdoption removes a claim without releasing its node. A cluster that was recovered under another name then adopts the node.
+func (p *pass) leaveForAdoption(ctx context.Context, claim *api.NodeClaim) error {
+	controllerutil.RemoveFinalizer(claim, finalizer)
+	if err := p.Objects.Update(ctx, claim); err != nil {
+		return err
+	}
+	return p.drop(ctx, claim)
 }
 
 func (p *pass) keepsOrphan(ctx context.Context, claim *api.NodeClaim) (bool, error) {

@@ -24,6 +24,7 @@ func TestNodes(t *testing.T) {
 		"a silent node with a volume is replaced and kept": testReplacement,
 		"the daemon's downtime does not count":             testDowntime,
 		"a stop keeps only what holds a volume":            testStop,
+		"a recovered cluster has its nodes":                testRecovery,
 		"a restore keeps the nodes":                        testRestore,
 		"a load that a restore interrupts fails":           testLoadDuringRestore,
 		"a load that a deletion interrupts fails":          testLoadDuringDeletion,
@@ -175,6 +176,35 @@ func testDowntime(w *world) {
 	w.wantReleased("a", false)
 	w.elapse(time.Minute)
 	w.wantReleased("a", true)
+}
+
+func testRecovery(w *world) {
+	w.join("holder", false)
+	w.join("desk", true)
+	w.add(volume("holder"))
+	w.pass()
+	for _, name := range []string{"web", "renamed"} {
+		check(w.t, w.Objects.Delete(w.t.Context(), w.cluster))
+		w.serving = false
+		w.elapse(time.Hour)
+		if status := w.claim("desk").Status; status.Ready {
+			w.t.Errorf("without its cluster, the machine is %+v", status)
+		}
+		lost, status := w.key, w.cluster.Status
+		w.cluster, w.key.Name = api.NewCluster(name, ""), name
+		w.cluster.Status = status
+		check(w.t, w.Objects.Create(w.t.Context(), w.cluster))
+		w.pass()
+		check(w.t, w.look(w.t.Context(), lost, func(p *pass) error { return p.run(w.t.Context()) }))
+		w.serving = true
+		w.elapse(time.Second)
+		w.wantReleased("holder", false)
+		for _, node := range []string{"holder", "desk"} {
+			if claim := w.claim(node); claim.Spec.ClusterRef.Name != name || !claim.Status.Ready {
+				w.t.Errorf("after the recovery as %s, the claim is %+v", name, claim)
+			}
+		}
+	}
 }
 
 func testStop(w *world) {
