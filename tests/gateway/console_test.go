@@ -28,7 +28,7 @@ func visit(b *browser.Browser, page, words string) {
 
 // One story, since a PDS and a browser are dear. Its guests never boot.
 func TestConsole(t *testing.T) {
-	w := newWorld(rig.NewHost(t).WithBlankImage(), "")
+	w := newWorld(rig.NewHost(t).WithBlankImage(), "", "nodes: {bootTimeout: 30m}")
 	w.sell("ssh: {listen: '127.0.0.1:2222'}")
 
 	t.Log("an account that is not admitted is told what to do")
@@ -93,17 +93,20 @@ func TestConsole(t *testing.T) {
 	checkCommands(w, terminal)
 
 	t.Log("stop, start, sign out, delete")
+	visit(b, "clusters/demo", "Ready")
 	node := admin(w.Host, "get", "nodeclaims", "-A", "-o", "jsonpath={.items[-1].metadata.name}")
 	second.Apply(rig.LocalVolume(node))
 	named := "default/data on node " + node
-	admin(w.Host, "wait", "clusters", "-A", "--field-selector=metadata.name=demo", "--for=jsonpath={.status.nodes.rentedVolumes.count}=1", "--timeout=4m")
+	b.Await(named)
 	for _, args := range [][]string{{"stop", "demo"}, {"delete", "demo"}, {"revoke-owner", w.alice.DID}, {"revoke-owner", w.alice.DID, "--state-dir", w.State}} {
 		terminal.fails(named, append([]string{"cluster"}, args...)...)
 	}
-	visit(b, "clusters/demo", "Ready")
 	for _, button := range []string{"Delete", "Stop"} {
 		b.Press(button)
-		b.Await(named)
+		b.Await("these volumes is destroyed")
+		if listed := b.Eval(`document.querySelector("dialog li").innerText`); listed != named {
+			t.Errorf("%s names %q", button, listed)
+		}
 		b.Look("volumes-" + strings.ToLower(button))
 		b.Press("Cancel")
 	}

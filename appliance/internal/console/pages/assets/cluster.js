@@ -8,7 +8,7 @@ import { badge, button, bytes, choice, code, confirm, empty, facts, form, link, 
 
 export function clusterPage(signal, state, name) {
   const mark = live((cluster) => cluster && badge(stateOf(cluster)));
-  const summary = live((cluster) => (cluster ? describe(cluster) : empty(`You have no cluster ${name}. Go to `, link("your clusters"), ".")));
+  const summary = live((cluster) => (cluster ? describe(state, cluster) : empty(`You have no cluster ${name}. Go to `, link("your clusters"), ".")));
   const rest = h("div.live", { hidden: true }, kubeconfigs(signal, state, name), nodesSection(signal, state, name), section("Run a Job", jobForm(name)));
   state.follow(signal, () => {
     const cluster = state.clusters.get(name);
@@ -28,14 +28,16 @@ function doomedVolumes({ rentedVolumes = [], rentedVolumeCount = 0 }) {
   ];
 }
 
-function describe(cluster) {
-  const { name } = cluster, now = stateOf(cluster), volumes = doomedVolumes(cluster);
+function describe(state, cluster) {
+  const { name } = cluster, now = stateOf(cluster);
+  // A button outlasts the drawing that made it, so the volumes are looked up when it is pressed.
   const stop = async () => {
+    const volumes = doomedVolumes(state.clusters.get(name));
     if (volumes && !await confirm(`Stop ${name}?`, "Its objects are kept, and its rented nodes are released.", "Stop and destroy them", volumes)) return;
     await procedure("controlPlaneDown", { name, deleteVolumes: Boolean(volumes) });
   };
   const remove = async () => {
-    if (!await confirm(`Delete ${name}?`, "Its data, nodes and kubeconfigs go with it. This cannot be undone.", "Delete it", volumes)) return;
+    if (!await confirm(`Delete ${name}?`, "Its data, nodes and kubeconfigs go with it. This cannot be undone.", "Delete it", doomedVolumes(state.clusters.get(name)))) return;
     await procedure("deleteCluster", { name });
     location.hash = "#/";
   };
@@ -48,6 +50,7 @@ function describe(cluster) {
       Server: cluster.server && code(cluster.server),
       Kubernetes: cluster.version,
       Stored: cluster.storedBytes && bytes(cluster.storedBytes),
+      "Rented volumes": cluster.rentedVolumes?.join(", "),
       Created: when(cluster.createdAt),
       "Deleted at": when(cluster.expiresAt),
     }),
