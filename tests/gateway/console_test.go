@@ -108,7 +108,9 @@ func TestConsole(t *testing.T) {
 			t.Errorf("%s names %q", button, listed)
 		}
 		b.Look("volumes-" + strings.ToLower(button))
+		// A button ignores a click until its last action is over.
 		b.Press("Cancel")
+		b.Do(chromedp.WaitNotPresent(chromedp.CSS("button[aria-disabled]")))
 	}
 	b.Press("Stop")
 	b.Press("Stop and destroy them")
