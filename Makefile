@@ -36,7 +36,7 @@ test: old-kubernetes test-tools reference-pds
 
 # Each paired suite keeps about one core busy, so two run at a time. The longest go first, so that both cores finish
 # together. A suite that needs every core makes itself a prerequisite of test-vm instead, and runs alone afterwards.
-PAIRED := test-boot test-two-machines test-update test-market test-gateway test-seeded-bidder test-guest
+PAIRED := test-boot test-two-machines test-update test-market test-node-restarts test-gateway test-seeded-bidder test-guest
 TEST_SETUP := deps old-kubernetes test-tools vm-tools image guest reference-pds
 CORES := 2
 

@@ -1,7 +1,7 @@
 # Nodes in rented guests. Two emulated nodes run at once, so this suite has the cores to itself.
 .PHONY: test-nodes test-node-restarts bench-nodes
 
-test-vm: test-nodes test-node-restarts
+test-vm: test-nodes
 
 test-nodes: old-kubernetes guest vm-tools
 	go test -tags vm -count=1 -timeout 40m -v -run VM ./tests/nodes
