@@ -81,6 +81,8 @@ sandbox_image = %q
 restrict_oom_score_adj = true
 enable_unprivileged_ports = true
 enable_unprivileged_icmp = true
+# Otherwise a power cut soon after a pull leaves an image whose files are empty.
+image_pull_with_sync_fs = true
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = %q
 conf_dir = %q

@@ -30,6 +30,11 @@ func TestRentedNodeRejoins(t *testing.T) {
 	rig.Check(t, d.Group().Remove())
 	h.Serve("")
 	h.ShowGuests()
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Log(c.Run(c.KubectlCommand("describe", "pod", server)), c.Run(c.KubectlCommand("logs", server)))
+		}
+	})
 	// Under emulation, the boot and the pod's start may each need a Patience.
 	c.eventually("", "logs", server)
 	c.eventually("", inPod(server, "write", "/note", "again")...)

@@ -123,6 +123,9 @@ func (a *agent) start(ctx context.Context) error {
 		return err
 	}
 	a.duties.Go(func() { a.keepFiles(ctx) })
+	if err := dropDamagedCNIResults(); err != nil {
+		a.log.Warn("pods from before a power cut may not start again", "err", err)
+	}
 	a.duties.Go(func() { a.supervise(ctx, runtimeDir+"/bin/containerd", a.worker.ContainerdArgs()) })
 	if err := a.insist(ctx, "starting containerd", func() error { return containerdAnswers(ctx) }); err != nil {
 		return err

@@ -15,6 +15,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 )
@@ -46,7 +48,20 @@ func importArchive(ctx context.Context, archive io.Reader) (names []string, err 
 			names = append(names, words[1])
 		}
 	}
-	return names, err
+	if err != nil {
+		return names, err
+	}
+	// containerd records a layer as unpacked before its files are on disk. After a power cut they would be empty for good.
+	return names, flushData()
+}
+
+func flushData() error {
+	dir, err := os.Open(wire.DataDir)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return unix.Syncfs(int(dir.Fd()))
 }
 
 // pinImages keeps the kubelet from removing loaded images to make room, since no registry could give them back.
