@@ -115,6 +115,7 @@ func TestEveryFormGivesTheSameJSON(t *testing.T) {
 	for _, text := range []string{
 		"## template: jinja\n" + template, crlf("\ufeff## Template:Jinja\n" + template), configtest.Gzip("## template: jinja\n" + template),
 		multipart("a", part("text/jinja2", template)), multipart("a", part("text/jinja", "## template: jinja\n"+template)),
+		strings.ReplaceAll("## template: jinja\n"+template, "\n", "\r"),
 	} {
 		got, warnings := describe(t, text)
 		if configtest.WantMessages(t, warnings, "example instance-id"); got != want {

@@ -23,7 +23,8 @@ const (
 )
 
 func (u *unpacker) template(p part) error {
-	source := string(p.data)
+	// Jinja takes all three line endings alike.
+	source := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(p.data))
 	if formOf(p.data) == template {
 		// The header becomes an empty line, so that the others keep their numbers.
 		start := strings.Index(source, "#")
@@ -36,7 +37,7 @@ func (u *unpacker) template(p part) error {
 	if len(source) > maxTemplate {
 		return p.at().Errorf("a jinja template may hold %d KiB: move what needs no variables to another part", maxTemplate>>10)
 	}
-	text, err := u.renderer.render(strings.ReplaceAll(source, "\r\n", "\n"), u.Variables())
+	text, err := u.renderer.render(source, u.Variables())
 	if err != nil {
 		return p.at().Errorf("render the jinja template: %w", err)
 	}
