@@ -13,7 +13,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"github.com/berth/berth/internal/narrow"
+	"github.com/berth/berth/internal/tcpmss"
 )
 
 // A fence says which destinations tenants may reach. The first list that holds an address decides.
@@ -213,7 +213,7 @@ func narrowSegments() rule {
 		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsOffset, Len: 1},
 		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{syn}, Xor: []byte{0}},
 		&expr.Cmp{Register: 1, Data: []byte{syn}},
-		&expr.Immediate{Register: 1, Data: binaryutil.BigEndian.PutUint16(narrow.Segment)},
+		&expr.Immediate{Register: 1, Data: binaryutil.BigEndian.PutUint16(tcpmss.Segment)},
 		&expr.Exthdr{SourceRegister: 1, Op: expr.ExthdrOpTcpopt, Type: segmentOption, Offset: 2, Len: 2},
 	}
 }

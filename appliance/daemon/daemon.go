@@ -26,20 +26,20 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
-	"github.com/berth/berth/appliance/internal/claims"
 	"github.com/berth/berth/appliance/internal/cluster"
 	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/gateway"
 	"github.com/berth/berth/appliance/internal/grants"
+	"github.com/berth/berth/appliance/internal/ha"
+	"github.com/berth/berth/appliance/internal/hostalloc"
 	"github.com/berth/berth/appliance/internal/hostload"
 	"github.com/berth/berth/appliance/internal/logtail"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
-	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/reserve"
+	"github.com/berth/berth/appliance/internal/safeclock"
 	"github.com/berth/berth/appliance/internal/state"
-	"github.com/berth/berth/appliance/internal/steady"
 	"github.com/berth/berth/appliance/internal/trade"
 	"github.com/berth/berth/components/controlapi"
 	"github.com/berth/berth/components/pki"
@@ -101,9 +101,9 @@ type daemon struct {
 	inherited bool
 
 	stamp    state.Stamp
-	claim    claims.Claim
+	claim    hostalloc.Claim
 	group    *process.Group
-	clock    *steady.Clock
+	clock    *safeclock.Clock
 	disk     reserve.Reserve
 	listener net.Listener
 	fabric   *netns.Fabric
@@ -111,7 +111,7 @@ type daemon struct {
 	// database is the appliance's own. common has the records and the vault, and is the same unless there is a group.
 	database, common *postgres.Pool
 	stores           []ownStore
-	peers            *peers.Group
+	peers            *ha.Group
 	records          *records.Records
 	vault            vault.Vault
 	ca               *pki.Pair
@@ -215,7 +215,7 @@ func (d *daemon) start(ctx context.Context) error {
 	}
 	routeLibraryLogs(d.Log)
 	d.onStop(func() error { return errors.Join(d.group.Remove(), os.RemoveAll(d.sockets())) })
-	d.disk.Dir, d.disk.Log, d.clock = d.StateDir, d.Log, steady.New(d.clockFile())
+	d.disk.Dir, d.disk.Log, d.clock = d.StateDir, d.Log, safeclock.New(d.clockFile())
 	d.background(d.disk.Keep)
 	for _, step := range []func(context.Context) error{
 		d.openFabric,
@@ -263,8 +263,8 @@ func (d *daemon) takeHost(ctx context.Context) error {
 		return err
 	}
 	network := d.cfg.Load().Network
-	wanted := claims.Claim{Appliance: d.stamp.Appliance, StateDir: d.StateDir, Range: network.Range.Prefix, Ports: network.Ports}
-	d.claim, err = claims.Make(ctx, claims.HostDir, wanted, host, func(claim claims.Claim) bool {
+	wanted := hostalloc.Claim{Appliance: d.stamp.Appliance, StateDir: d.StateDir, Range: network.Range.Prefix, Ports: network.Ports}
+	d.claim, err = hostalloc.Make(ctx, hostalloc.HostDir, wanted, host, func(claim hostalloc.Claim) bool {
 		stamp, err := state.Dir(claim.StateDir).Stamp()
 		moved := errors.Is(err, fs.ErrNotExist) || err == nil && stamp.Appliance != claim.Appliance
 		// Processes of a state directory that was removed under them keep their user ids.

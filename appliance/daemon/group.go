@@ -16,7 +16,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/cluster"
-	"github.com/berth/berth/appliance/internal/peers"
+	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/components/postgres"
 )
 
@@ -52,7 +52,7 @@ func (d *daemon) joinGroup(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	d.peers, err = peers.Join(ctx, peers.Options{DB: pool, Appliance: d.stamp.Appliance, Self: d.self, Log: d.Log, Changed: func() {
+	d.peers, err = ha.Join(ctx, ha.Options{DB: pool, Appliance: d.stamp.Appliance, Self: d.self, Log: d.Log, Changed: func() {
 		if d.started.Load() {
 			d.clusters.Refresh()
 		}
@@ -63,7 +63,7 @@ func (d *daemon) joinGroup(ctx context.Context) (err error) {
 	return err
 }
 
-func (d *daemon) self() peers.Self {
+func (d *daemon) self() ha.Self {
 	cfg, address := d.cfg.Load(), loopback
 	if bind := net.ParseIP(cfg.Network.Bind); bind != nil && !bind.IsUnspecified() {
 		address = bind.String()
@@ -71,7 +71,7 @@ func (d *daemon) self() peers.Self {
 		address = addresses[0].String()
 	}
 	address = cmp.Or(cfg.Group.Address, address)
-	return peers.Self{
+	return ha.Self{
 		Address: address, Names: append(d.frontNames(), address),
 		Room: cluster.Room(d.StateDir, cfg.Limits), Most: int64(ptr.Deref(cfg.Group.MaxClusters, math.MaxInt32)),
 	}

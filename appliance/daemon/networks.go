@@ -7,13 +7,13 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
+	"github.com/berth/berth/appliance/internal/controller/marketnetwork"
 	"github.com/berth/berth/appliance/internal/endpoint"
-	"github.com/berth/berth/appliance/internal/network"
 )
 
 // startNetworks starts the local markets and sets d.endpoints. It comes before the market's apps, so that it stops after them.
 func (d *daemon) startNetworks(ctx context.Context, mgr manager.Manager) error {
-	networks, err := network.New(mgr, network.Host{Appliance: d.stamp.Appliance, Objects: d.objects, Vault: d.vault, Postgres: d.postgres, Log: d.Log})
+	networks, err := marketnetwork.New(mgr, marketnetwork.Host{Appliance: d.stamp.Appliance, Objects: d.objects, Vault: d.vault, Postgres: d.postgres, Log: d.Log})
 	if err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/backup/schedule"
 	"github.com/berth/berth/appliance/internal/reserve"
-	"github.com/berth/berth/appliance/internal/steady"
+	"github.com/berth/berth/appliance/internal/safeclock"
 )
 
 const (
@@ -78,7 +78,7 @@ func (d *daemon) hostAlerts() (alerts []string) {
 		alerts = append(alerts, fmt.Sprintf("the disk is full: clusters take only deletions and small changes until %d MiB are free", reserve.Enough>>20))
 	}
 	if jump := d.clock.Jump(); jump > 0 {
-		alerts = append(alerts, fmt.Sprintf("the clock has jumped %s ahead: nothing expires by it until that has lasted for %s", jump, steady.Patience))
+		alerts = append(alerts, fmt.Sprintf("the clock has jumped %s ahead: nothing expires by it until that has lasted for %s", jump, safeclock.Patience))
 	}
 	return alerts
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/berth/berth/appliance/internal/cluster"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/postgres"
-	"github.com/berth/berth/internal/narrow"
+	"github.com/berth/berth/internal/tcpmss"
 )
 
 // try refuses a configuration that would stop the next start, while someone is there to read the reason.
@@ -39,7 +39,7 @@ func checkBind(cfg *config.Config) error {
 }
 
 func listenControl(address string) (net.Listener, error) {
-	listener, err := narrow.Listen(address)
+	listener, err := tcpmss.Listen(address)
 	if errors.Is(err, syscall.EADDRINUSE) {
 		return nil, fmt.Errorf("open the control API's port: %w; stop the program that has it, or name another with --listen", err)
 	} else if err != nil {

@@ -16,7 +16,7 @@ import (
 
 	"github.com/bluesky-social/indigo/util/ssrf"
 
-	"github.com/berth/berth/internal/narrow"
+	"github.com/berth/berth/internal/tcpmss"
 )
 
 const callTimeout = 15 * time.Second
@@ -78,14 +78,14 @@ func (d dialer) route(address string) (target string, known bool) {
 
 // dial checks the address after the name is resolved, and so also after a redirect or a changed DNS answer.
 func (d dialer) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	plain := net.Dialer{Timeout: callTimeout, Control: narrow.Control}
+	plain := net.Dialer{Timeout: callTimeout, Control: tcpmss.Control}
 	target, known := d.route(address)
 	if !known {
 		plain.Control = func(network, resolved string, conn syscall.RawConn) error {
 			if host, _, _ := net.SplitHostPort(resolved); !ssrf.IsPublicIPAddress(net.ParseIP(host)) {
 				return ErrNotPublic
 			}
-			return narrow.Control(network, resolved, conn)
+			return tcpmss.Control(network, resolved, conn)
 		}
 	}
 	return plain.DialContext(ctx, network, target)

@@ -14,7 +14,7 @@ import (
 	"sync"
 
 	"github.com/berth/berth/components/vault"
-	"github.com/berth/berth/internal/narrow"
+	"github.com/berth/berth/internal/tcpmss"
 )
 
 // Public describes an origin that leads to this machine.
@@ -129,7 +129,7 @@ func (f *Fronts) TryListen(p Public) error {
 }
 
 func (p Public) listen(address string) (net.Listener, error) {
-	listener, err := narrow.Listen(address)
+	listener, err := tcpmss.Listen(address)
 	if err != nil {
 		return nil, fmt.Errorf("open the port of %s: %w; stop the program that has it, or set listen", p.URL, err)
 	}

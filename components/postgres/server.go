@@ -19,7 +19,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sys/unix"
 
-	"github.com/berth/berth/internal/narrow"
+	"github.com/berth/berth/internal/tcpmss"
 )
 
 const (
@@ -55,7 +55,7 @@ func newServer(ctx context.Context, cfg *pgxpool.Config, budget int) (*Server, e
 		if network == "unix" {
 			return nil
 		}
-		return cmp.Or(narrow.Control(network, "", conn), conn.Control(func(fd uintptr) {
+		return cmp.Or(tcpmss.Control(network, "", conn), conn.Control(func(fd uintptr) {
 			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(silenceTimeout.Milliseconds())) // every TCP socket takes it
 		}))
 	}}).DialContext

@@ -18,7 +18,7 @@ import (
 	"github.com/berth/berth/init/internal/control"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/sshd"
-	"github.com/berth/berth/internal/narrow"
+	"github.com/berth/berth/internal/tcpmss"
 )
 
 func environment() []string { return []string{"PATH=/usr/bin:/usr/sbin", "HOME=/tmp"} }
@@ -53,7 +53,7 @@ func (m *machine) serveCommands(cfg *config.Config) error {
 	}
 	// No client may see a key that a power cut could take back.
 	unix.Sync()
-	listener, err := narrow.Listen(":22")
+	listener, err := tcpmss.Listen(":22")
 	if err != nil {
 		return err
 	}

@@ -19,7 +19,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/backup"
-	"github.com/berth/berth/appliance/internal/backup/shelf"
+	"github.com/berth/berth/appliance/internal/backup/target"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/vault"
@@ -51,7 +51,7 @@ func (t *transfers) takeTurn(ctx context.Context) (done func(), err error) {
 // is on disk. The file's name is the cluster's and the time. It then notes the time in the stored status.
 func (r *Reconciler) BackUpInto(ctx context.Context, cluster *api.Cluster, dir string) (path string, err error) {
 	began := time.Now()
-	series := shelf.Series{Shelf: shelf.Dir{Path: dir, State: r.stateDir()}, Name: cluster.Name}
+	series := target.Series{Shelf: target.Dir{Path: dir, State: r.stateDir()}, Name: cluster.Name}
 	if path, err = series.Add(ctx, func(to io.Writer) error { return r.BackUp(ctx, cluster, to) }); err != nil {
 		return "", fmt.Errorf("back the cluster up: %w", err)
 	}
@@ -73,7 +73,7 @@ func (r *Reconciler) BackUp(ctx context.Context, cluster *api.Cluster, to io.Wri
 		return err
 	}
 	defer done()
-	return shelf.Spool{Dir: r.stateDir(), DirectLimit: directBackupLimit}.Copy(ctx, to, func(ctx context.Context, to io.Writer) error {
+	return target.Spool{Dir: r.stateDir(), DirectLimit: directBackupLimit}.Copy(ctx, to, func(ctx context.Context, to io.Writer) error {
 		return r.writeBackup(ctx, cluster, to)
 	})
 }

@@ -12,19 +12,19 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/orphans"
+	"github.com/berth/berth/appliance/internal/controller/gc"
 	"github.com/berth/berth/appliance/internal/records"
 )
 
 // This file keeps a copy of each Cluster beside its leases, and gives a recovered Cluster its instance back.
 
-func (r *Reconciler) newOrphanKeeper() *orphans.Keeper {
+func (r *Reconciler) newOrphanKeeper() *gc.Keeper {
 	var dirs []string
 	if r.Peers != nil {
 		// An appliance keeps the files of a cluster that has moved on, until that is deleted.
 		dirs = []string{r.Dir, filepath.Dir(r.upgradeBackups("any"))}
 	}
-	return orphans.New(orphans.Options{
+	return gc.New(gc.Options{
 		Objects: r.Objects, Records: r.Records, Dirs: dirs, Now: r.Clock.Now, Log: r.Log, Destroy: r.destroyCluster,
 		Stop:           func(id string) error { return r.Group.Child(id).Remove() },
 		DefaultVersion: func() string { return r.Config().Kubernetes.Version },

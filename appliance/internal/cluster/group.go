@@ -18,7 +18,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/front"
-	"github.com/berth/berth/appliance/internal/peers"
+	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/components/kine"
 )
 
@@ -41,9 +41,9 @@ func (r *Reconciler) lease() context.Context {
 	return r.Peers.Lease()
 }
 
-func (r *Reconciler) holderOf(ctx context.Context, cluster *api.Cluster) (peers.Holder, error) {
+func (r *Reconciler) holderOf(ctx context.Context, cluster *api.Cluster) (ha.Holder, error) {
 	if r.Peers == nil {
-		return peers.Holder{Appliance: r.Appliance, Alive: true}, nil
+		return ha.Holder{Appliance: r.Appliance, Alive: true}, nil
 	}
 	return r.Peers.Holder(ctx, cluster.Status.Instance)
 }
@@ -72,7 +72,7 @@ func (r *Reconciler) CheckRuns(ctx context.Context, cluster *api.Cluster) error 
 	return runsElsewhere(cluster, holder)
 }
 
-func runsElsewhere(cluster *api.Cluster, holder peers.Holder) error {
+func runsElsewhere(cluster *api.Cluster, holder ha.Holder) error {
 	return refusal("cluster %s runs on appliance %s at %s: give this command there", cluster.Name, holder.Appliance, holder.Address)
 }
 
@@ -148,7 +148,7 @@ func (p *pass) relay(ctx context.Context) error {
 		return err
 	}
 	in.admission.Lock()
-	in.identity, in.port, in.relay = identity, in.lease.Port, peers.NewRelay(listener, to)
+	in.identity, in.port, in.relay = identity, in.lease.Port, ha.NewRelay(listener, to)
 	in.admission.Unlock()
 	return p.share(in.relay.Receive)
 }

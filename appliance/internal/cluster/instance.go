@@ -21,13 +21,13 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/front"
+	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/nodes"
-	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/vault"
-	"github.com/berth/berth/internal/narrow"
+	"github.com/berth/berth/internal/tcpmss"
 	"github.com/berth/berth/netns"
 )
 
@@ -57,7 +57,7 @@ type instance struct {
 	admission sync.Mutex
 	front     *front.Front
 	// relay is in its place while another appliance holds the cluster.
-	relay *peers.Relay
+	relay *ha.Relay
 	// sharedName is the front's name on the shared port, and stopIngresses is set while those are served.
 	sharedName    *ingress.Site
 	stopIngresses func()
@@ -182,7 +182,7 @@ func (r *Reconciler) validSerials(ctx context.Context, id string) (serials []str
 }
 
 func (r *Reconciler) listen(port int) (net.Listener, error) {
-	listener, err := narrow.Listen(r.frontAddress(port))
+	listener, err := tcpmss.Listen(r.frontAddress(port))
 	if err != nil {
 		return nil, fmt.Errorf("open the front: %w; port %d is this cluster's, so stop the program that has it, or check network.bind and listen", err, port)
 	}

@@ -13,8 +13,8 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/front"
+	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/lifecycle"
-	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/components/kube"
 )
 
@@ -31,7 +31,7 @@ type pass struct {
 	// saved is the cluster as the control API has it.
 	saved  *api.Cluster
 	in     *instance
-	holder peers.Holder
+	holder ha.Holder
 	// spare is the one that a new cluster has claimed, until its instance has inherited that.
 	spare *instance
 	// denied is true if the cluster's owner was revoked.

@@ -28,13 +28,13 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/controller/gc"
+	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/ingresses"
 	"github.com/berth/berth/appliance/internal/nodes"
-	"github.com/berth/berth/appliance/internal/orphans"
-	"github.com/berth/berth/appliance/internal/peers"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/reserve"
-	"github.com/berth/berth/appliance/internal/steady"
+	"github.com/berth/berth/appliance/internal/safeclock"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
@@ -61,10 +61,10 @@ type Host struct {
 	Postgres *postgres.Server
 	Fabric   *netns.Fabric
 	Nodes    *nodes.Manager
-	Clock    *steady.Clock
+	Clock    *safeclock.Clock
 	Disk     *reserve.Reserve
 	// Peers is nil on an appliance that stands alone.
-	Peers *peers.Group
+	Peers *ha.Group
 	// Shared and Ingresses are nil unless there is a shared port.
 	Shared    *ingress.Domain
 	Ingresses *ingresses.Controller
@@ -91,7 +91,7 @@ type Host struct {
 type Reconciler struct {
 	Host
 	// Orphans has the instances whose Cluster went without a teardown.
-	Orphans *orphans.Keeper
+	Orphans *gc.Keeper
 
 	metrics *metrics
 	gate    *gate

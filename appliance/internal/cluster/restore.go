@@ -15,7 +15,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/backup"
-	"github.com/berth/berth/appliance/internal/backup/shelf"
+	"github.com/berth/berth/appliance/internal/backup/target"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/postgres"
@@ -36,7 +36,7 @@ func (r *Reconciler) Restore(ctx context.Context, name, owner string, deleteVolu
 		return nil, err
 	}
 	defer file.Close()
-	manifest, size, err := backup.Verify(io.TeeReader(from, shelf.Sparing(file, r.stateDir())))
+	manifest, size, err := backup.Verify(io.TeeReader(from, target.Sparing(file, r.stateDir())))
 	if errors.Is(err, backup.ErrInvalid) {
 		return nil, apierrors.NewBadRequest(err.Error())
 	} else if err != nil {
@@ -52,7 +52,7 @@ func (r *Reconciler) Restore(ctx context.Context, name, owner string, deleteVolu
 		}
 	}
 	if r.Config().Postgres.URL == "" {
-		if err := shelf.Room(r.stateDir(), roomFactor*size); err != nil {
+		if err := target.Room(r.stateDir(), roomFactor*size); err != nil {
 			return nil, fmt.Errorf("the restore needs %d MiB: %w", roomFactor*size>>20+1, err)
 		}
 	}

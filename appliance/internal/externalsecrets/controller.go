@@ -23,7 +23,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/berth/berth/appliance/internal/externalsecrets/recipe"
-	"github.com/berth/berth/appliance/internal/mirror"
+	"github.com/berth/berth/appliance/internal/informer"
 )
 
 const (
@@ -79,8 +79,8 @@ type Controller struct {
 	vault    recipe.Vault
 	store    storeState
 	schedule schedule
-	wanted   *mirror.Mirror[header]
-	secrets  *mirror.Mirror[header]
+	wanted   *informer.Mirror[header]
+	secrets  *informer.Mirror[header]
 }
 
 // New returns a controller that is starting, once Run is called.
@@ -176,10 +176,10 @@ func (c *Controller) follow(ctx context.Context) {
 		c.moved.Store(true)
 		c.Poke()
 	}
-	c.wanted = mirror.Follow(ctx, c.headers.Resource(resource("externalsecrets")), func(object *metav1.PartialObjectMetadata) (header, bool) {
+	c.wanted = informer.Follow(ctx, c.headers.Resource(resource("externalsecrets")), func(object *metav1.PartialObjectMetadata) (header, bool) {
 		return headerOf(object, editVersion(object)), object.DeletionTimestamp == nil
 	}, moved)
-	c.secrets = mirror.Follow(ctx, managed{c.headers.Resource(core.SchemeGroupVersion.WithResource("secrets"))}, func(object *metav1.PartialObjectMetadata) (header, bool) {
+	c.secrets = informer.Follow(ctx, managed{c.headers.Resource(core.SchemeGroupVersion.WithResource("secrets"))}, func(object *metav1.PartialObjectMetadata) (header, bool) {
 		return headerOf(object, object.ResourceVersion), true
 	}, moved)
 }

@@ -8,8 +8,8 @@ import (
 
 	networking "k8s.io/api/networking/v1"
 
+	"github.com/berth/berth/appliance/internal/informer"
 	"github.com/berth/berth/appliance/internal/ingresses/routes"
-	"github.com/berth/berth/appliance/internal/mirror"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
 )
@@ -37,9 +37,9 @@ type served struct {
 }
 
 type backends struct {
-	classes  *mirror.Mirror[routes.Class]
-	services *mirror.Mirror[routes.Service]
-	slices   *mirror.Mirror[routes.Slice]
+	classes  *informer.Mirror[routes.Class]
+	services *informer.Mirror[routes.Service]
+	slices   *informer.Mirror[routes.Slice]
 	stop     context.CancelFunc
 }
 
@@ -61,7 +61,7 @@ func (s *served) poke() {
 func (s *served) run(ctx context.Context) {
 	defer s.proxy.close()
 	defer s.apply(ctx, routes.Plan{})
-	ingresses := mirror.Follow(ctx, s.Client.NetworkingV1().Ingresses(""), routes.ReduceIngress, s.poke)
+	ingresses := informer.Follow(ctx, s.Client.NetworkingV1().Ingresses(""), routes.ReduceIngress, s.poke)
 	for review := time.Tick(reviewInterval); ; time.Sleep(gather) {
 		select {
 		case <-ctx.Done():
@@ -79,7 +79,7 @@ func (s *served) run(ctx context.Context) {
 }
 
 // facts watches the rest only while there is an Ingress.
-func (s *served) facts(ctx context.Context, ingresses *mirror.Mirror[*networking.Ingress]) (facts routes.Facts, err error) {
+func (s *served) facts(ctx context.Context, ingresses *informer.Mirror[*networking.Ingress]) (facts routes.Facts, err error) {
 	if facts.Ingresses = ingresses.All(&err); err != nil {
 		return facts, err
 	}
@@ -93,9 +93,9 @@ func (s *served) facts(ctx context.Context, ingresses *mirror.Mirror[*networking
 	if s.backends == nil {
 		ctx, stop := context.WithCancel(ctx)
 		s.backends = &backends{
-			classes:  mirror.Follow(ctx, s.Client.NetworkingV1().IngressClasses(), routes.ReduceClass(kube.IngressController), s.poke),
-			services: mirror.Follow(ctx, s.Client.CoreV1().Services(""), routes.ReduceService, s.poke),
-			slices:   mirror.Follow(ctx, s.Client.DiscoveryV1().EndpointSlices(""), routes.ReduceSlice, s.poke),
+			classes:  informer.Follow(ctx, s.Client.NetworkingV1().IngressClasses(), routes.ReduceClass(kube.IngressController), s.poke),
+			services: informer.Follow(ctx, s.Client.CoreV1().Services(""), routes.ReduceService, s.poke),
+			slices:   informer.Follow(ctx, s.Client.DiscoveryV1().EndpointSlices(""), routes.ReduceSlice, s.poke),
 			stop:     stop,
 		}
 	}

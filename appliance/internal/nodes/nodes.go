@@ -35,7 +35,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/images"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/records"
-	"github.com/berth/berth/appliance/internal/steady"
+	"github.com/berth/berth/appliance/internal/safeclock"
 	"github.com/berth/berth/components/link"
 )
 
@@ -64,7 +64,7 @@ type Host struct {
 	Records   *records.Records
 	Market    Market
 	Downloads *downloads.Downloads
-	Clock     *steady.Clock
+	Clock     *safeclock.Clock
 	// Link returns the appliance's node, and opens it at the first call.
 	Link func(context.Context) (*link.Node, error)
 	// Dir has a directory for each cluster's instance.

@@ -20,7 +20,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/gateway/terms"
-	"github.com/berth/berth/appliance/internal/mirror"
+	"github.com/berth/berth/appliance/internal/informer"
 	"github.com/berth/berth/appliance/internal/nodes/hub"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
@@ -218,7 +218,7 @@ func (p *pass) gather(ctx context.Context) (unread, err error) {
 	p.stopped = shut && !p.cluster.IsRunning() && !p.releasing
 	p.releasing = p.releasing || p.stopped
 	if p.tenant = p.planeOf(p.fleet); p.tenant != nil && !p.tenant.paused.Load() {
-		if p.view, unread = p.tenant.watcher.View(); errors.Is(unread, mirror.ErrUnread) {
+		if p.view, unread = p.tenant.watcher.View(); errors.Is(unread, informer.ErrUnread) {
 			unread = nil
 		}
 	}

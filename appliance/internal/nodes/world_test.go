@@ -28,7 +28,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
-	"github.com/berth/berth/appliance/internal/mirror"
+	"github.com/berth/berth/appliance/internal/informer"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/records"
@@ -179,7 +179,7 @@ func (w *world) pass() {
 	f := w.fleet(w.cluster.Status.Instance)
 	if w.serving {
 		f.plane = &plane{client: w.tenant, full: func() bool { return false }, watcher: view.Watch(ctx, w.tenant, func() {})}
-		for _, err := f.plane.watcher.View(); errors.Is(err, mirror.ErrUnread); _, err = f.plane.watcher.View() {
+		for _, err := f.plane.watcher.View(); errors.Is(err, informer.ErrUnread); _, err = f.plane.watcher.View() {
 			time.Sleep(time.Millisecond)
 		}
 	}

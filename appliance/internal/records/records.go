@@ -14,7 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/berth/berth/appliance/config"
-	"github.com/berth/berth/appliance/internal/steady"
+	"github.com/berth/berth/appliance/internal/safeclock"
 	"github.com/berth/berth/components/postgres"
 )
 
@@ -33,7 +33,7 @@ const instanceColumns = `id, number, port, identity, provisioned, bootstrapped, 
 // Records is the tables. It is safe for concurrent use.
 type Records struct {
 	// Clock says when what has expired may be forgotten.
-	Clock *steady.Clock
+	Clock *safeclock.Clock
 
 	db               *postgres.Pool
 	leasing, minting sync.Mutex

@@ -18,7 +18,7 @@ import (
 	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/internal/accept"
-	"github.com/berth/berth/internal/narrow"
+	"github.com/berth/berth/internal/tcpmss"
 )
 
 const (
@@ -78,7 +78,7 @@ func (s *server) shownAccounts() int64 { return terms.Shown(s.maxAccounts()) }
 func (s *server) listen(address string) (*net.TCPAddr, error) {
 	if s.listening != address {
 		s.stopListening()
-		listener, err := narrow.Listen(address)
+		listener, err := tcpmss.Listen(address)
 		if err != nil {
 			return nil, err
 		}

@@ -30,7 +30,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/grants"
-	"github.com/berth/berth/appliance/internal/steady"
+	"github.com/berth/berth/appliance/internal/safeclock"
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/appliance/internal/trade/bidder"
 	"github.com/berth/berth/components/postgres"
@@ -52,7 +52,7 @@ type Host struct {
 	Vault     vault.Vault
 	Grants    *grants.Store
 	Endpoints endpoint.Sources
-	Clock     *steady.Clock
+	Clock     *safeclock.Clock
 	// Downloads serves the programs for nodes, on each requester's origin.
 	Downloads http.Handler
 	// Guests lacks Handler and Changed.

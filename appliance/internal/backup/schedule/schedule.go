@@ -19,7 +19,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/backup"
-	"github.com/berth/berth/appliance/internal/backup/shelf"
+	"github.com/berth/berth/appliance/internal/backup/target"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -171,15 +171,15 @@ func (s *Scheduler) store(ctx context.Context, schedule config.Backup, c *api.Cl
 	ctx, cancel := context.WithTimeout(ctx, timeLimit)
 	defer cancel()
 	// A new cluster of the same name gets another folder, and so never pushes out the backups of one that was lost.
-	series := shelf.Series{
-		Shelf: shelf.Dir{Path: schedule.Directory, State: s.State}, Folder: c.Name + "-" + c.HostLabel(), Name: schedule.Name, Keep: schedule.Keep,
+	series := target.Series{
+		Shelf: target.Dir{Path: schedule.Directory, State: s.State}, Folder: c.Name + "-" + c.HostLabel(), Name: schedule.Name, Keep: schedule.Keep,
 	}
 	if series.Recipients, err = backup.Recipients(schedule.Recipients); err != nil {
 		return "", err
 	}
 	if schedule.Directory == "" {
 		var done func()
-		if series.Shelf, done, err = shelf.OpenS3(schedule.S3); err != nil {
+		if series.Shelf, done, err = target.OpenS3(schedule.S3); err != nil {
 			return "", err
 		}
 		defer done()

@@ -7,7 +7,7 @@ import (
 
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/berth/berth/appliance/internal/mirror"
+	"github.com/berth/berth/appliance/internal/informer"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 )
 
@@ -25,26 +25,26 @@ type View struct {
 
 // Watcher keeps a View current. It is safe for concurrent use.
 type Watcher struct {
-	nodes                           *mirror.Mirror[Node]
-	pods                            *mirror.Mirror[pod]
-	deployments, statefulSets, jobs *mirror.Mirror[workload]
-	daemonSets                      *mirror.Mirror[scaling.Size]
-	volumes                         *mirror.Mirror[Volume]
-	requests                        *mirror.Mirror[Request]
+	nodes                           *informer.Mirror[Node]
+	pods                            *informer.Mirror[pod]
+	deployments, statefulSets, jobs *informer.Mirror[workload]
+	daemonSets                      *informer.Mirror[scaling.Size]
+	volumes                         *informer.Mirror[Volume]
+	requests                        *informer.Mirror[Request]
 }
 
 // Watch follows a cluster until ctx ends. changed must not block.
 func Watch(ctx context.Context, client kubernetes.Interface, changed func()) *Watcher {
 	core, apps := client.CoreV1(), client.AppsV1()
 	return &Watcher{
-		nodes:        mirror.Follow(ctx, core.Nodes(), reduceNode, changed),
-		pods:         mirror.Follow(ctx, core.Pods(""), reducePod, changed),
-		deployments:  mirror.Follow(ctx, apps.Deployments(""), reduceDeployment, changed),
-		statefulSets: mirror.Follow(ctx, apps.StatefulSets(""), reduceStatefulSet, changed),
-		jobs:         mirror.Follow(ctx, client.BatchV1().Jobs(""), reduceJob, changed),
-		daemonSets:   mirror.Follow(ctx, apps.DaemonSets(""), reduceDaemonSet, changed),
-		volumes:      mirror.Follow(ctx, core.PersistentVolumes(), reduceVolume, changed),
-		requests:     mirror.Follow(ctx, core.PersistentVolumeClaims(""), reduceRequest, changed),
+		nodes:        informer.Follow(ctx, core.Nodes(), reduceNode, changed),
+		pods:         informer.Follow(ctx, core.Pods(""), reducePod, changed),
+		deployments:  informer.Follow(ctx, apps.Deployments(""), reduceDeployment, changed),
+		statefulSets: informer.Follow(ctx, apps.StatefulSets(""), reduceStatefulSet, changed),
+		jobs:         informer.Follow(ctx, client.BatchV1().Jobs(""), reduceJob, changed),
+		daemonSets:   informer.Follow(ctx, apps.DaemonSets(""), reduceDaemonSet, changed),
+		volumes:      informer.Follow(ctx, core.PersistentVolumes(), reduceVolume, changed),
+		requests:     informer.Follow(ctx, core.PersistentVolumeClaims(""), reduceRequest, changed),
 	}
 }
 

@@ -16,7 +16,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"sigs.k8s.io/yaml"
 
-	"github.com/berth/berth/appliance/internal/mirror"
+	"github.com/berth/berth/appliance/internal/informer"
 )
 
 func parse[T any](t *testing.T, text string) *T {
@@ -110,11 +110,11 @@ func TestPinnedWorkloads(t *testing.T) {
 }
 
 // tried holds once a list has arrived or failed.
-func tried[T any](m *mirror.Mirror[T]) cache.InformerSynced {
+func tried[T any](m *informer.Mirror[T]) cache.InformerSynced {
 	return func() bool {
 		var err error
 		m.All(&err)
-		return !errors.Is(err, mirror.ErrUnread)
+		return !errors.Is(err, informer.ErrUnread)
 	}
 }
 

@@ -1,0 +1,107 @@
+//go:build linux
+
+package target
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/appliance/internal/backup"
+	"github.com/berth/berth/internal/durable"
+)
+
+// reserve is what backups leave free on the disk of the state directory, since PostgreSQL stops when that is full.
+const reserve = 256 << 20
+
+// Dir is a shelf in a directory, which is made if it is missing.
+type Dir struct {
+	Path string
+	// State is the daemon's state directory.
+	State string
+}
+
+func (d Dir) put(_ context.Context, folder, name string, write func(io.Writer) error) (string, error) {
+	dir := filepath.Join(d.Path, folder)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return "", fmt.Errorf("make the directory for backups: %w", err)
+	}
+	removePartial(dir, name)
+	path := filepath.Join(dir, name)
+	err := backup.WriteFile(path, func(file io.Writer) error {
+		if sameDisk(dir, d.State) {
+			file = Sparing(file, dir)
+		}
+		return write(file)
+	})
+	if err != nil {
+		return "", err
+	}
+	return path, durable.SyncDir(filepath.Dir(dir))
+}
+
+// removePartial removes what a crash left of the earlier files of a name's series. The next backup tries again.
+func removePartial(dir, name string) {
+	series := name[:strings.LastIndex(name, "-")]
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		rest, partial := strings.CutSuffix(entry.Name(), backup.Partial)
+		if partial && backup.InSeries("."+series, strings.TrimSuffix(rest, filepath.Ext(rest))) {
+			_ = os.Remove(filepath.Join(dir, entry.Name()))
+		}
+	}
+}
+
+func (d Dir) list(_ context.Context, folder string) (names []string, err error) {
+	entries, err := os.ReadDir(filepath.Join(d.Path, folder))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("list the backups: %w", err)
+	}
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names, nil
+}
+
+func (d Dir) remove(_ context.Context, folder, name string) error {
+	return os.Remove(filepath.Join(d.Path, folder, name))
+}
+
+func sameDisk(a, b string) bool {
+	var first, second unix.Stat_t
+	return unix.Stat(a, &first) == nil && unix.Stat(b, &second) == nil && first.Dev == second.Dev
+}
+
+// Room returns an error unless the disk of dir can take so many bytes and still leave PostgreSQL its reserve.
+func Room(dir string, bytes int64) error {
+	var disk unix.Statfs_t
+	if err := unix.Statfs(dir, &disk); err != nil {
+		return fmt.Errorf("look at the disk: %w", err)
+	}
+	if int64(disk.Bavail)*int64(disk.Bsize)-bytes < reserve { //nolint:unconvert // the size has 32 bits on some processors
+		return fmt.Errorf("%w: the disk of %s must keep %d MiB for the database; free some of it", unix.ENOSPC, dir, reserve>>20)
+	}
+	return nil
+}
+
+// Sparing returns a writer that fails when the disk of dir has no more Room.
+func Sparing(to io.Writer, dir string) io.Writer { return sparing{to, dir} }
+
+type sparing struct {
+	to  io.Writer
+	dir string
+}
+
+func (s sparing) Write(data []byte) (int, error) {
+	if err := Room(s.dir, int64(len(data))); err != nil {
+		return 0, err
+	}
+	return s.to.Write(data)
+}

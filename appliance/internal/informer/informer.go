@@ -1,0 +1,108 @@
+// Package informer follows the objects of one kind in a tenant's cluster, and keeps only what a decision needs of each.
+package informer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"sync/atomic"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+)
+
+// ErrUnread reports a list that has not arrived yet.
+var ErrUnread = errors.New("the cluster's objects are still being read")
+
+// An entry is what is kept of one object. ok is false if the object is of no interest.
+type entry[T any] struct {
+	metav1.ObjectMeta
+	value T
+	ok    bool
+}
+
+// Mirror has a value for each object of one kind. It is safe for concurrent use.
+type Mirror[T any] struct {
+	store   cache.Store
+	synced  func() bool
+	failure atomic.Pointer[error]
+}
+
+// All returns the values, or sets err.
+func (m *Mirror[T]) All(err *error) (values []T) {
+	if failure := m.failure.Load(); failure != nil && *failure != nil {
+		*err = fmt.Errorf("read the cluster's objects: %w", *failure)
+	} else if !m.synced() && *err == nil {
+		*err = ErrUnread
+	}
+	for _, item := range m.store.List() {
+		if e := item.(*entry[T]); e.ok {
+			values = append(values, e.value)
+		}
+	}
+	return values
+}
+
+type source[L runtime.Object] interface {
+	List(context.Context, metav1.ListOptions) (L, error)
+	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
+}
+
+// Follow keeps what reduce makes of each object, if that is of interest, until ctx ends. changed must not block.
+func Follow[O any, P interface {
+	*O
+	runtime.Object
+	metav1.Object
+}, L runtime.Object, T any](ctx context.Context, from source[L], reduce func(P) (T, bool), changed func()) *Mirror[T] {
+	m := new(Mirror[T])
+	note := func(err error) {
+		if before := m.failure.Swap(&err); (before == nil || *before == nil) != (err == nil) {
+			changed()
+		}
+	}
+	matters := func(item any) {
+		if e, known := item.(*entry[T]); !known || e.ok {
+			changed()
+		}
+	}
+	store, informer := cache.NewInformerWithOptions(cache.InformerOptions{
+		ObjectType: P(new(O)),
+		ListerWatcher: &cache.ListWatch{
+			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+				list, err := from.List(ctx, options)
+				note(err)
+				return list, err
+			},
+			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+				events, err := from.Watch(ctx, options)
+				note(err)
+				return events, err
+			},
+		},
+		Transform: func(item any) (any, error) {
+			object, whole := item.(P)
+			if !whole {
+				return item, nil
+			}
+			e := &entry[T]{ObjectMeta: metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), ResourceVersion: object.GetResourceVersion()}}
+			e.value, e.ok = reduce(object)
+			return e, nil
+		},
+		Handler: cache.ResourceEventHandlerFuncs{AddFunc: matters, DeleteFunc: matters, UpdateFunc: func(before, after any) {
+			if a, b := before.(*entry[T]), after.(*entry[T]); a.ok != b.ok || !reflect.DeepEqual(a.value, b.value) {
+				changed()
+			}
+		}},
+	})
+	m.store, m.synced = store, informer.HasSynced
+	go informer.RunWithContext(ctx)
+	go func() {
+		if cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
+			changed()
+		}
+	}()
+	return m
+}

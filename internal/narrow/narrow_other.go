@@ -1,5 +1,0 @@
-//go:build !linux
-
-package narrow
-
-func limitSegments(uintptr) {}
