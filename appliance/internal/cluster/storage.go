@@ -11,7 +11,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/kube"
 )
@@ -67,12 +67,12 @@ func (t *tally) sum(account string) (total int64) {
 }
 
 func (p *pass) readQuota(ctx context.Context) error {
-	given, err := terms.Of(ctx, p.cache, p.cluster)
+	given, err := quota.ForCluster(ctx, p.cache, p.cluster)
 	if err == nil {
-		p.storedQuota, p.gatewayMissing = given.Quota.StoredBytesPerAccount, given.GatewayMissing
+		p.storedQuota, p.gatewayMissing = given.Limits.StoredBytesPerAccount, given.GatewayMissing
 		p.cluster.Status.AccountQuota = 0
 		if p.cluster.Spec.Gateway.Name != "" {
-			p.cluster.Status.AccountQuota = terms.Shown(p.storedQuota)
+			p.cluster.Status.AccountQuota = quota.ForStatus(p.storedQuota)
 		}
 		p.countStored()
 	}

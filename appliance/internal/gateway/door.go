@@ -22,8 +22,8 @@ import (
 	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/gateway/accounts"
 	"github.com/berth/berth/appliance/internal/gateway/service"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/appliance/internal/gateway/web"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/ingress"
@@ -160,7 +160,7 @@ func (p *pass) serve(ctx context.Context, d *door) (err error) {
 		Gateway: d.gateway.Load, Network: d.network, Records: r.Records, Grants: r.Grants, Session: r.Market.Session,
 		Granted: func(did string) {
 			r.poke(d.gateway.Load())
-			r.Market.Retry(types.NamespacedName(terms.AccountRequester(d.gateway.Load(), did)))
+			r.Market.Retry(types.NamespacedName(quota.AccountRequester(d.gateway.Load(), did)))
 		},
 	}}
 	mux := http.NewServeMux()

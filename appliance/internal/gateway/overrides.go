@@ -14,7 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 )
 
 // tryOverrides has the control API judge each patch's values, so that the operator hears of a bad one before a tenant does.
@@ -23,13 +23,13 @@ func (p *pass) tryOverrides(ctx context.Context) error {
 		meta := metav1.ObjectMeta{Namespace: p.g.Namespace, GenerateName: "trial-"}
 		var trial client.Object
 		var err error
-		if component == terms.Clusters {
+		if component == quota.Clusters {
 			c := &api.Cluster{ObjectMeta: meta}
-			trial, err = c, terms.Override(p.g, component, &c.Spec)
+			trial, err = c, quota.Override(p.g, component, &c.Spec)
 		} else {
 			r := &api.MarketRequester{ObjectMeta: meta}
 			r.Spec.Account = api.MarketAccount{Handle: "trial.invalid", GrantRef: "trial"}
-			trial, err = r, terms.Override(p.g, component, &r.Spec)
+			trial, err = r, quota.Override(p.g, component, &r.Spec)
 		}
 		if err == nil {
 			err = p.Objects.Create(ctx, trial, client.DryRunAll)

@@ -24,9 +24,9 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/gateway/service"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/appliance/internal/grants"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/trade"
 	"github.com/berth/berth/components/pki"
@@ -188,7 +188,7 @@ func (p *pass) component(name string, err error) error {
 // too, since its door must be open for its contracts to end.
 func (p *pass) converge(ctx context.Context) error {
 	g := p.g
-	if err := terms.Check(g); err != nil {
+	if err := quota.CheckGateway(g); err != nil {
 		return failure{err}
 	}
 	if err := p.tryOverrides(ctx); err != nil {

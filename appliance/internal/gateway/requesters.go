@@ -16,7 +16,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/gateway/accounts"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 )
 
 // unready says why a requester is not yet what a gateway needs, or returns nil.
@@ -66,16 +66,16 @@ func wantedRequesters(g *api.Gateway, granted []string) (map[api.RequesterRef]ap
 		spec := api.MarketRequesterSpec{BidderDIDs: g.Spec.BidderDIDs, MarketAppSpec: api.MarketAppSpec{
 			Account: account, Network: g.Spec.Network, Comms: cmp.Or(g.Spec.Comms, api.CommsXRPC), SharedOrigin: g.Status.Endpoint, Trust: trust, Suspend: g.Spec.Suspend,
 		}}
-		err := terms.Override(g, component, &spec)
+		err := quota.Override(g, component, &spec)
 		wanted[ref] = spec
 		return err
 	}
 	var err error
 	if g.Spec.Identity != nil {
-		err = add(terms.OwnRequester(g), terms.Requester, *g.Spec.Identity, g.Spec.BidderDIDs)
+		err = add(quota.OwnRequester(g), quota.Requester, *g.Spec.Identity, g.Spec.BidderDIDs)
 	}
 	for _, did := range granted {
-		err = cmp.Or(err, add(terms.AccountRequester(g, did), terms.AccountRequesters, api.MarketAccount{Handle: did, GrantRef: accounts.GrantPath(g, did)}, nil))
+		err = cmp.Or(err, add(quota.AccountRequester(g, did), quota.AccountRequesters, api.MarketAccount{Handle: did, GrantRef: accounts.GrantPath(g, did)}, nil))
 	}
 	return wanted, err
 }
@@ -125,7 +125,7 @@ func (p *pass) placeRequesters(ctx context.Context) (waiting, err error) {
 		if g.Spec.Suspend && r.Status.ObservedGeneration != r.Generation {
 			waiting = errors.New("waiting for the requesters to suspend")
 		}
-		if ref == terms.OwnRequester(g) {
+		if ref == quota.OwnRequester(g) {
 			if g.Status.DID = r.Status.DID; p.component("requester", unready(r)) != nil && !p.frozen() {
 				waiting = unready(r)
 			}

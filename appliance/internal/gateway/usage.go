@@ -12,7 +12,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 )
 
 // attach has the clusters of a borrowed requester's DID rent through it.
@@ -37,7 +37,7 @@ func (p *pass) attach(ctx context.Context) error {
 func (p *pass) count(ctx context.Context) error {
 	held, errClusters := clustersOf(ctx, p.Cache, p.g)
 	granted, errAccounts := p.Records.Accounts(ctx, string(p.g.UID))
-	contracts, allContracts, errContracts := terms.Open(ctx, p.Cache, p.g.UID)
+	contracts, allContracts, errContracts := quota.OpenContracts(ctx, p.Cache, p.g.UID)
 	if err := errors.Join(errClusters, errAccounts, errContracts); err != nil {
 		return err
 	}
@@ -47,17 +47,17 @@ func (p *pass) count(ctx context.Context) error {
 		stored[c.Spec.Account] += c.Status.StoredBytes
 		claims = max(claims, int64(c.Status.Nodes.Claims))
 	}
-	quota := terms.QuotaOf(p.g.Spec.Quota)
+	limits := quota.LimitsOf(p.g.Spec.Quota)
 	row := func(name string, used, limit int64) api.QuotaUsage {
-		return api.QuotaUsage{Name: name, Used: used, Limit: terms.Shown(limit)}
+		return api.QuotaUsage{Name: name, Used: used, Limit: quota.ForStatus(limit)}
 	}
 	p.g.Status.Usage = []api.QuotaUsage{
-		row("accounts", int64(len(granted)), quota.Accounts),
-		row("clustersPerAccount", fullest(clusters), quota.ClustersPerAccount),
-		row("storedBytesPerAccount", fullest(stored), quota.StoredBytesPerAccount),
-		row("claimsPerCluster", claims, quota.ClaimsPerCluster),
-		row("contracts", allContracts, quota.Contracts),
-		row("contractsPerRequester", fullest(contracts), quota.ContractsPerRequester),
+		row("accounts", int64(len(granted)), limits.Accounts),
+		row("clustersPerAccount", fullest(clusters), limits.ClustersPerAccount),
+		row("storedBytesPerAccount", fullest(stored), limits.StoredBytesPerAccount),
+		row("claimsPerCluster", claims, limits.ClaimsPerCluster),
+		row("contracts", allContracts, limits.Contracts),
+		row("contractsPerRequester", fullest(contracts), limits.ContractsPerRequester),
 	}
 	return nil
 }

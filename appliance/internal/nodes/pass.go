@@ -19,11 +19,11 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/appliance/internal/informer"
 	"github.com/berth/berth/appliance/internal/nodes/hub"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
 )
 
@@ -49,7 +49,7 @@ type pass struct {
 	// cluster is nil if it is gone, or if another appliance holds it. elsewhere is true in the second case.
 	cluster   *api.Cluster
 	elsewhere bool
-	terms     terms.Terms
+	terms     quota.Settings
 	claims    []*api.NodeClaim
 	// orphans counts the claims that are kept for another instance, and are not among claims.
 	orphans int
@@ -123,7 +123,7 @@ func (m *Manager) look(ctx context.Context, key types.NamespacedName, do func(*p
 		return nil
 	default:
 		p.fleet = m.fleet(p.cluster.Status.Instance)
-		if p.terms, err = terms.Of(ctx, m.cache, p.cluster); err != nil {
+		if p.terms, err = quota.ForCluster(ctx, m.cache, p.cluster); err != nil {
 			return err
 		}
 	}
@@ -249,7 +249,7 @@ func (p *pass) write(ctx context.Context, step string, do func(context.Context) 
 	return nil
 }
 
-func (p *pass) maxClaims() int { return int(min(p.terms.Quota.ClaimsPerCluster, math.MaxInt32)) }
+func (p *pass) maxClaims() int { return int(min(p.terms.Limits.ClaimsPerCluster, math.MaxInt32)) }
 
 func (p *pass) claim(name string) *api.NodeClaim {
 	if at := slices.IndexFunc(p.claims, func(claim *api.NodeClaim) bool { return claim.Name == name }); at >= 0 {

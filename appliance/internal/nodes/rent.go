@@ -18,9 +18,9 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/components/kube"
 )
 
@@ -43,8 +43,8 @@ func (p *pass) bootTimeout(requester api.RequesterRef) time.Duration {
 // requester returns the one that the cluster names. For the operator's cluster it is otherwise a local market's, or else the configured one.
 func (p *pass) requester(ctx context.Context) (*api.MarketRequester, error) {
 	named := p.terms.Nodes.Requester
-	if p.terms.Halted != nil {
-		return nil, fmt.Errorf("%w: %w", errNoRequester, p.terms.Halted)
+	if p.terms.Blocked != nil {
+		return nil, fmt.Errorf("%w: %w", errNoRequester, p.terms.Blocked)
 	}
 	if named.Name == "" && !p.cluster.MadeByOperator() {
 		return nil, fmt.Errorf("%w for this account: its cluster names none in spec.nodes.requester", errNoRequester)
@@ -72,7 +72,7 @@ func (p *pass) requester(ctx context.Context) (*api.MarketRequester, error) {
 		return nil, fmt.Errorf("%w: %s/%s is suspended or stopped", errNoRequester, best.Namespace, best.Name)
 	case rank(best) > 1:
 		return &best, nil
-	case p.terms.Grant:
+	case p.terms.NeedsGrant:
 		return nil, fmt.Errorf("%w: they are rented with the owner's grant, so sign in to the gateway once, in a browser or with `berth login`", errNoRequester)
 	case named.Name != "":
 		return nil, fmt.Errorf("%w: %s/%s, which the cluster or its gateway names, does not exist", errNoRequester, named.Namespace, named.Name)
@@ -135,7 +135,7 @@ func (p *pass) request(ctx context.Context, claim *api.NodeClaim) error {
 		return err
 	case p.tenant != nil && p.tenant.full():
 		// The guest could not make its Node, and its bidder would be blamed.
-		p.wait(claim, fmt.Errorf("%w: the cluster has no room to store a Node, so delete some objects", terms.ErrQuota))
+		p.wait(claim, fmt.Errorf("%w: the cluster has no room to store a Node, so delete some objects", quota.ErrExceeded))
 	case p.link.Phase != api.LinkListening:
 		status.Message = "waiting for the cluster's link: " + p.link.Message
 	case requester.Status.Phase != api.AppReady:
@@ -168,7 +168,7 @@ func (p *pass) publish(ctx context.Context, claim *api.NodeClaim, requester *api
 		p.renting.Lock()
 		defer p.renting.Unlock()
 	}
-	if err := p.terms.Admit(ctx, p.Objects, contract); errors.Is(err, terms.ErrQuota) {
+	if err := p.terms.Admit(ctx, p.Objects, contract); errors.Is(err, quota.ErrExceeded) {
 		p.wait(claim, err)
 		return nil
 	} else if err != nil {

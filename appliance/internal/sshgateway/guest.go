@@ -78,11 +78,11 @@ func (c *connection) order(ctx context.Context, w wish) (*api.ComputeContract, e
 	} else if err := w.check(); err != nil {
 		return nil, err
 	}
-	given, err := via.Terms(ctx, c.did)
+	given, err := via.Settings(ctx, c.did)
 	if err != nil {
 		return nil, err
 	}
-	o := order{wish: w, did: c.did, terms: given, size: spec.Size, barred: given.Halted, maxAccounts: c.maxAccounts()}
+	o := order{wish: w, did: c.did, terms: given, size: spec.Size, barred: given.Blocked, maxAccounts: c.maxAccounts()}
 	if spec.Suspend {
 		o.barred = errors.New("the SSH gateway is suspended")
 	} else if given.Nodes.Requester.Name == "" {

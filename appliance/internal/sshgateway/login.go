@@ -41,7 +41,7 @@ func (l *login) config(ctx context.Context) *ssh.ServerConfig {
 		VerifiedPublicKeyCallback: func(ssh.ConnMetadata, ssh.PublicKey, *ssh.Permissions, string) (*ssh.Permissions, error) {
 			err := l.via.Admit(ctx, l.did)
 			if err == nil {
-				_, err = l.via.Terms(ctx, l.did)
+				_, err = l.via.Settings(ctx, l.did)
 			}
 			return nil, l.tell(l.explain(err))
 		},

@@ -19,7 +19,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/components/atproto"
 )
 
@@ -64,7 +64,7 @@ type use struct {
 type order struct {
 	wish
 	did   string
-	terms terms.Terms
+	terms quota.Settings
 	size  api.NodeSize
 	// barred says why no new VM may be rented, or is nil.
 	barred      error
@@ -146,10 +146,10 @@ func mebibytes(size int64) string {
 	return fmt.Sprint(size, "M")
 }
 
-func (r *rentals) rent(ctx context.Context, given terms.Terms, c *api.ComputeContract) error {
+func (r *rentals) rent(ctx context.Context, given quota.Settings, c *api.ComputeContract) error {
 	r.Renting.Lock()
 	defer r.Renting.Unlock()
-	if err := given.Admit(ctx, r.Objects, c); errors.Is(err, terms.ErrQuota) {
+	if err := given.Admit(ctx, r.Objects, c); errors.Is(err, quota.ErrExceeded) {
 		return refuse("%v", err)
 	} else if err != nil {
 		return err

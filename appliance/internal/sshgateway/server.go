@@ -15,7 +15,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/gateway/service"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/internal/accept"
 	"github.com/berth/berth/internal/tcpmss"
@@ -72,7 +72,7 @@ func (s *server) idleTimeout() time.Duration {
 
 func (s *server) maxAccounts() int64 { return s.spec.Load().MaxAccounts.Or(64) }
 
-func (s *server) shownAccounts() int64 { return terms.Shown(s.maxAccounts()) }
+func (s *server) shownAccounts() int64 { return quota.ForStatus(s.maxAccounts()) }
 
 // listen moves to an address, and leaves the connections that exist.
 func (s *server) listen(address string) (*net.TCPAddr, error) {

@@ -14,8 +14,8 @@ import (
 	"sync"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
 	"github.com/berth/berth/appliance/internal/grants"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
@@ -102,7 +102,7 @@ func (a *Accounts) Keep(ctx context.Context, grant atproto.Grant) error {
 	if err != nil {
 		return err
 	}
-	if !slices.Contains(known, did) && int64(len(known)) >= terms.QuotaOf(g.Spec.Quota).Accounts {
+	if !slices.Contains(known, did) && int64(len(known)) >= quota.LimitsOf(g.Spec.Quota).Accounts {
 		return ErrFull
 	}
 	// The record comes first, so that a deletion finds the grant.
@@ -113,11 +113,11 @@ func (a *Accounts) Keep(ctx context.Context, grant atproto.Grant) error {
 	return a.Grants.Put(ctx, GrantPath(g, did), grant)
 }
 
-// Terms returns an account's, if it has a requester to rent with.
-func (a *Accounts) Terms(ctx context.Context, did string) (terms.Terms, error) {
+// Settings returns an account's, if it has a requester to rent with.
+func (a *Accounts) Settings(ctx context.Context, did string) (quota.Settings, error) {
 	g := a.Gateway()
-	given := terms.For(g, did)
-	if !given.Grant {
+	given := quota.ForAccount(g, did)
+	if !given.NeedsGrant {
 		return given, nil
 	}
 	_, err := a.Grants.Get(ctx, GrantPath(g, did))
@@ -132,7 +132,7 @@ func (a *Accounts) Repo(ctx context.Context, did string) (*atproto.Session, erro
 	if err := a.CheckDeny(ctx, did); err != nil {
 		return nil, err
 	}
-	given, err := a.Terms(ctx, did)
+	given, err := a.Settings(ctx, did)
 	if err != nil {
 		return nil, err
 	}

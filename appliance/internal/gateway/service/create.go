@@ -16,7 +16,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/cluster"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto"
 )
@@ -72,11 +72,11 @@ func (s *Service) create(ctx context.Context, caller Caller, name string, edit f
 	if err := s.Admit(ctx, caller.DID); err != nil {
 		return nil, err
 	}
-	if halted := terms.For(g, caller.DID).Halted; halted != nil {
-		return nil, unavailable("no cluster is made now, since %v", halted)
+	if blocked := quota.ForAccount(g, caller.DID).Blocked; blocked != nil {
+		return nil, unavailable("no cluster is made now, since %v", blocked)
 	}
 	c := &api.Cluster{ObjectMeta: metav1.ObjectMeta{Namespace: api.Namespace(caller.DID), Name: name}}
-	if err := terms.Override(g, terms.Clusters, &c.Spec); err != nil {
+	if err := quota.Override(g, quota.Clusters, &c.Spec); err != nil {
 		return nil, err
 	}
 	c.Spec.Account, c.Spec.Gateway, c.Spec.Running = caller.DID, s.ref(), new(false)
@@ -95,7 +95,7 @@ func (s *Service) create(ctx context.Context, caller Caller, name string, edit f
 			return s.change(ctx, caller, name, edit) // another call has just made it
 		}
 	}
-	if err := checkQuota(terms.QuotaOf(g.Spec.Quota), caller, held); err != nil {
+	if err := checkQuota(quota.LimitsOf(g.Spec.Quota), caller, held); err != nil {
 		return nil, err
 	}
 	all, _, err := s.census(ctx)
@@ -111,7 +111,7 @@ func (s *Service) create(ctx context.Context, caller Caller, name string, edit f
 }
 
 // checkQuota returns nil if a caller may add a cluster to those that the account holds.
-func checkQuota(quota terms.Quota, caller Caller, held []api.Cluster) error {
+func checkQuota(limits quota.Limits, caller Caller, held []api.Cluster) error {
 	var own, stored int64
 	for _, c := range held {
 		if stored += c.Status.StoredBytes; c.Labels[api.TokenLabel] == caller.Token.ID {
@@ -121,10 +121,10 @@ func checkQuota(quota terms.Quota, caller Caller, held []api.Cluster) error {
 	switch {
 	case caller.scoped() && own >= caller.Token.MaxClusters:
 		return overQuota("this token may have %d clusters at a time: delete one", caller.Token.MaxClusters)
-	case caller.DID != "" && int64(len(held)) >= quota.ClustersPerAccount:
-		return overQuota("an account may have %d clusters here: delete one", quota.ClustersPerAccount)
-	case stored >= quota.StoredBytesPerAccount:
-		return overQuota("an account may store %s here, and yours does: delete some objects or a cluster", humanize.IBytes(uint64(quota.StoredBytesPerAccount)))
+	case caller.DID != "" && int64(len(held)) >= limits.ClustersPerAccount:
+		return overQuota("an account may have %d clusters here: delete one", limits.ClustersPerAccount)
+	case stored >= limits.StoredBytesPerAccount:
+		return overQuota("an account may store %s here, and yours does: delete some objects or a cluster", humanize.IBytes(uint64(limits.StoredBytesPerAccount)))
 	}
 	return nil
 }

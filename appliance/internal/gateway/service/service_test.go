@@ -13,7 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto"
@@ -48,7 +48,7 @@ func TestPhaseFollowsTheSpecAtOnce(t *testing.T) {
 }
 
 func TestQuotaOfANewCluster(t *testing.T) {
-	quota, token := terms.Quota{ClustersPerAccount: 3, StoredBytesPerAccount: 100}, records.Token{Kind: records.CIToken, ID: "t", MaxClusters: 1}
+	limits, token := quota.Limits{ClustersPerAccount: 3, StoredBytesPerAccount: 100}, records.Token{Kind: records.CIToken, ID: "t", MaxClusters: 1}
 	plain, full := api.Cluster{}, api.Cluster{Status: api.ClusterStatus{StoredBytes: 50}}
 	made := api.Cluster{ObjectMeta: metav1.ObjectMeta{Labels: map[string]string{api.TokenLabel: "t"}}}
 	for i, test := range []struct {
@@ -64,7 +64,7 @@ func TestQuotaOfANewCluster(t *testing.T) {
 		{Caller{DID: "a", Token: token}, []api.Cluster{plain, plain, plain}, "3 clusters"},
 		{Caller{Token: token}, []api.Cluster{plain, plain, plain}, "<nil>"},
 	} {
-		if got := fmt.Sprint(checkQuota(quota, test.caller, test.held)); !strings.Contains(got, test.want) {
+		if got := fmt.Sprint(checkQuota(limits, test.caller, test.held)); !strings.Contains(got, test.want) {
 			t.Errorf("case %d gives %s, want %s", i, got, test.want)
 		}
 	}

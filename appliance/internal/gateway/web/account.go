@@ -8,7 +8,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/gateway/service"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/tenant"
 )
@@ -55,11 +55,11 @@ func (s *server) mountAccount() {
 }
 
 func (s *server) describe(ctx context.Context, caller service.Caller, _ none) (tenant.Session, error) {
-	given := terms.For(s.Service.Gateway(), caller.DID)
+	given := quota.ForAccount(s.Service.Gateway(), caller.DID)
 	revoked, err := s.Service.Records.Denied(ctx, caller.DID)
 	session := tenant.Session{
-		DID: caller.DID, Handle: caller.Token.Name, Revoked: revoked, Suspended: given.Halted != nil, SSH: s.SSH(ctx),
-		MaxClusters: terms.Shown(given.Quota.ClustersPerAccount), MaxStoredBytes: terms.Shown(given.Quota.StoredBytesPerAccount),
+		DID: caller.DID, Handle: caller.Token.Name, Revoked: revoked, Suspended: given.Blocked != nil, SSH: s.SSH(ctx),
+		MaxClusters: quota.ForStatus(given.Limits.ClustersPerAccount), MaxStoredBytes: quota.ForStatus(given.Limits.StoredBytesPerAccount),
 	}
 	if caller.Token.Kind == records.CIToken {
 		session.Handle, session.MaxClusters = "", caller.Token.MaxClusters

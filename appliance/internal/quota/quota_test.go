@@ -1,4 +1,4 @@
-package terms_test
+package quota_test
 
 import (
 	"math"
@@ -10,7 +10,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/gateway/terms"
+	"github.com/berth/berth/appliance/internal/quota"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 
 func gateway(t *testing.T, spec string) *api.Gateway {
 	t.Helper()
-	g := &api.Gateway{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "door", UID: "0123456789"}}
+	g := &api.Gateway{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "gate", UID: "0123456789"}}
 	if err := yaml.UnmarshalStrict([]byte("{"+spec+"}"), &g.Spec); err != nil {
 		t.Fatal(err)
 	}
@@ -47,14 +47,14 @@ func TestFaultsAreNamed(t *testing.T) {
 		{prod + "overrides: {vault: {}}", "no component"}, {prod + "overrides: {requester: {polcy: open}}", "polcy"},
 		{prod + "overrides: {clusters: {account: 'did:web:b.test'}}", "sets account itself"},
 	} {
-		if err := terms.Check(gateway(t, test[0])); (err == nil) != (test[1] == "") || err != nil && !strings.Contains(err.Error(), test[1]) {
+		if err := quota.CheckGateway(gateway(t, test[0])); (err == nil) != (test[1] == "") || err != nil && !strings.Contains(err.Error(), test[1]) {
 			t.Errorf("%s gives %v, want %q", test[0], err, test[1])
 		}
 	}
 }
 
 func TestWhoRents(t *testing.T) {
-	own, granted := api.RequesterRef{Namespace: "ns", Name: "door"}, api.RequesterRef{Namespace: api.Namespace(ann), Name: "gateway-01234567"}
+	own, granted := api.RequesterRef{Namespace: "ns", Name: "gate"}, api.RequesterRef{Namespace: api.Namespace(ann), Name: "gateway-01234567"}
 	for _, test := range []struct {
 		spec, account string
 		want          api.RequesterRef
@@ -62,23 +62,23 @@ func TestWhoRents(t *testing.T) {
 		{prod, ann, granted}, {prod, "", api.RequesterRef{}}, {local, ann, own}, {lent, ann, api.RequesterRef{Namespace: "ns", Name: "lender"}},
 		{prod + "identity: {handle: g.test, passwordRef: p}", "", own}, {prod + "identity: {handle: g.test, passwordRef: p}", ann, granted},
 	} {
-		if got := terms.For(gateway(t, test.spec), test.account); got.Nodes.Requester != test.want || got.Grant != (test.want == granted) || got.Halted != nil {
-			t.Errorf("%s gives %q the terms %+v, want the requester %v", test.spec, test.account, got, test.want)
+		if got := quota.ForAccount(gateway(t, test.spec), test.account); got.Nodes.Requester != test.want || got.NeedsGrant != (test.want == granted) || got.Blocked != nil {
+			t.Errorf("%s gives %q the settings %+v, want the requester %v", test.spec, test.account, got, test.want)
 		}
 	}
 }
 
 func TestNothingIsRentedUnlessAllIsWell(t *testing.T) {
 	for spec, want := range map[string]string{"suspend: true": "suspended", "stopped: true": "suspended", "options: {node-policy: anyone}": "failed"} {
-		if got := terms.For(gateway(t, prod+spec), ann).Halted; got == nil || !strings.Contains(got.Error(), want) {
+		if got := quota.ForAccount(gateway(t, prod+spec), ann).Blocked; got == nil || !strings.Contains(got.Error(), want) {
 			t.Errorf("%s gives %v, want %s", spec, got, want)
 		}
 	}
 }
 
 func TestQuotasHaveDefaultsAndCanBeLifted(t *testing.T) {
-	got := terms.QuotaOf(api.GatewayQuota{Contracts: -1, ClustersPerAccount: 2})
-	if terms.Shown(got.Contracts) != -1 || got.ClustersPerAccount != 2 || got.ContractsPerRequester != 64 || got.ClaimsPerCluster != 64 {
+	got := quota.LimitsOf(api.GatewayQuota{Contracts: -1, ClustersPerAccount: 2})
+	if quota.ForStatus(got.Contracts) != -1 || got.ClustersPerAccount != 2 || got.ContractsPerRequester != 64 || got.ClaimsPerCluster != 64 {
 		t.Errorf("got %+v", got)
 	}
 }
@@ -87,10 +87,10 @@ func TestAMissingGatewayLiftsNoQuota(t *testing.T) {
 	objects := fake.NewClientBuilder().WithScheme(api.NewScheme()).Build()
 	for last, want := range map[int64]int64{0: 1 << 30, 5 << 20: 5 << 20, -1: math.MaxInt64} {
 		cluster := api.NewCluster("web", ann)
-		cluster.Spec.Gateway, cluster.Status.AccountQuota = api.GatewayRef{Namespace: "ns", Name: "door"}, last
-		got, err := terms.Of(t.Context(), objects, cluster)
-		if err != nil || got.Quota.StoredBytesPerAccount != want || !got.GatewayMissing || got.Halted == nil {
-			t.Errorf("after a quota of %d the terms are %+v, want %d bytes: %v", last, got, want, err)
+		cluster.Spec.Gateway, cluster.Status.AccountQuota = api.GatewayRef{Namespace: "ns", Name: "gate"}, last
+		got, err := quota.ForCluster(t.Context(), objects, cluster)
+		if err != nil || got.Limits.StoredBytesPerAccount != want || !got.GatewayMissing || got.Blocked == nil {
+			t.Errorf("after a quota of %d the settings are %+v, want %d bytes: %v", last, got, want, err)
 		}
 	}
 }

@@ -1,4 +1,4 @@
-package terms
+package quota
 
 import (
 	"encoding/json"

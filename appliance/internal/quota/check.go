@@ -1,4 +1,4 @@
-package terms
+package quota
 
 import (
 	"cmp"
@@ -9,8 +9,8 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
-// Check returns why a gateway's spec cannot work, whatever else exists.
-func Check(g *api.Gateway) error {
+// CheckGateway returns why a gateway's spec cannot work, whatever else exists.
+func CheckGateway(g *api.Gateway) error {
 	_, errOptions := ParseOptions(g.Spec.Options)
 	_, errProvider := ParseProvider(g.Spec.ClusterProvider)
 	return cmp.Or(checkProfile(g), checkAdmission(g.Spec), errOptions, errProvider, checkOverrides(g),
