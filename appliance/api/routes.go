@@ -41,6 +41,14 @@ type Check struct {
 	Detail string `json:"detail"`
 }
 
+// NewCheck returns a check that passed with a detail or, if there is an error, failed with its message.
+func NewCheck(name, detail string, err error) Check {
+	if err != nil {
+		detail = err.Error()
+	}
+	return Check{Name: name, OK: err == nil, Detail: detail}
+}
+
 // KubeconfigRequest asks for a new credential.
 //
 // +kubebuilder:object:generate=false

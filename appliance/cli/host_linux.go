@@ -19,6 +19,8 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/daemon"
+	"github.com/berth/berth/appliance/internal/doctor"
+	"github.com/berth/berth/appliance/internal/settings"
 	"github.com/berth/berth/appliance/internal/state"
 )
 
@@ -131,13 +133,20 @@ func (a *app) installCommand() *cobra.Command {
 				return err
 			}
 		}
-		found, err := daemon.Install(cmd.Context(), options, version)
+		doc, err := settings.Load(options.ConfigFile, state.Dir(options.StateDir))
+		if err != nil {
+			return err
+		}
+		version = cmp.Or(version, doc.Config.Kubernetes.Version)
+		// The programs run as other users, who must be able to read them.
+		syscall.Umask(0o022)
+		found, err := options.Programs().Install(cmd.Context(), doc.Config, version, options.Progress)
 		if err != nil {
 			return err
 		}
 		t := table{{"kubernetes", found.Kubernetes}, {"postgres", cmp.Or(found.Postgres.Dir, "an external server")}}
 		if nodes {
-			dir, err := daemon.InstallNodes(cmd.Context(), options, version)
+			dir, err := options.Programs().InstallNodes(cmd.Context(), doc.Config, version, options.Progress)
 			if err != nil {
 				return err
 			}
@@ -153,7 +162,7 @@ func (a *app) installCommand() *cobra.Command {
 func (a *app) doctorCommand() *cobra.Command {
 	var output format
 	cmd := a.onHost("doctor", "Say what this host lacks, and how to get it", func(cmd *cobra.Command, options daemon.Options) error {
-		checks := daemon.Doctor(cmd.Context(), options)
+		checks := doctor.Doctor{Programs: options.Programs()}.Run(cmd.Context(), options.ConfigFile)
 		if _, status, _, err := a.dial(cmd.Context()); err == nil {
 			for _, check := range status.Checks {
 				if !slices.ContainsFunc(checks, func(known api.Check) bool { return known.Name == check.Name }) {

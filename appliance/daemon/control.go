@@ -4,119 +4,141 @@ package daemon
 
 import (
 	"context"
-	"errors"
-	"fmt"
+	"net"
 	"net/http"
+	"os"
 	"time"
 
-	"github.com/go-logr/logr"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/manager"
-	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/config"
-	"github.com/berth/berth/appliance/internal/cluster"
+	"github.com/berth/berth/appliance/internal/access"
 	"github.com/berth/berth/appliance/internal/console"
-	"github.com/berth/berth/appliance/internal/nodes/downloads"
+	"github.com/berth/berth/appliance/internal/doctor"
+	"github.com/berth/berth/appliance/internal/httpapi"
+	"github.com/berth/berth/appliance/internal/settings"
+	"github.com/berth/berth/appliance/internal/status"
 	"github.com/berth/berth/components/controlapi"
-	"github.com/berth/berth/components/pki"
+	"github.com/berth/berth/components/programs"
+	"github.com/berth/berth/internal/refusal"
 )
 
-func (d *daemon) openControlAPI(ctx context.Context) error {
-	socket, err := d.openObjects(ctx, d.ownDatabase("_objects"), "objects")
-	group, elsewhere := d.cfg.Load().Group.Name, map[string]string{}
-	if err == nil && group != "" {
-		elsewhere["clusters"], err = d.openObjects(ctx, d.groupDatabase("_objects"), "group")
-	}
+// handlers serve what the control API has besides objects. They need the controllers, which need the control API, so
+// they are made last and may be read only once the daemon has started.
+type handlers struct {
+	routes, metrics http.Handler
+	// The operator's console is served on the control API's port and on the gateways, each with a rate limit of its own.
+	console, gatewayConsole http.Handler
+	status                  *status.Reporter
+}
+
+func (d *daemon) startControlAPI(ctx context.Context) error {
+	own, group, err := d.stores.OpenObjects(ctx)
 	if err != nil {
 		return err
 	}
-	if !d.stamp.Provisioned {
-		d.stamp.Provisioned, d.stamp.Group = true, group
-		if err := writeJSON(d.state().StampFile(), d.stamp); err != nil {
-			return err
-		}
+	elsewhere := map[string]string{}
+	if group != "" {
+		elsewhere["clusters"] = group
 	}
-	if err := d.writeAccess(); err != nil {
+	d.access = &access.Access{Config: d.config.Load, Network: d.host.fabric, Control: d.host.listener.Addr().(*net.TCPAddr)}
+	if err := d.access.WriteFiles(d.state(), d.host.stamp.Appliance); err != nil {
 		return err
 	}
 	d.control, err = controlapi.Start(ctx, controlapi.Options{
-		Listener: d.listener, StoreSocket: socket, Elsewhere: elsewhere,
-		Certificate: &pki.Serving{CA: d.ca, Name: "berth", Wanted: func() ([]string, time.Duration) {
-			// The server looks at its certificate only once a minute.
-			return append(d.frontNames(), d.localHost()), max(time.Duration(d.cfg.Load().Certificates.Lifetime), time.Hour)
-		}},
-		RoutePrefix: api.RoutePrefix, Routes: d.onceStarted(d.routes), Metrics: d.onceStarted(d.metrics), Ready: d.ready,
-		PagesPrefix: console.OperatorPath, Pages: d.onceStarted(d.operatorConsole),
+		Listener: d.host.listener, StoreSocket: own, Elsewhere: elsewhere, Certificate: d.access.ServingCertificate(),
+		RoutePrefix: api.RoutePrefix, Routes: d.onceStarted(&d.handlers.routes), Metrics: d.onceStarted(&d.handlers.metrics), Ready: d.ready,
+		PagesPrefix: console.OperatorPath, Pages: d.onceStarted(&d.handlers.console),
 	})
 	if err != nil {
 		return err
 	}
-	d.onStop(d.control.Close)
-	d.essential("the control API", d.control.Wait)
+	d.services.onStop(d.control.Close)
+	d.services.essential("the control API", d.control.Wait)
 	return d.control.Define(ctx, api.Definitions())
 }
 
-func (d *daemon) startReconcilers(ctx context.Context) error {
-	loopback := d.control.Loopback
-	loopback.QPS = -1
-	mgr, err := manager.New(loopback, manager.Options{
-		Scheme: api.NewScheme(), Metrics: metricsserver.Options{BindAddress: "0"}, Logger: logr.FromSlogHandler(libraryHandler{d.Log.Handler()}),
-	})
-	if err == nil {
-		d.objects, err = client.New(loopback, client.Options{Scheme: mgr.GetScheme(), Mapper: mgr.GetRESTMapper(), HTTPClient: mgr.GetHTTPClient()})
-	}
-	if err != nil {
-		return fmt.Errorf("connect the reconcilers: %w", err)
-	}
-	d.cache, d.downloads = mgr.GetCache(), downloads.New(d.downloadSource)
-	if err := d.startNetworks(ctx, mgr); err != nil {
-		return err
-	}
-	if err := d.startMarket(ctx, mgr); err != nil {
-		return err
-	}
-	if err := d.startNodes(mgr); err != nil {
-		return err
-	}
-	// The first port is the control API's, unless that listens elsewhere.
-	ports := config.PortRange{First: d.claim.Ports.First + 1, Last: d.claim.Ports.Last}
-	d.clusters, err = cluster.New(mgr, cluster.Host{
-		Appliance: d.stamp.Appliance, Objects: d.objects, Records: d.records, Vault: d.vault, Postgres: d.postgres, Fabric: d.fabric, Nodes: d.nodes, Peers: d.peers,
-		Clock: d.clock, Disk: &d.disk, Group: d.group, Dir: d.state().Clusters(), Sockets: d.sockets(),
-		FirstUser: d.claim.FirstUser + firstClusterUser, Range: d.claim.Range, Ports: ports,
-		Config: d.cfg.Load, WantedSpares: d.wantedSpares, Names: d.frontNames, Shared: d.links.shared, Ingresses: d.links.ingresses, Log: d.Log,
-		Programs: func(ctx context.Context, version string) (string, error) {
-			return d.kubernetes(ctx, version, func(string, int64, int64) {})
-		},
-	})
-	if err != nil {
-		return err
-	}
-	d.onStop(func() error {
-		d.clusters.Close()
-		return nil
-	})
-	if err := errors.Join(d.startGateways(mgr), d.startBackups(mgr)); err != nil {
-		return err
-	}
-	d.essential("the controllers", mgr.Start)
-	return nil
+func notStarted() error {
+	return refusal.New(http.StatusServiceUnavailable, "the daemon is starting or stopping")
 }
 
-func (d *daemon) metrics() http.Handler {
+// onceStarted refuses requests until the daemon has started, and then passes them to one of d.handlers.
+func (d *daemon) onceStarted(handler *http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !d.services.started.Load() {
+			httpapi.WriteError(w, notStarted())
+			return
+		}
+		(*handler).ServeHTTP(w, r)
+	})
+}
+
+func (d *daemon) ready(ctx context.Context) error {
+	if !d.services.started.Load() {
+		return notStarted()
+	}
+	return d.handlers.status.Ready(ctx)
+}
+
+func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) handlers {
+	c, records, reporter := &d.controllers, d.stores.Records, d.newReporter(startedAt)
+	clusters := httpapi.ClusterRoutes{
+		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.lifecycle, Logs: c.clusters.logs, Nodes: c.nodes, Images: c.nodes,
+	}
+	market := httpapi.MarketRoutes{Objects: c.objects, Vouches: c.market, Guests: c.market, Secrets: c.market, DialSSH: c.guests.DialSSH}
+	routes := httpapi.New(clusters, market,
+		httpapi.ApplianceRoutes{Status: reporter, Access: d.access, Config: applier, Link: d.links, InstallKubernetes: d.installKubernetes},
+		httpapi.CredentialRoutes{Objects: c.objects, Credentials: c.clusters.credentials, Records: records},
+		httpapi.BackupRoutes{Objects: c.objects, Backups: c.clusters.backups, Orphans: c.clusters.orphans, Log: d.Log},
+		httpapi.GatewayRoutes{
+			Objects: c.objects, Gateways: openGateways{c.gateways}, Access: d.access,
+			NewConsoleLink: func(ctx context.Context, origin string) (api.ConsoleLink, error) {
+				return console.NewLink(ctx, records, origin)
+			},
+		})
+	data := httpapi.ConsoleData{Objects: c.objects, Status: reporter, Load: &d.host.load, DaemonLog: &d.logTail, Clusters: clusters, Market: market}
+	return handlers{
+		routes: routes, metrics: d.newMetrics(), status: reporter,
+		console: console.Operator(records, data.Handler()), gatewayConsole: console.Operator(records, data.Handler()),
+	}
+}
+
+func (d *daemon) newReporter(startedAt time.Time) *status.Reporter {
+	c, h, checks := &d.controllers, &d.host, doctor.Doctor{Programs: d.Programs()}
+	host := status.Host{
+		Appliance: h.stamp.Appliance, ExternalDatabase: d.config.Load().Postgres.URL != "", Doctor: checks, Fence: h.fabric, Disk: &h.disk, Clock: h.clock,
+	}
+	reporter := &status.Reporter{
+		Fixed: api.Status{
+			Version: d.Version, Appliance: h.stamp.Appliance, PID: os.Getpid(), StartedAt: startedAt,
+			Range: h.allocation.Range.String(), Ports: h.allocation.Ports.String(),
+		},
+		Objects: c.objects, Cache: c.cache, Config: d.config.Load, Stores: d.stores, Spares: c.clusters.spares, CheckKVM: checks.CheckKVM,
+		Checkers: []status.Checker{host, d.links},
+		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market},
+	}
+	if c.group != nil {
+		reporter.Group = c.group
+	}
+	return reporter
+}
+
+func (d *daemon) newMetrics() http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
-		d.clusters, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		d.controllers.clusters.metrics, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "berth_postgres_connections", Help: "Connections that the clusters hold."},
-			func() float64 { return float64(d.postgres.Connections()) }),
+			func() float64 { return float64(d.stores.Postgres.Connections()) }),
 		prometheus.NewGaugeFunc(prometheus.GaugeOpts{
-			Name: "berth_build_info", Help: "Always 1.", ConstLabels: prometheus.Labels{"version": d.Version, "appliance": d.stamp.Appliance},
+			Name: "berth_build_info", Help: "Always 1.", ConstLabels: prometheus.Labels{"version": d.Version, "appliance": d.host.stamp.Appliance},
 		}, func() float64 { return 1 }),
 	)
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+}
+
+// installKubernetes returns the directory of a version's programs, and fetches them if need be.
+func (d *daemon) installKubernetes(ctx context.Context, version string, report programs.Progress) (string, error) {
+	return d.Programs().Kubernetes(d.config.Load()).Install(ctx, version, report)
 }

@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 	"regexp"
 	"strconv"
+	"strings"
+	"syscall"
 	"time"
 
 	"github.com/gofrs/flock"
@@ -89,16 +91,29 @@ func (d Dir) Stamp() (Stamp, error) {
 	return stamp, nil
 }
 
+// Check is like Stamp, but also refuses a directory that cannot hold the state.
+func (d Dir) Check() (Stamp, error) {
+	stamp, err := d.Stamp()
+	switch {
+	case strings.HasPrefix(string(d), "/usr/"):
+		// A confined process has the host's /usr mounted over that path, which would hide its own directories.
+		err = fmt.Errorf("a cluster's processes cannot reach a state directory under /usr: name another with --state-dir, such as %s", DefaultDir)
+	case errors.Is(err, syscall.ENOTDIR):
+		err = fmt.Errorf("%s is not a directory: name one with --state-dir", d)
+	}
+	return stamp, err
+}
+
 // Lock makes the directory if it is missing, and takes it for this process until unlock, an exec or the process's end.
 func (d Dir) Lock(ctx context.Context) (unlock func() error, err error) {
 	if err := os.MkdirAll(string(d), 0o700); err != nil {
 		return nil, fmt.Errorf("make the state directory: %w; name another with --state-dir", err)
 	}
 	// InUse holds the lock for a moment.
-	patience, cancel := context.WithTimeout(ctx, time.Second)
+	waiting, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	lock := flock.New(d.path("lock"))
-	switch _, err := lock.TryLockContext(patience, 20*time.Millisecond); {
+	switch _, err := lock.TryLockContext(waiting, 20*time.Millisecond); {
 	case errors.Is(err, context.DeadlineExceeded):
 		pid, _ := os.ReadFile(lock.Path())
 		return nil, fmt.Errorf("another daemon (process %.10s) is already running on %s: stop it, or name another directory with --state-dir", pid, d)

@@ -1,6 +1,6 @@
 //go:build linux
 
-package daemon
+package stores
 
 import (
 	"context"
@@ -16,13 +16,14 @@ type groupVault struct {
 	appliance string
 }
 
-// shareVault also leaves a secret behind, by which the built-in vault tells an appliance that has another key.
+// shareVault returns one appliance's view of a group's vault. In the built-in vault it also stores a first secret, so that an
+// appliance with a different key fails here, when it cannot read that secret.
 func shareVault(ctx context.Context, shared vault.Vault, appliance string, builtIn bool) (vault.Vault, error) {
-	const witness = "group"
+	const firstSecret = "group"
 	if builtIn {
-		err := shared.Create(ctx, witness, []byte(appliance))
+		err := shared.Create(ctx, firstSecret, []byte(appliance))
 		if errors.Is(err, vault.ErrExists) {
-			_, err = shared.Get(ctx, witness)
+			_, err = shared.Get(ctx, firstSecret)
 		}
 		if err != nil {
 			return nil, err

@@ -1,6 +1,9 @@
 //go:build linux
 
-package daemon
+// Package links owns the appliance's end of its links to other machines, and the shared port, which a link may carry.
+//
+// That end is one libp2p node. It is opened when the configuration, a bidder, a requester or a cluster's node first needs it.
+package links
 
 import (
 	"cmp"
@@ -10,7 +13,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
+	"log/slog"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -19,10 +22,10 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
-	"github.com/berth/berth/appliance/internal/ingresses"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/netns"
 )
 
 const (
@@ -31,16 +34,21 @@ const (
 	linkVersion   = 1
 )
 
-// links is the appliance's node. It is opened when the configuration or an app first needs it.
-type links struct {
-	fronts *ingress.Fronts
-	// shared and ingresses are nil unless there is a shared port.
-	shared    *ingress.Domain
-	ingresses *ingresses.Controller
+// Links is safe for concurrent use once Open has returned.
+type Links struct {
+	Appliance string
+	Config    func() *config.Config
+	Vault     vault.Vault
+	Network   interface{ Host() netns.Host }
+	// Fronts has the appliance's public listeners.
+	Fronts *ingress.Fronts
+	Log    *slog.Logger
+	// Shared is the shared port. Open sets it, if the configuration has one.
+	Shared *ingress.Domain
 
-	mu   sync.Mutex
-	node *link.Node
-	stop func()
+	mu             sync.Mutex
+	node           *link.Node
+	stopDispatcher func()
 }
 
 // linkIdentity is kept in the vault, because tickets that were given out hold both the key and the port.
@@ -50,37 +58,39 @@ type linkIdentity struct {
 	Port    int    `json:"port"`
 }
 
-func (d *daemon) openLinks(ctx context.Context) error {
-	d.links.fronts = ingress.NewFronts(d.vault, d.Log)
-	d.onStatus(func(_ context.Context, status *api.Status) {
-		status.Alerts = append(status.Alerts, d.links.fronts.Alerts()...)
-	})
-	d.onStop(func() error {
-		d.links.mu.Lock()
-		defer d.links.mu.Unlock()
-		if d.links.node == nil {
-			return nil
-		}
-		d.links.stop()
-		return d.links.node.Close()
-	})
-	if err := d.followLinks(ctx, d.cfg.Load()); err != nil {
+// Open opens what the configuration asks for. Close must follow, even if it fails.
+func (l *Links) Open(ctx context.Context) error {
+	if err := l.Follow(ctx, l.Config()); err != nil {
 		return err
 	}
-	return d.openSharedPort(ctx)
+	return l.openSharedPort(ctx)
 }
 
-// followLinks opens the node if a configuration asks for it.
-func (d *daemon) followLinks(ctx context.Context, cfg *config.Config) error {
+// Close closes the shared port and the node.
+func (l *Links) Close() error {
+	if l.Shared != nil {
+		l.Shared.Close()
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.node == nil {
+		return nil
+	}
+	l.stopDispatcher()
+	return l.node.Close()
+}
+
+// Follow opens the node if a configuration asks for it.
+func (l *Links) Follow(ctx context.Context, cfg *config.Config) error {
 	if reflect.ValueOf(cfg.Links).IsZero() {
 		return nil
 	}
-	_, err := d.link(ctx)
+	_, err := l.Node(ctx)
 	return err
 }
 
-// checkLinks refuses what package config cannot judge.
-func checkLinks(cfg config.Links) error {
+// Check refuses the settings of links that package config cannot validate.
+func Check(cfg config.Links) error {
 	if cfg.Dispatcher.URL != "" {
 		if err := ingress.Public(cfg.Dispatcher).Check(); err != nil {
 			return fmt.Errorf("links.dispatcher: %w", err)
@@ -94,34 +104,34 @@ func checkLinks(cfg config.Links) error {
 	return nil
 }
 
-// link returns the appliance's node. It is relay and dispatcher for links.peers, and relay for its own guests.
-func (d *daemon) link(ctx context.Context) (*link.Node, error) {
-	d.links.mu.Lock()
-	defer d.links.mu.Unlock()
-	if d.links.node != nil {
-		return d.links.node, nil
+// Node returns the appliance's node. It is relay and dispatcher for links.peers, and relay for its own guests.
+func (l *Links) Node(ctx context.Context) (*link.Node, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.node != nil {
+		return l.node, nil
 	}
-	serves := func(key link.Key) bool { return slices.Contains(d.cfg.Load().Links.Peers, key.String()) }
-	options := link.Options{Serves: serves, Announce: d.linkAddresses, Log: d.Log}
-	if relay, err := link.ParseTicket(d.cfg.Load().Links.Relay); err == nil {
+	serves := func(key link.Key) bool { return slices.Contains(l.Config().Links.Peers, key.String()) }
+	options := link.Options{Serves: serves, Announce: l.addresses, Log: l.Log}
+	if relay, err := link.ParseTicket(l.Config().Links.Relay); err == nil {
 		options.Relay = &relay.Peer
 	}
-	node, err := d.openNode(ctx, options)
+	node, err := l.openNode(ctx, options)
 	if err != nil {
 		return nil, err
 	}
 	dispatcher := &ingress.Dispatcher{
-		Fronts: d.links.fronts, Link: node, Serves: serves, Public: func() ingress.Public { return ingress.Public(d.cfg.Load().Links.Dispatcher) },
+		Fronts: l.Fronts, Link: node, Serves: serves, Public: func() ingress.Public { return ingress.Public(l.Config().Links.Dispatcher) },
 	}
-	if d.links.stop, err = dispatcher.Start(); err != nil {
+	if l.stopDispatcher, err = dispatcher.Start(); err != nil {
 		return nil, errors.Join(err, node.Close())
 	}
-	d.links.node = node
+	l.node = node
 	return node, nil
 }
 
-func (d *daemon) openNode(ctx context.Context, options link.Options) (*link.Node, error) {
-	path, configured := "links/"+d.stamp.Appliance, d.cfg.Load().Links.Port
+func (l *Links) openNode(ctx context.Context, options link.Options) (*link.Node, error) {
+	path, configured := "links/"+l.Appliance, l.Config().Links.Port
 	open := func(identity linkIdentity) (*link.Node, error) {
 		options.Key = ed25519.NewKeyFromSeed(identity.Seed)
 		options.Listen = netip.AddrPortFrom(netip.IPv4Unspecified(), uint16(cmp.Or(configured, identity.Port)))
@@ -132,7 +142,7 @@ func (d *daemon) openNode(ctx context.Context, options link.Options) (*link.Node
 		return node, nil
 	}
 	var identity linkIdentity
-	switch text, err := d.vault.Get(ctx, path); {
+	switch text, err := l.Vault.Get(ctx, path); {
 	case errors.Is(err, vault.ErrNotFound):
 	case err != nil:
 		return nil, fmt.Errorf("read the link's key: %w", err)
@@ -153,25 +163,26 @@ func (d *daemon) openNode(ctx context.Context, options link.Options) (*link.Node
 		return nil, err
 	}
 	text, _ := json.Marshal(identity) // nothing in it can fail
-	if err := d.vault.Create(ctx, path, text); err != nil {
+	if err := l.Vault.Create(ctx, path, text); err != nil {
 		return nil, errors.Join(fmt.Errorf("store the link's key: %w", err), node.Close())
 	}
 	return node, nil
 }
 
-// linkAddresses has loopback among them for the sake of a local market on a host with no network.
-func (d *daemon) linkAddresses() (addrs []netip.Addr) {
-	for _, text := range d.cfg.Load().Links.Addresses {
+// addresses returns those that the node announces. They include loopback, for a local market on a host with no network.
+func (l *Links) addresses() (addrs []netip.Addr) {
+	for _, text := range l.Config().Links.Addresses {
 		addrs = append(addrs, netip.MustParseAddr(text))
 	}
 	if addrs != nil {
 		return addrs
 	}
-	return append([]netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1})}, d.fabric.Host().Addresses...)
+	return append([]netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1})}, l.Network.Host().Addresses...)
 }
 
-func (d *daemon) postLink(r *http.Request) (api.Link, error) {
-	node, err := d.link(r.Context())
+// Describe opens the node, and returns its key, its ticket and whether its relay answers.
+func (l *Links) Describe(ctx context.Context) (api.Link, error) {
+	node, err := l.Node(ctx)
 	if err != nil {
 		return api.Link{}, err
 	}
@@ -182,7 +193,7 @@ func (d *daemon) postLink(r *http.Request) (api.Link, error) {
 	}
 	if ticket.Relay != nil {
 		shown.Relay = &api.Check{Name: "relay", OK: true, Detail: fmt.Sprintf("%s keeps a place for this machine", ticket.Relay.Key)}
-		ctx, cancel := context.WithTimeout(r.Context(), time.Second)
+		ctx, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
 		if err := node.Reachable(ctx); err != nil {
 			shown.Relay.OK, shown.Relay.Detail = false, err.Error()

@@ -1,10 +1,11 @@
 //go:build linux
 
-package daemon
+package links
 
 import (
 	"context"
 	"errors"
+	"net"
 	"net/netip"
 	"slices"
 	"sync"
@@ -27,41 +28,47 @@ type guestStream struct {
 
 func (s guestStream) Close() error { return s.close() }
 
-// dialGuest returns a stream to the sshd of a guest that is held.
-func (d *daemon) dialGuest(ctx context.Context, c *api.ComputeContract) (guestStream, error) {
+// GuestDialer reaches the guests that this appliance rents.
+type GuestDialer struct {
+	Links   *Links
+	Objects client.Reader
+}
+
+// DialSSH returns a stream to the sshd of a guest whose contract is Held. The stream has a CloseWrite method.
+func (d GuestDialer) DialSSH(ctx context.Context, c *api.ComputeContract) (net.Conn, error) {
 	ticket, err := link.ParseTicket(c.Status.Contract.VMAddress)
 	if err != nil {
-		return guestStream{}, apierrors.NewBadRequest("the guest's address is an iroh ticket, which Berth cannot dial: give it to dumbpipe")
+		return nil, apierrors.NewBadRequest("the guest's address is an iroh ticket, which Berth cannot dial: give it to dumbpipe")
 	}
 	var owner api.MarketRequester
-	if err := d.objects.Get(ctx, client.ObjectKey{Namespace: c.Namespace, Name: c.Spec.Requester}, &owner); err != nil {
-		return guestStream{}, err
+	if err := d.Objects.Get(ctx, client.ObjectKey{Namespace: c.Namespace, Name: c.Spec.Requester}, &owner); err != nil {
+		return nil, err
 	}
-	node, err := link.Open(link.Options{Private: d.knownLinks(owner.Spec.Network), Log: d.Log})
+	node, err := link.Open(link.Options{Private: d.Links.knownLinks(owner.Spec.Network), Log: d.Links.Log})
 	if err != nil {
-		return guestStream{}, err
+		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, guestDialTimeout)
 	defer cancel()
 	conn, err := node.Dial(ctx, ticket, link.SSHService)
 	if err != nil {
 		_ = node.Close() // it has carried nothing
-		return guestStream{}, apierrors.NewServiceUnavailable("reach the guest: " + err.Error())
+		return nil, apierrors.NewServiceUnavailable("reach the guest: " + err.Error())
 	}
 	return guestStream{conn, sync.OnceValue(func() error { return errors.Join(conn.Close(), node.Close()) })}, nil
 }
 
 // knownLinks says which private addresses a guest's ticket may lead to: this machine's own link, its relay,
 // and the other machines of the configured market.
-func (d *daemon) knownLinks(market api.MarketAccess) func(netip.AddrPort) bool {
+func (l *Links) knownLinks(market api.MarketAccess) func(netip.AddrPort) bool {
 	var known []netip.AddrPort
-	if relay, err := link.ParseTicket(d.cfg.Load().Links.Relay); err == nil {
+	if relay, err := link.ParseTicket(l.Config().Links.Relay); err == nil {
 		known = relay.Addrs
 	}
-	d.links.mu.Lock()
-	defer d.links.mu.Unlock()
-	if d.links.node != nil {
-		known = append(known, d.links.node.Ticket().Addrs...)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.node != nil {
+		known = append(known, l.node.Ticket().Addrs...)
 	}
 	return func(address netip.AddrPort) bool {
 		for _, target := range market.Hosts {

@@ -1,0 +1,101 @@
+//go:build linux
+
+package httpapi
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net/http"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/records"
+)
+
+// stallLimit is how long a client may leave a backup unread. Meanwhile it takes disk space and keeps other backups waiting.
+const stallLimit = 2 * time.Minute
+
+// Backups writes and restores clusters' backups.
+type Backups interface {
+	BackUp(context.Context, *api.Cluster, io.Writer) error
+	Restore(ctx context.Context, name, owner string, deleteVolumes bool, from io.Reader) (*api.Cluster, error)
+}
+
+// Orphans keeps the data of clusters whose objects were lost. An unknown instance gives records.ErrNoOrphan.
+type Orphans interface {
+	List(context.Context) (api.OrphanList, error)
+	Purge(ctx context.Context, instance string) error
+	Recover(ctx context.Context, instance, name string) (*api.Cluster, error)
+}
+
+// BackupRoutes save a cluster's data, and bring it back from a backup or from an orphan.
+type BackupRoutes struct {
+	Objects client.Reader
+	Backups Backups
+	Orphans Orphans
+	Log     *slog.Logger
+}
+
+func (b BackupRoutes) register(mux *http.ServeMux) {
+	mux.Handle("GET "+clusterPath+"/backup", stream(b.getBackup))
+	mux.Handle("POST /restores", answer(func(r *http.Request) (*api.Cluster, error) {
+		query := r.URL.Query()
+		if err := api.CheckName(query.Get("name")); err != nil {
+			return nil, badRequest("%v", err)
+		}
+		return b.Backups.Restore(r.Context(), query.Get("name"), query.Get("owner"), query.Get("deleteVolumes") == "true", r.Body)
+	}))
+	mux.Handle("GET /orphans", answer(func(r *http.Request) (api.OrphanList, error) { return b.Orphans.List(r.Context()) }))
+	mux.Handle("DELETE /orphans/{instance}", action(func(r *http.Request) error {
+		return orphanError(r, b.Orphans.Purge(r.Context(), r.PathValue("instance")))
+	}))
+	mux.Handle("POST /orphans/{instance}/recover", answer(func(r *http.Request) (*api.Cluster, error) {
+		name := r.URL.Query().Get("name")
+		if err := api.CheckName(name); err != nil && name != "" {
+			return nil, badRequest("%v", err)
+		}
+		cluster, err := b.Orphans.Recover(r.Context(), r.PathValue("instance"), name)
+		return cluster, orphanError(r, err)
+	}))
+}
+
+func orphanError(r *http.Request, err error) error {
+	if errors.Is(err, records.ErrNoOrphan) {
+		return notFound("there is no orphan %.64q: `berth cluster orphans` lists them", r.PathValue("instance"))
+	}
+	return err
+}
+
+func (b BackupRoutes) getBackup(w http.ResponseWriter, r *http.Request) error {
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("Cache-Control", "no-store")
+	cluster, err := clusterOf(r, b.Objects)
+	if err != nil {
+		return err
+	}
+	body := &download{to: w}
+	if err = b.Backups.BackUp(r.Context(), cluster, body); err != nil && body.begun {
+		b.Log.Warn("a backup was interrupted", "cluster", keyOf(r).String(), "err", err)
+		// This is net/http's way to make a client see that an answer is incomplete.
+		panic(http.ErrAbortHandler)
+	}
+	return err
+}
+
+// A download gives each write of an answer a deadline.
+type download struct {
+	to    http.ResponseWriter
+	begun bool
+}
+
+func (d *download) Write(data []byte) (int, error) {
+	if err := http.NewResponseController(d.to).SetWriteDeadline(time.Now().Add(stallLimit)); err != nil {
+		return 0, err
+	}
+	d.begun = true
+	return d.to.Write(data)
+}
