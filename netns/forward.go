@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"slices"
@@ -14,6 +13,7 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/berth/berth/internal/accept"
+	"github.com/berth/berth/internal/duplex"
 )
 
 // maxForwarded bounds one guest's connections to one opening on the host's loopback.
@@ -56,11 +56,7 @@ func relay(listener net.Listener, to netip.AddrPort) {
 			}
 			defer far.Close()
 			defer context.AfterFunc(ctx, func() { _ = errors.Join(near.Close(), far.Close()) })()
-			go func() {
-				_, _ = io.Copy(far, near)
-				_ = far.CloseWrite()
-			}()
-			_, _ = io.Copy(near, far)
+			duplex.Relay(far, near, near)
 		}()
 	})
 }

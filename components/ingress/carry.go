@@ -3,12 +3,14 @@ package ingress
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"time"
 
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/duplex"
 )
 
 const (
@@ -69,19 +71,27 @@ func passDown(ctx context.Context, client net.Conn, bundle *link.Bundle) {
 		return
 	}
 	defer func() { _ = strand.Reset() }()
-	go func() {
-		_, _ = fmt.Fprintln(strand, client.RemoteAddr()) // the copy fails too
-		if _, err := io.Copy(strand, client); err != nil || strand.CloseWrite() != nil {
-			_ = strand.Reset()
-		}
-	}()
-	_, _ = io.Copy(impatient{client}, strand)
+	_, _ = fmt.Fprintln(strand, client.RemoteAddr()) // the copy fails too
+	duplex.Relay(strand, visitor{client, strand}, visitor{client, strand})
 }
 
-// impatient gives up on a client that takes nothing for stallTimeout.
-type impatient struct{ client net.Conn }
+// A visitor is a client whose connection goes down a strand.
+type visitor struct {
+	client net.Conn
+	strand link.Strand
+}
 
-func (i impatient) Write(p []byte) (int, error) {
-	_ = i.client.SetWriteDeadline(time.Now().Add(stallTimeout)) // the write fails too
-	return i.client.Write(p)
+// Read resets the strand if the connection breaks, so that the peer does not take that for an orderly end.
+func (v visitor) Read(p []byte) (int, error) {
+	n, err := v.client.Read(p)
+	if err != nil && !errors.Is(err, io.EOF) {
+		_ = v.strand.Reset()
+	}
+	return n, err
+}
+
+// Write gives up on a client that takes nothing for stallTimeout.
+func (v visitor) Write(p []byte) (int, error) {
+	_ = v.client.SetWriteDeadline(time.Now().Add(stallTimeout)) // the write fails too
+	return v.client.Write(p)
 }

@@ -11,6 +11,8 @@ import (
 	"net/netip"
 	"os"
 	"time"
+
+	"github.com/berth/berth/internal/duplex"
 )
 
 // What a guest, its bidder and its requester agree on.
@@ -130,7 +132,7 @@ func ServeGuest(ctx context.Context, file []byte, target string, announce func(T
 				_ = conn.Close()
 				return
 			}
-			Join(conn.(*Conn), local.(*net.TCPConn))
+			duplex.Join(conn, local)
 		}()
 	}
 }

@@ -5,7 +5,6 @@ package postgres
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"sync"
 	"time"
@@ -13,6 +12,9 @@ import (
 	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5/pgproto3"
 	"golang.org/x/net/netutil"
+
+	"github.com/berth/berth/internal/accept"
+	"github.com/berth/berth/internal/duplex"
 )
 
 // Evict ends the sessions of all who logged in as the pool's role. Open has changed its password, so only this pool comes back.
@@ -31,14 +33,7 @@ func (p *Pool) Relay(ctx context.Context, listener net.Listener) {
 	listener = netutil.LimitListener(listener, 2*int(p.Config().MaxConns))
 	context.AfterFunc(ctx, func() { listener.Close() })
 	var sessions sync.WaitGroup
-	for ctx.Err() == nil {
-		if client, err := listener.Accept(); err == nil {
-			sessions.Go(func() { p.lend(ctx, client) })
-		} else if ctx.Err() == nil {
-			time.Sleep(100 * time.Millisecond) // the daemon is out of descriptors
-		}
-	}
-	listener.Close()
+	accept.Each(listener, func(client net.Conn) { sessions.Go(func() { p.lend(ctx, client) }) })
 	sessions.Wait()
 }
 
@@ -84,20 +79,16 @@ func (p *Pool) lend(ctx context.Context, client net.Conn) {
 	}
 	server := session.Conn()
 	context.AfterFunc(ctx, func() { server.Close() })
-	var copies sync.WaitGroup
-	for _, way := range [][2]net.Conn{{server, client}, {client, server}} {
-		copies.Go(func() {
-			defer end()
-			_, _ = io.Copy(way[0], io.TeeReader(way[1], postponer{idle})) // either side may hang up
-		})
-	}
-	copies.Wait()
+	duplex.Join(watchedConn{client, idle}, watchedConn{server, idle})
 }
 
-// A postponer restarts a timer with each write.
-type postponer struct{ timer *time.Timer }
+// A watchedConn restarts the idle timer with each write. It has no CloseWrite, so the session ends when either side hangs up.
+type watchedConn struct {
+	net.Conn
+	idle *time.Timer
+}
 
-func (p postponer) Write(data []byte) (int, error) {
-	p.timer.Reset(idleTimeout)
-	return len(data), nil
+func (c watchedConn) Write(data []byte) (int, error) {
+	c.idle.Reset(idleTimeout)
+	return c.Conn.Write(data)
 }
