@@ -14,6 +14,7 @@ import (
 	"golang.org/x/crypto/acme"
 
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/retry"
 )
 
 // Let's Encrypt allows a name 5 failed validations an hour. It also counts those in a row, forgives one a day, and at
@@ -50,12 +51,12 @@ func (f failures) after(cause error, validated bool, now time.Time) failures {
 	if validated {
 		count, longest = &f.Validations, longestValidationPause
 	}
-	pause := min(firstPause<<min(*count, 16), longest)
+	*count++
+	pause := retry.Policy{First: firstPause, Max: longest}.Delay(*count)
 	if refusal, ok := errors.AsType[*acme.Error](cause); ok {
 		asked, _ := acme.RateLimit(refusal)
 		pause = max(pause, min(asked, week))
 	}
-	*count++
 	f.At, f.Until, f.Cause = now, now.Add(pause), fmt.Sprintf("%.500s", cause)
 	return f
 }

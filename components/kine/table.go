@@ -13,7 +13,7 @@ import (
 	"github.com/k3s-io/kine/pkg/server"
 
 	"github.com/berth/berth/components/postgres"
-	"github.com/berth/berth/internal/sleep"
+	"github.com/berth/berth/internal/retry"
 )
 
 // Each row is one revision of one key, and its id is that revision. The row named compact_rev_key keeps the
@@ -253,16 +253,10 @@ func (t table) bytes(ctx context.Context) (size int64, err error) {
 
 // persist repeats a statement while the server is away, which turns a restart of PostgreSQL into a pause.
 func persist(ctx context.Context, attempt func() error) error {
-	for delay := 5 * time.Millisecond; ; delay = min(2*delay, 500*time.Millisecond) {
-		err := attempt()
-		if ctx.Err() != nil && err != nil {
-			return ctx.Err()
-		}
-		if !postgres.Transient(err) {
-			return err
-		}
-		if !sleep.For(ctx, delay) {
-			return ctx.Err()
-		}
+	permanent := func(err error) bool { return !postgres.Transient(err) }
+	err := retry.Policy{First: 5 * time.Millisecond, Max: 500 * time.Millisecond}.Do(ctx, 0, permanent, attempt)
+	if err != nil && ctx.Err() != nil {
+		return ctx.Err()
 	}
+	return err
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"sync/atomic"
 	"time"
 
@@ -13,14 +12,14 @@ import (
 	"github.com/libp2p/go-libp2p/core/peer"
 	"github.com/libp2p/go-libp2p/p2p/protocol/circuitv2/client"
 	pb "github.com/libp2p/go-libp2p/p2p/protocol/circuitv2/pb"
+
+	"github.com/berth/berth/internal/retry"
 )
 
 const (
 	attemptTimeout = 30 * time.Second
 	// renewInterval is short because renewing is also what finds out that a relay has restarted unnoticed.
 	renewInterval = 15 * time.Second
-	firstPause    = 100 * time.Millisecond
-	longestPause  = 5 * time.Second
 )
 
 // A place holds the outcome of the last request to the node's relay, and is nil before the first.
@@ -39,7 +38,7 @@ func (n *Node) RelayError() error {
 
 // Reachable waits until the node's ticket works. When ctx ends first, it returns RelayError.
 func (n *Node) Reachable(ctx context.Context) error {
-	for tick := time.Tick(firstPause / 5); ; {
+	for tick := time.Tick(20 * time.Millisecond); ; {
 		if err := n.RelayError(); err == nil || ctx.Err() != nil {
 			return err
 		}
@@ -58,7 +57,9 @@ func (n *Node) keepPlace(ctx context.Context) {
 			}
 		}
 	}})
-	for pause := firstPause; ; {
+	// A delay is between 50 and 100 ms at first, and between 2.5 and 5 s at the most.
+	delays := retry.Policy{First: 75 * time.Millisecond, Max: 3750 * time.Millisecond, Jitter: 1.0 / 3}.Backoff()
+	for {
 		err := n.reserve(ctx)
 		if ctx.Err() != nil {
 			return
@@ -68,9 +69,9 @@ func (n *Node) keepPlace(ctx context.Context) {
 		}
 		wait, wake := renewInterval, lost
 		if err == nil {
-			pause = firstPause
+			delays.Reset()
 		} else {
-			wait, wake, pause = pause/2+rand.N(pause/2), nil, min(2*pause, longestPause)
+			wait, wake = delays.NextBackOff(), nil
 		}
 		select {
 		case <-ctx.Done():

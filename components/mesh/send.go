@@ -11,12 +11,13 @@ import (
 	"time"
 
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/retry"
 )
 
 // send empties the peer's queue until the peer is stopped.
 func (p *peer) send() {
 	pace := p.mesh.options.pace
-	for pause := pace.firstPause; ; {
+	for delays := (retry.Policy{First: pace.firstPause, Max: pace.longestPause}).Backoff(); ; {
 		select {
 		case <-p.ctx.Done():
 			return
@@ -26,7 +27,7 @@ func (p *peer) send() {
 		forget(p.heard)
 		stream, err := p.dial(p.ctx, false)
 		if err == nil {
-			pause = pace.firstPause
+			delays.Reset()
 		}
 		for stream != nil {
 			p.setOutbound(stream, nil)
@@ -43,9 +44,8 @@ func (p *peer) send() {
 		select {
 		case <-p.ctx.Done():
 		case <-p.heard:
-		case <-time.After(pause):
+		case <-time.After(delays.NextBackOff()):
 		}
-		pause = min(2*pause, pace.longestPause)
 	}
 }
 

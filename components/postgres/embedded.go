@@ -22,6 +22,7 @@ import (
 
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/internal/durable"
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 	"github.com/berth/berth/netns"
 )
@@ -93,16 +94,14 @@ func Start(ctx context.Context, options Embedded) (*Server, error) {
 func (s *Server) closeDefaultDatabases(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
-	for {
-		err := s.execute(ctx, `REVOKE ALL ON DATABASE postgres, template1 FROM PUBLIC`)
-		if err == nil {
-			return nil
-		}
-		if !Transient(err) || ctx.Err() != nil {
-			return fmt.Errorf("connect to PostgreSQL: %w", err)
-		}
-		time.Sleep(100 * time.Millisecond)
+	poll := retry.Policy{First: 100 * time.Millisecond, Max: 100 * time.Millisecond}
+	err := poll.Do(ctx, 0, func(err error) bool { return !Transient(err) }, func() error {
+		return s.execute(ctx, `REVOKE ALL ON DATABASE postgres, template1 FROM PUBLIC`)
+	})
+	if err != nil {
+		return fmt.Errorf("connect to PostgreSQL: %w", err)
 	}
+	return nil
 }
 
 func (e *embedded) prepare() error {
@@ -243,11 +242,12 @@ func (e *embedded) supervise(ctx context.Context) {
 		case <-e.postmaster.Done():
 		}
 		e.Log.Warn("PostgreSQL ended; starting it again")
-		for delay := time.Second; ; delay = min(2*delay, 15*time.Second) {
+		for delays := (retry.Policy{First: time.Second, Max: 15 * time.Second}).Backoff(); ; {
 			err := e.launch(ctx)
 			if err == nil {
 				break
 			}
+			delay := delays.NextBackOff()
 			e.Log.Error("cannot start PostgreSQL", "err", err, "retryIn", delay)
 			if !sleep.For(ctx, delay) {
 				return

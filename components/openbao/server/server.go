@@ -23,6 +23,7 @@ import (
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/netns"
 )
 
@@ -106,7 +107,7 @@ func (s *Server) State() State { return *s.state.Load() }
 // Run keeps the server serving until ctx ends, and then stops it.
 func (s *Server) Run(ctx context.Context) {
 	defer s.close()
-	for retry := time.Second; ; {
+	for delays := (retry.Policy{First: time.Second, Max: maxPause}).Backoff(); ; {
 		err := s.tend(ctx)
 		if ctx.Err() != nil {
 			return
@@ -115,9 +116,10 @@ func (s *Server) Run(ctx context.Context) {
 		pause, ended := checkInterval, (<-chan struct{})(nil)
 		switch {
 		case err == nil:
-			retry, ended = time.Second, s.process.Done()
+			delays.Reset()
+			ended = s.process.Done()
 		case errors.As(err, new(crash)):
-			pause, retry = retry, min(2*retry, maxPause)
+			pause = delays.NextBackOff()
 		default:
 			pause = 2 * time.Second
 		}

@@ -13,6 +13,7 @@ import (
 	bao "github.com/openbao/openbao/api/v2"
 
 	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/internal/retry"
 )
 
 // Mount is the path of the server's one secrets engine, KV version 2.
@@ -122,7 +123,9 @@ func (s *Server) awaitMount(ctx context.Context, root *bao.Client) error {
 
 // await repeats a step until it succeeds, the process ends or ctx does.
 func (s *Server) await(ctx context.Context, step string, try func() error) error {
-	for pause := pollInterval; ; pause = min(pause+pause/8, time.Second) {
+	delays := retry.Policy{First: pollInterval, Max: time.Second}.Backoff()
+	delays.Multiplier = 1.125 // a start takes a second or two, and should be noticed soon after
+	for {
 		err := try()
 		if err == nil {
 			return nil
@@ -133,7 +136,7 @@ func (s *Server) await(ctx context.Context, step string, try func() error) error
 				process.LastLine(s.options.LogFile))
 		case <-ctx.Done():
 			return fmt.Errorf("%s (%w): %w", step, context.Cause(ctx), err)
-		case <-time.After(pause):
+		case <-time.After(delays.NextBackOff()):
 		}
 	}
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -212,7 +213,7 @@ func (f *fetcher) get(ctx context.Context, address string) ([]byte, error) {
 		}
 	}
 	var last error
-	for pause := 250 * time.Millisecond; ; pause = min(2*pause, 5*time.Second) {
+	for delays := (retry.Policy{First: 250 * time.Millisecond, Max: 5 * time.Second}).Backoff(); ; {
 		data, err := config.Fetch(ctx, address)
 		if !errors.Is(err, config.ErrUnavailable) {
 			return data, err
@@ -221,7 +222,7 @@ func (f *fetcher) get(ctx context.Context, address string) ([]byte, error) {
 		if last == nil || ctx.Err() == nil {
 			last = err
 		}
-		if !sleep.For(ctx, pause) {
+		if !sleep.For(ctx, delays.NextBackOff()) {
 			return nil, last
 		}
 	}

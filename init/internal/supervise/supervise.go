@@ -12,10 +12,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cenkalti/backoff/v5"
-
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/init/internal/reaper"
+	"github.com/berth/berth/internal/retry"
 )
 
 const (
@@ -69,7 +68,7 @@ func Start(options Options) *Service {
 
 func (s *Service) loop(ctx context.Context) {
 	defer close(s.done)
-	pauses := backoff.ExponentialBackOff{InitialInterval: firstPause, MaxInterval: maxPause, Multiplier: 2, RandomizationFactor: 0.2}
+	pauses := retry.Policy{First: firstPause, Max: maxPause, Jitter: 0.2}.Backoff()
 	for ctx.Err() == nil {
 		started := time.Now()
 		err := s.run(ctx)

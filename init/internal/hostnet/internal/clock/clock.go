@@ -19,6 +19,8 @@ import (
 
 	"github.com/beevik/ntp"
 	"github.com/google/renameio/v2"
+
+	"github.com/berth/berth/internal/retry"
 )
 
 const (
@@ -166,7 +168,7 @@ func (k *Keeper) Run(ctx context.Context) {
 	saves := time.NewTicker(time.Minute)
 	defer saves.Stop()
 	var next <-chan time.Time
-	for retry := firstRetry; ; {
+	for delays := (retry.Policy{First: firstRetry, Max: lastRetry}).Backoff(); ; {
 		select {
 		case <-ctx.Done():
 			return
@@ -176,13 +178,14 @@ func (k *Keeper) Run(ctx context.Context) {
 			}
 			continue
 		case <-k.changed:
-			retry = firstRetry
+			delays.Reset()
 		case <-next:
 		}
 		if k.poll(ctx) {
-			next, retry = time.After(k.nextPause()), firstRetry
+			delays.Reset()
+			next = time.After(k.nextPause())
 		} else {
-			next, retry = time.After(retry), min(2*retry, lastRetry)
+			next = time.After(delays.NextBackOff())
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv4/nclient4"
 	"github.com/insomniacslk/dhcp/dhcpv4/server4"
 
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -31,8 +31,9 @@ type Client struct {
 // Run calls report after each exchange, with the lease that then holds, if any, and the exchange's error. It returns
 // when ctx ends. A lease from before may be of another network, so it starts anew, and asks for that lease's address.
 func (c Client) Run(ctx context.Context, lease *Lease, report func(*Lease, error)) {
-	bound, pause := false, time.Second
-	for {
+	// A delay is between 1 and 2 s at first, and between 8 and 16 s at the most.
+	delays := retry.Policy{First: 1500 * time.Millisecond, Max: 12 * time.Second, Jitter: 1.0 / 3}.Backoff()
+	for bound := false; ; {
 		var next *Lease
 		var err error
 		if bound {
@@ -46,13 +47,13 @@ func (c Client) Run(ctx context.Context, lease *Lease, report func(*Lease, error
 		var wait time.Duration
 		switch {
 		case err == nil:
-			lease, bound, pause = next, true, time.Second
-			wait = time.Until(lease.renew)
+			delays.Reset()
+			lease, bound, wait = next, true, time.Until(next.renew)
 		case errors.Is(err, errRefused) || lease == nil || lease.Expired() || !bound:
 			if lease != nil && (errors.Is(err, errRefused) || lease.Expired()) {
 				lease = nil
 			}
-			bound, wait, pause = false, pause+rand.N(pause), min(2*pause, 8*time.Second)
+			bound, wait = false, delays.NextBackOff()
 		default:
 			wait = lease.retryAfter(time.Now())
 		}
