@@ -4,10 +4,10 @@ package server
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"log/slog"
 	"net/http"
@@ -16,6 +16,8 @@ import (
 	"path"
 	"strings"
 	"time"
+
+	"github.com/berth/berth/internal/refusal"
 )
 
 // The limits of one vault.
@@ -38,36 +40,29 @@ type action struct {
 	key            string
 }
 
-type refusal struct {
-	code    int
-	message string
-}
-
-func (r refusal) Error() string { return r.message }
-
 // classify admits the secrets engine and what a client asks before it uses that. Some of the rest, such as a change of the
 // unseal key, needs no token, so the policy alone would not do.
 func classify(method, target string) (action, error) {
 	if len(target) > maxPath || strings.Count(target, "/") > maxSegments {
-		return action{}, refusal{http.StatusRequestURITooLong, fmt.Sprintf("a request's path has at most %d bytes and %d segments: choose a shorter key", maxPath, maxSegments)}
+		return action{}, refusal.New(http.StatusRequestURITooLong, "a request's path has at most %d bytes and %d segments: choose a shorter key", maxPath, maxSegments)
 	}
 	reads := method == http.MethodGet || method == "LIST"
 	inMount, isMount := strings.CutPrefix(target, "/v1/"+Mount+"/")
 	verb, key, _ := strings.Cut(inMount, "/")
 	switch {
 	case path.Clean(target) != strings.TrimSuffix(target, "/"):
-		return action{}, refusal{http.StatusBadRequest, "a key has no empty segment, and none that is . or .."}
+		return action{}, refusal.New(http.StatusBadRequest, "a key has no empty segment, and none that is . or ..")
 	case isMount && !reads:
 		return action{changes: true, grows: method != http.MethodDelete && verb != "delete" && verb != "destroy", key: key}, nil
 	case isMount, reads && (target == "/v1/sys/seal-status" || target == "/v1/sys/leader" || strings.HasPrefix(target+"/", "/v1/sys/internal/ui/mounts/"+Mount+"/")):
 		return action{}, nil
 	}
-	return action{}, refusal{http.StatusForbidden, "this vault offers only the KV mount " + Mount + "/: use `bao kv put " + Mount + "/KEY NAME=VALUE`"}
+	return action{}, refusal.New(http.StatusForbidden, "this vault offers only the KV mount %s/: use `bao kv put %[1]s/KEY NAME=VALUE`", Mount)
 }
 
 func (u usage) roomFor(size int) error {
 	if u.bytes+int64(size) > maxBytes || u.rows >= maxRows {
-		return refusal{http.StatusRequestEntityTooLarge, fmt.Sprintf("the vault is full at %d MiB or %d entries: make room with `bao kv metadata delete` or `bao kv destroy`", maxBytes>>20, maxRows)}
+		return refusal.New(http.StatusRequestEntityTooLarge, "the vault is full at %d MiB or %d entries: make room with `bao kv metadata delete` or `bao kv destroy`", maxBytes>>20, maxRows)
 	}
 	return nil
 }
@@ -87,11 +82,8 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), patience)
 	defer cancel()
 	if err := s.pass(w, r.WithContext(ctx)); err != nil {
-		refused, known := errors.AsType[refusal](err)
-		if !known {
-			refused = refusal{http.StatusServiceUnavailable, "the vault did not answer: try again"}
-		}
-		Refuse(w, refused.code, refused.message)
+		refused := cmp.Or(refusal.As(err), &refusal.Error{Status: http.StatusServiceUnavailable, Message: "the vault did not answer: try again"})
+		Refuse(w, refused.Status, refused.Message)
 	}
 }
 
@@ -102,7 +94,7 @@ func (s *Server) pass(w http.ResponseWriter, r *http.Request) (failed error) {
 		return err
 	}
 	if !s.requests.Allow() {
-		return refusal{http.StatusTooManyRequests, fmt.Sprintf("the vault takes %d requests a second: slow down", requestRate)}
+		return refusal.New(http.StatusTooManyRequests, "the vault takes %d requests a second: slow down", requestRate)
 	}
 	select {
 	case s.turns <- struct{}{}:
@@ -118,7 +110,7 @@ func (s *Server) pass(w http.ResponseWriter, r *http.Request) (failed error) {
 		time.Sleep(pollInterval)
 	}
 	if s.State().Err != nil {
-		return refusal{http.StatusServiceUnavailable, errAway.Error()}
+		return refusal.New(http.StatusServiceUnavailable, "%v", errAway)
 	}
 	if act.grows {
 		used, err := s.measure(ctx)
@@ -152,7 +144,7 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	defer stop()
 	body, err := io.ReadAll(io.LimitReader(r.Body, maxBody+1))
 	if len(body) > maxBody {
-		return nil, refusal{http.StatusRequestEntityTooLarge, fmt.Sprintf("a secret has at most %d MiB: split it", maxBody>>20)}
+		return nil, refusal.New(http.StatusRequestEntityTooLarge, "a secret has at most %d MiB: split it", maxBody>>20)
 	}
 	return body, err
 }

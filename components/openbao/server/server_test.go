@@ -3,12 +3,15 @@
 package server
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
+
+	"github.com/berth/berth/internal/refusal"
 )
 
 func TestClassify(t *testing.T) {
@@ -35,7 +38,7 @@ func TestClassify(t *testing.T) {
 		{method: "PUT", path: "/v1/secret/data" + strings.Repeat("/a", maxSegments), refused: 414},
 	} {
 		got, err := classify(c.method, c.path)
-		if refused, _ := errors.AsType[refusal](err); got != c.want || refused.code != c.refused {
+		if refused := cmp.Or(refusal.As(err), new(refusal.Error)); got != c.want || refused.Status != c.refused {
 			t.Errorf("%s %.60s gives %+v, %v; want %+v, %d", c.method, c.path, got, err, c.want, c.refused)
 		}
 	}
