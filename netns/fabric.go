@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/netns/internal/resolver"
 )
 
@@ -118,9 +119,9 @@ func (f *Fabric) refresh() error {
 		}
 		f.repairedAt = time.Now()
 		f.log.Warn("another program changed Berth's nftables table; writing it again", "table", f.table())
-		return replaceTable(f.table(), chains)
+		return nft.Replace(nft.Table{Name: f.table(), Chains: chains})
 	}
-	errs := []error{replaceTable(f.table(), chains)}
+	errs := []error{nft.Replace(nft.Table{Name: f.table(), Chains: chains})}
 	for tenant := range f.tenants {
 		errs = append(errs, tenant.enclose(next))
 	}
@@ -133,7 +134,7 @@ func (f *Fabric) refresh() error {
 
 // Close removes the appliance's rules and ends its forwarding. Its tenants must be detached, and Keep must have returned.
 func (f *Fabric) Close() error {
-	return errors.Join(f.docker.Close(), f.forwarding.Close(), replaceTable(f.table(), nil))
+	return errors.Join(f.docker.Close(), f.forwarding.Close(), nft.Replace(nft.Table{Name: f.table()}))
 }
 
 func (f *Fabric) table() string { return "berth-" + f.appliance }

@@ -3,8 +3,6 @@
 package netns
 
 import (
-	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 
@@ -13,6 +11,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/internal/tcpmss"
 )
 
@@ -58,111 +57,69 @@ func (f fence) reaches(to netip.Addr, guest bool) bool {
 	return !holds(f.tenants) && (opened || slices.ContainsFunc(f.allowed, holds) || !slices.ContainsFunc(f.denied, holds))
 }
 
-// A rule is a run of matches followed by a verdict.
-type rule = []expr.Any
-
 // outbound returns the rules for a new packet that a tenant sent.
-func (f fence) outbound(toPublic rule) []rule {
-	rules := []rule{
-		slices.Concat(family(expr.CmpOpNeq), refuse()),
-		slices.Concat(address(destination, f.tenants), refuse()),
+func (f fence) outbound(toPublic nft.Rule) []nft.Rule {
+	rules := []nft.Rule{
+		reject(notIPv4()),
+		reject(nft.Address(nft.Destination, f.tenants)),
 	}
 	for _, prefix := range f.allowed {
-		rules = append(rules, slices.Concat(address(destination, prefix), verdict(expr.VerdictAccept)))
+		rules = append(rules, nft.Accept(nft.Address(nft.Destination, prefix)))
 	}
 	for _, prefix := range f.denied {
-		rules = append(rules, slices.Concat(address(destination, prefix), refuse()))
+		rules = append(rules, reject(nft.Address(nft.Destination, prefix)))
 	}
 	return append(rules, toPublic)
 }
 
-// A chain without a hook is only jumped to.
-type chain struct {
-	name  string
-	hook  *nftables.ChainHook
-	rules []rule
-}
-
 // hostChains fence in the links whose names start with links, and leave all other traffic alone.
-func (f fence) hostChains(links string) []chain {
-	from, to := link(expr.MetaKeyIIFNAME, links), link(expr.MetaKeyOIFNAME, links)
-	accept := verdict(expr.VerdictAccept)
-	jump := func(name string) rule { return rule{&expr.Verdict{Kind: expr.VerdictJump, Chain: name}} }
-	return []chain{
-		{name: "to-host", rules: slices.Concat([]rule{answers()}, f.fromGuests(), f.outbound(refuse()))},
-		{name: "to-world", rules: slices.Concat(f.fromGuests(), f.outbound(accept))},
-		{name: "input", hook: nftables.ChainHookInput, rules: []rule{slices.Concat(from, jump("to-host"))}},
-		{name: "forward", hook: nftables.ChainHookForward, rules: []rule{
-			slices.Concat(from, narrowSegments()),
-			slices.Concat(to, narrowSegments()),
-			slices.Concat(from, jump("to-world")),
-			slices.Concat(to, answers()),
-			slices.Concat(to, verdict(expr.VerdictDrop)),
+func (f fence) hostChains(links string) []nft.Chain {
+	from, to := nft.Meta(nft.In, []byte(links)...), nft.Meta(nft.Out, []byte(links)...)
+	return []nft.Chain{
+		{Name: "to-host", Rules: slices.Concat([]nft.Rule{nft.Accept(nft.Established())}, f.fromGuests(), f.outbound(reject()))},
+		{Name: "to-world", Rules: slices.Concat(f.fromGuests(), f.outbound(nft.Accept()))},
+		{Name: "input", Hook: nftables.ChainHookInput, Rules: []nft.Rule{nft.Jump("to-host", from)}},
+		{Name: "forward", Hook: nftables.ChainHookForward, Rules: []nft.Rule{
+			clampMSS(from),
+			clampMSS(to),
+			nft.Jump("to-world", from),
+			nft.Accept(to, nft.Established()),
+			nft.Drop(to),
 		}},
-		{name: "postrouting", hook: nftables.ChainHookPostrouting, rules: []rule{slices.Concat(from, rule{&expr.Masq{}})}},
+		{Name: "postrouting", Hook: nftables.ChainHookPostrouting, Rules: []nft.Rule{nft.Masquerade(from)}},
 	}
 }
 
 // tenantChains repeat the fence inside a namespace, so that a flush on the host opens nothing.
-func (f fence) tenantChains(gateway netip.Addr) []chain {
-	accept := verdict(expr.VerdictAccept)
-	return []chain{
-		{name: "input", hook: nftables.ChainHookInput, rules: []rule{
-			slices.Concat(link(expr.MetaKeyIIFNAME, "lo\x00"), accept),
-			answers(),
-			slices.Concat(address(source, netip.PrefixFrom(gateway, 32)), accept),
-			verdict(expr.VerdictDrop),
+func (f fence) tenantChains(gateway netip.Addr) []nft.Chain {
+	return []nft.Chain{
+		{Name: "input", Hook: nftables.ChainHookInput, Rules: []nft.Rule{
+			nft.Accept(nft.Link(nft.In, "lo")),
+			nft.Accept(nft.Established()),
+			nft.Accept(nft.Address(nft.Source, netip.PrefixFrom(gateway, 32))),
+			nft.Drop(),
 		}},
-		{name: "output", hook: nftables.ChainHookOutput, rules: append([]rule{
-			slices.Concat(link(expr.MetaKeyOIFNAME, "lo\x00"), accept),
-			answers(),
-		}, f.outbound(accept)...)},
+		{Name: "output", Hook: nftables.ChainHookOutput, Rules: append([]nft.Rule{
+			nft.Accept(nft.Link(nft.Out, "lo")),
+			nft.Accept(nft.Established()),
+		}, f.outbound(nft.Accept())...)},
 	}
-}
-
-// replaceTable swaps a table's whole contents in one transaction. With no chains it removes the table.
-func replaceTable(name string, chains []chain) error {
-	conn, err := nftables.New()
-	if err != nil {
-		return fmt.Errorf("open nftables: %w", err)
-	}
-	table := &nftables.Table{Name: name, Family: nftables.TableFamilyINet}
-	conn.DelTable(conn.AddTable(table))
-	if len(chains) > 0 {
-		conn.AddTable(table)
-	}
-	for _, c := range chains {
-		added := &nftables.Chain{Name: c.name, Table: table, Hooknum: c.hook}
-		if c.hook == nftables.ChainHookPostrouting {
-			added.Type, added.Priority = nftables.ChainTypeNAT, nftables.ChainPriorityNATSource
-		} else if c.hook != nil {
-			added.Type, added.Priority = nftables.ChainTypeFilter, nftables.ChainPriorityFilter
-		}
-		conn.AddChain(added)
-		for _, r := range c.rules {
-			conn.AddRule(&nftables.Rule{Table: table, Chain: added, Exprs: r})
-		}
-	}
-	if err := conn.Flush(); err != nil {
-		return fmt.Errorf("write nftables table %s: %w", name, err)
-	}
-	return nil
 }
 
 // tableIntact reports whether each of the host's chains still has its rules, and lets other traffic pass.
-func tableIntact(name string, chains []chain) bool {
+func tableIntact(name string, chains []nft.Chain) bool {
 	conn, err := nftables.New(nftables.AsLasting())
 	if err != nil {
 		return false
 	}
 	defer conn.CloseLasting() //nolint:errcheck // nothing was written
-	table := &nftables.Table{Name: name, Family: nftables.TableFamilyINet}
+	table := nft.Table{Name: name}.Handle()
 	for _, c := range chains {
-		found, err := conn.ListChain(table, c.name)
+		found, err := conn.ListChain(table, c.Name)
 		if err != nil || drops(found) {
 			return false
 		}
-		if rules, err := conn.GetRules(table, found); err != nil || len(rules) != len(c.rules) {
+		if rules, err := conn.GetRules(table, found); err != nil || len(rules) != len(c.Rules) {
 			return false
 		}
 	}
@@ -171,56 +128,22 @@ func tableIntact(name string, chains []chain) bool {
 
 func drops(c *nftables.Chain) bool { return c.Policy != nil && *c.Policy == nftables.ChainPolicyDrop }
 
-// Offsets in the IPv4 header.
-const (
-	source      = 12
-	destination = 16
-)
-
-func family(op expr.CmpOp) rule {
-	return rule{&expr.Meta{Key: expr.MetaKeyNFPROTO, Register: 1}, &expr.Cmp{Op: op, Register: 1, Data: []byte{unix.NFPROTO_IPV4}}}
+// notIPv4 matches the packets of every other family.
+func notIPv4() nft.Rule {
+	return nft.Rule{&expr.Meta{Key: expr.MetaKeyNFPROTO, Register: 1}, &expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: []byte{unix.NFPROTO_IPV4}}}
 }
 
-func address(offset uint32, prefix netip.Prefix) rule {
-	return append(family(expr.CmpOpEq),
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: 4},
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: net.CIDRMask(prefix.Bits(), 32), Xor: make([]byte, 4)},
-		&expr.Cmp{Register: 1, Data: prefix.Masked().Addr().AsSlice()})
-}
-
-// link matches the start of a link's name, or the whole name if it ends in a zero byte.
-func link(key expr.MetaKey, name string) rule {
-	return rule{&expr.Meta{Key: key, Register: 1}, &expr.Cmp{Register: 1, Data: []byte(name)}}
-}
-
-// answers accepts the packets of connections that were let through before.
-func answers() rule {
-	states := binaryutil.NativeEndian.PutUint32(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED)
-	return rule{
-		&expr.Ct{Key: expr.CtKeySTATE, Register: 1},
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: states, Xor: make([]byte, 4)},
-		&expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: make([]byte, 4)},
-		&expr.Verdict{Kind: expr.VerdictAccept},
-	}
-}
-
-// narrowSegments lowers the segment size that a new TCP connection announces. A tenant's link is wider than the uplink may be.
-func narrowSegments() rule {
+// clampMSS lowers the segment size that a new TCP connection announces. A tenant's link is wider than the uplink may be.
+func clampMSS(link nft.Rule) nft.Rule {
 	const flagsOffset, syn, segmentOption = 13, 0x02, 2
-	return rule{
-		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
-		&expr.Cmp{Register: 1, Data: []byte{unix.IPPROTO_TCP}},
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsOffset, Len: 1},
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 1, Mask: []byte{syn}, Xor: []byte{0}},
-		&expr.Cmp{Register: 1, Data: []byte{syn}},
+	flags := nft.Rule{&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsOffset, Len: 1}}
+	return slices.Concat(link, nft.Meta(expr.MetaKeyL4PROTO, unix.IPPROTO_TCP), nft.Masked(flags, []byte{syn}, expr.CmpOpEq, []byte{syn}), nft.Rule{
 		&expr.Immediate{Register: 1, Data: binaryutil.BigEndian.PutUint16(tcpmss.Segment)},
 		&expr.Exthdr{SourceRegister: 1, Op: expr.ExthdrOpTcpopt, Type: segmentOption, Offset: 2, Len: 2},
-	}
+	})
 }
 
-func verdict(kind expr.VerdictKind) rule { return rule{&expr.Verdict{Kind: kind}} }
-
-// refuse answers at once, so that a tenant's webhook fails instead of hanging.
-func refuse() rule {
-	return rule{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}}
+// reject answers the packets that match at once, so that a tenant's webhook fails instead of hanging.
+func reject(matches ...nft.Rule) nft.Rule {
+	return append(slices.Concat(matches...), &expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED})
 }

@@ -9,9 +9,10 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/nft"
 )
 
 const guardTable = "berth-forwarding"
@@ -41,18 +42,18 @@ func (g guard) equal(other guard) bool {
 	return slices.Equal(g.links, other.links) && slices.Equal(g.ranges, other.ranges)
 }
 
-func (g guard) chains() []chain {
+func (g guard) chains() []nft.Chain {
 	if len(g.links) == 0 {
 		return nil
 	}
-	rules := []rule{slices.Concat(family(expr.CmpOpNeq), verdict(expr.VerdictAccept))}
+	rules := []nft.Rule{nft.Accept(notIPv4())}
 	for _, prefix := range g.ranges {
-		rules = append(rules, slices.Concat(address(destination, prefix), verdict(expr.VerdictAccept)))
+		rules = append(rules, nft.Accept(nft.Address(nft.Destination, prefix)))
 	}
 	for _, name := range g.links {
-		rules = append(rules, slices.Concat(link(expr.MetaKeyIIFNAME, name+"\x00"), verdict(expr.VerdictDrop)))
+		rules = append(rules, nft.Drop(nft.Link(nft.In, name)))
 	}
-	return []chain{{name: "forward", hook: nftables.ChainHookForward, rules: rules}}
+	return []nft.Chain{{Name: "forward", Hook: nftables.ChainHookForward, Rules: rules}}
 }
 
 func (g guard) tableIntact() bool { return tableIntact(guardTable, g.chains()) }
@@ -121,7 +122,7 @@ func readGuard() (guard, error) {
 
 // replace puts the guard in force in place of another.
 func (g guard) replace(old guard) error {
-	if err := replaceTable(guardTable, g.chains()); err != nil {
+	if err := nft.Replace(nft.Table{Name: guardTable, Chains: g.chains()}); err != nil {
 		return err
 	}
 	wanted := g.routingRules()

@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/netns/internal/resolver"
 )
 
@@ -102,7 +103,7 @@ func (t *Tenant) enclose(with fence) error {
 	if t.guest {
 		chains = with.guestChains()
 	}
-	return t.Do(func() error { return replaceTable(tenantTable, chains) })
+	return t.Do(func() error { return nft.Replace(nft.Table{Name: tenantTable, Chains: chains}) })
 }
 
 func (t *Tenant) connect() error {

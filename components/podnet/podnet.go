@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/components/mesh"
+	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/netns"
 )
 
@@ -60,7 +61,7 @@ type Network struct {
 	// Flushed has a value after another program has removed the rules, and so probably those of kube-proxy too.
 	Flushed chan struct{}
 
-	table      table
+	table      nft.Table
 	forwarding netns.Forwarding
 	docker     netns.DockerException
 }
@@ -82,9 +83,9 @@ func Prepare(o Options) (*Network, error) {
 		return nil, err
 	}
 	n := o.network()
-	n.table = table{name: nodeTable, chains: o.chains()}
+	n.table = nft.Table{Name: nodeTable, Chains: o.chains()}
 	// The rules come first, so that nothing is open in between.
-	if err := replaceTables(n.table); err != nil {
+	if err := nft.Replace(n.table); err != nil {
 		return nil, err
 	}
 	for _, addr := range o.local() {
@@ -97,8 +98,8 @@ func Prepare(o Options) (*Network, error) {
 
 // Refresh follows the machine's links, puts back what another program has flushed, and lets pods through Docker's rules.
 func (n *Network) Refresh() error {
-	if !n.table.intact() {
-		if err := replaceTables(n.table); err != nil {
+	if !intact(n.table) {
+		if err := nft.Replace(n.table); err != nil {
 			return err
 		}
 		select {
@@ -134,7 +135,7 @@ func Remove(o Options) error {
 		}
 	}
 	n := o.network()
-	return errors.Join(n.docker.Close(), n.forwarding.Close(), replaceTables(append(queueTables(), table{name: nodeTable}, table{name: policyTable})...))
+	return errors.Join(n.docker.Close(), n.forwarding.Close(), nft.Replace(append(queueTables(), nft.Table{Name: nodeTable}, nft.Table{Name: policyTable})...))
 }
 
 // loopback has the same index in every namespace.

@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 
 	"github.com/berth/berth/components/mesh"
+	"github.com/berth/berth/internal/nft"
 )
 
 func TestRules(t *testing.T) {
@@ -55,7 +56,7 @@ func TestRules(t *testing.T) {
 	for _, p := range forbidden {
 		p.isDropped(t)
 	}
-	must(t, replaceTables(table{name: nodeTable}))
+	must(t, nft.Replace(nft.Table{Name: nodeTable}))
 	for _, p := range forbidden {
 		p.passes(t, p.source)
 	}

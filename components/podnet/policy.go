@@ -28,6 +28,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/berth/berth/components/podnet/internal/policy"
+	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -63,7 +64,7 @@ type Policies struct {
 	mu      sync.Mutex
 	started map[netip.Addr]types.UID
 	rules   policy.Rules
-	written table
+	written nft.Table
 	err     error
 }
 
@@ -92,7 +93,7 @@ func EnforcePolicies(ctx context.Context, o PolicyOptions) (_ *Policies, err err
 	if err := p.apply(ctx); err != nil {
 		return nil, err
 	}
-	if err := replaceTables(queueTables()...); err != nil {
+	if err := nft.Replace(queueTables()...); err != nil {
 		return nil, err
 	}
 	if err := serveAdmissions(ctx, o.Dir, p.admit); err != nil {
@@ -151,7 +152,7 @@ func (p *Policies) follow(ctx context.Context, changed <-chan struct{}) {
 func (p *Policies) intact() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.written.intact()
+	return intact(p.written)
 }
 
 // apply writes the rules, unless the kernel has them already.
@@ -171,12 +172,12 @@ func (p *Policies) apply(ctx context.Context) error {
 		p.err = ErrTooManyRules
 		rules.Egress, rules.Ingress = rules.Egress[:min(len(rules.Egress), maxAllowances)], rules.Ingress[:min(len(rules.Ingress), maxAllowances)]
 	}
-	if reflect.DeepEqual(rules, p.rules) && p.written.intact() {
+	if reflect.DeepEqual(rules, p.rules) && intact(p.written) {
 		return nil
 	}
 	next := policyChains(p.options.Range, rules)
-	if err := next.refill(); err != nil {
-		p.written, p.err = table{}, err
+	if err := next.Refill(); err != nil {
+		p.written, p.err = nft.Table{}, err
 		return err
 	}
 	p.rules, p.written = rules, next

@@ -28,6 +28,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/berth/berth/components/mesh"
+	"github.com/berth/berth/internal/nft"
 )
 
 func pod(namespace, name, node, address string, ports ...corev1.ContainerPort) *corev1.Pod {
@@ -126,16 +127,16 @@ func (h hosts) expect(t *testing.T, flows string) {
 // serveStore makes 10.43.0.5 a Service for the pod at 10.42.1.2, as kube-proxy would.
 func serveStore(t *testing.T) {
 	store := netip.MustParsePrefix("10.42.1.2/32")
-	must(t, replaceTables(table{name: "service", chains: []chain{{
-		name: "dnat", kind: nftables.ChainTypeNAT, hook: nftables.ChainHookPrerouting, priority: nftables.ChainPriorityNATDest,
-		rules: []rule{when(address(destination, netip.MustParsePrefix("10.43.0.5/32")), rule{
+	must(t, nft.Replace(nft.Table{Name: "service", Chains: []nft.Chain{{
+		Name: "dnat", Type: nftables.ChainTypeNAT, Hook: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityNATDest,
+		Rules: []nft.Rule{slices.Concat(nft.Address(nft.Destination, netip.MustParsePrefix("10.43.0.5/32")), nft.Rule{
 			&expr.Immediate{Register: 1, Data: store.Addr().AsSlice()}, &expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1},
 		})},
 	}, {
-		name: "hairpin", kind: nftables.ChainTypeNAT, hook: nftables.ChainHookPostrouting, priority: nftables.ChainPriorityNATSource,
-		rules: []rule{when(address(source, store), address(destination, store), rule{&expr.Masq{}})},
+		Name: "hairpin", Hook: nftables.ChainHookPostrouting,
+		Rules: []nft.Rule{nft.Masquerade(nft.Address(nft.Source, store), nft.Address(nft.Destination, store))},
 	}}}))
-	t.Cleanup(func() { must(t, replaceTables(table{name: "service"})) })
+	t.Cleanup(func() { must(t, nft.Replace(nft.Table{Name: "service"})) })
 }
 
 func TestPolicySemantics(t *testing.T) {
@@ -246,8 +247,8 @@ func TestNewPodHasNoOpenMoment(t *testing.T) {
 func TestPoliciesFollowChanges(t *testing.T) {
 	store, web := plugPod(t, 2), plugPod(t, 3)
 	network := prepare(t)
-	must(t, replaceTables(table{name: "berth-policy-hold", chains: []chain{{
-		name: "forward", kind: nftables.ChainTypeFilter, hook: nftables.ChainHookForward, priority: nftables.ChainPriorityFilter, rules: []rule{drop()},
+	must(t, nft.Replace(nft.Table{Name: "berth-policy-hold", Chains: []nft.Chain{{
+		Name: "forward", Hook: nftables.ChainHookForward, Rules: []nft.Rule{nft.Drop()},
 	}}}))
 	client := fake.NewSimpleClientset(pod("shop", "store", "here", "10.42.1.2"), pod("shop", "web", "here", "10.42.1.3"))
 	enforce(t, client, t.TempDir())

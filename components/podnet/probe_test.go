@@ -16,6 +16,8 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 	"k8s.io/client-go/kubernetes/fake"
+
+	"github.com/berth/berth/internal/nft"
 )
 
 func sh(t *testing.T, script string) {
@@ -68,14 +70,14 @@ func TestProbeNamesTheFirewall(t *testing.T) {
 		})
 	}
 
-	reject := rule{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}}
-	forward := func(rules ...rule) chain {
-		return chain{name: "filter_FORWARD", kind: nftables.ChainTypeFilter, hook: nftables.ChainHookForward, priority: nftables.ChainPriorityRef(10), rules: rules}
+	reject := nft.Rule{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}}
+	forward := func(rules ...nft.Rule) nft.Chain {
+		return nft.Chain{Name: "filter_FORWARD", Hook: nftables.ChainHookForward, Priority: nftables.ChainPriorityRef(10), Rules: rules}
 	}
-	defer func() { must(t, replaceTables(table{name: "firewalld"}, table{name: "firewall"})) }()
-	must(t, replaceTables(table{name: "firewalld", chains: []chain{forward(reject)}}))
+	defer func() { must(t, nft.Replace(nft.Table{Name: "firewalld"}, nft.Table{Name: "firewall"})) }()
+	must(t, nft.Replace(nft.Table{Name: "firewalld", Chains: []nft.Chain{forward(reject)}}))
 	says(t, "firewall-cmd --permanent --zone=trusted --add-source=10.42.0.0/16")
-	must(t, replaceTables(table{name: "firewalld"}, table{name: "firewall", chains: []chain{forward(when(address(source, options().Pods), accept()), drop())}}))
+	must(t, nft.Replace(nft.Table{Name: "firewalld"}, nft.Table{Name: "firewall", Chains: []nft.Chain{forward(nft.Accept(nft.Address(nft.Source, options().Pods)), nft.Drop())}}))
 	says(t, ErrNoWayOut.Error()+": a rule of the machine's firewall")
 }
 

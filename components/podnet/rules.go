@@ -4,6 +4,7 @@ package podnet
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/google/nftables"
@@ -11,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/components/mesh"
+	"github.com/berth/berth/internal/nft"
 )
 
 const (
@@ -26,47 +28,58 @@ func isPodLink(name string) bool {
 	return strings.HasPrefix(name, podLinkPrefix) && len(name) == podLinkLength
 }
 
-func podLink(side expr.MetaKey) rule {
-	nameByte := func(at int, op expr.CmpOp) rule {
+func podLink(side expr.MetaKey) nft.Rule {
+	nameByte := func(at int, op expr.CmpOp) nft.Rule {
 		mask := make([]byte, unix.IFNAMSIZ)
 		mask[at] = 0xff
-		return when(rule{&expr.Meta{Key: side, Register: 1}}, masked(mask, op, make([]byte, unix.IFNAMSIZ)))
+		return nft.Masked(nft.Rule{&expr.Meta{Key: side, Register: 1}}, mask, op, make([]byte, unix.IFNAMSIZ))
 	}
-	return when(meta(side, []byte(podLinkPrefix)...), nameByte(podLinkLength-1, expr.CmpOpNeq), nameByte(podLinkLength, expr.CmpOpEq))
+	return slices.Concat(nft.Meta(side, []byte(podLinkPrefix)...), nameByte(podLinkLength-1, expr.CmpOpNeq), nameByte(podLinkLength, expr.CmpOpEq))
 }
 
 // routedBack matches a packet whose source is routed to the link that it came by.
-func routedBack() rule {
-	return rule{
+func routedBack() nft.Rule {
+	return nft.Rule{
 		&expr.Fib{Register: 1, FlagSADDR: true, FlagIIF: true, ResultOIF: true},
 		&expr.Cmp{Op: expr.CmpOpNeq, Register: 1, Data: make([]byte, 4)},
 	}
 }
 
-func (o Options) chains() []chain {
-	toCluster := []rule{when(address(destination, o.Pods), drop()), when(address(destination, o.Services), drop())}
+func (o Options) chains() []nft.Chain {
+	toCluster := []nft.Rule{nft.Drop(nft.Address(nft.Destination, o.Pods)), nft.Drop(nft.Address(nft.Destination, o.Services))}
 	// These see addresses before any NAT, so node ports, host ports and answers to pods still come in.
-	arriving := append([]rule{
-		when(link(arrival, "lo"), accept()),
-		when(link(arrival, mesh.Device), accept()),
-		when(podLink(arrival), jump("from-pod")),
-		when(address(source, o.Pods), drop()),
+	arriving := append([]nft.Rule{
+		nft.Accept(nft.Link(nft.In, "lo")),
+		nft.Accept(nft.Link(nft.In, mesh.Device)),
+		nft.Jump("from-pod", podLink(nft.In)),
+		nft.Drop(nft.Address(nft.Source, o.Pods)),
 	}, toCluster...)
 	for _, addr := range o.local() {
-		arriving = append(arriving, when(address(destination, netip.PrefixFrom(addr, 32)), drop()))
+		arriving = append(arriving, nft.Drop(nft.Address(nft.Destination, netip.PrefixFrom(addr, 32))))
 	}
-	return []chain{
-		{name: "from-pod", rules: []rule{when(address(source, o.Range), routedBack(), accept()), drop()}},
-		{name: "prerouting", kind: nftables.ChainTypeFilter, hook: nftables.ChainHookPrerouting, priority: nftables.ChainPriorityRaw, rules: arriving},
+	return []nft.Chain{
+		{Name: "from-pod", Rules: []nft.Rule{nft.Accept(nft.Address(nft.Source, o.Range), routedBack()), nft.Drop()}},
+		{Name: "prerouting", Hook: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityRaw, Rules: arriving},
 		// While the mesh is away, its packets would take the default route in the clear.
-		{name: "forward", kind: nftables.ChainTypeFilter, hook: nftables.ChainHookForward, priority: nftables.ChainPriorityFilter, rules: append([]rule{
-			when(link(departure, mesh.Device), accept()),
-			when(podLink(departure), accept()),
+		{Name: "forward", Hook: nftables.ChainHookForward, Rules: append([]nft.Rule{
+			nft.Accept(nft.Link(nft.Out, mesh.Device)),
+			nft.Accept(podLink(nft.Out)),
 		}, toCluster...)},
-		{name: "postrouting", kind: nftables.ChainTypeNAT, hook: nftables.ChainHookPostrouting, priority: nftables.ChainPriorityNATSource, rules: []rule{
-			when(link(departure, "lo"), accept()),
-			when(address(destination, o.Pods), accept()),
-			when(address(source, o.Range), rule{&expr.Masq{}}),
+		{Name: "postrouting", Hook: nftables.ChainHookPostrouting, Rules: []nft.Rule{
+			nft.Accept(nft.Link(nft.Out, "lo")),
+			nft.Accept(nft.Address(nft.Destination, o.Pods)),
+			nft.Masquerade(nft.Address(nft.Source, o.Range)),
 		}},
 	}
+}
+
+// intact reports whether the kernel has the table, with the rules of its hooks.
+func intact(t nft.Table) bool {
+	return len(t.Chains) > 0 && !slices.ContainsFunc(t.Chains, func(c nft.Chain) bool {
+		if c.Hook == nil {
+			return false
+		}
+		rules, err := new(nftables.Conn).GetRules(t.Handle(), &nftables.Chain{Name: c.Name, Table: t.Handle()})
+		return err != nil || len(rules) != len(c.Rules)
+	})
 }
