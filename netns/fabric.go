@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/internal/nft"
+	"github.com/berth/berth/internal/sleep"
 	"github.com/berth/berth/netns/internal/resolver"
 )
 
@@ -84,12 +85,7 @@ func (f *Fabric) Allow(allow []netip.Prefix) error {
 
 // Keep holds the fence in step with the host until ctx ends. It calls moved when the host's addresses change.
 func (f *Fabric) Keep(ctx context.Context, moved func()) {
-	for tick := time.Tick(checkInterval); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick:
-		}
+	for range sleep.Ticks(ctx, checkInterval) {
 		f.mu.Lock()
 		before := f.host.Addresses
 		err := f.refresh()

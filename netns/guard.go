@@ -10,6 +10,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/internal/nft"
@@ -89,7 +90,7 @@ func (r routingRule) encode() *netlink.Rule {
 		encoded.Table = unix.RT_TABLE_LOCAL
 	case rangePriority:
 		// An address of the range that is not in use must not leave by a wider route.
-		encoded.Dst, encoded.Table, encoded.SuppressPrefixlen = ipNetOf(r.to.Addr(), r.to.Bits()), unix.RT_TABLE_MAIN, r.to.Bits()-1
+		encoded.Dst, encoded.Table, encoded.SuppressPrefixlen = netipx.PrefixIPNet(r.to), unix.RT_TABLE_MAIN, r.to.Bits()-1
 	case linkPriority:
 		encoded.IifName, encoded.Type = r.from, unix.RTN_BLACKHOLE
 	}

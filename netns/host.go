@@ -115,7 +115,3 @@ func prefixOf(network *net.IPNet) netip.Prefix {
 	bits, _ := network.Mask.Size()
 	return netip.PrefixFrom(address.Unmap(), bits)
 }
-
-func ipNetOf(address netip.Addr, bits int) *net.IPNet {
-	return &net.IPNet{IP: address.AsSlice(), Mask: net.CIDRMask(bits, 32)}
-}

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/internal/nft"
@@ -170,7 +171,7 @@ func raise(name string, address netip.Addr) error {
 	if err := sysctl("ipv4/conf/"+name+"/rp_filter", "1"); err != nil {
 		return err
 	}
-	if err := netlink.AddrAdd(link, &netlink.Addr{IPNet: ipNetOf(address, subnetBits)}); err != nil {
+	if err := netlink.AddrAdd(link, &netlink.Addr{IPNet: netipx.PrefixIPNet(netip.PrefixFrom(address, subnetBits))}); err != nil {
 		return fmt.Errorf("give link %s its address: %w", name, err)
 	}
 	if err := netlink.LinkSetUp(link); err != nil {

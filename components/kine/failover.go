@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/internal/channel"
 )
 
 // This file deals with a table that has lost its newest rows, as it does in a failover to an asynchronous replica.
@@ -163,9 +164,6 @@ func (b *backend) confirm(ctx context.Context) error {
 
 // behind has the writer verify the table, and returns errBehind.
 func (b *backend) behind() error {
-	select {
-	case b.suspect <- struct{}{}:
-	default:
-	}
+	channel.Notify(b.suspect)
 	return errBehind
 }

@@ -12,6 +12,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/berth/berth/internal/channel"
 )
 
 // RouteLogs sends the kine library's one fatal check to log, and makes it end the watch that tripped it
@@ -49,12 +51,7 @@ func (g guard) unary(ctx context.Context, request any, _ *grpc.UnaryServerInfo, 
 // stream runs the handler aside, since only returning from here can interrupt its wait for a message.
 func (g guard) stream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
 	result := make(chan error, 1)
-	finish := func(err error) {
-		select {
-		case result <- err:
-		default:
-		}
-	}
+	finish := func(err error) { channel.TrySend(result, err) }
 	go func() {
 		defer g.catch(finish)
 		finish(handle(service, streamWithContext{stream, context.WithValue(stream.Context(), abortKey{}, finish)}))

@@ -8,6 +8,8 @@ import (
 	"sync"
 
 	"github.com/k3s-io/kine/pkg/server"
+
+	"github.com/berth/berth/internal/channel"
 )
 
 const (
@@ -80,13 +82,6 @@ func (h *history) forgottenBytes() int64 {
 	return h.forgotten
 }
 
-func (h *history) wakeTidier() {
-	select {
-	case h.untidy <- struct{}{}:
-	default:
-	}
-}
-
 // publish makes committed rows visible to reads and watches, unless they are already.
 func (h *history) publish(rows []*row) {
 	h.mu.Lock()
@@ -106,7 +101,7 @@ func (h *history) publish(rows []*row) {
 		h.current, h.live, h.dead = r.id, h.live+r.growth(), h.dead+r.buries()
 		if h.unmarked += r.size(); h.unmarked >= markEvery {
 			h.marks, h.unmarked = append(h.marks, mark{h.current, h.dead}), 0
-			h.wakeTidier()
+			channel.Notify(h.untidy)
 		}
 	}
 	h.newest = rows[len(rows)-1]
@@ -186,5 +181,5 @@ func (h *history) compactTo(revision int64) {
 	for h.compacted = revision; len(h.marks) > 0 && h.marks[0].revision <= revision; h.marks = h.marks[1:] {
 		h.forgotten = h.marks[0].dead
 	}
-	h.wakeTidier()
+	channel.Notify(h.untidy)
 }

@@ -11,6 +11,8 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 // This file has the two ways in which appliances share a table: in turns, or all at once.
@@ -90,12 +92,7 @@ func (b *backend) follow(ctx context.Context) error {
 }
 
 func (b *backend) keepFollowing(ctx context.Context) {
-	for tick := time.Tick(followInterval); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick:
-		}
+	for range sleep.Ticks(ctx, followInterval) {
 		// The limit lets go of a connection that has been cut.
 		looking, cancel := context.WithTimeout(ctx, 5*time.Second)
 		_ = b.follow(looking) // the next request meets the same error

@@ -14,8 +14,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
-	"os"
 	"sync"
 	"time"
 
@@ -26,6 +24,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/internal/accept"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -81,7 +80,7 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 		pool.Close()
 		return nil, err
 	}
-	listener, err := listen(options.Socket, options.User)
+	listener, err := accept.ListenUnix(options.Socket, options.User)
 	if err != nil {
 		pool.Close()
 		return nil, fmt.Errorf("open the store's socket: %w", err)
@@ -129,21 +128,6 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 		}
 	})
 	return s, nil
-}
-
-func listen(path string, user int) (net.Listener, error) {
-	if err := os.RemoveAll(path); err != nil {
-		return nil, err
-	}
-	listener, err := net.Listen("unix", path)
-	if err != nil {
-		return nil, err
-	}
-	if err := errors.Join(os.Chmod(path, 0o600), os.Chown(path, user, user)); err != nil {
-		listener.Close()
-		return nil, err
-	}
-	return listener, nil
 }
 
 // Revision returns the revision of the last committed write.

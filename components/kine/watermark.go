@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"os"
 	"strconv"
-	"strings"
 	"time"
 
+	"github.com/berth/berth/internal/fsutil"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -22,8 +22,7 @@ type watermark string
 
 // read returns zero if the file is missing or damaged.
 func (w watermark) read() int64 {
-	text, _ := os.ReadFile(string(w))
-	revision, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	revision, err := strconv.ParseInt(fsutil.Attribute(string(w)), 10, 64)
 	if err != nil || revision > 1<<62 {
 		return 0
 	}

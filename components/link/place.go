@@ -13,6 +13,7 @@ import (
 	"github.com/libp2p/go-libp2p/p2p/protocol/circuitv2/client"
 	pb "github.com/libp2p/go-libp2p/p2p/protocol/circuitv2/pb"
 
+	"github.com/berth/berth/internal/channel"
 	"github.com/berth/berth/internal/retry"
 )
 
@@ -51,10 +52,7 @@ func (n *Node) keepPlace(ctx context.Context) {
 	n.host.ConnManager().Protect(relay.id(), "relay")
 	n.host.Network().Notify(&network.NotifyBundle{DisconnectedF: func(_ network.Network, conn network.Conn) {
 		if conn.RemotePeer() == relay.id() {
-			select {
-			case lost <- struct{}{}:
-			default:
-			}
+			channel.Notify(lost)
 		}
 	}})
 	// A delay is between 50 and 100 ms at first, and between 2.5 and 5 s at the most.

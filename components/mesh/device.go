@@ -5,11 +5,11 @@ package mesh
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"os"
 
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/netns"
@@ -65,8 +65,7 @@ func configure(self netip.Addr, routes []netip.Prefix) error {
 		return fmt.Errorf("bring up %s: %w", Device, err)
 	}
 	for _, prefix := range routes {
-		to := &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
-		route := &netlink.Route{LinkIndex: device.Attrs().Index, Dst: to, Src: self.AsSlice(), Scope: netlink.SCOPE_LINK}
+		route := &netlink.Route{LinkIndex: device.Attrs().Index, Dst: netipx.PrefixIPNet(prefix), Src: self.AsSlice(), Scope: netlink.SCOPE_LINK}
 		if err := netlink.RouteAdd(route); errors.Is(err, unix.EEXIST) {
 			return fmt.Errorf("this machine has a route to %s already: take it out of its other cluster or network first", prefix)
 		} else if err != nil {

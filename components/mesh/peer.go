@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/channel"
 )
 
 // maxInbound is how many streams a peer may send on. It needs a second while it changes its path.
@@ -81,7 +82,7 @@ func (p *peer) admit(stream *link.Conn) {
 		p.inbound = p.inbound[1:]
 	}
 	p.inbound = append(p.inbound, stream)
-	signal(p.heard)
+	channel.Notify(p.heard)
 	ctx, end := context.WithCancel(p.ctx)
 	context.AfterFunc(ctx, func() { _ = stream.Reset() })
 	p.running.Go(func() { p.beat(ctx, stream) })

@@ -2,7 +2,11 @@
 
 package mesh
 
-import "sync"
+import (
+	"sync"
+
+	"github.com/berth/berth/internal/channel"
+)
 
 // maxQueued is how many bytes may wait for one peer, beside those being written.
 const maxQueued = 1 << 20
@@ -26,7 +30,7 @@ func (q *queue) add(p packet) bool {
 	}
 	q.frames = appendFrame(q.frames, p)
 	q.packets++
-	signal(q.filled)
+	channel.Notify(q.filled)
 	return true
 }
 
@@ -38,13 +42,6 @@ func (q *queue) take(spare []byte) (frames []byte, packets uint64) {
 	q.frames, q.packets = spare[:0], 0
 	forget(q.filled)
 	return frames, packets
-}
-
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }
 
 func forget(c <-chan struct{}) {

@@ -11,7 +11,9 @@ import (
 	"time"
 
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/channel"
 	"github.com/berth/berth/internal/retry"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // send empties the peer's queue until the peer is stopped.
@@ -22,7 +24,7 @@ func (p *peer) send() {
 		case <-p.ctx.Done():
 			return
 		case <-p.queue.filled:
-			signal(p.queue.filled)
+			channel.Notify(p.queue.filled)
 		}
 		forget(p.heard)
 		stream, err := p.dial(p.ctx, false)
@@ -145,12 +147,7 @@ func (p *peer) write(ctx context.Context, fail func(error), stream *link.Conn, b
 
 // seekDirect asks the link for new streams, since one that is open never changes its path. That sends next to nothing.
 func (p *peer) seekDirect(ctx context.Context, found chan<- *link.Conn) {
-	for tick := time.Tick(p.mesh.options.pace.beat); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick:
-		}
+	for range sleep.Ticks(ctx, p.mesh.options.pace.beat) {
 		if stream, err := p.dial(ctx, true); err == nil {
 			select {
 			case found <- stream:

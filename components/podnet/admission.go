@@ -15,7 +15,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
-	connections "github.com/berth/berth/internal/accept"
+	"github.com/berth/berth/internal/accept"
 )
 
 const (
@@ -48,7 +48,7 @@ func serveAdmissions(ctx context.Context, dir string, admit func(context.Context
 	// By the time that it is closed, the path may be a successor's.
 	listener.SetUnlinkOnClose(false)
 	context.AfterFunc(ctx, func() { _ = listener.Close() })
-	go connections.Each(listener, func(conn net.Conn) {
+	go accept.Each(listener, func(conn net.Conn) {
 		go func() {
 			defer conn.Close()
 			ctx, cancel := context.WithTimeout(ctx, admissionTimeout)

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/components/mesh"
+	"github.com/berth/berth/internal/channel"
 	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/netns"
 )
@@ -102,10 +103,7 @@ func (n *Network) Refresh() error {
 		if err := nft.Replace(n.table); err != nil {
 			return err
 		}
-		select {
-		case n.Flushed <- struct{}{}:
-		default:
-		}
+		channel.Notify(n.Flushed)
 	}
 	return errors.Join(n.forwarding.Refresh(), n.docker.Refresh())
 }

@@ -28,6 +28,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/berth/berth/components/podnet/internal/policy"
+	"github.com/berth/berth/internal/channel"
 	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/internal/sleep"
 )
@@ -115,12 +116,7 @@ func (p *Policies) watch(ctx context.Context) (<-chan struct{}, error) {
 	pods, namespaces, policies := watches.Core().V1().Pods(), watches.Core().V1().Namespaces(), watches.Networking().V1().NetworkPolicies()
 	p.pods, p.namespaces, p.policies = pods.Lister(), namespaces.Lister(), policies.Lister()
 	changed := make(chan struct{}, 1)
-	notify := func(any) {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	}
+	notify := func(any) { channel.Notify(changed) }
 	for _, informer := range []cache.SharedIndexInformer{pods.Informer(), namespaces.Informer(), policies.Informer()} {
 		handler := cache.ResourceEventHandlerFuncs{AddFunc: notify, DeleteFunc: notify, UpdateFunc: func(_, now any) { notify(now) }}
 		if _, err := informer.AddEventHandler(handler); err != nil {

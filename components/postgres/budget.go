@@ -14,6 +14,8 @@ import (
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/semaphore"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -73,13 +75,8 @@ func (b *budget) take(ctx context.Context) error {
 	defer done()
 	// The reclaiming happens aside, so that this goroutine keeps its place in the channel's queue.
 	go func() {
-		for tick := time.Tick(reclaimInterval); ; {
-			select {
-			case <-waiting.Done():
-				return
-			case <-tick:
-				b.reclaim()
-			}
+		for range sleep.Ticks(waiting, reclaimInterval) {
+			b.reclaim()
 		}
 	}()
 	select {

@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // home is the part of the server's directory that its user owns.
@@ -21,7 +23,7 @@ func dataDir(dir string) string { return filepath.Join(home(dir), "data") }
 
 // DataMajor returns the major version that wrote the data under dir, or 0 if there is no data yet.
 func DataMajor(dir string) (int, error) {
-	if !exists(dataDir(dir)) {
+	if !fsutil.Exists(dataDir(dir)) {
 		return 0, nil
 	}
 	path := filepath.Join(dataDir(dir), "PG_VERSION")
@@ -80,10 +82,4 @@ func own(dir string, user int) error {
 		return err
 	}
 	return os.Chown(dir, user, user)
-}
-
-// exists takes a path that cannot be read for one that is there.
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
 }

@@ -22,6 +22,7 @@ import (
 
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/internal/durable"
+	"github.com/berth/berth/internal/fsutil"
 	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 	"github.com/berth/berth/netns"
@@ -118,7 +119,7 @@ func (e *embedded) prepare() error {
 	}
 	path := filepath.Join(e.Dir, "password")
 	password, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) && !exists(dataDir(e.Dir)) {
+	if errors.Is(err, fs.ErrNotExist) && !fsutil.Exists(dataDir(e.Dir)) {
 		password = []byte(rand.Text())
 		err = renameio.WriteFile(path, password, 0o600)
 	}
@@ -130,7 +131,7 @@ func (e *embedded) prepare() error {
 }
 
 func (e *embedded) launch(ctx context.Context) (err error) {
-	if exists(dataDir(e.Dir)) {
+	if fsutil.Exists(dataDir(e.Dir)) {
 		if e.postmaster, err = e.adopt(); e.postmaster != nil || err != nil {
 			return err
 		}
@@ -142,7 +143,7 @@ func (e *embedded) launch(ctx context.Context) (err error) {
 	if err := e.Group.Limit(e.limits()); err != nil {
 		return err
 	}
-	if !exists(dataDir(e.Dir)) {
+	if !fsutil.Exists(dataDir(e.Dir)) {
 		if err := e.initialise(ctx); err != nil {
 			return err
 		}

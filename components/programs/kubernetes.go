@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+
+	"github.com/berth/berth/internal/durable"
 )
 
 const (
@@ -96,7 +98,7 @@ func publish(from, staging, to string, names []string) error {
 	var sums strings.Builder
 	for _, name := range names {
 		path := filepath.Join(staging, name)
-		if err := errors.Join(os.Rename(filepath.Join(from, name), path), os.Chmod(path, 0o755), syncFile(path)); err != nil {
+		if err := errors.Join(os.Rename(filepath.Join(from, name), path), os.Chmod(path, 0o755), durable.Sync(path)); err != nil {
 			return err
 		}
 		sum, err := SumOf(path)
@@ -148,13 +150,4 @@ func SumOf(path string) (string, error) {
 	hash := sha256.New()
 	_, err = io.Copy(hash, file)
 	return hex.EncodeToString(hash.Sum(nil)), err
-}
-
-func syncFile(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	return file.Sync()
 }

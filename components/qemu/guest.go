@@ -146,7 +146,7 @@ func (g *guest) prepare(ctx context.Context, m machine, spec Spec) (_ machine, e
 	if err != nil {
 		return m, err
 	}
-	errs := []error{syncFile(g.file(diskFile)), durable.SyncDir(g.host.options.Dir)}
+	errs := []error{durable.Sync(g.file(diskFile)), durable.SyncDir(g.host.options.Dir)}
 	for name, content := range files {
 		errs = append(errs, durable.WriteFile(g.file(filepath.Join(seedDir, name)), content))
 	}

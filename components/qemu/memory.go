@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -19,6 +18,7 @@ import (
 
 	"github.com/berth/berth/components/qemu/internal/qmp"
 	"github.com/berth/berth/internal/durable"
+	"github.com/berth/berth/internal/fsutil"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -46,10 +46,7 @@ type memoryHeader struct {
 
 func (s savedMemory) path() string { return filepath.Join(s.dir, memoryFile) }
 
-func (s savedMemory) exists() bool {
-	_, err := os.Stat(s.path())
-	return !errors.Is(err, fs.ErrNotExist)
-}
+func (s savedMemory) exists() bool { return fsutil.Exists(s.path()) }
 
 func (s savedMemory) discard() error {
 	if err := errors.Join(os.RemoveAll(s.path()), os.RemoveAll(s.path()+partSuffix), durable.SyncDir(s.dir)); err != nil {

@@ -7,12 +7,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/berth/berth/internal/durable"
 )
 
 // The image's PID 1 gives the daemon two minutes to stop, of which the clusters and PostgreSQL need some.
@@ -89,13 +90,5 @@ func (g *guest) stop(ctx context.Context) error {
 			g.log().Warn("a guest could not be shut down, and is powered off", "err", err)
 		}
 	}
-	return errors.Join(g.vm.powerOff(), g.halt(), syncFile(g.file(diskFile)))
-}
-
-func syncFile(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(file.Sync(), file.Close())
+	return errors.Join(g.vm.powerOff(), g.halt(), durable.Sync(g.file(diskFile)))
 }

@@ -6,10 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 
 	"github.com/berth/berth/init/internal/firstboot"
 	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // trusted returns the configuration whose keys must sign a changed seed, or nil if any seed may apply. After an error
@@ -23,17 +23,12 @@ func (m *machine) trusted() (*firstboot.Data, error) {
 		return nil, errors.New(wayOut)
 	}
 	last, err := firstboot.LastGood(paths.Machine)
-	if errors.Is(err, fs.ErrNotExist) && absent(paths.HostKey) && absent(paths.State) {
+	if errors.Is(err, fs.ErrNotExist) && !fsutil.Exists(paths.HostKey) && !fsutil.Exists(paths.State) {
 		return nil, nil // the first boot lost power before it stored anything
 	} else if err != nil {
 		return nil, fmt.Errorf("%w; %s", err, wayOut)
 	}
 	return last, nil
-}
-
-func absent(path string) bool {
-	_, err := os.Lstat(path)
-	return errors.Is(err, fs.ErrNotExist)
 }
 
 func (m *machine) remindOfRecoveryKey() {

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/init/internal/disk"
+	"github.com/berth/berth/internal/channel"
 )
 
 const (
@@ -28,12 +29,7 @@ type way struct {
 }
 
 // stop returns at once. The first request wins.
-func (m *machine) stop(w way) {
-	select {
-	case m.down <- w:
-	default:
-	}
-}
+func (m *machine) stop(w way) { channel.TrySend(m.down, w) }
 
 // shutDown is the only way down once prepare has succeeded. It waits until started is closed, so that nothing starts behind its back.
 func (m *machine) shutDown(w way, started <-chan struct{}) {

@@ -1,9 +1,10 @@
-// Package accept is the loop of a listener.
+// Package accept opens private sockets, and is the loop of a listener.
 package accept
 
 import (
 	"errors"
 	"net"
+	"os"
 	"time"
 )
 
@@ -18,4 +19,20 @@ func Each(listener net.Listener, take func(net.Conn)) {
 			time.Sleep(100 * time.Millisecond) // out of descriptors
 		}
 	}
+}
+
+// ListenUnix opens a unix socket that only one user can connect to, in place of any that a crash has left.
+func ListenUnix(path string, user int) (net.Listener, error) {
+	if err := os.RemoveAll(path); err != nil {
+		return nil, err
+	}
+	listener, err := net.Listen("unix", path)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(os.Chmod(path, 0o600), os.Chown(path, user, user)); err != nil {
+		listener.Close()
+		return nil, err
+	}
+	return listener, nil
 }

@@ -2,6 +2,7 @@
 package durable
 
 import (
+	"errors"
 	"os"
 	"runtime"
 )
@@ -11,10 +12,14 @@ func SyncDir(path string) error {
 	if runtime.GOOS == "windows" {
 		return nil
 	}
-	dir, err := os.Open(path)
+	return Sync(path)
+}
+
+// Sync puts a file's contents on disk.
+func Sync(path string) error {
+	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
-	defer dir.Close()
-	return dir.Sync()
+	return errors.Join(file.Sync(), file.Close())
 }

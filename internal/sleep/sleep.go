@@ -3,6 +3,7 @@ package sleep
 
 import (
 	"context"
+	"iter"
 	"time"
 )
 
@@ -13,5 +14,21 @@ func For(ctx context.Context, length time.Duration) bool {
 		return false
 	case <-time.After(length):
 		return true
+	}
+}
+
+// Ticks yields once in each interval until ctx ends.
+func Ticks(ctx context.Context, interval time.Duration) iter.Seq[time.Time] {
+	return func(yield func(time.Time) bool) {
+		for tick := time.Tick(interval); ; {
+			select {
+			case <-ctx.Done():
+				return
+			case now := <-tick:
+				if !yield(now) {
+					return
+				}
+			}
+		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/accept"
 )
 
 // Schema is the first step of the part "vault" of a server's database.
@@ -143,14 +144,8 @@ func (s *Server) open(ctx, lifetime context.Context, create bool) error {
 // listen makes a socket that only the server's user can open, under the name that PostgreSQL's clients look for.
 func (s *Server) listen() (listener net.Listener, err error) {
 	dir, user := s.options.Sockets, s.options.User
-	path := filepath.Join(dir, ".s.PGSQL.5432")
-	if err = errors.Join(os.MkdirAll(dir, 0o750), os.Chown(dir, 0, user), os.RemoveAll(path)); err == nil {
-		listener, err = net.Listen("unix", path)
-	}
-	if err == nil {
-		if err = errors.Join(os.Chmod(path, 0o600), os.Chown(path, user, user)); err != nil {
-			listener.Close()
-		}
+	if err = errors.Join(os.MkdirAll(dir, 0o750), os.Chown(dir, 0, user)); err == nil {
+		listener, err = accept.ListenUnix(filepath.Join(dir, ".s.PGSQL.5432"), user)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("make the socket of the vault's database: %w", err)

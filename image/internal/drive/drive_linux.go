@@ -12,6 +12,8 @@ import (
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 const listHint = "lsblk -d lists the disks"
@@ -22,10 +24,10 @@ func openDevice(path string) (*Drive, error) {
 		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
 	sys := fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(stat.Rdev), unix.Minor(stat.Rdev))
-	if stat.Mode&unix.S_IFMT != unix.S_IFBLK || attribute(sys, "partition") != "" {
+	if stat.Mode&unix.S_IFMT != unix.S_IFBLK || fsutil.Attribute(sys, "partition") != "" {
 		return nil, notWholeDisk(path)
 	}
-	if attribute(sys, "ro") == "1" {
+	if fsutil.Attribute(sys, "ro") == "1" {
 		return nil, fmt.Errorf("%s is write-protected: check its lock switch", path)
 	}
 	// The kernel refuses this while any part of the disk is in use, and mounts nothing from it until it is closed.
@@ -38,7 +40,7 @@ func openDevice(path string) (*Drive, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	d := &Drive{File: file, Model: attribute(sys, "device/model")}
+	d := &Drive{File: file, Model: fsutil.Attribute(sys, "device/model")}
 	if d.Size, err = file.Seek(0, io.SeekEnd); err == nil {
 		d.sectorSize, err = unix.IoctlGetInt(int(file.Fd()), unix.BLKSSZGET)
 	}
@@ -49,18 +51,12 @@ func openDevice(path string) (*Drive, error) {
 	return d, nil
 }
 
-// attribute is empty if the device has none of that name.
-func attribute(sys, name string) string {
-	text, _ := os.ReadFile(filepath.Join(sys, name))
-	return strings.TrimSpace(string(text))
-}
-
 // mountPoints returns where the disk and its partitions are mounted, as far as this process can see.
 func mountPoints(sys string) (places []string) {
-	numbers := []string{attribute(sys, "dev")}
+	numbers := []string{fsutil.Attribute(sys, "dev")}
 	partitions, _ := filepath.Glob(sys + "/*/partition")
 	for _, partition := range partitions {
-		numbers = append(numbers, attribute(filepath.Dir(partition), "dev"))
+		numbers = append(numbers, fsutil.Attribute(filepath.Dir(partition), "dev"))
 	}
 	mounts, _ := procfs.GetMounts() // the places only make a message more helpful
 	for _, mount := range mounts {

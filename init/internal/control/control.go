@@ -14,6 +14,8 @@ import (
 	"io/fs"
 	"net"
 	"time"
+
+	"github.com/berth/berth/internal/accept"
 )
 
 // Action names what PID 1 is asked to do.
@@ -59,16 +61,7 @@ type reply struct {
 
 // Serve answers until the listener is closed.
 func Serve(listener net.Listener, handle Handler) {
-	for {
-		conn, err := listener.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			time.Sleep(time.Second)
-			continue
-		}
-		go answer(conn, handle)
-	}
+	accept.Each(listener, func(conn net.Conn) { go answer(conn, handle) })
 }
 
 func answer(conn net.Conn, handle Handler) {

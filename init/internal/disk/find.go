@@ -13,6 +13,8 @@ import (
 	"unicode"
 
 	"github.com/dustin/go-humanize"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // ErrNotFound means that a disk is not there. One that is slow to appear still may.
@@ -40,7 +42,7 @@ func Holding(uuids ...string) (string, error) {
 
 func isBerths(name string) bool {
 	events, _ := filepath.Glob(filepath.Join("/sys/block", name, name+"*", "uevent"))
-	return slices.ContainsFunc(events, func(event string) bool { return strings.Contains(attribute(event), "PARTNAME=berth-") })
+	return slices.ContainsFunc(events, func(event string) bool { return strings.Contains(fsutil.Attribute(event), "PARTNAME=berth-") })
 }
 
 // Resolve returns the kernel's path for the whole disk that an operator names. With no udev to make the links,
@@ -53,7 +55,7 @@ func Resolve(path string) (string, error) {
 		if path == "/dev/"+name || byID && serial != "" && (id == serial || strings.HasSuffix(id, "_"+serial) || strings.HasSuffix(id, "-"+serial)) {
 			matches = append(matches, "/dev/"+name)
 		}
-		sectors, _ := strconv.ParseUint(attribute("/sys/block", name, "size"), 10, 64)
+		sectors, _ := strconv.ParseUint(fsutil.Attribute("/sys/block", name, "size"), 10, 64)
 		known = append(known, fmt.Sprintf("/dev/%s (%s)", name, strings.TrimSuffix(humanize.IBytes(sectors*512)+", serial "+serial, ", serial ")))
 	}
 	switch len(matches) {
@@ -70,7 +72,7 @@ func names() []string {
 	links, _ := filepath.Glob("/sys/block/*/device")
 	var all []string
 	for _, link := range links {
-		if name := filepath.Base(filepath.Dir(link)); !strings.HasPrefix(name, "sr") && attribute("/sys/block", name, "hidden") != "1" {
+		if name := filepath.Base(filepath.Dir(link)); !strings.HasPrefix(name, "sr") && fsutil.Attribute("/sys/block", name, "hidden") != "1" {
 			all = append(all, name)
 		}
 	}
@@ -79,16 +81,11 @@ func names() []string {
 
 // serial returns a disk's serial number as virtio, NVMe or SCSI give it.
 func serial(name string) string {
-	text := attribute("/sys/block", name, "serial") + attribute("/sys/block", name, "device/serial")
+	text := fsutil.Attribute("/sys/block", name, "serial") + fsutil.Attribute("/sys/block", name, "device/serial")
 	if page, _ := os.ReadFile(filepath.Join("/sys/block", name, "device/vpd_pg80")); text == "" && len(page) > 4 {
 		text = string(page[4:])
 	}
 	return strings.Join(strings.FieldsFunc(text, func(r rune) bool { return r <= ' ' || r > unicode.MaxASCII }), "_")
-}
-
-func attribute(path ...string) string {
-	text, _ := os.ReadFile(filepath.Join(path...))
-	return strings.TrimSpace(string(text))
 }
 
 // Under returns the whole disk that a device-mapper device reads from.
@@ -107,6 +104,6 @@ func PendingUSB() bool {
 	interfaces, _ := filepath.Glob("/sys/bus/usb/devices/*:*")
 	return slices.ContainsFunc(interfaces, func(dir string) bool {
 		disks, _ := filepath.Glob(dir + "/host*/target*/*/block/*")
-		return attribute(dir, "bInterfaceClass") == massStorage && len(disks) == 0
+		return fsutil.Attribute(dir, "bInterfaceClass") == massStorage && len(disks) == 0
 	})
 }

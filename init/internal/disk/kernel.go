@@ -13,6 +13,8 @@ import (
 
 	"github.com/diskfs/go-diskfs/partition/gpt"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // OpenReadOnly opens a disk to look at its partitions.
@@ -39,10 +41,10 @@ func (d *Disk) announce(partitions []*gpt.Partition) error {
 	known, _ := filepath.Glob(filepath.Join("/sys/block", name, name+"*"))
 	missing := slices.Clone(partitions)
 	for _, dir := range known {
-		index, _ := strconv.Atoi(attribute(dir, "partition"))
+		index, _ := strconv.Atoi(fsutil.Attribute(dir, "partition"))
 		i := slices.IndexFunc(missing, func(p *gpt.Partition) bool { return p.Index == index })
 		// sysfs counts in units of 512 bytes, whatever the disk's sectors are.
-		if i >= 0 && attribute(dir, "start") == fmt.Sprint(int64(missing[i].Start)*d.sector/512) && attribute(dir, "size") == fmt.Sprint(missing[i].Size/512) {
+		if i >= 0 && fsutil.Attribute(dir, "start") == fmt.Sprint(int64(missing[i].Start)*d.sector/512) && fsutil.Attribute(dir, "size") == fmt.Sprint(missing[i].Size/512) {
 			missing = slices.Delete(missing, i, i+1)
 		} else if err := d.blkpg(unix.BLKPG_DEL_PARTITION, &gpt.Partition{Index: index}); err != nil {
 			return err
@@ -83,7 +85,7 @@ func sectorSize(f *os.File) int64 {
 
 // Holds reports whether a device is the disk itself or one of its partitions.
 func (d *Disk) Holds(device string) bool {
-	return device == d.Path || device != "" && attribute("/sys/block", filepath.Base(d.Path), filepath.Base(device), "partition") != ""
+	return device == d.Path || device != "" && fsutil.Attribute("/sys/block", filepath.Base(d.Path), filepath.Base(device), "partition") != ""
 }
 
 // Scrub has a partition's blocks discarded, where the disk can do that, and overwrites the head of its file system.

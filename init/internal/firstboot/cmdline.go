@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // bootOptions are what the kernel's command line and the SMBIOS serial number say.
@@ -62,11 +64,8 @@ func (o *bootOptions) parse(line, source string) {
 	}
 }
 
-func (h Host) dmi(file string) string {
-	// A machine need not have SMBIOS, or any one of its fields.
-	value, _ := os.ReadFile(filepath.Join(h.Root, "sys/class/dmi/id", file))
-	return strings.TrimSpace(string(value))
-}
+// dmi may be empty: a machine need not have SMBIOS, or any one of its fields.
+func (h Host) dmi(file string) string { return fsutil.Attribute(h.Root, "sys/class/dmi/id", file) }
 
 // dmiVariables expands __dmi.system-uuid__ and its kin in a URL.
 func (h Host) dmiVariables() *strings.Replacer {

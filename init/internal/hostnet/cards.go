@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/berth/berth/appliance/config/netconfig"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // A card is a network card as it was first seen, since a rename or a bond changes its name or address.
@@ -50,14 +51,10 @@ func pciNames(sys, device string) (names []string) {
 	if _, err := fmt.Sscanf(address, "0000:%x:%x.%d", &bus, &slot, &function); err != nil {
 		return nil
 	}
-	read := func(elements ...string) string {
-		text, _ := os.ReadFile(filepath.Join(elements...))
-		return strings.TrimSpace(string(text))
-	}
 	stems := []string{fmt.Sprintf("enp%ds%d", bus, slot)}
 	hotplug, _ := os.ReadDir(filepath.Join(sys, "bus/pci/slots"))
 	for _, entry := range hotplug {
-		if strings.HasPrefix(address, read(sys, "bus/pci/slots", entry.Name(), "address")+".") {
+		if strings.HasPrefix(address, fsutil.Attribute(sys, "bus/pci/slots", entry.Name(), "address")+".") {
 			stems = append(stems, "ens"+entry.Name())
 		}
 	}
@@ -66,7 +63,7 @@ func pciNames(sys, device string) (names []string) {
 			names = append(names, stem)
 		}
 	}
-	if onboard := cmp.Or(read(device, "acpi_index"), read(device, "index")); onboard != "" {
+	if onboard := cmp.Or(fsutil.Attribute(device, "acpi_index"), fsutil.Attribute(device, "index")); onboard != "" {
 		names = append(names, "eno"+onboard)
 	}
 	return names

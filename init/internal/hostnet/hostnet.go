@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
 	"github.com/berth/berth/init/internal/hostnet/internal/clock"
+	"github.com/berth/berth/internal/channel"
 )
 
 // Options are fixed for a Manager's life.
@@ -89,23 +90,18 @@ func start(options Options, system clock.Clock) (*Manager, error) {
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	m := &Manager{clock: keeper, wake: make(chan struct{}, 1), stop: stop, updated: make(chan struct{})}
-	kernel, err := watchKernel(m.poke)
+	kernel, err := watchKernel(m.enqueue)
 	if err != nil {
 		stop()
 		return nil, err
 	}
 	m.running.Go(func() { kernel.run(ctx) })
 	m.running.Go(func() { keeper.Run(ctx) })
-	m.running.Go(func() { m.run(ctx, newReconciler(options, kernel, m.poke)) })
+	m.running.Go(func() { m.run(ctx, newReconciler(options, kernel, m.enqueue)) })
 	return m, nil
 }
 
-func (m *Manager) poke() {
-	select {
-	case m.wake <- struct{}{}:
-	default:
-	}
-}
+func (m *Manager) enqueue() { channel.Notify(m.wake) }
 
 func (m *Manager) run(ctx context.Context, r *reconciler) {
 	defer r.stop()
@@ -148,7 +144,7 @@ func (m *Manager) Configure(settings Settings) {
 		m.settled = time.Now().Add(settleTime)
 	}
 	m.settings = &settings
-	m.poke()
+	m.enqueue()
 }
 
 // KeepClock raises the clock to the time that is saved in file, and from then on saves it there, now and then

@@ -3,12 +3,12 @@ package hostnet
 import (
 	"cmp"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
@@ -119,7 +119,7 @@ func covers(networks []netip.Prefix, address netip.Addr) bool {
 
 // kernelRoute returns route for the link with the given index and addresses.
 func kernelRoute(route netconfig.Route, index int, addresses []netip.Prefix) *netlink.Route {
-	r := &netlink.Route{LinkIndex: index, Dst: ipNet(route.To), Gw: route.Via.AsSlice(), Priority: route.Metric}
+	r := &netlink.Route{LinkIndex: index, Dst: netipx.PrefixIPNet(route.To), Gw: route.Via.AsSlice(), Priority: route.Metric}
 	switch {
 	case !route.Via.IsValid():
 		r.Scope = netlink.SCOPE_LINK
@@ -128,10 +128,6 @@ func kernelRoute(route netconfig.Route, index int, addresses []netip.Prefix) *ne
 		r.Flags = int(netlink.FLAG_ONLINK)
 	}
 	return r
-}
-
-func ipNet(prefix netip.Prefix) *net.IPNet {
-	return &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
 }
 
 func joinDNS(a, b netconfig.DNS) netconfig.DNS {

@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/appliance/config/netconfig"
@@ -149,11 +150,11 @@ func (r *reconciler) apply(p *port, link netlink.Link, want addressing) {
 	}
 	for _, prefix := range p.want.addresses {
 		if !slices.Contains(want.addresses, prefix) {
-			_ = netlink.AddrDel(link, &netlink.Addr{IPNet: ipNet(prefix)})
+			_ = netlink.AddrDel(link, &netlink.Addr{IPNet: netipx.PrefixIPNet(prefix)})
 		}
 	}
 	for _, prefix := range want.addresses {
-		r.check(unlessPresent(netlink.AddrAdd(link, &netlink.Addr{IPNet: ipNet(prefix)})), "give %s the address %s", p.name, prefix)
+		r.check(unlessPresent(netlink.AddrAdd(link, &netlink.Addr{IPNet: netipx.PrefixIPNet(prefix)})), "give %s the address %s", p.name, prefix)
 	}
 	for _, route := range want.routes {
 		r.check(unlessPresent(netlink.RouteAppend(kernelRoute(route, p.index, want.addresses))), "add the route to %s on %s", route.To, p.name)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/init/internal/reaper"
+	"github.com/berth/berth/internal/channel"
 	"github.com/berth/berth/internal/retry"
 )
 
@@ -170,10 +171,7 @@ func (s *Service) Restart(kill bool) {
 	if kill {
 		signal = syscall.SIGKILL
 	}
-	select {
-	case s.restart <- signal:
-	default: // one is under way
-	}
+	channel.TrySend(s.restart, signal) // it is dropped if another restart is under way
 }
 
 // Stop ends the program and waits for that.

@@ -13,6 +13,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // The directories in an Updater's Dir.
@@ -80,7 +82,7 @@ func (u *Updater) copyWithout(from, to string, without []string) error {
 func (u *Updater) carryDisks() error {
 	for _, dir := range diskDirs() {
 		from, to := filepath.Join(u.Stored, dir), filepath.Join(u.path(beforeDir), dir)
-		if !exists(from) {
+		if !fsutil.Exists(from) {
 			continue
 		}
 		if err := errors.Join(os.RemoveAll(to), os.MkdirAll(filepath.Dir(to), 0o700)); err != nil {
@@ -95,10 +97,10 @@ func (u *Updater) carryDisks() error {
 
 // restore puts the copy from before a trial back, if there is one. After a power cut, the same call finishes.
 func (u *Updater) restore() (restored bool, err error) {
-	if !exists(u.path(beforeDir)) {
+	if !fsutil.Exists(u.path(beforeDir)) {
 		return false, nil
 	}
-	if exists(u.Stored) {
+	if fsutil.Exists(u.Stored) {
 		if err := errors.Join(u.carryDisks(), os.RemoveAll(u.path(scratchDir))); err != nil {
 			return false, err
 		}
@@ -123,7 +125,7 @@ func (u *Updater) tidy() error {
 // stranded returns the versions of Kubernetes that are in use, and that only the running root has.
 func (u *Updater) stranded(inUse, carried []string) []string {
 	return slices.DeleteFunc(slices.Clone(u.Release.Kubernetes), func(version string) bool {
-		return !slices.Contains(inUse, version) || slices.Contains(carried, version) || exists(filepath.Join(u.KubernetesCache, version))
+		return !slices.Contains(inUse, version) || slices.Contains(carried, version) || fsutil.Exists(filepath.Join(u.KubernetesCache, version))
 	})
 }
 
@@ -149,9 +151,4 @@ func usage(dir string) (size int64) {
 		return nil
 	})
 	return size
-}
-
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
 }

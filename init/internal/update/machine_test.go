@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/init/internal/signature/signaturetest"
 	"github.com/berth/berth/init/internal/updatefile"
 	"github.com/berth/berth/init/internal/verity"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // A machine is a file for the disk, and directories for its boot and data partitions. No daemon answers on it.
@@ -136,7 +137,7 @@ func (m *machine) boot(r release.Release, outcome string) *Updater {
 	if trial, err := u.Settle(); err != nil || trial != nil || !strings.Contains(u.Outcome(), outcome) {
 		m.t.Fatalf("got %v, %v and the outcome %q; want no trial and %q", trial, err, u.Outcome(), outcome)
 	}
-	if exists(u.path(beforeDir)) || exists(u.path(scratchDir)) {
+	if fsutil.Exists(u.path(beforeDir)) || fsutil.Exists(u.path(scratchDir)) {
 		m.t.Error("a copy of the data was left behind")
 	}
 	return u

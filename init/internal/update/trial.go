@@ -15,6 +15,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/init/internal/esp"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // A Trial is the one boot in which a root has to prove itself.
@@ -30,7 +31,7 @@ type Trial struct {
 func (u *Updater) Settle() (*Trial, error) {
 	r, err := u.load()
 	switch {
-	case err != nil && exists(u.path(beforeDir)):
+	case err != nil && fsutil.Exists(u.path(beforeDir)):
 		return nil, err
 	case err != nil:
 		u.Log.Warn("the last update's outcome is unknown", "error", err)
@@ -106,7 +107,7 @@ func (t *Trial) Timeout() time.Duration { return t.attempt.Timeout }
 
 // Protect copies the data if this root may migrate it. Nothing may be using the data yet.
 func (t *Trial) Protect() error {
-	if !t.attempt.Migrates || exists(t.u.path(beforeDir)) {
+	if !t.attempt.Migrates || fsutil.Exists(t.u.path(beforeDir)) {
 		return nil
 	}
 	if err := t.u.copyTree(t.u.Stored, t.u.path(beforeDir), diskDirs()); err != nil {

@@ -19,6 +19,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config/configtest"
 	"github.com/berth/berth/init/internal/esp"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 func TestUpdateAndRollback(t *testing.T) {
@@ -77,7 +78,7 @@ func TestTrialLeavesDisksAlone(t *testing.T) {
 		configtest.Must(t, os.Chmod(m.path("var/lib/berth"), 0o710))
 		u, _ := m.update(one, build("two", 2))
 		for _, name := range disks {
-			if exists(m.path("var/update/before/" + name)) {
+			if fsutil.Exists(m.path("var/update/before/" + name)) {
 				t.Errorf("%s was copied", name)
 			}
 		}

@@ -20,6 +20,7 @@ import (
 	"github.com/beevik/ntp"
 	"github.com/google/renameio/v2"
 
+	"github.com/berth/berth/internal/channel"
 	"github.com/berth/berth/internal/retry"
 )
 
@@ -147,10 +148,7 @@ func (k *Keeper) Use(servers []string) {
 		return
 	}
 	k.servers, k.failure = servers, nil
-	select {
-	case k.changed <- struct{}{}:
-	default:
-	}
+	channel.Notify(k.changed)
 }
 
 // Synced is closed when a server has first set the clock.
