@@ -23,10 +23,8 @@ type GuestImage struct {
 func (g GuestImage) Install(ctx context.Context) (string, error) {
 	dir := filepath.Join(string(g.Cache), "guest")
 	if g.URL == "" && g.SHA256 == "" {
-		for _, dir := range []string{filepath.Join(imageDir, "guest"), dir} {
-			if path := filepath.Join(dir, "guest.qcow2"); exists(path) {
-				return path, nil
-			}
+		if path, err := firstPresent(filepath.Join(imageDir, "guest", "guest.qcow2"), filepath.Join(dir, "guest.qcow2")); err == nil {
+			return path, nil
 		}
 		return "", fmt.Errorf("the guest image is %w in %s: install the package berth-guests, run `make guest`, or name an image by URL and sha256", ErrMissing, dir)
 	}
@@ -35,25 +33,14 @@ func (g GuestImage) Install(ctx context.Context) (string, error) {
 		return "", errors.New("a guest image needs both a URL and a sha256 of 64 hexadecimal digits")
 	}
 	path := filepath.Join(dir, want+".qcow2")
-	if exists(path) {
-		return path, nil
-	}
-	if err := g.fetch(ctx, want, path); err != nil {
+	find := func() (string, error) { return firstPresent(path) }
+	if _, err := findOrFetch(ctx, g.Cache, find, func(scratch string, _ error) error { return g.fetch(ctx, scratch, want, path) }); err != nil {
 		return "", fmt.Errorf("fetch the guest image: %w", err)
 	}
 	return path, nil
 }
 
-func (g GuestImage) fetch(ctx context.Context, want, path string) error {
-	scratch, unlock, err := g.Cache.lock(ctx)
-	if err != nil {
-		return err
-	}
-	defer unlock()
-	// Whoever held the lock may have fetched it.
-	if exists(path) {
-		return nil
-	}
+func (g GuestImage) fetch(ctx context.Context, scratch, want, path string) error {
 	file, err := os.Create(filepath.Join(scratch, "image"))
 	if err != nil {
 		return err
@@ -73,7 +60,12 @@ func (g GuestImage) fetch(ctx context.Context, want, path string) error {
 	return os.Rename(file.Name(), path)
 }
 
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
+// firstPresent returns the first of some paths that exists, or ErrMissing.
+func firstPresent(paths ...string) (string, error) {
+	for _, path := range paths {
+		if _, err := os.Stat(path); err == nil {
+			return path, nil
+		}
+	}
+	return "", ErrMissing
 }

@@ -61,33 +61,25 @@ func (k Kubernetes) Find(version string) (string, error) {
 
 // Install is like Find, but fetches a version that is missing.
 func (k Kubernetes) Install(ctx context.Context, version string, report Progress) (string, error) {
-	if dir, err := k.Find(version); !errors.Is(err, ErrMissing) {
-		return dir, err
-	}
-	scratch, unlock, err := k.Cache.lock(ctx)
-	if err != nil {
-		return "", err
-	}
-	defer unlock()
-	// Whoever held the lock may have fetched it.
-	if dir, err := k.Find(version); !errors.Is(err, ErrMissing) {
-		return dir, err
-	}
+	find := func() (string, error) { return k.Find(version) }
+	return findOrFetch(ctx, k.Cache, find, func(scratch string, _ error) error { return k.fetch(ctx, scratch, version, report) })
+}
 
+func (k Kubernetes) fetch(ctx context.Context, scratch, version string, report Progress) error {
 	from := filepath.Join(scratch, "conda", "bin")
 	errConda := conda(ctx, scratch, filepath.Dir(from), "Kubernetes "+version+" from conda-forge", report,
 		"kubernetes-server=="+version, "kubernetes-client=="+version)
 	if errConda != nil {
 		from = scratch
 		if err := downloadRelease(ctx, k.ReleaseURL, version, runtime.GOARCH, from, fetched(), report); err != nil {
-			return "", fmt.Errorf("cannot get Kubernetes %s: check the version and the network, or name a directory with its programs in kubernetes.paths"+
+			return fmt.Errorf("cannot get Kubernetes %s: check the version and the network, or name a directory with its programs in kubernetes.paths"+
 				" (release site: %w; conda-forge: %w)", version, err, errConda)
 		}
 	}
 	if err := publish(from, filepath.Join(scratch, "version"), k.cached(version), fetched()); err != nil {
-		return "", fmt.Errorf("put Kubernetes %s into the cache: %w", version, err)
+		return fmt.Errorf("put Kubernetes %s into the cache: %w", version, err)
 	}
-	return k.Find(version)
+	return nil
 }
 
 // publish gathers the programs with their checksums in staging, and renames that, so that a version is whole or absent.

@@ -58,27 +58,18 @@ func (n Nodes) Install(ctx context.Context, version, arch string, report Progres
 		return nil, fmt.Errorf("%.40q is not a version of Kubernetes: write it like 1.34.3", version)
 	}
 	sub := filepath.Join(arch, version)
-	if files, err := n.find(sub, nodePrograms()...); !errors.Is(err, ErrMissing) {
-		return files, err
-	}
-	scratch, unlock, err := n.Kubernetes.Cache.lock(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer unlock()
-	// Whoever held the lock may have fetched them.
-	if files, err := n.find(sub, nodePrograms()...); !errors.Is(err, ErrMissing) {
-		return files, err
-	}
-	from, err := n.fetch(ctx, scratch, version, goarch, report)
-	if err != nil {
-		return nil, fmt.Errorf("cannot get Kubernetes %s for %s nodes: check the version and the network, or put %s into %s (%w)",
-			version, arch, strings.Join(nodePrograms(), " and "), n.cached(sub), err)
-	}
-	if err := publish(from, filepath.Join(scratch, "version"), n.cached(sub), nodePrograms()); err != nil {
-		return nil, fmt.Errorf("put Kubernetes %s for %s nodes into the cache: %w", version, arch, err)
-	}
-	return n.find(sub, nodePrograms()...)
+	find := func() ([]NodeFile, error) { return n.find(sub, nodePrograms()...) }
+	return findOrFetch(ctx, n.Kubernetes.Cache, find, func(scratch string, _ error) error {
+		from, err := n.fetch(ctx, scratch, version, goarch, report)
+		if err != nil {
+			return fmt.Errorf("cannot get Kubernetes %s for %s nodes: check the version and the network, or put %s into %s (%w)",
+				version, arch, strings.Join(nodePrograms(), " and "), n.cached(sub), err)
+		}
+		if err := publish(from, filepath.Join(scratch, "version"), n.cached(sub), nodePrograms()); err != nil {
+			return fmt.Errorf("put Kubernetes %s for %s nodes into the cache: %w", version, arch, err)
+		}
+		return nil
+	})
 }
 
 // fetch returns the directory under scratch that it has put the programs into.

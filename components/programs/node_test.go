@@ -13,6 +13,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 func hexSum(content string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(content))) }
@@ -30,7 +32,7 @@ func TestNodeProgramsFromTheReleaseSite(t *testing.T) {
 	defer site.Close()
 	n := Nodes{Kubernetes: Kubernetes{Cache: Cache(t.TempDir()), ReleaseURL: site.URL}}
 
-	if _, err := n.Install(t.Context(), "1.50.1", "aarch64", nil); !strings.Contains(fmt.Sprint(err), "kube-proxy has sha256") || exists(n.cached("aarch64/1.50.1")) {
+	if _, err := n.Install(t.Context(), "1.50.1", "aarch64", nil); !strings.Contains(fmt.Sprint(err), "kube-proxy has sha256") || fsutil.Exists(n.cached("aarch64/1.50.1")) {
 		t.Errorf("a program that is not the published one gives %v, or is kept", err)
 	}
 	for _, step := range []string{"fetched", "cached"} {

@@ -3,7 +3,6 @@ package programs
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -109,28 +108,19 @@ func inspectPostgres(ctx context.Context, dir string) (Installation, error) {
 
 // Install is like Find, but fetches PostgreSQL if the machine has none.
 func (p Postgres) Install(ctx context.Context, report Progress) (Installation, error) {
-	found, missing := p.Find(ctx)
-	if !errors.Is(missing, ErrMissing) {
-		return found, missing
-	}
-	scratch, unlock, err := p.Cache.lock(ctx)
-	if err != nil {
-		return found, err
-	}
-	defer unlock()
-	if found, err := p.Find(ctx); !errors.Is(err, ErrMissing) {
-		return found, err
-	}
-	major := strconv.Itoa(cmp.Or(p.Major, fetchedPostgres))
-	prefix := filepath.Join(string(p.Cache), "postgresql", major)
-	if err := os.RemoveAll(prefix); err != nil {
-		return found, fmt.Errorf("remove an unfinished fetch: %w", err)
-	}
-	if err := conda(ctx, scratch, prefix, "PostgreSQL "+major+" from conda-forge", report, "postgresql="+major); err != nil {
-		return found, fmt.Errorf("%w (conda-forge: %w)", missing, err)
-	}
-	if err := os.WriteFile(filepath.Join(prefix, completeFile), nil, 0o644); err != nil {
-		return found, fmt.Errorf("put PostgreSQL into the cache: %w", err)
-	}
-	return p.Find(ctx)
+	find := func() (Installation, error) { return p.Find(ctx) }
+	return findOrFetch(ctx, p.Cache, find, func(scratch string, missing error) error {
+		major := strconv.Itoa(cmp.Or(p.Major, fetchedPostgres))
+		prefix := filepath.Join(string(p.Cache), "postgresql", major)
+		if err := os.RemoveAll(prefix); err != nil {
+			return fmt.Errorf("remove an unfinished fetch: %w", err)
+		}
+		if err := conda(ctx, scratch, prefix, "PostgreSQL "+major+" from conda-forge", report, "postgresql="+major); err != nil {
+			return fmt.Errorf("%w (conda-forge: %w)", missing, err)
+		}
+		if err := os.WriteFile(filepath.Join(prefix, completeFile), nil, 0o644); err != nil {
+			return fmt.Errorf("put PostgreSQL into the cache: %w", err)
+		}
+		return nil
+	})
 }

@@ -48,6 +48,27 @@ func (c Cache) lock(ctx context.Context) (scratch string, unlock func(), err err
 	return scratch, unlock, nil
 }
 
+// findOrFetch calls fetch, with the cache to itself, if find says that a program is missing.
+func findOrFetch[T any](ctx context.Context, cache Cache, find func() (T, error), fetch func(scratch string, missing error) error) (T, error) {
+	found, missing := find()
+	if !errors.Is(missing, ErrMissing) {
+		return found, missing
+	}
+	scratch, unlock, err := cache.lock(ctx)
+	if err != nil {
+		return found, err
+	}
+	defer unlock()
+	// Whoever held the lock may have fetched it.
+	if found, err := find(); !errors.Is(err, ErrMissing) {
+		return found, err
+	}
+	if err := fetch(scratch, missing); err != nil {
+		return found, err
+	}
+	return find()
+}
+
 // conda installs packages from conda-forge under prefix. micromamba checks each against the channel's sha256.
 func conda(ctx context.Context, scratch, prefix, step string, report Progress, packages ...string) error {
 	micromamba, err := exec.LookPath("micromamba")
