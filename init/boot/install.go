@@ -86,13 +86,7 @@ func (m *machine) install(ctx context.Context, target config.Disk, progress cont
 	}
 	defer verified.Close()
 
-	shown := -1
-	job := disk.Installation{From: from, Verified: verified, Wipe: target.Wipe, Seed: m.copySeed, Progress: func(done, total int64) {
-		if percent := int(100 * done / total); percent != shown {
-			shown = percent
-			progress("Copying and reading back", percent)
-		}
-	}}
+	job := disk.Installation{From: from, Verified: verified, Wipe: target.Wipe, Seed: m.copySeed, Progress: progress.Counter("Copying and reading back")}
 	job.Root, job.Tree = m.updater.Root.Partitions()
 	if err := to.Install(ctx, job); errors.Is(err, disk.ErrNotEmpty) {
 		return "", fmt.Errorf("%w; to erase it, give --wipe or set wipe: true under install", err)

@@ -15,22 +15,19 @@ import (
 
 func recoveryKey() *cobra.Command {
 	request := control.Request{Action: control.RecoveryKey}
-	cmd := plain(request.Action, "Make the encrypted data's recovery key, and print it once")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if err := send(cmd, request, nil); err != nil {
-			return err
-		}
+	cmd := command(&request, "Make the encrypted data's recovery key, and print it once")
+	cmd.PostRun = func(cmd *cobra.Command, _ []string) {
 		cmd.PrintErrln("Keep this key away from the machine. It is stored nowhere, and cannot be shown again.")
-		return nil
 	}
 	cmd.Flags().BoolVar(&request.Force, "replace", false, "void the recovery key that was made before")
 	return cmd
 }
 
 func unlock() *cobra.Command {
-	cmd := plain(control.Unlock, "Open encrypted data that the TPM did not, with the recovery key from standard input")
+	request := control.Request{Action: control.Unlock}
+	cmd := command(&request, "Open encrypted data that the TPM did not, with the recovery key from standard input")
 	cmd.Example = "  ssh berth@HOST system unlock < recovery-key.txt"
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
 		if _, err := machineStatus(cmd); err != nil {
 			return err
 		}
@@ -43,7 +40,8 @@ func unlock() *cobra.Command {
 		} else {
 			typed, _ = bufio.NewReader(io.LimitReader(cmd.InOrStdin(), 256)).ReadBytes('\n')
 		}
-		return send(cmd, control.Request{Action: control.Unlock, Target: string(typed)}, nil)
+		request.Target = string(typed)
+		return nil
 	}
 	return cmd
 }

@@ -28,15 +28,15 @@ func Commands() []*cobra.Command {
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	system.AddCommand(
-		plain(control.Status, "Print what the console shows"),
-		plain(control.Reboot, "Stop everything and restart the machine"),
-		plain(control.PowerOff, "Stop everything and turn the machine off"),
+		command(&control.Request{Action: control.Status}, "Print what the console shows"),
+		command(&control.Request{Action: control.Reboot}, "Stop everything and restart the machine"),
+		command(&control.Request{Action: control.PowerOff}, "Stop everything and turn the machine off"),
 		restartDaemon(), install(), update(), rollback(), recoveryKey(), unlock(), reset(), supportBundle())
 	return []*cobra.Command{system, kubeconfig()}
 }
 
-func send(cmd *cobra.Command, request control.Request, progress control.Progress) error {
-	text, err := control.Call(cmd.Context(), paths.Socket, request, progress)
+func send(cmd *cobra.Command, request control.Request) error {
+	text, err := control.Call(cmd.Context(), paths.Socket, request, printProgress(cmd))
 	if err != nil {
 		return err
 	}
@@ -62,35 +62,29 @@ func machineStatus(cmd *cobra.Command) (string, error) {
 	return control.Call(cmd.Context(), paths.Socket, control.Request{Action: control.Status}, nil)
 }
 
-func plain(action control.Action, short string) *cobra.Command {
+// command returns a command that sends a request, which its flags may change first.
+func command(request *control.Request, short string) *cobra.Command {
 	return &cobra.Command{
-		Use:   string(action),
+		Use:   string(request.Action),
 		Short: short,
 		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return send(cmd, control.Request{Action: action}, nil) },
+		RunE:  func(cmd *cobra.Command, _ []string) error { return send(cmd, *request) },
 	}
 }
 
 func restartDaemon() *cobra.Command {
 	request := control.Request{Action: control.RestartDaemon}
-	cmd := plain(request.Action, "Restart the daemon, and the clusters with it")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return send(cmd, request, nil) }
+	cmd := command(&request, "Restart the daemon, and the clusters with it")
 	cmd.Flags().BoolVar(&request.Force, "kill", false, "kill the daemon alone; the next one adopts the clusters' processes")
 	return cmd
 }
 
 func install() *cobra.Command {
 	request := control.Request{Action: control.Install}
-	cmd := &cobra.Command{
-		Use:     "install DISK",
-		Short:   "Copy the running image and its seed to a disk",
-		Example: "  ssh berth@HOST system install /dev/nvme0n1",
-		Args:    cobra.ExactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			request.Target = args[0]
-			return send(cmd, request, printProgress(cmd))
-		},
-	}
+	cmd := command(&request, "Copy the running image and its seed to a disk")
+	cmd.Use, cmd.Args = "install DISK", cobra.ExactArgs(1)
+	cmd.Example = "  ssh berth@HOST system install /dev/nvme0n1"
+	cmd.PreRun = func(_ *cobra.Command, args []string) { request.Target = args[0] }
 	cmd.Flags().BoolVar(&request.Force, "wipe", false, "erase the disk even if it holds something")
 	return cmd
 }
@@ -111,7 +105,7 @@ func reset() *cobra.Command {
 			}
 			cmd.PrintErrf("This erases every cluster and key on %s. Type the machine's name to go on: ", name)
 			typed, _ := bufio.NewReader(io.LimitReader(cmd.InOrStdin(), 256)).ReadString('\n')
-			return send(cmd, control.Request{Action: control.Reset, Target: strings.TrimSpace(typed)}, nil)
+			return send(cmd, control.Request{Action: control.Reset, Target: strings.TrimSpace(typed)})
 		},
 	}
 }

@@ -26,7 +26,7 @@ const (
 
 // trialCommand returns a command with the flags that an update and a rollback share.
 func trialCommand(request *control.Request, short string) *cobra.Command {
-	cmd := plain(request.Action, short)
+	cmd := command(request, short)
 	cmd.Flags().DurationVar(&request.Timeout, "timeout", 15*time.Minute, "how long the daemon and the clusters get to come back")
 	cmd.Flags().BoolVar(&request.Drain, "drain", false, "first sell no more guests, and wait until those that run have ended")
 	cmd.Flags().BoolVar(&request.Force, "end-guests", false, "end the running guests and erase their disks, instead of keeping them across the restart")
@@ -43,10 +43,7 @@ func trialCommand(request *control.Request, short string) *cobra.Command {
 }
 
 func rollback() *cobra.Command {
-	request := control.Request{Action: control.Rollback}
-	cmd := trialCommand(&request, "Return to the root that ran before the last update")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return send(cmd, request, printProgress(cmd)) }
-	return cmd
+	return trialCommand(&control.Request{Action: control.Rollback}, "Return to the root that ran before the last update")
 }
 
 func update() *cobra.Command {
@@ -61,7 +58,7 @@ func update() *cobra.Command {
 		}
 		defer source.Close()
 		request.Target = fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), source.Fd())
-		err = send(cmd, request, printProgress(cmd))
+		err = send(cmd, request)
 		select {
 		case cause := <-failed:
 			if err != nil {

@@ -50,6 +50,17 @@ type Request struct {
 // Progress is told the present step and how far that is, or -1.
 type Progress func(step string, percent int)
 
+// Counter returns a function that takes the bytes of one step, and reports each new percent.
+func (p Progress) Counter(step string) func(done, total int64) {
+	shown := -1
+	return func(done, total int64) {
+		if percent := int(100 * done / total); percent != shown {
+			shown = percent
+			p(step, percent)
+		}
+	}
+}
+
 // A Handler does what a Request asks, and returns words for the operator. Its context ends if the client goes away.
 type Handler func(ctx context.Context, request Request, progress Progress) (string, error)
 

@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/init/internal/control"
 	"github.com/berth/berth/init/internal/disk"
 	"github.com/berth/berth/init/internal/esp"
 	"github.com/berth/berth/init/internal/release"
@@ -64,18 +65,7 @@ type Options struct {
 	ExternalDatabase, BackedUp bool
 	// Kubernetes is the configured version, without which the daemon does not start.
 	Kubernetes string
-	// Progress is told of each step, and how far that is, or -1.
-	Progress func(step string, percent int)
-}
-
-func (o Options) counter(step string) func(done, total int64) {
-	shown := -1
-	return func(done, total int64) {
-		if percent := int(100 * done / total); percent != shown {
-			shown = percent
-			o.Progress(step, percent)
-		}
-	}
+	Progress   control.Progress
 }
 
 func (u *Updater) hash() string { return fmt.Sprintf("%x", u.Root) }
@@ -113,7 +103,7 @@ func (u *Updater) Update(ctx context.Context, from io.Reader, keys []string, o O
 		return "", fmt.Errorf("make room for the update: %w", err)
 	}
 	defer spool.Close()
-	parts, err := file.Receive(spool, o.counter("Receiving and checking"))
+	parts, err := file.Receive(spool, o.Progress.Counter("Receiving and checking"))
 	if err == nil {
 		err = u.WithESP(func(dir esp.Dir) error { return u.checkSigner(dir, parts.Kernel) })
 	}
@@ -131,7 +121,7 @@ func (u *Updater) Update(ctx context.Context, from io.Reader, keys []string, o O
 			return dir.Remove(*other)
 		})
 		if err == nil {
-			err = system.WriteIdle(ctx, active, next, o.counter("Writing and reading back"))
+			err = system.WriteIdle(ctx, active, next, o.Progress.Counter("Writing and reading back"))
 		}
 		if err != nil {
 			return staged, err
