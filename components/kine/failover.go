@@ -60,14 +60,6 @@ func probe(ctx context.Context, db querier, at tip) (state tableState, err error
 	return state, err
 }
 
-func (t table) probe(ctx context.Context, at tip) (state tableState, err error) {
-	err = persist(ctx, func() (err error) {
-		state, err = probe(ctx, t.pool, at)
-		return err
-	})
-	return state, err
-}
-
 // revisionBeyond returns one that no client has seen, if known is the newest that the caller has heard of. It also lies
 // beyond the time in microseconds, and so beyond the revisions of any earlier jump, on whichever appliance.
 func revisionBeyond(known int64) int64 { return max(known+revisionGap, time.Now().UnixMicro()) }
@@ -109,7 +101,7 @@ func (b *backend) verify(ctx context.Context) error {
 		return errLapsed
 	}
 	at := b.history.tip()
-	state, err := b.table.probe(ctx, at)
+	state, err := probe(ctx, b.table, at)
 	if err != nil {
 		return err
 	}
@@ -152,7 +144,7 @@ func (b *backend) confirm(ctx context.Context) error {
 	if opened == b.confirmed.Load() {
 		return nil
 	}
-	state, err := b.table.probe(ctx, b.history.tip())
+	state, err := probe(ctx, b.table, b.history.tip())
 	if err != nil {
 		return err
 	} else if !state.intact {

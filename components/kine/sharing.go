@@ -77,7 +77,7 @@ func (b *backend) follow(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		state, err := b.table.probe(ctx, seen)
+		state, err := probe(ctx, b.table, seen)
 		if err != nil {
 			return err
 		} else if !state.intact {

@@ -82,24 +82,31 @@ func (r *row) buries() int64 {
 	return rowOverhead + 2*int64(len(r.oldValue))
 }
 
+// QueryRow returns the one row of a query, which runs when that is scanned.
+func (t table) QueryRow(ctx context.Context, query string, args ...any) pgx.Row {
+	return scanner(func(into ...any) error {
+		return persist(ctx, func() error { return t.pool.QueryRow(ctx, query, args...).Scan(into...) })
+	})
+}
+
+type scanner func(into ...any) error
+
+func (s scanner) Scan(into ...any) error { return s(into...) }
+
 // sizes returns that of the live values, and that of the rows which are not live.
 func (t table) sizes(ctx context.Context, revision int64) (live, dead int64, err error) {
 	from, to := bounds("", "")
-	err = persist(ctx, func() error {
-		return t.pool.QueryRow(ctx, `SELECT coalesce(sum(size) FILTER (WHERE live), 0)::bigint, coalesce(sum($4 + size + old) FILTER (WHERE NOT live), 0)::bigint
+	err = t.QueryRow(ctx, `SELECT coalesce(sum(size) FILTER (WHERE live), 0)::bigint, coalesce(sum($4 + size + old) FILTER (WHERE NOT live), 0)::bigint
 			FROM (SELECT deleted = 0 AND name IS DISTINCT FROM lag(name) OVER (ORDER BY name, id DESC) AS live,
 				coalesce(octet_length(value), 0) AS size, coalesce(octet_length(old_value), 0) AS old`+latest+`) AS sized`,
-			from, to, revision, rowOverhead).Scan(&live, &dead)
-	})
+		from, to, revision, rowOverhead).Scan(&live, &dead)
 	return live, dead, err
 }
 
 // revisions returns the newest revision and the compacted one.
 func (t table) revisions(ctx context.Context) (current, compacted int64, err error) {
-	err = persist(ctx, func() error {
-		return t.pool.QueryRow(ctx, `SELECT (SELECT max(id) FROM kine),
+	err = t.QueryRow(ctx, `SELECT (SELECT max(id) FROM kine),
 			(SELECT coalesce(max(prev_revision), 0) FROM kine WHERE name = 'compact_rev_key')`).Scan(&current, &compacted)
-	})
 	return current, compacted, err
 }
 
@@ -120,21 +127,17 @@ func (t table) list(ctx context.Context, key, end string, revision, limit int64,
 // weigh returns how many keys of a list fit into a page, where the first always does, and the size of all its values.
 func (t table) weigh(ctx context.Context, key, end string, revision, limit int64) (fitting, size int64, err error) {
 	from, to := bounds(key, end)
-	err = persist(ctx, func() error {
-		return t.pool.QueryRow(ctx, `SELECT count(*) FILTER (WHERE total - size < $5), coalesce(max(total), 0)
+	err = t.QueryRow(ctx, `SELECT count(*) FILTER (WHERE total - size < $5), coalesce(max(total), 0)
 			FROM (SELECT size, sum(size) OVER (ORDER BY name ROWS UNBOUNDED PRECEDING) AS total
 				FROM (SELECT DISTINCT ON (name) name, deleted, octet_length(value) AS size`+latest+`) AS head
 				WHERE deleted = 0 ORDER BY name LIMIT nullif($4::bigint, 0)) AS summed`, from, to, revision, limit, maxPage).Scan(&fitting, &size)
-	})
 	return fitting, size, err
 }
 
 func (t table) count(ctx context.Context, key, end string, revision int64) (count int64, err error) {
 	from, to := bounds(key, end)
-	err = persist(ctx, func() error {
-		return t.pool.QueryRow(ctx, `SELECT count(*) FROM (SELECT DISTINCT ON (name) deleted`+latest+`) AS head WHERE deleted = 0`,
-			from, to, revision).Scan(&count)
-	})
+	err = t.QueryRow(ctx, `SELECT count(*) FROM (SELECT DISTINCT ON (name) deleted`+latest+`) AS head WHERE deleted = 0`,
+		from, to, revision).Scan(&count)
 	return count, err
 }
 
@@ -218,7 +221,7 @@ const compaction = `WITH removed AS (DELETE FROM kine WHERE id = ANY (ARRAY (
 
 // compact returns the revision up to which the table is then compacted.
 func (t table) compact(ctx context.Context, from, to int64) (compacted int64, err error) {
-	err = persist(ctx, func() error { return t.pool.QueryRow(ctx, compaction, from, to).Scan(&compacted) })
+	err = t.QueryRow(ctx, compaction, from, to).Scan(&compacted)
 	return compacted, err
 }
 
@@ -247,7 +250,7 @@ func (t table) rewrite(ctx context.Context) error {
 }
 
 func (t table) bytes(ctx context.Context) (size int64, err error) {
-	err = persist(ctx, func() error { return t.pool.QueryRow(ctx, `SELECT pg_total_relation_size('kine')`).Scan(&size) })
+	err = t.QueryRow(ctx, `SELECT pg_total_relation_size('kine')`).Scan(&size)
 	return size, err
 }
 

@@ -165,7 +165,7 @@ func (b *backend) commit(ctx context.Context, batch []*change) ([]outcome, error
 			continue
 		}
 		if withheld {
-			if state, err := b.table.probe(ctx, tip{revision: revision}); err != nil || !state.intact {
+			if state, err := probe(ctx, b.table, tip{revision: revision}); err != nil || !state.intact {
 				return nil, cmp.Or(err, errBehind)
 			}
 		}
