@@ -108,7 +108,7 @@ func (c *copier) verify(chunk []byte, offset int64, sum [sha256.Size]byte) error
 		return fmt.Errorf("read back at %d MiB: %w", offset>>20, err)
 	}
 	if sha256.Sum256(chunk) != sum {
-		return fmt.Errorf("at %d MiB it gives back other data than was written: it is failing or smaller than it claims, so use another disk", offset>>20)
+		return fmt.Errorf("at %d MiB it returns different data than was written: it is failing or smaller than it claims, so use another disk", offset>>20)
 	}
 	return nil
 }

@@ -109,7 +109,7 @@ func (c counterfeit) WriteAt(p []byte, offset int64) (int, error) {
 func TestFailedFlashLeavesNoPartitionTable(t *testing.T) {
 	interrupted, cancel := context.WithCancel(t.Context())
 	cancel()
-	for want, ctx := range map[string]context.Context{"at 3 MiB it gives back other data": t.Context(), "interrupted": interrupted} {
+	for want, ctx := range map[string]context.Context{"at 3 MiB it returns different data": t.Context(), "interrupted": interrupted} {
 		file, err := os.Open(makeImage(t, "berth-seed"))
 		configtest.Must(t, err)
 		t.Cleanup(func() { file.Close() })

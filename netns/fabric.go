@@ -56,7 +56,7 @@ func OpenFabric(appliance string, subnets netip.Prefix, allow []netip.Prefix, lo
 		return nil, err
 	}
 	if err := f.docker.Refresh(); err != nil {
-		log.Error("Docker's rules keep clusters and guests from the internet; trying again", "err", err)
+		log.Error("cannot add an exception to Docker's firewall rules, so clusters and guests have no internet access; retrying", "err", err)
 	}
 	return f, nil
 }
@@ -92,7 +92,7 @@ func (f *Fabric) Keep(ctx context.Context, moved func()) {
 		changed := !slices.Equal(before, f.host.Addresses)
 		f.mu.Unlock()
 		if err := errors.Join(err, f.forwarding.Refresh(), f.docker.Refresh()); err != nil {
-			f.log.Error("cannot refresh the fence", "err", err)
+			f.log.Error("cannot update the firewall rules that isolate clusters and guests", "err", err)
 		}
 		if changed {
 			moved()

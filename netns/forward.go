@@ -35,7 +35,7 @@ func (g *Guest) forward(openings []netip.AddrPort) error {
 		}
 		listener, err := g.Listen(to.Port())
 		if err != nil {
-			return fmt.Errorf("%w; a guest sees all of loopback at one address, so %s needs a port of its own there", err, to)
+			return fmt.Errorf("%w; a guest reaches all of the host's loopback addresses through one gateway address, so %s needs a port number that no other opening uses", err, to)
 		}
 		g.forwards[to] = listener
 		go relay(netutil.LimitListener(listener, maxForwarded), to)

@@ -113,7 +113,7 @@ func addTap(owner int) error {
 func (f *Fabric) SetGuestRules(rules GuestRules) error {
 	for _, opening := range rules.Openings {
 		if !opening.Addr().Is4() {
-			return fmt.Errorf("cannot open %s to guests: they have IPv4 alone", opening)
+			return fmt.Errorf("cannot open %s to guests: they have only IPv4", opening)
 		}
 	}
 	f.mu.Lock()

@@ -175,7 +175,7 @@ func raise(name string, address netip.Addr) error {
 		return fmt.Errorf("give link %s its address: %w", name, err)
 	}
 	if err := netlink.LinkSetUp(link); err != nil {
-		return fmt.Errorf("raise link %s: %w", name, err)
+		return fmt.Errorf("bring up link %s: %w", name, err)
 	}
 	return nil
 }

@@ -28,7 +28,7 @@ func newAuthorizer(routePrefix string) authorizer.Authorizer {
 		groups := a.GetUser().GetGroups()
 		// Deleting a definition would delete every object of its kind, and so every cluster.
 		if a.GetResource() == "customresourcedefinitions" && !a.IsReadOnly() && a.GetUser().GetName() != user.APIServerUser {
-			return authorizer.DecisionDeny, "only the daemon defines kinds", nil
+			return authorizer.DecisionDeny, "only the daemon may change CustomResourceDefinitions", nil
 		}
 		monitors := slices.Contains(groups, MonitorGroup) && a.IsReadOnly() && slices.Contains(monitored, a.GetPath())
 		if monitors || slices.Contains(groups, AdminGroup) {

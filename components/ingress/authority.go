@@ -79,7 +79,7 @@ func (a *authority) account(ctx context.Context) (*acme.Client, error) {
 		client.Key, err = x509.ParseECPrivateKey(block.Bytes)
 	}
 	if client.Key == nil || err != nil {
-		return nil, fmt.Errorf("%s in the vault is no key: remove it to make a new ACME account", a.path(accountName))
+		return nil, fmt.Errorf("%s in the vault is not a valid key: remove it to make a new ACME account", a.path(accountName))
 	}
 	if _, err := client.Register(ctx, new(acme.Account), acme.AcceptTOS); err != nil && !errors.Is(err, acme.ErrAccountAlreadyExists) {
 		return nil, fmt.Errorf("register with %s: %w", a.directory, err)

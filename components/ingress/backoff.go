@@ -99,7 +99,7 @@ func (b *backoff) load(ctx context.Context) error {
 	}
 	text, err := b.vault.Get(ctx, b.path)
 	if err != nil && !errors.Is(err, vault.ErrNotFound) {
-		return fmt.Errorf("read the failed orders from the vault: %w", err)
+		return fmt.Errorf("read the failed certificate orders from the vault: %w", err)
 	}
 	var stored storedBackoff
 	_ = json.Unmarshal(text, &stored) // a damaged record must not stop renewals
@@ -124,6 +124,6 @@ func (b *backoff) record(ctx context.Context, host string, latest failures) {
 	defer cancel()
 	text, _ := json.Marshal(storedBackoff{backoffFormat, b.names}) // nothing in it can fail
 	if err := b.vault.Put(ctx, b.path, text); err != nil {
-		b.log.Warn("the failed orders were not stored, so a restart forgets the newest", "name", host, "err", err)
+		b.log.Warn("cannot store a failed certificate order; after a restart the next one may come too early", "name", host, "err", err)
 	}
 }

@@ -34,7 +34,7 @@ func (b *Budget) spend(now time.Time) (refund func(), err error) {
 		return nil, spent{fmt.Errorf("one owner gets certificates for %d new names a week: use a name that had one, or wait until %s",
 			certificatesPerWeek, b.issued[0].Add(week).UTC().Format(time.RFC3339))}
 	case len(b.failures) >= failuresPerHour:
-		return nil, spent{fmt.Errorf("%d orders of this owner have failed within an hour: the next waits for that to pass", failuresPerHour)}
+		return nil, spent{fmt.Errorf("%d certificate orders of this owner have failed within an hour: Berth tries again when that hour is over", failuresPerHour)}
 	}
 	b.issued = append(b.issued, now)
 	return func() {

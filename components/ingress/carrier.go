@@ -41,7 +41,7 @@ func startCarrier(node link.Link, dispatcher link.Peer, origin string, take func
 			close(c.tried)
 		}
 		if err != nil && ctx.Err() == nil && (last == nil || *last == nil) {
-			log.Warn("the dispatcher does not carry the shared port; trying on", "err", err)
+			log.Warn("the dispatcher is not forwarding connections to the shared port; retrying", "err", err)
 		}
 	}
 	var running sync.WaitGroup

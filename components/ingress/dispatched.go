@@ -32,7 +32,7 @@ func Dispatched(ctx context.Context, node link.Link, dispatcher link.Peer, app s
 	site := &Site{Origin: origin}
 	server := newServer(func(w http.ResponseWriter, r *http.Request) {
 		if r.RemoteAddr != dispatcher.Key.String() {
-			refuse(w, http.StatusForbidden, "Forbidden", "only the dispatcher may call this way")
+			refuse(w, http.StatusForbidden, "Forbidden", "only the dispatcher may send requests here")
 			return
 		}
 		// Limits per caller need the caller's address.
@@ -52,7 +52,7 @@ func Dispatched(ctx context.Context, node link.Link, dispatcher link.Peer, app s
 			}
 			wasHeld := held != nil
 			if held, origin, err = ask(ctx, node, dispatcher, app); err != nil && wasHeld && ctx.Err() == nil {
-				log.Warn("the app cannot be reached; trying on", "origin", site.Origin, "err", err)
+				log.Warn("the app cannot be reached through the dispatcher; retrying", "origin", site.Origin, "err", err)
 			} else if err == nil && origin != site.Origin {
 				log.Error("the dispatcher has changed its name; restart Berth to announce the new one", "was", site.Origin, "is", origin)
 			}
@@ -93,7 +93,7 @@ func ask(ctx context.Context, node link.Link, dispatcher link.Peer, app string) 
 	}
 	if err != nil {
 		_ = conn.Close()
-		return nil, "", fmt.Errorf("ask the dispatcher for an origin: %w", err)
+		return nil, "", fmt.Errorf("ask the dispatcher for a host name: %w", err)
 	}
 	return conn, answer.Origin, nil
 }

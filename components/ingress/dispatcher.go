@@ -98,7 +98,7 @@ func (d *Dispatcher) admit(peer link.Key) (Public, error) {
 		return public, fmt.Errorf("it does not know this machine: add %s to links.peers there", peer)
 	}
 	if public.URL == "" {
-		return public, errors.New("it gives out no origins: set links.dispatcher there")
+		return public, errors.New("it does not assign host names to other machines: set links.dispatcher there")
 	}
 	return public, nil
 }
@@ -152,7 +152,7 @@ func (d *Dispatcher) take(peer link.Key, app string, end context.CancelFunc) (re
 	earlier, mine := d.leases[peer][app], &lease{end: end, ended: make(chan struct{})}
 	if earlier == nil && len(d.leases[peer]) >= maxSitesPerPeer {
 		d.mu.Unlock()
-		return nil, fmt.Errorf("it gives one machine at most %d origins", maxSitesPerPeer)
+		return nil, fmt.Errorf("it assigns one machine at most %d host names", maxSitesPerPeer)
 	}
 	if d.leases[peer] == nil {
 		d.leases[peer] = map[string]*lease{}

@@ -45,7 +45,7 @@ func (f *files) certificate(*tls.ClientHelloInfo) (*tls.Certificate, error) {
 		return nil, err
 	case !f.failing:
 		// A renewal replaces the two files one after the other.
-		f.log.Warn("keeping the last good certificate", "err", err)
+		f.log.Warn("cannot reload a certificate from its files; still serving the previous one", "err", err)
 	}
 	f.readAt, f.failing = time.Now(), err != nil
 	return f.current, nil

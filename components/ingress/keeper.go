@@ -102,7 +102,7 @@ func (k *keeper) keep(ctx context.Context) {
 		settle()
 		if err != nil && err.Error() != said {
 			said = err.Error()
-			k.log.Warn("cannot get a certificate; trying on", "name", k.host, "err", err)
+			k.log.Warn("cannot get a certificate; retrying", "name", k.host, "err", err)
 			if k.tenant != nil {
 				k.tenant.Failed()
 			}
@@ -118,7 +118,7 @@ func (k *keeper) shown(err error) error {
 	if err == nil || k.tenant == nil || errors.As(err, new(spent)) {
 		return err
 	}
-	return errors.New("no certificate could be had yet: Berth keeps trying, and its operator can see the cause")
+	return errors.New("no certificate has been issued yet: Berth keeps trying, and its operator can see the cause")
 }
 
 func (k *keeper) load(ctx context.Context) error {
@@ -164,7 +164,7 @@ func (k *keeper) renew(ctx context.Context) error {
 	})
 	issued := usable(text)
 	if validated = validated || err == nil; err == nil && issued == nil {
-		err = errors.New("the authority's certificate is unusable: check this machine's clock")
+		err = errors.New("the certificate that the authority issued is not valid now: check this machine's clock")
 	}
 	if k.tenant != nil && ctx.Err() == nil {
 		k.tenant.lastOrder.Store(new(orderError(k.host, err)))
@@ -186,7 +186,7 @@ func (k *keeper) renew(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), storeTimeout)
 	defer cancel()
 	if err := k.store(ctx, k.host, k.tenant, text); err != nil {
-		k.log.Warn("a certificate was not stored, so the next start orders another", "name", k.host, "err", err)
+		k.log.Warn("cannot store a certificate; a new one will be ordered at the next start", "name", k.host, "err", err)
 	}
 	return nil
 }

@@ -26,7 +26,7 @@ const (
 )
 
 // errBehind is the answer while the table lacks a revision that clients may have seen. An etcd client repeats a read that gets it.
-var errBehind = status.Error(codes.Unavailable, "the database lacks its newest writes, as after a failover")
+var errBehind = status.Error(codes.Unavailable, "the database is missing its newest writes, which can happen after a failover")
 
 // A tip is the newest revision that clients may have seen, with its row if that is known.
 type tip struct {
@@ -132,7 +132,7 @@ func (b *backend) startOver(ctx context.Context, at tip) error {
 	}
 	// If the commit's answer was lost, the next probe finds out whether it took place.
 	if b.history.restartAt(revision, live); err != nil {
-		err = fmt.Errorf("move the store's revision ahead: %w", err)
+		err = fmt.Errorf("advance the store's revision: %w", err)
 	}
 	b.health.lost(at.revision)
 	return err

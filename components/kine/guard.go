@@ -33,7 +33,7 @@ type logHook struct{ log *slog.Logger }
 func (logHook) Levels() []logrus.Level { return logrus.AllLevels }
 
 func (h logHook) Fire(entry *logrus.Entry) error {
-	h.log.Error("kine reports", "message", entry.Message)
+	h.log.Error("kine logged a fatal error", "message", entry.Message)
 	return nil
 }
 

@@ -84,10 +84,10 @@ func (h *health) setUnwritable(cause error) {
 	h.mu.Unlock()
 	switch {
 	case was == nil && cause != nil:
-		h.log.Error("the store's database takes no writes", "err", cause)
+		h.log.Error("the store's database is refusing writes", "err", cause)
 		h.changed()
 	case was != nil && cause == nil:
-		h.log.Info("the store's database takes writes again")
+		h.log.Info("the store's database accepts writes again")
 		h.changed()
 	}
 }

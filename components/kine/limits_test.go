@@ -130,7 +130,7 @@ func TestTheBoundOnAWholeListCanBeLowered(t *testing.T) {
 	s.Limit(func() Limits { return Limits{MaxListed: 1 << 20} })
 	_, errWhole := s.client().Get(ctx, "/large/", clientv3.WithPrefix())
 	_, errPage := s.client().Get(ctx, "/large/", clientv3.WithPrefix(), clientv3.WithLimit(2))
-	if !strings.Contains(fmt.Sprint(errWhole), "the most at once is 1") || errPage != nil {
+	if !strings.Contains(fmt.Sprint(errWhole), "the limit for one response is 1 MiB") || errPage != nil {
 		t.Errorf("the whole list gives %v, and a page %v", errWhole, errPage)
 	}
 }

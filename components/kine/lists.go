@@ -41,7 +41,7 @@ func (b *backend) boundLists(ctx context.Context, request any, _ *grpc.UnaryServ
 	case size > maxPage && r.Limit > 0:
 		r.Limit, size = fitting, maxPage
 	case size > most && r.Limit <= 0:
-		return nil, exhausted(fmt.Sprintf("this list has %d MiB, and the most at once is %d: ask for it in pages, as with kubectl --chunk-size",
+		return nil, exhausted(fmt.Sprintf("this list has %d MiB, and the limit for one response is %d MiB: ask for it in pages, as with kubectl --chunk-size",
 			size>>20, most>>20))
 	}
 	if err := b.listed.Acquire(ctx, size); err != nil {

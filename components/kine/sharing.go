@@ -29,7 +29,7 @@ type Turn struct {
 }
 
 var (
-	errLapsed = status.Error(codes.Unavailable, "this appliance's lease on the cluster has passed")
+	errLapsed = status.Error(codes.Unavailable, "this appliance's lease on the cluster has expired")
 	// errWithheld is the outcome of an insert whose condition did not hold.
 	errWithheld = errors.New("the table has another writer")
 )

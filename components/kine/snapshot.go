@@ -99,7 +99,7 @@ func Load(ctx context.Context, on *postgres.Server, database string, known int64
 		return err
 	})
 	if err != nil {
-		return fmt.Errorf("fill the store: %w", err)
+		return fmt.Errorf("load the objects into the store: %w", err)
 	}
 	return nil
 }

@@ -108,14 +108,14 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 			return
 		}
 		if err := b.dropOldEvents(ctx); err != nil && ctx.Err() == nil {
-			options.Log.Warn("old events stay for another time to live", "err", err)
+			options.Log.Warn("cannot delete expired Events; they will expire again later", "err", err)
 		}
 	})
 	s.workers.Go(func() { (&tidier{backend: b}).run(ctx) })
 	if options.Watermark != "" {
 		s.workers.Go(func() {
 			if err := b.watermark.follow(ctx, b.history, b.stopped); err != nil {
-				options.Log.Warn("cannot note the store's revision", "err", err)
+				options.Log.Warn("cannot write the store's revision to its file", "err", err)
 			}
 		})
 	}

@@ -81,7 +81,7 @@ func (t *tidier) run(ctx context.Context) {
 		late := time.AfterFunc(lagPatience, t.changed)
 		if err := t.tidy(ctx, quiet); err != nil && ctx.Err() == nil {
 			if timer.Reset(quietTime); !errors.Is(err, errInUse) && !errors.Is(err, errLapsed) {
-				t.log.Warn("compaction failed; a later pass catches up", "err", err)
+				t.log.Warn("compaction failed; it will be retried", "err", err)
 			}
 		}
 		if !late.Stop() {

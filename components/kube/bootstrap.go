@@ -71,7 +71,7 @@ func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 		return failed("publish the apiserver's endpoint")(a.client.DiscoveryV1().EndpointSlices("default").Apply(ctx, endpoint(tenant.FrontPort), options))
 	})
 	all.Go(func() error {
-		return failed("give nodes their rights")(a.client.RbacV1().ClusterRoles().Apply(ctx, nodeRole(), options))
+		return failed("apply the nodes' ClusterRole")(a.client.RbacV1().ClusterRoles().Apply(ctx, nodeRole(), options))
 	})
 	all.Go(func() error { return a.offerVolumes(ctx) })
 	if tenant.Ingresses {
@@ -94,7 +94,7 @@ func (a *Access) harden(ctx context.Context, tenant Tenant, options metav1.Apply
 	namespaces, accounts := a.client.CoreV1().Namespaces(), a.client.CoreV1().ServiceAccounts(usersNamespace)
 	labels := map[string]string{enforceLabel: "baseline", warnLabel: "restricted"}
 	if _, err := namespaces.Apply(ctx, coreapply.Namespace(usersNamespace).WithLabels(labels), options); err != nil {
-		return fmt.Errorf("harden namespace users: %w", err)
+		return fmt.Errorf("set the Pod Security labels of namespace users: %w", err)
 	}
 	names := []string{"default"}
 	if !tenant.Revoked {
@@ -110,7 +110,7 @@ func (a *Access) harden(ctx context.Context, tenant Tenant, options metav1.Apply
 	namespace, errNamespace := namespaces.Get(ctx, usersNamespace, metav1.GetOptions{})
 	account, errAccount := accounts.Get(ctx, "default", metav1.GetOptions{})
 	if err := errors.Join(errNamespace, errAccount); err != nil {
-		return fmt.Errorf("read the hardening back: %w", err)
+		return fmt.Errorf("verify the security settings of namespace users: %w", err)
 	}
 	for label, want := range labels {
 		if got := namespace.Labels[label]; got != want {

@@ -195,7 +195,7 @@ func (p *Plane) WriteSlot(lifetime time.Duration) error {
 		writes.Go(func() error { return p.write(p.slotFile(name), content) })
 	}
 	if err := writes.Wait(); err != nil {
-		return fmt.Errorf("write the members' certificates: %w", err)
+		return fmt.Errorf("write the control plane's certificates: %w", err)
 	}
 	p.issued = sample
 	return nil

@@ -85,7 +85,7 @@ func (a *Access) CheckVersion(ctx context.Context, want string) error {
 		return fmt.Errorf("ask kube-apiserver for its version: %w", err)
 	}
 	if got := PlainVersion(info.GitVersion); got != want {
-		return fmt.Errorf("the programs of Kubernetes %s say that they are %.32s: check kubernetes.paths", want, got)
+		return fmt.Errorf("the programs of Kubernetes %s report version %.32s: check kubernetes.paths", want, got)
 	}
 	return nil
 }

@@ -52,7 +52,7 @@ func ServeBundle(ctx context.Context, conn *Conn, serve func(Strand)) error {
 	for {
 		strand, err := session.AcceptStream()
 		if err != nil {
-			return fmt.Errorf("the link has broken: %w", err)
+			return fmt.Errorf("the connection to the peer was lost: %w", err)
 		}
 		go serve(strand)
 	}

@@ -55,7 +55,7 @@ func (n *Node) Sponsor(until time.Time) ([]byte, error) {
 	g.Ticket = Ticket{Peer: Peer{Key: keyOf(key)}, Relay: n.options.Relay}
 	if g.Ticket.Relay == nil {
 		if n.relay == nil || n.Port() == 0 {
-			return nil, errors.New("sponsor a guest: this node has no relay and is none")
+			return nil, errors.New("give a guest access to a relay: this appliance neither uses a relay nor runs one")
 		}
 		g.Ticket.Relay, g.Port = new(n.Ticket().Peer), n.Port()
 	}
@@ -66,9 +66,9 @@ func readGrant(file []byte) (g grant, err error) {
 	err = json.Unmarshal(file, &g)
 	switch {
 	case g.Version > grantVersion:
-		return g, fmt.Errorf("the grant has format %d and this Berth knows formats up to %d: use the bidder's Berth", g.Version, grantVersion)
+		return g, fmt.Errorf("the guest's link file has format %d and this Berth knows formats up to %d: use the bidder's Berth", g.Version, grantVersion)
 	case err != nil || len(g.Seed) != ed25519.SeedSize || len(g.Pass) != passSize || g.Ticket.Relay == nil:
-		return g, errors.New("the grant is damaged: it must stay as the bidder wrote it")
+		return g, errors.New("the guest's link file is damaged: it must stay as the bidder wrote it")
 	}
 	return g, nil
 }
@@ -128,7 +128,7 @@ func ServeGuest(ctx context.Context, file []byte, target string, announce func(T
 		go func() {
 			local, err := new(net.Dialer).DialContext(ctx, "tcp", target)
 			if err != nil {
-				node.options.Log.Warn("the link's target does not answer", "err", err)
+				node.options.Log.Warn("cannot connect to the local port that the link forwards to", "err", err)
 				_ = conn.Close()
 				return
 			}

@@ -137,7 +137,7 @@ func TestRelayServesOnlyPeersThatItKnows(t *testing.T) {
 	}
 
 	_ = relay.Close()
-	await(t, hidden, "ask the relay")
+	await(t, hidden, "register with the relay")
 	options.Listen = relay.options.Listen
 	relay = open(t, options)
 	reachable(t, hidden)
@@ -191,7 +191,7 @@ func TestGuest(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			guest := open(t, Options{Key: key, Relay: at, Sponsored: true})
 			guest.ShowPass(pass)
-			await(t, guest, "refuses this guest's pass")
+			await(t, guest, "refuses this guest's access token")
 		})
 	}
 	for text, want := range map[string]string{"": "damaged", `{"version":1}`: "damaged", `{"version":2,"ticket":1}`: "format 2"} {

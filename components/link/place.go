@@ -63,7 +63,7 @@ func (n *Node) keepPlace(ctx context.Context) {
 			return
 		}
 		if last := n.place.Swap(&err); err != nil && (last == nil || *last == nil) {
-			n.options.Log.Warn("no place at the relay; trying on", "err", err)
+			n.options.Log.Warn("cannot register with the relay; retrying", "err", err)
 		}
 		wait, wake := renewInterval, lost
 		if err == nil {
@@ -86,16 +86,16 @@ func (n *Node) reserve(ctx context.Context) error {
 	relay := *n.options.Relay
 	n.learn(relay)
 	if err := n.showPass(ctx); err != nil {
-		return fmt.Errorf("show the relay this guest's pass: %w", err)
+		return fmt.Errorf("send this guest's access token to the relay: %w", err)
 	}
 	_, err := client.Reserve(ctx, n.host, peer.AddrInfo{ID: relay.Key.id()})
 	if refusal, ok := errors.AsType[client.ReservationError](err); ok && refusal.Status == pb.Status_PERMISSION_DENIED {
 		if n.options.Sponsored {
-			return fmt.Errorf("the relay %.8s refuses this guest's pass: it has expired, or the relay does not know the bidder", relay.Key)
+			return fmt.Errorf("the relay %.8s refuses this guest's access token: it has expired, or the relay does not know the bidder", relay.Key)
 		}
 		return fmt.Errorf("the relay %.8s does not know this node: add %s to links.peers there", relay.Key, keyOf(n.options.Key))
 	} else if err != nil {
-		return fmt.Errorf("ask the relay at %v for a place: %w", relay.Addrs, err)
+		return fmt.Errorf("register with the relay at %v: %w", relay.Addrs, err)
 	}
 	return nil
 }

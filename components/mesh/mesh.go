@@ -187,7 +187,7 @@ func (m *Mesh) admit(stream *link.Conn) bool {
 // fail keeps the first reason why the mesh stopped.
 func (m *Mesh) fail(err error) {
 	if m.failure.CompareAndSwap(nil, &err) {
-		m.options.Log.Error("the mesh has stopped; restart the node's agent", "err", err)
+		m.options.Log.Error("the pod network between nodes has stopped; restart the node's agent", "err", err)
 	}
 }
 

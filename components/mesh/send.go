@@ -55,9 +55,9 @@ func (p *peer) setOutbound(stream *link.Conn, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if log := p.mesh.options.Log; stream != nil {
-		log.Info("the mesh reaches a peer", "peer", p.Name, "path", pathOf(stream))
+		log.Info("the pod network is connected to another node", "peer", p.Name, "path", pathOf(stream))
 	} else if err != nil && p.lastError == nil {
-		log.Warn("the mesh cannot reach a peer; trying on", "peer", p.Name, "err", err)
+		log.Warn("the pod network cannot reach another node; retrying", "peer", p.Name, "err", err)
 	}
 	p.outbound, p.lastError = stream, err
 }
@@ -77,7 +77,7 @@ func (p *peer) dial(ctx context.Context, onlyDirect bool) (*link.Conn, error) {
 		return stream, nil
 	}
 	_ = stream.Reset()
-	return nil, fmt.Errorf("the peer did not take the stream; it may not know this node yet: %w", err)
+	return nil, fmt.Errorf("the other node did not accept the connection; it may not know this node yet: %w", err)
 }
 
 func (p *peer) awaitBeat(stream *link.Conn) error {
@@ -101,7 +101,7 @@ func (p *peer) carry(stream *link.Conn) (direct *link.Conn, err error) {
 	p.running.Go(func() {
 		for ctx.Err() == nil {
 			if err := p.awaitBeat(stream); err != nil {
-				end(fmt.Errorf("lost the stream: %w", err))
+				end(fmt.Errorf("lost the connection: %w", err))
 			}
 		}
 	})
@@ -136,7 +136,7 @@ func (p *peer) write(ctx context.Context, fail func(error), stream *link.Conn, b
 			frames, packets = p.queue.take(frames)
 			if _, err := stream.Write(frames); err != nil {
 				p.drop(dropUnreachable, packets)
-				fail(fmt.Errorf("lost the stream: %w", err))
+				fail(fmt.Errorf("lost the connection: %w", err))
 				return nil
 			}
 			p.sent.add(packets, uint64(len(frames))-packets*(lengthSize+offloadSize))

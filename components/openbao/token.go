@@ -64,7 +64,7 @@ func (k *tokenKeeper) keep(ctx context.Context) {
 			alert = fmt.Sprintf("the OpenBao token cannot be renewed past %s, and no cluster starts without it: "+
 				"put one from `bao token create -orphan -period=768h -policy=POLICY` into %s", end, k.TokenFile)
 			if !warned {
-				k.Log.Warn("the OpenBao token cannot be renewed for ever: replace it with a periodic one", "until", end)
+				k.Log.Warn("the OpenBao token cannot be renewed indefinitely: replace it with a periodic one", "until", end)
 			}
 		}
 		failing, warned = err != nil, end != ""

@@ -39,7 +39,7 @@ type admissionResult struct {
 func serveAdmissions(ctx context.Context, dir string, admit func(context.Context, admission) error) error {
 	path := filepath.Join(dir, admissionSocket)
 	if err := errors.Join(os.MkdirAll(dir, 0o700), os.Chmod(dir, 0o700), os.RemoveAll(path)); err != nil {
-		return fmt.Errorf("make room for the CNI plugin's socket: %w", err)
+		return fmt.Errorf("prepare the directory of the CNI plugin's socket: %w", err)
 	}
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
 	if err != nil {

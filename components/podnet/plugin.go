@@ -113,11 +113,11 @@ func addPod(call *skel.CmdArgs) error {
 func allotAddress(config cniPlugin, call *skel.CmdArgs) (*cni.Result, error) {
 	answer, err := invoke.DelegateAdd(context.Background(), config.IPAM.Type, call.StdinData, nil)
 	if err != nil {
-		return nil, fmt.Errorf("allot the pod's address: %w", err)
+		return nil, fmt.Errorf("allocate the pod's address: %w", err)
 	}
 	result, err := cni.GetResult(answer)
 	if err == nil && len(result.IPs) != 1 {
-		err = fmt.Errorf("%s allotted %d addresses instead of one", config.IPAM.Type, len(result.IPs))
+		err = fmt.Errorf("%s allocated %d addresses instead of one", config.IPAM.Type, len(result.IPs))
 	}
 	return result, err
 }

@@ -115,7 +115,7 @@ func (e *embedded) prepare() error {
 		}
 	}
 	if err := errors.Join(own(home(e.Dir), e.User), own(e.Sockets, e.User)); err != nil {
-		return fmt.Errorf("give PostgreSQL its directories: %w", err)
+		return fmt.Errorf("change the owner of PostgreSQL's directories: %w", err)
 	}
 	path := filepath.Join(e.Dir, "password")
 	password, err := os.ReadFile(path)
@@ -124,7 +124,7 @@ func (e *embedded) prepare() error {
 		err = renameio.WriteFile(path, password, 0o600)
 	}
 	if err != nil {
-		return fmt.Errorf("keep PostgreSQL's password: %w", err)
+		return fmt.Errorf("read or create PostgreSQL's password file: %w", err)
 	}
 	e.password = string(password)
 	return nil
@@ -155,7 +155,7 @@ func (e *embedded) launch(ctx context.Context) (err error) {
 		return err
 	}
 	if e.postmaster, err = e.adopt(); e.postmaster == nil && err == nil {
-		err = fmt.Errorf("PostgreSQL ended right after its start: see %s", filepath.Join(home(e.Dir), "log"))
+		err = fmt.Errorf("PostgreSQL exited right after it started: see %s", filepath.Join(home(e.Dir), "log"))
 	}
 	return err
 }
@@ -170,7 +170,7 @@ func (e *embedded) initialise(ctx context.Context) error {
 		return err
 	}
 	if err := errors.Join(os.Rename(unfinished, dataDir(e.Dir)), durable.SyncDir(home(e.Dir)), durable.SyncDir(e.Dir)); err != nil {
-		return fmt.Errorf("finish the data directory: %w", err)
+		return fmt.Errorf("move the new data directory into place: %w", err)
 	}
 	return nil
 }
@@ -242,7 +242,7 @@ func (e *embedded) supervise(ctx context.Context) {
 			return
 		case <-e.postmaster.Done():
 		}
-		e.Log.Warn("PostgreSQL ended; starting it again")
+		e.Log.Warn("PostgreSQL exited; restarting it")
 		for delays := (retry.Policy{First: time.Second, Max: 15 * time.Second}).Backoff(); ; {
 			err := e.launch(ctx)
 			if err == nil {

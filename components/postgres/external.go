@@ -35,7 +35,7 @@ func Connect(ctx context.Context, address string, budget int) (*Server, error) {
 		FROM pg_roles WHERE rolname = current_user`).Scan(&able, &allowed)
 	s.budget.tokens = make(chan struct{}, min(budget, max(allowed-reserved, 2)))
 	if err == nil && !able {
-		err = fmt.Errorf("its user lacks rights: run ALTER ROLE %s CREATEDB CREATEROLE", identifier(cfg.ConnConfig.User))
+		err = fmt.Errorf("its user lacks privileges: run ALTER ROLE %s CREATEDB CREATEROLE", identifier(cfg.ConnConfig.User))
 	}
 	if err != nil {
 		s.admin.Close()

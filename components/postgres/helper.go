@@ -42,7 +42,7 @@ func RunHelper(args []string) {
 func runOrders() error {
 	var orders helperOrders
 	if err := json.NewDecoder(os.Stdin).Decode(&orders); err != nil {
-		return fmt.Errorf("read the orders: %w", err)
+		return fmt.Errorf("read the PostgreSQL helper's settings: %w", err)
 	}
 	server := embeddedpostgres.NewDatabase(embeddedpostgres.DefaultConfig().
 		Version(embeddedpostgres.PostgresVersion(strconv.Itoa(orders.Major))).

@@ -51,7 +51,7 @@ func confineThread(spec Spec) error {
 		return fmt.Errorf("make a root directory: %w", err)
 	}
 	if err := furnish(spec, trees); err != nil {
-		return fmt.Errorf("fill the root directory: %w", err)
+		return fmt.Errorf("populate the root directory: %w", err)
 	}
 	if err := addDevices(spec); err != nil {
 		return err
@@ -69,7 +69,7 @@ func confineThread(spec Spec) error {
 		}
 	}
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
-		return fmt.Errorf("forbid new privileges: %w", err)
+		return fmt.Errorf("set no_new_privs: %w", err)
 	}
 	return nil
 }

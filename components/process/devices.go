@@ -19,7 +19,7 @@ func addDevices(spec Spec) error {
 	// The root directory allows no devices, so they get a mount that does.
 	const dir = "/dev/granted"
 	if err := errors.Join(os.Mkdir(dir, 0o755), unix.Mount("devices", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NOEXEC, "mode=755,size=4k")); err != nil {
-		return fmt.Errorf("make room for devices: %w", err)
+		return fmt.Errorf("mount a directory for device nodes: %w", err)
 	}
 	for path, number := range spec.Devices {
 		node := filepath.Join(dir, filepath.Base(path))

@@ -77,7 +77,7 @@ func (n Nodes) fetch(ctx context.Context, scratch, version, goarch string, repor
 	if report == nil {
 		report = func(string, int64, int64) {}
 	}
-	errConda := errors.New("it is asked only for the host's architecture")
+	errConda := errors.New("it is used only for the host's architecture")
 	if goarch == runtime.GOARCH {
 		prefix := filepath.Join(scratch, "conda")
 		errConda = conda(ctx, scratch, prefix, "Kubernetes "+version+" for nodes from conda-forge", report, "kubernetes-node=="+version)

@@ -60,7 +60,7 @@ func (g *guest) guard(vm *vm, guard *spaceGuard) {
 		state = Paused
 	}
 	if g.snapshot().Status.State != state {
-		g.log().Warn("the room on the host's disk has changed a guest's state", "state", state)
+		g.log().Warn("a guest was paused or resumed because of the free space on the host's disk", "state", state)
 		g.setState(state)
 		g.announce()
 	}

@@ -84,11 +84,11 @@ func (h *Host) chooseAccelerator(ctx context.Context, m machine) (Acceleration, 
 	}
 	known = verdict{Format: settingsFormat, Boot: h.boot, Image: m.image, Accelerator: KVM, Failure: failure}
 	if failure != "" {
-		h.options.Log.Warn("KVM does not work here", "probe", failure)
+		h.options.Log.Warn("KVM does not work on this host; guests will be emulated", "probe", failure)
 		known.Accelerator = TCG
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return Acceleration{}, fmt.Errorf("remember the accelerator: %w", err)
+		return Acceleration{}, fmt.Errorf("cache the result of the KVM probe: %w", err)
 	}
 	return known.acceleration(), save(path, known)
 }

@@ -69,7 +69,7 @@ func load(path string, newest int, into any) error {
 		return fmt.Errorf("%s has format %d and this Berth knows formats up to %d: run the newer Berth that wrote it", path, stamp.Format, newest)
 	}
 	if err := json.Unmarshal(text, into); err != nil {
-		return fmt.Errorf("%s is damaged (%w): restore it, or remove it to give up what it describes", path, err)
+		return fmt.Errorf("%s is damaged (%w): restore it, or remove it, which makes Berth forget the guest or the settings in it", path, err)
 	}
 	return nil
 }

@@ -56,7 +56,7 @@ func (g *guest) adopt() error {
 	}
 	g.vm.namespace = g.network.Namespace()
 	if err := g.memory().discard(); err != nil {
-		g.log().Warn("what an unfinished save wrote is left behind", "err", err)
+		g.log().Warn("cannot remove a guest's partly saved memory", "err", err)
 	}
 	return g.attend()
 }
@@ -78,7 +78,7 @@ func (g *guest) migrateRecord(args []string) {
 		})
 	}
 	if err != nil {
-		g.log().Error("a guest's image could not be kept, so the guest cannot be started again once it stops", "err", err)
+		g.log().Error("cannot copy a guest's image, so the guest cannot be started again once it stops", "err", err)
 	}
 }
 
@@ -161,7 +161,7 @@ func (g *guest) restore(ctx context.Context, m machine) (loaded bool, err error)
 	if err := g.vm.resume(); err != nil {
 		g.log().Warn("a restored guest is still paused", "err", err)
 	}
-	g.log().Info("a guest continues from its saved memory")
+	g.log().Info("a guest was resumed from its saved memory")
 	return true, g.attend()
 }
 

@@ -70,7 +70,7 @@ func (g *guest) save(ctx context.Context) {
 	} else if err != nil {
 		g.log().Warn("a guest could not be saved, and will boot again from its disk", "err", err)
 	} else {
-		g.log().Info("a guest was saved")
+		g.log().Info("a guest's memory was saved to disk")
 	}
 }
 

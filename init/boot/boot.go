@@ -188,7 +188,7 @@ func (m *machine) safely(step func() error) (err error) {
 // report puts a problem on the console and in the log, or with "" takes it off.
 func (m *machine) report(about topic, problem string) {
 	if m.board.setProblem(about, problem) {
-		m.log.Warn("the console's problem changed", "problem", cmp.Or(problem, "it is gone"))
+		m.log.Warn("the problem shown on the console changed", "problem", cmp.Or(problem, "none"))
 	}
 }
 

@@ -65,7 +65,7 @@ func (m *machine) configure(ctx context.Context) (firstboot.Outcome, error) {
 			m.apply(outcome.Data)
 			m.board.update(func(f *facts) { f.seed, f.warnings = outcome.Source, outcome.Warnings })
 			for _, warning := range outcome.Warnings {
-				m.log.Warn("the seed has something that Berth does not act on", "warning", warning)
+				m.log.Warn("Berth ignores a part of the seed", "warning", warning)
 			}
 			m.log.Info("the machine is configured", "source", outcome.Source, "uptime", uptime())
 			return outcome, nil
@@ -113,7 +113,7 @@ func (m *machine) seedDevice() string {
 func (m *machine) apply(data firstboot.Data) {
 	name := cmp.Or(data.Config.Hostname, defaultHostname)
 	if err := unix.Sethostname([]byte(name)); err != nil {
-		m.log.Warn("the host name was not set", "error", err)
+		m.log.Warn("cannot set the host name", "error", err)
 	}
 	m.board.update(func(f *facts) { f.hostname, f.ntpOff = name, data.Config.NTP.Off() })
 	m.net.Configure(hostnet.Settings{Hostname: name, Network: data.Network, NTP: data.Config.NTP})
@@ -137,7 +137,7 @@ func (m *machine) furnish(outcome firstboot.Outcome) error {
 		}
 	}
 	if err := errors.Join(m.book.Attach(paths.InitLog), m.net.KeepClock(paths.Clock)); err != nil {
-		m.log.Warn("the log or the time is not kept", "error", err)
+		m.log.Warn("cannot save the log or the time on the data partition", "error", err)
 	}
 	if m.seed != nil {
 		m.report(topicSeed, firstboot.Settle(paths.Machine, &outcome.Data, nil).Problem)

@@ -102,7 +102,7 @@ func (m *machine) install(ctx context.Context, target config.Disk, progress cont
 		Partition: uint32(esp.Index), UUID: uuid.MustParse(esp.GUID), Start: esp.Start, Sectors: esp.End - esp.Start + 1,
 	})
 	if err != nil {
-		m.log.Warn("the firmware's boot order was not changed", "error", err)
+		m.log.Warn("cannot change the firmware's boot order", "error", err)
 	}
 	return to.Path, nil
 }

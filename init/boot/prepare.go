@@ -45,7 +45,7 @@ func (m *machine) prepare() error {
 		return err
 	}
 	if err := tune(); err != nil {
-		m.log.Warn("a setting of the kernel was not changed", "error", err)
+		m.log.Warn("cannot change a kernel setting", "error", err)
 	}
 	// The kernel gathers entropy from timing jitter only for a reader that waits. DHCP's library does not, and on a
 	// processor without RDRAND would go without for minutes.
@@ -59,14 +59,14 @@ func (m *machine) prepare() error {
 	}
 	// No device asks for this module, and without it there is no /dev/net/tun.
 	if err := m.drivers.Load("tun"); err != nil {
-		m.log.Warn("guests cannot have a network", "error", err)
+		m.log.Warn("cannot load the tun module, so guests will have no network", "error", err)
 	}
 	m.net, err = hostnet.Start(hostnet.Options{ResolvConf: paths.ResolvConf, BuildTime: built, LoadModule: m.drivers.Load, Log: m.log})
 	if err != nil {
 		return err
 	}
 	m.power = power.New(m.log, func() { m.stop(way{reason: "the power button"}) })
-	go func() { m.log.Error("new devices get no drivers", "error", m.drivers.Run(m.power.Add)) }()
+	go func() { m.log.Error("stopped loading drivers for new devices", "error", m.drivers.Run(m.power.Add)) }()
 	m.console = console.Start(m.view)
 	m.handleSignals()
 	return nil
@@ -111,7 +111,7 @@ func (m *machine) handleSignals() {
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT, unix.SIGABRT, unix.SIGPIPE)
 	if err := unix.Reboot(unix.LINUX_REBOOT_CMD_CAD_OFF); err != nil {
-		m.log.Warn("Ctrl-Alt-Del reboots at once", "error", err)
+		m.log.Warn("cannot intercept Ctrl-Alt-Del; it will reboot without a clean shutdown", "error", err)
 	}
 	go func() {
 		for received := range signals {

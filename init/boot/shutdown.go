@@ -85,7 +85,7 @@ func (m *machine) stopAll(w way) error {
 	// An installation ends with its command. The lock is never given back.
 	m.disks.Lock()
 	if err := m.net.Close(); err != nil {
-		m.log.Warn("the time was not saved", "error", err)
+		m.log.Warn("cannot save the current time to disk", "error", err)
 	}
 	m.log.Info("everything has stopped", "uptime", uptime())
 	m.book.Detach()

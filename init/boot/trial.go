@@ -31,7 +31,7 @@ func (m *machine) settle(ctx context.Context, early *time.Timer) error {
 	case err != nil:
 		return err
 	case trial == nil && m.onTrial.Load():
-		return errors.New("this root was not asked for, or failed its trial before")
+		return errors.New("no update to this root partition is pending, or it has already failed its trial boot")
 	case trial == nil:
 		m.board.update(func(f *facts) { f.update = m.updater.Outcome() })
 		go m.resume(ctx)
@@ -97,12 +97,12 @@ func (m *machine) undo(cause error) bool {
 		due := m.onTrial.Load() && !m.undone
 		if due {
 			m.undone = true
-			m.log.Warn("the trial has failed", "cause", cause)
+			m.log.Warn("the update's trial boot has failed", "cause", cause)
 		}
 		// Without the note, the loader's own count still ends the trial.
 		if note := m.reject.Load(); due && note != nil {
 			if err := m.safely(func() error { return (*note)(cause.Error()) }); err != nil {
-				m.log.Warn("the trial's end was not recorded", "error", err)
+				m.log.Warn("cannot record that the trial boot failed", "error", err)
 			}
 		}
 		rejected <- due

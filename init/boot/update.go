@@ -64,7 +64,7 @@ func (m *machine) move(ctx context.Context, request control.Request, progress co
 		case !m.undo(errors.New("`system rollback` was run")):
 			return "", errors.New("the trial has just ended, and the update was kept: run `system rollback` again to go back")
 		}
-		return "The trial is given up. The machine restarts into the root from before.", nil
+		return "The trial boot is cancelled. The machine restarts into the previous version.", nil
 	}
 	if !m.disks.TryLock() {
 		return "", errBusy
@@ -88,7 +88,7 @@ func (m *machine) move(ctx context.Context, request control.Request, progress co
 		return "", err
 	}
 	m.stop(way{reason: "system " + string(request.Action), reboot: true})
-	return fmt.Sprintf("The machine restarts into Berth %s, and returns to this root unless everything is back within %v. `system status` will say which.", version, request.Timeout), nil
+	return fmt.Sprintf("The machine restarts into Berth %s, and returns to the current version unless everything is running again within %v. `system status` will say which.", version, request.Timeout), nil
 }
 
 func (m *machine) update(ctx context.Context, path string, options update.Options) (string, error) {

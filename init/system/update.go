@@ -34,7 +34,7 @@ func trialCommand(request *control.Request, short string) *cobra.Command {
 	cmd.MarkFlagsMutuallyExclusive("drain", "end-guests")
 	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
 		if request.Timeout < minTrial {
-			return fmt.Errorf("no machine comes back within %v: give a --timeout of at least %v", request.Timeout, minTrial)
+			return fmt.Errorf("a machine cannot restart within %v: give a --timeout of at least %v", request.Timeout, minTrial)
 		}
 		_, err := machineStatus(cmd)
 		return err

@@ -94,7 +94,7 @@ func (s *Server) pass(w http.ResponseWriter, r *http.Request) (failed error) {
 		return err
 	}
 	if !s.requests.Allow() {
-		return refusal.New(http.StatusTooManyRequests, "the vault takes %d requests a second: slow down", requestRate)
+		return refusal.New(http.StatusTooManyRequests, "the vault accepts at most %d requests a second: slow down", requestRate)
 	}
 	select {
 	case s.turns <- struct{}{}:

@@ -128,7 +128,7 @@ func (s *Server) Run(ctx context.Context) {
 			return
 		case <-time.After(pause):
 		case <-ended:
-			s.options.Log.Warn("the cluster's vault ended; starting it again", "err", s.process.Wait(ctx))
+			s.options.Log.Warn("the cluster's vault exited; restarting it", "err", s.process.Wait(ctx))
 		}
 	}
 }
@@ -146,7 +146,7 @@ func (s *Server) tend(lifetime context.Context) (err error) {
 		}
 	}
 	if err := process.RotateLog(s.options.LogFile); err != nil {
-		s.options.Log.Warn("a log was not rotated", "err", err)
+		s.options.Log.Warn("cannot rotate the vault's log", "err", err)
 	}
 	if !s.alive() {
 		if s.State().Err == nil {

@@ -98,7 +98,7 @@ func (s *Server) prepare(ctx, lifetime context.Context) (keys, error) {
 		_, err = s.pool.Load().Exec(ctx, `TRUNCATE kv`)
 	}
 	if err != nil {
-		return keys{}, fmt.Errorf("undo an initialisation that was cut short: %w", err)
+		return keys{}, fmt.Errorf("undo an interrupted initialisation: %w", err)
 	}
 	return found, nil
 }

@@ -62,7 +62,7 @@ func (d *Disk) blkpg(op int32, p *gpt.Partition) error {
 	part := unix.BlkpgPartition{Start: int64(p.Start) * d.sector, Length: int64(p.Size), Pno: int32(p.Index)}
 	arg := unix.BlkpgIoctlArg{Op: op, Datalen: int32(unsafe.Sizeof(part)), Data: (*byte)(unsafe.Pointer(&part))}
 	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, d.file.Fd(), unix.BLKPG, uintptr(unsafe.Pointer(&arg))); errno != 0 {
-		return fmt.Errorf("tell the kernel of partition %d of %s: %w", p.Index, d.Path, errno)
+		return fmt.Errorf("notify the kernel of partition %d of %s: %w", p.Index, d.Path, errno)
 	}
 	return nil
 }

@@ -33,7 +33,7 @@ type handed struct {
 // The record is written last, so after a power cut the next boot makes the same changes again.
 func HandOver(dir, file string, seed *Data) error {
 	if err := handOver(dir, file, seed); err != nil {
-		return fmt.Errorf("hand the seed's settings to the daemon: %w", err)
+		return fmt.Errorf("apply the seed's settings to the daemon's configuration: %w", err)
 	}
 	return nil
 }
@@ -109,7 +109,7 @@ func updateConfig(file string, before, after settings) error {
 			return writeFile(file, text)
 		}
 	}
-	return fmt.Errorf("its changes do not fit what `config apply` has set, so none was made: apply a configuration that has them, "+
+	return fmt.Errorf("its changes conflict with what `config apply` has set, so none was made: apply a configuration that has them, "+
 		"or set this in the seed too: %s: %w", filepath.Base(file), err)
 }
 

@@ -113,7 +113,7 @@ func (r *reading) download(ctx context.Context, boot bootOptions) (err error) {
 		case name != userData && errors.Is(err, fs.ErrNotExist):
 		case name != userData && errors.Is(err, fs.ErrPermission):
 			// Object stores answer so for a file that they do not have.
-			r.warn(name, "it is taken to be absent: "+err.Error())
+			r.warn(name, "it is treated as missing: "+err.Error())
 		default:
 			return err
 		}

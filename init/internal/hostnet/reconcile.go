@@ -138,7 +138,7 @@ func (r *reconciler) syncPorts(ctx context.Context, network netconfig.Config, in
 	}
 	for _, route := range routes {
 		if !slices.ContainsFunc(active, (*port).waiting) {
-			r.faults = append(r.faults, fmt.Sprintf("The route to %s is not in use: its gateway %s is in no network of this machine's.", route.To, route.Via))
+			r.faults = append(r.faults, fmt.Sprintf("The route to %s is not in use: its gateway %s is not in any of this machine's networks.", route.To, route.Via))
 		}
 	}
 	return active

@@ -60,7 +60,7 @@ func TestFaultsOfStaticSettingsAreNamed(t *testing.T) {
 	s.await(s.status, "Could not give eth1 the address fd00:1::1/64: another machine has it")
 	s.configure("version: 1\nconfig:\n- {type: physical, name: eth1, subnets: [{type: static, address: 10.0.1.5/24}]}\n" +
 		"- {type: route, destination: 192.0.2.0/24, gateway: 10.9.9.9}")
-	s.await(s.status, "Addresses:[10.0.1.5]", "its gateway 10.9.9.9 is in no network")
+	s.await(s.status, "Addresses:[10.0.1.5]", "its gateway 10.9.9.9 is not in any of")
 }
 
 // On a kernel that cannot make these links, this checks that the machine says so and keeps its other cards.

@@ -173,7 +173,7 @@ func (v *Volume) Reseal(typed string) error {
 	}
 	recovery := grouped([]byte(digits))
 	if _, err := v.cryptsetup("open", "--test-passphrase", "--key-file", recovery, v.Device); err != nil {
-		return fmt.Errorf("this is not the recovery key of %s: check it for slips (%w)", v.Device, err)
+		return fmt.Errorf("this is not the recovery key of %s: check it for typing errors (%w)", v.Device, err)
 	}
 	key := random()
 	sealed, err := v.TPM.Seal(key)

@@ -70,7 +70,7 @@ func HostKey(path string) (ssh.Signer, error) {
 		}
 	}
 	if err != nil {
-		return nil, fmt.Errorf("keep the SSH host key: %w", err)
+		return nil, fmt.Errorf("read or create the SSH host key: %w", err)
 	}
 	signer, err := ssh.ParsePrivateKey(text)
 	if err != nil {
@@ -120,7 +120,7 @@ func (s *Server) accept() {
 		if errors.Is(err, net.ErrClosed) {
 			return
 		} else if err != nil {
-			s.options.Log.Warn("a connection was not accepted", "error", err)
+			s.options.Log.Warn("cannot accept an SSH connection", "error", err)
 			time.Sleep(time.Second)
 			continue
 		}
@@ -149,7 +149,7 @@ func (s *Server) serve(raw net.Conn) {
 	s.strangers = slices.DeleteFunc(s.strangers, func(other net.Conn) bool { return other == raw })
 	s.mu.Unlock()
 	if denied := new(ssh.ServerAuthError); errors.As(err, &denied) && len(denied.Errors) > 0 {
-		s.options.Log.Info("a login was refused", "from", raw.RemoteAddr())
+		s.options.Log.Info("an SSH login was refused", "from", raw.RemoteAddr())
 	}
 	if err != nil {
 		return

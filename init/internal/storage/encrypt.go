@@ -28,7 +28,7 @@ func (s *Store) encrypt(partition string) (string, error) {
 	}
 	s.volume = &luks.Volume{Device: partition, TPM: &s.tpm, Run: s.Run}
 	if err := s.volume.Format(); err != nil {
-		return "", fmt.Errorf("it cannot be encrypted: %w; mend that and restart, or remove encryptData", err)
+		return "", fmt.Errorf("it cannot be encrypted: %w; fix that and restart, or remove encryptData", err)
 	}
 	return s.volume.Open(mappedName)
 }
@@ -56,7 +56,7 @@ func (s *Store) decrypt(partition string) (string, error) {
 // lockTPM is for a boot that has no use for the TPM. Whoever logs in to it must not find it open.
 func (s *Store) lockTPM() {
 	if err := s.tpm.Lock(); err != nil {
-		s.Log.Warn("the TPM was not locked", "error", err)
+		s.Log.Warn("cannot lock the TPM", "error", err)
 	}
 }
 
@@ -77,7 +77,7 @@ func (s *Store) NewRecoveryKey(replace bool) (string, error) {
 	if has, err := s.volume.HasRecoveryKey(); err != nil {
 		return "", err
 	} else if has && !replace {
-		return "", errors.New("the recovery key was shown already, and is stored nowhere: give --replace to make a new one and void it")
+		return "", errors.New("the recovery key was shown already, and is stored nowhere: give --replace to make a new one and invalidate the old one")
 	}
 	return s.volume.NewRecoveryKey()
 }

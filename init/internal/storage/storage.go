@@ -67,7 +67,7 @@ func (s *Store) Open(ctx context.Context) error {
 		return Await(ctx, func() (string, error) { return disk.Holding(uuid) })
 	})
 	if errors.Is(err, disk.ErrNotFound) {
-		return fmt.Errorf("%w: connect it and restart, or give its data up with `system reset`", err)
+		return fmt.Errorf("%w: connect it and restart, or discard its data with `system reset`", err)
 	} else if err != nil {
 		return err
 	}

@@ -115,7 +115,7 @@ func (s *Service) run(ctx context.Context) error {
 		case <-tick:
 			s.update(func(status *Status) { status.Failure, status.Failures = "", 0 })
 			if err := process.RotateLog(s.options.LogFile); err != nil {
-				s.options.Log.Warn("the log was not rotated", "error", err)
+				s.options.Log.Warn("cannot rotate the program's log", "error", err)
 			}
 		case signal := <-s.restart:
 			if signal == syscall.SIGKILL {
@@ -143,10 +143,10 @@ func (s *Service) end(child *reaper.Child) {
 				child.Signal(signal)
 			}
 		case <-kill:
-			s.options.Log.Warn("the program did not stop, and is killed")
+			s.options.Log.Warn("the program did not stop in time; killing it")
 			child.Signal(syscall.SIGKILL)
 		case <-giveUp:
-			s.options.Log.Warn("the program has outlasted its kill")
+			s.options.Log.Warn("the program is still running after SIGKILL")
 			return
 		}
 	}

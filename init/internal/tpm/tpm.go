@@ -193,7 +193,7 @@ func (c *Chip) Unseal(sealed Sealed) (secret []byte, err error) {
 		}
 		defer end() //nolint:errcheck // as in flush
 		if _, err := (tpm2.PolicyPCR{PolicySession: session.Handle(), Pcrs: selection()}).Execute(t); err != nil {
-			return fmt.Errorf("show the TPM its registers: %w", err)
+			return fmt.Errorf("check the TPM's PCR policy: %w", err)
 		}
 		opened, err := tpm2.Unseal{ItemHandle: tpm2.AuthHandle{Handle: loaded.ObjectHandle, Name: loaded.Name, Auth: session}}.Execute(t)
 		if errors.Is(err, tpm2.TPMRCPolicyFail) {

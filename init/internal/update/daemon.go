@@ -49,7 +49,7 @@ func (u *Updater) look(ctx context.Context, o Options, before load) (now load) {
 		return errors.Join(daemon.List(ctx, &clusters), daemon.List(ctx, &bidders))
 	})
 	if err != nil {
-		u.Log.Warn("the daemon does not say what runs, so every version of Kubernetes counts as in use", "error", err)
+		u.Log.Warn("cannot list the daemon's clusters; treating every version of Kubernetes as in use", "error", err)
 		now.versions = slices.Clone(u.Release.Kubernetes)
 		if len(clusters.Items) == 0 {
 			now.ready, now.lasting = before.ready, before.lasting

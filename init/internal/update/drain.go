@@ -64,7 +64,7 @@ func (u *Updater) drain(ctx context.Context, progress func(string, int)) error {
 		if err != nil || drained(bidders) {
 			return err
 		}
-		progress(fmt.Sprintf("Selling no more, and waiting for %d guest(s) to end", guests(bidders)), -1)
+		progress(fmt.Sprintf("Suspended the bidders; waiting for %d guest(s) to end", guests(bidders)), -1)
 		if !sleep.For(ctx, drainPoll) {
 			return ctx.Err()
 		}

@@ -45,7 +45,7 @@ func (u *Updater) Settle() (*Trial, error) {
 	}
 	if r.Attempt.Root != u.hash() {
 		reason, _ := os.ReadFile(u.path(reasonFile))
-		outcome := r.Attempt.Title + " was undone, because " + cmp.Or(string(reason), "its one boot ended early: it crashed, hung, lost power or was restarted")
+		outcome := r.Attempt.Title + " was undone, because " + cmp.Or(string(reason), "its trial boot ended early: it crashed, hung, lost power or was restarted")
 		restored, err := u.restore()
 		if err != nil {
 			return nil, fmt.Errorf("put back the data from before the update: %w", err)
@@ -73,13 +73,13 @@ func (u *Updater) Settle() (*Trial, error) {
 
 // finish may fail, on a full disk for one, without stopping the machine: the next boot comes to the same outcome.
 func (u *Updater) finish(outcome string) {
-	u.Log.Info("a trial has ended", "outcome", outcome)
+	u.Log.Info("an update's trial boot has ended", "outcome", outcome)
 	u.warn(errors.Join(u.tidy(), u.change(func(r *record) { r.Attempt, r.Outcome = nil, outcome+"." })))
 }
 
 func (u *Updater) warn(err error) {
 	if err != nil {
-		u.Log.Warn("what the last update left was not cleared away", "error", err)
+		u.Log.Warn("cannot clean up after the last update", "error", err)
 	}
 }
 

@@ -100,7 +100,7 @@ func (u *Updater) Update(ctx context.Context, from io.Reader, keys []string, o O
 	// A file without a name goes away with its last user, and with a power cut.
 	spool, err := os.OpenFile(u.Stored, os.O_RDWR|unix.O_TMPFILE, 0o600)
 	if err != nil {
-		return "", fmt.Errorf("make room for the update: %w", err)
+		return "", fmt.Errorf("create a temporary file for the update: %w", err)
 	}
 	defer spool.Close()
 	parts, err := file.Receive(spool, o.Progress.Counter("Receiving and checking"))
@@ -227,7 +227,7 @@ func (u *Updater) move(ctx context.Context, title string, to release.Release, be
 	}
 	target, err := write()
 	if err != nil {
-		return fmt.Errorf("write the idle root: %w", err)
+		return fmt.Errorf("write the inactive root partition: %w", err)
 	}
 	now := u.look(ctx, o, before)
 	if err := ctx.Err(); err != nil {
@@ -255,7 +255,7 @@ func (u *Updater) move(ctx context.Context, title string, to release.Release, be
 	if err := u.change(func(r *record) { r.Attempt = next }); err != nil {
 		return err
 	}
-	u.Log.Info("the other root is to be tried", "version", to.Version, "migrates", next.Migrates, "clusters", next.Clusters)
+	u.Log.Info("the next boot will try the other root partition", "version", to.Version, "migrates", next.Migrates, "clusters", next.Clusters)
 	return u.withEntries(func(dir esp.Dir, own esp.Entry, _ *esp.Entry) error {
 		if err := dir.Describe(own.Hash, u.Release); err != nil {
 			return err

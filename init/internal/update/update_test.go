@@ -61,7 +61,7 @@ func TestFailedTrial(t *testing.T) {
 
 		// The same file may be tried again, and the old reason is not given for a new failure.
 		m.update(one, build("two", format))
-		m.boot(one, "its one boot ended early")
+		m.boot(one, "its trial boot ended early")
 	}
 }
 
@@ -165,7 +165,7 @@ func TestInterruptedWriteLeavesNoWayIntoTheIdleRoot(t *testing.T) {
 			cancel()
 		}
 	}})
-	configtest.WantError(t, err, "write the idle root")
+	configtest.WantError(t, err, "write the inactive root partition")
 	_, err = m.boot(two, "The update to two was kept").Rollback(t.Context(), quiet())
 	configtest.WantError(t, err, "no earlier root")
 }

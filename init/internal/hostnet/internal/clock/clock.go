@@ -87,7 +87,7 @@ func (k *Keeper) raise(floor time.Time) error {
 	if !now.Before(floor) {
 		return nil
 	}
-	k.log.Warn("the clock is behind a time that has passed, and is raised to it", "from", now, "to", floor)
+	k.log.Warn("the clock is earlier than the build time or the last saved time; moving it forward", "from", now, "to", floor)
 	return k.clock.Adjust(floor.Sub(now), false)
 }
 
@@ -172,7 +172,7 @@ func (k *Keeper) Run(ctx context.Context) {
 			return
 		case <-saves.C:
 			if err := k.Save(); err != nil {
-				k.log.Warn("the clock's floor is not kept", "error", err)
+				k.log.Warn("cannot save the current time to disk", "error", err)
 			}
 			continue
 		case <-k.changed:

@@ -35,7 +35,7 @@ func (r refusals) check(address string, now time.Time) error {
 	case refused && last.pause == 0:
 		return fmt.Errorf("it refuses this machine (%s): name another under ntp", last.code)
 	case refused && now.Sub(last.at) < last.pause:
-		return fmt.Errorf("it wants fewer questions (%s), and gets none for %v", last.code, last.pause)
+		return fmt.Errorf("it is rate limiting this machine (%s), and will not be queried for %v", last.code, last.pause)
 	}
 	return nil
 }

@@ -42,7 +42,7 @@ func (l *Lease) retryAfter(now time.Time) time.Duration {
 func newLease(ack *dhcpv4.DHCPv4, asked time.Time) (*Lease, error) {
 	own := addresses(ack.YourIPAddr)
 	if len(own) == 0 || !own[0].IsGlobalUnicast() && !own[0].IsLinkLocalUnicast() {
-		return nil, fmt.Errorf("the DHCP server offered %s, which no machine can have", ack.YourIPAddr)
+		return nil, fmt.Errorf("the DHCP server offered %s, which is not a usable address", ack.YourIPAddr)
 	}
 	bits, _ := ack.SubnetMask().Size()
 	if bits == 0 {
