@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"go/ast"
 	"go/parser"
@@ -13,6 +14,16 @@ import (
 	"strconv"
 	"strings"
 )
+
+// renamed maps the constants that have moved to the names under which releases know their formats. An update compares formats
+// by name, so under a new one a format would look migrated, and a rollback across a real migration would go unnoticed.
+func renamed() map[string]string {
+	return map[string]string{
+		"appliance/internal/controller/marketnetwork.secretsVersion": "appliance/internal/network.secretsVersion",
+		"appliance/internal/hostalloc.format":                        "appliance/internal/claims.format",
+		"appliance/internal/links.linkVersion":                       "appliance/daemon.linkVersion",
+	}
+}
 
 // formats reads the numbers of the stored formats from the source, so that no list of them can fall behind.
 // They are the constants whose names end in "format" or "version", and the steps of each call to Migrate.
@@ -36,7 +47,8 @@ func formats(source fs.FS) (map[string]int, error) {
 			case *ast.ValueSpec:
 				for i, value := range node.Values {
 					if number, err := strconv.Atoi(literal(value)); err == nil && stamp.MatchString(node.Names[i].Name) {
-						found[path.Dir(name)+"."+node.Names[i].Name] = number
+						constant := path.Dir(name) + "." + node.Names[i].Name
+						found[cmp.Or(renamed()[constant], constant)] = number
 					}
 				}
 			case *ast.CallExpr:

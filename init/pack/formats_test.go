@@ -5,6 +5,7 @@ package main
 import (
 	"maps"
 	"os"
+	"slices"
 	"testing"
 	"testing/fstest"
 
@@ -27,13 +28,55 @@ func TestFormats(t *testing.T) {
 	configtest.WantError(t, err, "list its steps one by one")
 }
 
-// A release that lost sight of one of these would allow a rollback across its migration.
-func TestBerthsOwnFormatsAreFound(t *testing.T) {
+// A release that lost sight of one of these would allow a rollback across its migration, and one that gave it another name
+// would copy all data before its trial.
+func TestBerthsOwnFormatsKeepTheirNames(t *testing.T) {
 	found, err := formats(os.DirFS("../.."))
 	configtest.Must(t, err)
-	for _, name := range []string{"tables.kine", "tables.records", "tables.vault", "appliance/internal/state.format", "init/internal/firstboot.storeFormat"} {
+	known := []string{
+		"appliance/cli.loginVersion",
+		"appliance/daemon.linkVersion",
+		"appliance/internal/backup.format",
+		"appliance/internal/claims.format",
+		"appliance/internal/gateway.keyVersion",
+		"appliance/internal/grants.version",
+		"appliance/internal/network.secretsVersion",
+		"appliance/internal/nodes/agent.identityFormat",
+		"appliance/internal/nodes/images.format",
+		"appliance/internal/state.format",
+		"appliance/internal/trade.keysVersion",
+		"components/ingress.backoffFormat",
+		"components/kube.identityFormat",
+		"components/link.grantVersion",
+		"components/link.ticketVersion",
+		"components/openbao/server.keysFormat",
+		"components/qemu.format",
+		"components/qemu.settingsFormat",
+		"init/internal/disk.format",
+		"init/internal/firstboot.handedFormat",
+		"init/internal/firstboot.storeFormat",
+		"init/internal/hostnet/internal/clock.fileFormat",
+		"init/internal/luks.tokenFormat",
+		"init/internal/update.recordFormat",
+		"init/internal/updatefile.format",
+		"tables.definitions",
+		"tables.kine",
+		"tables.peers",
+		"tables.plc",
+		"tables.records",
+		"tables.repos",
+		"tables.trade",
+		"tables.vault",
+		"tables.writer",
+	}
+	for _, name := range known {
 		if found[name] < 1 {
-			t.Errorf("%s is not among %v", name, found)
+			t.Errorf("%s is gone: if its constant has moved, list that in renamed", name)
+		}
+	}
+	for name := range found {
+		if !slices.Contains(known, name) {
+			t.Errorf("%s is new: list it here if it is a new format, or in renamed if it has moved", name)
 		}
 	}
 }
