@@ -9,7 +9,7 @@ work=$(mktemp --directory)
 trap 'rm -rf "$work"' EXIT
 
 openssl x509 -in "$certificate" -outform DER -out "$work/berth.cer" ||
-	{ echo "$certificate is no PEM certificate: docs/secure-boot.md shows how to make one." >&2 && exit 1; }
+	{ echo "$certificate is no PEM certificate: docs/image.md shows how to make one." >&2 && exit 1; }
 [ "$(openssl pkey -in "$key" -pubout)" = "$(openssl x509 -in "$certificate" -noout -pubkey)" ] ||
 	{ echo "$key is not the PEM key of $certificate: give the two that were made together." >&2 && exit 1; }
 

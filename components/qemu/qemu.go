@@ -2,7 +2,7 @@
 //
 // A guest outlives a crash of the daemon, and Open adopts it again. Close, a power cut or a failure of QEMU leaves it
 // Stopped, and Revive runs it again. Only Destroy, Sweep and the guest's own poweroff remove a disk.
-// docs/guests.md says what a guest can rely on.
+// docs/market-reference.md says what a guest can rely on.
 package qemu
 
 import (

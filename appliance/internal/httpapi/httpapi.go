@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package httpapi serves the control API's routes that are not objects, which docs/api.md lists.
+// Package httpapi serves the control API's routes that are not objects, which docs/daemon-reference.md lists.
 //
 // The routes come in groups, one for each subject, and each group names what it depends on. The control API has
 // authenticated and authorised a request before it arrives here.

@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// This file has the bodies of the gateway's routes that are not XRPC. docs/tenants.md lists them.
+// This file has the bodies of the gateway's routes that are not XRPC. docs/gateway-reference.md lists them.
 
 // Session says who is signed in, and what the gateway offers them.
 type Session struct {

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package disk keeps Berth's disk layout, which docs/image.md describes: it finds the system's partitions, makes the
+// Package disk keeps Berth's disk layout, which docs/image-reference.md describes: it finds the system's partitions, makes the
 // data partition, and installs the running image on another disk.
 //
 // Every change is ordered so that a power cut leaves a state from which the same call finishes the work.

@@ -1,4 +1,4 @@
-// Package updatefile writes and reads the file that updates a machine. docs/updates.md describes the format.
+// Package updatefile writes and reads the file that updates a machine. docs/image-reference.md describes the format.
 //
 // It is a tar archive: a manifest, its signature, and the three parts whose checksums the manifest lists. So a reader
 // decides on a stream's first KiB whether the rest is worth fetching.
