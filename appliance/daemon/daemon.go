@@ -17,8 +17,8 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/access"
+	ingresses "github.com/berth/berth/appliance/internal/controller/ingress"
 	"github.com/berth/berth/appliance/internal/deps"
-	"github.com/berth/berth/appliance/internal/ingresses"
 	"github.com/berth/berth/appliance/internal/links"
 	"github.com/berth/berth/appliance/internal/logtail"
 	"github.com/berth/berth/appliance/internal/preflight"

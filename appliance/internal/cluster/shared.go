@@ -3,12 +3,10 @@
 package cluster
 
 import (
-	"context"
 	"fmt"
 	"net"
-	"net/netip"
 
-	"github.com/berth/berth/appliance/internal/ingresses"
+	ingresses "github.com/berth/berth/appliance/internal/controller/ingress"
 )
 
 // This file has what a cluster has on the shared port: its front, and its Ingresses.
@@ -28,7 +26,7 @@ func (p *pass) share(receive func(net.Conn)) (err error) {
 	if p.Shared == nil || in.sharedName != nil {
 		return nil
 	}
-	if in.sharedName, err = p.Shared.Pass(in.label, p.Ingresses.ShareOf(p.cluster.Spec.Account).Fronts, receive); err != nil {
+	if in.sharedName, err = p.Shared.Pass(in.label, p.Ingresses.APIConnections(p.cluster.Spec.Account), receive); err != nil {
 		return fmt.Errorf("take the cluster's name on the shared port: %w", err)
 	}
 	return nil
@@ -49,8 +47,8 @@ func (p *pass) serveIngresses() {
 	}
 	if client := nodes.Client(in.id); client != nil {
 		in.stopIngresses = p.Ingresses.Serve(ingresses.Cluster{
-			Instance: in.label, Account: p.cluster.Spec.Account, Certificates: certificatesPath(in.id), Client: client, Log: in.log,
-			Visit: func(ctx context.Context, pod netip.AddrPort) (net.Conn, error) { return nodes.Visit(ctx, in.id, pod) },
+			Instance: in.id, Label: in.label, Account: p.cluster.Spec.Account, Certificates: certificatesPath(in.id), Client: client, Log: in.log,
+			Nodes: nodes,
 		})
 	}
 }

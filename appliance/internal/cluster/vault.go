@@ -83,7 +83,7 @@ func (p *pass) startVault(place server.Place, syncing externalsecrets.Options) (
 		Postgres: r.Postgres, Database: vaultDatabaseName(in.id), Keys: r.Vault, KeysPath: vaultKeysPath(in.id),
 		Written: func(key string) { controller.Written(key) },
 		Changed: func() {
-			controller.Poke()
+			controller.HealthChanged()
 			r.Poke(in.key)
 		},
 	})

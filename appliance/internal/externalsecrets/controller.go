@@ -2,7 +2,7 @@
 // inside the daemon, so it needs no node.
 //
 // Package recipe makes the decisions. Each cluster has one loop, which keeps only the names and versions of its objects, and
-// reads each whole when it looks at it. It talks to that cluster's apiserver and vault and to nothing else.
+// reads each whole when it reconciles it. It talks to that cluster's apiserver and vault and to nothing else.
 package externalsecrets
 
 import (
@@ -27,12 +27,12 @@ import (
 )
 
 const (
-	// lookRate and readRate are a cluster's looks at an ExternalSecret and its reads of the vault in a second.
-	lookRate = 10
-	readRate = 100
-	// gather is how long changes are collected for one round, and roundSize is the most looks in one.
-	gather    = 100 * time.Millisecond
-	roundSize = 10
+	// reconcileRate and readRate are how many ExternalSecrets a cluster reconciles in a second, and how often it reads the vault.
+	reconcileRate = 10
+	readRate      = 100
+	// batchDelay is how long changes are collected for one round, and roundSize is the most reconciles in one.
+	batchDelay = 100 * time.Millisecond
+	roundSize  = 10
 	// stepTimeout leaves room for a webhook that does not answer.
 	stepTimeout = 30 * time.Second
 )
@@ -68,25 +68,25 @@ type Controller struct {
 	options Options
 	objects dynamic.Interface
 	headers metadata.Interface
-	poked   chan struct{}
+	queued  chan struct{}
 	failure atomic.Pointer[error]
-	// written holds the keys that have changed since the last round, and moved is true if a mirror has.
+	// written holds the keys that have changed since the last round, and moved is true if a cache has.
 	written atomic.Uint64
 	moved   atomic.Bool
 
 	// Only Run uses these.
-	looks    *rate.Limiter
+	limiter  *rate.Limiter
 	vault    recipe.Vault
 	store    storeState
 	schedule schedule
-	wanted   *informer.Mirror[header]
-	secrets  *informer.Mirror[header]
+	wanted   *informer.Cache[header]
+	secrets  *informer.Cache[header]
 }
 
 // New returns a controller that is starting, once Run is called.
 func New(options Options) (*Controller, error) {
 	c := &Controller{
-		options: options, poked: make(chan struct{}, 1), looks: rate.NewLimiter(lookRate, 5*lookRate), schedule: schedule{},
+		options: options, queued: make(chan struct{}, 1), limiter: rate.NewLimiter(reconcileRate, 5*reconcileRate), schedule: schedule{},
 		vault: pacedVault{options.Vault, rate.NewLimiter(readRate, readRate)},
 	}
 	c.failure.Store(&ErrStarting)
@@ -109,10 +109,12 @@ func New(options Options) (*Controller, error) {
 // Err is nil while ExternalSecrets are served.
 func (c *Controller) Err() error { return *c.failure.Load() }
 
-// Poke says that the vault's health has changed.
-func (c *Controller) Poke() {
+// HealthChanged says that the vault's health has changed. It never blocks.
+func (c *Controller) HealthChanged() { c.enqueue() }
+
+func (c *Controller) enqueue() {
 	select {
-	case c.poked <- struct{}{}:
+	case c.queued <- struct{}{}:
 	default:
 	}
 }
@@ -120,19 +122,19 @@ func (c *Controller) Poke() {
 // Written says that a key of the vault has changed.
 func (c *Controller) Written(key string) {
 	c.written.Or(uint64(recipe.KeySet(key)))
-	c.Poke()
+	c.enqueue()
 }
 
 // Run serves the cluster until ctx ends.
 func (c *Controller) Run(ctx context.Context) {
-	for tick := time.Tick(time.Second); ctx.Err() == nil; time.Sleep(gather) {
+	for tick := time.Tick(time.Second); ctx.Err() == nil; time.Sleep(batchDelay) {
 		err := c.round(ctx)
 		if before := c.failure.Swap(&err); fmt.Sprint(*before) != fmt.Sprint(err) && ctx.Err() == nil {
 			c.options.Changed()
 		}
 		select {
 		case <-ctx.Done():
-		case <-c.poked:
+		case <-c.queued:
 		case <-tick:
 		}
 	}
@@ -148,12 +150,12 @@ func (c *Controller) round(ctx context.Context) error {
 		if failure != nil {
 			return failure
 		}
-		c.follow(ctx)
+		c.watch(ctx)
 	}
 	if c.moved.Swap(false) {
 		// While a list cannot be read, the last one stays in force.
 		var unread error
-		if wanted, secrets := c.wanted.All(&unread), c.secrets.All(&unread); unread == nil {
+		if wanted, secrets := c.wanted.List(&unread), c.secrets.List(&unread); unread == nil {
 			c.schedule.update(wanted, secrets)
 		}
 	}
@@ -162,24 +164,24 @@ func (c *Controller) round(ctx context.Context) error {
 		return failure
 	}
 	for i, due := range c.schedule.due(time.Now()) {
-		if i == roundSize || c.looks.Wait(ctx) != nil {
-			c.Poke()
+		if i == roundSize || c.limiter.Wait(ctx) != nil {
+			c.enqueue()
 			break
 		}
-		due.record(c.look(ctx, due), time.Now())
+		due.record(c.reconcile(ctx, due), time.Now())
 	}
 	return failure
 }
 
-func (c *Controller) follow(ctx context.Context) {
+func (c *Controller) watch(ctx context.Context) {
 	moved := func() {
 		c.moved.Store(true)
-		c.Poke()
+		c.enqueue()
 	}
-	c.wanted = informer.Follow(ctx, c.headers.Resource(resource("externalsecrets")), func(object *metav1.PartialObjectMetadata) (header, bool) {
+	c.wanted = informer.Start(ctx, c.headers.Resource(resource("externalsecrets")), func(object *metav1.PartialObjectMetadata) (header, bool) {
 		return headerOf(object, editVersion(object)), object.DeletionTimestamp == nil
 	}, moved)
-	c.secrets = informer.Follow(ctx, managed{c.headers.Resource(core.SchemeGroupVersion.WithResource("secrets"))}, func(object *metav1.PartialObjectMetadata) (header, bool) {
+	c.secrets = informer.Start(ctx, managed{c.headers.Resource(core.SchemeGroupVersion.WithResource("secrets"))}, func(object *metav1.PartialObjectMetadata) (header, bool) {
 		return headerOf(object, object.ResourceVersion), true
 	}, moved)
 }

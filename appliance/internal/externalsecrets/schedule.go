@@ -12,14 +12,15 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/berth/berth/appliance/internal/externalsecrets/recipe"
+	"github.com/berth/berth/internal/retry"
 )
 
 const (
 	// maxServed is how many of a cluster's ExternalSecrets are served. As many more are told why they are not.
 	maxServed = 500
-	// mirrorLag is how long a write of the controller's own may take to show in the mirror.
-	mirrorLag = 2 * time.Second
-	maxRetry  = 5 * time.Minute
+	// cacheLag is how long a write of the controller's own may take to show in the cache.
+	cacheLag = 2 * time.Second
+	maxRetry = 5 * time.Minute
 )
 
 // A header is what is kept of an ExternalSecret or a Secret.
@@ -44,9 +45,9 @@ func digest(value any) string {
 	return fmt.Sprintf("%x", sha256.Sum256(encoded))
 }
 
-// An outcome is what a look found.
+// An outcome is the result of one reconcile.
 type outcome struct {
-	// failed asks for another try, and next for a look after that long.
+	// failed asks for another try, and next for a reconcile after that long.
 	failed bool
 	next   time.Duration
 	reads  recipe.Keys
@@ -59,34 +60,34 @@ type entry struct {
 	header
 	// surplus is true of one that is past the limit.
 	surplus bool
-	// edited and written are true if it or one of its keys has changed since the last look.
+	// edited and written are true if it or one of its keys has changed since the last reconcile.
 	edited, written bool
-	// mirrored is the version of its Secret in the mirror.
-	mirrored string
-	last     outcome
-	lookedAt time.Time
-	failures int
+	// cached is the version of its Secret in the cache.
+	cached       string
+	last         outcome
+	reconciledAt time.Time
+	failures     int
 }
 
 func (e *entry) record(o outcome, now time.Time) {
 	if e.failures++; o.failed {
-		o.next = min(time.Second<<min(e.failures, 16), maxRetry)
+		o.next = retry.Policy{First: 2 * time.Second, Max: maxRetry}.Delay(e.failures)
 	} else {
 		e.failures, e.written = 0, false
 	}
-	// Until the mirror moves, it is taken to agree.
-	e.last, e.lookedAt, e.edited, e.mirrored = o, now, false, o.secretVersion
+	// Until the cache changes, it is taken to agree.
+	e.last, e.reconciledAt, e.edited, e.cached = o, now, false, o.secretVersion
 }
 
 func (e *entry) due(now time.Time) bool {
-	since := now.Sub(e.lookedAt)
-	return e.edited || e.last.next > 0 && since >= e.last.next || e.mirrored != e.last.secretVersion && since >= mirrorLag
+	since := now.Sub(e.reconciledAt)
+	return e.edited || e.last.next > 0 && since >= e.last.next || e.cached != e.last.secretVersion && since >= cacheLag
 }
 
-// A schedule says which ExternalSecrets need a look.
+// A schedule says which ExternalSecrets need a reconcile.
 type schedule map[types.UID]*entry
 
-// update takes the mirrors' contents. The oldest are served, so that a new one displaces none.
+// update takes the caches' contents. The oldest are served, so that a new one displaces none.
 func (s schedule) update(wanted, secrets []header) {
 	slices.SortFunc(wanted, func(a, b header) int { return cmp.Or(cmp.Compare(a.created, b.created), cmp.Compare(a.uid, b.uid)) })
 	versions := map[types.NamespacedName]string{}
@@ -104,7 +105,7 @@ func (s schedule) update(wanted, secrets []header) {
 		surplus := i >= maxServed
 		e.edited = e.edited || e.header != h || e.surplus != surplus
 		e.header, e.surplus, present[h.uid] = h, surplus, true
-		e.mirrored = versions[types.NamespacedName{Namespace: h.key.Namespace, Name: e.last.secret}]
+		e.cached = versions[types.NamespacedName{Namespace: h.key.Namespace, Name: e.last.secret}]
 	}
 	for uid := range s {
 		if !present[uid] {
@@ -130,7 +131,7 @@ func (s schedule) due(now time.Time) (due []*entry) {
 		}
 	}
 	slices.SortFunc(due, func(a, b *entry) int {
-		return cmp.Or(a.lookedAt.Compare(b.lookedAt), cmp.Compare(a.created, b.created))
+		return cmp.Or(a.reconciledAt.Compare(b.reconciledAt), cmp.Compare(a.created, b.created))
 	})
 	return due
 }

@@ -23,8 +23,8 @@ func TestSchedule(t *testing.T) {
 		after time.Duration
 	}{
 		"its own write shows":   {func(s schedule) { s.update(wanted, []header{named("db", "7", 0)}) }, time.Hour},
-		"its Secret is edited":  {func(s schedule) { s.update(wanted, []header{named("db", "8", 0)}) }, mirrorLag},
-		"its Secret is deleted": {func(s schedule) { s.update(wanted, nil) }, mirrorLag},
+		"its Secret is edited":  {func(s schedule) { s.update(wanted, []header{named("db", "8", 0)}) }, cacheLag},
+		"its Secret is deleted": {func(s schedule) { s.update(wanted, nil) }, cacheLag},
 		"it is edited":          {func(s schedule) { s.update([]header{named("db", "2", 0)}, nil) }, 0},
 		"its key is written":    {func(s schedule) { s.touch(recipe.KeySet("db")) }, 0},
 		"another is written":    {func(s schedule) { s.touch(^recipe.KeySet("db")) }, time.Hour},

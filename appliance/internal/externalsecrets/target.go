@@ -49,7 +49,7 @@ func (t *target) read(ctx context.Context) (err error) {
 	return err
 }
 
-// version is what the mirror should show.
+// version is what the cache should show.
 func (t *target) version() string {
 	if t.secret == nil || !metav1.HasLabel(t.secret.ObjectMeta, managedLabel) {
 		return ""

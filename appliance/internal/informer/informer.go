@@ -1,4 +1,4 @@
-// Package informer follows the objects of one kind in a tenant's cluster, and keeps only what a decision needs of each.
+// Package informer watches the objects of one kind in a tenant's cluster, and keeps only what a decision needs of each.
 package informer
 
 import (
@@ -14,8 +14,8 @@ import (
 	"k8s.io/client-go/tools/cache"
 )
 
-// ErrUnread reports a list that has not arrived yet.
-var ErrUnread = errors.New("the cluster's objects are still being read")
+// ErrNotSynced reports a list that has not arrived yet.
+var ErrNotSynced = errors.New("the cluster's objects are still being read")
 
 // An entry is what is kept of one object. ok is false if the object is of no interest.
 type entry[T any] struct {
@@ -24,21 +24,21 @@ type entry[T any] struct {
 	ok    bool
 }
 
-// Mirror has a value for each object of one kind. It is safe for concurrent use.
-type Mirror[T any] struct {
+// Cache has a value for each object of one kind. It is safe for concurrent use.
+type Cache[T any] struct {
 	store   cache.Store
 	synced  func() bool
 	failure atomic.Pointer[error]
 }
 
-// All returns the values, or sets err.
-func (m *Mirror[T]) All(err *error) (values []T) {
-	if failure := m.failure.Load(); failure != nil && *failure != nil {
+// List returns the values. If the cache is not current it sets err, so that several lists can share one check.
+func (c *Cache[T]) List(err *error) (values []T) {
+	if failure := c.failure.Load(); failure != nil && *failure != nil {
 		*err = fmt.Errorf("read the cluster's objects: %w", *failure)
-	} else if !m.synced() && *err == nil {
-		*err = ErrUnread
+	} else if !c.synced() && *err == nil {
+		*err = ErrNotSynced
 	}
-	for _, item := range m.store.List() {
+	for _, item := range c.store.List() {
 		if e := item.(*entry[T]); e.ok {
 			values = append(values, e.value)
 		}
@@ -51,19 +51,20 @@ type source[L runtime.Object] interface {
 	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
 }
 
-// Follow keeps what reduce makes of each object, if that is of interest, until ctx ends. changed must not block.
-func Follow[O any, P interface {
+// Start watches one kind until ctx ends. It caches what reduce returns for each object, unless reduce returns false.
+// changed is called when a cached value changes, and must not block.
+func Start[O any, P interface {
 	*O
 	runtime.Object
 	metav1.Object
-}, L runtime.Object, T any](ctx context.Context, from source[L], reduce func(P) (T, bool), changed func()) *Mirror[T] {
-	m := new(Mirror[T])
-	note := func(err error) {
-		if before := m.failure.Swap(&err); (before == nil || *before == nil) != (err == nil) {
+}, L runtime.Object, T any](ctx context.Context, from source[L], reduce func(P) (T, bool), changed func()) *Cache[T] {
+	c := new(Cache[T])
+	recordError := func(err error) {
+		if before := c.failure.Swap(&err); (before == nil || *before == nil) != (err == nil) {
 			changed()
 		}
 	}
-	matters := func(item any) {
+	notify := func(item any) {
 		if e, known := item.(*entry[T]); !known || e.ok {
 			changed()
 		}
@@ -73,12 +74,12 @@ func Follow[O any, P interface {
 		ListerWatcher: &cache.ListWatch{
 			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 				list, err := from.List(ctx, options)
-				note(err)
+				recordError(err)
 				return list, err
 			},
 			WatchFuncWithContext: func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 				events, err := from.Watch(ctx, options)
-				note(err)
+				recordError(err)
 				return events, err
 			},
 		},
@@ -91,18 +92,18 @@ func Follow[O any, P interface {
 			e.value, e.ok = reduce(object)
 			return e, nil
 		},
-		Handler: cache.ResourceEventHandlerFuncs{AddFunc: matters, DeleteFunc: matters, UpdateFunc: func(before, after any) {
+		Handler: cache.ResourceEventHandlerFuncs{AddFunc: notify, DeleteFunc: notify, UpdateFunc: func(before, after any) {
 			if a, b := before.(*entry[T]), after.(*entry[T]); a.ok != b.ok || !reflect.DeepEqual(a.value, b.value) {
 				changed()
 			}
 		}},
 	})
-	m.store, m.synced = store, informer.HasSynced
+	c.store, c.synced = store, informer.HasSynced
 	go informer.RunWithContext(ctx)
 	go func() {
 		if cache.WaitForCacheSync(ctx.Done(), informer.HasSynced) {
 			changed()
 		}
 	}()
-	return m
+	return c
 }

@@ -219,7 +219,7 @@ func (p *pass) observe(ctx context.Context, claim *api.NodeClaim, contract *api.
 	if !claim.Live() {
 		return nil
 	}
-	report, up := p.hub.Heard(p.instance, claim.Name)
+	report, up := p.hub.Report(p.instance, claim.Name)
 	if status.LinkUp = up; p.view == nil {
 		if status.Ready = status.Ready && p.tenant != nil; p.stopped && claim.HoldsVolumes() {
 			explainStop(claim)

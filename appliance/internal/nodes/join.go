@@ -17,12 +17,12 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
-	"github.com/berth/berth/appliance/internal/nodes/hub"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/trade/workload"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/refusal"
 )
 
 const maxTokenTTL = 24 * time.Hour
@@ -76,7 +76,7 @@ func (p *pass) nextName(ctx context.Context) (string, error) {
 	return claimstate.NodeName(p.instance, number), err
 }
 
-func (m *Manager) joined(ctx context.Context, key link.Key) (bool, error) {
+func (m *Manager) Joined(ctx context.Context, key link.Key) (bool, error) {
 	_, err := m.Records.NodeWithKey(ctx, key[:])
 	if errors.Is(err, records.ErrNoNode) {
 		return false, nil
@@ -85,15 +85,15 @@ func (m *Manager) joined(ctx context.Context, key link.Key) (bool, error) {
 }
 
 // join ties a link key to a node. The same key may ask again, since an answer can be lost; no other key ever may.
-func (m *Manager) join(ctx context.Context, key link.Key, join wire.Join) (wire.Place, error) {
+func (m *Manager) Join(ctx context.Context, key link.Key, join wire.Join) (wire.Place, error) {
 	node, err := m.Records.NodeWithKey(ctx, key[:])
 	if errors.Is(err, records.ErrNoNode) {
 		if node, err = m.admit(ctx, join); err == nil {
 			err = m.bind(ctx, node, key)
 		}
 	}
-	if refusal, ok := errors.AsType[hub.Refusal](err); ok {
-		return wire.Place{}, refusal
+	if refused := refusal.As(err); refused != nil {
+		return wire.Place{}, refused
 	} else if err != nil {
 		// The caller is not known yet, and the cause may name what is behind the daemon.
 		m.Log.Debug("a join has to wait", "err", err)
@@ -102,7 +102,7 @@ func (m *Manager) join(ctx context.Context, key link.Key, join wire.Join) (wire.
 	return wire.Place{Node: node.Name, ProviderID: claimstate.ProviderID(node.Instance, node.Name), PodRange: kube.NodeRange(node.PodRange)}, nil
 }
 
-func refuse(message string) error { return hub.Refusal{Status: http.StatusForbidden, Message: message} }
+func refuse(message string) error { return refusal.New(http.StatusForbidden, "%s", message) }
 
 func (m *Manager) bind(ctx context.Context, node records.Node, key link.Key) error {
 	if bound, err := m.Records.BindNode(ctx, node, key[:]); err != nil {

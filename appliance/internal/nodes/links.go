@@ -99,11 +99,11 @@ func (p *pass) seat() error {
 		p.hub.Retain(p.instance, func(name string) bool { return p.tenant != nil && p.belongs(name) })
 		return unread
 	}
-	var members []hub.Member
+	var members []hub.Node
 	for _, name := range slices.Sorted(maps.Keys(p.known)) {
 		// A kubelet that came before its Node would make one without a pod range.
 		if _, listed := p.view.Nodes[name]; listed && p.belongs(name) && len(p.known[name].LinkKey) == len(link.Key{}) {
-			members = append(members, hub.Member{Name: name, Key: link.Key(p.known[name].LinkKey), Range: kube.NodeRange(p.known[name].PodRange)})
+			members = append(members, hub.Node{Name: name, Key: link.Key(p.known[name].LinkKey), Range: kube.NodeRange(p.known[name].PodRange)})
 		}
 	}
 	for i := range members {
@@ -118,7 +118,7 @@ func (p *pass) seat() error {
 			peer := wire.Peer{Node: other.Name, Key: other.Key.String(), PodRange: other.Range}
 			// A stranger's guest neither learns the addresses of the owner's networks nor names any to dial there.
 			if p.known[name].TokenSum != nil && p.known[other.Name].TokenSum != nil {
-				report, _ := p.hub.Heard(p.instance, other.Name)
+				report, _ := p.hub.Report(p.instance, other.Name)
 				peer.Addresses = report.Addresses
 			}
 			if other.Name != name {
@@ -126,7 +126,7 @@ func (p *pass) seat() error {
 			}
 		}
 	}
-	p.hub.Seat(p.instance, hub.Cluster{Identity: p.tenant.identity, Adopt: p.tenant.adopt, Images: &p.images, Changed: p.poker()}, members)
+	p.hub.SetNodes(p.instance, hub.Cluster{Identity: p.tenant.identity, Proxy: p.tenant, Images: &p.images, Changed: p.poker()}, members)
 	return unread
 }
 

@@ -107,7 +107,7 @@ func (m *Manager) imported(ctx context.Context, before *api.Cluster, image api.I
 		return false, err
 	}
 	for _, claim := range claims {
-		report, up := m.hub.Heard(cluster.Status.Instance, claim.Name)
+		report, up := m.hub.Report(cluster.Status.Instance, claim.Name)
 		if failure, tried := report.Images[id]; failure != "" {
 			return false, fmt.Errorf("the archive is stored, but node %s cannot import it: %s", claim.Name, failure)
 		} else if !tried && up && claim.Status.Ready {

@@ -120,7 +120,7 @@ type fleet struct {
 func newManager(host Host, cache client.Reader) *Manager {
 	m := &Manager{Host: host, cache: cache, fleets: map[string]*fleet{}, instances: map[types.NamespacedName]string{}}
 	m.hub = hub.New(hub.Options{
-		Link: host.Link, Downloads: host.Downloads, Join: m.join, Joined: m.joined, Log: host.Log,
+		Link: host.Link, Downloads: host.Downloads, Joins: m, Log: host.Log,
 		Lifetime: func() time.Duration { return time.Duration(host.Config().Certificates.Lifetime) },
 	})
 	return m

@@ -128,7 +128,7 @@ func (m *Manager) look(ctx context.Context, key types.NamespacedName, do func(*p
 		}
 	}
 	if forgotten := m.track(key, p.instance); forgotten != "" {
-		m.hub.Seat(forgotten, hub.Cluster{}, nil)
+		m.hub.SetNodes(forgotten, hub.Cluster{}, nil)
 	}
 	p.passing.Lock()
 	defer p.passing.Unlock()
@@ -218,7 +218,7 @@ func (p *pass) gather(ctx context.Context) (unread, err error) {
 	p.stopped = shut && !p.cluster.IsRunning() && !p.releasing
 	p.releasing = p.releasing || p.stopped
 	if p.tenant = p.planeOf(p.fleet); p.tenant != nil && !p.tenant.paused.Load() {
-		if p.view, unread = p.tenant.watcher.View(); errors.Is(unread, informer.ErrUnread) {
+		if p.view, unread = p.tenant.watcher.View(); errors.Is(unread, informer.ErrNotSynced) {
 			unread = nil
 		}
 	}

@@ -50,6 +50,8 @@ type plane struct {
 	paused atomic.Bool
 }
 
+func (p *plane) Adopt(conn net.Conn, node string) { p.adopt(conn, node) }
+
 // RoundTrip makes a plane the transport of its client, which so follows the cluster from slot to slot.
 func (p *plane) RoundTrip(r *http.Request) (*http.Response, error) {
 	access := p.access.Load()
@@ -101,9 +103,9 @@ func (m *Manager) Client(instance string) kubernetes.Interface {
 	return nil
 }
 
-// Visit connects to a pod of an instance, down the link of its node. The address may be a tenant's invention.
-func (m *Manager) Visit(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
-	return m.hub.Visit(ctx, instance, pod)
+// DialPod connects to a pod of an instance, down the link of its node. The address may be a tenant's invention.
+func (m *Manager) DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
+	return m.hub.DialPod(ctx, instance, pod)
 }
 
 // Pause says that an instance does not serve now. Until the next Attach, no node is blamed, rented or scaled in.

@@ -75,7 +75,7 @@ func (p *pass) keepVolumes(ctx context.Context) (failures error) {
 		}
 	}
 	for _, v := range p.view.Volumes {
-		if report, _ := p.hub.Heard(p.instance, v.Node); v.Erase && (!p.belongs(v.Node) || slices.Contains(report.Erased, v.Name)) {
+		if report, _ := p.hub.Report(p.instance, v.Node); v.Erase && (!p.belongs(v.Node) || slices.Contains(report.Erased, v.Name)) {
 			failures = errors.Join(failures, p.write(ctx, "delete the volume "+v.Name, func(ctx context.Context) error {
 				return p.tenant.client.CoreV1().PersistentVolumes().Delete(ctx, v.Name, *metav1.NewPreconditionDeleteOptions(string(v.UID)))
 			}))

@@ -179,7 +179,7 @@ func (w *world) pass() {
 	f := w.fleet(w.cluster.Status.Instance)
 	if w.serving {
 		f.plane = &plane{client: w.tenant, full: func() bool { return false }, watcher: view.Watch(ctx, w.tenant, func() {})}
-		for _, err := f.plane.watcher.View(); errors.Is(err, informer.ErrUnread); _, err = f.plane.watcher.View() {
+		for _, err := f.plane.watcher.View(); errors.Is(err, informer.ErrNotSynced); _, err = f.plane.watcher.View() {
 			time.Sleep(time.Millisecond)
 		}
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/podnet"
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -46,8 +47,8 @@ type agent struct {
 	own connections
 	// relinked is set when the link is back after a break.
 	relinked atomic.Bool
-	// duties counts what runs until the agent stops.
-	duties sync.WaitGroup
+	// goroutines counts what runs until the agent stops.
+	goroutines sync.WaitGroup
 }
 
 // Run is the node's life, until ctx ends or the node is released. A rented guest joins first.
@@ -77,12 +78,12 @@ func Run(ctx context.Context, log *slog.Logger) error {
 	}}
 	log.Info("starting the node", "node", a.worker.Name, "podRange", a.worker.Range)
 	running, end := context.WithCancelCause(ctx)
-	a.duties.Go(func() { end(a.keepInSync(running, id)) })
+	a.goroutines.Go(func() { end(a.keepInSync(running, id)) })
 	if err := a.start(running); running.Err() == nil && err != nil {
 		end(err)
 	}
 	<-running.Done()
-	a.duties.Wait()
+	a.goroutines.Wait()
 	switch cause := context.Cause(running); {
 	case ctx.Err() != nil:
 		return nil
@@ -112,7 +113,7 @@ func (a *agent) start(ctx context.Context) error {
 		return err
 	}
 	var kubernetes string
-	if err := a.insist(ctx, "getting its programs", func() (err error) {
+	if err := a.retry(ctx, "getting its programs", func() (err error) {
 		kubernetes, err = a.install(ctx, state.Version)
 		return err
 	}); err != nil {
@@ -122,16 +123,16 @@ func (a *agent) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	a.duties.Go(func() { a.keepFiles(ctx) })
+	a.goroutines.Go(func() { a.keepFiles(ctx) })
 	if err := dropDamagedCNIResults(); err != nil {
 		a.log.Warn("pods from before a power cut may not start again", "err", err)
 	}
-	a.duties.Go(func() { a.supervise(ctx, runtimeDir+"/bin/containerd", a.worker.ContainerdArgs()) })
-	if err := a.insist(ctx, "starting containerd", func() error { return containerdAnswers(ctx) }); err != nil {
+	a.goroutines.Go(func() { a.supervise(ctx, runtimeDir+"/bin/containerd", a.worker.ContainerdArgs()) })
+	if err := a.retry(ctx, "starting containerd", func() error { return containerdAnswers(ctx) }); err != nil {
 		return err
 	}
-	a.duties.Go(func() { a.supervise(ctx, kubernetes+"/kubelet", a.worker.KubeletArgs()) })
-	a.duties.Go(func() { a.superviseProxy(ctx, kubernetes+"/kube-proxy") })
+	a.goroutines.Go(func() { a.supervise(ctx, kubernetes+"/kubelet", a.worker.KubeletArgs()) })
+	a.goroutines.Go(func() { a.superviseProxy(ctx, kubernetes+"/kube-proxy") })
 
 	var policies *podnet.Policies
 	var gates sync.WaitGroup
@@ -141,31 +142,33 @@ func (a *agent) start(ctx context.Context) error {
 		"starting kube-proxy":    func() error { return proxyHealthy(ctx) },
 		"importing images":       func() error { return a.importFirst(ctx) },
 	} {
-		gates.Go(func() { _ = a.insist(ctx, step, open) }) // it fails only when ctx ends
+		gates.Go(func() { _ = a.retry(ctx, step, open) }) // it fails only when ctx ends
 	}
 	gates.Wait()
-	a.duties.Go(func() { a.keepImages(ctx) })
+	a.goroutines.Go(func() { a.keepImages(ctx) })
 	return a.admitPods(ctx, state, policies)
 }
 
 // errNotYet marks a step that only has to be waited for.
 var errNotYet = errors.New("not yet")
 
-// insist repeats a step until it works or ctx ends.
-func (a *agent) insist(ctx context.Context, step string, do func() error) error {
+// retry repeats a step until it works or ctx ends.
+func (a *agent) retry(ctx context.Context, step string, do func() error) error {
 	began := time.Now()
 	a.report.doing(step, step)
 	defer a.report.doing(step, "")
-	for pause := 100 * time.Millisecond; ctx.Err() == nil; sleep.For(ctx, pause) {
+	delays := retry.Policy{First: 200 * time.Millisecond, Max: 15 * time.Second}.Backoff()
+	for ctx.Err() == nil {
 		switch err := do(); {
 		case err == nil:
 			a.log.Info("done", "step", step, "took", time.Since(began).Round(time.Millisecond))
 			return nil
 		case errors.Is(err, errNotYet):
-			pause = 250 * time.Millisecond
+			delays.Reset()
+			sleep.For(ctx, 250*time.Millisecond)
 		case ctx.Err() == nil:
 			a.report.failing(step, fmt.Errorf("%s: %w", step, err))
-			pause = min(2*pause, 15*time.Second)
+			sleep.For(ctx, delays.NextBackOff())
 		}
 	}
 	return context.Cause(ctx)

@@ -33,13 +33,13 @@ func (a *agent) certify(ctx context.Context, server string) error {
 		due = from.Add(lifetime / 2)
 		return err
 	}
-	if err := a.insist(ctx, "getting its certificates", renew); err != nil {
+	if err := a.retry(ctx, "getting its certificates", renew); err != nil {
 		return err
 	}
-	a.duties.Go(func() {
+	a.goroutines.Go(func() {
 		for ; ctx.Err() == nil; sleep.For(ctx, 5*time.Second) {
 			stale := a.relinked.Swap(false) || time.Now().After(due) || time.Now().Before(from) || jump != daemonsJump()
-			if stale && a.insist(ctx, "renewing its certificates", renew) == nil {
+			if stale && a.retry(ctx, "renewing its certificates", renew) == nil {
 				// A connection keeps the certificate that it began with. Clients remember a file for a second.
 				sleep.For(ctx, 2*time.Second)
 				a.own.close()
@@ -62,7 +62,7 @@ func (a *agent) renew(ctx context.Context, server string) (time.Duration, error)
 	}
 	block, _ := pem.Decode(issued.ServerCA)
 	if block == nil {
-		return 0, errors.New("the cluster names no authority")
+		return 0, errors.New("the cluster sent no CA certificate")
 	}
 	kubeconfig, err := pki.Kubeconfig{
 		Name: "berth", Server: server, ServerName: "kubernetes", ServerCA: &pki.Pair{Cert: &x509.Certificate{Raw: block.Bytes}},

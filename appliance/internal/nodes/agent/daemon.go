@@ -22,6 +22,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/internal/bounded"
+	"github.com/berth/berth/internal/refusal"
 )
 
 const dialTimeout = 15 * time.Second
@@ -86,20 +87,16 @@ func (d *daemon) dial(ctx context.Context, service string) (*link.Conn, error) {
 	return d.link.Dial(ctx, *d.ticket.Load(), service)
 }
 
-// A refusal is an answer of the daemon's other than success.
-type refusal struct {
-	status  int
-	message string
+// released reports whether the daemon has answered that this node is in no cluster any more.
+func released(err error) bool {
+	refused := refusal.As(err)
+	return refused != nil && refused.Status == http.StatusGone
 }
-
-func (r refusal) Error() string { return r.message }
-
-func (r refusal) Is(target error) bool { return target == errReleased && r.status == http.StatusGone }
 
 // final reports whether asking again would not help.
 func final(err error) bool {
-	refused, ok := errors.AsType[refusal](err)
-	return ok && refused.status/100 == 4 && refused.status != http.StatusTooManyRequests
+	refused := refusal.As(err)
+	return refused != nil && refused.Status/100 == 4 && refused.Status != http.StatusTooManyRequests
 }
 
 // open sends a request, which is a GET if there is no input.
@@ -120,13 +117,13 @@ func (d *daemon) open(ctx context.Context, path string, input any) (io.ReadClose
 	if response.StatusCode != http.StatusOK {
 		defer response.Body.Close()
 		message, _ := io.ReadAll(io.LimitReader(response.Body, 4<<10))
-		return nil, refusal{response.StatusCode, strings.TrimSpace(string(message))}
+		return nil, refusal.New(response.StatusCode, "%s", strings.TrimSpace(string(message)))
 	}
 	return response.Body, nil
 }
 
-func call[T any](ctx context.Context, d *daemon, patience time.Duration, path string, input any) (output T, err error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func call[T any](ctx context.Context, d *daemon, timeout time.Duration, path string, input any) (output T, err error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	body, err := d.open(ctx, path, input)
 	if err != nil {

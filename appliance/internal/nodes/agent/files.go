@@ -17,7 +17,7 @@ import (
 // keepFiles keeps the volumes and the registry mirrors as the state has them.
 func (a *agent) keepFiles(ctx context.Context) {
 	var erased []string
-	a.follow(ctx, "keep volumes and mirrors", func(state wire.State) error {
+	a.follow(ctx, "update volumes and registry mirrors", func(state wire.State) error {
 		if err := errors.Join(keepVolumes(state), keepMirrors(a.worker.Path(kube.WorkerMirrorsDir), state.Mirrors)); err != nil {
 			return err
 		}

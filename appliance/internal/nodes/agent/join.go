@@ -25,8 +25,8 @@ import (
 
 const (
 	// guestLogin is where every bidder puts the program that gives a guest its workload tokens.
-	guestLogin   = "/usr/local/bin/guest-login.sh"
-	joinPatience = 30 * time.Second
+	guestLogin  = "/usr/local/bin/guest-login.sh"
+	joinTimeout = 30 * time.Second
 )
 
 // Join makes this machine a node with a token, and returns the node's name. Run does the rest.
@@ -49,7 +49,7 @@ func Join(ctx context.Context, token wire.Token, log *slog.Logger) (string, erro
 		return "", err
 	}
 	defer d.link.Close()
-	ctx, cancel := context.WithTimeout(ctx, joinPatience)
+	ctx, cancel := context.WithTimeout(ctx, joinTimeout)
 	defer cancel()
 	err = d.join(ctx, id, log, func() (wire.Join, error) { return wire.Join{Secret: token.Secret[:]}, nil })
 	if err != nil && !final(err) {
@@ -70,7 +70,7 @@ func (d *daemon) join(ctx context.Context, id *identity, log *slog.Logger, reque
 		join, err := request()
 		var place wire.Place
 		if err == nil {
-			place, err = call[wire.Place](ctx, d, joinPatience, wire.JoinPath, join)
+			place, err = call[wire.Place](ctx, d, joinTimeout, wire.JoinPath, join)
 		}
 		switch {
 		case err == nil:
@@ -79,7 +79,7 @@ func (d *daemon) join(ctx context.Context, id *identity, log *slog.Logger, reque
 		case final(err):
 			return err
 		case last == nil || ctx.Err() == nil:
-			if time.Since(began) > joinPatience {
+			if time.Since(began) > joinTimeout {
 				log.Warn("still trying to join", "err", err)
 				began = time.Now()
 			}

@@ -24,6 +24,7 @@ import (
 	"github.com/berth/berth/components/mesh"
 	"github.com/berth/berth/components/podnet"
 	"github.com/berth/berth/internal/accept"
+	"github.com/berth/berth/internal/duplex"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -44,7 +45,7 @@ func podNetwork(own netip.Prefix) podnet.Options {
 func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kubernetes.Interface, err error) {
 	network := podNetwork(a.worker.Range)
 	var m *mesh.Mesh
-	if err := a.insist(ctx, "preparing the network", func() (err error) {
+	if err := a.retry(ctx, "preparing the network", func() (err error) {
 		if err := podnet.InstallPlugins(a.worker.Path(kube.WorkerPluginsDir), runtimeDir+"/cni"); err != nil {
 			return err
 		}
@@ -55,14 +56,14 @@ func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kuber
 	}); err != nil {
 		return nil, err
 	}
-	a.duties.Go(func() { a.keepNetwork(ctx) })
-	a.duties.Go(func() {
+	a.goroutines.Go(func() { a.keepNetwork(ctx) })
+	a.goroutines.Go(func() {
 		defer m.Close()
-		a.follow(ctx, "follow the other nodes", func(state wire.State) error { return a.setPeers(m, state.Peers) })
+		a.follow(ctx, "update the routes to other nodes", func(state wire.State) error { return a.setPeers(m, state.Peers) })
 	})
 
 	var forPods, forNode, status net.Listener
-	if err := a.insist(ctx, "opening its ports", func() error {
+	if err := a.retry(ctx, "opening its ports", func() error {
 		return errors.Join(
 			listen(ctx, &forPods, net.JoinHostPort(kube.AdvertiseAddress, strconv.Itoa(state.APIServerPort))),
 			listen(ctx, &forNode, "127.0.0.1:0"), listen(ctx, &status, statusAddress))
@@ -149,7 +150,7 @@ func (a *agent) forward(ctx context.Context, near net.Conn) {
 		_ = near.Close()
 		return
 	}
-	link.Join(near.(*net.TCPConn), far)
+	duplex.Join(near, far)
 }
 
 // fromDaemon serves the streams of the cluster's daemon, and of no one else.
@@ -179,7 +180,7 @@ func (a *agent) tunnel(ctx context.Context, far link.Strand) {
 		return
 	}
 	_, _ = fmt.Fprintln(far) // a stream that is broken ends the join
-	link.Join(near, far)
+	duplex.Join(near, far)
 }
 
 // keepNetwork repairs the machine's side of the pod network until ctx ends.
@@ -223,13 +224,13 @@ func (a *agent) admitPods(ctx context.Context, state wire.State, policies *podne
 	gate := &podGate{
 		path: a.worker.Path(kube.WorkerCNIDir + "/10-berth.conflist"), config: podnet.CNIConfig(network, a.podsDir()), policies: policies, report: a.report,
 	}
-	if err := a.insist(ctx, "admitting pods", func() (err error) {
+	if err := a.retry(ctx, "admitting pods", func() (err error) {
 		gate.probe, err = podnet.OpenProbe(network, netip.AddrPortFrom(netip.MustParseAddr(kube.AdvertiseAddress), uint16(state.APIServerPort)))
 		return err
 	}); err != nil {
 		return err
 	}
-	a.duties.Go(func() {
+	a.goroutines.Go(func() {
 		defer gate.probe.Close()
 		gate.keep(ctx)
 	})

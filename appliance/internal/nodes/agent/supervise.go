@@ -19,6 +19,7 @@ import (
 
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/process"
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -39,14 +40,15 @@ func command(ctx context.Context, program string, args ...string) *exec.Cmd {
 func (a *agent) supervise(ctx context.Context, program string, args []string) {
 	name := filepath.Base(program)
 	log := filepath.Join(logDir, name+".log")
-	for pause := time.Second; ; pause = min(2*pause, 30*time.Second) {
+	delays := retry.Policy{First: time.Second, Max: 30 * time.Second}.Backoff()
+	for {
 		ended := make(chan error, 1)
 		go func() { ended <- runLogged(ctx, program, args, log) }()
 		var err error
 		for tick := time.Tick(steadyAfter); err == nil; {
 			select {
 			case <-tick:
-				pause = time.Second
+				delays.Reset()
 				a.report.doing(name, "")
 				if err := process.RotateLog(log); err != nil {
 					a.log.Warn("a log was not rotated", "err", err)
@@ -58,7 +60,7 @@ func (a *agent) supervise(ctx context.Context, program string, args []string) {
 			return
 		}
 		a.report.failing(name, fmt.Errorf("%s ended (%w); its log ends: %s", name, err, process.LastLine(log)))
-		sleep.For(ctx, pause)
+		sleep.For(ctx, delays.NextBackOff())
 	}
 }
 

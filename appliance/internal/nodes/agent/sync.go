@@ -11,6 +11,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -18,10 +19,12 @@ import (
 // It returns when the node is released or ctx ends.
 func (a *agent) keepInSync(ctx context.Context, id *identity) error {
 	seen, pause, down := "", time.Duration(0), false
+	delays := retry.Policy{First: 100 * time.Millisecond, Max: 3 * time.Second}.Backoff()
+	delays.Multiplier = 1.5
 	for ; ctx.Err() == nil; sleep.For(ctx, pause) {
 		state, err := a.sync(ctx, seen)
 		switch {
-		case errors.Is(err, errReleased):
+		case released(err):
 			return errReleased
 		case errors.Is(err, context.Canceled):
 			continue
@@ -30,10 +33,10 @@ func (a *agent) keepInSync(ctx context.Context, id *identity) error {
 		}
 		if err != nil {
 			if !down && (seen != "" || pause > time.Second) {
-				a.log.Warn("the link to the cluster is down; trying on", "err", err)
+				a.log.Warn("the link to the cluster is down; retrying", "err", err)
 				down = true
 			}
-			pause = min(max(pause*3/2, 100*time.Millisecond), 3*time.Second)
+			pause = delays.NextBackOff()
 			continue
 		}
 		if down {
@@ -42,7 +45,9 @@ func (a *agent) keepInSync(ctx context.Context, id *identity) error {
 		if pause > 0 && seen != "" {
 			a.relinked.Store(true)
 		}
-		if pause, down = 0, false; state.Digest != seen {
+		delays.Reset()
+		pause, down = 0, false
+		if state.Digest != seen {
 			seen = state.Digest
 			a.state.set(state)
 			a.learnTicket(ctx, id, state.Ticket)
@@ -82,7 +87,7 @@ func (a *agent) learnTicket(ctx context.Context, id *identity, text string) {
 		err = id.save()
 	}
 	if err != nil {
-		a.log.Warn("the cluster's new ticket is not kept", "err", err)
+		a.log.Warn("cannot store the cluster's new ticket", "err", err)
 	}
 }
 

@@ -203,12 +203,12 @@ func (d *Downloads) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Cache-Control", "public, max-age=31536000, immutable")
 	w.Header().Set("ETag", `"`+sum+`"`)
-	http.ServeContent(impatient{w}, r, name, time.Time{}, io.NewSectionReader(file, 0, file.as.Size()))
+	http.ServeContent(deadlineWriter{w}, r, name, time.Time{}, io.NewSectionReader(file, 0, file.as.Size()))
 }
 
-type impatient struct{ http.ResponseWriter }
+type deadlineWriter struct{ http.ResponseWriter }
 
-func (w impatient) Write(data []byte) (int, error) {
+func (w deadlineWriter) Write(data []byte) (int, error) {
 	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(stallTimeout)) // the write fails too
 	return w.ResponseWriter.Write(data)
 }

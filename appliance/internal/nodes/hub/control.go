@@ -8,7 +8,6 @@ import (
 	"crypto/x509"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"log/slog"
 	"net"
@@ -20,6 +19,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/refusal"
 )
 
 const (
@@ -27,86 +27,78 @@ const (
 	// maxLifetime is that of a node's certificates and of its pass, unless the configuration's is shorter.
 	maxLifetime = time.Hour
 	maxText     = 400
-	// maxStrangers is how many streams the keys without a seat have together, and strangerTime how long each lasts.
-	maxStrangers = 256
-	strangerTime = 30 * time.Second
+	// maxUnknownStreams is how many streams all unknown keys have together, and unknownStreamTimeout how long each lasts.
+	maxUnknownStreams    = 256
+	unknownStreamTimeout = 30 * time.Second
 )
 
-// Refusal is an answer to a node other than "try again".
-type Refusal struct {
-	Status  int
-	Message string
-}
-
-func (r Refusal) Error() string { return r.Message }
-
-// A doorman keeps keys without a seat from taking the streams that the nodes need.
-type doorman struct {
+// A limitedListener keeps unknown keys from using up the streams that allowed nodes need.
+type limitedListener struct {
 	net.Listener
-	hub    *Hub
-	places chan struct{}
+	hub   *Hub
+	inUse chan struct{}
 }
 
-func (d *doorman) Accept() (net.Conn, error) {
+func (l *limitedListener) Accept() (net.Conn, error) {
 	for {
-		accepted, err := d.Listener.Accept()
+		accepted, err := l.Listener.Accept()
 		if err != nil {
 			return nil, err
 		}
 		conn := accepted.(*link.Conn)
-		if _, _, seated := d.hub.find(conn.Peer()); seated {
+		if _, _, allowed := l.hub.find(conn.Peer()); allowed {
 			return conn, nil
 		}
 		select {
-		case d.places <- struct{}{}:
-			leave := sync.OnceFunc(func() { <-d.places })
-			return &stranger{Conn: conn, leave: leave, limit: time.AfterFunc(strangerTime, func() { _ = conn.Reset() })}, nil
+		case l.inUse <- struct{}{}:
+			release := sync.OnceFunc(func() { <-l.inUse })
+			return &unknownConn{Conn: conn, release: release, limit: time.AfterFunc(unknownStreamTimeout, func() { _ = conn.Reset() })}, nil
 		default:
 			_ = conn.Reset()
 		}
 	}
 }
 
-type stranger struct {
+type unknownConn struct {
 	*link.Conn
-	leave func()
-	limit *time.Timer
+	release func()
+	limit   *time.Timer
 }
 
-func (s *stranger) Close() error {
+func (s *unknownConn) Close() error {
 	s.limit.Stop()
-	s.leave()
+	s.release()
 	return s.Conn.Close()
 }
 
 type peerKey struct{}
 
-// A caller is the sender of a request. It has a member and a cluster on every path but that of a join.
+// A caller is the sender of a request. It has a node and a cluster on every path but that of a join.
 type caller struct {
 	key     link.Key
-	member  Member
+	node    Node
 	cluster Cluster
 }
 
 func (h *Hub) newServer() *http.Server {
 	mux := http.NewServeMux()
 	mux.Handle("POST "+wire.JoinPath, h.route(false, call(func(ctx context.Context, c caller, join wire.Join) (wire.Place, error) {
-		if !h.strangers.Allow() {
+		if !h.lookups.Allow() {
 			return wire.Place{}, errBusy
 		}
-		return h.options.Join(ctx, c.key, join)
+		return h.options.Joins.Join(ctx, c.key, join)
 	})))
 	mux.Handle("POST "+wire.CredentialsPath, h.route(true, call(h.certify)))
 	mux.Handle("POST "+wire.SyncPath, h.route(true, call(func(ctx context.Context, c caller, report wire.Report) (wire.State, error) {
-		if state, ok := h.sync(ctx, c.key, tame(report)); ok {
+		if state, ok := h.sync(ctx, c.key, truncate(report)); ok {
 			return state, nil
 		}
 		return wire.State{}, errNotServing
 	})))
 	mux.Handle("GET "+wire.ProgramsPath+"{arch}/{kind}", h.route(true, h.listPrograms))
 	mux.Handle("GET "+wire.ImagesPath+"{id}", h.route(true, func(w http.ResponseWriter, r *http.Request, c caller) error {
-		if !slices.Contains(c.member.State.Images, r.PathValue("id")) {
-			return Refusal{http.StatusNotFound, "the cluster has no such archive"}
+		if !slices.Contains(c.node.State.Images, r.PathValue("id")) {
+			return refusal.New(http.StatusNotFound, "the cluster has no such archive")
 		}
 		http.ServeFile(w, r, c.cluster.Images.Path(r.PathValue("id")))
 		return nil
@@ -131,36 +123,36 @@ var (
 
 type handler func(http.ResponseWriter, *http.Request, caller) error
 
-func (h *Hub) route(seated bool, serve handler) http.Handler {
+func (h *Hub) route(needsNode bool, serve handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		c := caller{key: r.Context().Value(peerKey{}).(link.Key)}
 		var ok bool
 		var err error
-		if c.member, c.cluster, ok = h.find(c.key); !ok {
+		if c.node, c.cluster, ok = h.find(c.key); !ok {
 			w.Header().Set("Connection", "close")
 		}
-		if ok || !seated {
+		if ok || !needsNode {
 			err = serve(w, r, c)
 		} else {
-			err = h.explain(r.Context(), c.key)
+			err = h.refuseUnknown(r.Context(), c.key)
 		}
-		if refusal, ok := errors.AsType[Refusal](err); ok {
-			http.Error(w, refusal.Message, refusal.Status)
+		if refused := refusal.As(err); refused != nil {
+			http.Error(w, refused.Message, refused.Status)
 		} else if err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		}
 	})
 }
 
-// explain tells a key without a seat whether to wait. A node gives up only on the database's word.
-func (h *Hub) explain(ctx context.Context, key link.Key) error {
-	if !h.strangers.Allow() {
+// refuseUnknown tells an unknown key whether to wait. A node is told to give up only if the database has no record of it.
+func (h *Hub) refuseUnknown(ctx context.Context, key link.Key) error {
+	if !h.lookups.Allow() {
 		return errBusy
 	}
-	if joined, err := h.options.Joined(ctx, key); err != nil || joined {
+	if joined, err := h.options.Joins.Joined(ctx, key); err != nil || joined {
 		return errNotServing
 	}
-	return Refusal{http.StatusGone, "this node was released"}
+	return refusal.New(http.StatusGone, "this node was released")
 }
 
 func call[In, Out any](do func(context.Context, caller, In) (Out, error)) handler {
@@ -169,7 +161,7 @@ func call[In, Out any](do func(context.Context, caller, In) (Out, error)) handle
 		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxRequest))
 		var input In
 		if err != nil || json.Unmarshal(body, &input) != nil {
-			return Refusal{http.StatusBadRequest, fmt.Sprintf("expected JSON of up to %d KiB", maxRequest>>10)}
+			return refusal.New(http.StatusBadRequest, "expected JSON of up to %d KiB", maxRequest>>10)
 		}
 		output, err := do(r.Context(), c, input)
 		if err == nil {
@@ -179,8 +171,8 @@ func call[In, Out any](do func(context.Context, caller, In) (Out, error)) handle
 	}
 }
 
-// tame bounds what a node can put into objects and into other nodes' states.
-func tame(report wire.Report) wire.Report {
+// truncate bounds what a node can put into objects and into other nodes' states.
+func truncate(report wire.Report) wire.Report {
 	brief := func(text string) string { return strings.ToValidUTF8(text[:min(len(text), maxText)], "") }
 	report.Step, report.Warning = brief(report.Step), brief(report.Warning)
 	report.Addresses = report.Addresses[:min(len(report.Addresses), 8)]
@@ -194,7 +186,7 @@ func (h *Hub) certify(ctx context.Context, c caller, request wire.CredentialsReq
 	parsed, _ := x509.ParsePKIXPublicKey(request.PublicKey)
 	key, ok := parsed.(*ecdsa.PublicKey)
 	if !ok {
-		return wire.Credentials{}, Refusal{http.StatusBadRequest, "expected an ECDSA key in PKIX form"}
+		return wire.Credentials{}, refusal.New(http.StatusBadRequest, "expected an ECDSA key in PKIX form")
 	}
 	node, err := h.Open(ctx)
 	if err != nil {
@@ -203,7 +195,7 @@ func (h *Hub) certify(ctx context.Context, c caller, request wire.CredentialsReq
 	id, lifetime := c.cluster.Identity, min(maxLifetime, h.options.Lifetime())
 	until := time.Now().Add(lifetime)
 	issued := wire.Credentials{ServerCA: id.ServerCA.CertPEM(), ClientCA: id.ClientCA.CertPEM(), Pass: node.Pass(c.key, until), Lifetime: lifetime}
-	issued.Client, issued.Server, err = id.CertifyNode(c.member.Name, key, until)
+	issued.Client, issued.Server, err = id.CertifyNode(c.node.Name, key, until)
 	return issued, err
 }
 
@@ -212,7 +204,7 @@ func (h *Hub) listPrograms(w http.ResponseWriter, r *http.Request, c caller) (er
 	if arch := r.PathValue("arch"); r.PathValue("kind") == "runtime" {
 		pins, err = h.options.Downloads.Runtime(arch)
 	} else {
-		pins, err = h.options.Downloads.Kubernetes(r.Context(), c.member.State.Version, arch)
+		pins, err = h.options.Downloads.Kubernetes(r.Context(), c.node.State.Version, arch)
 	}
 	if err == nil {
 		_ = json.NewEncoder(w).Encode(pins) // the node may have gone

@@ -19,6 +19,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/duplex"
 )
 
 const (
@@ -33,10 +34,10 @@ func (h *Hub) ServeEgress(instance, socket string, user int) (io.Closer, error) 
 	_ = os.Remove(socket) // a crash leaves it behind
 	listener, err := net.Listen("unix", socket)
 	if err != nil {
-		return nil, fmt.Errorf("open the way to the nodes: %w", err)
+		return nil, fmt.Errorf("open the apiserver's egress socket: %w", err)
 	}
 	if err := errors.Join(os.Chmod(socket, 0o600), os.Chown(socket, user, user)); err != nil {
-		return nil, errors.Join(fmt.Errorf("open the way to the nodes: %w", err), listener.Close())
+		return nil, errors.Join(fmt.Errorf("open the apiserver's egress socket: %w", err), listener.Close())
 	}
 	server := &http.Server{ReadHeaderTimeout: tunnelTimeout, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		near, _, err := http.NewResponseController(w).Hijack()
@@ -52,11 +53,8 @@ func (h *Hub) ServeEgress(instance, socket string, user int) (io.Closer, error) 
 		}
 		defer far.Close()
 		_, _ = io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
-		go func() {
-			_, _ = io.Copy(far, near)
-			_ = far.Close()
-		}()
-		_, _ = io.Copy(near, far)
+		// Hiding CloseWrite closes the tunnel when the apiserver hangs up, so that a node cannot keep it open.
+		duplex.Relay(struct{ io.ReadWriteCloser }{far}, near, near)
 	})}
 	go func() { _ = server.Serve(netutil.LimitListener(listener, maxTunnels)) }()
 	return closer(func() error {
@@ -72,9 +70,9 @@ func (c closer) Close() error { return c() }
 
 // A route is a node, and the address to ask it for.
 type route struct {
-	Member
-	visitors *visitors
-	address  netip.Addr
+	Node
+	pods    *podStreams
+	address netip.Addr
 }
 
 // choose returns the route to the node that a host names, or whose pod range holds it.
@@ -88,9 +86,9 @@ func (h *Hub) choose(instance, host string) (route, error) {
 		case !s.up:
 			return route{}, linkDown(s.Name)
 		case s.Name == host:
-			return route{s.Member, &s.visitors, s.Range.Addr().Next()}, nil
+			return route{s.Node, &s.pods, s.Range.Addr().Next()}, nil
 		default:
-			return route{s.Member, &s.visitors, address}, nil
+			return route{s.Node, &s.pods, address}, nil
 		}
 	}
 	return route{}, fmt.Errorf("%.100s is neither a node of this cluster nor a pod on one", host)
@@ -109,7 +107,7 @@ func (h *Hub) tunnel(instance, target string) (*link.Conn, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), tunnelTimeout)
 	defer cancel()
-	conn, err := h.dial(ctx, to.Member, wire.TunnelService)
+	conn, err := h.dial(ctx, to.Node, wire.TunnelService)
 	if err != nil {
 		return nil, err
 	}
@@ -117,10 +115,10 @@ func (h *Hub) tunnel(instance, target string) (*link.Conn, error) {
 }
 
 // dial uses the connection that the node made, or none, since its ticket has no address.
-func (h *Hub) dial(ctx context.Context, member Member, service string) (*link.Conn, error) {
-	conn, err := h.node.Dial(ctx, link.Ticket{Peer: link.Peer{Key: member.Key}}, service)
+func (h *Hub) dial(ctx context.Context, node Node, service string) (*link.Conn, error) {
+	conn, err := h.node.Dial(ctx, link.Ticket{Peer: link.Peer{Key: node.Key}}, service)
 	if err != nil {
-		return nil, linkDown(member.Name)
+		return nil, linkDown(node.Name)
 	}
 	return conn, nil
 }

@@ -3,7 +3,7 @@
 // Package hub is the daemon's end of the nodes' links.
 //
 // It knows a node by its link key alone. It tells the node what it should have, passes its connections on to its own
-// cluster's front, and carries the apiserver's connections back to it.
+// cluster's API proxy, and carries the apiserver's connections back to it.
 package hub
 
 import (
@@ -34,27 +34,37 @@ type Options struct {
 	// Link returns the appliance's node, and opens it at the first call.
 	Link      func(context.Context) (*link.Node, error)
 	Downloads *downloads.Downloads
-	// Join gives the holder of a key its place. Its error may be a Refusal.
-	Join func(context.Context, link.Key, wire.Join) (wire.Place, error)
-	// Joined reports whether a key has a place in any cluster, serving or not.
-	Joined func(context.Context, link.Key) (bool, error)
+	Joins     Joins
 	// Lifetime returns the most that a certificate may last.
 	Lifetime func() time.Duration
 	Log      *slog.Logger
 }
 
+// Joins decides which keys belong to nodes.
+type Joins interface {
+	// Join ties a key to a node. Its error may be a refusal.
+	Join(context.Context, link.Key, wire.Join) (wire.Place, error)
+	// Joined reports whether a key is that of a node in any cluster, serving or not.
+	Joined(context.Context, link.Key) (bool, error)
+}
+
+// Proxy is a cluster's API proxy.
+type Proxy interface {
+	// Adopt serves a connection that came from a node.
+	Adopt(conn net.Conn, node string)
+}
+
 // Cluster is what the nodes of one cluster are linked to.
 type Cluster struct {
 	Identity *kube.Identity
-	// Adopt hands the front a connection of a node.
-	Adopt  func(conn net.Conn, node string)
-	Images *images.Store
+	Proxy    Proxy
+	Images   *images.Store
 	// Changed is called when a node's report or link has changed. It must not block.
 	Changed func()
 }
 
-// Member is a node that has joined.
-type Member struct {
+// Node is one that has joined, and is allowed to use the link.
+type Node struct {
 	Name  string
 	Key   link.Key
 	Range netip.Prefix
@@ -62,39 +72,39 @@ type Member struct {
 	State wire.State
 }
 
-// A seat is a member with what was heard from it. The hub's mutex guards it.
-type seat struct {
-	Member
+// A session is an allowed node with its last report. The hub's mutex guards it.
+type session struct {
+	Node
 	cluster Cluster
-	// changed is closed and replaced when the state changes or the seat goes.
+	// changed is closed and replaced when the state changes or the node is removed.
 	changed chan struct{}
 	report  wire.Report
 	up      bool
-	// silence ends up unless a sync comes first, and syncs counts those.
+	// silence sets up to false unless a sync comes first. syncs counts them.
 	silence *time.Timer
 	syncs   int
-	// visitors guards itself.
-	visitors visitors
+	// pods has its own mutex.
+	pods podStreams
 }
 
 // Hub serves the nodes of all clusters. It is safe for concurrent use.
 type Hub struct {
 	options Options
-	// strangers limits what keys without a seat can make the daemon look up.
-	strangers *rate.Limiter
+	// lookups limits what unknown keys can make the daemon look up.
+	lookups *rate.Limiter
 
 	opening sync.Mutex
 	server  *http.Server
 
 	mu       sync.Mutex
 	node     *link.Node
-	seats    map[link.Key]*seat
-	clusters map[string]map[string]*seat
+	sessions map[link.Key]*session
+	clusters map[string]map[string]*session
 }
 
 // New returns a hub that listens once Open is called.
 func New(options Options) *Hub {
-	return &Hub{options: options, strangers: rate.NewLimiter(100, 200), seats: map[link.Key]*seat{}, clusters: map[string]map[string]*seat{}}
+	return &Hub{options: options, lookups: rate.NewLimiter(100, 200), sessions: map[link.Key]*session{}, clusters: map[string]map[string]*session{}}
 }
 
 // Open listens on the appliance's link, unless the hub does so already, and returns that link.
@@ -116,58 +126,58 @@ func (h *Hub) Open(ctx context.Context) (*link.Node, error) {
 	h.server = h.newServer()
 	// Both end with the link.
 	go func() {
-		_ = h.server.Serve(&doorman{Listener: control, hub: h, places: make(chan struct{}, maxStrangers)})
+		_ = h.server.Serve(&limitedListener{Listener: control, hub: h, inUse: make(chan struct{}, maxUnknownStreams)})
 	}()
-	go h.passToFronts(apiserver)
+	go h.forwardToProxies(apiserver)
 	return node, nil
 }
 
-func (h *Hub) passToFronts(streams net.Listener) {
+func (h *Hub) forwardToProxies(streams net.Listener) {
 	for {
 		conn, err := streams.Accept()
 		if err != nil {
 			return
 		}
-		if member, cluster, ok := h.find(conn.(*link.Conn).Peer()); ok {
-			go cluster.Adopt(conn, member.Name)
+		if node, cluster, ok := h.find(conn.(*link.Conn).Peer()); ok {
+			go cluster.Proxy.Adopt(conn, node.Name)
 		} else {
 			_ = conn.(*link.Conn).Reset()
 		}
 	}
 }
 
-func (h *Hub) find(key link.Key) (Member, Cluster, bool) {
+func (h *Hub) find(key link.Key) (Node, Cluster, bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if s := h.seats[key]; s != nil {
-		return s.Member, s.cluster, true
+	if s := h.sessions[key]; s != nil {
+		return s.Node, s.cluster, true
 	}
-	return Member{}, Cluster{}, false
+	return Node{}, Cluster{}, false
 }
 
-// Seat replaces the members of the cluster with an instance id. One that is no longer among them is cut off at once.
+// SetNodes replaces the allowed nodes of the cluster with an instance id. One that is no longer among them is disconnected at once.
 // The hub must be open if there are any.
-func (h *Hub) Seat(instance string, cluster Cluster, members []Member) {
+func (h *Hub) SetNodes(instance string, cluster Cluster, nodes []Node) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	before, now := h.clusters[instance], map[string]*seat{}
-	for _, member := range members {
-		text, _ := json.Marshal(member.State) // nothing in it can fail
+	before, now := h.clusters[instance], map[string]*session{}
+	for _, node := range nodes {
+		text, _ := json.Marshal(node.State) // nothing in it can fail
 		sum := sha256.Sum256(text)
-		member.State.Digest = hex.EncodeToString(sum[:16])
-		s := before[member.Name]
-		if s == nil || s.Key != member.Key {
-			s = &seat{changed: make(chan struct{}), silence: time.NewTimer(0)}
-		} else if s.State.Digest != member.State.Digest {
+		node.State.Digest = hex.EncodeToString(sum[:16])
+		s := before[node.Name]
+		if s == nil || s.Key != node.Key {
+			s = &session{changed: make(chan struct{}), silence: time.NewTimer(0)}
+		} else if s.State.Digest != node.State.Digest {
 			close(s.changed)
 			s.changed = make(chan struct{})
 		}
-		s.Member, s.cluster = member, cluster
-		now[member.Name], h.seats[member.Key] = s, s
+		s.Node, s.cluster = node, cluster
+		now[node.Name], h.sessions[node.Key] = s, s
 	}
 	for name, s := range before {
 		if now[name] != s {
-			h.unseat(s)
+			h.disconnect(s)
 		}
 	}
 	if h.clusters[instance] = now; len(now) == 0 {
@@ -175,29 +185,29 @@ func (h *Hub) Seat(instance string, cluster Cluster, members []Member) {
 	}
 }
 
-// Retain cuts off the members of a cluster that are not to be kept, and leaves the others as they are.
+// Retain disconnects the nodes of a cluster that are not to be kept, and leaves the others as they are.
 func (h *Hub) Retain(instance string, keep func(name string) bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for name, s := range h.clusters[instance] {
 		if !keep(name) {
 			delete(h.clusters[instance], name)
-			h.unseat(s)
+			h.disconnect(s)
 		}
 	}
 }
 
-func (h *Hub) unseat(s *seat) {
-	if h.seats[s.Key] == s {
-		delete(h.seats, s.Key)
+func (h *Hub) disconnect(s *session) {
+	if h.sessions[s.Key] == s {
+		delete(h.sessions, s.Key)
 	}
 	s.silence.Stop()
 	close(s.changed)
 	go h.node.Hangup(s.Key)
 }
 
-// Heard returns a node's last report, and whether its link is up.
-func (h *Hub) Heard(instance, name string) (report wire.Report, up bool) {
+// Report returns a node's last report, and whether its link is up.
+func (h *Hub) Report(instance, name string) (report wire.Report, up bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if s := h.clusters[instance][name]; s != nil {
@@ -206,13 +216,13 @@ func (h *Hub) Heard(instance, name string) (report wire.Report, up bool) {
 	return report, false
 }
 
-// sync takes a report, and returns the node's state once that is news to it, or after a while.
+// sync takes a report, and returns the node's state once it differs from what the node has, or after a while.
 func (h *Hub) sync(ctx context.Context, key link.Key, report wire.Report) (wire.State, bool) {
 	seen := report.Seen
 	report.Seen = ""
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	s := h.seats[key]
+	s := h.sessions[key]
 	if s == nil {
 		return wire.State{}, false
 	}
@@ -222,7 +232,7 @@ func (h *Hub) sync(ctx context.Context, key link.Key, report wire.Report) (wire.
 	s.report, s.up = report, true
 	h.node.Keep(key)
 	s.syncs++
-	h.expect(s, wire.LinkTimeout)
+	h.expectSync(s, wire.LinkTimeout)
 	if changed, count := s.changed, s.syncs; seen == s.State.Digest {
 		h.mu.Unlock()
 		select {
@@ -233,20 +243,20 @@ func (h *Hub) sync(ctx context.Context, key link.Key, report wire.Report) (wire.
 		h.mu.Lock()
 		// A node that breaks a sync off to send a newer report is back at once.
 		if ctx.Err() != nil && count == s.syncs {
-			h.expect(s, wire.LinkTimeout/4)
+			h.expectSync(s, wire.LinkTimeout/4)
 		}
 	}
-	return s.State, h.seats[key] == s
+	return s.State, h.sessions[key] == s
 }
 
-// expect calls a link down unless the next sync comes in time.
-func (h *Hub) expect(s *seat, within time.Duration) {
+// expectSync marks a link as down unless the next sync comes in time.
+func (h *Hub) expectSync(s *session, within time.Duration) {
 	count := s.syncs
 	s.silence.Stop()
 	s.silence = time.AfterFunc(within, func() {
 		h.mu.Lock()
 		defer h.mu.Unlock()
-		if count == s.syncs && h.seats[s.Key] == s {
+		if count == s.syncs && h.sessions[s.Key] == s {
 			s.up = false
 			s.cluster.Changed()
 			// Commands that wait on a dead connection fail now, and a node that lives dials again.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/internal/retry"
 )
 
 // Size is what a pod asks for, or what a node has for pods.
@@ -132,5 +133,5 @@ func (m *Memory) RetryAt() time.Time {
 	if m.Failures == 0 {
 		return time.Time{}
 	}
-	return m.FailedAt.Add(min(15*time.Second<<min(m.Failures-1, 5), 5*time.Minute))
+	return m.FailedAt.Add(retry.Policy{First: 15 * time.Second, Max: 5 * time.Minute}.Delay(m.Failures))
 }

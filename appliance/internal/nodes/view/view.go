@@ -25,47 +25,47 @@ type View struct {
 
 // Watcher keeps a View current. It is safe for concurrent use.
 type Watcher struct {
-	nodes                           *informer.Mirror[Node]
-	pods                            *informer.Mirror[pod]
-	deployments, statefulSets, jobs *informer.Mirror[workload]
-	daemonSets                      *informer.Mirror[scaling.Size]
-	volumes                         *informer.Mirror[Volume]
-	requests                        *informer.Mirror[Request]
+	nodes                           *informer.Cache[Node]
+	pods                            *informer.Cache[pod]
+	deployments, statefulSets, jobs *informer.Cache[workload]
+	daemonSets                      *informer.Cache[scaling.Size]
+	volumes                         *informer.Cache[Volume]
+	requests                        *informer.Cache[Request]
 }
 
 // Watch follows a cluster until ctx ends. changed must not block.
 func Watch(ctx context.Context, client kubernetes.Interface, changed func()) *Watcher {
 	core, apps := client.CoreV1(), client.AppsV1()
 	return &Watcher{
-		nodes:        informer.Follow(ctx, core.Nodes(), reduceNode, changed),
-		pods:         informer.Follow(ctx, core.Pods(""), reducePod, changed),
-		deployments:  informer.Follow(ctx, apps.Deployments(""), reduceDeployment, changed),
-		statefulSets: informer.Follow(ctx, apps.StatefulSets(""), reduceStatefulSet, changed),
-		jobs:         informer.Follow(ctx, client.BatchV1().Jobs(""), reduceJob, changed),
-		daemonSets:   informer.Follow(ctx, apps.DaemonSets(""), reduceDaemonSet, changed),
-		volumes:      informer.Follow(ctx, core.PersistentVolumes(), reduceVolume, changed),
-		requests:     informer.Follow(ctx, core.PersistentVolumeClaims(""), reduceRequest, changed),
+		nodes:        informer.Start(ctx, core.Nodes(), reduceNode, changed),
+		pods:         informer.Start(ctx, core.Pods(""), reducePod, changed),
+		deployments:  informer.Start(ctx, apps.Deployments(""), reduceDeployment, changed),
+		statefulSets: informer.Start(ctx, apps.StatefulSets(""), reduceStatefulSet, changed),
+		jobs:         informer.Start(ctx, client.BatchV1().Jobs(""), reduceJob, changed),
+		daemonSets:   informer.Start(ctx, apps.DaemonSets(""), reduceDaemonSet, changed),
+		volumes:      informer.Start(ctx, core.PersistentVolumes(), reduceVolume, changed),
+		requests:     informer.Start(ctx, core.PersistentVolumeClaims(""), reduceRequest, changed),
 	}
 }
 
 // View returns the cluster as it is now. A list that cannot be read is an error, never an empty one.
 func (w *Watcher) View() (*View, error) {
 	var err error
-	v := &View{Nodes: map[string]Node{}, Volumes: w.volumes.All(&err), Requests: w.requests.All(&err)}
-	for _, node := range w.nodes.All(&err) {
+	v := &View{Nodes: map[string]Node{}, Volumes: w.volumes.List(&err), Requests: w.requests.List(&err)}
+	for _, node := range w.nodes.List(&err) {
 		v.Nodes[node.Name] = node
 	}
-	for _, size := range w.daemonSets.All(&err) {
+	for _, size := range w.daemonSets.List(&err) {
 		v.Overhead = v.Overhead.Plus(size)
 	}
 	requests := map[string]Request{}
 	for _, request := range v.Requests {
 		requests[request.Namespace+"/"+request.Name] = request
 	}
-	for _, each := range slices.Concat(w.deployments.All(&err), w.statefulSets.All(&err), w.jobs.All(&err)) {
+	for _, each := range slices.Concat(w.deployments.List(&err), w.statefulSets.List(&err), w.jobs.List(&err)) {
 		v.Workloads = append(v.Workloads, each.with(requests))
 	}
-	for _, p := range w.pods.All(&err) {
+	for _, p := range w.pods.List(&err) {
 		v.Pods = append(v.Pods, p.with(requests))
 	}
 	if err != nil {

@@ -110,11 +110,11 @@ func TestPinnedWorkloads(t *testing.T) {
 }
 
 // tried holds once a list has arrived or failed.
-func tried[T any](m *informer.Mirror[T]) cache.InformerSynced {
+func tried[T any](m *informer.Cache[T]) cache.InformerSynced {
 	return func() bool {
 		var err error
-		m.All(&err)
-		return !errors.Is(err, informer.ErrUnread)
+		m.List(&err)
+		return !errors.Is(err, informer.ErrNotSynced)
 	}
 }
 

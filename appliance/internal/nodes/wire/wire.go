@@ -12,7 +12,7 @@ import (
 const (
 	// ControlService is HTTP from the node to the daemon, with the paths below.
 	ControlService = "node"
-	// APIServerService carries one connection to the cluster's front.
+	// APIServerService carries one connection to the cluster's API proxy.
 	APIServerService = "apiserver"
 	// TunnelService leads from the daemon into the node: a line with an address and port, a line that is empty or says
 	// why not, and then the connection.
@@ -32,7 +32,7 @@ const (
 	DownloadsPath   = "/downloads/"   // and SHA256/NAME
 )
 
-// SyncInterval is the longest that the daemon holds a sync. A link that is silent for LinkTimeout counts as down.
+// SyncInterval is the longest that the daemon delays its answer to a sync. A link that is silent for LinkTimeout counts as down.
 const (
 	SyncInterval = 8 * time.Second
 	LinkTimeout  = 20 * time.Second

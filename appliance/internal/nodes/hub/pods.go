@@ -13,15 +13,15 @@ import (
 	"github.com/berth/berth/components/link"
 )
 
-// visitors is the way from the web to one node's pods. It is one bundle, so that no visitor can hold up the node's own
-// streams. It is opened at the first visit, and ends with the link.
-type visitors struct {
+// podStreams carries Ingress traffic to one node's pods. It is multiplexed on one stream, so that it cannot hold up the
+// node's own streams. It is opened at the first request, and ends with the link.
+type podStreams struct {
 	mu     sync.Mutex
 	bundle *link.Bundle
 }
 
-// Visit connects to a pod of a cluster. Its address is only ever passed down the link of that cluster's node, and never dialled from here.
-func (h *Hub) Visit(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
+// DialPod connects to a pod of a cluster. Its address is only ever passed down the link of that cluster's node, and never dialled from here.
+func (h *Hub) DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
 	to, err := h.choose(instance, pod.Addr().String())
 	if err != nil {
 		return nil, err
@@ -39,11 +39,11 @@ func (h *Hub) Visit(ctx context.Context, instance string, pod netip.AddrPort) (n
 	if err != nil {
 		return nil, err
 	}
-	return visit{strand}, nil
+	return podConn{strand}, nil
 }
 
 func (h *Hub) bundle(ctx context.Context, to route) (*link.Bundle, error) {
-	v := to.visitors
+	v := to.pods
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if v.bundle != nil {
@@ -53,7 +53,7 @@ func (h *Hub) bundle(ctx context.Context, to route) (*link.Bundle, error) {
 			return v.bundle, nil
 		}
 	}
-	conn, err := h.dial(ctx, to.Member, wire.VisitorService)
+	conn, err := h.dial(ctx, to.Node, wire.VisitorService)
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ func (h *Hub) bundle(ctx context.Context, to route) (*link.Bundle, error) {
 	return v.bundle, nil
 }
 
-// A visit that is closed also ends what the pod is still sending.
-type visit struct{ link.Strand }
+// A podConn that is closed also ends what the pod is still sending.
+type podConn struct{ link.Strand }
 
-func (v visit) Close() error { return v.Reset() }
+func (v podConn) Close() error { return v.Reset() }

@@ -1,4 +1,4 @@
-package ingresses
+package ingress
 
 import (
 	"context"
@@ -15,7 +15,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/berth/berth/appliance/internal/ingresses/routes"
+	"github.com/berth/berth/appliance/internal/controller/ingress/routes"
 )
 
 const (
@@ -32,21 +32,21 @@ var errUnreached = errors.New("the pod took no connection")
 // A proxy passes visitors' requests on to one cluster's pods.
 type proxy struct {
 	transport *http.Transport
-	places    chan struct{}
-	patience  time.Duration
+	requests  chan struct{}
+	timeout   time.Duration
 	log       *log.Logger
 }
 
-func newProxy(visit func(context.Context, netip.AddrPort) (net.Conn, error), log *slog.Logger) *proxy {
+func newProxy(dial func(context.Context, netip.AddrPort) (net.Conn, error), log *slog.Logger) *proxy {
 	return &proxy{
-		places: make(chan struct{}, maxRequests), patience: stallTimeout, log: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+		requests: make(chan struct{}, maxRequests), timeout: stallTimeout, log: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
 		transport: &http.Transport{
 			DisableCompression: true, MaxIdleConns: 64, MaxIdleConnsPerHost: 64, MaxConnsPerHost: maxRequests, IdleConnTimeout: time.Minute,
 			ResponseHeaderTimeout: answerTimeout, MaxResponseHeaderBytes: 64 << 10,
 			DialContext: func(ctx context.Context, _, address string) (conn net.Conn, err error) {
 				pod, err := netip.ParseAddrPort(address)
 				if err == nil {
-					conn, err = visit(ctx, pod)
+					conn, err = dial(ctx, pod)
 				}
 				if err != nil {
 					return nil, fmt.Errorf("%w: %w", errUnreached, err)
@@ -82,9 +82,9 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request, site *routes.Site)
 			"its Service has no ready pod. `kubectl describe ingress` and `kubectl get pods` say why.")
 	default:
 		select {
-		case p.places <- struct{}{}:
-			defer func() { <-p.places }()
-			p.pass(w, r, backend.Pods)
+		case p.requests <- struct{}{}:
+			defer func() { <-p.requests }()
+			p.forward(w, r, backend.Pods)
 		default:
 			w.Header().Set("Retry-After", "1")
 			page(w, http.StatusServiceUnavailable, "This app is busy. Try again.", fmt.Sprintf("a cluster has at most %d requests open at once.", maxRequests))
@@ -92,8 +92,8 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request, site *routes.Site)
 	}
 }
 
-func (p *proxy) pass(w http.ResponseWriter, r *http.Request, pods []netip.AddrPort) {
-	v := &visit{ResponseWriter: w, ReadCloser: r.Body, patience: p.patience, control: http.NewResponseController(w)}
+func (p *proxy) forward(w http.ResponseWriter, r *http.Request, pods []netip.AddrPort) {
+	v := &exchange{ResponseWriter: w, ReadCloser: r.Body, timeout: p.timeout, control: http.NewResponseController(w)}
 	defer v.end()
 	v.set((*http.ResponseController).SetReadDeadline, time.Time{})
 	r = r.WithContext(r.Context())

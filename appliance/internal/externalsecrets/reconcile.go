@@ -21,8 +21,8 @@ const (
 	reasonUnsupported = "Unsupported"
 )
 
-// look brings one ExternalSecret's Secret and status up to date. What goes wrong is the tenant's to see, in that status.
-func (c *Controller) look(ctx context.Context, e *entry) outcome {
+// reconcile brings one ExternalSecret's Secret and status up to date. What goes wrong is the tenant's to see, in that status.
+func (c *Controller) reconcile(ctx context.Context, e *entry) outcome {
 	// A refresh that runs out of time leaves some for the status.
 	ctx, cancel := context.WithTimeout(ctx, 2*stepTimeout)
 	defer cancel()

@@ -1,4 +1,4 @@
-package ingresses
+package ingress
 
 import (
 	"bufio"
@@ -19,7 +19,7 @@ import (
 
 	networking "k8s.io/api/networking/v1"
 
-	"github.com/berth/berth/appliance/internal/ingresses/routes"
+	"github.com/berth/berth/appliance/internal/controller/ingress/routes"
 )
 
 func must[T any](value T, err error) T {
@@ -85,7 +85,7 @@ func TestPages(t *testing.T) {
 	expect("/dead", "503", "does not listen")
 	expect("/app", "502", "gave no answer")
 	for range maxRequests {
-		p.places <- struct{}{}
+		p.requests <- struct{}{}
 	}
 	expect("/app", "503", "busy")
 }
@@ -104,7 +104,7 @@ func TestStalledVisitors(t *testing.T) {
 				}
 				cut <- err
 			})
-			p.patience = 50 * time.Millisecond
+			p.timeout = 50 * time.Millisecond
 			conn := must(net.Dial("tcp", strings.TrimPrefix(url, "http://")))
 			defer conn.Close()
 			must(io.WriteString(conn, request))

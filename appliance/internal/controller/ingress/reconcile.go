@@ -1,4 +1,4 @@
-package ingresses
+package ingress
 
 import (
 	"context"
@@ -7,26 +7,27 @@ import (
 	"time"
 
 	networking "k8s.io/api/networking/v1"
+	"k8s.io/client-go/kubernetes"
 
+	"github.com/berth/berth/appliance/internal/controller/ingress/routes"
 	"github.com/berth/berth/appliance/internal/informer"
-	"github.com/berth/berth/appliance/internal/ingresses/routes"
-	"github.com/berth/berth/components/ingress"
+	sharedport "github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
 )
 
 const (
-	// gather is how long changes are collected for one plan.
-	gather = 100 * time.Millisecond
-	// reviewInterval is the pause between plans when nothing changes, which is how warnings are repeated.
-	reviewInterval = 10 * time.Minute
+	// batchDelay is how long changes are collected for one plan.
+	batchDelay = 100 * time.Millisecond
+	// resyncInterval is the pause between plans when nothing changes, which is how warnings are repeated.
+	resyncInterval = 10 * time.Minute
 )
 
-// served is what the controller holds of one cluster. Only run uses it.
-type served struct {
-	Cluster
-	domain   *ingress.Domain
+// A reconciler serves one cluster's Ingresses. Only the goroutine of run uses its fields.
+type reconciler struct {
+	client   kubernetes.Interface
+	domain   *sharedport.Domain
 	zone     routes.Zone
-	tenant   ingress.Tenant
+	tenant   sharedport.Tenant
 	proxy    *proxy
 	reporter *reporter
 	changed  chan struct{}
@@ -37,40 +38,40 @@ type served struct {
 }
 
 type backends struct {
-	classes  *informer.Mirror[routes.Class]
-	services *informer.Mirror[routes.Service]
-	slices   *informer.Mirror[routes.Slice]
+	classes  *informer.Cache[routes.Class]
+	services *informer.Cache[routes.Service]
+	slices   *informer.Cache[routes.Slice]
 	stop     context.CancelFunc
 }
 
 // A name is one label on the shared port.
 type name struct {
-	site   *ingress.Site
+	site   *sharedport.Site
 	routes atomic.Pointer[routes.Site]
 	// end ends its requests, since a WebSocket would outlast it.
 	end context.CancelFunc
 }
 
-func (s *served) poke() {
+func (s *reconciler) enqueue() {
 	select {
 	case s.changed <- struct{}{}:
 	default:
 	}
 }
 
-func (s *served) run(ctx context.Context) {
+func (s *reconciler) run(ctx context.Context) {
 	defer s.proxy.close()
 	defer s.apply(ctx, routes.Plan{})
-	ingresses := informer.Follow(ctx, s.Client.NetworkingV1().Ingresses(""), routes.ReduceIngress, s.poke)
-	for review := time.Tick(reviewInterval); ; time.Sleep(gather) {
+	ingresses := informer.Start(ctx, s.client.NetworkingV1().Ingresses(""), routes.ReduceIngress, s.enqueue)
+	for resync := time.Tick(resyncInterval); ; time.Sleep(batchDelay) {
 		select {
 		case <-ctx.Done():
 			return
 		case <-s.changed:
-		case <-review:
+		case <-resync:
 		}
 		// While a list cannot be read, the last plan stays in force.
-		if facts, err := s.facts(ctx, ingresses); err == nil {
+		if facts, err := s.observe(ctx, ingresses); err == nil {
 			plan := routes.Decide(s.zone, facts)
 			s.apply(ctx, plan)
 			s.reporter.offer(plan.Outcomes)
@@ -78,9 +79,9 @@ func (s *served) run(ctx context.Context) {
 	}
 }
 
-// facts watches the rest only while there is an Ingress.
-func (s *served) facts(ctx context.Context, ingresses *informer.Mirror[*networking.Ingress]) (facts routes.Facts, err error) {
-	if facts.Ingresses = ingresses.All(&err); err != nil {
+// observe watches classes, Services and EndpointSlices only while there is an Ingress.
+func (s *reconciler) observe(ctx context.Context, ingresses *informer.Cache[*networking.Ingress]) (facts routes.Facts, err error) {
+	if facts.Ingresses = ingresses.List(&err); err != nil {
 		return facts, err
 	}
 	if len(facts.Ingresses) == 0 {
@@ -93,18 +94,18 @@ func (s *served) facts(ctx context.Context, ingresses *informer.Mirror[*networki
 	if s.backends == nil {
 		ctx, stop := context.WithCancel(ctx)
 		s.backends = &backends{
-			classes:  informer.Follow(ctx, s.Client.NetworkingV1().IngressClasses(), routes.ReduceClass(kube.IngressController), s.poke),
-			services: informer.Follow(ctx, s.Client.CoreV1().Services(""), routes.ReduceService, s.poke),
-			slices:   informer.Follow(ctx, s.Client.DiscoveryV1().EndpointSlices(""), routes.ReduceSlice, s.poke),
+			classes:  informer.Start(ctx, s.client.NetworkingV1().IngressClasses(), routes.ReduceClass(kube.IngressController), s.enqueue),
+			services: informer.Start(ctx, s.client.CoreV1().Services(""), routes.ReduceService, s.enqueue),
+			slices:   informer.Start(ctx, s.client.DiscoveryV1().EndpointSlices(""), routes.ReduceSlice, s.enqueue),
 			stop:     stop,
 		}
 	}
-	facts.Classes, facts.Services, facts.Slices = s.backends.classes.All(&err), s.backends.services.All(&err), s.backends.slices.All(&err)
+	facts.Classes, facts.Services, facts.Slices = s.backends.classes.List(&err), s.backends.services.List(&err), s.backends.slices.List(&err)
 	return facts, err
 }
 
 // apply serves a plan's names and no others, and adds to its outcomes what is wrong with them.
-func (s *served) apply(ctx context.Context, plan routes.Plan) {
+func (s *reconciler) apply(ctx context.Context, plan routes.Plan) {
 	for label, n := range s.names {
 		if plan.Sites[label] == nil {
 			n.site.Close()
@@ -125,7 +126,7 @@ func (s *served) apply(ctx context.Context, plan routes.Plan) {
 	}
 }
 
-func (s *served) serve(ctx context.Context, label string, site *routes.Site) (err error) {
+func (s *reconciler) serve(ctx context.Context, label string, site *routes.Site) (err error) {
 	if n := s.names[label]; n != nil {
 		n.routes.Store(site)
 		return n.site.Err()

@@ -1,4 +1,4 @@
-package ingresses
+package ingress
 
 import (
 	"context"
@@ -17,7 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/berth/berth/appliance/internal/ingresses/routes"
+	"github.com/berth/berth/appliance/internal/controller/ingress/routes"
 )
 
 const (
@@ -32,17 +32,17 @@ const (
 
 // A reporter tells Ingresses what has become of them.
 type reporter struct {
-	client kubernetes.Interface
-	log    *slog.Logger
-	pace   *rate.Limiter
+	client  kubernetes.Interface
+	log     *slog.Logger
+	limiter *rate.Limiter
 	// latest holds the newest outcomes that are still to be reported.
 	latest chan []routes.Outcome
-	// said has the names of the Events that the last report wanted, and that exist.
-	said map[string]bool
+	// sent has the names of the Events that the last report wanted, and that exist.
+	sent map[string]bool
 }
 
 func newReporter(client kubernetes.Interface, log *slog.Logger) *reporter {
-	return &reporter{client: client, log: log, pace: rate.NewLimiter(writesPerSecond, writeBurst), latest: make(chan []routes.Outcome, 1)}
+	return &reporter{client: client, log: log, limiter: rate.NewLimiter(writesPerSecond, writeBurst), latest: make(chan []routes.Outcome, 1)}
 }
 
 // offer never blocks, as long as it has one caller.
@@ -66,7 +66,7 @@ func (r *reporter) run(ctx context.Context) {
 		}
 		err := r.report(ctx, outcomes)
 		if err != nil && retry == nil && ctx.Err() == nil {
-			r.log.Warn("cannot report to an Ingress; trying on", "err", err)
+			r.log.Warn("cannot write the status or an Event of an Ingress; retrying", "err", err)
 		}
 		if retry = nil; err != nil {
 			retry = time.After(retryInterval)
@@ -77,7 +77,7 @@ func (r *reporter) run(ctx context.Context) {
 // report goes on after a failure, and returns the last.
 func (r *reporter) report(ctx context.Context, outcomes []routes.Outcome) (failure error) {
 	write := func(in *networking.Ingress, do func(context.Context) error) bool {
-		err := r.pace.Wait(ctx)
+		err := r.limiter.Wait(ctx)
 		if err == nil {
 			ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 			defer cancel()
@@ -94,15 +94,15 @@ func (r *reporter) report(ctx context.Context, outcomes []routes.Outcome) (failu
 			write(o.Ingress, func(ctx context.Context) error { return r.writeAddresses(ctx, o) })
 		}
 	}
-	said, period := map[string]bool{}, time.Now().Truncate(reminderInterval).Unix()
+	sent, period := map[string]bool{}, time.Now().Truncate(reminderInterval).Unix()
 	for _, o := range outcomes {
 		for _, warning := range o.Warnings {
 			sum := sha256.Sum256([]byte(warning.Message))
 			name := fmt.Sprintf("berth-%s.%x.%d", o.Ingress.UID, sum[:4], period)
-			said[name] = r.said[name] || write(o.Ingress, func(ctx context.Context) error { return r.warn(ctx, name, o.Ingress, warning) })
+			sent[name] = r.sent[name] || write(o.Ingress, func(ctx context.Context) error { return r.warn(ctx, name, o.Ingress, warning) })
 		}
 	}
-	r.said = said
+	r.sent = sent
 	return failure
 }
 

@@ -1,4 +1,4 @@
-package ingresses
+package ingress
 
 import (
 	"errors"
@@ -12,18 +12,18 @@ import (
 // stallTimeout is how long a visitor may leave an upload or an answer where it is. Either may take any time in all.
 const stallTimeout = 2 * time.Minute
 
-// A visit is one request's two directions, each with a deadline while it waits for the visitor.
-type visit struct {
+// An exchange is one request's two directions, each with a deadline while it waits for the visitor.
+type exchange struct {
 	http.ResponseWriter
 	io.ReadCloser
-	patience time.Duration
+	timeout time.Duration
 
 	mu sync.Mutex
 	// control is nil after the handler, which the transport's last read may outlast.
 	control *http.ResponseController
 }
 
-func (v *visit) set(deadline func(*http.ResponseController, time.Time) error, at time.Time) {
+func (v *exchange) set(deadline func(*http.ResponseController, time.Time) error, at time.Time) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if v.control != nil {
@@ -31,8 +31,8 @@ func (v *visit) set(deadline func(*http.ResponseController, time.Time) error, at
 	}
 }
 
-func (v *visit) Read(p []byte) (int, error) {
-	v.set((*http.ResponseController).SetReadDeadline, time.Now().Add(v.patience))
+func (v *exchange) Read(p []byte) (int, error) {
+	v.set((*http.ResponseController).SetReadDeadline, time.Now().Add(v.timeout))
 	n, err := v.ReadCloser.Read(p)
 	if !errors.Is(err, os.ErrDeadlineExceeded) {
 		v.set((*http.ResponseController).SetReadDeadline, time.Time{})
@@ -40,21 +40,21 @@ func (v *visit) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (v *visit) Write(p []byte) (int, error) {
-	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.patience))
+func (v *exchange) Write(p []byte) (int, error) {
+	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.timeout))
 	defer v.set((*http.ResponseController).SetWriteDeadline, time.Time{})
 	return v.ResponseWriter.Write(p)
 }
 
-func (v *visit) FlushError() error {
-	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.patience))
+func (v *exchange) FlushError() error {
+	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.timeout))
 	defer v.set((*http.ResponseController).SetWriteDeadline, time.Time{})
 	return http.NewResponseController(v.ResponseWriter).Flush()
 }
 
-func (v *visit) Unwrap() http.ResponseWriter { return v.ResponseWriter }
+func (v *exchange) Unwrap() http.ResponseWriter { return v.ResponseWriter }
 
-func (v *visit) end() {
+func (v *exchange) end() {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.control = nil
