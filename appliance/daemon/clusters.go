@@ -9,7 +9,6 @@ import (
 	"runtime"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
 	"github.com/berth/berth/appliance/config"
@@ -33,8 +32,7 @@ type clusters struct {
 	spares      status.Spares
 	metrics     prometheus.Collector
 	forGateways *cluster.Reconciler
-	// enqueue asks for a reconcile of one cluster, and refresh for one of each.
-	enqueue func(client.ObjectKey)
+	// refresh asks for a reconcile of each cluster.
 	refresh func()
 	// waitUntilReconciled returns when each cluster has been reconciled once.
 	waitUntilReconciled func(context.Context) error
@@ -58,9 +56,10 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 		return err
 	}
 	d.services.closeOnStop(r.Close)
+	c.nodes.Claims.Subscribe(r.Poke)
 	c.clusters = clusters{
 		credentials: r, backups: r, lifecycle: r, logs: r, placement: r, orphans: r.Orphans, spares: r, metrics: r, forGateways: r,
-		enqueue: r.Poke, refresh: r.Refresh, waitUntilReconciled: r.Settle,
+		refresh: r.Refresh, waitUntilReconciled: r.Settle,
 	}
 	return errors.Join(mgr.Add(manager.RunnableFunc(r.SweepRestores)), mgr.Add(&schedule.Scheduler{
 		Appliance: h.stamp.Appliance, State: d.StateDir, Objects: c.objects, Config: d.config.Load, BackUp: r.BackUp, Log: d.Log,

@@ -85,7 +85,7 @@ func (d *daemon) ready(ctx context.Context) error {
 func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) handlers {
 	c, records, reporter := &d.controllers, d.stores.Records, d.newReporter(startedAt)
 	clusters := httpapi.ClusterRoutes{
-		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.lifecycle, Logs: c.clusters.logs, Nodes: c.nodes, Images: c.nodes,
+		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.lifecycle, Logs: c.clusters.logs, Nodes: c.nodes.Tokens, Images: c.nodes.Images,
 	}
 	market := httpapi.MarketRoutes{Objects: c.objects, Vouches: c.market, Guests: c.market, Secrets: c.market, DialSSH: c.guests.DialSSH}
 	routes := httpapi.New(clusters, market,

@@ -52,7 +52,7 @@ type controllers struct {
 	endpoints endpoint.Sources
 	grants    *grants.Store
 	market    *trade.Market
-	nodes     *nodes.Manager
+	nodes     *nodes.Nodes
 	clusters  clusters
 	gateways  *gateway.Reconciler
 }
@@ -150,10 +150,9 @@ func (d *daemon) addMarket(ctx context.Context, mgr manager.Manager) error {
 
 func (d *daemon) addNodes(_ context.Context, mgr manager.Manager) (err error) {
 	c := &d.controllers
-	c.nodes, err = nodes.New(mgr, nodes.Host{
+	c.nodes, err = nodes.New(mgr, nodes.Options{
 		Appliance: d.host.stamp.Appliance, Objects: c.objects, Records: d.stores.Records, Market: c.market, Downloads: c.downloads, Link: d.links.Node,
 		Dir: d.state().Clusters(), Clock: d.host.clock, Config: d.config.Load, Log: d.Log,
-		Changed: func(key client.ObjectKey) { c.clusters.enqueue(key) },
 	})
 	return err
 }
@@ -175,7 +174,7 @@ func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) (err error)
 	}
 	d.services.closeOnStop(c.gateways.Close)
 	ssh, err := sshgateway.New(mgr, sshgateway.Host{
-		Objects: c.objects, Vault: d.stores.Vault, Market: c.market, Gateway: c.gateways.Service, Renting: c.nodes.Renting(), Dial: c.guests.DialSSH, Log: d.Log,
+		Objects: c.objects, Vault: d.stores.Vault, Market: c.market, Gateway: c.gateways.Service, Renting: c.nodes.Renting, Dial: c.guests.DialSSH, Log: d.Log,
 	})
 	d.services.closeOnStop(ssh.Close)
 	return err

@@ -191,5 +191,5 @@ func (d *daemon) newApplier() *settings.Applier {
 func (d *daemon) refresh() {
 	d.control.Renew()
 	d.controllers.clusters.refresh()
-	d.controllers.nodes.Refresh()
+	d.controllers.nodes.Instances.EnqueueAll()
 }

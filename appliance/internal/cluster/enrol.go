@@ -87,7 +87,7 @@ func (p *pass) newInstance() error {
 	id, key := p.cluster.Status.Instance, client.ObjectKeyFromObject(p.cluster)
 	p.in = &instance{
 		id: id, label: p.cluster.HostLabel(), key: key, epoch: p.holder.Epoch, generation: p.cluster.Generation,
-		nodes: p.Nodes, log: p.Log.With("cluster", key.String()),
+		nodes: p.Nodes.Instances, log: p.Log.With("cluster", key.String()),
 	}
 	p.in.plane.Group = p.Group.Child(id)
 	// The kills that an earlier daemon saw are of unknown age.

@@ -37,7 +37,7 @@ type instance struct {
 	label string // its name on the shared port
 	key   types.NamespacedName
 	log   *slog.Logger
-	nodes *nodes.Manager
+	nodes *nodes.Instances
 	// epoch is its holder's, or zero on an appliance that stands alone.
 	epoch int64
 	// heldUnder is the appliance's lease at the last pass, or nil if another holds the cluster. Any goroutine may read it.
@@ -238,7 +238,7 @@ func (in *instance) stop() error {
 	in.cancelRoll()
 	in.closeIngresses()
 	in.vault.stop()
-	in.nodes.Detach(in.key, in.id)
+	in.nodes.Detach(in.id)
 	// The cgroup goes, and its count with it.
 	in.health.oomKills = 0
 	in.health.endLowMemory()

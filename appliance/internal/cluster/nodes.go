@@ -19,12 +19,14 @@ const releaseInterval = time.Second
 
 func (p *pass) attachNodes() error {
 	plane := &p.in.plane
-	return p.Nodes.Attach(p.in.key, nodes.Serving{Plane: &plane.Plane, Access: plane.access, Adopt: p.in.front.Adopt, Full: plane.store.Full})
+	return p.Nodes.Instances.Attach(p.in.key, nodes.Serving{
+		Identity: plane.Identity, Access: plane.access, EgressSocket: plane.EgressSocket(), User: plane.User, Proxy: p.in.front, Store: plane.store,
+	})
 }
 
 // describeNodes copies what is known of the nodes into the status.
 func (p *pass) describeNodes() {
-	summary := p.Nodes.Summary(p.in.id)
+	summary := p.Nodes.Claims.Summary(p.in.id)
 	if summary == nil {
 		return
 	}
@@ -36,10 +38,10 @@ func (p *pass) describeNodes() {
 
 // releasingNodes reports whether nodes are still to be given back, and then says so in the status.
 func (p *pass) releasingNodes(ctx context.Context, d lifecycle.Decision) (bool, error) {
-	left, err := p.Nodes.Unreleased(ctx, p.cluster)
-	if summary := p.Nodes.Summary(p.in.id); left > 0 && summary != nil && summary.Stuck != "" {
-		p.report(d, "releasing its nodes: "+summary.Stuck)
-		return false, errors.New("release the nodes: " + summary.Stuck)
+	left, err := p.Nodes.Claims.Unreleased(ctx, p.cluster)
+	if summary := p.Nodes.Claims.Summary(p.in.id); left > 0 && summary != nil && summary.ReleaseError != "" {
+		p.report(d, "releasing its nodes: "+summary.ReleaseError)
+		return false, errors.New("release the nodes: " + summary.ReleaseError)
 	}
 	if left > 0 {
 		p.report(d, fmt.Sprintf("releasing its nodes, with %d to go", left))

@@ -151,7 +151,7 @@ func (p *pass) fail(err error) {
 func (p *pass) act(ctx context.Context, d lifecycle.Decision) error {
 	in := p.in
 	if d.Step != lifecycle.Serve {
-		p.Nodes.Pause(in.id)
+		p.Nodes.Instances.Pause(in.id)
 		in.cancelRoll()
 		p.interruptUpgrade(d)
 	}

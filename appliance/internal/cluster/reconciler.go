@@ -60,7 +60,7 @@ type Host struct {
 	Vault    vault.Vault
 	Postgres *postgres.Server
 	Fabric   *netns.Fabric
-	Nodes    *nodes.Manager
+	Nodes    *nodes.Nodes
 	Clock    *safeclock.Clock
 	Disk     *reserve.Reserve
 	// Peers is nil on an appliance that stands alone.

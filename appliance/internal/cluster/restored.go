@@ -79,7 +79,7 @@ func (r *Reconciler) switchInstance(ctx context.Context, cluster *api.Cluster, s
 		}
 	}
 	if s.Replaces != "" {
-		if err := r.Nodes.HandOver(ctx, keyOfRestore(s), s.Replaces, s.Instance); err != nil {
+		if err := r.Nodes.Claims.HandOver(ctx, keyOfRestore(s), s.Replaces, s.Instance); err != nil {
 			return err
 		}
 	}

@@ -18,7 +18,7 @@ import (
 
 // checkVolumes refuses a restore in place that would destroy a volume on a rented node.
 func (s *restore) checkVolumes(ctx context.Context, file io.Reader) error {
-	missing, err := s.r.Nodes.VolumesMissing(ctx, s.key(), func() (map[string]bool, error) { return volumesIn(file) })
+	missing, err := s.r.Nodes.Claims.VolumesMissing(ctx, s.key(), func() (map[string]bool, error) { return volumesIn(file) })
 	if err != nil || missing.Count == 0 {
 		return err
 	}

@@ -41,7 +41,7 @@ func (in *instance) unshareFront() {
 
 // serveIngresses leaves a revoked owner's apps off the web, since their own machines may go on running them.
 func (p *pass) serveIngresses() {
-	in, nodes := p.in, p.Nodes
+	in, nodes := p.in, p.Nodes.Instances
 	if p.Ingresses == nil || in.stopIngresses != nil || p.denied {
 		return
 	}

@@ -193,7 +193,7 @@ func (r *Reconciler) loadSpares(ctx context.Context) error {
 }
 
 func (r *Reconciler) newSpare(record records.Spare) spare {
-	in := &instance{id: record.Instance, nodes: r.Nodes, log: r.Log.With("spare", record.Instance)}
+	in := &instance{id: record.Instance, nodes: r.Nodes.Instances, log: r.Log.With("spare", record.Instance)}
 	in.plane.Group = r.Group.Child(in.id)
 	return spare{instance: in, version: record.Version}
 }

@@ -133,6 +133,7 @@ func (r *Reconciler) destroy(ctx context.Context, id string) error {
 	if err := errors.Join(r.Postgres.Drop(ctx, databaseName(id)), r.destroyVault(ctx, id)); err != nil {
 		return err
 	}
+	r.Nodes.Instances.Remove(id)
 	for _, dir := range []string{r.Dir, r.Sockets} {
 		if err := os.RemoveAll(filepath.Join(dir, id)); err != nil {
 			return fmt.Errorf("remove the cluster's files: %w", err)

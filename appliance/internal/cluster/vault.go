@@ -53,7 +53,7 @@ func (p *pass) wantsVault() bool { return p.cluster.Spec.Vault && !p.denied }
 // serveVault starts the vault, or adopts the one that runs, or puts away one that is no longer wanted.
 func (p *pass) serveVault(ctx context.Context) {
 	in, v := p.in, &p.in.vault
-	client, place := p.Nodes.Client(in.id), server.Place{User: in.plane.User, Group: in.plane.Group}
+	client, place := p.Nodes.Instances.Client(in.id), server.Place{User: in.plane.User, Group: in.plane.Group}
 	var err error
 	switch {
 	case client == nil:

@@ -129,7 +129,7 @@ func (c *Controller) define(ctx context.Context) error {
 }
 
 func (c *Controller) awaitKind(ctx context.Context, kind string) error {
-	return wait.PollUntilContextCancel(ctx, gather, true, func(ctx context.Context) (bool, error) {
+	return wait.PollUntilContextCancel(ctx, batchDelay, true, func(ctx context.Context) (bool, error) {
 		_, err := c.headers.Resource(resource(kind)).List(ctx, metav1.ListOptions{Limit: 1})
 		if apierrors.IsNotFound(err) {
 			return false, nil

@@ -44,14 +44,14 @@ type Logs interface {
 
 // Nodes adds machines to a cluster.
 type Nodes interface {
-	Token(context.Context, types.NamespacedName, api.NodeTokenRequest) (api.NodeToken, error)
+	Issue(context.Context, types.NamespacedName, api.NodeTokenRequest) (api.NodeToken, error)
 }
 
 // Images keeps the archives of container images that a cluster's nodes import.
 type Images interface {
-	Images(*api.Cluster) (api.ImageList, error)
-	LoadImage(context.Context, *api.Cluster, io.Reader) (api.Image, error)
-	UnloadImage(cluster *api.Cluster, name string) error
+	List(*api.Cluster) (api.ImageList, error)
+	Load(context.Context, *api.Cluster, io.Reader) (api.Image, error)
+	Unload(cluster *api.Cluster, name string) error
 }
 
 // ClusterRoutes work only on the appliance that runs the cluster.
@@ -72,13 +72,13 @@ func (c ClusterRoutes) register(mux *http.ServeMux) {
 	mux.Handle("GET "+clusterPath+"/logs/openbao", stream(c.getVaultLog))
 	mux.Handle("POST "+clusterPath+"/node-tokens", onLocalCluster(c, c.postNodeToken))
 	mux.Handle("GET "+clusterPath+"/images", onLocalCluster(c, func(_ *http.Request, cluster *api.Cluster) (api.ImageList, error) {
-		return c.Images.Images(cluster)
+		return c.Images.List(cluster)
 	}))
 	mux.Handle("POST "+clusterPath+"/images", onLocalCluster(c, func(r *http.Request, cluster *api.Cluster) (api.Image, error) {
-		return c.Images.LoadImage(r.Context(), cluster, r.Body)
+		return c.Images.Load(r.Context(), cluster, r.Body)
 	}))
 	mux.Handle("DELETE "+clusterPath+"/images", onLocalCluster(c, func(r *http.Request, cluster *api.Cluster) (struct{}, error) {
-		return struct{}{}, c.Images.UnloadImage(cluster, r.URL.Query().Get("name"))
+		return struct{}{}, c.Images.Unload(cluster, r.URL.Query().Get("name"))
 	}))
 }
 
@@ -112,7 +112,7 @@ func (c ClusterRoutes) postNodeToken(r *http.Request, _ *api.Cluster) (api.NodeT
 	if err := readBody(r, &request, `{"name": "desk", "ttlSeconds": 3600}`); err != nil {
 		return api.NodeToken{}, err
 	}
-	return c.Nodes.Token(r.Context(), keyOf(r), request)
+	return c.Nodes.Issue(r.Context(), keyOf(r), request)
 }
 
 func (c ClusterRoutes) getLog(w http.ResponseWriter, r *http.Request) error {

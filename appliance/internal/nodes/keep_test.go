@@ -19,7 +19,6 @@ func shut(c *api.Cluster) {
 }
 
 func TestNodes(t *testing.T) {
-	r := openRecords(t)
 	for name, test := range map[string]func(*world){
 		"a silent node with a volume is replaced and kept": testReplacement,
 		"the daemon's downtime does not count":             testDowntime,
@@ -30,19 +29,18 @@ func TestNodes(t *testing.T) {
 		"a load that a deletion interrupts fails":          testLoadDuringDeletion,
 		"a load before a restore is kept":                  testLoadBeforeRestore,
 	} {
-		t.Run(name, func(t *testing.T) { test(newWorld(t, r)) })
+		t.Run(name, func(t *testing.T) { inWorld(t, nil, test) })
 	}
 }
 
 // Each event befalls a cluster with two rented nodes, of which one holds a volume.
 func TestWhatReleasesANode(t *testing.T) {
-	r := openRecords(t)
 	both := func(do func(w *world, name string)) func(*world) {
 		return func(w *world) { do(w, "holder"); do(w, "plain") }
 	}
 	idle := func(edit func(*core.PersistentVolume)) func(*world) {
 		return func(w *world) {
-			v := volume("holder")
+			v := dataVolume("holder")
 			edit(v)
 			_, err := w.tenant.CoreV1().PersistentVolumes().Update(w.t.Context(), v, metav1.UpdateOptions{})
 			check(w.t, err)
@@ -50,7 +48,7 @@ func TestWhatReleasesANode(t *testing.T) {
 		}
 	}
 	remove := func(w *world) {
-		check(w.t, w.Objects.Delete(w.t.Context(), w.cluster))
+		check(w.t, w.objects.Delete(w.t.Context(), w.cluster))
 		w.serving = false
 	}
 	silence := both(func(w *world, name string) { w.report(name, core.ConditionUnknown) })
@@ -79,16 +77,13 @@ func TestWhatReleasesANode(t *testing.T) {
 			check(w.t, w.tenant.CoreV1().Nodes().Delete(w.t.Context(), name, metav1.DeleteOptions{}))
 		}), "plain"},
 		"a lost claim": {both(func(w *world, name string) {
-			claim := w.claim(name)
-			claim.Finalizers = nil
-			check(w.t, w.Objects.Update(w.t.Context(), claim))
-			check(w.t, w.Objects.Delete(w.t.Context(), claim))
+			w.loseClaim(name)
 			w.report(name, core.ConditionUnknown)
 		}), "plain"},
 		"a takeover": {func(w *world) { w.change(func(c *api.Cluster) { c.Status.Appliance = "there" }) }, "plain"},
 		"a cluster whose data is gone too": {func(w *world) {
 			remove(w)
-			check(w.t, w.Records.Release(w.t.Context(), w.cluster.Status.Instance))
+			w.records.DropInstance(w.cluster.Status.Instance)
 		}, "holder plain"},
 		"a deletion": {func(w *world) {
 			w.change(func(c *api.Cluster) { shut(c); c.Finalizers = []string{"test/hold"} })
@@ -96,22 +91,23 @@ func TestWhatReleasesANode(t *testing.T) {
 		}, "holder plain"},
 		"a revoked owner": {func(w *world) {
 			w.change(func(c *api.Cluster) { c.Spec.Account = "did:plc:revoked" })
-			check(w.t, w.Records.Deny(w.t.Context(), "did:plc:revoked"))
+			w.records.Revoked = "did:plc:revoked"
 		}, "holder plain"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			w := newWorld(t, r)
-			w.change(func(c *api.Cluster) { c.Spec.Nodes.Min = 2 })
-			w.join("holder", false)
-			w.join("plain", false)
-			w.add(volume("holder"))
-			w.pass()
-			row.event(w)
-			w.elapse(time.Hour)
-			w.elapse(time.Hour)
-			for _, node := range []string{"holder", "plain"} {
-				w.wantReleased(node, strings.Contains(row.released, node))
-			}
+			inWorld(t, nil, func(w *world) {
+				w.change(func(c *api.Cluster) { c.Spec.Nodes.Min = 2 })
+				w.join("holder", false)
+				w.join("plain", false)
+				w.add(dataVolume("holder"))
+				w.reconcile()
+				row.event(w)
+				w.elapse(time.Hour)
+				w.elapse(time.Hour)
+				for _, node := range []string{"holder", "plain"} {
+					w.wantReleased(node, strings.Contains(row.released, node))
+				}
+			})
 		})
 	}
 }
@@ -119,13 +115,13 @@ func TestWhatReleasesANode(t *testing.T) {
 func testReplacement(w *world) {
 	t, instance := w.t, w.cluster.Status.Instance
 	w.join("a", false)
-	w.add(volume("a"))
+	w.add(dataVolume("a"))
 	for name, owners := range map[string][]metav1.OwnerReference{"web": {{Kind: "ReplicaSet", Name: "web", Controller: new(true)}}, "bare": nil} {
 		w.add(&core.Pod{ObjectMeta: metav1.ObjectMeta{Namespace: "default", Name: name, OwnerReferences: owners}, Spec: core.PodSpec{NodeName: "a"}})
 	}
 	w.report("a", core.ConditionUnknown)
 	w.elapse(50 * time.Second)
-	if nodes := w.Summary(instance).Nodes; nodes.Claims != 1 {
+	if nodes := w.Claims.Summary(instance).Nodes; nodes.Claims != 1 {
 		t.Fatalf("within the minute, the nodes are %+v", nodes)
 	}
 
@@ -138,13 +134,13 @@ func testReplacement(w *world) {
 	if err != nil || len(pods.Items) != 1 || pods.Items[0].Name != "bare" {
 		t.Errorf("the node still has the pods %+v (%v)", pods, err)
 	}
-	if nodes := w.Summary(instance).Nodes; nodes.RentedVolumes.String() != "default/data on node a" || len(nodes.Warnings) != 1 || !strings.Contains(nodes.Warnings[0], "is kept until") {
+	if nodes := w.Claims.Summary(instance).Nodes; nodes.RentedVolumes.String() != "default/data on node a" || len(nodes.Warnings) != 1 || !strings.Contains(nodes.Warnings[0], "is kept until") {
 		t.Errorf("the cluster's status has %+v", nodes)
 	}
 
 	t.Log("it counts again when it returns")
 	w.report("a", core.ConditionTrue)
-	w.pass()
+	w.reconcile()
 	if status := w.claim("a").Status; !status.Ready || status.ReplacedAt != nil || status.Warning != "" {
 		t.Errorf("the node that returned is %+v", status)
 	}
@@ -154,7 +150,7 @@ func testReplacement(w *world) {
 	w.elapse(time.Minute)
 	w.wantReleased("a", false)
 	check(t, w.tenant.CoreV1().PersistentVolumes().Delete(t.Context(), "pvc-1", metav1.DeleteOptions{}))
-	w.pass()
+	w.reconcile()
 	w.wantReleased("a", true)
 }
 
@@ -162,16 +158,15 @@ func testDowntime(w *world) {
 	w.change(func(c *api.Cluster) { c.Spec.Nodes.Min = 1 })
 	w.join("a", false)
 	w.report("a", core.ConditionUnknown)
-	w.pass()
+	w.reconcile()
 
 	w.t.Log("the daemon was frozen for an hour")
-	f := w.fleet(w.cluster.Status.Instance)
-	f.since.began, f.since.started["silent a"] = time.Now().Add(-time.Hour), time.Now().Add(-time.Hour)
-	w.pass()
+	time.Sleep(time.Hour)
+	w.reconcile()
 	w.wantReleased("a", false)
 
 	w.t.Log("after a restart the guest gets the time of a boot")
-	clear(w.fleets)
+	w.restart()
 	w.elapse(3 * time.Minute)
 	w.wantReleased("a", false)
 	w.elapse(time.Minute)
@@ -181,10 +176,10 @@ func testDowntime(w *world) {
 func testRecovery(w *world) {
 	w.join("holder", false)
 	w.join("desk", true)
-	w.add(volume("holder"))
-	w.pass()
+	w.add(dataVolume("holder"))
+	w.reconcile()
 	for _, name := range []string{"web", "renamed"} {
-		check(w.t, w.Objects.Delete(w.t.Context(), w.cluster))
+		check(w.t, w.objects.Delete(w.t.Context(), w.cluster))
 		w.serving = false
 		w.elapse(time.Hour)
 		if status := w.claim("desk").Status; status.Ready {
@@ -193,9 +188,10 @@ func testRecovery(w *world) {
 		lost, status := w.key, w.cluster.Status
 		w.cluster, w.key.Name = api.NewCluster(name, ""), name
 		w.cluster.Status = status
-		check(w.t, w.Objects.Create(w.t.Context(), w.cluster))
-		w.pass()
-		check(w.t, w.look(w.t.Context(), lost, func(p *pass) error { return p.run(w.t.Context()) }))
+		w.create(w.cluster)
+		w.reconcile()
+		_, err := w.worker.reconcile(w.t.Context(), lost)
+		check(w.t, err)
 		w.serving = true
 		w.elapse(time.Second)
 		w.wantReleased("holder", false)
@@ -210,22 +206,23 @@ func testRecovery(w *world) {
 func testStop(w *world) {
 	w.join("holder", false)
 	w.join("plain", false)
-	w.add(volume("holder"))
-	w.pass()
+	w.add(dataVolume("holder"))
+	w.reconcile()
 	w.change(func(c *api.Cluster) { shut(c); c.Spec.Running = new(false) })
 	w.serving = false
-	w.elapse(time.Hour)
-	w.wantReleased("holder", false)
+	w.elapse(time.Second)
 	w.wantReleased("plain", true)
-	if left, err := w.Unreleased(w.t.Context(), w.cluster); left != 1 || err != nil {
+	if left, err := w.Claims.Unreleased(w.t.Context(), w.cluster); left != 1 || err != nil {
 		w.t.Errorf("the stop waits for %d nodes (%v), want only the one that is being released", left, err)
 	}
-	if warnings := w.Summary(w.cluster.Status.Instance).Nodes.Warnings; !slices.ContainsFunc(warnings, func(text string) bool { return strings.Contains(text, "default/data") }) {
+	w.elapse(time.Hour)
+	w.wantReleased("holder", false)
+	if warnings := w.Claims.Summary(w.cluster.Status.Instance).Nodes.Warnings; !slices.ContainsFunc(warnings, func(text string) bool { return strings.Contains(text, "default/data") }) {
 		w.t.Errorf("the warnings are %q", warnings)
 	}
 	w.change(func(c *api.Cluster) { c.Status.Conditions, c.Spec.Running = nil, nil })
 	w.serving = true
-	if w.pass(); !w.claim("holder").Status.Ready {
+	if w.reconcile(); !w.claim("holder").Status.Ready {
 		w.t.Errorf("after the start, the node is %+v", w.claim("holder").Status)
 	}
 }

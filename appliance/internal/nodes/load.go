@@ -3,7 +3,6 @@
 package nodes
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,33 +14,42 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/nodes/images"
+	"github.com/berth/berth/appliance/internal/nodes/inventory"
 	"github.com/berth/berth/internal/sleep"
 )
 
-func (m *Manager) imagesOf(cluster *api.Cluster) (*images.Store, error) {
+// Images keeps the image archives that a cluster's nodes import.
+type Images struct {
+	appliance string
+	store     *inventory.Store
+	instances *Instances
+	hub       linkHub
+}
+
+func (i *Images) archivesOf(cluster *api.Cluster) (*images.Store, error) {
 	if cluster.DeletionTimestamp != nil || cluster.Status.Instance == "" {
 		return nil, apierrors.NewBadRequest(fmt.Sprintf("cluster %s is being deleted, or is only just being made: try again once it is listed", cluster.Name))
 	}
-	return &m.fleet(cluster.Status.Instance).images, nil
+	return &i.instances.get(cluster.Status.Instance).images, nil
 }
 
-// Images lists the archives that a cluster's nodes import.
-func (m *Manager) Images(cluster *api.Cluster) (list api.ImageList, err error) {
-	store, err := m.imagesOf(cluster)
+// List returns the archives that a cluster's nodes import.
+func (i *Images) List(cluster *api.Cluster) (list api.ImageList, err error) {
+	archives, err := i.archivesOf(cluster)
 	if err == nil {
-		list.Items, err = store.List()
+		list.Items, err = archives.List()
 	}
 	return list, err
 }
 
-// UnloadImage keeps an image from future nodes.
-func (m *Manager) UnloadImage(cluster *api.Cluster, name string) error {
-	store, err := m.imagesOf(cluster)
+// Unload keeps an image from future nodes.
+func (i *Images) Unload(cluster *api.Cluster, name string) error {
+	archives, err := i.archivesOf(cluster)
 	if err != nil {
 		return err
 	}
-	defer m.poke(client.ObjectKeyFromObject(cluster))
-	if err = store.Remove(name); errors.Is(err, images.ErrNotFound) {
+	defer i.instances.Enqueue(client.ObjectKeyFromObject(cluster))
+	if err = archives.Remove(name); errors.Is(err, images.ErrNotFound) {
 		err = apierrors.NewBadRequest(fmt.Sprintf("cluster %s has no image %.200q: `berth cluster images %[1]s` lists them", cluster.Name, name))
 	} else if errors.Is(err, images.ErrClosed) {
 		err = errInterrupted(cluster)
@@ -49,13 +57,13 @@ func (m *Manager) UnloadImage(cluster *api.Cluster, name string) error {
 	return err
 }
 
-// LoadImage stores an archive, and returns once each node that is ready and linked has imported it.
-func (m *Manager) LoadImage(ctx context.Context, cluster *api.Cluster, archive io.Reader) (api.Image, error) {
-	store, err := m.imagesOf(cluster)
+// Load stores an archive, and returns once each node that is ready and linked has imported it.
+func (i *Images) Load(ctx context.Context, cluster *api.Cluster, archive io.Reader) (api.Image, error) {
+	archives, err := i.archivesOf(cluster)
 	if err != nil {
 		return api.Image{}, err
 	}
-	image, err := store.Add(archive)
+	image, err := archives.Add(archive)
 	switch {
 	case errors.Is(err, images.ErrRefused):
 		return image, apierrors.NewBadRequest(err.Error())
@@ -64,12 +72,12 @@ func (m *Manager) LoadImage(ctx context.Context, cluster *api.Cluster, archive i
 	case err != nil:
 		return image, err
 	}
-	m.poke(client.ObjectKeyFromObject(cluster))
+	i.instances.Enqueue(client.ObjectKeyFromObject(cluster))
 	for {
-		if done, err := m.imported(ctx, cluster, image); done || err != nil {
+		if done, err := i.imported(ctx, cluster, image); done || err != nil {
 			return image, err
 		}
-		if !sleep.For(ctx, gather) {
+		if !sleep.For(ctx, batchDelay) {
 			return image, ctx.Err()
 		}
 	}
@@ -81,17 +89,17 @@ func errInterrupted(cluster *api.Cluster) error {
 }
 
 // imported reports whether a load is over. It reads the cluster again, since that may have changed during the upload or the wait.
-func (m *Manager) imported(ctx context.Context, before *api.Cluster, image api.Image) (bool, error) {
+func (i *Images) imported(ctx context.Context, before *api.Cluster, image api.Image) (bool, error) {
 	key, cluster, id := client.ObjectKeyFromObject(before), new(api.Cluster), images.LoadID(image)
-	switch err := m.Objects.Get(ctx, key, cluster); {
+	switch err := i.store.Objects.Get(ctx, key, cluster); {
 	case client.IgnoreNotFound(err) != nil:
 		return false, fmt.Errorf("the archive is stored, but its cluster cannot be read: %w", err)
-	case err != nil || cluster.UID != before.UID || cluster.DeletionTimestamp != nil || cmp.Or(cluster.Status.Appliance, m.Appliance) != m.Appliance:
+	case err != nil || cluster.UID != before.UID || cluster.DeletionTimestamp != nil || runsElsewhere(cluster, i.appliance):
 		return false, errInterrupted(before)
 	case restoring(cluster):
 		return false, nil
 	}
-	stored, err := m.fleet(cluster.Status.Instance).images.List()
+	stored, err := i.instances.get(cluster.Status.Instance).images.List()
 	if err != nil {
 		return false, err
 	}
@@ -102,12 +110,12 @@ func (m *Manager) imported(ctx context.Context, before *api.Cluster, image api.I
 		// A newer load or an unload has taken it away, or a restore has just moved it along with the others.
 		return true, nil
 	}
-	claims, err := m.claimsOf(ctx, key)
+	claims, err := i.store.Claims(ctx, key)
 	if err != nil {
 		return false, err
 	}
 	for _, claim := range claims {
-		report, up := m.hub.Report(cluster.Status.Instance, claim.Name)
+		report, up := i.hub.Report(cluster.Status.Instance, claim.Name)
 		if failure, tried := report.Images[id]; failure != "" {
 			return false, fmt.Errorf("the archive is stored, but node %s cannot import it: %s", claim.Name, failure)
 		} else if !tried && up && claim.Status.Ready {

@@ -23,10 +23,10 @@ func testRestore(w *world) {
 	w.join("desk", true)
 	w.join("later", true)
 	w.join("rejoined", true)
-	w.add(volume("rented"))
-	w.pass()
+	w.add(dataVolume("rented"))
+	w.reconcile()
 	for name, want := range map[string]string{"pvc-1": "", "another": "default/data on node rented"} {
-		missing, err := w.VolumesMissing(t.Context(), w.key, func() (map[string]bool, error) { return map[string]bool{name: true}, nil })
+		missing, err := w.Claims.VolumesMissing(t.Context(), w.key, func() (map[string]bool, error) { return map[string]bool{name: true}, nil })
 		if missing.String() != want || err != nil {
 			t.Errorf("a backup with the volume %s lacks %q (%v), want %q", name, missing, err, want)
 		}
@@ -34,8 +34,8 @@ func testRestore(w *world) {
 
 	t.Log("the daemon crashes half way, and the backup lacks one Node and has an earlier one of another name")
 	finish := w.restore()
-	clear(w.fleets)
-	w.pass()
+	w.restart()
+	w.reconcile()
 	finish()
 	earlier := w.node("rejoined")
 	earlier.Spec.PodCIDR = "10.42.200.0/24"
@@ -46,13 +46,13 @@ func testRestore(w *world) {
 	w.wantReleased("rented", false)
 	for _, name := range []string{"rented", "desk", "later", "rejoined"} {
 		w.report(name, core.ConditionTrue)
-		w.pass()
-		record, err := w.Records.Node(t.Context(), w.cluster.Status.Instance, name)
+		w.reconcile()
+		record, err := w.records.Node(t.Context(), w.cluster.Status.Instance, name)
 		if status := w.claim(name).Status; err != nil || record.LinkKey == nil || status.Phase != api.ClaimRunning || !status.Ready || w.node(name).Spec.PodCIDR != status.PodRange {
 			t.Errorf("node %s is %+v (%v)", name, status, err)
 		}
 	}
-	if warnings := w.Summary(w.cluster.Status.Instance).Nodes.Warnings; len(warnings) > 0 {
+	if warnings := w.Claims.Summary(w.cluster.Status.Instance).Nodes.Warnings; len(warnings) > 0 {
 		t.Errorf("there are the warnings %q", warnings)
 	}
 }
@@ -64,7 +64,7 @@ func (w *world) upload() (finish func() error) {
 	from, to := io.Pipe()
 	result, cluster := make(chan error, 1), w.cluster.DeepCopy()
 	go func() {
-		_, err := w.LoadImage(w.t.Context(), cluster, from)
+		_, err := w.Images.Load(w.t.Context(), cluster, from)
 		_ = from.Close()
 		result <- err
 	}()
@@ -92,24 +92,24 @@ func testLoadDuringRestore(w *world) {
 	after := w.cluster
 	w.cluster = before
 	w.wantInterrupted(w.upload()())
-	if list, err := w.Images(after); len(list.Items) > 0 || err != nil {
+	if list, err := w.Images.List(after); len(list.Items) > 0 || err != nil {
 		w.t.Errorf("the cluster has %v (%v)", list, err)
 	}
-	if _, err := os.Stat(w.Dir + "/" + before.Status.Instance); err == nil {
+	if _, err := os.Stat(w.dir + "/" + before.Status.Instance); err == nil {
 		w.t.Error("the old instance has a directory again")
 	}
 }
 
 func testLoadDuringDeletion(w *world) {
 	running := w.upload()
-	check(w.t, w.Objects.Delete(w.t.Context(), w.cluster))
+	check(w.t, w.objects.Delete(w.t.Context(), w.cluster))
 	w.wantInterrupted(running())
 }
 
 func testLoadBeforeRestore(w *world) {
 	check(w.t, w.upload()())
 	w.restore()()
-	if list, err := w.Images(w.cluster); len(list.Items) != 1 || err != nil {
+	if list, err := w.Images.List(w.cluster); len(list.Items) != 1 || err != nil {
 		w.t.Errorf("the cluster has %v (%v)", list, err)
 	}
 }

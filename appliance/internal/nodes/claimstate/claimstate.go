@@ -1,4 +1,4 @@
-// Package claimstate decides what a NodeClaim's status becomes. It does no I/O: package nodes gathers the facts
+// Package claimstate decides what a NodeClaim's status becomes. It does no I/O: package nodeclaim observes the facts
 // and acts on the result.
 package claimstate
 
@@ -45,6 +45,10 @@ func Follow(claim *api.NodeClaim, contract api.ComputeContractStatus, now time.T
 	if status.Phase.Ended() {
 		return
 	}
+	if claim.Phase() == api.ClaimPending {
+		// A crash came between creating the contract and saving the claim.
+		Requested(claim)
+	}
 	status.Contract, status.FQDN = *contract.Contract.DeepCopy(), contract.Contract.VMAddress
 	if contract.Grant.Issuer != "" {
 		status.Grant = contract.Grant
@@ -79,6 +83,27 @@ func Follow(claim *api.NodeClaim, contract api.ComputeContractStatus, now time.T
 	default:
 		status.Phase, status.Message = api.ClaimBidding, contract.Message
 	}
+}
+
+// AwaitOwnMachine brings the claim of someone's own machine up to date, until its token is used.
+func AwaitOwnMachine(claim *api.NodeClaim, joined bool, now time.Time) {
+	switch status := &claim.Status; {
+	case status.Phase != api.ClaimPending:
+	case joined:
+		status.Phase, status.ExpiresAt = api.ClaimJoining, nil
+	case status.ExpiresAt != nil && now.After(status.ExpiresAt.Time):
+		End(status, api.ClaimFailed, "its join token expired unused", now)
+	default:
+		status.Message = "waiting for `berth node join` on the machine"
+	}
+}
+
+// ContractEnd completes the words "until" or "at" in a message.
+func ContractEnd(claim *api.NodeClaim) string {
+	if claim.Status.ExpiresAt == nil {
+		return "its contract ends"
+	}
+	return claim.Status.ExpiresAt.UTC().Format(time.RFC3339)
 }
 
 // deletedOnRequest is the end that the requester asked for, which is no fault of the bidder's.
@@ -190,6 +215,15 @@ func Blamed(claim *api.NodeClaim) string {
 		return ""
 	}
 	return claim.Status.Contract.Winner
+}
+
+// Summary is what a cluster's status says about its nodes.
+type Summary struct {
+	Nodes      api.ClusterNodes
+	Expiry     *int64
+	Conditions []metav1.Condition
+	// ReleaseError is what keeps a stopped or deleted cluster from releasing them, or empty.
+	ReleaseError string
 }
 
 // Expiry returns a cluster's nodeExpiry: the earliest end among its nodes that are neither draining nor replaced, zero for never and nil for unknown.

@@ -188,7 +188,7 @@ func (h *Hub) certify(ctx context.Context, c caller, request wire.CredentialsReq
 	if !ok {
 		return wire.Credentials{}, refusal.New(http.StatusBadRequest, "expected an ECDSA key in PKIX form")
 	}
-	node, err := h.Open(ctx)
+	node, err := h.open(ctx)
 	if err != nil {
 		return wire.Credentials{}, err
 	}

@@ -102,13 +102,25 @@ type Hub struct {
 	clusters map[string]map[string]*session
 }
 
-// New returns a hub that listens once Open is called.
+// New returns a hub that listens once Ticket is called.
 func New(options Options) *Hub {
 	return &Hub{options: options, lookups: rate.NewLimiter(100, 200), sessions: map[link.Key]*session{}, clusters: map[string]map[string]*session{}}
 }
 
-// Open listens on the appliance's link, unless the hub does so already, and returns that link.
-func (h *Hub) Open(ctx context.Context) (*link.Node, error) {
+// Ticket opens the hub, and returns how nodes dial it.
+func (h *Hub) Ticket(ctx context.Context) (link.Ticket, error) {
+	node, err := h.open(ctx)
+	if err != nil {
+		return link.Ticket{}, err
+	}
+	return node.Ticket(), nil
+}
+
+// RelayError says why nodes cannot reach the hub through its relay. The hub must be open.
+func (h *Hub) RelayError() error { return h.node.RelayError() }
+
+// open listens on the appliance's link, unless the hub does so already, and returns that link.
+func (h *Hub) open(ctx context.Context) (*link.Node, error) {
 	h.opening.Lock()
 	defer h.opening.Unlock()
 	node, err := h.options.Link(ctx)

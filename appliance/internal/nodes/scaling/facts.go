@@ -1,5 +1,5 @@
 // Package scaling decides how many nodes a cluster gets, of which size, and which of them go. It does no I/O:
-// package nodes gathers the facts and acts on the plan.
+// package autoscaler observes the facts and acts on the plan.
 package scaling
 
 import (
@@ -111,12 +111,16 @@ type Memory struct {
 	// Failures counts the claims that ended without a node since the last join, and FailedAt is the last one's end.
 	Failures int
 	FailedAt time.Time
+	// LastFailure says why that one ended.
+	LastFailure string
 	// Hopeless has the UID of each pod that an empty node refused, with the time.
 	Hopeless map[string]time.Time
 }
 
 // Fail notes that a claim ended without a node.
-func (m *Memory) Fail(now time.Time) { m.Failures, m.FailedAt = m.Failures+1, now }
+func (m *Memory) Fail(now time.Time, why string) {
+	m.Failures, m.FailedAt, m.LastFailure = m.Failures+1, now, why
+}
 
 // Join notes that a node joined.
 func (m *Memory) Join() { m.Failures, m.FailedAt = 0, time.Time{} }

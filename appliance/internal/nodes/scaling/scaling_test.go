@@ -275,7 +275,7 @@ func TestPodThatNoNodeTakesRentsOnlyOne(t *testing.T) {
 func TestBackoff(t *testing.T) {
 	f, memory := facts(bare("")), new(Memory)
 	for _, want := range []time.Duration{15, 30, 60, 120, 240, 300, 300} {
-		memory.Fail(f.Now)
+		memory.Fail(f.Now, "no bid")
 		f.Now = f.Now.Add(want*time.Second - 1)
 		early := Decide(f, memory)
 		f.Now = f.Now.Add(1)
@@ -286,7 +286,7 @@ func TestBackoff(t *testing.T) {
 	if Decide(facts(), memory); memory.Failures != 0 {
 		t.Error("the end of demand does not reset the backoff")
 	}
-	memory.Fail(f.Now)
+	memory.Fail(f.Now, "no bid")
 	if memory.Join(); len(Decide(f, memory).Add) != 1 {
 		t.Error("a join does not reset the backoff")
 	}

@@ -1,4 +1,4 @@
-// Package view follows the objects of a cluster that its nodes depend on, and keeps only what the decisions need of each.
+// Package view watches the objects of a cluster that its nodes depend on, and keeps only what the decisions need of each.
 package view
 
 import (
@@ -21,6 +21,8 @@ type View struct {
 	Volumes  []Volume
 	// Requests are those for Berth's provisioner.
 	Requests []Request
+	// StaleNodes are those that package inventory has taken out of Nodes, because they must be created again.
+	StaleNodes []Node
 }
 
 // Watcher keeps a View current. It is safe for concurrent use.
@@ -33,7 +35,7 @@ type Watcher struct {
 	requests                        *informer.Cache[Request]
 }
 
-// Watch follows a cluster until ctx ends. changed must not block.
+// Watch watches a cluster until ctx ends. changed must not block.
 func Watch(ctx context.Context, client kubernetes.Interface, changed func()) *Watcher {
 	core, apps := client.CoreV1(), client.AppsV1()
 	return &Watcher{

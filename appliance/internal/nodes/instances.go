@@ -1,0 +1,218 @@
+//go:build linux
+
+package nodes
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/berth/berth/appliance/internal/controller"
+	"github.com/berth/berth/appliance/internal/nodes/claimstate"
+	"github.com/berth/berth/appliance/internal/nodes/hub"
+	"github.com/berth/berth/appliance/internal/nodes/images"
+	"github.com/berth/berth/appliance/internal/nodes/inventory"
+	"github.com/berth/berth/appliance/internal/nodes/view"
+	"github.com/berth/berth/components/kube"
+)
+
+// batchDelay is how long changes in a cluster are collected for one reconcile.
+const batchDelay = 150 * time.Millisecond
+
+// Instances is told which control planes serve. It is safe for concurrent use, but Attach, Pause, Detach and Remove must not
+// overlap for one instance.
+type Instances struct {
+	dir   string
+	hub   linkHub
+	queue controller.Queue
+
+	mu   sync.Mutex
+	byID map[string]*instance
+	// byCluster says which instance each cluster had at its last reconcile.
+	byCluster map[types.NamespacedName]string
+}
+
+// An instance is what the daemon keeps in memory about the nodes of one control plane.
+type instance struct {
+	images images.Store
+	// attached is nil unless the control plane is awake.
+	attached atomic.Pointer[attachment]
+	summary  atomic.Pointer[claimstate.Summary]
+
+	// mu is locked during a reconcile, and guards the rest.
+	mu     sync.Mutex
+	memory inventory.Memory
+	// handedOver is true once a restore has given the nodes to another instance.
+	handedOver bool
+}
+
+// Serving is a control plane that admits its tenant.
+type Serving struct {
+	Identity *kube.Identity
+	Access   *kube.Access
+	// EgressSocket is where the apiserver, which runs as User, asks for connections to nodes.
+	EgressSocket string
+	User         int
+	Proxy        hub.Proxy
+	// Store is full when it takes no new object.
+	Store interface{ Full() bool }
+}
+
+// An attachment is the connection to a control plane that is awake.
+type attachment struct {
+	serving Serving
+	client  kubernetes.Interface
+	watcher *view.Watcher
+	egress  io.Closer
+	cancel  context.CancelFunc
+	// enqueue asks for a reconcile of its cluster.
+	enqueue func()
+	// access is replaced when the daemon's certificate is renewed, and by an upgrade.
+	access atomic.Pointer[kube.Access]
+	paused atomic.Bool
+}
+
+// RoundTrip uses the current access, so that the client follows the cluster from slot to slot.
+func (a *attachment) RoundTrip(r *http.Request) (*http.Response, error) {
+	access := a.access.Load()
+	r = r.Clone(r.Context())
+	r.URL.Host, r.Host = access.Address, access.Address
+	return access.Admin().RoundTrip(r)
+}
+
+// Attach says that a cluster serves. Calling it again replaces the access, and ends a pause.
+func (i *Instances) Attach(cluster types.NamespacedName, s Serving) (err error) {
+	in := i.get(s.Identity.Instance)
+	if a := in.attached.Load(); a != nil {
+		a.access.Store(s.Access)
+		if a.paused.Swap(false) {
+			a.enqueue()
+		}
+		return nil
+	}
+	a := &attachment{serving: s, enqueue: func() { i.Enqueue(cluster) }}
+	a.access.Store(s.Access)
+	cfg := &rest.Config{Host: "https://" + s.Access.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
+	if a.client, err = kubernetes.NewForConfigAndClient(cfg, &http.Client{Transport: a}); err != nil {
+		return fmt.Errorf("create a client for the apiserver: %w", err)
+	}
+	if a.egress, err = i.hub.ServeEgress(s.Identity.Instance, s.EgressSocket, s.User); err != nil {
+		return err
+	}
+	watching, cancel := context.WithCancel(context.Background())
+	a.watcher, a.cancel = view.Watch(watching, a.client, a.enqueue), cancel
+	in.attached.Store(a)
+	a.enqueue()
+	return nil
+}
+
+// Pause says that an instance does not serve now. Until the next Attach, no node is blamed, rented or scaled in.
+func (i *Instances) Pause(instance string) {
+	if a := i.find(instance).attached.Load(); a != nil {
+		a.paused.Store(true)
+	}
+}
+
+// Detach says that an instance's processes are about to stop. Its nodes stay rented.
+func (i *Instances) Detach(instance string) {
+	if a := i.find(instance).attached.Swap(nil); a != nil {
+		a.paused.Store(true)
+		a.cancel()
+		_ = a.egress.Close() // nothing is buffered
+		a.enqueue()
+	}
+}
+
+// Remove says that an instance's directory is about to be deleted. It detaches the instance, and uploads of images fail from now on.
+func (i *Instances) Remove(instance string) {
+	i.Detach(instance)
+	i.find(instance).images.Close()
+}
+
+// Client returns Berth's own client for an instance, which follows renewals and upgrades. It is nil unless the instance is attached.
+func (i *Instances) Client(instance string) kubernetes.Interface {
+	if a := i.find(instance).attached.Load(); a != nil {
+		return a.client
+	}
+	return nil
+}
+
+// DialPod connects to a pod over the link of its node. The tenant may have made the address up.
+func (i *Instances) DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
+	return i.hub.DialPod(ctx, instance, pod)
+}
+
+// Enqueue asks for a reconcile of a cluster's nodes.
+func (i *Instances) Enqueue(cluster types.NamespacedName) { i.queue.EnqueueAfter(cluster, batchDelay) }
+
+// EnqueueAll asks for a reconcile of every cluster that is awake, after a change of the configuration or of the host's addresses.
+func (i *Instances) EnqueueAll() {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	for cluster, id := range i.byCluster {
+		if in := i.byID[id]; in != nil && in.attached.Load() != nil {
+			i.queue.Enqueue(cluster)
+		}
+	}
+}
+
+// Of returns the cluster that had an instance at its last reconcile.
+func (i *Instances) Of(instance string) (types.NamespacedName, bool) {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	for cluster, id := range i.byCluster {
+		if id == instance {
+			return cluster, true
+		}
+	}
+	return types.NamespacedName{}, false
+}
+
+// get returns an instance, and adds it if it is new.
+func (i *Instances) get(id string) *instance {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if i.byID[id] == nil {
+		i.byID[id] = &instance{images: images.Store{Dir: filepath.Join(i.dir, id, "images")}, memory: inventory.Memory{Worked: map[string]bool{}}}
+	}
+	return i.byID[id]
+}
+
+// find returns an instance. For an unknown id it returns an empty one, and adds nothing.
+func (i *Instances) find(id string) *instance {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	return cmp.Or(i.byID[id], new(instance))
+}
+
+// track notes a cluster's instance. It forgets the cluster's earlier instance, and returns that one's id.
+func (i *Instances) track(cluster types.NamespacedName, id string) (forgotten string) {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if earlier := i.byCluster[cluster]; earlier != id && i.byID[earlier] != nil {
+		// One that is still attached is forgotten by the reconcile that follows its Detach.
+		if i.byID[earlier].attached.Load() != nil {
+			return ""
+		}
+		forgotten = earlier
+		delete(i.byID, earlier)
+	}
+	if id == "" {
+		delete(i.byCluster, cluster)
+	} else {
+		i.byCluster[cluster] = id
+	}
+	return forgotten
+}
