@@ -64,7 +64,7 @@ type ClusterSpec struct {
 	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('0s')",message="expected a duration such as 10m, or 0s"
 	// +optional
 	PodWait *metav1.Duration `json:"podWait,omitempty"`
-	// SleepAfter is how long the cluster may be idle before its members stop. Unset, it never sleeps.
+	// SleepAfter is how long the cluster may be idle before its control plane's processes are stopped. Unset, it never sleeps.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32
 	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('1s')",message="expected a duration of at least 1s, such as 10m"
@@ -100,11 +100,11 @@ type ClusterSpec struct {
 	// +optional
 	Vault bool `json:"vault,omitempty"`
 
-	// Gateway is the one whose quotas and node settings apply, and whose deletion deletes the cluster.
+	// Gateway names the gateway whose quotas and node settings apply, and whose deletion deletes the cluster.
 	// +optional
 	Gateway GatewayRef `json:"gateway,omitzero"`
 
-	// PublishInfra has the gateway mirror the cluster's nodes to a record in its owner's repo.
+	// PublishInfra makes the gateway copy the cluster's nodes to a record in its owner's repo.
 	// +optional
 	PublishInfra bool `json:"publishInfra,omitempty"`
 }
@@ -113,12 +113,12 @@ type ClusterSpec struct {
 type ClusterStatus struct {
 	// +optional
 	Phase Phase `json:"phase,omitempty"`
-	// URL is the HTTPS address of the cluster's front.
+	// URL is the HTTPS address at which clients reach the cluster's API.
 	// +optional
 	URL string `json:"URL,omitempty"`
 	// +optional
 	Front FrontStatus `json:"front,omitzero"`
-	// Instance is the id that the cluster's database, keys and leases are bound to. A re-created cluster has another.
+	// Instance is the id that the cluster's database, keys, port and subnet belong to. A cluster that is created again gets a new one.
 	// +kubebuilder:validation:Pattern=`^[0-9a-f]{16}$`
 	// +optional
 	Instance string `json:"instance,omitempty"`
@@ -129,7 +129,7 @@ type ClusterStatus struct {
 	// Appliance is the id of the appliance that reconciles the cluster.
 	// +optional
 	Appliance string `json:"appliance,omitempty"`
-	// Slot names the active set of members.
+	// Slot names the set of control-plane processes that serves: a or b. An upgrade moves to the other.
 	// +kubebuilder:validation:Enum=a;b
 	// +optional
 	Slot string `json:"slot,omitempty"`
@@ -137,7 +137,7 @@ type ClusterStatus struct {
 	// +kubebuilder:validation:Pattern=`^[0-9]+\.[0-9]+\.[0-9]+$`
 	// +optional
 	Version string `json:"version,omitempty"`
-	// RetainedVersion is the one that the idle slot last ran, which a rollback returns to.
+	// RetainedVersion is the Kubernetes version that the idle slot last ran, which a rollback returns to.
 	// +optional
 	RetainedVersion string `json:"retainedVersion,omitempty"`
 	// Upgrade is the last upgrade or rollback.
@@ -166,16 +166,16 @@ type ClusterStatus struct {
 	// StoredBytes is the size of the cluster's objects, rounded up to 64 KiB.
 	// +optional
 	StoredBytes int64 `json:"storedBytes,omitempty"`
-	// AccountQuota is the gateway's bound on the bytes in all of the owner's clusters, or -1 if that is lifted. It stays in force while the gateway is missing.
+	// AccountQuota is the gateway's limit on the bytes in all of the owner's clusters, or -1 for no limit. It stays in force while the gateway is missing.
 	// +optional
 	AccountQuota int64 `json:"accountQuota,omitempty"`
 	// DiskBytes is the size of its table, with their history and the indexes, rounded up to 1 MiB.
 	// +optional
 	DiskBytes int64 `json:"diskBytes,omitempty"`
-	// CompactionLag is how many old revisions wait to be removed from the table. It is absent unless that is held up.
+	// CompactionLag is how many old revisions wait to be removed from the table. It is absent unless compaction is behind.
 	// +optional
 	CompactionLag int64 `json:"compactionLag,omitempty"`
-	// Alerts says what the operator should look into, also where the cluster serves.
+	// Alerts says what the operator should look into, even if the cluster is Ready.
 	// +listType=atomic
 	// +optional
 	Alerts []string `json:"alerts,omitempty"`
@@ -185,11 +185,11 @@ type ClusterStatus struct {
 	Conditions []metav1.Condition `json:"conditions,omitempty"`
 }
 
-// FrontStatus describes the listener ahead of a cluster's apiserver.
+// FrontStatus describes the API proxy, which listens on the host and passes requests on to the cluster's kube-apiserver.
 type FrontStatus struct {
-	// Address is where the front listens on the host.
+	// Address is where the API proxy listens on the host.
 	Address string `json:"address"`
-	// Port is leased to the cluster for as long as it exists.
+	// Port is allocated to the cluster for as long as it exists.
 	Port int32 `json:"port"`
 	// Ready says whether requests are passed on at once.
 	Ready bool `json:"ready"`

@@ -74,12 +74,12 @@ type ComputeContractSpec struct {
 	// +listType=atomic
 	// +optional
 	BidderDIDs []string `json:"bidderDids,omitempty"`
-	// DenyBidderDIDs are left out.
+	// DenyBidderDIDs are bidders whose bids are not taken.
 	// +kubebuilder:validation:MaxItems=256
 	// +listType=atomic
 	// +optional
 	DenyBidderDIDs []string `json:"denyBidderDids,omitempty"`
-	// Policy replaces the requester's own.
+	// Policy replaces the requester's own policy for this contract.
 	// +kubebuilder:validation:Pattern=`^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$`
 	// +optional
 	Policy string `json:"policy,omitempty"`
@@ -109,7 +109,7 @@ type ComputeContractSpec struct {
 	// NodeJoin makes the guest a cluster's node. It then runs `berth node` in place of the link to its sshd.
 	// +optional
 	NodeJoin *NodeJoin `json:"nodeJoin,omitempty"`
-	// Adopt is the at-uri of the receipt of a guest that the account holds already. No request is published.
+	// Adopt is the at-uri of the receipt of a guest that the account has already rented. No request is published.
 	// +kubebuilder:validation:MaxLength=1024
 	// +kubebuilder:validation:Pattern=`^at://`
 	// +optional
@@ -133,7 +133,7 @@ type NodeJoin struct {
 
 // Download pins a program, which is at BASE/downloads/SHA256/NAME.
 type Download struct {
-	// Base is an origin. Empty means the requester's.
+	// Base is the origin to download from. Empty means the requester's origin.
 	// +kubebuilder:validation:MaxLength=2048
 	// +kubebuilder:validation:Pattern=`^https?://[-a-zA-Z0-9._~:/]+$`
 	// +optional
@@ -231,7 +231,7 @@ type RecordRef struct {
 type Contract struct {
 	// +optional
 	RFP RecordRef `json:"rfp,omitzero"`
-	// Bid is the chosen one. It is stored before the accept is published.
+	// Bid is the bid that was chosen. It is stored before the accept is published.
 	// +optional
 	Bid RecordRef `json:"bid,omitzero"`
 	// +optional
@@ -241,10 +241,10 @@ type Contract struct {
 	// Winner is the bidder's DID.
 	// +optional
 	Winner string `json:"winner,omitempty"`
-	// VMAddress is the ticket of the link in front of the guest's sshd.
+	// VMAddress is the ticket of the link that leads to the guest's sshd.
 	// +optional
 	VMAddress string `json:"vmAddress,omitempty"`
-	// HostKeys are the guest's, each as its type and its base64.
+	// HostKeys are the guest's SSH host keys, each as its type and its base64.
 	// +listType=atomic
 	// +optional
 	HostKeys []string `json:"hostKeys,omitempty"`

@@ -106,7 +106,7 @@ type GatewaySpec struct {
 
 // Admission says which accounts may have clusters.
 type Admission struct {
-	// Operator is the DID on whose side the policy is run. Empty means the gateway's own account.
+	// Operator is the DID whose vouches the policy consults. Empty means the gateway's own account.
 	// +kubebuilder:validation:MaxLength=155
 	// +optional
 	Operator string `json:"operator,omitempty"`
@@ -122,7 +122,7 @@ type Admission struct {
 	Accounts []string `json:"accounts,omitempty"`
 }
 
-// ObjectRef names an object. The gateway judges it, so that its status can say what is wrong.
+// ObjectRef names an object. The gateway validates it, and not the schema, so that its status can say what is wrong.
 type ObjectRef struct {
 	// +optional
 	Kind string `json:"kind,omitempty"`
@@ -156,7 +156,7 @@ type ClusterProvider struct {
 	ScalePodsPerNode *int32 `json:"scalePodsPerNode,omitempty"`
 }
 
-// Cap is an upper bound. Zero means the default, and -1 lifts it.
+// Cap is an upper bound. Zero means the default, and -1 means no limit.
 //
 // +kubebuilder:validation:Minimum=-1
 type Cap int64
@@ -169,9 +169,9 @@ func (c Cap) Or(usual int64) int64 {
 	return cmp.Or(int64(c), usual)
 }
 
-// GatewayQuota bounds what a gateway's accounts hold.
+// GatewayQuota limits what a gateway's accounts may use.
 type GatewayQuota struct {
-	// Accounts is how many grants are kept. The default is 1024.
+	// Accounts is how many accounts may have signed in, each with its OAuth grant. The default is 1024.
 	// +optional
 	Accounts Cap `json:"accounts,omitempty"`
 	// ClustersPerAccount is 5 by default.
@@ -180,13 +180,13 @@ type GatewayQuota struct {
 	// StoredBytesPerAccount bounds the objects in all of an account's clusters. The default is 1 GiB.
 	// +optional
 	StoredBytesPerAccount Cap `json:"storedBytesPerAccount,omitempty"`
-	// ClaimsPerCluster is 64 by default.
+	// ClaimsPerCluster limits a cluster's NodeClaims. The default is 64.
 	// +optional
 	ClaimsPerCluster Cap `json:"claimsPerCluster,omitempty"`
-	// Contracts bounds the open ones of all the gateway's requesters. The default is 1024.
+	// Contracts limits the open contracts of all the gateway's requesters. The default is 1024.
 	// +optional
 	Contracts Cap `json:"contracts,omitempty"`
-	// ContractsPerRequester is 64 by default.
+	// ContractsPerRequester limits one requester's open contracts. The default is 64.
 	// +optional
 	ContractsPerRequester Cap `json:"contractsPerRequester,omitempty"`
 }
@@ -196,7 +196,7 @@ type GatewayQuota struct {
 // +kubebuilder:validation:Enum=Pending;Provisioning;Ready;Suspended;Deleting;Failed
 type GatewayPhase string
 
-// The phases of a gateway. Provisioning is a wait, and Failed needs a change of the spec.
+// The phases of a gateway. Provisioning ends by itself, and Failed needs a change of the spec.
 const (
 	GatewayPending      GatewayPhase = "Pending"
 	GatewayProvisioning GatewayPhase = "Provisioning"
@@ -227,7 +227,7 @@ type GatewayStatus struct {
 	// +listType=atomic
 	// +optional
 	Listeners []Listener `json:"listeners,omitempty"`
-	// Usage has a row for each quota. For one that is per account, cluster or requester, it shows the fullest.
+	// Usage has a row for each quota. For one that is per account, cluster or requester, it shows the one that is nearest to its limit.
 	// +listType=atomic
 	// +optional
 	Usage []QuotaUsage `json:"usage,omitempty"`
@@ -255,11 +255,11 @@ type GatewayComponent struct {
 	Message string `json:"message,omitempty"`
 }
 
-// Listener is one way in.
+// Listener is one address at which a gateway takes connections.
 type Listener struct {
 	Name string `json:"name"`
 	URL  string `json:"url"`
-	// HostKey is an SSH listener's, as its type and its base64.
+	// HostKey is an SSH listener's host key, as its type and its base64.
 	// +optional
 	HostKey string `json:"hostKey,omitempty"`
 }
@@ -268,6 +268,6 @@ type Listener struct {
 type QuotaUsage struct {
 	Name string `json:"name"`
 	Used int64  `json:"used"`
-	// Limit is -1 if it is lifted.
+	// Limit is -1 if there is none.
 	Limit int64 `json:"limit"`
 }

@@ -89,7 +89,7 @@ type MarketAppSpec struct {
 	// +listType=atomic
 	// +optional
 	Trust []string `json:"trust,omitempty"`
-	// Suspend stops new deals. Contracts that are held go on until they end.
+	// Suspend stops new contracts. Those that exist go on until they end.
 	// +optional
 	Suspend bool `json:"suspend,omitempty"`
 	// Stopped shuts the app down and keeps its state. It shows Pending.
@@ -200,10 +200,10 @@ type Sale struct {
 	// +kubebuilder:validation:Minimum=1024
 	// +optional
 	MaxDiskMiB int64 `json:"maxDiskMiB,omitempty"`
-	// PerRequester caps what one account holds at a time. A zero is no cap.
+	// PerRequester caps what one account may rent at a time. Zero means no cap.
 	// +optional
 	PerRequester Capacity `json:"perRequester,omitzero"`
-	// MaxGuests is how many guests the machine holds for a bid to be made. The default is 64.
+	// MaxGuests is how many guests the machine runs at a time. With that many it makes no bid. The default is 64.
 	// +optional
 	MaxGuests Cap `json:"maxGuests,omitempty"`
 	// MaxBids is how many bids may be waiting for an accept, a quarter of them for one requester. The default is 20000.
@@ -236,7 +236,7 @@ type GuestImage struct {
 	// URL is where the qcow2 file is fetched.
 	// +kubebuilder:validation:Pattern=`^https?://`
 	URL string `json:"url"`
-	// SHA256 is that file's, in hexadecimal.
+	// SHA256 is that file's checksum, in hexadecimal.
 	// +kubebuilder:validation:Pattern=`^[0-9a-f]{64}$`
 	SHA256 string `json:"sha256"`
 }
@@ -273,7 +273,7 @@ type MarketAppStatus struct {
 	// ObservedGeneration is the generation of the spec that the phase is about.
 	// +optional
 	ObservedGeneration int64 `json:"observedGeneration,omitempty"`
-	// DID is the account's, from the first login on.
+	// DID is the account's DID, from the first login on.
 	// +optional
 	DID string `json:"did,omitempty"`
 	// Endpoint is the origin at which peers reach the app.
@@ -291,7 +291,7 @@ type MarketBidderStatus struct {
 	// Capacity is what is for sale.
 	// +optional
 	Capacity Capacity `json:"capacity,omitzero"`
-	// Free is what no contract holds.
+	// Free is the capacity that is not sold.
 	// +optional
 	Free *Capacity `json:"free,omitempty"`
 	// +listType=atomic
@@ -306,7 +306,7 @@ type MarketBidderStatus struct {
 	Usage []Usage `json:"usage,omitempty"`
 }
 
-// SoldGuest is a contract that holds capacity.
+// SoldGuest is a guest that takes up some of a bidder's capacity.
 type SoldGuest struct {
 	ID        string `json:"id"`
 	Requester string `json:"requester"`

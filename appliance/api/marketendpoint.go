@@ -19,7 +19,7 @@ type MarketEndpoint struct {
 	// KeyFile holds its key.
 	// +optional
 	KeyFile string `json:"keyFile,omitempty"`
-	// ACMEDirectory is the certificate authority to ask in place of those files. Naming one accepts its terms.
+	// ACMEDirectory is the certificate authority to ask in place of those files. Naming one accepts its terms of service.
 	// +optional
 	ACMEDirectory string `json:"acmeDirectory,omitempty"`
 	// Dispatcher replaces all of those with an origin from the public Berth that links.relay names, for a machine behind NAT.

@@ -45,7 +45,7 @@ type MarketNetworkSpec struct {
 	// +kubebuilder:validation:MaxLength=64
 	// +optional
 	Profile string `json:"profile,omitempty"`
-	// Suspend suspends every app and starts nothing new. State is kept, and held contracts go on.
+	// Suspend suspends every app and starts nothing new. State is kept, and contracts that exist go on.
 	// +optional
 	Suspend bool `json:"suspend,omitempty"`
 	// Comms is passed to every app. Empty means Both.
@@ -89,7 +89,7 @@ type NetworkApp struct {
 	// +kubebuilder:validation:Pattern=`^[a-z0-9]+(-[a-z0-9]+)*$`
 	Name string  `json:"name"`
 	Kind AppKind `json:"kind"`
-	// Policy is that of its admission, for a Gateway.
+	// Policy says whom the app trades with or, for a Gateway, whom it admits.
 	// +kubebuilder:validation:MaxLength=64
 	// +optional
 	Policy string `json:"policy,omitempty"`
@@ -196,12 +196,12 @@ type NetworkAppStatus struct {
 //
 // +kubebuilder:object:generate=false
 type Link struct {
-	// Key goes into links.peers on a machine that is to serve this one.
+	// Key goes into links.peers on a machine that is to be this one's relay.
 	Key string `json:"key"`
-	// Ticket goes into links.relay on a machine that this one is to serve.
+	// Ticket goes into links.relay on a machine that is to use this one as its relay.
 	Ticket string `json:"ticket"`
 	// Addresses are those in the ticket. Each takes TCP and UDP.
 	Addresses []string `json:"addresses"`
-	// Relay says how things stand with links.relay, if that is set.
+	// Relay says whether the relay in links.relay can be reached, if that is set.
 	Relay *Check `json:"relay,omitempty"`
 }

@@ -54,14 +54,14 @@ type ClusterRef struct {
 type NodeClaimSpec struct {
 	// +kubebuilder:validation:XValidation:rule="self == oldSelf",message="a claim's cluster cannot change"
 	ClusterRef ClusterRef `json:"clusterRef"`
-	// OwnerDID is the cluster's account.
+	// OwnerDID is the account that owns the cluster.
 	// +kubebuilder:validation:MaxLength=155
 	// +optional
 	OwnerDID string `json:"ownerDid,omitempty"`
-	// Size is the VM's. What is left out is the appliance's default.
+	// Size is the size of the node's VM. What is left out is the appliance's default.
 	// +optional
 	Size NodeSize `json:"size,omitzero"`
-	// DenyBidderDIDs are left out, beside the bidders whose guests failed this cluster a moment ago.
+	// DenyBidderDIDs are bidders whose bids are not taken, besides those whose guests have recently failed this cluster.
 	// +kubebuilder:validation:MaxItems=128
 	// +listType=atomic
 	// +optional
@@ -69,7 +69,7 @@ type NodeClaimSpec struct {
 	// AdoptJoinedNode takes over a node that joined under a claim which is gone. Nothing is rented.
 	// +optional
 	AdoptJoinedNode bool `json:"adoptJoinedNode,omitempty"`
-	// OwnMachine marks the claim of a machine that joins by token. Nothing is rented, and the scaler never releases it.
+	// OwnMachine marks the claim of a machine that joins by token. Nothing is rented, and the autoscaler never releases it.
 	// +optional
 	OwnMachine bool `json:"ownMachine,omitempty"`
 }
@@ -130,12 +130,12 @@ type NodeClaimStatus struct {
 	// Message names the step that the claim is at, or why it ended.
 	// +optional
 	Message string `json:"message,omitempty"`
-	// Instance is that of the cluster. A re-created cluster takes over no claim.
+	// Instance is the cluster's instance id. A cluster that is created again under the same name takes over no claim.
 	// +optional
 	Instance string `json:"instance,omitempty"`
 	// +optional
 	Infra Infra `json:"infra,omitzero"`
-	// Contract is a copy of the contract's.
+	// Contract is a copy of the ComputeContract's status.contract.
 	// +optional
 	Contract Contract `json:"contract,omitzero"`
 	// FQDN is the address that the guest reported.
@@ -173,7 +173,7 @@ type NodeClaimStatus struct {
 	// VolumeCount counts them all.
 	// +optional
 	VolumeCount int32 `json:"volumeCount,omitempty"`
-	// ReplacedAt is set while a rented node that is not ready is kept only for its volumes. The scaler does not count it.
+	// ReplacedAt is set while a rented node that is not ready is kept only for its volumes. The autoscaler does not count it.
 	// +optional
 	ReplacedAt *metav1.Time `json:"replacedAt,omitempty"`
 	// Warning is what the cluster's owner should know about the node.
@@ -284,12 +284,12 @@ type NodeSettings struct {
 	// +kubebuilder:validation:Maximum=32
 	// +optional
 	Min int32 `json:"min,omitempty"`
-	// Max caps the nodes. A higher floor raises it.
+	// Max is the most nodes that the cluster has. If min is higher, that counts.
 	// +kubebuilder:validation:Minimum=1
 	// +kubebuilder:validation:Maximum=32
 	// +optional
 	Max *int32 `json:"max,omitempty"`
-	// PodsPerNode is how much demand one node is rented for.
+	// PodsPerNode is the number of pods for which one node is rented.
 	// +kubebuilder:validation:Minimum=1
 	// +kubebuilder:validation:Maximum=110
 	// +optional
@@ -322,7 +322,7 @@ type ClusterNodes struct {
 	// RentedVolumes are the volumes whose only copy is on a rented node.
 	// +optional
 	RentedVolumes RentedVolumes `json:"rentedVolumes,omitzero"`
-	// Warnings are those of the claims.
+	// Warnings collects the warnings of the cluster's NodeClaims.
 	// +listType=atomic
 	// +optional
 	Warnings []string `json:"warnings,omitempty"`
@@ -378,7 +378,7 @@ type ClusterLinkList struct {
 type ClusterLinkSpec struct {
 	ClusterRef ClusterRef `json:"clusterRef"`
 	Service    string     `json:"service"`
-	// TargetPort is the port of the cluster's front.
+	// TargetPort is the port of the cluster's API proxy.
 	TargetPort int32 `json:"targetPort"`
 }
 
@@ -404,7 +404,7 @@ type ClusterLinkStatus struct {
 	// DID is the same key as a did:key.
 	// +optional
 	DID string `json:"did,omitempty"`
-	// Ticket grants nothing by itself.
+	// Ticket is the address that nodes dial. It is no secret, since it grants nothing.
 	// +optional
 	Ticket string `json:"ticket,omitempty"`
 	// +optional

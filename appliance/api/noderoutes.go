@@ -3,7 +3,7 @@ package api
 import "time"
 
 // ReasonVolumesAtRisk is the reason in the refusal of a restore that would destroy volumes. Its details have one
-// cause, whose message names them. The parameter deleteVolumes=true lifts it.
+// cause, whose message names them. With the parameter deleteVolumes=true the restore goes ahead.
 const ReasonVolumesAtRisk = "VolumesAtRisk"
 
 // NodeTokenRequest asks for a way to add a machine to a cluster.

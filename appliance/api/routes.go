@@ -17,11 +17,11 @@ type Status struct {
 	StartedAt time.Time `json:"startedAt"`
 	// Range is the network that the clusters' subnets are cut from.
 	Range string `json:"range"`
-	// Ports is the range that the fronts' ports are leased from.
+	// Ports is the range from which the clusters' ports are allocated.
 	Ports    string        `json:"ports"`
 	Checks   []Check       `json:"checks"`
 	Clusters map[Phase]int `json:"clusters"`
-	// Spares counts the unowned clusters that have started and wait to be claimed.
+	// Spares counts the control planes that have been started ahead of time, for new clusters to take over.
 	Spares int `json:"spares,omitempty"`
 	// Bidders has a line for each bidder: what it offers, has sold and has free.
 	Bidders []string `json:"bidders,omitempty"`

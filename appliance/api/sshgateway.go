@@ -44,10 +44,10 @@ type SSHGatewaySpec struct {
 	// Suspend rents no new VM. Sessions that exist go on.
 	// +optional
 	Suspend bool `json:"suspend,omitempty"`
-	// Size is each VM's. What is left out is a ComputeContract's default.
+	// Size is the size of each VM. What is left out is a ComputeContract's default.
 	// +optional
 	Size NodeSize `json:"size,omitzero"`
-	// MaxAccounts is how many accounts may hold VMs at a time. The default is 64, and -1 lifts it.
+	// MaxAccounts is how many accounts may have VMs at a time. The default is 64, and -1 means no limit.
 	// +optional
 	MaxAccounts Cap `json:"maxAccounts,omitempty"`
 	// IdleTimeout is how long a named session is kept without a connection. Unset means 5m.

@@ -18,10 +18,10 @@ type Upgrade struct {
 	// Message is the step in progress, the cause of a failure, or what was observed.
 	// +optional
 	Message string `json:"message,omitempty"`
-	// Generation is that of the spec which asked for it. One that was refused or failed is tried again at the next.
+	// Generation is the generation of the spec that asked for the upgrade. One that was refused or failed is tried again when the spec changes.
 	Generation int64       `json:"generation"`
 	StartedAt  metav1.Time `json:"startedAt"`
-	// SwappedAt is when the front turned to the new slot.
+	// SwappedAt is when the API proxy switched to the new slot.
 	// +optional
 	SwappedAt *metav1.Time `json:"swappedAt,omitempty"`
 	// PodsRunning is true if it went ahead though pods outside kube-system still ran.
@@ -78,7 +78,7 @@ func CheckUpgrade(from, to string) error {
 	return nil
 }
 
-// CheckKubelet returns the rule that a version would break for a node, or nil. A node that names no version has no say.
+// CheckKubelet returns the rule that a version would break for a node, or nil. A node that reports no version is not checked.
 func CheckKubelet(to, node, kubelet string) error {
 	switch want, has := minorOf(to), minorOf(kubelet); {
 	case has > want:

@@ -13,13 +13,13 @@ import (
 // Config is a whole configuration. Parse returns one with every default filled in.
 type Config struct {
 	// Listen is the control API's `HOST:PORT`. Unset, that is loopback on the first of `network.ports`, and `:7443` on the image. `serve
-	// --listen` outranks it.
+	// --listen` overrides it.
 	Listen string `json:"listen,omitempty"`
 	// PublicNames are names and IP addresses that certificates carry besides the host's own. The first goes into kubeconfigs.
 	PublicNames []string `json:"publicNames,omitempty"`
 	// Clusters are created if they are missing. One that exists is not changed, and one that is no longer listed is never deleted.
 	Clusters []Cluster `json:"clusters,omitempty"`
-	// Spares is how many unowned clusters are kept started for new ones to claim, from 0 to 16. `serve --spares` outranks it.
+	// Spares is how many control planes are started ahead of time, for new clusters to take over, from 0 to 16. `serve --spares` overrides it.
 	Spares int `json:"spares"`
 	// Kubernetes says which version new clusters get, and where its programs come from.
 	Kubernetes Kubernetes `json:"kubernetes"`
@@ -31,13 +31,13 @@ type Config struct {
 	Group Group `json:"group,omitzero"`
 	// Network describes the clusters' side of the host's network.
 	Network Network `json:"network,omitzero"`
-	// Limits bound one cluster's members together.
+	// Limits apply to each cluster's control plane: kube-apiserver, kube-controller-manager and kube-scheduler together.
 	Limits Limits `json:"limits"`
-	// Certificates governs those that Berth renews by itself.
+	// Certificates is about the certificates that Berth renews by itself.
 	Certificates Certificates `json:"certificates"`
 	// Nodes says how clusters get worker nodes. A change does not reach what is rented already. See docs/nodes.md.
 	Nodes Nodes `json:"nodes"`
-	// Links says how this machine and its guests are reached through NAT, and whom it helps to be. See docs/links.md.
+	// Links says how this machine and its guests are reached through NAT, and which other machines it relays for. See docs/links.md.
 	Links Links `json:"links,omitzero"`
 	// Market makes this machine a bidder, a requester or both. See docs/selling.md and docs/market.md.
 	Market Market `json:"market,omitzero"`
@@ -161,16 +161,16 @@ type Network struct {
 	// Range is a private IPv4 network of /16 to /28. Each cluster or guest takes a /28, and the last eighth is kept for guests. Unset, it
 	// is the first free /16 from `10.100.0.0/16` on.
 	Range Prefix `json:"range,omitzero"`
-	// Ports are the TCP ports that the fronts lease. Unset, they are `20000-23999`, or a smaller range if another appliance on the host
+	// Ports are the TCP ports from which each cluster is allocated one. Unset, they are `20000-23999`, or a smaller range if another appliance on the host
 	// has that.
 	Ports PortRange `json:"ports,omitzero"`
-	// Bind is the IP address that the fronts listen on. Unset, they listen on every address.
+	// Bind is the IP address that the clusters' API proxies listen on. Unset, they listen on every address.
 	Bind string `json:"bind,omitempty"`
 	// Allow lists IPv4 networks or addresses that the fence opens to every cluster and guest.
 	Allow []Prefix `json:"allow,omitempty"`
 }
 
-// Limits bound one cluster's members together.
+// Limits apply to each cluster's control plane: kube-apiserver, kube-controller-manager and kube-scheduler together.
 type Limits struct {
 	// Memory is at least `512Mi`.
 	Memory Bytes `json:"memory"`
@@ -182,10 +182,10 @@ type Limits struct {
 	Storage Bytes `json:"storage"`
 	// WriteRate is how much it may write in a second, at least `64Ki`. It may use eight seconds' worth at once.
 	WriteRate Bytes `json:"writeRate"`
-	// StartTime is how long a cluster may be Initializing before it is parked, at least `3s`. Each step gets a third of it. Raise it on a
+	// StartTime is how long a cluster may be Initializing before Berth stops trying to start it, at least `3s`. Each step gets a third of it. Raise it on a
 	// slow machine.
 	StartTime Duration `json:"startTime"`
-	// KeepFree is memory of the host's that no start or wake may count on. See docs/clusters.md#when-memory-is-short.
+	// KeepFree is how much of the host's memory must stay free when a cluster starts or wakes. See docs/clusters.md#when-memory-is-short.
 	KeepFree Bytes `json:"keepFree"`
 	// SaveMemory has clusters take less memory and write more slowly, from their next start. See docs/performance.md.
 	SaveMemory bool `json:"saveMemory,omitempty"`

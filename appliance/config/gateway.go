@@ -27,7 +27,7 @@ type Gateway struct {
 	Bidders []string `json:"bidders,omitempty"`
 	// SleepAfter is how long a new cluster may be idle before it sleeps. Unset, it never does.
 	SleepAfter Duration `json:"sleepAfter,omitzero"`
-	// Quota bounds what the accounts hold. See docs/gateway.md#quotas.
+	// Quota limits what the accounts may use. See docs/gateway.md#quotas.
 	Quota GatewayQuota `json:"quota,omitzero"`
 	// Suspend stops new clusters and new rentals.
 	Suspend bool `json:"suspend,omitempty"`
@@ -37,9 +37,9 @@ type Gateway struct {
 
 // GatewayQuota is the part of api.GatewayQuota that admission goes by, as people write it.
 type GatewayQuota struct {
-	// Accounts is how many grants are kept. The default is 1024, and `-1` lifts it.
+	// Accounts is how many accounts may have signed in, each with its OAuth grant. The default is 1024, and `-1` means no limit.
 	Accounts int `json:"accounts,omitempty"`
-	// ClustersPerAccount is 5 by default, and `-1` lifts it.
+	// ClustersPerAccount is 5 by default, and `-1` means no limit.
 	ClustersPerAccount int `json:"clustersPerAccount,omitempty"`
 	// StoredPerAccount bounds the objects in all of an account's clusters. It is at least `4Mi`, and `1Gi` by default.
 	StoredPerAccount Bytes `json:"storedPerAccount,omitempty"`

@@ -12,7 +12,7 @@ import (
 type Group struct {
 	// Name is the same on each appliance. It needs `postgres.url`, and cannot change after the first start.
 	Name string `json:"name,omitempty"`
-	// Address is where the others reach this appliance's fronts. Unset, that is `network.bind`, or else the host's address on its default
+	// Address is where the others reach this appliance's clusters. Unset, that is `network.bind`, or else the host's address on its default
 	// route.
 	Address string `json:"address,omitempty"`
 	// MaxClusters is how many clusters it is given while another has room. Unset, that is as many as its memory allows.

@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// Links says how this machine and its guests are reached through NAT, and whom it helps to be.
+// Links says how this machine and its guests are reached through NAT, and which other machines it relays for.
 type Links struct {
 	// Port is the TCP and UDP port that takes links. Unset, Berth picks a free one from 18000 on and keeps it.
 	Port int `json:"port,omitempty"`
@@ -32,7 +32,7 @@ type Dispatcher struct {
 	CertFile string `json:"certFile,omitempty"`
 	// KeyFile holds its key.
 	KeyFile string `json:"keyFile,omitempty"`
-	// ACMEDirectory gives each name a certificate in place of those files. Naming one accepts its terms.
+	// ACMEDirectory gives each name a certificate in place of those files. Naming one accepts its terms of service.
 	ACMEDirectory string `json:"acmeDirectory,omitempty"`
 }
 

@@ -53,7 +53,7 @@ type Party struct {
 	Comms string `json:"comms,omitempty"`
 	// Endpoint is where peers call. A bidder needs one, and a requester only for secrets and nodes.
 	Endpoint api.MarketEndpoint `json:"endpoint,omitzero"`
-	// Suspend stops new deals, and held contracts go on. A bidder withdraws its offering.
+	// Suspend stops new contracts, and those that exist go on. A bidder withdraws its offering.
 	Suspend bool `json:"suspend,omitempty"`
 }
 
@@ -66,7 +66,7 @@ type Bidder struct {
 
 // Sale is api.Sale as people write it.
 type Sale struct {
-	// CPUs is how many of the host's guests share, and the most that one guest has. Unset, that is all, less one if there are more than
+	// CPUs is how many of the host's CPUs the guests share, and the most that one guest has. Unset, that is all, less one if there are more than
 	// two.
 	CPUs int `json:"cpus,omitempty"`
 	// Memory is what all guests have together, and is never overcommitted. Unset, a quarter of the host's is kept back, and at least 1
@@ -76,11 +76,11 @@ type Sale struct {
 	CPUOvercommit float64 `json:"cpuOvercommit,omitempty"`
 	// MaxDisk is the largest disk of one guest, `100Gi` by default. Disks are sparse.
 	MaxDisk Bytes `json:"maxDisk,omitempty"`
-	// PerRequester caps what one account holds at a time.
+	// PerRequester caps what one account may rent at a time.
 	PerRequester Share `json:"perRequester,omitzero"`
-	// MaxGuests is how many guests the machine holds at a time. The default is 64, and `-1` lifts it.
+	// MaxGuests is how many guests the machine runs at a time. The default is 64, and `-1` means no limit.
 	MaxGuests int `json:"maxGuests,omitempty"`
-	// MaxBids is how many bids may be waiting for an accept, a quarter of them for one requester. The default is 20000, and `-1` lifts it.
+	// MaxBids is how many bids may be waiting for an accept, a quarter of them for one requester. The default is 20000, and `-1` means no limit.
 	MaxBids int `json:"maxBids,omitempty"`
 	// MaxLifetime is the longest that a request's `expiresAt` may ask for, `24h` by default. Without one, a contract lasts this long, or
 	// 24 hours if that is less. A guest ends 10 minutes after its contract.

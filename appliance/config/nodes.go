@@ -16,7 +16,7 @@ const MaxNodes = 32
 type Nodes struct {
 	// Max is the most nodes of one cluster, from 1 to 32.
 	Max int `json:"max"`
-	// PodsPerNode is the demand that one node is rented for, from 1 to 110.
+	// PodsPerNode is the number of pods for which one node is rented, from 1 to 110.
 	PodsPerNode int `json:"podsPerNode"`
 	// Hold is how long a node is kept when it is not needed, at least `1s`.
 	Hold Duration `json:"hold"`

@@ -12,7 +12,7 @@ type SharedPort struct {
 	CertFile string `json:"certFile,omitempty"`
 	// KeyFile holds its key.
 	KeyFile string `json:"keyFile,omitempty"`
-	// ACMEDirectory gives each name a certificate in place of those files. Naming one accepts its terms.
+	// ACMEDirectory gives each name a certificate in place of those files. Naming one accepts its terms of service.
 	ACMEDirectory string `json:"acmeDirectory,omitempty"`
 	// Dispatcher has the Berth in `links.relay` carry the port, with its TLS unopened.
 	Dispatcher bool `json:"dispatcher,omitempty"`

@@ -118,7 +118,7 @@ func (c *Client) Revoke(ctx context.Context, cluster *api.Cluster, serial string
 	return call[api.Credential](ctx, c, http.MethodDelete, clusterPath(cluster)+"/credentials/"+url.PathEscape(serial), nil)
 }
 
-// Repair restores a cluster's identity files from the vault and clears its halt.
+// Repair restores a cluster's identity files from the vault and lets it start again.
 func (c *Client) Repair(ctx context.Context, cluster *api.Cluster) error {
 	_, err := call[struct{}](ctx, c, http.MethodPost, clusterPath(cluster)+"/repair", nil)
 	return err
@@ -136,7 +136,7 @@ func (c *Client) RevokeIdentity(ctx context.Context, did string) error {
 	return err
 }
 
-// Logs opens a member's log. It starts at the last tail lines, or at the beginning if tail is negative.
+// Logs opens the log of one of a cluster's components. It starts at the last tail lines, or at the beginning if tail is negative.
 func (c *Client) Logs(ctx context.Context, cluster *api.Cluster, member string, tail int, follow bool) (io.ReadCloser, error) {
 	path := fmt.Sprintf("%s/logs/%s?tail=%d&follow=%t", clusterPath(cluster), url.PathEscape(member), tail, follow)
 	return c.open(ctx, http.MethodGet, path, nil)
