@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // gatewayPollInterval keeps several commands that wait within a gateway's rate.
@@ -85,8 +86,8 @@ func (g *gateway) lacks(what string) error {
 
 // statusOf returns zero for an error that is not a gateway's answer.
 func statusOf(err error) int {
-	if refusal, ok := errors.AsType[*tenant.Refusal](err); ok {
-		return refusal.Status
+	if refused, ok := errors.AsType[*refusal.Error](err); ok {
+		return refused.Status
 	}
 	return 0
 }
@@ -94,8 +95,8 @@ func statusOf(err error) int {
 // ask calls a route, with a message that is fit for a terminal if it is refused.
 func ask[Out any](g *gateway, method, path string, input any) (Out, error) {
 	out, err := tenant.Call[Out](g.cmd.Context(), g.Client, method, path, input)
-	if refusal, ok := errors.AsType[*tenant.Refusal](err); ok {
-		refusal.Message = printable(refusal.Message)
+	if refused, ok := errors.AsType[*refusal.Error](err); ok {
+		refused.Message = printable(refused.Message)
 	}
 	return out, err
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // This file has what the cluster commands do at a gateway.
@@ -105,9 +106,9 @@ func (g *gateway) scale(name string, least int32, flags waitFlags) error {
 // change calls a procedure, and ends like target.finish.
 func (g *gateway) change(nsid string, input any, name string, flags waitFlags, done, wanted string) error {
 	_, err := procedure[tenant.Phase](g, nsid, input)
-	if refusal, ok := errors.AsType[*tenant.Refusal](err); ok && refusal.Name == "ClusterNotFound" {
+	if refused, ok := errors.AsType[*refusal.Error](err); ok && refused.Name == "ClusterNotFound" {
 		return notFound(name)
-	} else if ok && refusal.Name == "ClusterInitializing" {
+	} else if ok && refused.Name == "ClusterInitializing" {
 		err = nil
 	}
 	if err == nil && flags.wait {

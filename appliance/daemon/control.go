@@ -87,7 +87,7 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 	clusters := httpapi.ClusterRoutes{
 		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.lifecycle, Logs: c.clusters.logs, Nodes: c.nodes.Tokens, Images: c.nodes.Images,
 	}
-	market := httpapi.MarketRoutes{Objects: c.objects, Vouches: c.market, Guests: c.market, Secrets: c.market, DialSSH: c.guests.DialSSH}
+	market := httpapi.MarketRoutes{Objects: c.objects, Vouches: c.market.trust, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH}
 	routes := httpapi.New(clusters, market,
 		httpapi.ApplianceRoutes{Status: reporter, Access: d.access, Config: applier, Link: d.links, InstallKubernetes: d.installKubernetes},
 		httpapi.CredentialRoutes{Objects: c.objects, Credentials: c.clusters.credentials, Records: records},
@@ -117,7 +117,7 @@ func (d *daemon) newReporter(startedAt time.Time) *status.Reporter {
 		},
 		Objects: c.objects, Cache: c.cache, Config: d.config.Load, Stores: d.stores, Spares: c.clusters.spares, CheckKVM: checks.CheckKVM,
 		Checkers: []status.Checker{host, d.links},
-		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market},
+		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market.guests},
 	}
 	if c.group != nil {
 		reporter.Group = c.group

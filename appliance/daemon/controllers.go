@@ -21,8 +21,13 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/console"
+	"github.com/berth/berth/appliance/internal/controller"
+	"github.com/berth/berth/appliance/internal/controller/contract"
+	gatewaycontroller "github.com/berth/berth/appliance/internal/controller/gateway"
 	ingresses "github.com/berth/berth/appliance/internal/controller/ingress"
+	"github.com/berth/berth/appliance/internal/controller/marketapp"
 	"github.com/berth/berth/appliance/internal/controller/marketnetwork"
+	sshcontroller "github.com/berth/berth/appliance/internal/controller/sshgateway"
 	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/gateway"
 	"github.com/berth/berth/appliance/internal/gateway/service"
@@ -30,10 +35,12 @@ import (
 	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/httpapi"
 	"github.com/berth/berth/appliance/internal/links"
+	"github.com/berth/berth/appliance/internal/localmarkets"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/sshgateway"
 	"github.com/berth/berth/appliance/internal/trade"
+	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/components/qemu"
 )
@@ -50,11 +57,27 @@ type controllers struct {
 	downloads *downloads.Downloads
 	guests    links.GuestDialer
 	endpoints endpoint.Sources
-	grants    *grants.Store
-	market    *trade.Market
+	market    market
 	nodes     *nodes.Nodes
 	clusters  clusters
-	gateways  *gateway.Reconciler
+	gateways  *gateway.Servers
+}
+
+// market holds the parts of package trade that the routes and other controllers use.
+type market struct {
+	grants     *grants.Store
+	trust      trade.Trust
+	guests     *trade.Guests
+	requesters *trade.Requesters
+	contracts  *trade.Contracts
+
+	bidderQueue, requesterQueue controller.Queue
+}
+
+// Retry enqueues the bidder and the requester of a name, whose password may have changed.
+func (m *market) Retry(key client.ObjectKey) {
+	m.bidderQueue.Enqueue(key)
+	m.requesterQueue.Enqueue(key)
 }
 
 func (d *daemon) joinGroup(ctx context.Context) error {
@@ -115,14 +138,13 @@ func (d *daemon) startControllers(ctx context.Context) error {
 
 func (d *daemon) addLocalMarkets(ctx context.Context, mgr manager.Manager) error {
 	c := &d.controllers
-	networks, err := marketnetwork.New(mgr, marketnetwork.Host{
-		Appliance: d.host.stamp.Appliance, Objects: c.objects, Vault: d.stores.Vault, Postgres: d.stores.Postgres, Log: d.Log,
-	})
-	if err != nil {
+	services := &localmarkets.Services{Appliance: d.host.stamp.Appliance, Vault: d.stores.Vault, Postgres: d.stores.Postgres, Log: d.Log}
+	d.services.closeOnStop(services.Close)
+	networks := &marketnetwork.Reconciler{Objects: c.objects, Services: services, Vault: d.stores.Vault, Log: d.Log}
+	if err := networks.Register(mgr); err != nil {
 		return err
 	}
-	d.services.closeOnStop(networks.Close)
-	c.endpoints = endpoint.Sources{Fronts: d.links.Fronts, Link: d.links.Node, Local: networks.Site, Shared: d.links.SharedSite, Log: d.Log}
+	c.endpoints = endpoint.Sources{Fronts: d.links.Fronts, Link: d.links.Node, Local: services.Site, Shared: d.links.SharedSite, Log: d.Log}
 	return networks.Resume(ctx)
 }
 
@@ -132,56 +154,74 @@ func (d *daemon) addMarket(ctx context.Context, mgr manager.Manager) error {
 	if err := errors.Join(err, unix.Sysinfo(&system)); err != nil {
 		return fmt.Errorf("look at this machine: %w", err)
 	}
-	c, h := &d.controllers, &d.host
-	c.grants = &grants.Store{Vault: d.stores.Vault}
-	c.market, err = trade.New(ctx, mgr, trade.Host{
-		Objects: c.objects, DB: d.stores.Database, Vault: d.stores.Vault, Grants: c.grants, Endpoints: c.endpoints, Downloads: c.downloads, Log: d.Log,
-		Clock: h.clock, Size: api.Capacity{CPUs: int64(runtime.NumCPU()), MemoryMiB: int64(system.Totalram) * int64(system.Unit) >> 20},
-		Guests: qemu.Options{
-			Dir: d.state().Guests(), Cache: programs.Cache(d.CacheDir), Group: h.cgroup.Child("guests"), Fabric: h.fabric,
-			Range: h.allocation.Range, FirstUser: h.allocation.FirstUser + firstClusterUser, Program: program, Log: d.Log,
-		},
-	})
-	if err == nil {
-		d.services.onStop(c.market.Close)
+	ledgers, err := app.OpenLedgers(ctx, d.stores.Database)
+	if err != nil {
+		return err
 	}
-	return err
+	c, m, h, apps := &d.controllers, &d.controllers.market, &d.host, new(trade.Registry)
+	m.guests, err = trade.OpenGuests(apps, qemu.Options{
+		Dir: d.state().Guests(), Cache: programs.Cache(d.CacheDir), Group: h.cgroup.Child("guests"), Fabric: h.fabric,
+		Range: h.allocation.Range, FirstUser: h.allocation.FirstUser + firstClusterUser, Program: program, Log: d.Log,
+	}, api.Capacity{CPUs: int64(runtime.NumCPU()), MemoryMiB: int64(system.Totalram) * int64(system.Unit) >> 20})
+	if err != nil {
+		return err
+	}
+	d.services.onStop(m.guests.Close)
+	d.services.closeOnStop(apps.Close)
+
+	contractQueue := new(controller.Queue)
+	m.grants, m.trust = &grants.Store{Vault: d.stores.Vault}, trade.Trust{Registry: apps}
+	launcher := &trade.Launcher{Registry: apps, Ledgers: ledgers, Vault: d.stores.Vault, Grants: m.grants, Endpoints: c.endpoints, Clock: h.clock, Log: d.Log}
+	bidders := &trade.Bidders{Launcher: launcher, Objects: c.objects, Guests: m.guests, Queue: &m.bidderQueue}
+	m.requesters = &trade.Requesters{Launcher: launcher, Objects: c.objects, Downloads: c.downloads, Queue: &m.requesterQueue, Contracts: contractQueue}
+	m.contracts = &trade.Contracts{Objects: c.objects, Registry: apps, Ledgers: ledgers, Vault: d.stores.Vault}
+	return errors.Join(
+		(&marketapp.Reconciler[*api.MarketBidder]{Kind: new(api.MarketBidder), Objects: c.objects, Apps: bidders, Log: d.Log}).Register(mgr, &m.bidderQueue),
+		(&marketapp.Reconciler[*api.MarketRequester]{Kind: new(api.MarketRequester), Objects: c.objects, Apps: m.requesters, Log: d.Log}).Register(mgr, &m.requesterQueue),
+		(&contract.Reconciler{Objects: c.objects, Contracts: m.contracts, Clock: h.clock, Log: d.Log}).Register(mgr, contractQueue),
+		mgr.Add(manager.RunnableFunc(bidders.CheckGuests)))
 }
 
 func (d *daemon) addNodes(_ context.Context, mgr manager.Manager) (err error) {
 	c := &d.controllers
 	c.nodes, err = nodes.New(mgr, nodes.Options{
-		Appliance: d.host.stamp.Appliance, Objects: c.objects, Records: d.stores.Records, Market: c.market, Downloads: c.downloads, Link: d.links.Node,
+		Appliance: d.host.stamp.Appliance, Objects: c.objects, Records: d.stores.Records, Market: c.market.contracts, Downloads: c.downloads, Link: d.links.Node,
 		Dir: d.state().Clusters(), Clock: d.host.clock, Config: d.config.Load, Log: d.Log,
 	})
 	return err
 }
 
-func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) (err error) {
+func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) error {
 	c, pages := &d.controllers, http.NewServeMux()
 	pages.Handle("/", console.Tenant())
 	pages.Handle(console.OperatorPath, d.onceStarted(&d.handlers.gatewayConsole))
-	c.gateways, err = gateway.New(mgr, gateway.Host{
-		Host: &service.Host{Objects: c.objects, Clusters: c.clusters.forGateways, HasVersion: func(version string) bool {
-			_, err := d.Programs().Kubernetes(d.config.Load()).Find(version)
-			return err == nil
-		}},
-		Records: d.stores.Records, Vault: d.stores.Vault, Grants: c.grants, Market: c.market, Endpoints: c.endpoints, Downloads: c.downloads,
-		CA: d.access.CA, Console: pages, Log: d.Log,
-	})
-	if err != nil {
-		return err
+	hasVersion := func(version string) bool {
+		_, err := d.Programs().Kubernetes(d.config.Load()).Find(version)
+		return err == nil
 	}
+	queue := new(controller.Queue)
+	c.gateways = gateway.NewServers(gateway.Options{
+		Shared:  &service.Shared{Objects: c.objects, Cache: c.cache, Clusters: c.clusters.forGateways, Config: d.config.Load, HasVersion: hasVersion},
+		Records: d.stores.Records, Vault: d.stores.Vault, Grants: c.market.grants, Requesters: c.market.requesters, Endpoints: c.endpoints,
+		GatewayQueue: queue, RequesterQueue: &c.market.requesterQueue, CA: d.access.CA, Console: pages, Log: d.Log,
+	})
 	d.services.closeOnStop(c.gateways.Close)
-	ssh, err := sshgateway.New(mgr, sshgateway.Host{
-		Objects: c.objects, Vault: d.stores.Vault, Market: c.market, Gateway: c.gateways.Service, Renting: c.nodes.Renting, Dial: c.guests.DialSSH, Log: d.Log,
+	ssh := sshgateway.NewServers(sshgateway.Options{
+		Objects: c.objects, Cache: c.cache, Vault: d.stores.Vault, Keys: c.market.contracts, Clock: d.host.clock,
+		Service: c.gateways.Service, Renting: c.nodes.Renting, Dial: c.guests.DialSSH, Log: d.Log,
 	})
 	d.services.closeOnStop(ssh.Close)
-	return err
+	gateways := &gatewaycontroller.Reconciler{
+		Objects: c.objects, Cache: c.cache, Servers: c.gateways, Vault: d.stores.Vault, Clusters: c.clusters.forGateways, Downloads: c.downloads, Log: d.Log,
+	}
+	return errors.Join(
+		gateways.Register(mgr, queue),
+		(&sshcontroller.Reconciler{Objects: c.objects, Cache: c.cache, Servers: ssh, Log: d.Log}).Register(mgr),
+		mgr.Add(manager.RunnableFunc(c.gateways.RevokeLostKeys)))
 }
 
 // openGateways gives the routes what they need of the gateways.
-type openGateways struct{ gateways *gateway.Reconciler }
+type openGateways struct{ gateways *gateway.Servers }
 
 func (o openGateways) Tokens(key client.ObjectKey) httpapi.Tokens {
 	if open := o.gateways.Service(key); open != nil {

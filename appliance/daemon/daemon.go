@@ -179,7 +179,7 @@ func (d *daemon) openLinks(ctx context.Context) (err error) {
 func (d *daemon) newApplier() *settings.Applier {
 	return &settings.Applier{
 		Current: &d.config, StartupFile: d.ConfigFile, State: d.state(), Fence: d.host.fabric, Links: d.links, Changed: d.refresh, Log: d.Log,
-		Objects: settings.Objects{Client: d.controllers.objects, Vault: d.stores.Vault, Market: d.controllers.market},
+		Objects: settings.Objects{Client: d.controllers.objects, Vault: d.stores.Vault, Market: &d.controllers.market},
 		Preflight: preflight.Checker{
 			Running: d.config.Load, Stamp: d.host.stamp, ControlPort: d.access.Control.Port, Network: d.host.fabric,
 			Programs: d.Programs(), Stores: d.stores, Links: d.links, IdentityPath: identityPath,

@@ -14,13 +14,13 @@ import (
 	"time"
 
 	"github.com/bluesky-social/indigo/atproto/atdata"
-	"github.com/cenkalti/backoff/v5"
 	"github.com/fxamacker/cbor/v2"
 	"github.com/gorilla/websocket"
 	"github.com/ipfs/go-cid"
 	"github.com/ipld/go-car"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -56,7 +56,7 @@ type Firehose struct {
 func (n *Network) Follow(ctx context.Context, f *Firehose) {
 	f.handlers.SetLimit(maxHandlers)
 	defer f.handlers.Wait() //nolint:errcheck // no handler returns an error
-	pause := &backoff.ExponentialBackOff{InitialInterval: 250 * time.Millisecond, Multiplier: 2, RandomizationFactor: 0.3, MaxInterval: 30 * time.Second}
+	pause := retry.Policy{First: 250 * time.Millisecond, Max: 30 * time.Second, Jitter: 0.3}.Backoff()
 	for {
 		began := time.Now()
 		err := n.stream(ctx, f)
@@ -103,7 +103,7 @@ func (n *Network) stream(ctx context.Context, f *Firehose) error {
 			f.advance(0, 0)
 			return err
 		} else if err != nil {
-			f.Log.Debug("an event of the firehose was skipped", "relay", f.Origin, "err", err)
+			f.Log.Debug("skipped a firehose event that cannot be parsed", "relay", f.Origin, "err", err)
 		}
 		if seq > 0 {
 			f.advance(seq, len(records))
@@ -155,12 +155,12 @@ func (f *Firehose) keep(ctx context.Context, conn *websocket.Conn) {
 		} else if err := f.Save(ctx, cursor); err == nil {
 			saved = cursor
 		} else if ctx.Err() == nil {
-			f.Log.Warn("the firehose's cursor was not saved", "relay", f.Origin, "err", err)
+			f.Log.Warn("cannot save the firehose cursor", "relay", f.Origin, "err", err)
 		}
 	}
 }
 
-var errFutureCursor = errors.New("the relay has begun its sequence again")
+var errFutureCursor = errors.New("the relay has reset its sequence numbers")
 
 // parseFrame returns an event's number, and the records that it writes to the collections.
 // The blocks of other events, which are nearly all, are not looked into.

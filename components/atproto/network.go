@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/bluesky-social/indigo/atproto/syntax"
 
 	"github.com/berth/berth/internal/bounded"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // Access is what the operator has configured of a network.
@@ -60,6 +62,37 @@ func Settled(err error) bool {
 	return err == nil || errors.Is(err, ErrNotFound) || errors.Is(err, ErrInvalid)
 }
 
+// Final reports whether an error of this side is one that trying again would not change.
+func Final(err error) bool { return Settled(err) || refusal.As(err) != nil }
+
+// answerIn returns the status and name of a peer's XRPC error or of our own refusal. A peer's error is never a refusal.
+func answerIn(err error) (status int, name string) {
+	if own := refusal.As(err); own != nil {
+		return own.Status, own.Name
+	} else if answer, ok := errors.AsType[*atclient.APIError](err); ok {
+		return answer.StatusCode, answer.Name
+	}
+	return 0, ""
+}
+
+// Status returns the HTTP status of an XRPC error, or 0 if err is none.
+func Status(err error) int {
+	status, _ := answerIn(err)
+	return status
+}
+
+// ErrorName returns the name of an XRPC error, such as RecordNotFound.
+func ErrorName(err error) string {
+	_, name := answerIn(err)
+	return name
+}
+
+// Refused reports whether a peer's answer is one that repeating the call would not change.
+func Refused(err error) bool {
+	status := Status(err)
+	return status/100 == 4 && !slices.Contains([]int{http.StatusRequestTimeout, http.StatusTooEarly, http.StatusTooManyRequests}, status)
+}
+
 // Now returns the time as records carry it.
 func Now() string { return Timestamp(time.Now()) }
 
@@ -70,6 +103,11 @@ func Timestamp(t time.Time) string { return t.UTC().Format("2006-01-02T15:04:05.
 func ParseTime(text string) time.Time {
 	t, _ := time.Parse(time.RFC3339Nano, text)
 	return t
+}
+
+// WebDID returns the did:web of an https origin or of a host.
+func WebDID(origin string) string {
+	return "did:web:" + strings.ReplaceAll(strings.TrimPrefix(origin, "https://"), ":", "%3A")
 }
 
 // Identity returns the DID document of a handle or a DID.

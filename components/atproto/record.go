@@ -13,12 +13,14 @@ import (
 	"github.com/bluesky-social/indigo/atproto/syntax"
 	"github.com/ipfs/go-cid"
 	"github.com/multiformats/go-multihash"
+
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // The limits of what is read.
 const (
 	// MaxBody bounds a request or an answer.
-	MaxBody = 2 << 20
+	MaxBody = xrpc.MaxBody
 	// maxDepth bounds the nesting of a record.
 	maxDepth = 32
 )

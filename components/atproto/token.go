@@ -10,6 +10,8 @@ import (
 	"github.com/bluesky-social/indigo/atproto/auth"
 	"github.com/bluesky-social/indigo/atproto/syntax"
 	"github.com/golang-jwt/jwt/v5"
+
+	"github.com/berth/berth/internal/refusal"
 )
 
 // MaxToken bounds a bearer token.
@@ -39,11 +41,11 @@ type TokenRules struct {
 	AwaitWeb bool
 }
 
-// Authenticate returns the DID that a request's service token proves. Its error is a Refusal, unless the issuer's key could
+// Authenticate returns the DID that a request's service token proves. Its error is a refusal, unless the issuer's key could
 // not be read. It never remembers a token's id: peers use one token for many calls.
 func (n *Network) Authenticate(r *http.Request, method string, rules TokenRules) (string, error) {
 	refuse := func(format string, args ...any) (string, error) {
-		return "", Refusal(http.StatusUnauthorized, "Unauthorized", format, args...)
+		return "", refusal.Named(http.StatusUnauthorized, "Unauthorized", format, args...)
 	}
 	// indigo checks for one audience, with one slack for both times, so those are looked at first.
 	var claims jwt.RegisteredClaims

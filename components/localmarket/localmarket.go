@@ -20,11 +20,11 @@ import (
 	"github.com/bluesky-social/indigo/atproto/identity"
 	"github.com/bluesky-social/indigo/atproto/syntax"
 
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/localmarket/internal/pds"
 	"github.com/berth/berth/components/localmarket/internal/plc"
 	"github.com/berth/berth/components/localmarket/internal/repos"
-	"github.com/berth/berth/components/localmarket/internal/xrpc"
 	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/components/postgres"
 )

@@ -14,7 +14,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/samesite"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // OperatorPath starts every path of the operator's console.
@@ -36,12 +36,12 @@ func NewLink(ctx context.Context, book *records.Records, origin string) (api.Con
 
 type operator struct {
 	book      *records.Records
-	addresses *atproto.Limiter
+	addresses *xrpc.Limiter
 }
 
 // Operator serves the operator's pages and, to a browser that has used a link, the GET routes of data under api/.
 func Operator(book *records.Records, data http.Handler) http.Handler {
-	o, mux := operator{book, atproto.NewLimiter(20, 200)}, http.NewServeMux()
+	o, mux := operator{book, xrpc.NewLimiter(20, 200)}, http.NewServeMux()
 	mountPages(mux, OperatorPath, "operator.html")
 	mux.Handle("POST "+OperatorPath+"session", o.guarded(o.enter, nil))
 	mux.Handle("DELETE "+OperatorPath+"session", o.guarded(o.leave, nil))
@@ -59,24 +59,24 @@ func (o operator) guarded(step func(http.ResponseWriter, *http.Request) error, n
 		w.Header().Set("X-Content-Type-Options", "nosniff")
 		w.Header().Set("Cross-Origin-Resource-Policy", "same-origin")
 		if err := samesite.Check(r); err != nil {
-			atproto.WriteError(w, http.StatusForbidden, "Forbidden", err.Error())
+			xrpc.WriteError(w, http.StatusForbidden, "Forbidden", err.Error())
 			return
 		}
 		if address, _, _ := net.SplitHostPort(r.RemoteAddr); o.addresses.Admit(address) != nil {
-			atproto.WriteError(w, http.StatusTooManyRequests, "RateLimitExceeded", "too many requests come from this address: wait a moment")
+			xrpc.WriteError(w, http.StatusTooManyRequests, "RateLimitExceeded", "too many requests come from this address: wait a moment")
 			return
 		}
 		ctx, cancel := context.WithTimeout(r.Context(), recordsTimeout)
 		defer cancel()
 		switch err := step(w, r.WithContext(ctx)); {
 		case errors.Is(err, records.ErrNoToken):
-			atproto.WriteError(w, http.StatusUnauthorized, "Unauthorized", "the link was used, or it or the session has expired: run `berth console`")
+			xrpc.WriteError(w, http.StatusUnauthorized, "Unauthorized", "the link was used, or it or the session has expired: run `berth console`")
 		case err != nil:
-			atproto.WriteError(w, http.StatusServiceUnavailable, "Unavailable", "the database does not answer: run `berth status`")
+			xrpc.WriteError(w, http.StatusServiceUnavailable, "Unavailable", "the database does not answer: run `berth status`")
 		case next != nil:
 			next.ServeHTTP(w, r)
 		default:
-			atproto.WriteJSON(w, http.StatusOK, struct{}{})
+			xrpc.WriteJSON(w, http.StatusOK, struct{}{})
 		}
 	})
 }

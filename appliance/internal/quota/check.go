@@ -9,6 +9,14 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
+type invalidError struct{ error }
+
+// Invalid marks an error as one that only a change of the gateway's spec can fix.
+func Invalid(err error) error { return invalidError{err} }
+
+// IsInvalid reports whether Invalid has marked an error.
+func IsInvalid(err error) bool { return errors.As(err, new(invalidError)) }
+
 // CheckGateway returns why a gateway's spec cannot work, whatever else exists.
 func CheckGateway(g *api.Gateway) error {
 	_, errOptions := ParseOptions(g.Spec.Options)

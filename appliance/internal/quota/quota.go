@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -115,6 +116,23 @@ func ForCluster(ctx context.Context, objects client.Reader, cluster *api.Cluster
 	return s, nil
 }
 
+// Owns reports whether a cluster is a gateway's. In the profile requester, so is any cluster of its DID that names no gateway.
+func Owns(g *api.Gateway, c *api.Cluster) bool {
+	if c.Spec.Gateway.Name != "" {
+		return types.NamespacedName(c.Spec.Gateway) == client.ObjectKeyFromObject(g)
+	}
+	return g.Spec.Profile == api.ProfileRequester && g.Status.DID != "" && c.Spec.Account == g.Status.DID
+}
+
+// ClustersOf lists the clusters that a gateway owns. Those from a cache are shared, and must not be changed.
+func ClustersOf(ctx context.Context, from client.Reader, g *api.Gateway) ([]api.Cluster, error) {
+	var all api.ClusterList
+	if err := from.List(ctx, &all, client.UnsafeDisableDeepCopy); err != nil {
+		return nil, fmt.Errorf("list the clusters: %w", err)
+	}
+	return slices.DeleteFunc(all.Items, func(c api.Cluster) bool { return !Owns(g, &c) }), nil
+}
+
 // ErrExceeded marks a refusal by a quota.
 var ErrExceeded = errors.New("a quota is used up")
 
@@ -144,9 +162,9 @@ func (s Settings) Admit(ctx context.Context, objects client.Reader, c *api.Compu
 	case err != nil:
 		return err
 	case each[api.RequesterRef{Namespace: c.Namespace, Name: c.Spec.Requester}] >= s.Limits.ContractsPerRequester:
-		return fmt.Errorf("%w: one account holds at most %d VMs here, so release one", ErrExceeded, s.Limits.ContractsPerRequester)
+		return fmt.Errorf("%w: one account may rent at most %d VMs here, so release one", ErrExceeded, s.Limits.ContractsPerRequester)
 	case all >= s.Limits.Contracts:
-		return fmt.Errorf("%w: this gateway holds at most %d VMs, so try again later", ErrExceeded, s.Limits.Contracts)
+		return fmt.Errorf("%w: this gateway rents at most %d VMs, so try again later", ErrExceeded, s.Limits.Contracts)
 	}
 	metav1.SetMetaDataLabel(&c.ObjectMeta, api.GatewayLabel, string(s.Gateway))
 	return nil

@@ -14,8 +14,8 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/guestssh"
-	"github.com/berth/berth/components/atproto"
-	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/duplex"
+	"github.com/berth/berth/internal/refusal"
 )
 
 const (
@@ -87,7 +87,7 @@ func (c *connection) watchDeny(ctx context.Context) {
 			return
 		case <-tick:
 		}
-		if via := c.gateway(); via != nil && atproto.AsRefusal(via.CheckDeny(ctx, c.did)) != nil {
+		if via := c.gateway(); via != nil && refusal.As(via.CheckDeny(ctx, c.did)) != nil {
 			_ = c.user.Close()
 		}
 	}
@@ -147,6 +147,6 @@ func (c *connection) forward(ctx context.Context, asked ssh.NewChannel) {
 		defer near.Close()
 		go ssh.DiscardRequests(fromUser)
 		go ssh.DiscardRequests(fromGuest)
-		link.Join(near, far)
+		duplex.Join(near, far)
 	}
 }

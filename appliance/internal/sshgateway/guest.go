@@ -17,6 +17,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/guestssh"
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -82,7 +83,7 @@ func (c *connection) order(ctx context.Context, w wish) (*api.ComputeContract, e
 	if err != nil {
 		return nil, err
 	}
-	o := order{wish: w, did: c.did, terms: given, size: spec.Size, barred: given.Blocked, maxAccounts: c.maxAccounts()}
+	o := order{wish: w, did: c.did, settings: given, size: spec.Size, barred: given.Blocked, maxAccounts: c.maxAccounts()}
 	if spec.Suspend {
 		o.barred = errors.New("the SSH gateway is suspended")
 	} else if given.Nodes.Requester.Name == "" {
@@ -96,7 +97,7 @@ func (c *connection) enter(ctx context.Context, contract *api.ComputeContract, s
 	for began := time.Now(); contract.Status.Phase != api.ContractHeld; {
 		// A contract's own limits begin with its request, which a requester that cannot start never makes.
 		if ending(contract) || cmp.Or(contract.Status.Phase, api.ContractPending) == api.ContractPending && time.Since(began) > bidTimeout {
-			return nil, refuse("no VM was rented: %s", contract.Status.Message)
+			return nil, xrpc.Forbidden("no VM was rented: %s", contract.Status.Message)
 		}
 		steps.say(contract.Status.Message)
 		sleep.For(ctx, pollInterval)
@@ -104,7 +105,7 @@ func (c *connection) enter(ctx context.Context, contract *api.ComputeContract, s
 			return nil, err
 		}
 	}
-	key, err := c.Market.SSHKey(ctx, contract)
+	key, err := c.Keys.SSHKey(ctx, contract)
 	if err != nil {
 		return nil, err
 	}
@@ -120,10 +121,10 @@ func (c *connection) enter(ctx context.Context, contract *api.ComputeContract, s
 		case err == nil:
 			return guest, nil
 		case errors.Is(err, guestssh.ErrHostKey):
-			return nil, refuse("%v", guestssh.ErrHostKey)
+			return nil, xrpc.Forbidden("%v", guestssh.ErrHostKey)
 		case time.Since(began) > guestssh.Patience:
-			c.Log.Info("a guest did not let the SSH gateway in", "contract", contract.Name, "err", err)
-			return nil, refuse("the VM was rented, but does not answer: try again")
+			c.Log.Info("the SSH gateway cannot log in to a guest", "contract", contract.Name, "err", err)
+			return nil, xrpc.Forbidden("the VM was rented, but does not answer: try again")
 		case !sleep.For(ctx, pollInterval):
 			return nil, ctx.Err()
 		}

@@ -14,7 +14,7 @@ import (
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/appliance/internal/guestssh"
 	"github.com/berth/berth/appliance/internal/tenant"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/internal/refusal"
 )
 
 var errAway = errors.New("your account or this gateway cannot be read now: try again")
@@ -61,7 +61,7 @@ func (l *login) claims(ctx context.Context, user string, key ssh.PublicKey) erro
 	if slices.ContainsFunc(l.keys.Items, func(claimed tenant.SSHKey) bool { return claimed.Key == guestssh.Line(key) }) {
 		return nil
 	}
-	return fmt.Errorf("your account does not claim the key %s: add it under Account at %s", ssh.FingerprintSHA256(key), l.via.Way.URL)
+	return fmt.Errorf("your account does not list the key %s: add it under Account at %s", ssh.FingerprintSHA256(key), l.via.Way.URL)
 }
 
 func (l *login) lookUp(ctx context.Context, user string) error {
@@ -90,10 +90,10 @@ func (l *login) tell(err error) error {
 
 // explain returns an error that is fit for a user. A cause that is no refusal may name this machine's files and addresses.
 func (s *server) explain(err error) error {
-	if refusal := atproto.AsRefusal(err); refusal != nil {
-		return errors.New(refusal.Message)
+	if refused := refusal.As(err); refused != nil {
+		return errors.New(refused.Message)
 	} else if err != nil {
-		s.Log.Warn("an SSH connection could not be served", "err", err)
+		s.Log.Warn("cannot serve an SSH connection", "err", err)
 		return errAway
 	}
 	return nil

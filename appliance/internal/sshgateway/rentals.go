@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net/http"
 	"strings"
 	"sync"
 	"time"
@@ -20,7 +19,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/quota"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // The marks on a contract. None of them is published.
@@ -42,13 +41,9 @@ const (
 	bootTimeout = 10 * time.Minute
 )
 
-func refuse(format string, args ...any) error {
-	return atproto.Refusal(http.StatusForbidden, "Forbidden", format, args...)
-}
-
 // rentals are the VMs of one SshGateway. The contracts are the record, and who uses them is known only here.
 type rentals struct {
-	Host
+	Options
 	owner types.UID
 
 	mu   sync.Mutex
@@ -63,9 +58,9 @@ type use struct {
 // An order is what one connection asks for.
 type order struct {
 	wish
-	did   string
-	terms quota.Settings
-	size  api.NodeSize
+	did      string
+	settings quota.Settings
+	size     api.NodeSize
 	// barred says why no new VM may be rented, or is nil.
 	barred      error
 	maxAccounts int64
@@ -105,12 +100,12 @@ func (r *rentals) take(ctx context.Context, o order) (*api.ComputeContract, erro
 		}
 	}
 	if o.barred != nil {
-		return nil, refuse("no VM is rented now, since %v", o.barred)
+		return nil, xrpc.Forbidden("no VM can be rented now, because %v", o.barred)
 	} else if int64(len(others)) >= o.maxAccounts {
-		return nil, refuse("this gateway serves %d accounts at a time: try again later", o.maxAccounts)
+		return nil, xrpc.Forbidden("this gateway serves %d accounts at a time: try again later", o.maxAccounts)
 	}
 	c := r.newContract(o)
-	if err := r.rent(ctx, o.terms, c); err != nil {
+	if err := r.rent(ctx, o.settings, c); err != nil {
 		return nil, err
 	}
 	r.useOf(c).connections++
@@ -120,12 +115,12 @@ func (r *rentals) take(ctx context.Context, o order) (*api.ComputeContract, erro
 func (r *rentals) newContract(o order) *api.ComputeContract {
 	return &api.ComputeContract{
 		ObjectMeta: metav1.ObjectMeta{
-			Namespace: o.terms.Nodes.Requester.Namespace, Name: namePrefix + strings.ToLower(rand.Text()[:10]),
+			Namespace: o.settings.Nodes.Requester.Namespace, Name: namePrefix + strings.ToLower(rand.Text()[:10]),
 			Labels: map[string]string{ownerLabel: string(r.owner)}, Annotations: map[string]string{sessionNote: o.session},
 		},
 		Spec: api.ComputeContractSpec{
-			Requester: o.terms.Nodes.Requester.Name, OwnerDID: o.did, CPUs: o.size.CPUs, Memory: mebibytes(o.size.MemoryMiB), Disk: mebibytes(o.size.DiskMiB),
-			ExpiresAt: new(metav1.NewTime(time.Now().Add(maxLife))), Policy: o.terms.Options.Policy, PolicyArgs: o.terms.Options.PolicyArgs,
+			Requester: o.settings.Nodes.Requester.Name, OwnerDID: o.did, CPUs: o.size.CPUs, Memory: mebibytes(o.size.MemoryMiB), Disk: mebibytes(o.size.DiskMiB),
+			ExpiresAt: new(metav1.NewTime(time.Now().Add(maxLife))), Policy: o.settings.Options.Policy, PolicyArgs: o.settings.Options.PolicyArgs,
 			BidTimeoutSec: int64(bidTimeout.Seconds()), VMReadyTimeoutSec: int64(bootTimeout.Seconds()),
 		},
 	}
@@ -150,14 +145,14 @@ func (r *rentals) rent(ctx context.Context, given quota.Settings, c *api.Compute
 	r.Renting.Lock()
 	defer r.Renting.Unlock()
 	if err := given.Admit(ctx, r.Objects, c); errors.Is(err, quota.ErrExceeded) {
-		return refuse("%v", err)
+		return xrpc.Forbidden("%v", err)
 	} else if err != nil {
 		return err
 	}
 	// The key is useless without its contract, which takes it along when it goes.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), passTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
-	key, err := r.Market.Prepare(ctx, client.ObjectKeyFromObject(c), api.ContractSecrets{})
+	key, err := r.Keys.Prepare(ctx, client.ObjectKeyFromObject(c), api.ContractSecrets{})
 	if err != nil {
 		return err
 	}
@@ -195,11 +190,11 @@ func due(c *api.ComputeContract, used use, idleTimeout time.Duration, now time.T
 	return c.Annotations[keepNote] == "" && now.Sub(used.idleSince) >= idleTimeout
 }
 
-// sweep gives back the VMs that are due, and counts the accounts that hold the others. from may be a cache.
-func (r *rentals) sweep(ctx context.Context, from client.Reader, idleTimeout time.Duration) (accounts int64, err error) {
+// sweep gives back the VMs that are due, and counts the accounts that hold the others.
+func (r *rentals) sweep(ctx context.Context, idleTimeout time.Duration) (accounts int64, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	contracts, err := contractsOf(ctx, from, r.owner)
+	contracts, err := contractsOf(ctx, r.Cache, r.owner)
 	if err != nil {
 		return 0, err
 	}
@@ -208,7 +203,7 @@ func (r *rentals) sweep(ctx context.Context, from client.Reader, idleTimeout tim
 		listed[client.ObjectKeyFromObject(&c)] = true
 		switch {
 		case c.DeletionTimestamp != nil:
-		case due(&c, *r.useOf(&c), idleTimeout, r.Market.Clock.Now()):
+		case due(&c, *r.useOf(&c), idleTimeout, r.Clock.Now()):
 			err = errors.Join(err, client.IgnoreNotFound(r.Objects.Delete(ctx, &c)))
 		default:
 			holders[c.Spec.OwnerDID] = true

@@ -15,8 +15,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/gateway/service"
-	"github.com/berth/berth/appliance/internal/quota"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/internal/accept"
 	"github.com/berth/berth/internal/tcpmss"
 )
@@ -28,14 +27,14 @@ const (
 	loginTimeout  = 30 * time.Second
 )
 
-// A server is one SshGateway's. Only its reconciler calls listen and close.
+// A server is one SshGateway's. Only Servers calls listen and close.
 type server struct {
-	Host
+	Options
 	namespace string
 	spec      atomic.Pointer[api.SSHGatewaySpec]
 	hostKey   ssh.Signer
 	rentals   *rentals
-	arrivals  *atproto.Limiter
+	arrivals  *xrpc.Limiter
 
 	life     context.Context
 	end      context.CancelFunc
@@ -49,18 +48,18 @@ type server struct {
 	open map[string]int
 }
 
-func newServer(host Host, g *api.SshGateway, hostKey ssh.Signer) *server {
-	host.Log = host.Log.With("gateway", g.Namespace+"/"+g.Name)
+func newServer(options Options, g *api.SshGateway, hostKey ssh.Signer) *server {
+	options.Log = options.Log.With("gateway", g.Namespace+"/"+g.Name)
 	s := &server{
-		Host: host, namespace: g.Namespace, hostKey: hostKey, arrivals: atproto.NewLimiter(1, 30), open: map[string]int{},
-		rentals: &rentals{Host: host, owner: g.UID, uses: map[types.NamespacedName]*use{}},
+		Options: options, namespace: g.Namespace, hostKey: hostKey, arrivals: xrpc.NewLimiter(1, 30), open: map[string]int{},
+		rentals: &rentals{Options: options, owner: g.UID, uses: map[types.NamespacedName]*use{}},
 	}
 	s.life, s.end = context.WithCancel(context.Background())
 	return s
 }
 
 func (s *server) gateway() *service.Service {
-	return s.Gateway(types.NamespacedName{Namespace: s.namespace, Name: s.spec.Load().Gateway})
+	return s.Service(types.NamespacedName{Namespace: s.namespace, Name: s.spec.Load().Gateway})
 }
 
 func (s *server) idleTimeout() time.Duration {
@@ -72,21 +71,19 @@ func (s *server) idleTimeout() time.Duration {
 
 func (s *server) maxAccounts() int64 { return s.spec.Load().MaxAccounts.Or(64) }
 
-func (s *server) shownAccounts() int64 { return quota.ForStatus(s.maxAccounts()) }
-
 // listen moves to an address, and leaves the connections that exist.
-func (s *server) listen(address string) (*net.TCPAddr, error) {
+func (s *server) listen(address string) (port int, err error) {
 	if s.listening != address {
 		s.stopListening()
 		listener, err := tcpmss.Listen(address)
 		if err != nil {
-			return nil, err
+			return 0, err
 		}
 		s.listener, s.listening = netutil.LimitListener(listener, maxConnections), address
 		accepting := s.listener
 		s.running.Go(func() { s.accept(accepting) })
 	}
-	return s.listener.Addr().(*net.TCPAddr), nil
+	return s.listener.Addr().(*net.TCPAddr).Port, nil
 }
 
 func (s *server) stopListening() {

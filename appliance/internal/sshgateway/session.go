@@ -12,6 +12,9 @@ import (
 	"sync"
 
 	"golang.org/x/crypto/ssh"
+
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/duplex"
 )
 
 // maxRequests bounds those of one session that wait for its VM.
@@ -25,7 +28,7 @@ type wish struct {
 
 func (w wish) check() error {
 	if ok, _ := regexp.MatchString(`^[-a-zA-Z0-9._]{0,63}$`, w.session); !ok {
-		return refuse("LC_SESSION is up to 63 letters, digits, dots, dashes and underscores")
+		return xrpc.Forbidden("LC_SESSION is up to 63 letters, digits, dots, dashes and underscores")
 	}
 	return nil
 }
@@ -92,17 +95,13 @@ func relay(near ssh.Channel, fromUser <-chan *ssh.Request, far ssh.Channel, from
 		_ = request.Reply(ok, nil)
 	}
 	go func() {
-		_, _ = io.Copy(far, near)
-		_ = far.CloseWrite()
-	}()
-	go func() {
 		for request := range fromUser {
 			pass(far, request)
 		}
 		_ = far.Close()
 	}()
 	var output sync.WaitGroup
-	output.Go(func() { _, _ = io.Copy(near, far) })
+	output.Go(func() { duplex.Relay(far, near, near) })
 	output.Go(func() { _, _ = io.Copy(near.Stderr(), far.Stderr()) })
 	for request := range fromGuest {
 		exited = exited || request.Type == "exit-status" || request.Type == "exit-signal"

@@ -12,6 +12,8 @@ import (
 	"net"
 	"net/http"
 	"time"
+
+	"github.com/berth/berth/internal/refusal"
 )
 
 const (
@@ -25,22 +27,13 @@ type Client struct {
 	http *http.Client
 }
 
-// Refusal is a gateway's answer that is no success.
-type Refusal struct {
-	Status  int    `json:"-"`
-	Name    string `json:"error"`
-	Message string `json:"message"`
-}
-
-func (r *Refusal) Error() string { return r.Message }
-
 // NewClient dials nothing. A token without a secret serves for signing in.
 func NewClient(way Token) (*Client, error) {
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	if way.CA != "" {
 		transport.TLSClientConfig = &tls.Config{RootCAs: x509.NewCertPool()}
 		if !transport.TLSClientConfig.RootCAs.AppendCertsFromPEM([]byte(way.CA)) {
-			return nil, errors.New("the authority is no certificate in PEM")
+			return nil, errors.New("the CA is not a certificate in PEM")
 		}
 	}
 	if dial := transport.DialContext; way.Address != "" {
@@ -50,7 +43,8 @@ func NewClient(way Token) (*Client, error) {
 	return &Client{way, &http.Client{Transport: transport, Timeout: callTimeout, CheckRedirect: stay}}, nil
 }
 
-// Call sends input, unless it is nil, as JSON to a path, which may have a query.
+// Call sends input, unless it is nil, as JSON to a path, which may have a query. If the gateway refuses, the error is a
+// *refusal.Error. So only a command line may use this: a server would pass the gateway's words on as its own.
 func Call[Out any](ctx context.Context, c *Client, method, path string, input any) (out Out, err error) {
 	var body []byte
 	if input != nil {
@@ -71,12 +65,12 @@ func Call[Out any](ctx context.Context, c *Client, method, path string, input an
 		return out, fmt.Errorf("reach the gateway: %w", err)
 	}
 	defer response.Body.Close()
-	answer, refusal := json.NewDecoder(io.LimitReader(response.Body, maxAnswer)), &Refusal{Status: response.StatusCode}
+	answer, refused := json.NewDecoder(io.LimitReader(response.Body, maxAnswer)), &refusal.Error{Status: response.StatusCode}
 	switch ok := response.StatusCode == http.StatusOK; {
 	case ok && answer.Decode(&out) == nil:
 		return out, nil
-	case !ok && answer.Decode(refusal) == nil && refusal.Message != "":
-		return out, refusal
+	case !ok && answer.Decode(refused) == nil && refused.Message != "":
+		return out, refused
 	}
 	return out, fmt.Errorf("%s answers %s, and not as a gateway does: check the address", c.way.URL, response.Status)
 }

@@ -8,24 +8,121 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/http"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/trade/bidder"
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/qemu"
 )
 
+// Guests are the VMs that the bidders of this machine have sold.
+type Guests struct {
+	registry *Registry
+	dir      string
+	host     *qemu.Host
+	machine  *bidder.Machine
+
+	// configuring guards settings, which has each bidder's share of the settings that apply to all guests.
+	configuring sync.Mutex
+	settings    map[types.UID]qemu.Settings
+}
+
+// OpenGuests adopts the guests that are still running. It sets the Handler and Changed of options. size is the machine's.
+func OpenGuests(registry *Registry, options qemu.Options, size api.Capacity) (g *Guests, err error) {
+	g = &Guests{registry: registry, dir: options.Dir, settings: map[types.UID]qemu.Settings{}}
+	options.Handler, options.Changed = g.tokenHandler, g.notifyBidders
+	if g.host, err = qemu.Open(options); err != nil {
+		return nil, err
+	}
+	g.machine = bidder.NewMachine(g.host, size)
+	return g, nil
+}
+
+// Close stops the guests, which the next daemon starts again. The bidders must have stopped.
+func (g *Guests) Close() error { return g.host.Close() }
+
+func (g *Guests) notifyBidders(id string) {
+	for _, in := range g.registry.list() {
+		if in.bidder != nil {
+			in.bidder.Wake(id)
+		}
+	}
+}
+
+// tokenHandler passes a guest's request for a workload token to the bidder that sold the guest.
+func (g *Guests) tokenHandler(id string) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !slices.ContainsFunc(g.registry.list(), func(in *instance) bool { return in.bidder != nil && in.bidder.ServeToken(id, w, r) }) {
+			http.Error(w, "the bidder is not running: try again", http.StatusServiceUnavailable)
+		}
+	})
+}
+
 // GuestLog returns the file with the serial output of the one guest whose id starts with a prefix.
-func (m *Market) GuestLog(prefix string) (path string, ok bool) {
-	found := slices.DeleteFunc(m.guests.List(), func(guest qemu.Status) bool { return !strings.HasPrefix(guest.ID, prefix) })
+func (g *Guests) GuestLog(prefix string) (path string, ok bool) {
+	found := slices.DeleteFunc(g.host.List(), func(guest qemu.Status) bool { return !strings.HasPrefix(guest.ID, prefix) })
 	if len(found) != 1 {
 		return "", false
 	}
-	return m.guests.ConsoleFile(found[0].ID), true
+	return g.host.ConsoleFile(found[0].ID), true
+}
+
+// EndGuests destroys every guest with its disk, and returns their number. Their bidders report that as the host's reboot.
+func (g *Guests) EndGuests() (count int, err error) {
+	for _, guest := range g.host.List() {
+		if guest.End == nil {
+			count, err = count+1, errors.Join(err, g.host.Destroy(guest.ID))
+			g.notifyBidders(guest.ID)
+		}
+	}
+	return count, err
+}
+
+// Alerts has a line for each guest that should run and does not.
+func (g *Guests) Alerts() (alerts []string) {
+	for _, guest := range g.host.List() {
+		if alert := guestAlert(guest, filepath.Join(g.dir, guest.ID)); alert != "" {
+			alerts = append(alerts, fmt.Sprintf("guest %.8s %s", guest.ID, alert))
+		}
+	}
+	return alerts
+}
+
+func guestAlert(guest qemu.Status, dir string) string {
+	switch end := guest.End; {
+	case end != nil && end.Reason == qemu.PoweredOff:
+	case end != nil:
+		return fmt.Sprintf("cannot run again and has ended (%s): %s. Its files stay in %s until its contract would have ended", end.Reason, end.Detail, dir)
+	case guest.State == qemu.Paused:
+		return "is paused because the host's disk is nearly full, and goes on when there is room"
+	case guest.State == qemu.Stopped:
+		return "is stopped, and waits to be started again"
+	}
+	return ""
+}
+
+// configure sets or, with nil, removes one bidder's share of the settings that all guests on the machine have.
+func (g *Guests) configure(ctx context.Context, uid types.UID, settings *qemu.Settings) (qemu.Acceleration, error) {
+	g.configuring.Lock()
+	defer g.configuring.Unlock()
+	shares := maps.Clone(g.settings)
+	if delete(shares, uid); settings != nil {
+		shares[uid] = *settings
+	}
+	merged, err := mergeSettings(slices.Collect(maps.Values(shares)))
+	if err != nil {
+		return qemu.Acceleration{}, err
+	}
+	g.settings = shares
+	return g.host.Configure(ctx, merged)
 }
 
 // guestSettings opens the fence to the configured market's hosts, and to the relay that a guest's link needs.
@@ -44,34 +141,6 @@ func guestSettings(spec api.MarketBidderSpec, node *link.Node) qemu.Settings {
 		network.Openings, network.Hosts[link.GuestRelayHost] = append(network.Openings, own), own.Addr()
 	}
 	return qemu.Settings{ImageURL: spec.Sell.Image.URL, ImageSHA256: spec.Sell.Image.SHA256, Network: network}
-}
-
-// configure sets or, with nil, removes one bidder's share of the settings that all guests on the machine have.
-func (m *Market) configure(ctx context.Context, uid types.UID, settings *qemu.Settings) (qemu.Acceleration, error) {
-	m.configuring.Lock()
-	defer m.configuring.Unlock()
-	shares := maps.Clone(m.settings)
-	if delete(shares, uid); settings != nil {
-		shares[uid] = *settings
-	}
-	merged, err := mergeSettings(slices.Collect(maps.Values(shares)))
-	if err != nil {
-		return qemu.Acceleration{}, err
-	}
-	m.settings = shares
-	return m.guests.Configure(ctx, merged)
-}
-
-// judgeAcceleration returns whether a bidder may sell, and what its operator must know about that.
-// An emulated guest is many times as slow as a requester expects, so only a local market sells one unasked.
-func judgeAcceleration(b *api.MarketBidder, found qemu.Acceleration) (sells bool, notice string) {
-	switch {
-	case found.Accelerator != qemu.TCG:
-		return true, ""
-	case b.Spec.Sell.AllowEmulation || b.Labels[api.NetworkLabel] != "":
-		return true, fmt.Sprintf("KVM does not work (%s), so its guests are emulated and slow", found.NoKVM)
-	}
-	return false, fmt.Sprintf("KVM does not work (%s), so it sells nothing: turn on hardware virtualisation, or set sell.allowEmulation", found.NoKVM)
 }
 
 // mergeSettings gives every opening, and the strictest caps.

@@ -14,9 +14,12 @@ import (
 	"github.com/berth/berth/components/atproto/trust"
 )
 
+// Trust reads and writes the vouches of the running apps, for `berth market trust`.
+type Trust struct{ Registry *Registry }
+
 // named returns the running apps that have a name or a namespace/name, or all of them for "".
-func (m *Market) named(name string) ([]*instance, error) {
-	apps := slices.DeleteFunc(m.running(), func(in *instance) bool {
+func (t Trust) named(name string) ([]*instance, error) {
+	apps := slices.DeleteFunc(t.Registry.list(), func(in *instance) bool {
 		// A tenant's grant is for renting, and not for the operator to vouch with.
 		return in.Spec.Account.GrantRef != "" || name != "" && in.key.Name != name && in.key.String() != name
 	})
@@ -28,8 +31,8 @@ func (m *Market) named(name string) ([]*instance, error) {
 }
 
 // Vouches lists whom the named apps vouch for.
-func (m *Market) Vouches(ctx context.Context, name string) (list api.VouchList, err error) {
-	apps, err := m.named(name)
+func (t Trust) Vouches(ctx context.Context, name string) (list api.VouchList, err error) {
+	apps, err := t.named(name)
 	list.Items = []api.Vouch{}
 	for _, in := range apps {
 		dids, err := trust.Vouched(ctx, in.Network, in.DID)
@@ -48,8 +51,8 @@ func (in *instance) vouch(did string) api.Vouch {
 }
 
 // SetVouch makes the named apps vouch for a DID or a handle, or no longer, and returns the vouches in question.
-func (m *Market) SetVouch(ctx context.Context, name, subject string, vouch bool) (list api.VouchList, err error) {
-	apps, err := m.named(name)
+func (t Trust) SetVouch(ctx context.Context, name, subject string, vouch bool) (list api.VouchList, err error) {
+	apps, err := t.named(name)
 	for _, in := range apps {
 		did := subject
 		if !strings.HasPrefix(subject, "did:") {

@@ -13,6 +13,7 @@ import (
 	"github.com/bluesky-social/indigo/atproto/syntax"
 
 	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // The methods.
@@ -109,13 +110,11 @@ func Join(ctx context.Context, session *atproto.Session, key atcrypto.PrivateKey
 	return p, err
 }
 
-func (p *Party) webDID() string { return "did:web:" + strings.ReplaceAll(p.host.Host, ":", "%3A") }
-
 // NewServer returns the party's XRPC server. It takes each audience that either generation sends.
 func (p *Party) NewServer(log *slog.Logger) *atproto.Server {
 	names := []string{p.DID}
 	if p.host != nil {
-		names = append(names, p.webDID(), "did:web:"+p.host.Host, "did:web:"+p.host.Hostname())
+		names = append(names, atproto.WebDID(p.host.Host), "did:web:"+p.host.Host, "did:web:"+p.host.Hostname())
 	}
 	var audiences []string
 	for _, name := range names {
@@ -123,7 +122,7 @@ func (p *Party) NewServer(log *slog.Logger) *atproto.Server {
 	}
 	server := p.Network.NewServer(audiences, log)
 	if p.host != nil {
-		did := p.webDID()
+		did := atproto.WebDID(p.host.Host)
 		server.Route("GET /.well-known/did.json", http.StatusOK, func(*http.Request) (any, error) {
 			return identity.DIDDocument{DID: syntax.DID(did), VerificationMethod: []identity.DocVerificationMethod{
 				{ID: did + "#attestation", Type: "Multikey", Controller: did, PublicKeyMultibase: p.public.Multibase()},
@@ -155,7 +154,7 @@ func (p *Party) createSigned(ctx context.Context, key string, value atproto.Valu
 	issuers := []string{""}
 	// The older generation knows no key bindings. It finds the key in the DID document of a second entry's issuer.
 	if p.host != nil {
-		issuers = append(issuers, p.webDID())
+		issuers = append(issuers, atproto.WebDID(p.host.Host))
 	}
 	for _, issuer := range issuers {
 		if err := atproto.Sign(value, p.key, p.DID, issuer); err != nil {
@@ -218,12 +217,7 @@ func CheckAuthor(caller string, uri atproto.URI) error {
 		return err
 	}
 	if uri.Repo() != caller {
-		return Forbidden("%s is not in the repo of the caller, %s", uri, caller)
+		return xrpc.Forbidden("%s is not in the repo of the caller, %s", uri, caller)
 	}
 	return nil
-}
-
-// Forbidden returns the protocol's 403.
-func Forbidden(format string, args ...any) error {
-	return atproto.Refusal(http.StatusForbidden, "Forbidden", format, args...)
 }

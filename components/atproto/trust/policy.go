@@ -42,7 +42,7 @@ func (p Policy) Check(ctx context.Context, network *atproto.Network, deal Deal) 
 	case err != nil && (atproto.Settled(err) || errors.Is(err, errTooLarge)):
 		return fmt.Errorf("%w %.40s: %s", ErrDenied, name, err.Error())
 	case err != nil:
-		return fmt.Errorf("policy %s has no verdict: %w", name, err)
+		return fmt.Errorf("cannot evaluate the policy %s: %w", name, err)
 	case why != "":
 		return fmt.Errorf("%w %.40s: %s", ErrDenied, name, why)
 	}

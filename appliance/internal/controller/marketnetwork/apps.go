@@ -1,23 +1,17 @@
-//go:build linux
-
 package marketnetwork
 
 import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/components/localmarket"
-	"github.com/berth/berth/components/vault"
 )
 
 var (
@@ -46,39 +40,29 @@ func objectOf(app api.NetworkAppStatus) (client.Object, func() api.MarketAppStat
 	return requester, func() api.MarketAppStatus { return requester.Status }
 }
 
-func pdsOf(kind api.AppKind) string {
-	if kind == api.KindBidder {
-		return localmarket.Bob
-	}
-	return localmarket.Alice
+func owns(network *api.MarketNetwork, object client.Object) bool {
+	return object.GetLabels()[api.NetworkLabel] == network.Name
 }
 
-func (p *pass) passwordPath(app api.NetworkAppStatus) string {
-	return p.vaultPath(pdsOf(app.Kind) + "/" + app.Name)
-}
-
-func (p *pass) owns(object client.Object) bool {
-	return object.GetLabels()[api.NetworkLabel] == p.network.Name
-}
-
-// placeApps makes or updates the object of each listed app, and notes how it is doing.
-func (p *pass) placeApps(ctx context.Context) []appFacts {
-	apps := p.network.Status.Apps[:len(p.network.Spec.Apps)]
+// applyApps creates or updates the object of each app in the spec, and copies its state into the market's status.
+func (r *Reconciler) applyApps(ctx context.Context, network *api.MarketNetwork) []appFacts {
+	apps := network.Status.Apps[:len(network.Spec.Apps)]
 	// Accounts come first, so that each app starts with the DIDs of all its peers.
-	accounts, faults := make([]localmarket.Account, len(apps)), make([]error, len(apps))
+	accounts, errs := make([]api.MarketAccount, len(apps)), make([]error, len(apps))
 	for i := range apps {
-		if faults[i] = errSuspended; !p.network.Spec.Suspend || apps[i].DID != "" {
-			accounts[i], faults[i] = p.market.Account(ctx, pdsOf(apps[i].Kind), apps[i].Name)
-			apps[i].DID = cmp.Or(accounts[i].DID, apps[i].DID)
+		if errs[i] = errSuspended; !network.Spec.Suspend || apps[i].DID != "" {
+			var did string
+			accounts[i], did, errs[i] = r.Services.Account(ctx, network, apps[i])
+			apps[i].DID = cmp.Or(did, apps[i].DID)
 		}
 	}
 	found := make([]appFacts, len(apps))
 	for i := range apps {
 		app := &apps[i]
 		object, observed := objectOf(*app)
-		err := faults[i]
+		err := errs[i]
 		if err == nil {
-			_, err = controllerutil.CreateOrPatch(ctx, p.Objects, object, func() error { return p.describe(ctx, object, i, accounts[i]) })
+			err = r.applyApp(ctx, network, i, object, accounts[i])
 		}
 		switch {
 		case err != nil:
@@ -88,38 +72,47 @@ func (p *pass) placeApps(ctx context.Context) []appFacts {
 		default:
 			app.Phase, app.Message = observed().Phase, observed().Message
 		}
-		found[i] = appFacts{NetworkAppStatus: *app, placed: err == nil, foreign: errors.Is(err, errForeign)}
+		found[i] = appFacts{NetworkAppStatus: *app, applied: err == nil, foreign: errors.Is(err, errForeign)}
 	}
 	return found
 }
 
-// describe gives the object of the i-th app the spec that it should have. For a new one it stores the password.
-func (p *pass) describe(ctx context.Context, object client.Object, i int, account localmarket.Account) error {
-	network, wanted, app := p.network, p.network.Spec.Apps[i], p.network.Status.Apps[i]
-	if object.GetUID() == "" {
-		if network.Spec.Suspend {
+// applyApp writes the object of the i-th app. For a new one it first stores the password.
+func (r *Reconciler) applyApp(ctx context.Context, network *api.MarketNetwork, i int, object client.Object, account api.MarketAccount) error {
+	_, err := controllerutil.CreateOrPatch(ctx, r.Objects, object, func() error {
+		switch exists := object.GetUID() != ""; {
+		case exists && !owns(network, object):
+			return errForeign
+		case !exists && network.Spec.Suspend:
 			return errSuspended
+		case !exists:
+			if err := r.Services.StorePassword(ctx, network, network.Status.Apps[i]); err != nil {
+				return err
+			}
+			object.SetLabels(map[string]string{api.NetworkLabel: network.Name})
 		}
-		if err := p.Vault.Create(ctx, p.passwordPath(app), []byte(account.Password)); err != nil && !errors.Is(err, vault.ErrExists) {
-			return fmt.Errorf("store its password: %w", err)
-		}
-		object.SetLabels(map[string]string{api.NetworkLabel: network.Name})
-	} else if !p.owns(object) {
-		return errForeign
-	}
-	// Bidders are the peers of all who rent, and a gateway admits those.
-	var peers, fellows []string
+		setSpec(object, network, i, account)
+		return nil
+	})
+	return err
+}
+
+// setSpec gives the object of the i-th app the spec that it should have.
+func setSpec(object client.Object, network *api.MarketNetwork, i int, account api.MarketAccount) {
+	wanted, app := network.Spec.Apps[i], network.Status.Apps[i]
+	// Bidders and those who rent trust each other. A gateway admits the other accounts that rent.
+	var peers, sameSide []string
 	for _, other := range network.Status.Apps[:len(network.Spec.Apps)] {
 		switch {
 		case other.DID == "":
 		case (other.Kind == api.KindBidder) != (app.Kind == api.KindBidder):
 			peers = append(peers, other.DID)
 		default:
-			fellows = append(fellows, other.DID)
+			sameSide = append(sameSide, other.DID)
 		}
 	}
 	spec := api.MarketAppSpec{
-		Account: api.MarketAccount{Handle: account.Handle, PDS: account.PDS, PasswordRef: p.passwordPath(app)},
+		Account: account,
 		Network: network.Status.Network, Comms: network.Spec.Comms, Endpoint: wanted.Endpoint, Trust: peers,
 		Policy: wanted.Policy, PolicyArgs: wanted.PolicyArgs, Suspend: wanted.Suspend || network.Spec.Suspend, Stopped: wanted.Stopped,
 	}
@@ -132,51 +125,33 @@ func (p *pass) describe(ctx context.Context, object client.Object, i int, accoun
 	case *api.Gateway:
 		(&api.GatewaySpec{
 			Profile: api.NetworkProfile, Suspend: spec.Suspend, Stopped: spec.Stopped, Network: spec.Network, Identity: &spec.Account, Comms: spec.Comms,
-			Ingress: spec.Endpoint, Admission: api.Admission{Policy: wanted.Policy, Accounts: fellows}, BidderDIDs: peers, Options: wanted.Options, Quota: wanted.Quota,
+			Ingress: spec.Endpoint, Admission: api.Admission{Policy: wanted.Policy, Accounts: sameSide}, BidderDIDs: peers, Options: wanted.Options, Quota: wanted.Quota,
 		}).DeepCopyInto(&object.Spec)
 	}
-	return nil
 }
 
-// doubtApps marks the apps' statuses as out of date, until each app has started and writes its own.
-func (p *pass) doubtApps(ctx context.Context) (err error) {
-	for _, app := range p.network.Status.Apps {
-		object, _ := objectOf(app)
-		patch := client.RawPatch(types.MergePatchType, []byte(`{"status":{"observedGeneration":0}}`))
-		err = errors.Join(err, client.IgnoreNotFound(p.Objects.Status().Patch(ctx, object, patch)))
-	}
-	return err
-}
-
-// remove deletes an app's object and, once that is gone, its password and its entry in the status.
-// Its account stays, so an app that is listed again has the same DID.
-func (p *pass) remove(ctx context.Context, app api.NetworkAppStatus) {
-	status := &p.network.Status
+// deleteApp deletes an app's object and, once that is gone, its password and its entry in the status.
+func (r *Reconciler) deleteApp(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus) {
+	status := &network.Status
 	i := slices.IndexFunc(status.Apps, func(other api.NetworkAppStatus) bool { return other.Name == app.Name && other.Kind == app.Kind })
 	object, observed := objectOf(app)
-	err := p.Objects.Get(ctx, client.ObjectKeyFromObject(object), object)
-	if apierrors.IsNotFound(err) || err == nil && !p.owns(object) {
-		// A requester that became a gateway, or the reverse, has the same account.
-		heir := func(other api.NetworkAppStatus) bool {
-			return other.Kind != app.Kind && p.passwordPath(other) == p.passwordPath(app)
+	err := r.Objects.Get(ctx, client.ObjectKeyFromObject(object), object)
+	if apierrors.IsNotFound(err) || err == nil && !owns(network, object) {
+		// A requester that became a gateway, or the reverse, still needs the password.
+		sameAccount := func(other api.NetworkAppStatus) bool {
+			return other.Name == app.Name && other.Kind != app.Kind && other.Kind != api.KindBidder && app.Kind != api.KindBidder
 		}
-		if err = nil; !slices.ContainsFunc(status.Apps, heir) {
-			err = p.Vault.Delete(ctx, p.passwordPath(app))
+		if err = nil; !slices.ContainsFunc(status.Apps, sameAccount) {
+			err = r.Services.DeletePassword(ctx, network, app)
 		}
 		if err == nil {
 			status.Apps = slices.Delete(status.Apps, i, i+1)
 			return
 		}
 	} else if err == nil && object.GetDeletionTimestamp() == nil {
-		err = client.IgnoreNotFound(p.Objects.Delete(ctx, object))
+		err = client.IgnoreNotFound(r.Objects.Delete(ctx, object))
 	}
 	if status.Apps[i].Phase, status.Apps[i].Message = api.AppDeleting, observed().Message; err != nil {
 		status.Apps[i].Message = err.Error()
-	}
-}
-
-func (p *pass) removeUnlisted(ctx context.Context) {
-	for _, app := range slices.Clone(p.network.Status.Apps[len(p.network.Spec.Apps):]) {
-		p.remove(ctx, app)
 	}
 }

@@ -1,5 +1,3 @@
-//go:build linux
-
 package marketnetwork
 
 import (
@@ -14,10 +12,24 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
-// releasePatience is how long requesters get to release their contracts before the bidders are removed all the same.
-const releasePatience = 2 * time.Minute
+// releaseTimeout is how long requesters get to release their contracts before the bidders are removed all the same.
+const releaseTimeout = 2 * time.Minute
 
-// facts are what one pass found.
+// isProvisioned is true once a market's database and secrets exist. From then on neither is ever created again.
+func isProvisioned(network *api.MarketNetwork) bool { return network.Status.Network.PLCURL != "" }
+
+// shouldRun decides whether a market's services run. A market that was suspended from the start has nothing to serve.
+func shouldRun(network *api.MarketNetwork) (run bool, invalid error) {
+	switch {
+	case network.Namespace != api.OperatorNamespace:
+		return false, fmt.Errorf("a local market must be in the namespace %s: make it there", api.OperatorNamespace)
+	case network.Spec.Profile != api.NetworkProfile:
+		return false, fmt.Errorf("there is no profile %q: use %s", network.Spec.Profile, api.NetworkProfile)
+	}
+	return isProvisioned(network) || !network.Spec.Suspend, nil
+}
+
+// facts are what one reconcile found.
 type facts struct {
 	spec api.MarketNetworkSpec
 	// failure is why the services cannot start, and running is true if they have.
@@ -30,22 +42,22 @@ type facts struct {
 
 type appFacts struct {
 	api.NetworkAppStatus
-	// foreign is true if an object that the market did not make has the app's place.
-	placed, foreign bool
+	// foreign is true if an object that the market did not make has the app's name.
+	applied, foreign bool
 }
 
-// A verdict is the part of the status that follows from the facts.
-type verdict struct {
+// A summary is the part of the status that follows from the facts.
+type summary struct {
 	phase      api.NetworkPhase
 	message    string
 	conditions []metav1.Condition
 }
 
-func judge(f facts) verdict {
-	var silent, foreign, unplaced, unready []string
+func summarize(f facts) summary {
+	var unavailable, foreign, unapplied, unready []string
 	for _, component := range f.components {
 		if component.Problem != "" {
-			silent = append(silent, component.Name+": "+component.Problem)
+			unavailable = append(unavailable, component.Name+": "+component.Problem)
 		}
 	}
 	for i, app := range f.apps {
@@ -55,28 +67,28 @@ func judge(f facts) verdict {
 		}
 		switch wanted := f.spec.Apps[i]; {
 		case app.foreign:
-			foreign, unplaced = append(foreign, line), append(unplaced, line)
-		case !app.placed:
-			unplaced = append(unplaced, line)
+			foreign, unapplied = append(foreign, line), append(unapplied, line)
+		case !app.applied:
+			unapplied = append(unapplied, line)
 		case app.Phase != api.AppReady && !wanted.Suspend && !wanted.Stopped:
 			unready = append(unready, line)
 		}
 	}
 	if f.failure != nil {
-		silent = []string{f.failure.Error()}
+		unavailable = []string{f.failure.Error()}
 	} else if !f.running {
-		silent = []string{"no service has been started"}
+		unavailable = []string{"no service has been started"}
 	}
-	verifier := condition(api.ConditionVerifierPassed, "Probe", slices.Concat(silent, unplaced, unready))
+	verifier := condition(api.ConditionVerifierPassed, "Probe", slices.Concat(unavailable, unapplied, unready))
 	if f.spec.Suspend {
 		verifier = condition(api.ConditionVerifierPassed, "Suspended", []string{"the market is suspended"})
 	}
-	v := verdict{phase: api.NetworkReady, conditions: []metav1.Condition{
-		condition(api.ConditionServicesReady, "Waiting", silent), condition(api.ConditionOneStore, "Apart", foreign),
-		condition(api.ConditionChildrenApplied, "RootNotServed", unplaced), verifier,
+	v := summary{phase: api.NetworkReady, conditions: []metav1.Condition{
+		condition(api.ConditionServicesReady, "Waiting", unavailable), condition(api.ConditionOneStore, "Apart", foreign),
+		condition(api.ConditionChildrenApplied, "RootNotServed", unapplied), verifier,
 	}}
-	// A market says that it is suspended only when no app can still make a deal.
-	trading := slices.ContainsFunc(f.apps, func(app appFacts) bool { return app.placed && app.Message == notObserved })
+	// A market says that it is suspended only when no app can still make a contract.
+	trading := slices.ContainsFunc(f.apps, func(app appFacts) bool { return app.applied && app.Message == notObserved })
 	switch {
 	case f.failure != nil:
 		v.phase, v.message = api.NetworkFailed, f.failure.Error()
@@ -100,18 +112,18 @@ func condition(name, reason string, faults []string) metav1.Condition {
 	return metav1.Condition{Type: name, Status: metav1.ConditionFalse, Reason: reason, Message: fmt.Sprintf("%.2000s", strings.Join(faults, "; "))}
 }
 
-// leaveNext returns which of the remaining apps a teardown removes now. Requesters and gateways go first,
+// nextToDelete returns which of the remaining apps a teardown deletes now. Requesters and gateways go first,
 // because they need the bidders to release their contracts.
-func leaveNext(remaining []api.NetworkAppStatus, waited time.Duration) []api.NetworkAppStatus {
+func nextToDelete(remaining []api.NetworkAppStatus, waited time.Duration) []api.NetworkAppStatus {
 	requesters := slices.DeleteFunc(slices.Clone(remaining), func(app api.NetworkAppStatus) bool { return app.Kind == api.KindBidder })
-	if len(requesters) > 0 && waited < releasePatience {
+	if len(requesters) > 0 && waited < releaseTimeout {
 		return requesters
 	}
 	return remaining
 }
 
-// track returns the apps that the status lists: those of the spec in its order, and then those still to be removed.
-func track(network *api.MarketNetwork) []api.NetworkAppStatus {
+// listApps returns the apps that the status lists: those of the spec in its order, and then those still to be removed.
+func listApps(network *api.MarketNetwork) []api.NetworkAppStatus {
 	left := slices.Clone(network.Status.Apps)
 	var listed []api.NetworkAppStatus
 	for _, wanted := range network.Spec.Apps {

@@ -1,5 +1,3 @@
-//go:build linux
-
 package marketnetwork
 
 import (
@@ -13,29 +11,29 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
-func TestJudge(t *testing.T) {
+func TestSummarize(t *testing.T) {
 	for name, c := range map[string]struct {
 		change func(*facts)
 		want   string
 	}{
-		"all is well":          {func(*facts) {}, "Ready []"},
-		"no port":              {func(f *facts) { f.failure, f.running = errors.New("taken"), false }, "Failed [Waiting Probe]"},
-		"a silent service":     {func(f *facts) { f.components[0].Problem = "timeout" }, "Pending [Waiting Probe]"},
-		"an app is starting":   {func(f *facts) { f.apps[0].Phase = api.AppPending }, "Pending [Probe]"},
-		"an app is stopped":    {func(f *facts) { f.apps[0].Phase, f.spec.Apps[0].Stopped = api.AppPending, true }, "Ready []"},
-		"an app is suspended":  {func(f *facts) { f.apps[0].Phase, f.spec.Apps[0].Suspend = api.AppSuspended, true }, "Ready []"},
-		"an app is not placed": {func(f *facts) { f.apps[0].placed = false }, "Pending [RootNotServed Probe]"},
-		"a stranger's object":  {func(f *facts) { f.apps[0].placed, f.apps[0].foreign = false, true }, "Pending [Apart RootNotServed Probe]"},
-		"suspending":           {func(f *facts) { f.spec.Suspend, f.apps[0].Message = true, notObserved }, "Pending [Suspended]"},
-		"suspended":            {func(f *facts) { f.spec.Suspend, f.apps[0].Phase = true, api.AppSuspended }, "Suspended [Suspended]"},
-		"never started":        {func(f *facts) { f.spec.Suspend, f.running = true, false }, "Suspended [Waiting Suspended]"},
+		"all is well":           {func(*facts) {}, "Ready []"},
+		"no port":               {func(f *facts) { f.failure, f.running = errors.New("taken"), false }, "Failed [Waiting Probe]"},
+		"a silent service":      {func(f *facts) { f.components[0].Problem = "timeout" }, "Pending [Waiting Probe]"},
+		"an app is starting":    {func(f *facts) { f.apps[0].Phase = api.AppPending }, "Pending [Probe]"},
+		"an app is stopped":     {func(f *facts) { f.apps[0].Phase, f.spec.Apps[0].Stopped = api.AppPending, true }, "Ready []"},
+		"an app is suspended":   {func(f *facts) { f.apps[0].Phase, f.spec.Apps[0].Suspend = api.AppSuspended, true }, "Ready []"},
+		"an app is not applied": {func(f *facts) { f.apps[0].applied = false }, "Pending [RootNotServed Probe]"},
+		"a stranger's object":   {func(f *facts) { f.apps[0].applied, f.apps[0].foreign = false, true }, "Pending [Apart RootNotServed Probe]"},
+		"suspending":            {func(f *facts) { f.spec.Suspend, f.apps[0].Message = true, notObserved }, "Pending [Suspended]"},
+		"suspended":             {func(f *facts) { f.spec.Suspend, f.apps[0].Phase = true, api.AppSuspended }, "Suspended [Suspended]"},
+		"never started":         {func(f *facts) { f.spec.Suspend, f.running = true, false }, "Suspended [Waiting Suspended]"},
 	} {
 		f := facts{
 			spec: api.MarketNetworkSpec{Apps: []api.NetworkApp{{Name: "a"}}}, running: true, components: []api.NetworkComponent{{Name: "plc"}},
-			apps: []appFacts{{NetworkAppStatus: api.NetworkAppStatus{Name: "a", Phase: api.AppReady}, placed: true}},
+			apps: []appFacts{{NetworkAppStatus: api.NetworkAppStatus{Name: "a", Phase: api.AppReady}, applied: true}},
 		}
 		c.change(&f)
-		v := judge(f)
+		v := summarize(f)
 		var reasons []string
 		for _, condition := range v.conditions {
 			if condition.Status != metav1.ConditionTrue {
@@ -50,13 +48,13 @@ func TestJudge(t *testing.T) {
 
 func TestRequestersLeaveFirst(t *testing.T) {
 	both := []api.NetworkAppStatus{{Kind: api.KindBidder}, {Kind: api.KindRequester}}
-	if next := leaveNext(both, time.Minute); len(next) != 1 || next[0] != both[1] {
+	if next := nextToDelete(both, time.Minute); len(next) != 1 || next[0] != both[1] {
 		t.Errorf("at first %v leave", next)
 	}
-	if next := leaveNext(both[:1], 0); len(next) != 1 {
+	if next := nextToDelete(both[:1], 0); len(next) != 1 {
 		t.Errorf("after the requesters %v leave", next)
 	}
-	if next := leaveNext(both, releasePatience); len(next) != 2 {
+	if next := nextToDelete(both, releaseTimeout); len(next) != 2 {
 		t.Errorf("when a requester is stuck %v leave", next)
 	}
 }
@@ -64,7 +62,7 @@ func TestRequestersLeaveFirst(t *testing.T) {
 func TestAnAppThatChangesKindIsAnother(t *testing.T) {
 	network := &api.MarketNetwork{Spec: api.MarketNetworkSpec{Apps: []api.NetworkApp{{Name: "a", Kind: api.KindBidder}, {Name: "b", Kind: api.KindBidder}}}}
 	network.Status.Apps = []api.NetworkAppStatus{{Name: "b", Kind: api.KindBidder, DID: "kept"}, {Name: "a", Kind: api.KindRequester, DID: "old"}}
-	if apps := track(network); len(apps) != 3 || apps[0].DID != "" || apps[1].DID != "kept" || apps[2].DID != "old" {
+	if apps := listApps(network); len(apps) != 3 || apps[0].DID != "" || apps[1].DID != "kept" || apps[2].DID != "old" {
 		t.Errorf("the status lists %v", apps)
 	}
 }

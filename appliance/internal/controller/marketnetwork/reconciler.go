@@ -1,9 +1,7 @@
-//go:build linux
-
-// Package marketnetwork makes MarketNetwork objects real: it runs each one's services in process, and keeps an object
-// for each of its apps.
+// Package marketnetwork reconciles MarketNetwork objects, which are local markets. It keeps each one's services running,
+// and an object for each of its apps.
 //
-// Whatever a teardown must find is in the status before it is made, so a pass may be cut short anywhere.
+// Whatever a teardown must find is in the status before it is created, so the daemon may crash after any step.
 package marketnetwork
 
 import (
@@ -11,6 +9,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -20,65 +21,58 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/controller"
-	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
+	runtime "sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/components/ingress"
-	"github.com/berth/berth/components/postgres"
-	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/appliance/internal/controller"
 )
 
 const (
-	finalizer = api.Group + "/teardown"
-
-	workers     = 8
-	passTimeout = time.Minute
-	// A market is looked at this often when it has settled, and when it has not. A change in an app is seen at once.
-	restInterval = 30 * time.Second
-	busyInterval = 2 * time.Second
+	finalizer        = api.Group + "/teardown"
+	reconcileTimeout = time.Minute
+	resyncPeriod     = 30 * time.Second
+	// retryPeriod applies until a market is Ready or Suspended. A change in an app is seen at once.
+	retryPeriod = 2 * time.Second
 )
 
-// Host is what the appliance lends its local markets.
-type Host struct {
-	Appliance string
+// Services is what the reconciler needs of *localmarkets.Services, which describes the methods.
+type Services interface {
+	Running(*api.MarketNetwork) bool
+	Access(*api.MarketNetwork) (access api.MarketAccess, bidderPDS string)
+	Probe(context.Context, *api.MarketNetwork) []api.NetworkComponent
+	Start(ctx context.Context, network *api.MarketNetwork, listener net.Listener, create bool) error
+	Stop(name string)
+	Erase(context.Context, *api.MarketNetwork) error
+	Account(context.Context, *api.MarketNetwork, api.NetworkAppStatus) (_ api.MarketAccount, did string, err error)
+	StorePassword(context.Context, *api.MarketNetwork, api.NetworkAppStatus) error
+	DeletePassword(context.Context, *api.MarketNetwork, api.NetworkAppStatus) error
+}
+
+// Reconciler reconciles the local markets of one appliance.
+type Reconciler struct {
 	// Objects reads without a cache.
 	Objects  client.Client
-	Vault    vault.Vault
-	Postgres *postgres.Server
+	Services Services
+	Vault    interface{ Check(context.Context) error }
 	Log      *slog.Logger
+
+	// allocating makes choosing a port and recording it one step.
+	allocating sync.Mutex
 }
 
-// Reconciler hosts the local markets of one appliance.
-type Reconciler struct {
-	Host
-	// leasing makes the choice of a port and its record one step.
-	leasing sync.Mutex
-
-	mu sync.Mutex
-	// running has the services by their domain.
-	running map[string]*services
-}
-
-// New returns a reconciler that runs when mgr does.
-func New(mgr manager.Manager, host Host) (*Reconciler, error) {
-	r := &Reconciler{Host: host, running: map[string]*services{}}
+// Register has mgr run the reconciler.
+func (r *Reconciler) Register(mgr manager.Manager) error {
 	owner := handler.EnqueueRequestsFromMapFunc(func(_ context.Context, app client.Object) []reconcile.Request {
 		if name := app.GetLabels()[api.NetworkLabel]; name != "" {
 			return []reconcile.Request{{NamespacedName: types.NamespacedName{Namespace: api.OperatorNamespace, Name: name}}}
 		}
 		return nil
 	})
-	err := builder.ControllerManagedBy(mgr).For(&api.MarketNetwork{}).Watches(&api.MarketBidder{}, owner).Watches(&api.MarketRequester{}, owner).
-		Watches(&api.Gateway{}, owner).
-		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).Complete(r)
-	if err != nil {
-		return nil, fmt.Errorf("set up the local markets' reconciler: %w", err)
-	}
-	return r, nil
+	return builder.ControllerManagedBy(mgr).For(&api.MarketNetwork{}).Watches(&api.MarketBidder{}, owner).Watches(&api.MarketRequester{}, owner).
+		Watches(&api.Gateway{}, owner).WithOptions(runtime.Options{MaxConcurrentReconciles: 8}).Complete(r)
 }
 
 // Resume starts the services of the markets that have run before, so that their apps find them. The manager
@@ -89,144 +83,140 @@ func (r *Reconciler) Resume(ctx context.Context) error {
 		return fmt.Errorf("list the local markets: %w", err)
 	}
 	for _, network := range networks.Items {
-		p := r.begin(&network)
-		if p.provisioned() {
-			_ = p.start(ctx) // the first pass tries again and reports it
+		if isProvisioned(&network) {
+			_ = r.start(ctx, &network) // the first reconcile tries again and reports the error
 		}
-		if status := &network.Status; status.Phase == api.NetworkReady {
-			// What the last daemon saw says nothing of this one's apps.
-			status.Phase, status.Message = api.NetworkPending, "starting again"
-			if err := errors.Join(p.save(ctx), p.doubtApps(ctx)); err != nil {
-				r.Log.Warn("the local market's status may be out of date", "market", network.Name, "err", err)
-			}
+		if network.Status.Phase != api.NetworkReady {
+			continue
+		}
+		// The statuses describe the last daemon's apps. Each is marked as out of date until its app has started again.
+		network.Status.Phase, network.Status.Message = api.NetworkPending, "starting again"
+		err := r.Objects.Status().Update(ctx, &network)
+		for _, app := range network.Status.Apps {
+			object, _ := objectOf(app)
+			patch := client.RawPatch(types.MergePatchType, []byte(`{"status":{"observedGeneration":0}}`))
+			err = errors.Join(err, client.IgnoreNotFound(r.Objects.Status().Patch(ctx, object, patch)))
+		}
+		if err != nil {
+			r.Log.Warn("the local market's status may be out of date", "market", network.Name, "err", err)
 		}
 	}
 	return nil
 }
 
-// Site returns an app's site on the market that has an ingress host.
-func (r *Reconciler) Site(_ context.Context, ingressHost, app string) (*ingress.Site, error) {
-	if s := r.find(ingressHost); s != nil {
-		return s.Site(app)
-	}
-	return nil, fmt.Errorf("no local market of this machine serves %s now: look at its status, or give the app an endpoint", ingressHost)
-}
-
-func (r *Reconciler) find(domain string) *services {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.running[domain]
-}
-
-func (r *Reconciler) stop(domain string) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if s := r.running[domain]; s != nil {
-		s.close()
-		delete(r.running, domain)
-	}
-}
-
-// Close stops every market and keeps its state. The manager must have stopped.
-func (r *Reconciler) Close() {
-	for domain := range r.running {
-		r.stop(domain)
-	}
-}
-
-// A pass is one look at one market.
-type pass struct {
-	*Reconciler
-	network *api.MarketNetwork
-	saved   *api.MarketNetworkStatus
-	// market is nil while the services do not run.
-	market *services
-}
-
-func (r *Reconciler) begin(network *api.MarketNetwork) *pass {
-	return &pass{Reconciler: r, network: network, saved: network.Status.DeepCopy()}
-}
-
-func domainOf(name string) string { return name + ".market.internal" }
-
-// Reconcile makes one pass.
+// Reconcile implements reconcile.Reconciler. It schedules its own retries.
 func (r *Reconciler) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
-	passing, cancel := context.WithTimeout(ctx, passTimeout)
+	limited, cancel := context.WithTimeout(ctx, reconcileTimeout)
 	defer cancel()
 	network := new(api.MarketNetwork)
-	err := r.Objects.Get(passing, request.NamespacedName, network)
+	err := r.Objects.Get(limited, request.NamespacedName, network)
 	switch {
 	case apierrors.IsNotFound(err):
 		if request.Namespace == api.OperatorNamespace {
-			r.stop(domainOf(request.Name)) // someone may have taken the finalizer away
+			r.Services.Stop(request.Name) // someone may have removed the finalizer
 		}
 		return reconcile.Result{}, nil
 	case err != nil:
-	case network.DeletionTimestamp != nil:
-		err = r.begin(network).tearDown(passing)
-	default:
-		err = r.begin(network).converge(passing)
+	case network.DeletionTimestamp == nil:
+		err = r.sync(limited, network)
+	case slices.Contains(network.Finalizers, finalizer):
+		err = r.tearDown(limited, network)
 	}
 	if err != nil && !apierrors.IsConflict(err) && ctx.Err() == nil {
-		r.Log.Warn("a pass over the local market failed", "market", request.Name, "err", err)
+		r.Log.Warn("cannot reconcile a local market", "market", request.Name, "err", err)
 	}
 	if phase := network.Status.Phase; err == nil && (phase == api.NetworkReady || phase == api.NetworkSuspended) {
-		return reconcile.Result{RequeueAfter: restInterval}, nil
+		return reconcile.Result{RequeueAfter: resyncPeriod}, nil
 	}
-	return reconcile.Result{RequeueAfter: busyInterval}, nil
+	return reconcile.Result{RequeueAfter: retryPeriod}, nil
 }
 
-func (p *pass) converge(ctx context.Context) error {
-	network, status := p.network, &p.network.Status
-	found := facts{spec: network.Spec}
-	switch {
-	case network.Namespace != api.OperatorNamespace:
-		found.failure = fmt.Errorf("a local market must be in the namespace %s: make it there", api.OperatorNamespace)
-	case network.Spec.Profile != api.NetworkProfile:
-		found.failure = fmt.Errorf("there is no profile %q: use %s", network.Spec.Profile, api.NetworkProfile)
-	case p.provisioned() || !network.Spec.Suspend:
-		if controllerutil.AddFinalizer(network, finalizer) {
-			if err := p.Objects.Update(ctx, network); err != nil {
-				return fmt.Errorf("add the finalizer: %w", err)
-			}
-		}
-		if found.failure = p.start(ctx); apierrors.IsConflict(found.failure) {
-			return found.failure
-		}
-	}
-	status.Apps = track(network)
-	if found.running = p.market != nil; found.running {
-		status.Network, status.BidderPDSURL = p.market.access()
-		// The value is published, and each app's name recorded, before any app is made.
-		if err := p.save(ctx); err != nil {
+func (r *Reconciler) sync(ctx context.Context, network *api.MarketNetwork) error {
+	run, invalid := shouldRun(network)
+	f := facts{spec: network.Spec, failure: invalid}
+	status, stored := &network.Status, network.Status.DeepCopy()
+	if run {
+		if err := controller.AddFinalizer(ctx, r.Objects, network, finalizer); err != nil {
 			return err
 		}
-		p.removeUnlisted(ctx)
-		found.apps = p.placeApps(ctx)
-		status.Components = p.market.probe(ctx)
-		found.components = status.Components
+		if f.failure = r.start(ctx, network); apierrors.IsConflict(f.failure) {
+			return f.failure
+		}
+		f.running = f.failure == nil
+	}
+	status.Apps = listApps(network)
+	if f.running {
+		status.Network, status.BidderPDSURL = r.Services.Access(network)
+		// The market's addresses and each app's name are stored before any app is created.
+		if err := r.updateStatus(ctx, network, stored); err != nil {
+			return err
+		}
+		for _, unlisted := range slices.Clone(status.Apps[len(network.Spec.Apps):]) {
+			r.deleteApp(ctx, network, unlisted)
+		}
+		f.apps = r.applyApps(ctx, network)
+		status.Components = r.Services.Probe(ctx, network)
+		f.components = status.Components
 	} else {
 		for _, app := range status.Apps[:len(network.Spec.Apps)] {
-			found.apps = append(found.apps, appFacts{NetworkAppStatus: app})
+			f.apps = append(f.apps, appFacts{NetworkAppStatus: app})
 		}
 	}
-	v := judge(found)
-	status.Phase, status.Message, status.ObservedGeneration = v.phase, v.message, network.Generation
-	for _, condition := range v.conditions {
+	next := summarize(f)
+	status.Phase, status.Message, status.ObservedGeneration = next.phase, next.message, network.Generation
+	for _, condition := range next.conditions {
 		condition.ObservedGeneration = network.Generation
 		meta.SetStatusCondition(&status.Conditions, condition)
 	}
-	return p.save(ctx)
+	return r.updateStatus(ctx, network, stored)
 }
 
-// save writes the status if it has changed.
-func (p *pass) save(ctx context.Context) error {
-	if equality.Semantic.DeepEqual(p.saved, &p.network.Status) {
+// tearDown deletes the apps, then the services and their database, and last the secrets.
+func (r *Reconciler) tearDown(ctx context.Context, network *api.MarketNetwork) error {
+	status, stored := &network.Status, network.Status.DeepCopy()
+	status.Phase, status.ObservedGeneration, status.Conditions = api.NetworkDeleting, network.Generation, nil
+	var awaited []string
+	// The apps need the services to end their contracts.
+	if len(status.Apps) > 0 && isProvisioned(network) {
+		if err := r.start(ctx, network); err != nil {
+			awaited = append(awaited, fmt.Sprintf("the services (%v)", err))
+		}
+	}
+	// If the requesters are gone already, the bidders are deleted in the same reconcile.
+	for count := -1; count != len(status.Apps); {
+		count = len(status.Apps)
+		for _, app := range nextToDelete(slices.Clone(status.Apps), time.Since(network.DeletionTimestamp.Time)) {
+			r.deleteApp(ctx, network, app)
+		}
+	}
+	if len(status.Apps) > 0 {
+		for _, app := range status.Apps {
+			if app.Phase == api.AppDeleting {
+				awaited = append(awaited, strings.TrimSuffix(fmt.Sprintf("%s (%s)", app.Name, app.Message), " ()"))
+			}
+		}
+		status.Message = "waiting for " + strings.Join(awaited, ", ")
+		return r.updateStatus(ctx, network, stored)
+	}
+
+	r.Services.Stop(network.Name)
+	if status.InstanceID != "" {
+		if err := r.Services.Erase(ctx, network); err != nil {
+			status.Message = fmt.Sprintf("waiting to erase the market's state: %v", err)
+			return r.updateStatus(ctx, network, stored)
+		}
+	}
+	return controller.RemoveFinalizer(ctx, r.Objects, network, finalizer)
+}
+
+// updateStatus writes the status unless it equals stored, and makes stored match. It fails if the object has changed.
+func (r *Reconciler) updateStatus(ctx context.Context, network *api.MarketNetwork, stored *api.MarketNetworkStatus) error {
+	if equality.Semantic.DeepEqual(stored, &network.Status) {
 		return nil
 	}
-	if err := p.Objects.Status().Update(ctx, p.network); err != nil {
-		return fmt.Errorf("write the status: %w", err)
+	if err := r.Objects.Status().Update(ctx, network); err != nil {
+		return fmt.Errorf("update the status: %w", err)
 	}
-	p.saved = p.network.Status.DeepCopy()
+	network.Status.DeepCopyInto(stored)
 	return nil
 }

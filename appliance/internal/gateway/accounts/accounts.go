@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package accounts knows the accounts of one gateway: who is admitted, whose grant is kept, and what is read from and
-// written to their repos. An error that is an atproto.Refusal is for the caller to see.
+// written to their repos. An error that is a refusal is for the caller to see.
 package accounts
 
 import (
@@ -20,7 +20,9 @@ import (
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/trust"
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/vault"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // InfraNSID is the collection to which a cluster's nodes are mirrored.
@@ -63,15 +65,11 @@ func GrantPath(g *api.Gateway, did string) string {
 // Operator returns the DID on whose side admission is decided.
 func Operator(g *api.Gateway) string { return cmp.Or(g.Spec.Admission.Operator, g.Status.DID) }
 
-func forbidden(format string, args ...any) error {
-	return atproto.Refusal(http.StatusForbidden, "Forbidden", format, args...)
-}
-
 // CheckDeny returns nil unless an account was revoked, or that cannot be known.
 func (a *Accounts) CheckDeny(ctx context.Context, did string) error {
 	denied, err := a.Records.Denied(ctx, did)
 	if denied {
-		return atproto.Refusal(http.StatusForbidden, "IdentityRevoked", "this identity was revoked: it can only list, stop and delete its clusters")
+		return refusal.Named(http.StatusForbidden, "IdentityRevoked", "this identity was revoked: it can only list, stop and delete its clusters")
 	}
 	return err
 }
@@ -85,13 +83,13 @@ func (a *Accounts) Admit(ctx context.Context, did string) error {
 	// An account can have any number of agents, and each would have a quota of its own.
 	err := trust.Policy{Name: g.Spec.Admission.Policy}.Check(ctx, a.Network, trust.Deal{Self: Operator(g), Peer: did, InPerson: true})
 	if errors.Is(err, trust.ErrDenied) {
-		return forbidden("this gateway has not admitted %s: ask its operator, %s, to vouch for it", did, Operator(g))
+		return xrpc.Forbidden("this gateway has not admitted %s: ask its operator, %s, to vouch for it", did, Operator(g))
 	}
 	return err
 }
 
 // ErrFull reports that a gateway keeps as many grants as its quota allows.
-var ErrFull = errors.New("the gateway has all the accounts that it takes")
+var ErrFull = errors.New("the gateway's quota of accounts is used up")
 
 // Keep stores the grant of an account that has signed in.
 func (a *Accounts) Keep(ctx context.Context, grant atproto.Grant) error {
@@ -122,7 +120,7 @@ func (a *Accounts) Settings(ctx context.Context, did string) (quota.Settings, er
 	}
 	_, err := a.Grants.Get(ctx, GrantPath(g, did))
 	if errors.Is(err, vault.ErrNotFound) {
-		err = forbidden("%s has given this gateway no grant: sign in once at %s", did, g.Status.Endpoint)
+		err = xrpc.Forbidden("%s has given this gateway no grant: sign in once at %s", did, g.Status.Endpoint)
 	}
 	return given, err
 }
@@ -138,7 +136,7 @@ func (a *Accounts) Repo(ctx context.Context, did string) (*atproto.Session, erro
 	}
 	session, err := a.Session(given.Nodes.Requester)
 	if err == nil && session.DID != did {
-		return nil, forbidden("this gateway cannot write to the repo of %s", did)
+		return nil, xrpc.Forbidden("this gateway cannot write to the repo of %s", did)
 	}
 	return session, err
 }

@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
-	"net/http"
 	"slices"
 	"strings"
 
@@ -16,6 +15,7 @@ import (
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/trust"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 const (
@@ -24,10 +24,6 @@ const (
 	// maxBindings is how many of a repo's newest key bindings are looked at.
 	maxBindings = 500
 )
-
-func invalid(format string, args ...any) error {
-	return atproto.Refusal(http.StatusBadRequest, "InvalidRequest", format, args...)
-}
 
 // describeKey leaves out the key's comment, which often names a person or a machine.
 func describeKey(id string, key ssh.PublicKey) tenant.SSHKey {
@@ -54,7 +50,7 @@ func (a *Accounts) SSHKeys(ctx context.Context, did string) (tenant.SSHKeys, err
 func (a *Accounts) AddSSHKey(ctx context.Context, did, line string) (tenant.SSHKey, error) {
 	key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(strings.TrimPrefix(line, "\ufeff")))
 	if err != nil {
-		return tenant.SSHKey{}, invalid("this is not a public SSH key: paste the contents of a .pub file")
+		return tenant.SSHKey{}, xrpc.Invalid("this is not a public SSH key: paste the contents of a .pub file")
 	}
 	repo, err := a.Repo(ctx, did)
 	if err != nil {
@@ -92,7 +88,7 @@ func (a *Accounts) Bidders(ctx context.Context, did string) (tenant.Bidders, err
 // SetVouch writes or deletes an account's vouch for one of the gateway's bidders.
 func (a *Accounts) SetVouch(ctx context.Context, did string, bidder tenant.Bidder) error {
 	if !slices.Contains(a.Gateway().Spec.BidderDIDs, bidder.DID) {
-		return invalid("%.160q is not one of this gateway's bidders", bidder.DID)
+		return xrpc.Invalid("%.160q is not one of this gateway's bidders", bidder.DID)
 	}
 	repo, err := a.Repo(ctx, did)
 	if err != nil {

@@ -18,26 +18,27 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/berth/berth/appliance/internal/tenant"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // readManifest returns what a manifest names, with the input's namespace if it has none.
 func readManifest(in tenant.ApplyInput) (head metav1.PartialObjectMetadata, err error) {
 	if json.Unmarshal(in.Manifest, &head) != nil {
-		return head, invalid("manifest must be one Kubernetes object, as JSON")
+		return head, xrpc.Invalid("manifest must be one Kubernetes object, as JSON")
 	}
 	versioned, _ := regexp.MatchString(`^([a-z0-9][-a-z0-9.]{0,252}/)?[a-z0-9][-a-z0-9]{0,62}$`, head.APIVersion)
 	switch {
 	case !versioned || head.Kind == "":
-		return head, invalid("the manifest needs an apiVersion, such as apps/v1, and a kind")
+		return head, xrpc.Invalid("the manifest needs an apiVersion, such as apps/v1, and a kind")
 	case head.Kind == "List" || head.Name == "" && strings.HasSuffix(head.Kind, "List"):
-		return head, invalid("a List is not taken: apply its items one by one")
+		return head, xrpc.Invalid("a List is not supported: apply its items one by one")
 	case head.Name == "" || head.GenerateName != "":
-		return head, invalid("the manifest needs a metadata.name, and no generateName")
+		return head, xrpc.Invalid("the manifest needs a metadata.name, and no generateName")
 	case in.Name != "" && in.Name != head.Name:
-		return head, invalid("name is %.253q and the manifest's is %.253q: make them agree", in.Name, head.Name)
+		return head, xrpc.Invalid("name is %.253q and the manifest's is %.253q: make them agree", in.Name, head.Name)
 	case in.Namespace != "" && head.Namespace != "" && in.Namespace != head.Namespace:
-		return head, invalid("namespace is %.63q and the manifest's is %.63q: make them agree", in.Namespace, head.Namespace)
+		return head, xrpc.Invalid("namespace is %.63q and the manifest's is %.63q: make them agree", in.Namespace, head.Namespace)
 	}
 	head.Namespace = cmp.Or(head.Namespace, in.Namespace)
 	return head, checkSegments(head.Name, head.Namespace)
@@ -46,7 +47,7 @@ func readManifest(in tenant.ApplyInput) (head metav1.PartialObjectMetadata, err 
 func checkSegments(names ...string) error {
 	for _, name := range names {
 		if faults := rest.IsValidPathSegmentName(name); len(faults) > 0 {
-			return invalid("the name %.253q %s", name, faults[0])
+			return xrpc.Invalid("the name %.253q %s", name, faults[0])
 		}
 	}
 	return nil
@@ -72,11 +73,11 @@ func (s *Service) Apply(ctx context.Context, caller Caller, in tenant.ApplyInput
 	}
 	at := slices.IndexFunc(served.APIResources, func(r metav1.APIResource) bool { return r.Kind == head.Kind && !strings.Contains(r.Name, "/") })
 	if at < 0 {
-		return tenant.Applied{}, atproto.Refusal(http.StatusBadRequest, "KindNotFound", "the cluster serves no kind %.63q in %s", head.Kind, head.APIVersion)
+		return tenant.Applied{}, refusal.Named(http.StatusBadRequest, "KindNotFound", "the cluster serves no kind %.63q in %s", head.Kind, head.APIVersion)
 	}
 	resource := served.APIResources[at]
 	if !resource.Namespaced && head.Namespace != "" {
-		return tenant.Applied{}, invalid("a %s is in no namespace: leave that out", head.Kind)
+		return tenant.Applied{}, xrpc.Invalid("a %s is in no namespace: leave that out", head.Kind)
 	}
 	request := apiserver.Patch(types.ApplyPatchType).AbsPath(base).NamespaceIfScoped(cmp.Or(head.Namespace, metav1.NamespaceDefault), resource.Namespaced).
 		Resource(resource.Name).Name(head.Name).Body([]byte(in.Manifest)).SetHeader("Accept", "application/json").
@@ -86,7 +87,7 @@ func (s *Service) Apply(ctx context.Context, caller Caller, in tenant.ApplyInput
 	}
 	result := request.Do(ctx)
 	if err := result.Error(); apierrors.IsConflict(err) {
-		return tenant.Applied{}, atproto.Refusal(http.StatusConflict, "ApplyConflict", "%.4000s; force takes the fields over", err)
+		return tenant.Applied{}, refusal.Named(http.StatusConflict, "ApplyConflict", "%.4000s; force takes the fields over", err)
 	} else if err != nil {
 		return tenant.Applied{}, relay(err)
 	}

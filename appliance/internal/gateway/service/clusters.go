@@ -10,6 +10,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // CreateCluster makes a cluster unless it exists, and has it run.
@@ -128,16 +129,16 @@ func (s *Service) SetPublishInfra(ctx context.Context, caller Caller, in tenant.
 	case err != nil:
 		return tenant.Published{}, err
 	case in.Publish == nil:
-		return tenant.Published{}, invalid("give publish as true or false")
+		return tenant.Published{}, xrpc.Invalid("give publish as true or false")
 	case caller.scoped():
-		return tenant.Published{}, forbidden("a token cannot write to its account's repo: sign in")
+		return tenant.Published{}, xrpc.Forbidden("a token cannot write to its account's repo: sign in")
 	}
 	phase, err := phaseOutput(s.change(ctx, caller, in.Name, func(c *api.Cluster) error {
 		if c.DeletionTimestamp != nil {
 			return draining(c.Name)
 		}
 		if *in.Publish && c.Spec.Gateway.Name == "" {
-			return forbidden("cluster %s was made by the operator, and no gateway publishes it", c.Name)
+			return xrpc.Forbidden("cluster %s was made by the operator, and no gateway publishes it", c.Name)
 		}
 		c.Spec.PublishInfra = *in.Publish
 		return nil

@@ -18,7 +18,8 @@ import (
 	"github.com/berth/berth/appliance/internal/cluster"
 	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/tenant"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // The bounds of a cluster's time to live, in seconds.
@@ -28,32 +29,32 @@ const (
 )
 
 func overQuota(format string, args ...any) error {
-	return atproto.Refusal(http.StatusForbidden, "QuotaExceeded", format, args...)
+	return refusal.Named(http.StatusForbidden, "QuotaExceeded", format, args...)
 }
 
 // settings checks the optional inputs of createCluster, and returns what applies them.
 func (s *Service) settings(in tenant.CreateInput) (apply func(*api.Cluster) error, err error) {
 	if in.Version != "" {
 		if in.Version, err = api.ParseVersion(in.Version); err != nil {
-			return nil, invalid("%v", err)
+			return nil, xrpc.Invalid("%v", err)
 		}
 		// Otherwise any tenant could fill the disk with downloads.
 		if !s.HasVersion(in.Version) {
-			return nil, invalid("Kubernetes %s is not installed here: leave version out, or ask the operator for it", in.Version)
+			return nil, xrpc.Invalid("Kubernetes %s is not installed here: leave version out, or ask the operator for it", in.Version)
 		}
 	}
-	most := *cmp.Or(s.Gateway().Spec.ClusterProvider.ScaleMaxNodes, new(int32(s.Clusters.Config().Nodes.Max)))
+	most := *cmp.Or(s.Gateway().Spec.ClusterProvider.ScaleMaxNodes, new(int32(s.Config().Nodes.Max)))
 	if floor := in.MinNodes; floor != nil && (*floor < 0 || *floor > most) {
-		return nil, invalid("minNodes is from 0 to %d here", most)
+		return nil, xrpc.Invalid("minNodes is from 0 to %d here", most)
 	}
 	if life := in.TTLSeconds; life != nil && *life != 0 && (*life < minLife || *life > maxLife) {
-		return nil, invalid("a cluster's ttlSeconds is from %d to %d, or 0 for no end", minLife, maxLife)
+		return nil, xrpc.Invalid("a cluster's ttlSeconds is from %d to %d, or 0 for no end", minLife, maxLife)
 	}
 	return func(c *api.Cluster) error {
 		if c.UID == "" {
 			c.Spec.Version = cmp.Or(in.Version, c.Spec.Version)
 		} else if has := cmp.Or(c.Status.Version, c.Spec.Version, in.Version); in.Version != "" && in.Version != has {
-			return invalid("cluster %s exists with Kubernetes %s, and its version cannot change", c.Name, has)
+			return xrpc.Invalid("cluster %s exists with Kubernetes %s, and its version cannot change", c.Name, has)
 		}
 		if in.MinNodes != nil {
 			c.Spec.Nodes.Min = *in.MinNodes
@@ -73,7 +74,7 @@ func (s *Service) create(ctx context.Context, caller Caller, name string, edit f
 		return nil, err
 	}
 	if blocked := quota.ForAccount(g, caller.DID).Blocked; blocked != nil {
-		return nil, unavailable("no cluster is made now, since %v", blocked)
+		return nil, unavailable("no cluster can be created now, because %v", blocked)
 	}
 	c := &api.Cluster{ObjectMeta: metav1.ObjectMeta{Namespace: api.Namespace(caller.DID), Name: name}}
 	if err := quota.Override(g, quota.Clusters, &c.Spec); err != nil {
@@ -105,7 +106,7 @@ func (s *Service) create(ctx context.Context, caller Caller, name string, edit f
 	if err := s.Objects.Create(ctx, c); client.IgnoreAlreadyExists(err) != nil {
 		return nil, fmt.Errorf("create cluster %s: %w", name, err)
 	} else if err != nil {
-		return nil, forbidden("the account has a cluster %s that is not yours to manage from here: choose another name", name)
+		return nil, xrpc.Forbidden("the account has a cluster %s that is not yours to manage from here: choose another name", name)
 	}
 	return c, nil
 }
@@ -146,7 +147,7 @@ func (s *Service) census(ctx context.Context) (all, starting int, err error) {
 func (s *Service) roomToStart(ctx context.Context) error {
 	_, starting, err := s.census(ctx)
 	if err = cmp.Or(err, s.Clusters.RoomToStart(starting)); errors.Is(err, cluster.ErrNoRoom) {
-		return atproto.Refusal(http.StatusTooManyRequests, "RateLimitExceeded", "%v; try again later", err)
+		return refusal.Named(http.StatusTooManyRequests, "RateLimitExceeded", "%v; try again later", err)
 	}
 	return err
 }

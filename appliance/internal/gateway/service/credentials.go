@@ -17,8 +17,9 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/tenant"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/pki"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // The bounds of a kubeconfig's lifetime, in seconds.
@@ -36,9 +37,9 @@ func lifetimeOf(in tenant.KubeconfigInput) (time.Duration, error) {
 	case ttl == nil || *ttl == 0:
 		return 0, nil
 	case in.NoExpiry:
-		return 0, invalid("give either noExpiry or ttlSeconds")
+		return 0, xrpc.Invalid("give either noExpiry or ttlSeconds")
 	case *ttl < minTTL || *ttl > maxTTL:
-		return 0, invalid("ttlSeconds is from %d to %d, or 0 to last until it is revoked", minTTL, maxTTL)
+		return 0, xrpc.Invalid("ttlSeconds is from %d to %d, or 0 to last until it is revoked", minTTL, maxTTL)
 	default:
 		return time.Duration(*ttl) * time.Second, nil
 	}
@@ -56,7 +57,7 @@ func serving(c *api.Cluster) error {
 	case phase == api.PhaseInitializing:
 		return initializing(c.Name)
 	case !c.IsRunning():
-		return atproto.Refusal(http.StatusConflict, "ClusterNotRunning", "cluster %s is stopped: start it first", c.Name)
+		return refusal.Named(http.StatusConflict, "ClusterNotRunning", "cluster %s is stopped: start it first", c.Name)
 	}
 	return unavailable("cluster %s did not start (%s): start it again, or tell the operator", c.Name, c.Condition(api.ConditionReady).Reason)
 }
@@ -85,7 +86,7 @@ func (s *Service) GetKubeconfig(ctx context.Context, caller Caller, in tenant.Ku
 	}
 	issued, err := s.Clusters.Issue(ctx, client.ObjectKeyFromObject(c), ttl)
 	if apierrors.IsConflict(err) {
-		err = forbidden("%v", err)
+		err = xrpc.Forbidden("%v", err)
 	}
 	return tenant.Kubeconfig{Kubeconfig: issued.Kubeconfig, Instance: c.Status.Instance, Serial: issued.Serial}, err
 }
@@ -115,14 +116,14 @@ func (s *Service) ListKubeconfigs(ctx context.Context, caller Caller, in tenant.
 func (s *Service) RevokeKubeconfig(ctx context.Context, caller Caller, in tenant.RevokeInput) (tenant.Revoked, error) {
 	serial := strings.ToLower(in.Serial)
 	if ok, _ := regexp.MatchString(`^[0-9a-f]{1,64}$`, serial); !ok {
-		return tenant.Revoked{}, invalid("give the serial in hexadecimal, as listKubeconfigs shows it")
+		return tenant.Revoked{}, xrpc.Invalid("give the serial in hexadecimal, as listKubeconfigs shows it")
 	}
 	c, err := s.find(ctx, caller, in.Name)
 	if err == nil {
 		_, err = s.Clusters.Revoke(ctx, c, serial)
 	}
 	if errors.Is(err, records.ErrNoCredential) {
-		err = atproto.Refusal(http.StatusNotFound, "KubeconfigNotFound", "cluster %s has no kubeconfig %s", in.Name, serial)
+		err = refusal.Named(http.StatusNotFound, "KubeconfigNotFound", "cluster %s has no kubeconfig %s", in.Name, serial)
 	}
 	return tenant.Revoked{Serial: serial, Revoked: true}, err
 }
@@ -150,9 +151,9 @@ func (s *Service) RevokeIdentity(ctx context.Context, caller Caller, in tenant.I
 	out := tenant.Revocations{Revoked: []tenant.Revocation{}}
 	switch {
 	case caller.scoped():
-		return out, forbidden("a token cannot revoke its account: sign in")
+		return out, xrpc.Forbidden("a token cannot revoke its account: sign in")
 	case in.DID != "" && in.DID != caller.DID:
-		return out, forbidden("only your own identity, %s, can be revoked", caller.DID)
+		return out, xrpc.Forbidden("only your own identity, %s, can be revoked", caller.DID)
 	case in.Name != "":
 		if _, err := s.find(ctx, caller, in.Name); err != nil {
 			return out, err

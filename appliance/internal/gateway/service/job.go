@@ -20,7 +20,8 @@ import (
 	corev1 "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/berth/berth/appliance/internal/tenant"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // The limits of one answer of getJob.
@@ -39,9 +40,9 @@ func (s *Service) GetJob(ctx context.Context, caller Caller, in tenant.JobInput)
 	case err != nil:
 		return tenant.Job{}, err
 	case in.Namespace == "" || in.Name == "":
-		return tenant.Job{}, invalid("give the Job's namespace and name")
+		return tenant.Job{}, xrpc.Invalid("give the Job's namespace and name")
 	case tail < 0 || tail > maxTailLines:
-		return tenant.Job{}, invalid("tailLines is from 0 to %d", maxTailLines)
+		return tenant.Job{}, xrpc.Invalid("tailLines is from 0 to %d", maxTailLines)
 	}
 	owner, err := s.asOwner(ctx, caller, in.Cluster)
 	if err != nil {
@@ -49,7 +50,7 @@ func (s *Service) GetJob(ctx context.Context, caller Caller, in tenant.JobInput)
 	}
 	job, err := owner.BatchV1().Jobs(in.Namespace).Get(ctx, in.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return tenant.Job{}, atproto.Refusal(http.StatusNotFound, "ObjectNotFound", "there is no Job %.253q in the namespace %.63q", in.Name, in.Namespace)
+		return tenant.Job{}, refusal.Named(http.StatusNotFound, "ObjectNotFound", "there is no Job %.253q in the namespace %.63q", in.Name, in.Namespace)
 	} else if err != nil {
 		return tenant.Job{}, relay(err)
 	}

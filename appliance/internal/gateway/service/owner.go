@@ -12,8 +12,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/internal/bounded"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // These bound what is read from an account's clusters, whose owner decides what they answer.
@@ -35,7 +35,7 @@ func (s *Service) asOwner(ctx context.Context, caller Caller, name string) (kube
 		return nil, err
 	}
 	if !s.visits.take(ctx, caller.DID, maxVisits) {
-		return nil, atproto.Refusal(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d calls into its clusters at a time: wait for one", maxVisits)
+		return nil, refusal.Named(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d calls into its clusters at a time: wait for one", maxVisits)
 	}
 	cfg, err := s.Clusters.AsOwner(c)
 	if err != nil {
@@ -64,5 +64,5 @@ func relay(err error) error {
 	if code < http.StatusBadRequest || code > 599 {
 		code = http.StatusBadGateway
 	}
-	return atproto.Refusal(code, "KubernetesError", "%.4000s", answer.ErrStatus.Message)
+	return refusal.Named(code, "KubernetesError", "%.4000s", answer.ErrStatus.Message)
 }

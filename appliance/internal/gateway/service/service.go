@@ -2,7 +2,7 @@
 
 // Package service is what a gateway does for a caller who has proved who they are, whichever way they came in.
 //
-// An error that is an atproto.Refusal is for the caller to see. Any other means that something could not be read or
+// An error that is a refusal is for the caller to see. Any other means that something could not be read or
 // written, and so that nothing is known.
 package service
 
@@ -12,26 +12,43 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/cluster"
+	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/gateway/accounts"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
-// Host is what all gateways of an appliance share.
-type Host struct {
+// Clusters is all that a gateway does to a cluster, apart from writing its object.
+type Clusters interface {
+	Issue(ctx context.Context, key types.NamespacedName, ttl time.Duration) (api.Kubeconfig, error)
+	Revoke(ctx context.Context, cluster *api.Cluster, serial string) (api.Credential, error)
+	RevokeAll(ctx context.Context, cluster *api.Cluster) error
+	Deny(ctx context.Context, account string) error
+	AsOwner(cluster *api.Cluster) (*rest.Config, error)
+	RoomToCreate(clusters int) error
+	RoomToStart(starting int) error
+}
+
+// Shared is what all gateways of an appliance share.
+type Shared struct {
 	// Objects reads without a cache.
 	Objects  client.Client
 	Cache    client.Reader
-	Clusters *cluster.Reconciler
-	Changes  *Changes
+	Clusters Clusters
+	Changes  Changes
+	Config   func() *config.Config
 	// HasVersion reports whether a Kubernetes version is installed.
 	HasVersion func(string) bool
 
@@ -41,7 +58,7 @@ type Host struct {
 
 // Service is one gateway's. It is safe for concurrent use.
 type Service struct {
-	*Host
+	*Shared
 	*accounts.Accounts
 	// Way says how a client reaches the gateway. It has no secret.
 	Way tenant.Token
@@ -61,30 +78,22 @@ type Caller struct {
 // scoped reports whether the caller has only the clusters that its token made.
 func (c Caller) scoped() bool { return c.Token.Kind == records.CIToken }
 
-func invalid(format string, args ...any) error {
-	return atproto.Refusal(http.StatusBadRequest, "InvalidRequest", format, args...)
-}
-
-func forbidden(format string, args ...any) error {
-	return atproto.Refusal(http.StatusForbidden, "Forbidden", format, args...)
-}
-
 func unavailable(format string, args ...any) error {
-	return atproto.Refusal(http.StatusServiceUnavailable, "ClusterUnavailable", format, args...)
+	return refusal.Named(http.StatusServiceUnavailable, "ClusterUnavailable", format, args...)
 }
 
 func notFound(name string) error {
-	return atproto.Refusal(http.StatusNotFound, "ClusterNotFound", "you have no cluster %s", name)
+	return refusal.Named(http.StatusNotFound, "ClusterNotFound", "you have no cluster %s", name)
 }
 
 func isNotFound(err error) bool { return atproto.ErrorName(err) == "ClusterNotFound" }
 
 func draining(name string) error {
-	return atproto.Refusal(http.StatusConflict, "ClusterDraining", "cluster %s is being deleted: wait until it is gone", name)
+	return refusal.Named(http.StatusConflict, "ClusterDraining", "cluster %s is being deleted: wait until it is gone", name)
 }
 
 func initializing(name string) error {
-	return atproto.Refusal(http.StatusTooManyRequests, "ClusterInitializing", "cluster %s is starting: try again", name)
+	return refusal.Named(http.StatusTooManyRequests, "ClusterInitializing", "cluster %s is starting: try again", name)
 }
 
 func (s *Service) ref() api.GatewayRef {
@@ -99,7 +108,7 @@ func (s *Service) sees(caller Caller, c *api.Cluster) bool {
 
 func (s *Service) find(ctx context.Context, caller Caller, name string) (*api.Cluster, error) {
 	if err := api.CheckName(name); err != nil {
-		return nil, invalid("%v", err)
+		return nil, xrpc.Invalid("%v", err)
 	}
 	c := new(api.Cluster)
 	switch err := s.Objects.Get(ctx, client.ObjectKey{Namespace: api.Namespace(caller.DID), Name: name}, c); {

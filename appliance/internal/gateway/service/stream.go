@@ -16,8 +16,9 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/tenant"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // The limits of the streams.
@@ -80,11 +81,11 @@ func (s *Service) Subscribe(ctx context.Context, caller Caller, name string) (*S
 	namespace := api.Namespace(caller.DID)
 	ctx, end := context.WithCancelCause(ctx)
 	if !s.streams.take(ctx, caller.DID, maxStreams) {
-		end(atproto.Refusal(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d streams: close one", maxStreams))
+		end(refusal.Named(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d streams: close one", maxStreams))
 		return nil, context.Cause(ctx)
 	}
 	if name != "" && api.CheckName(name) != nil {
-		end(invalid("%v", api.CheckName(name)))
+		end(xrpc.Invalid("%v", api.CheckName(name)))
 		return nil, context.Cause(ctx)
 	}
 	changed := s.Changes.next(namespace)
@@ -108,7 +109,7 @@ func (s *Service) follow(ctx context.Context, caller Caller, name string, seen p
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-expired:
-			return atproto.Refusal(http.StatusUnauthorized, "TokenExpired", "a stream lasts an hour: connect again")
+			return refusal.Named(http.StatusUnauthorized, "TokenExpired", "a stream lasts an hour: connect again")
 		case <-changed:
 		}
 		changed = s.Changes.next(api.Namespace(caller.DID))
@@ -128,7 +129,7 @@ func push(to chan<- Frame, frames []Frame) error {
 		select {
 		case to <- frame:
 		default:
-			return atproto.Refusal(http.StatusTooManyRequests, "ConsumerTooSlow", "%d frames were not read: connect again", maxUnread)
+			return refusal.Named(http.StatusTooManyRequests, "ConsumerTooSlow", "%d frames were not read: connect again", maxUnread)
 		}
 	}
 	return nil
@@ -143,7 +144,7 @@ func (s *Service) look(ctx context.Context, caller Caller, name string) (picture
 	}
 	var claims api.NodeClaimList
 	if err := s.Objects.List(ctx, &claims, client.InNamespace(api.Namespace(caller.DID))); err != nil {
-		return nil, fmt.Errorf("list the claims: %w", err)
+		return nil, fmt.Errorf("list the NodeClaims: %w", err)
 	}
 	now := picture{}
 	for _, c := range clusters {

@@ -15,7 +15,8 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/tenant"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 const day = 24 * 60 * 60
@@ -39,11 +40,11 @@ func (s *Service) CreateToken(ctx context.Context, did string, in api.TokenReque
 	ttl, most := cmp.Or(in.TTLSeconds, 30*day), cmp.Or(in.MaxClusters, 2)
 	switch {
 	case len(in.Name) > 64 || strings.ContainsFunc(in.Name, func(r rune) bool { return !unicode.IsPrint(r) }):
-		return api.Token{}, invalid("a token's name is up to 64 bytes of printable text")
+		return api.Token{}, xrpc.Invalid("a token's name is up to 64 bytes of printable text")
 	case ttl < 60 || ttl > 366*day:
-		return api.Token{}, invalid("a token lasts from a minute to a year")
+		return api.Token{}, xrpc.Invalid("a token lasts from a minute to a year")
 	case most < 1 || most > 1000:
-		return api.Token{}, invalid("a token may have from 1 to 1000 clusters")
+		return api.Token{}, xrpc.Invalid("a token may have from 1 to 1000 clusters")
 	}
 	if err := s.Admit(ctx, did); err != nil {
 		return api.Token{}, err
@@ -72,7 +73,7 @@ func (s *Service) RevokeToken(ctx context.Context, did, id string) error {
 	if err != nil {
 		return err
 	} else if at < 0 {
-		return atproto.Refusal(http.StatusNotFound, "TokenNotFound", "there is no token %.32q: `berth token list` shows the ids", id)
+		return refusal.Named(http.StatusNotFound, "TokenNotFound", "there is no token %.32q: `berth token list` shows the ids", id)
 	}
 	// The first round can be repeated if it fails, and the second ends what was issued meanwhile.
 	holder := Caller{DID: did, Token: found[at]}

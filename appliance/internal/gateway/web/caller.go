@@ -14,6 +14,8 @@ import (
 	"github.com/berth/berth/appliance/internal/samesite"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 const (
@@ -22,11 +24,7 @@ const (
 )
 
 func unauthorized(format string, args ...any) error {
-	return atproto.Refusal(http.StatusUnauthorized, "Unauthorized", format, args...)
-}
-
-func forbidden(format string, args ...any) error {
-	return atproto.Refusal(http.StatusForbidden, "Forbidden", format, args...)
+	return refusal.Named(http.StatusUnauthorized, "Unauthorized", format, args...)
 }
 
 // bearer takes a service token for one method, or a token of this gateway's. It never looks at a cookie.
@@ -42,7 +40,7 @@ func (s *server) bearer(method string) func(*http.Request) (service.Caller, erro
 		case api.CheckDID(did) != nil:
 			return service.Caller{}, unauthorized("%v", api.CheckDID(did))
 		case g.Spec.Profile == api.ProfileRequester && did != g.Status.DID:
-			return service.Caller{}, forbidden("this gateway serves only %s", g.Status.DID)
+			return service.Caller{}, xrpc.Forbidden("this gateway serves only %s", g.Status.DID)
 		}
 		return service.Caller{DID: did}, s.callers.Admit(did)
 	}
@@ -69,14 +67,14 @@ func (s *server) session(r *http.Request) (service.Caller, error) {
 func (s *server) account(r *http.Request) (service.Caller, error) {
 	caller, err := s.session(r)
 	if err == nil && caller.Token.Kind == records.CIToken {
-		err = forbidden("a token manages only its own clusters: unset BERTH_TOKEN, and use `berth login`")
+		err = xrpc.Forbidden("a token manages only its own clusters: unset BERTH_TOKEN, and use `berth login`")
 	}
 	return caller, err
 }
 
 func (s *server) browser(r *http.Request) (service.Caller, error) {
 	if err := samesite.Check(r); err != nil {
-		return service.Caller{}, forbidden("%v", err)
+		return service.Caller{}, xrpc.Forbidden("%v", err)
 	}
 	cookie, err := r.Cookie(sessionCookie)
 	if err != nil {

@@ -16,7 +16,8 @@ import (
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/tenant"
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 const loginLife = 30 * 24 * time.Hour
@@ -46,7 +47,7 @@ func (s *server) startLogin(_ http.ResponseWriter, r *http.Request) (any, error)
 	}
 	found, err := s.Service.Network.Identity(r.Context(), handle)
 	if err != nil {
-		return nil, invalid("the account %s was not found: check the handle, or try again", handle)
+		return nil, xrpc.Invalid("the account %s was not found: check the handle, or try again", handle)
 	}
 	letters, waiting := rand.Text(), &login{did: found.DID.String(), secret: rand.Text()}
 	code := letters[:4] + "-" + letters[4:8]
@@ -62,7 +63,7 @@ func (s *server) findLogin(code string) *login {
 }
 
 func noLogin() error {
-	return atproto.Refusal(http.StatusNotFound, "LoginNotFound", "no login of this account waits under that code: check it, or run `berth login` again")
+	return refusal.Named(http.StatusNotFound, "LoginNotFound", "this account has no pending login with that code: check it, or run `berth login` again")
 }
 
 func (s *server) confirmLogin(_ context.Context, caller service.Caller, in tenant.Login) (none, error) {

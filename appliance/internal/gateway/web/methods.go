@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // browserPath returns where a browser calls a method.
@@ -22,7 +23,7 @@ func method[In, Out any](s *server, verb, nsid string, do func(context.Context, 
 	}
 	s.route(verb+" /xrpc/"+nsid, c.serve)
 	s.route("/xrpc/"+nsid, func(http.ResponseWriter, *http.Request) (any, error) {
-		return nil, invalid("call %s with %s", nsid, verb)
+		return nil, xrpc.Invalid("call %s with %s", nsid, verb)
 	})
 	if c.who = s.session; s.OAuthKey != nil {
 		s.route(verb+" "+browserPath(nsid), c.serve)

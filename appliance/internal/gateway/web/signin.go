@@ -20,6 +20,8 @@ import (
 	"github.com/berth/berth/appliance/internal/samesite"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 const (
@@ -60,26 +62,26 @@ func (s *server) named(r *http.Request) (string, error) {
 	}
 	id, err := syntax.ParseAtIdentifier(strings.TrimPrefix(strings.TrimSpace(in.Handle), "@"))
 	if err != nil {
-		return "", invalid("%.80q is not a handle: write it like ann.bsky.social", in.Handle)
+		return "", xrpc.Invalid("%.80q is not a handle: write it like ann.bsky.social", in.Handle)
 	}
 	return id.Normalize().String(), s.signIns.Admit(addressOf(r))
 }
 
 func (s *server) startSignIn(w http.ResponseWriter, r *http.Request) (any, error) {
 	if err := samesite.Check(r); err != nil {
-		return nil, forbidden("%v", err)
+		return nil, xrpc.Forbidden("%v", err)
 	}
 	handle, err := s.named(r)
 	if err != nil {
 		return nil, err
 	}
 	if s.Service.Gateway().Spec.Profile == api.NetworkProfile {
-		return nil, invalid("a local market's accounts cannot sign in: its operator uses `berth console`, and gives others a token with `berth token create`")
+		return nil, xrpc.Invalid("a local market's accounts cannot sign in: its operator uses `berth console`, and gives others a token with `berth token create`")
 	}
 	started, err := s.Service.Network.StartSignIn(r.Context(), s.client(), handle)
 	if err != nil {
-		s.Log.Info("a sign-in could not begin", "account", handle, "err", err)
-		return nil, invalid("the server of %s was not found, or would not begin a sign-in: check the handle, or try again", handle)
+		s.Log.Info("cannot start a sign-in", "account", handle, "err", err)
+		return nil, xrpc.Invalid("the server of %s was not found, or would not begin a sign-in: check the handle, or try again", handle)
 	}
 	cookie := samesite.Cookie(signInCookie, rand.Text(), signInLife)
 	cookie.SameSite = http.SameSiteLaxMode // the callback comes from the account's server
@@ -130,10 +132,10 @@ func (s *server) callback(ctx context.Context, r *http.Request) (secret, did, fa
 		return "", did, "full"
 	case atproto.ErrorName(err) == "IdentityRevoked":
 		return "", did, "revoked"
-	case atproto.AsRefusal(err) != nil:
+	case refusal.As(err) != nil:
 		return "", did, "not-admitted"
 	}
-	s.Log.Warn("a sign-in could not be finished", "account", found.(signIn).handle, "err", err)
+	s.Log.Warn("cannot finish a sign-in", "account", found.(signIn).handle, "err", err)
 	return "", did, "failed"
 }
 

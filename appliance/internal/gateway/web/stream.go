@@ -16,6 +16,8 @@ import (
 
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // pingInterval is also how long one write may take.
@@ -79,8 +81,8 @@ func pump(stream *service.Stream, to wire, recheck func()) {
 			recheck()
 			err = to.ping()
 		case <-stream.Context.Done():
-			if refusal := atproto.AsRefusal(context.Cause(stream.Context)); refusal != nil {
-				_ = to.send(service.Frame{Body: atclient.ErrorBody{Name: refusal.Name, Message: refusal.Message}}) // it ends either way
+			if refused := refusal.As(context.Cause(stream.Context)); refused != nil {
+				_ = to.send(service.Frame{Body: atclient.ErrorBody{Name: refused.Name, Message: refused.Message}}) // it ends either way
 			}
 			return
 		}
@@ -95,7 +97,7 @@ type socket struct {
 
 func openSocket(w http.ResponseWriter, r *http.Request, gone func()) (wire, error) {
 	if !websocket.IsWebSocketUpgrade(r) {
-		return nil, invalid("this method is a WebSocket")
+		return nil, xrpc.Invalid("this method is a WebSocket")
 	}
 	encoding, err := cbor.EncOptions{Sort: cbor.SortLengthFirst}.EncMode()
 	if err != nil {

@@ -11,7 +11,6 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"strings"
 	"time"
 
 	"github.com/bluesky-social/indigo/atproto/identity"
@@ -24,6 +23,8 @@ import (
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/trust"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // The limits of one request.
@@ -49,7 +50,7 @@ type Options struct {
 type server struct {
 	Options
 	mux                         *http.ServeMux
-	addresses, callers, signIns *atproto.Limiter
+	addresses, callers, signIns *xrpc.Limiter
 	// pending has the sign-ins and logins that wait for their users.
 	pending *cache.LRUExpireCache
 }
@@ -58,11 +59,11 @@ type server struct {
 func Mount(mux *http.ServeMux, o Options) error {
 	s := &server{
 		Options: o, mux: mux, pending: cache.NewLRUExpireCache(maxPending),
-		addresses: atproto.NewLimiter(100, 500), callers: atproto.NewLimiter(10, 100), signIns: atproto.NewLimiter(0.5, 20),
+		addresses: xrpc.NewLimiter(100, 500), callers: xrpc.NewLimiter(10, 100), signIns: xrpc.NewLimiter(0.5, 20),
 	}
 	s.mountMethods()
 	s.route("/xrpc/", func(http.ResponseWriter, *http.Request) (any, error) {
-		return nil, atproto.Refusal(http.StatusNotImplemented, "MethodNotImplemented", "there is no such method: /lexicons/ lists them")
+		return nil, refusal.Named(http.StatusNotImplemented, "MethodNotImplemented", "there is no such method: /lexicons/ lists them")
 	})
 	mux.Handle("GET /lexicons/", http.StripPrefix("/lexicons", http.FileServerFS(lexicons.Files())))
 	if o.OAuthKey == nil {
@@ -74,14 +75,9 @@ func Mount(mux *http.ServeMux, o Options) error {
 	return s.mountSignIn()
 }
 
-// DID returns the did:web of an origin.
-func DID(origin string) string {
-	return "did:web:" + strings.ReplaceAll(strings.TrimPrefix(origin, "https://"), ":", "%3A")
-}
-
 func (s *server) document(http.ResponseWriter, *http.Request) (any, error) {
 	return identity.DIDDocument{
-		DID: syntax.DID(DID(s.Origin)), AlsoKnownAs: []string{trust.AgentOf + accounts.Operator(s.Service.Gateway())},
+		DID: syntax.DID(atproto.WebDID(s.Origin)), AlsoKnownAs: []string{trust.AgentOf + accounts.Operator(s.Service.Gateway())},
 		Service: []identity.DocService{{ID: "#gateway", Type: "ClusterGateway", ServiceEndpoint: s.Origin}},
 	}, nil
 }
@@ -93,7 +89,7 @@ func (s *server) audiences() []string {
 		return []string{g.Status.DID}
 	}
 	origin, _ := url.Parse(s.Origin) // the site was opened under it
-	web := DID(s.Origin)
+	web := atproto.WebDID(s.Origin)
 	return []string{g.Status.DID, web, web + "#gateway", "did:web:" + origin.Hostname()}
 }
 
@@ -109,8 +105,8 @@ func (s *server) route(pattern string, serve func(http.ResponseWriter, *http.Req
 		w.Header().Set("Cross-Origin-Resource-Policy", "same-origin")
 		defer func() {
 			if fault := recover(); fault != nil {
-				s.Log.Error("a call panicked", "path", r.URL.Path, "panic", fault)
-				atproto.WriteError(w, http.StatusInternalServerError, "InternalError", "internal error")
+				s.Log.Error("an XRPC handler panicked", "path", r.URL.Path, "panic", fault)
+				xrpc.WriteError(w, http.StatusInternalServerError, "InternalError", "internal error")
 			}
 		}()
 		var answer any
@@ -121,27 +117,18 @@ func (s *server) route(pattern string, serve func(http.ResponseWriter, *http.Req
 		if err != nil {
 			s.fail(w, r, err)
 		} else if answer != nil {
-			atproto.WriteJSON(w, http.StatusOK, answer)
+			xrpc.WriteJSON(w, http.StatusOK, answer)
 		}
 	})
 }
 
 func (s *server) fail(w http.ResponseWriter, r *http.Request, err error) {
-	refusal := atproto.AsRefusal(err)
-	if refusal == nil {
-		// The cause may name this machine's files and addresses.
-		s.Log.Warn("a call could not be answered", "path", r.URL.Path, "err", err)
-		atproto.WriteError(w, http.StatusServiceUnavailable, "ClusterUnavailable", "your identity or your cluster cannot be read now: try again")
-		return
-	}
-	if refusal.StatusCode == http.StatusTooManyRequests {
+	w.Header().Set("Cache-Control", "no-store")
+	if refused := refusal.As(err); refused != nil && refused.Status == http.StatusTooManyRequests {
 		w.Header().Set("Retry-After", "5")
 	}
-	atproto.WriteError(w, refusal.StatusCode, refusal.Name, refusal.Message)
-}
-
-func invalid(format string, args ...any) error {
-	return atproto.Refusal(http.StatusBadRequest, "InvalidRequest", format, args...)
+	unavailable := &refusal.Error{Status: http.StatusServiceUnavailable, Name: "ClusterUnavailable", Message: "your identity or your cluster cannot be read now: try again"}
+	xrpc.Mux{Log: s.Log, Internal: unavailable}.Fail(w, r, err)
 }
 
 // input reads the parameters of a GET, or else the body. Fields that it does not know are left for later versions.
@@ -160,7 +147,7 @@ func input[In any](r *http.Request, limit int64) (in In, err error) {
 		err = json.Unmarshal(text, &in)
 	}
 	if err != nil {
-		return in, invalid("expected the input that /lexicons/ describes, in at most %d bytes: %.200s", limit, err)
+		return in, xrpc.Invalid("expected the input that /lexicons/ describes, in at most %d bytes: %.200s", limit, err)
 	}
 	return in, nil
 }

@@ -10,11 +10,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 func TestAFaultGivesNoDetailAway(t *testing.T) {
-	s := &server{Options: Options{Log: slog.New(slog.DiscardHandler)}, mux: http.NewServeMux(), addresses: atproto.NewLimiter(100, 100)}
+	s := &server{Options: Options{Log: slog.New(slog.DiscardHandler)}, mux: http.NewServeMux(), addresses: xrpc.NewLimiter(100, 100)}
 	s.route("/InternalError", func(http.ResponseWriter, *http.Request) (any, error) { panic("/var/lib/private") })
 	s.route("/ClusterUnavailable", func(http.ResponseWriter, *http.Request) (any, error) { return nil, errors.New("/var/lib/private") })
 	for name, status := range map[string]int{"InternalError": http.StatusInternalServerError, "ClusterUnavailable": http.StatusServiceUnavailable} {

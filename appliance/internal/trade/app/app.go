@@ -14,11 +14,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cenkalti/backoff/v5"
-
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/retry"
 )
 
 // Options are what an app is made from.
@@ -106,7 +106,7 @@ func (a *App) Report(part string, err error) {
 	}
 	a.mu.Unlock()
 	if err != nil && !had && a.life.Err() == nil {
-		a.Log.Warn("the market app needs attention", "err", err)
+		a.Log.Warn("a market app has a problem", "err", err)
 	}
 	if err != nil && err.Error() != before || err == nil && had {
 		a.Changed()
@@ -130,7 +130,7 @@ func (a *App) Listen(ctx context.Context, collections []string, keep func(atprot
 	if err != nil {
 		return err
 	}
-	authors := atproto.NewLimiter(5, 100)
+	authors := xrpc.NewLimiter(5, 100)
 	for _, relay := range a.Spec.Network.Relays {
 		tried, try := context.WithCancel(ctx)
 		firehose := &atproto.Firehose{
@@ -148,12 +148,13 @@ func (a *App) Listen(ctx context.Context, collections []string, keep func(atprot
 					return
 				}
 				// Anyone may write these two, and a stranger's broken PDS must not hold a place among the handlers for long.
-				patience := market.ReceiptWithin
+				timeout := market.ReceiptWithin
 				if kind := record.URI.Collection(); kind == market.RFPNSID || kind == market.BidNSID {
-					patience = 2 * time.Second
+					timeout = 2 * time.Second
 				}
-				if err := Retry(ctx, 500*time.Millisecond, 30*time.Second, patience, atproto.Final, func() error { return handle(ctx, record) }); err != nil {
-					a.Log.Debug("a record from the firehose was dropped", "uri", record.URI, "err", err)
+				delays := retry.Policy{First: 500 * time.Millisecond, Max: 30 * time.Second, Jitter: 0.2}
+				if err := delays.Do(ctx, timeout, atproto.Final, func() error { return handle(ctx, record) }); err != nil {
+					a.Log.Debug("dropped a record from the firehose", "uri", record.URI, "err", err)
 				}
 			},
 		}
@@ -161,18 +162,6 @@ func (a *App) Listen(ctx context.Context, collections []string, keep func(atprot
 		<-tried.Done()
 	}
 	return ctx.Err()
-}
-
-// Retry calls try until it succeeds, its error is final or the patience, if any, is spent. The pause doubles from first to most.
-func Retry(ctx context.Context, first, most, patience time.Duration, final func(error) bool, try func() error) error {
-	pauses := &backoff.ExponentialBackOff{InitialInterval: first, MaxInterval: most, Multiplier: 2, RandomizationFactor: 0.2}
-	_, err := backoff.Retry(ctx, func() (none struct{}, err error) {
-		if err = try(); err != nil && final(err) {
-			err = backoff.Permanent(err)
-		}
-		return none, err
-	}, backoff.WithBackOff(pauses), backoff.WithMaxElapsedTime(patience))
-	return err
 }
 
 // Brief bounds a text that may quote a stranger.

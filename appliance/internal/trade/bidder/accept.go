@@ -10,6 +10,8 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // receiptPatience is how long submitAccept waits to put the receipt into its answer.
@@ -70,7 +72,7 @@ func (b *Bidder) verifyAccept(ctx context.Context, d *deal) (r request, err erro
 	}
 	switch {
 	case accept.RFP.URI.Repo() != d.requester():
-		return r, market.Forbidden("only the author of an RFP may accept a bid on it")
+		return r, xrpc.Forbidden("only the author of an RFP may accept a bid on it")
 	case accept.Bid.URI != market.BidURI(b.DID, accept.RFP):
 		return r, atproto.Invalid("the accept does not name this bidder's bid on its RFP")
 	case accept.CreatedAt != "" && !recent(accept.CreatedAt, "", market.ReceiptWithin+clockSlack, b.Now()):
@@ -99,7 +101,7 @@ func (b *Bidder) reserve(ctx context.Context, d deal) (deal, error) {
 	}
 	for _, other := range b.deals {
 		if other.Bid == d.Bid {
-			return d, atproto.Invalid("the bid has had its accept already, which was %s", other.Accept.URI)
+			return d, atproto.Invalid("the bid was already accepted by %s", other.Accept.URI)
 		}
 	}
 	if d.Declined == nil && b.Spec.Suspend {
@@ -124,15 +126,15 @@ func (b *Bidder) reserve(ctx context.Context, d deal) (deal, error) {
 func (d deal) refusal() error {
 	switch {
 	case d.Declined == nil && d.Closed && d.Receipt.URI == "":
-		return atproto.Invalid("the accept has lapsed")
+		return atproto.Invalid("the accept has expired")
 	case d.Declined == nil:
 		return nil
 	case d.Declined.Kind == declinedPolicy:
-		return market.Forbidden("the bidder's policy does not allow this deal")
+		return xrpc.Forbidden("the bidder's policy does not allow this contract")
 	case d.Declined.Kind == market.DeclinedUnservable:
 		return atproto.Invalid("%s", d.Declined.Reason)
 	}
-	return atproto.Refusal(http.StatusConflict, "CapacityExceeded", "%s", d.Declined.Reason)
+	return refusal.Named(http.StatusConflict, "CapacityExceeded", "%s", d.Declined.Reason)
 }
 
 func (b *Bidder) submitEvent(ctx context.Context, caller string, input market.RecordInput) (market.OK, error) {
@@ -163,7 +165,7 @@ func (b *Bidder) takeEvent(ctx context.Context, record atproto.Record) error {
 	case !ok || d.Declined != nil || event.Receipt.URI != market.ReceiptURI(b.DID, d.Accept):
 		return atproto.Invalid("the event names no receipt of this bidder's")
 	case d.requester() != author:
-		return market.Forbidden("%s is no party to this contract", author)
+		return xrpc.Forbidden("%s is no party to this contract", author)
 	case d.Receipt.CID != "" && d.Receipt.CID != event.Receipt.CID:
 		return atproto.Invalid("the event names another version of the receipt")
 	case event.Payload.URI.Collection() != market.DeleteNSID:

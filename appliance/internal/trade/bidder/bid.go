@@ -14,6 +14,8 @@ import (
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/trust"
 	"github.com/berth/berth/components/qemu"
+	"github.com/berth/berth/internal/refusal"
+	"github.com/berth/berth/internal/retry"
 )
 
 // The kinds of a decline that the protocol does not tell a requester.
@@ -100,7 +102,7 @@ func (b *Bidder) submitRFP(ctx context.Context, caller string, input market.RFPI
 	}
 	if b.Spec.Suspend {
 		b.decline(ref.URI, declinedSuspended, "the bidder is suspended")
-		return market.RFPOutput{}, atproto.Refusal(http.StatusServiceUnavailable, "Suspended", "this bidder takes no requests for now")
+		return market.RFPOutput{}, refusal.Named(http.StatusServiceUnavailable, "Suspended", "this bidder is suspended, and accepts no requests")
 	}
 	declined, err := app.Do(ctx, b.App, func(ctx context.Context) (*market.Declined, error) { return b.consider(ctx, ref) })
 	if declined != nil && declined.Kind == declinedPolicy {
@@ -131,7 +133,7 @@ func (b *Bidder) bid(ctx context.Context, ref atproto.Ref, key string) (*market.
 		return nil, err
 	}
 	if !recent(r.CreatedAt, ref.URI.Key(), market.RFPOpen, b.Now()) {
-		return nil, atproto.Refusal(http.StatusConflict, "RFPClosed", "an RFP is open for %s from its createdAt", market.RFPOpen)
+		return nil, refusal.Named(http.StatusConflict, "RFPClosed", "an RFP is open for %s from its createdAt", market.RFPOpen)
 	}
 	o, declined, err := b.judge(ctx, r)
 	if declined != nil || err != nil {
@@ -172,6 +174,10 @@ func (b *Bidder) publishBid(ctx context.Context, rfp atproto.Ref, key string) (a
 	})
 }
 
+func deliveryRetry() retry.Policy {
+	return retry.Policy{First: 2 * time.Second, Max: time.Minute, Jitter: 0.2}
+}
+
 // deliver tells a requester of a record, if it takes calls. The record is published, so a failure loses nothing.
 func (b *Bidder) deliver(ctx context.Context, service, requester, method string, record atproto.Record) {
 	if service == "" || !b.Calls() {
@@ -180,8 +186,8 @@ func (b *Bidder) deliver(ctx context.Context, service, requester, method string,
 	final := func(err error) bool {
 		return app.TurnedDown(err) || atproto.Settled(err) || errors.Is(err, atproto.ErrNotPublic)
 	}
-	err := app.Retry(ctx, 2*time.Second, time.Minute, 10*time.Minute, final, func() error { return b.Submit(ctx, service, requester, method, record) })
+	err := deliveryRetry().Do(ctx, 10*time.Minute, final, func() error { return b.Submit(ctx, service, requester, method, record) })
 	if err != nil && ctx.Err() == nil {
-		b.Log.Debug("a requester did not take a record", "uri", record.URI, "err", err)
+		b.Log.Debug("cannot deliver a record to a requester", "uri", record.URI, "err", err)
 	}
 }

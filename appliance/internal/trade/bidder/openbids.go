@@ -70,7 +70,7 @@ func (b *Bidder) sweep(ctx context.Context) error {
 			err = b.Ledger.Write(ctx, map[string]any{bidPrefix + key: nil})
 		}
 		if err != nil {
-			return fmt.Errorf("remove a lapsed bid: %w", err)
+			return fmt.Errorf("delete an expired bid: %w", err)
 		}
 		b.mu.Lock()
 		delete(b.bids, key)

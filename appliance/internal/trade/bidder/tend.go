@@ -12,11 +12,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/qemu"
+	"github.com/berth/berth/internal/retry"
 )
 
 const (
@@ -68,7 +68,8 @@ func (b *Bidder) run(ctx context.Context, id string, t *tender) {
 	receipted := sync.OnceFunc(func() { close(t.receipted) })
 	defer receipted()
 	defer b.Report(id, nil)
-	for failures := 0; ctx.Err() == nil; {
+	delays := retry.Policy{First: 250 * time.Millisecond, Max: lookEvery}.Backoff()
+	for ctx.Err() == nil {
 		d, _ := b.deal(id)
 		if d.Closed {
 			return
@@ -84,12 +85,11 @@ func (b *Bidder) run(ctx context.Context, id string, t *tender) {
 			err := b.perform(ctx, d, guest, step)
 			if err == nil {
 				b.Report(id, nil)
-				failures = 0
+				delays.Reset()
 				continue
 			}
 			b.Report(id, fmt.Errorf("guest %s: %w", id, err))
-			pause = min(250*time.Millisecond<<min(failures, 8), lookEvery)
-			failures++
+			pause = delays.NextBackOff()
 		}
 		select {
 		case <-ctx.Done():
@@ -217,7 +217,7 @@ func (b *Bidder) deliverEvent(d deal, nsid string) {
 	b.Go(func(ctx context.Context) {
 		_, key := market.EventKeys(nsid, d.Receipt.URI)
 		var event atproto.Record
-		err := app.Retry(ctx, 2*time.Second, time.Minute, 0, atproto.Settled, func() (err error) {
+		err := deliveryRetry().Do(ctx, 0, atproto.Settled, func() (err error) {
 			event, err = b.Own(ctx, market.EventNSID, key, nil)
 			return err
 		})
@@ -226,7 +226,7 @@ func (b *Bidder) deliverEvent(d deal, nsid string) {
 			err = b.update(ctx, d.ID, func(d *deal) { d.Events[nsid] = true })
 		}
 		if err != nil && ctx.Err() == nil {
-			b.Log.Warn("an event is published, and will be delivered at the next start", "guest", d.ID, "err", err)
+			b.Log.Warn("cannot deliver a published event; the bidder will try again when it restarts", "guest", d.ID, "err", err)
 		}
 	})
 }

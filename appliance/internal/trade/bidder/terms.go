@@ -122,10 +122,10 @@ func (t terms) room(wanted api.Capacity, all load, own api.Capacity) error {
 		return fmt.Errorf("with %d MiB for each guest's QEMU, %d MiB are left, and %d are asked for", overheadMiB, max(left, 0), wanted.MemoryMiB)
 	}
 	if all.guests >= t.maxGuests {
-		return fmt.Errorf("this machine holds at most %d guests", t.maxGuests)
+		return fmt.Errorf("this machine runs at most %d guests", t.maxGuests)
 	}
 	if !within(add(own, wanted), t.perRequester) {
-		return fmt.Errorf("one requester may hold %d CPUs and %d MiB at a time", t.perRequester.CPUs, t.perRequester.MemoryMiB)
+		return fmt.Errorf("one requester may rent %d CPUs and %d MiB at a time", t.perRequester.CPUs, t.perRequester.MemoryMiB)
 	}
 	return nil
 }

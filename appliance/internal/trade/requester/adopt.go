@@ -34,7 +34,7 @@ func (p *pass) inspect(ctx context.Context, uri atproto.URI) (found api.Contract
 		return found, atproto.Invalid("%s is not a bidder's receipt for %s", uri, p.DID)
 	}
 	if other := p.withReceipt(uri); other != nil {
-		return found, atproto.Invalid("the contract %s holds it", other.Name)
+		return found, atproto.Invalid("it belongs to the contract %s", other.Name)
 	}
 	if err := p.checkReceipt(ctx, record, receipt.Accept); err != nil {
 		return found, err

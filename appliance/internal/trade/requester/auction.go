@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"strings"
 	"sync"
@@ -19,6 +18,7 @@ import (
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/trust"
+	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -139,9 +139,9 @@ func (r *Requester) ask(ctx context.Context, c *api.ComputeContract, a *auction,
 	}
 	var output market.RFPOutput
 	final := func(err error) bool {
-		return atproto.Refused(err) && atproto.Status(err) != http.StatusNotFound || atproto.ErrorName(err) == "Suspended" || errors.Is(err, atproto.ErrNotPublic)
+		return app.TurnedDown(err) || atproto.ErrorName(err) == "Suspended" || errors.Is(err, atproto.ErrNotPublic)
 	}
-	err = app.Retry(ctx, 500*time.Millisecond, 4*time.Second, firstWindow, final, func() error {
+	err = retry.Policy{First: 500 * time.Millisecond, Max: 4 * time.Second, Jitter: 0.2}.Do(ctx, firstWindow, final, func() error {
 		err := r.Call(ctx, origin, did+market.Fragment, market.SubmitRFP, market.RFPInput(a.rfp), &output)
 		if err != nil && ctx.Err() == nil {
 			refused(false, "%v", err)
@@ -266,7 +266,7 @@ func (t tally) why(self string, denied []string) string {
 	case !t.complete:
 		return "asking the bidders"
 	case t.asked == 0 && len(denied) > 0:
-		return "no bidder was found but those that are left out: " + strings.Join(denied, ", ")
+		return "no bidder was found apart from the excluded ones: " + strings.Join(denied, ", ")
 	case t.asked == 0:
 		return "no bidder was found; vouch for one with `berth market trust add DID`, or name a relay"
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/link"
 )
 
@@ -74,9 +75,9 @@ func (r *Requester) takeEvent(ctx context.Context, eventRef atproto.Ref) error {
 	case c == nil || c.Status.Contract.Receipt.CID != "" && c.Status.Contract.Receipt.CID != event.Receipt.CID:
 		return atproto.Invalid("the event names no receipt of an open contract")
 	case eventRef.URI.Repo() != c.Status.Contract.Winner:
-		return market.Forbidden("%s is no party to this contract", eventRef.URI.Repo())
+		return xrpc.Forbidden("%s is no party to this contract", eventRef.URI.Repo())
 	case nsid != market.OnNetworkNSID && nsid != market.HostKeysNSID && nsid != market.TerminatedNSID:
-		return atproto.Invalid("events of the kind %.100q are not taken", nsid)
+		return atproto.Invalid("events of the kind %.100q are not supported", nsid)
 	}
 	heard, err := r.fetchNews(ctx, event)
 	if err != nil {

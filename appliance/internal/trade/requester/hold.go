@@ -13,6 +13,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/internal/retry"
 )
 
 const (
@@ -45,7 +46,7 @@ func (p *pass) absorb(ctx context.Context, every time.Duration, kinds ...string)
 		p.status.SecretsFetchedAt = new(metav1.NewTime(fetch.At.Truncate(time.Second)))
 	}
 	if unread != nil {
-		p.Log.Debug("a bidder's repo could not be read", "contract", p.c.Name, "err", unread)
+		p.Log.Debug("cannot read a bidder's repo", "contract", p.c.Name, "err", unread)
 	}
 	return nil
 }
@@ -147,11 +148,12 @@ func (p *pass) release(ctx context.Context) (err error) {
 		_ = p.fail(p.contract.Outcome, "%s never confirmed the release, and the contract has expired", p.contract.Winner)
 		return p.finish(ctx)
 	}
-	pause := min(time.Second<<min(p.releaseTries, 5), 30*time.Second)
-	if p.releaseTries++; err != nil {
-		p.wait(pause, "vm.delete is published, and the bidder has not taken it: %v", err)
+	p.releaseTries++
+	pause := retry.Policy{First: time.Second, Max: 30 * time.Second}.Delay(p.releaseTries)
+	if err != nil {
+		p.wait(pause, "vm.delete is published, and cannot be delivered to the bidder: %v", err)
 	} else {
-		p.wait(pause, "vm.delete is published: waiting for the bidder to hear it")
+		p.wait(pause, "vm.delete is published: waiting for the bidder to read it")
 	}
 	return nil
 }

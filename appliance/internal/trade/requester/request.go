@@ -132,7 +132,7 @@ func (p *pass) accept(ctx context.Context) error {
 	record, err := p.Own(ctx, market.AcceptNSID, p.acceptKey(), nil)
 	if errors.Is(err, atproto.ErrNotFound) {
 		if ending(p.c) {
-			return p.passOver("", errors.New("the contract was given up"))
+			return p.passOver("", errors.New("the contract is being released"))
 		} else if p.Spec.Suspend {
 			return p.standBy(ctx)
 		}
@@ -171,7 +171,7 @@ func (p *pass) passOver(outcome string, cause error) error {
 		return nil
 	}
 	if p.status.Round.Refusals++; p.status.Round.Refusals > maxRefusals {
-		return p.fail(outcome, "%d accepted bids came to nothing; the last was that of %s: %s", p.status.Round.Refusals, bid.Bidder, bid.Refused)
+		return p.fail(outcome, "%d accepted bids led to no guest; the last was from %s: %s", p.status.Round.Refusals, bid.Bidder, bid.Refused)
 	}
 	return nil
 }
@@ -181,7 +181,7 @@ func (p *pass) awaitReceipt(ctx context.Context) error {
 	switch {
 	case p.refusal != nil:
 	case ending(p.c):
-		p.refusal = errors.New("the contract was given up")
+		p.refusal = errors.New("the contract is being released")
 	case p.left(p.contract.AcceptedAt, market.ReceiptWithin) <= 0:
 		p.refusal = fmt.Errorf("no receipt came within %s", market.ReceiptWithin)
 	default:

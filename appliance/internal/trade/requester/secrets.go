@@ -13,6 +13,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/workload"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // ErrNoBundle is what Options.Bundle returns for a contract whose secrets were never stored.
@@ -42,14 +43,14 @@ func (r *Requester) getSecrets(request *http.Request) (any, error) {
 	c := r.find(func(c *api.ComputeContract) bool { return c.Name == request.PathValue("contract") })
 	switch {
 	case token == "":
-		return nil, atproto.Refusal(http.StatusUnauthorized, "AuthenticationRequired", "send the guest's workload token as Authorization: Bearer")
+		return nil, refusal.Named(http.StatusUnauthorized, "AuthenticationRequired", "send the guest's workload token as Authorization: Bearer")
 	case c == nil || !c.Spec.Secrets || ending(c):
-		return nil, atproto.Refusal(http.StatusNotFound, "NotFound", "no open contract of that name has secrets")
+		return nil, refusal.Named(http.StatusNotFound, "NotFound", "no open contract of that name has secrets")
 	case c.Status.Grant.Issuer == "":
-		return nil, atproto.Refusal(http.StatusServiceUnavailable, "NotReady", "the contract has no receipt yet")
+		return nil, refusal.Named(http.StatusServiceUnavailable, "NotReady", "the contract has no receipt yet")
 	}
 	if err := workload.Verify(ctx, r.HTTP, token, c.Status.Grant, c.Status.Contract.Accept.URI, r.Now()); errors.Is(err, workload.ErrToken) {
-		return nil, atproto.Refusal(http.StatusUnauthorized, "InvalidToken", "%v", err)
+		return nil, refusal.Named(http.StatusUnauthorized, "InvalidToken", "%v", err)
 	} else if err != nil {
 		return nil, err
 	}

@@ -18,9 +18,9 @@ import (
 	"github.com/bluesky-social/indigo/atproto/atcrypto"
 	"github.com/bluesky-social/indigo/atproto/syntax"
 
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/localmarket/internal/plc"
 	"github.com/berth/berth/components/localmarket/internal/repos"
-	"github.com/berth/berth/components/localmarket/internal/xrpc"
 )
 
 // Server is one PDS. Its fields must not change after the first use.

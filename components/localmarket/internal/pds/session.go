@@ -13,8 +13,9 @@ import (
 	"github.com/bluesky-social/indigo/atproto/syntax"
 	"github.com/golang-jwt/jwt/v5"
 
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/localmarket/internal/repos"
-	"github.com/berth/berth/components/localmarket/internal/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // Each kind of token has a key of its own.
@@ -38,7 +39,7 @@ func describe(account repos.Account) session {
 }
 
 func unauthorized(name, message string) error {
-	return &xrpc.Error{Status: http.StatusUnauthorized, Name: name, Message: message}
+	return &refusal.Error{Status: http.StatusUnauthorized, Name: name, Message: message}
 }
 
 // createSession needs no limit on attempts, since a password has 128 random bits.

@@ -15,8 +15,9 @@ import (
 	"github.com/bluesky-social/indigo/atproto/syntax"
 	"github.com/jackc/pgx/v5"
 
-	"github.com/berth/berth/components/localmarket/internal/xrpc"
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // Anyone who reaches a directory may write to it, so these bound what strangers can store.
@@ -72,7 +73,7 @@ func (d *Directory) Submit(ctx context.Context, did syntax.DID, op Operation) er
 func (d *Directory) registered(ctx context.Context, did syntax.DID) ([]Operation, error) {
 	history, err := d.history(ctx, did)
 	if err == nil && len(history) == 0 {
-		err = &xrpc.Error{Status: http.StatusNotFound, Name: "NotFound", Message: "DID not registered: " + did.String()}
+		err = &refusal.Error{Status: http.StatusNotFound, Name: "NotFound", Message: "DID not registered: " + did.String()}
 	}
 	return history, err
 }

@@ -15,8 +15,9 @@ import (
 	"github.com/bluesky-social/indigo/atproto/syntax"
 	"github.com/jackc/pgx/v5"
 
-	"github.com/berth/berth/components/localmarket/internal/xrpc"
+	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // Store holds the repositories of all of a market's PDSes. It is safe for concurrent use.
@@ -72,8 +73,8 @@ func (s *Store) Find(ctx context.Context, pds string, id syntax.AtIdentifier) (A
 
 // Missing reports whether err is Find's refusal.
 func Missing(err error) bool {
-	refusal, ok := errors.AsType[*xrpc.Error](err)
-	return ok && refusal.Name == NoRepo
+	refused := refusal.As(err)
+	return refused != nil && refused.Name == NoRepo
 }
 
 // accounts lists by DID those that have a record in a collection, or all if that is empty.

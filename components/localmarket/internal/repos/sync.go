@@ -8,7 +8,7 @@ import (
 
 	"github.com/bluesky-social/indigo/atproto/syntax"
 
-	"github.com/berth/berth/components/localmarket/internal/xrpc"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // Mount adds the methods of com.atproto.sync for one PDS's repositories. With an empty pds they cover all,

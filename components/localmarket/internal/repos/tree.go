@@ -18,7 +18,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/multiformats/go-multihash"
 
-	"github.com/berth/berth/components/localmarket/internal/xrpc"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // A head is a repository's tree with the commit that signs it.

@@ -18,7 +18,7 @@ import (
 	"github.com/ipfs/go-cid"
 	"github.com/jackc/pgx/v5"
 
-	"github.com/berth/berth/components/localmarket/internal/xrpc"
+	"github.com/berth/berth/components/atproto/xrpc"
 )
 
 // writeTimeout bounds a transaction, which does not end with its caller: what is in memory depends on its outcome.

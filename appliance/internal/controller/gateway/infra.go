@@ -4,8 +4,8 @@ package gateway
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"log/slog"
 	"reflect"
 	"slices"
 	"strings"
@@ -28,7 +28,7 @@ import (
 
 const (
 	publishTimeout = 30 * time.Second
-	// republishInterval is how long an edit that was made elsewhere stands.
+	// republishInterval is how long it takes to overwrite a record that someone else has edited.
 	republishInterval = 10 * time.Minute
 	maxEntries        = 64
 )
@@ -101,36 +101,38 @@ func entryPhase(claim *api.NodeClaim) string {
 	return "requesting"
 }
 
-// A publisher mirrors the nodes of the clusters that ask for it, one way.
+// A publisher is a second controller. It copies the nodes of each cluster with spec.publishInfra to its owner's repo.
 type publisher struct {
-	*Reconciler
-	// written has what each cluster's record was last seen to be, so that a change of no interest asks no server.
-	written sync.Map
+	cache   client.Reader
+	servers Servers
+	log     *slog.Logger
+	// published has each cluster's last record, so that a change which leaves the record as it is asks no server.
+	published sync.Map
 }
 
-type written struct {
+type published struct {
 	record infra
 	at     time.Time
 }
 
-func (r *Reconciler) publishInfra(mgr manager.Manager) error {
+func (p *publisher) register(mgr manager.Manager) error {
 	clusterOf := handler.TypedEnqueueRequestsFromMapFunc(func(_ context.Context, claim client.Object) []reconcile.Request {
 		return []reconcile.Request{{NamespacedName: types.NamespacedName{Namespace: claim.GetNamespace(), Name: claim.(*api.NodeClaim).Spec.ClusterRef.Name}}}
 	})
 	return builder.ControllerManagedBy(mgr).Named("infra").For(&api.Cluster{}).Watches(&api.NodeClaim{}, clusterOf).
-		WithOptions(controller.Options{MaxConcurrentReconciles: 8}).Complete(&publisher{Reconciler: r})
+		WithOptions(controller.Options{MaxConcurrentReconciles: workers}).Complete(p)
 }
 
 func (p *publisher) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	ctx, cancel := context.WithTimeout(ctx, publishTimeout)
 	defer cancel()
 	c := new(api.Cluster)
-	if err := p.Cache.Get(ctx, request.NamespacedName, c); err != nil || !c.Spec.PublishInfra || c.Status.Instance == "" {
-		p.written.Delete(request.NamespacedName)
+	if err := p.cache.Get(ctx, request.NamespacedName, c); err != nil || !c.Spec.PublishInfra || c.Status.Instance == "" {
+		p.published.Delete(request.NamespacedName)
 		return reconcile.Result{}, client.IgnoreNotFound(err)
 	}
 	if err := p.publish(ctx, request.NamespacedName, c); err != nil {
-		p.Log.Debug("a cluster's nodes were not published", "cluster", request.String(), "err", err)
+		p.log.Debug("cannot publish a cluster's nodes", "cluster", request.String(), "err", err)
 		return reconcile.Result{RequeueAfter: publishTimeout}, nil
 	}
 	return reconcile.Result{RequeueAfter: republishInterval}, nil
@@ -138,18 +140,14 @@ func (p *publisher) Reconcile(ctx context.Context, request reconcile.Request) (r
 
 func (p *publisher) publish(ctx context.Context, key types.NamespacedName, c *api.Cluster) error {
 	var claims api.NodeClaimList
-	if err := p.Cache.List(ctx, &claims, client.InNamespace(c.Namespace)); err != nil {
-		return fmt.Errorf("list the claims: %w", err)
+	if err := p.cache.List(ctx, &claims, client.InNamespace(c.Namespace)); err != nil {
+		return fmt.Errorf("list the NodeClaims: %w", err)
 	}
 	record := describeInfra(c, claims.Items)
-	if last, ok := p.written.Load(key); ok && reflect.DeepEqual(last.(written).record, record) && time.Since(last.(written).at) < republishInterval {
+	if last, ok := p.published.Load(key); ok && reflect.DeepEqual(last.(published).record, record) && time.Since(last.(published).at) < republishInterval {
 		return nil
 	}
-	served := p.Service(types.NamespacedName(c.Spec.Gateway))
-	if served == nil {
-		return errors.New("its gateway is not open")
-	}
-	repo, err := served.Repo(ctx, c.Spec.Account)
+	repo, err := p.servers.Repo(ctx, c)
 	if err != nil {
 		return err
 	}
@@ -159,7 +157,7 @@ func (p *publisher) publish(ctx context.Context, key types.NamespacedName, c *ap
 		_, err = repo.Put(ctx, accounts.InfraNSID, name, record)
 	}
 	if err == nil {
-		p.written.Store(key, written{record, time.Now()})
+		p.published.Store(key, published{record, time.Now()})
 	}
 	return err
 }

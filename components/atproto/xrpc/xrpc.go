@@ -1,34 +1,36 @@
-// Package xrpc is the server's side of XRPC's conventions, for the services of a local market.
+// Package xrpc is the server's side of XRPC, the AT Protocol's HTTP API: routes, inputs, errors and rate limits.
 package xrpc
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"log/slog"
 	"net/http"
 	"strconv"
+	"sync"
+
+	"golang.org/x/time/rate"
+	"k8s.io/utils/lru"
+
+	"github.com/berth/berth/internal/refusal"
 )
 
 // MaxBody is the largest request.
 const MaxBody = 2 << 20
 
-// Error is a refusal that the caller is told.
-type Error struct {
-	Status  int    `json:"-"`
-	Name    string `json:"error"`
-	Message string `json:"message"`
-}
-
-func (e *Error) Error() string { return e.Message }
-
 // Refuse returns a 400 with an error's name.
 func Refuse(name, format string, args ...any) error {
-	return &Error{Status: http.StatusBadRequest, Name: name, Message: fmt.Sprintf(format, args...)}
+	return refusal.Named(http.StatusBadRequest, name, format, args...)
 }
 
 // Invalid returns the refusal of a malformed request.
 func Invalid(format string, args ...any) error { return Refuse("InvalidRequest", format, args...) }
+
+// Forbidden returns a 403.
+func Forbidden(format string, args ...any) error {
+	return refusal.Named(http.StatusForbidden, "Forbidden", format, args...)
+}
 
 // CAR is an answer that is a content archive, not JSON.
 type CAR []byte
@@ -37,13 +39,15 @@ type CAR []byte
 type Mux struct {
 	*http.ServeMux
 	Log *slog.Logger
+	// Internal is the answer to an error that is no refusal. Nil means a 500.
+	Internal *refusal.Error
 }
 
-// NewMux returns a service with no methods.
+// NewMux returns a service that answers MethodNotImplemented until it is given methods.
 func NewMux(log *slog.Logger) Mux {
-	m := Mux{http.NewServeMux(), log}
+	m := Mux{ServeMux: http.NewServeMux(), Log: log}
 	m.Route("/xrpc/", func(r *http.Request) (any, error) {
-		return nil, &Error{http.StatusNotImplemented, "MethodNotImplemented", fmt.Sprintf("a local market does not serve %s %.100s", r.Method, r.URL.Path)}
+		return nil, refusal.Named(http.StatusNotImplemented, "MethodNotImplemented", "this server does not serve %s %.100s", r.Method, r.URL.Path)
 	})
 	return m
 }
@@ -58,7 +62,7 @@ func (m Mux) Procedure(method string, answer func(*http.Request) (any, error)) {
 	m.Route("POST /xrpc/com.atproto."+method, answer)
 }
 
-// Route serves a pattern. A string is sent as text.
+// Route serves a pattern.
 func (m Mux) Route(pattern string, answer func(*http.Request) (any, error)) {
 	m.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		r.Body = http.MaxBytesReader(w, r.Body, MaxBody)
@@ -80,28 +84,40 @@ func (m Mux) Route(pattern string, answer func(*http.Request) (any, error)) {
 	})
 }
 
-// Fail answers with an error. The cause of one that is no refusal goes only to the log.
+// Fail answers with an error. Only a refusal with a name was written for an XRPC caller. Any other error, such as what
+// a peer answered on the way, may name this machine's files and addresses, and goes only to the log.
 func (m Mux) Fail(w http.ResponseWriter, r *http.Request, err error) {
-	refusal, ok := errors.AsType[*Error](err)
-	if !ok {
+	refused := refusal.As(err)
+	if refused == nil || refused.Name == "" {
 		if r.Context().Err() == nil {
-			m.Log.Error("a request failed", "route", r.Pattern, "err", err)
+			m.Log.Warn("cannot answer an XRPC request", "path", r.URL.Path, "err", err)
 		}
-		refusal = &Error{http.StatusInternalServerError, "InternalServerError", "the daemon's log has the cause"}
+		refused = cmp.Or(m.Internal, &refusal.Error{Status: http.StatusInternalServerError, Name: "InternalServerError", Message: "the daemon's log has the cause"})
 	}
-	send(w, refusal.Status, refusal)
+	send(w, refused.Status, refused)
+}
+
+// WriteJSON answers a request with a value that no cache may keep.
+func WriteJSON(w http.ResponseWriter, status int, value any) {
+	w.Header().Set("Cache-Control", "no-store")
+	send(w, status, value)
+}
+
+// WriteError answers a request with an error that no cache may keep.
+func WriteError(w http.ResponseWriter, status int, name, message string) {
+	WriteJSON(w, status, refusal.Error{Name: name, Message: message})
 }
 
 func send(w http.ResponseWriter, status int, body any) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body)
+	_ = json.NewEncoder(w).Encode(body) // the caller may have gone
 }
 
 // Input reads a request's JSON.
 func Input[T any](r *http.Request) (input T, err error) {
 	if err = json.NewDecoder(r.Body).Decode(&input); errors.As(err, new(*http.MaxBytesError)) {
-		return input, &Error{http.StatusRequestEntityTooLarge, "PayloadTooLarge", "a request has at most 2 MiB"}
+		return input, refusal.Named(http.StatusRequestEntityTooLarge, "PayloadTooLarge", "a request has at most 2 MiB")
 	} else if err != nil {
 		return input, Invalid("the body is not the JSON that this method takes: %v", err)
 	}
@@ -128,4 +144,32 @@ func Number(r *http.Request, name string, unset, least, most int64) (int64, erro
 		return 0, Invalid("%s must be a whole number from %d to %d", name, least, most)
 	}
 	return value, nil
+}
+
+// A Limiter gives each peer a rate of its own. It is safe for concurrent use.
+type Limiter struct {
+	perSecond rate.Limit
+	burst     int
+	mu        sync.Mutex
+	peers     *lru.Cache
+}
+
+// NewLimiter remembers the last 4,096 peers.
+func NewLimiter(perSecond rate.Limit, burst int) *Limiter {
+	return &Limiter{perSecond: perSecond, burst: burst, peers: lru.New(4096)}
+}
+
+// Admit counts a call, and returns a refusal if it is one too many.
+func (l *Limiter) Admit(peer string) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	bucket, ok := l.peers.Get(peer)
+	if !ok {
+		bucket = rate.NewLimiter(l.perSecond, l.burst)
+		l.peers.Add(peer, bucket)
+	}
+	if !bucket.(*rate.Limiter).Allow() {
+		return refusal.Named(http.StatusTooManyRequests, "RateLimitExceeded", "at most %g calls a second are accepted from one peer", float64(l.perSecond))
+	}
+	return nil
 }
