@@ -8,62 +8,149 @@ import (
 	"errors"
 	"runtime"
 
-	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/semaphore"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
+	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/apiproxy"
+	"github.com/berth/berth/appliance/internal/backup/export"
+	"github.com/berth/berth/appliance/internal/backup/restore"
 	"github.com/berth/berth/appliance/internal/backup/schedule"
-	"github.com/berth/berth/appliance/internal/cluster"
-	"github.com/berth/berth/appliance/internal/httpapi"
-	"github.com/berth/berth/appliance/internal/status"
+	"github.com/berth/berth/appliance/internal/controller/cluster"
+	"github.com/berth/berth/appliance/internal/controller/gc"
+	ingresses "github.com/berth/berth/appliance/internal/controller/ingress"
+	"github.com/berth/berth/appliance/internal/controller/tenantvault"
+	"github.com/berth/berth/appliance/internal/controlplane"
+	"github.com/berth/berth/appliance/internal/controlplane/capacity"
+	"github.com/berth/berth/appliance/internal/controlplane/pool"
+	"github.com/berth/berth/appliance/internal/controlplane/registry"
+	"github.com/berth/berth/appliance/internal/controlplane/sandbox"
+	"github.com/berth/berth/appliance/internal/credentials"
+	"github.com/berth/berth/appliance/internal/ha"
+	"github.com/berth/berth/appliance/internal/metrics"
+	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/tcpmss"
+	"github.com/berth/berth/netns"
 )
 
-// clusters is what the rest of the daemon uses of the clusters, by subject.
+// clusters holds the parts that host clusters, in the order of their construction.
 type clusters struct {
-	credentials httpapi.Credentials
-	backups     httpapi.Backups
-	lifecycle   httpapi.Lifecycle
-	logs        httpapi.Logs
-	placement   httpapi.Placement
-	orphans     interface {
-		httpapi.Orphans
-		status.Alerter
-	}
-	spares      status.Spares
-	metrics     prometheus.Collector
-	forGateways *cluster.Reconciler
-	// refresh asks for a reconcile of each cluster.
-	refresh func()
-	// waitUntilReconciled returns when each cluster has been reconciled once.
-	waitUntilReconciled func(context.Context) error
+	placement   *ha.Placement
+	endpoints   *apiproxy.Endpoints
+	host        *controlplane.Host
+	logs        logFiles
+	spares      *pool.Pool
+	credentials *credentials.Service
+	backups     backups
+	orphans     *gc.Collector
+	controller  *cluster.Controller
 }
 
+type backups struct {
+	*export.Exporter
+	*restore.Restorer
+}
+
+type logFiles struct {
+	machine *sandbox.Machine
+	vaults  *tenantvault.OpenBao
+}
+
+func (l logFiles) LogFile(c *api.Cluster, member kube.Member) string {
+	return l.machine.Files(c.Status.Instance, c.Status.Slot, 0).Log(member)
+}
+
+func (l logFiles) VaultLog(instance string) string { return l.vaults.LogFile(instance) }
+
 func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
-	c, h := &d.controllers, &d.host
+	c, all, h, stored := &d.controllers.clusters, &d.controllers, &d.host, d.stores
+	dir, instances := d.state().Clusters(), new(registry.Registry)
+	c.placement = &ha.Placement{Membership: ha.Standalone(h.stamp.Appliance), Appliance: h.stamp.Appliance, Objects: all.objects}
+	if all.group != nil {
+		c.placement.Membership = all.group
+	}
+	d.newControlPlaneHost(c)
+
+	// Vaults and Ingresses reach a cluster through the client that nodes keep, so nodes subscribe first.
+	instances.Subscribe(all.nodes.Instances)
+	c.logs.vaults = &tenantvault.OpenBao{
+		Dir: dir, Sockets: h.sockets(), Postgres: stored.Postgres, Keys: stored.Vault, Config: d.config.Load, Client: all.nodes.Instances.Client,
+	}
+	vaults := &tenantvault.Controller{Runtime: c.logs.vaults}
+	instances.Subscribe(vaults)
+	if d.links.Shared != nil {
+		shared, err := ingresses.New(d.links.Shared, all.nodes.Instances)
+		if err != nil {
+			return err
+		}
+		instances.Subscribe(shared)
+		c.endpoints.Shared = shared
+	}
+
+	c.spares = pool.New(pool.Options{Host: c.host, Records: stored.Records, Wanted: d.wantedSpares, Clusters: instances.Len, Ingresses: d.links.Shared != nil, Log: d.Log})
+	c.credentials = &credentials.Service{
+		Objects: all.objects, Cache: all.cache, Records: stored.Records, Registry: instances, Endpoints: c.endpoints, Placement: c.placement,
+	}
+	exporter := &export.Exporter{
+		Objects: all.objects, Records: stored.Records, Vault: stored.Vault, Postgres: stored.Postgres, StateDir: d.StateDir,
+		Transfers: semaphore.NewWeighted(export.MaxTransfers),
+	}
+	upgrades := &export.UpgradeBackups{Exporter: exporter, ClustersDir: dir, Log: d.Log}
+	restores := &restore.Finisher{
+		Objects: all.objects, Records: stored.Records, Host: c.host, Registry: instances, Placement: c.placement,
+		Nodes: all.nodes.Claims, Accounts: c.credentials, Upgrades: upgrades, Log: d.Log,
+	}
+	orphans := gc.Options{Objects: all.objects, Records: stored.Records, Host: c.host, Backups: upgrades, Clock: h.clock, Log: d.Log}
+	if all.group != nil {
+		// An appliance keeps the files of a cluster that has moved to another, until that is deleted.
+		orphans.Dirs = []string{dir, upgrades.Dir()}
+	}
+	c.orphans = gc.New(orphans)
+	c.controller = cluster.New(cluster.Options{
+		Objects: all.objects, Cache: all.cache, Records: stored.Records, Clock: h.clock, Disk: &h.disk, Log: d.Log,
+		Host: c.host, Spares: c.spares, Registry: instances, Endpoints: c.endpoints, Credentials: c.credentials, Placement: c.placement,
+		Restores: restores, Backups: upgrades, Nodes: all.nodes.Claims, Vaults: vaults, Orphans: c.orphans,
+	})
+	all.nodes.Claims.Subscribe(c.controller.Enqueue)
+	c.backups = backups{exporter, &restore.Restorer{
+		Finisher: restores, Databases: restore.Postgres{Server: stored.Postgres}, Clusters: c.controller, StateDir: d.StateDir, Transfers: exporter.Transfers,
+	}}
+	schedules := &schedule.Scheduler{Appliance: h.stamp.Appliance, State: d.StateDir, Objects: all.objects, Config: d.config.Load, BackUp: exporter.BackUp, Log: d.Log}
+
+	d.services.closeOnStop(c.spares.Close)
+	d.services.closeOnStop(c.controller.Close)
+	return errors.Join(c.controller.Register(mgr), mgr.Add(c.spares), mgr.Add(c.orphans), mgr.Add(restores), mgr.Add(schedules))
+}
+
+// newControlPlaneHost makes what instances run on, and what they listen on.
+func (d *daemon) newControlPlaneHost(c *clusters) {
+	h := &d.host
+	subnets, _ := netns.GuestSubnets(h.allocation.Range) // the guests have the rest
 	// The first port is the control API's, unless that listens elsewhere.
 	ports := config.PortRange{First: h.allocation.Ports.First + 1, Last: h.allocation.Ports.Last}
-	r, err := cluster.New(mgr, cluster.Host{
-		Appliance: h.stamp.Appliance, Objects: c.objects, Records: d.stores.Records, Vault: d.stores.Vault, Postgres: d.stores.Postgres,
-		Fabric: h.fabric, Nodes: c.nodes, Peers: c.group,
-		Clock: h.clock, Disk: &h.disk, Group: h.cgroup, Dir: d.state().Clusters(), Sockets: h.sockets(),
-		FirstUser: h.allocation.FirstUser + firstClusterUser, Range: h.allocation.Range, Ports: ports,
-		Config: d.config.Load, WantedSpares: d.wantedSpares, Names: d.access.Names, Shared: d.links.Shared, Ingresses: c.ingresses, Log: d.Log,
-		Programs: func(ctx context.Context, version string) (string, error) {
+	meter := capacity.NewMeter(capacity.Options{
+		MaxClusters: min(subnets, ports.Last-ports.First+1), Config: d.config.Load, GroupRoom: c.placement.Room,
+		FreeMemory: capacity.FreeMemory, FreeDisk: func() (int64, error) { return capacity.FreeDisk(d.StateDir) },
+	})
+	counters := metrics.New(d.controllers.objects, meter.Spares)
+	c.endpoints = &apiproxy.Endpoints{
+		Config: d.config.Load, Names: d.access.Names, PeerNames: c.placement.Names, Listen: tcpmss.Listen,
+		Count: func(outcome apiproxy.Outcome) { counters.Requests.WithLabelValues(string(outcome)).Inc() },
+	}
+	c.logs.machine = &sandbox.Machine{
+		Group: h.cgroup, Dir: d.state().Clusters(), Sockets: h.sockets(), FirstUser: h.allocation.FirstUser + firstClusterUser,
+		Fabric: h.fabric, Postgres: d.stores.Postgres,
+		Install: func(ctx context.Context, version string) (string, error) {
 			return d.installKubernetes(ctx, version, func(string, int64, int64) {})
 		},
-	})
-	if err != nil {
-		return err
 	}
-	d.services.closeOnStop(r.Close)
-	c.nodes.Claims.Subscribe(r.Poke)
-	c.clusters = clusters{
-		credentials: r, backups: r, lifecycle: r, logs: r, placement: r, orphans: r.Orphans, spares: r, metrics: r, forGateways: r,
-		refresh: r.Refresh, waitUntilReconciled: r.Settle,
+	c.host = &controlplane.Host{
+		Runtime: c.logs.machine, Records: d.stores.Records, Vault: d.stores.Vault, Config: d.config.Load, Metrics: counters,
+		Range: h.allocation.Range, Addresses: records.Pool{Subnets: subnets, Ports: ports, Usable: c.endpoints.PortFree},
+		Meter: meter, Queue: capacity.NewQueue(meter), DiskFull: func() bool { return d.config.Load().Postgres.URL == "" && h.disk.Full() },
 	}
-	return errors.Join(mgr.Add(manager.RunnableFunc(r.SweepRestores)), mgr.Add(&schedule.Scheduler{
-		Appliance: h.stamp.Appliance, State: d.StateDir, Objects: c.objects, Config: d.config.Load, BackUp: r.BackUp, Log: d.Log,
-	}))
 }
 
 // wantedSpares is zero in a group, where a cluster gets its instance id before an appliance is chosen for it. It is also
@@ -74,11 +161,3 @@ func (d *daemon) wantedSpares() int {
 	}
 	return *cmp.Or(d.Spares, &d.config.Load().Spares)
 }
-
-// roomForClusters returns how many more clusters this machine could run.
-func roomForClusters(stateDir string, limits config.Limits) int64 {
-	return cluster.Room(stateDir, limits)
-}
-
-// identityPath returns where the vault has the keys of an instance.
-func identityPath(instance string) string { return cluster.BundlePath(instance) }

@@ -85,7 +85,7 @@ func (d *daemon) ready(ctx context.Context) error {
 func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) handlers {
 	c, records, reporter := &d.controllers, d.stores.Records, d.newReporter(startedAt)
 	clusters := httpapi.ClusterRoutes{
-		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.lifecycle, Logs: c.clusters.logs, Nodes: c.nodes.Tokens, Images: c.nodes.Images,
+		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.controller, Logs: c.clusters.logs, Nodes: c.nodes.Tokens, Images: c.nodes.Images,
 	}
 	market := httpapi.MarketRoutes{Objects: c.objects, Vouches: c.market.trust, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH}
 	routes := httpapi.New(clusters, market,
@@ -115,7 +115,7 @@ func (d *daemon) newReporter(startedAt time.Time) *status.Reporter {
 			Version: d.Version, Appliance: h.stamp.Appliance, PID: os.Getpid(), StartedAt: startedAt,
 			Range: h.allocation.Range.String(), Ports: h.allocation.Ports.String(),
 		},
-		Objects: c.objects, Cache: c.cache, Config: d.config.Load, Stores: d.stores, Spares: c.clusters.spares, CheckKVM: checks.CheckKVM,
+		Objects: c.objects, Cache: c.cache, Config: d.config.Load, Stores: d.stores, Spares: c.clusters.host.Meter, CheckKVM: checks.CheckKVM,
 		Checkers: []status.Checker{host, d.links},
 		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market.guests},
 	}
@@ -128,7 +128,7 @@ func (d *daemon) newReporter(startedAt time.Time) *status.Reporter {
 func (d *daemon) newMetrics() http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
-		d.controllers.clusters.metrics, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
+		d.controllers.clusters.host.Metrics, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "berth_postgres_connections", Help: "Connections that the clusters hold."},
 			func() float64 { return float64(d.stores.Postgres.Connections()) }),
 		prometheus.NewGaugeFunc(prometheus.GaugeOpts{

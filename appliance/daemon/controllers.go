@@ -24,10 +24,11 @@ import (
 	"github.com/berth/berth/appliance/internal/controller"
 	"github.com/berth/berth/appliance/internal/controller/contract"
 	gatewaycontroller "github.com/berth/berth/appliance/internal/controller/gateway"
-	ingresses "github.com/berth/berth/appliance/internal/controller/ingress"
 	"github.com/berth/berth/appliance/internal/controller/marketapp"
 	"github.com/berth/berth/appliance/internal/controller/marketnetwork"
 	sshcontroller "github.com/berth/berth/appliance/internal/controller/sshgateway"
+	"github.com/berth/berth/appliance/internal/controlplane/capacity"
+	"github.com/berth/berth/appliance/internal/credentials"
 	"github.com/berth/berth/appliance/internal/endpoint"
 	"github.com/berth/berth/appliance/internal/gateway"
 	"github.com/berth/berth/appliance/internal/gateway/service"
@@ -49,8 +50,6 @@ import (
 type controllers struct {
 	// group is nil for an appliance that stands alone.
 	group *ha.Group
-	// ingresses is nil without a shared port.
-	ingresses *ingresses.Controller
 	// objects asks the control API, and cache answers from the controllers' watches.
 	objects   client.Client
 	cache     client.Reader
@@ -94,12 +93,12 @@ func (d *daemon) joinGroup(ctx context.Context) error {
 			cfg, address := d.config.Load(), d.access.GroupAddress()
 			return ha.Self{
 				Address: address, Names: append(d.access.Names(), address),
-				Room: roomForClusters(d.StateDir, cfg.Limits), Most: int64(ptr.Deref(cfg.Group.MaxClusters, math.MaxInt32)),
+				Room: capacity.Room(d.StateDir, cfg.Limits), Most: int64(ptr.Deref(cfg.Group.MaxClusters, math.MaxInt32)),
 			}
 		},
 		Changed: func() {
 			if d.services.started.Load() {
-				d.controllers.clusters.refresh()
+				d.controllers.clusters.controller.EnqueueAll()
 			}
 		},
 	})
@@ -199,9 +198,13 @@ func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) error {
 		_, err := d.Programs().Kubernetes(d.config.Load()).Find(version)
 		return err == nil
 	}
+	forTenants := struct {
+		*credentials.Service
+		*capacity.Meter
+	}{c.clusters.credentials, c.clusters.host.Meter}
 	queue := new(controller.Queue)
 	c.gateways = gateway.NewServers(gateway.Options{
-		Shared:  &service.Shared{Objects: c.objects, Cache: c.cache, Clusters: c.clusters.forGateways, Config: d.config.Load, HasVersion: hasVersion},
+		Shared:  &service.Shared{Objects: c.objects, Cache: c.cache, Clusters: forTenants, Config: d.config.Load, HasVersion: hasVersion},
 		Records: d.stores.Records, Vault: d.stores.Vault, Grants: c.market.grants, Requesters: c.market.requesters, Endpoints: c.endpoints,
 		GatewayQueue: queue, RequesterQueue: &c.market.requesterQueue, CA: d.access.CA, Console: pages, Log: d.Log,
 	})
@@ -212,7 +215,7 @@ func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) error {
 	})
 	d.services.closeOnStop(ssh.Close)
 	gateways := &gatewaycontroller.Reconciler{
-		Objects: c.objects, Cache: c.cache, Servers: c.gateways, Vault: d.stores.Vault, Clusters: c.clusters.forGateways, Downloads: c.downloads, Log: d.Log,
+		Objects: c.objects, Cache: c.cache, Servers: c.gateways, Vault: d.stores.Vault, Clusters: c.clusters.placement, Downloads: c.downloads, Log: d.Log,
 	}
 	return errors.Join(
 		gateways.Register(mgr, queue),

@@ -17,7 +17,7 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/access"
-	ingresses "github.com/berth/berth/appliance/internal/controller/ingress"
+	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/deps"
 	"github.com/berth/berth/appliance/internal/links"
 	"github.com/berth/berth/appliance/internal/logtail"
@@ -143,7 +143,7 @@ func (d *daemon) start(ctx context.Context) error {
 
 	// The routes open once the configured objects exist and each cluster has been reconciled.
 	applier := d.newApplier()
-	if err := errors.Join(applier.Start(ctx, doc), d.controllers.clusters.waitUntilReconciled(ctx)); err != nil {
+	if err := errors.Join(applier.Start(ctx, doc), d.controllers.clusters.controller.SyncAll(ctx)); err != nil {
 		return err
 	}
 	d.handlers = d.newHandlers(applier, startedAt)
@@ -163,17 +163,13 @@ func (d *daemon) openStores(ctx context.Context, postgres programs.Installation)
 	return err
 }
 
-func (d *daemon) openLinks(ctx context.Context) (err error) {
+func (d *daemon) openLinks(ctx context.Context) error {
 	d.links = &links.Links{
 		Appliance: d.host.stamp.Appliance, Config: d.config.Load, Vault: d.stores.Vault, Network: d.host.fabric,
 		Fronts: ingress.NewFronts(d.stores.Vault, d.Log), Log: d.Log,
 	}
 	d.services.onStop(d.links.Close)
-	if err := d.links.Open(ctx); err != nil || d.links.Shared == nil {
-		return err
-	}
-	d.controllers.ingresses, err = ingresses.New(d.links.Shared)
-	return err
+	return d.links.Open(ctx)
 }
 
 func (d *daemon) newApplier() *settings.Applier {
@@ -182,7 +178,7 @@ func (d *daemon) newApplier() *settings.Applier {
 		Objects: settings.Objects{Client: d.controllers.objects, Vault: d.stores.Vault, Market: &d.controllers.market},
 		Preflight: preflight.Checker{
 			Running: d.config.Load, Stamp: d.host.stamp, ControlPort: d.access.Control.Port, Network: d.host.fabric,
-			Programs: d.Programs(), Stores: d.stores, Links: d.links, IdentityPath: identityPath,
+			Programs: d.Programs(), Stores: d.stores, Links: d.links, IdentityPath: controlplane.IdentityPath,
 		},
 	}
 }
@@ -190,6 +186,7 @@ func (d *daemon) newApplier() *settings.Applier {
 // refresh is called after a change of the configuration, the host's addresses or the clock.
 func (d *daemon) refresh() {
 	d.control.Renew()
-	d.controllers.clusters.refresh()
+	d.controllers.clusters.spares.Enqueue()
+	d.controllers.clusters.controller.EnqueueAll()
 	d.controllers.nodes.Instances.EnqueueAll()
 }

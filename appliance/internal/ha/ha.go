@@ -35,10 +35,10 @@ const schema = `
 
 // Self is what an appliance tells the others.
 type Self struct {
-	// Address is where they reach its fronts, and Names are those by which clients know it.
+	// Address is where they reach its clusters' ports, and Names are those by which clients know it.
 	Address string
 	Names   []string
-	// Room is how many more clusters it could run, and Most how many it is to hold in all.
+	// Room is how many more clusters it could run, and Most how many it may run in all.
 	Room, Most int64
 }
 
@@ -135,7 +135,7 @@ func (g *Group) extend(until time.Time) bool {
 	lease, end := context.WithCancel(context.Background())
 	g.lease, g.since, g.lapse = lease, time.Now(), time.AfterFunc(time.Until(until), func() {
 		end()
-		g.Log.Error("this appliance's lease has passed, so it serves no cluster until it reaches the database again")
+		g.Log.Error("this appliance's lease has expired, so it serves no cluster until it reaches the database again")
 	})
 	return true
 }
@@ -169,7 +169,7 @@ func (g *Group) Room() (room int64) {
 	return room
 }
 
-// Names returns those of every appliance, since a client may come to a front through any.
+// Names returns those of every appliance, since a client may reach a cluster through any.
 func (g *Group) Names() (names []string) {
 	for _, peer := range g.Peers() {
 		names = append(names, peer.Names...)

@@ -75,11 +75,11 @@ func (c Crashes) Alerts(now time.Time, cluster, memoryLimit string) (alerts []st
 		alerts = append(alerts, fmt.Sprintf("it ran out of memory %s: delete some of its objects, or raise limits.memory from %s", lately(kills), memoryLimit))
 	}
 	if hangs, member := c.recent(now, Hung); hangs > 0 {
-		alerts = append(alerts, fmt.Sprintf("%s did not answer and was restarted, which happened to a member %s", member, lately(hangs)))
+		alerts = append(alerts, fmt.Sprintf("%s did not answer and was restarted, which happened to a control-plane process %s", member, lately(hangs)))
 	}
 	// A kill is seen as an exit too, and its alert says more.
 	if exits, member := c.recent(now, Exited); exits >= exitsToAlert && kills == 0 {
-		alerts = append(alerts, fmt.Sprintf("members ended %s: `berth cluster logs %s %s` says why", lately(exits), cluster, member))
+		alerts = append(alerts, fmt.Sprintf("control-plane processes ended %s: `berth cluster logs %s %s` says why", lately(exits), cluster, member))
 	}
 	return alerts
 }

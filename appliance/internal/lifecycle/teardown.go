@@ -4,43 +4,44 @@ import (
 	"time"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/internal/retry"
 )
 
 const (
-	// PathTimeout is the most that a request in flight gets once the front refuses new ones.
-	PathTimeout = 10 * time.Second
+	// DrainTimeout is the most that a request in flight gets once the API proxy refuses new ones.
+	DrainTimeout = 10 * time.Second
 	// FailingAfter is how long a teardown step may fail before the cluster's status calls it blocked.
 	FailingAfter = 3 * time.Minute
 
 	sessionMargin = 10 * time.Second
 )
 
-// Gates are the facts on which it depends whether a deleted cluster may be destroyed.
-type Gates struct {
+// TeardownFacts say whether a deleted cluster may be destroyed.
+type TeardownFacts struct {
 	Now time.Time
 	// NodeExpiry is the Unix time at which the first node's session ends. Zero means never, and nil unknown.
 	NodeExpiry *int64
 	Reachable  bool
-	PathShut   bool
-	// Draining is how long the front has been refusing.
+	Drained    bool
+	// Draining is how long the API proxy has been refusing.
 	Draining time.Duration
 }
 
-// Pass reports whether the teardown may go on. If not, blocked is the reason to alert with, or empty while waiting is normal.
-func (g Gates) Pass() (pass bool, blocked string) {
+// MayDestroy reports whether the teardown may go on. If not, blocked is the reason to alert with, or empty while waiting is normal.
+func (f TeardownFacts) MayDestroy() (may bool, blocked string) {
 	switch {
-	case g.NodeExpiry == nil && g.Reachable,
-		g.NodeExpiry != nil && *g.NodeExpiry != 0 && time.Unix(*g.NodeExpiry, 0).Sub(g.Now) <= sessionMargin:
+	case f.NodeExpiry == nil && f.Reachable,
+		f.NodeExpiry != nil && *f.NodeExpiry != 0 && time.Unix(*f.NodeExpiry, 0).Sub(f.Now) <= sessionMargin:
 		return false, api.ReasonSessionCapRefuses
-	case g.PathShut:
+	case f.Drained:
 		return true, ""
-	case g.Draining > PathTimeout:
+	case f.Draining > DrainTimeout:
 		return false, api.ReasonTeardownGateTimeout
 	}
 	return false, ""
 }
 
-// TeardownDelay is the pause after that many failures of a teardown step.
+// TeardownDelay is the delay after that many failures of a teardown step. It starts to grow with the seventh.
 func TeardownDelay(failures int) time.Duration {
-	return min(4*time.Second<<min(max(failures-6, 0), 7), 5*time.Minute)
+	return retry.Policy{First: 4 * time.Second, Max: 5 * time.Minute}.Delay(failures - 5)
 }

@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/berth/berth/appliance/internal/controller"
+	"github.com/berth/berth/appliance/internal/controlplane/registry"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/hub"
 	"github.com/berth/berth/appliance/internal/nodes/images"
@@ -31,7 +32,7 @@ import (
 // batchDelay is how long changes in a cluster are collected for one reconcile.
 const batchDelay = 150 * time.Millisecond
 
-// Instances is told which control planes serve. It is safe for concurrent use, but Attach, Pause, Detach and Remove must not
+// Instances learns from the registry which control planes serve. It is safe for concurrent use, but Attach, Pause, Detach and Remove must not
 // overlap for one instance.
 type Instances struct {
 	dir   string
@@ -90,6 +91,24 @@ func (a *attachment) RoundTrip(r *http.Request) (*http.Response, error) {
 	r = r.Clone(r.Context())
 	r.URL.Host, r.Host = access.Address, access.Address
 	return access.Admin().RoundTrip(r)
+}
+
+// InstanceChanged implements registry.Subscriber.
+func (i *Instances) InstanceChanged(_ context.Context, event registry.Event) error {
+	switch id := event.Instance.ID; event.Kind {
+	case registry.Serving:
+		plane, state := event.Instance.Config(), event.Instance.State()
+		return i.Attach(event.Key, Serving{
+			Identity: plane.Identity, Access: state.API.Transports(), EgressSocket: plane.EgressSocket(), User: plane.User, Proxy: event.Endpoint, Store: state.Store,
+		})
+	case registry.Paused:
+		i.Pause(id)
+	case registry.Stopping:
+		i.Detach(id)
+	case registry.Destroying:
+		i.Remove(id)
+	}
+	return nil
 }
 
 // Attach says that a cluster serves. Calling it again replaces the access, and ends a pause.

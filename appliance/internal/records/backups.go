@@ -99,10 +99,10 @@ func (r *Records) ImportCredentials(ctx context.Context, instance string, creden
 	return nil
 }
 
-// HandOver gives a restored instance the port and the credentials of the one that it replaces, if any. It can be repeated.
-func (r *Records) HandOver(ctx context.Context, s Restore) error {
-	r.leasing.Lock()
-	defer r.leasing.Unlock()
+// Transfer gives a restored instance the port and the credentials of the one that it replaces, if any. It can be repeated.
+func (r *Records) Transfer(ctx context.Context, s Restore) error {
+	r.allocating.Lock()
+	defer r.allocating.Unlock()
 	err := pgx.BeginFunc(ctx, r.db, func(tx pgx.Tx) error {
 		var spare int
 		if err := tx.QueryRow(ctx, `SELECT port FROM instances WHERE id = $1 FOR UPDATE`, s.Instance).Scan(&spare); errors.Is(err, pgx.ErrNoRows) {
@@ -128,7 +128,7 @@ func (r *Records) HandOver(ctx context.Context, s Restore) error {
 		return tx.SendBatch(ctx, &batch).Close()
 	})
 	if err != nil {
-		return fmt.Errorf("hand the port and the credentials over: %w", err)
+		return fmt.Errorf("move the port and the credentials to the restored cluster: %w", err)
 	}
 	return nil
 }

@@ -26,8 +26,11 @@ var (
 	ErrTooManyCredentials = fmt.Errorf("the cluster has %d valid kubeconfigs, which is the limit: revoke some", MaxCredentials)
 )
 
-// AddCredential records a credential. Calls for one instance must not overlap.
+// AddCredential records a credential.
 func (r *Records) AddCredential(ctx context.Context, instance string, c api.Credential) error {
+	// Two statements at once would each find room below the limit.
+	r.issuing.Lock()
+	defer r.issuing.Unlock()
 	// A certificate without a record is refused too, so forgetting an ended one admits nobody.
 	result, err := r.db.Exec(ctx, `WITH forgotten AS (DELETE FROM credentials WHERE instance = $1 AND serial IN (
 			SELECT serial FROM credentials WHERE instance = $1 AND NOT `+valid+` ORDER BY created_at DESC OFFSET $6))
@@ -72,13 +75,13 @@ func (r *Records) RevokeAll(ctx context.Context, instance string) error {
 
 // Deny shuts a subject out for good.
 func (r *Records) Deny(ctx context.Context, subject string) error {
-	return r.exec(ctx, "record the deny", `INSERT INTO denies VALUES ($1) ON CONFLICT DO NOTHING`, subject)
+	return r.exec(ctx, "record the account's revocation", `INSERT INTO denies VALUES ($1) ON CONFLICT DO NOTHING`, subject)
 }
 
 // Denied reports whether a subject is shut out.
 func (r *Records) Denied(ctx context.Context, subject string) (denied bool, err error) {
 	if err := r.db.QueryRow(ctx, `SELECT EXISTS (SELECT FROM denies WHERE subject = $1)`, subject).Scan(&denied); err != nil {
-		return false, fmt.Errorf("read the denies: %w", err)
+		return false, fmt.Errorf("read the revoked accounts: %w", err)
 	}
 	return denied, nil
 }

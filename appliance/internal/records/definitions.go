@@ -28,7 +28,7 @@ type Definition struct {
 // ErrNoOrphan reports an instance that is gone, or that a cluster has.
 var ErrNoOrphan = errors.New("no such orphan")
 
-// Define records the Cluster of an instance that holds leases, and ends its time as an orphan.
+// Define records the Cluster of an instance that has a subnet and a port, and ends its time as an orphan.
 func (r *Records) Define(ctx context.Context, instance string, cluster *api.Cluster) error {
 	return r.exec(ctx, "record the cluster's definition", `INSERT INTO definitions SELECT id, $2 FROM instances WHERE id = $1
 		AND NOT EXISTS (SELECT FROM definitions WHERE instance = $1 AND cluster = $2 AND orphaned_at IS NULL)

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package records keeps what an appliance must remember beside its objects: leases, credentials, denies, nodes and tokens.
+// Package records keeps what an appliance must remember beside its objects: subnets and ports, credentials, revoked accounts, nodes and tokens.
 package records
 
 import (
@@ -36,7 +36,7 @@ type Records struct {
 	Clock *safeclock.Clock
 
 	db               *postgres.Pool
-	leasing, minting sync.Mutex
+	allocating, issuing, minting sync.Mutex
 }
 
 // Open brings the tables in db to their newest format.
@@ -47,7 +47,7 @@ func Open(ctx context.Context, db *postgres.Pool) (*Records, error) {
 	return &Records{db: db}, db.Migrate(ctx, "definitions", definitionsSchema)
 }
 
-// Instance is a cluster's leases, and the steps that are taken only once in its life.
+// Instance is a cluster's subnet and port, and the steps that are taken only once in its life.
 type Instance struct {
 	ID string
 	// Number picks the cluster's subnet and its user id.
@@ -60,7 +60,7 @@ type Instance struct {
 	Provisioned, Bootstrapped, OwnerErased bool
 }
 
-// Pool is what can be leased.
+// Pool is what can be allocated.
 type Pool struct {
 	Subnets int
 	Ports   config.PortRange
@@ -68,20 +68,20 @@ type Pool struct {
 	Usable func(port int) bool
 }
 
-// Lease returns an instance, and leases it a subnet and a port if it is new.
-func (r *Records) Lease(ctx context.Context, id string, from Pool) (Instance, error) {
-	r.leasing.Lock()
-	defer r.leasing.Unlock()
+// Allocate returns an instance, and gives it a subnet and a port if it is new.
+func (r *Records) Allocate(ctx context.Context, id string, from Pool) (Instance, error) {
+	r.allocating.Lock()
+	defer r.allocating.Unlock()
 	for {
-		leased, err := r.tryLease(ctx, id, from)
+		allocated, err := r.tryAllocate(ctx, id, from)
 		// Another appliance of the group may have taken the same.
-		if refusal, ok := errors.AsType[*pgconn.PgError](err); !ok || refusal.Code != pgerrcode.UniqueViolation {
-			return leased, err
+		if answer, ok := errors.AsType[*pgconn.PgError](err); !ok || answer.Code != pgerrcode.UniqueViolation {
+			return allocated, err
 		}
 	}
 }
 
-func (r *Records) tryLease(ctx context.Context, id string, from Pool) (Instance, error) {
+func (r *Records) tryAllocate(ctx context.Context, id string, from Pool) (Instance, error) {
 	all, err := r.Instances(ctx)
 	if err != nil {
 		return Instance{}, err
@@ -102,29 +102,29 @@ func (r *Records) tryLease(ctx context.Context, id string, from Pool) (Instance,
 	}
 	switch {
 	case next.Number >= from.Subnets:
-		return Instance{}, fmt.Errorf("all %d subnets are leased: delete a cluster, or widen network.range", from.Subnets)
+		return Instance{}, fmt.Errorf("all %d subnets are in use: delete a cluster, or widen network.range", from.Subnets)
 	case next.Port > from.Ports.Last:
-		return Instance{}, errors.New("every port is leased or in use: delete a cluster, or widen network.ports")
+		return Instance{}, errors.New("every port is allocated or in use: delete a cluster, or widen network.ports")
 	}
-	return next, r.exec(ctx, "record the leases", `INSERT INTO instances (id, number, port) VALUES ($1, $2, $3)`, id, next.Number, next.Port)
+	return next, r.exec(ctx, "record the subnet and the port", `INSERT INTO instances (id, number, port) VALUES ($1, $2, $3)`, id, next.Number, next.Port)
 }
 
-// Instance returns one that holds leases, or else the zero value.
+// Instance returns one that has a subnet and a port, or else the zero value.
 func (r *Records) Instance(ctx context.Context, id string) (Instance, error) {
 	rows, _ := r.db.Query(ctx, `SELECT `+instanceColumns+` FROM instances WHERE id = $1`, id)
 	found, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[Instance])
 	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
-		return found, fmt.Errorf("read the leases: %w", err)
+		return found, fmt.Errorf("read the instances: %w", err)
 	}
 	return found, nil
 }
 
-// Instances lists all that hold leases.
+// Instances lists all that have a subnet and a port.
 func (r *Records) Instances(ctx context.Context) ([]Instance, error) {
 	rows, _ := r.db.Query(ctx, `SELECT `+instanceColumns+` FROM instances`)
 	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Instance])
 	if err != nil {
-		return nil, fmt.Errorf("read the leases: %w", err)
+		return nil, fmt.Errorf("read the instances: %w", err)
 	}
 	return all, nil
 }
@@ -142,9 +142,9 @@ func (r *Records) Advance(ctx context.Context, instance *Instance, step func(*In
 	return err
 }
 
-// Release gives back an instance's leases and forgets its credentials.
+// Release gives back an instance's subnet and port, and forgets its credentials.
 func (r *Records) Release(ctx context.Context, id string) error {
-	return r.exec(ctx, "release the leases", `DELETE FROM instances WHERE id = $1`, id)
+	return r.exec(ctx, "release the subnet and the port", `DELETE FROM instances WHERE id = $1`, id)
 }
 
 func (r *Records) exec(ctx context.Context, step, statement string, args ...any) error {

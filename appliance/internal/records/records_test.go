@@ -30,7 +30,7 @@ func TestRecords(t *testing.T) {
 	pool := Pool{Subnets: 3, Ports: config.PortRange{First: 10, Last: 12}, Usable: func(port int) bool { return port != 11 }}
 	lease := func(id, want string) {
 		t.Helper()
-		got, err := r.Lease(ctx, id, pool)
+		got, err := r.Allocate(ctx, id, pool)
 		if text := fmt.Sprint(got.Number, got.Port, err); !strings.Contains(text, want) {
 			t.Errorf("%s gets %q, want %q", id, text, want)
 		}

@@ -14,7 +14,7 @@ const sparesSchema = `CREATE TABLE spares (instance text PRIMARY KEY REFERENCES 
 // Spare is the record of an instance that no cluster has ever had.
 type Spare struct{ Instance, Version string }
 
-// AddSpare marks a new instance, which must hold its leases.
+// AddSpare marks a new instance, which must have its subnet and port.
 func (r *Records) AddSpare(ctx context.Context, s Spare) error {
 	return r.exec(ctx, "record the spare", `INSERT INTO spares VALUES ($1, $2)`, s.Instance, s.Version)
 }

@@ -29,7 +29,7 @@ const (
 	lookInterval   = 30 * time.Second
 	// retryAfter is the longest wait after a failure.
 	retryAfter = 5 * time.Minute
-	// timeLimit ends a backup to a shelf that has all but stopped.
+	// timeLimit ends a backup to a target that has all but stopped.
 	timeLimit = 2 * time.Hour
 )
 
@@ -172,14 +172,14 @@ func (s *Scheduler) store(ctx context.Context, schedule config.Backup, c *api.Cl
 	defer cancel()
 	// A new cluster of the same name gets another folder, and so never pushes out the backups of one that was lost.
 	series := target.Series{
-		Shelf: target.Dir{Path: schedule.Directory, State: s.State}, Folder: c.Name + "-" + c.HostLabel(), Name: schedule.Name, Keep: schedule.Keep,
+		Target: target.Dir{Path: schedule.Directory, State: s.State}, Folder: c.Name + "-" + c.HostLabel(), Name: schedule.Name, Keep: schedule.Keep,
 	}
 	if series.Recipients, err = backup.Recipients(schedule.Recipients); err != nil {
 		return "", err
 	}
 	if schedule.Directory == "" {
 		var done func()
-		if series.Shelf, done, err = target.OpenS3(schedule.S3); err != nil {
+		if series.Target, done, err = target.OpenS3(schedule.S3); err != nil {
 			return "", err
 		}
 		defer done()

@@ -21,7 +21,7 @@ import (
 // reserve is what backups leave free on the disk of the state directory, since PostgreSQL stops when that is full.
 const reserve = 256 << 20
 
-// Dir is a shelf in a directory, which is made if it is missing.
+// Dir is a target in a directory, which is made if it is missing.
 type Dir struct {
 	Path string
 	// State is the daemon's state directory.
@@ -37,7 +37,7 @@ func (d Dir) put(_ context.Context, folder, name string, write func(io.Writer) e
 	path := filepath.Join(dir, name)
 	err := backup.WriteFile(path, func(file io.Writer) error {
 		if sameDisk(dir, d.State) {
-			file = Sparing(file, dir)
+			file = KeepingRoom(file, dir)
 		}
 		return write(file)
 	})
@@ -91,8 +91,8 @@ func Room(dir string, bytes int64) error {
 	return nil
 }
 
-// Sparing returns a writer that fails when the disk of dir has no more Room.
-func Sparing(to io.Writer, dir string) io.Writer { return sparing{to, dir} }
+// KeepingRoom returns a writer that fails when the disk of dir has no more Room.
+func KeepingRoom(to io.Writer, dir string) io.Writer { return sparing{to, dir} }
 
 type sparing struct {
 	to  io.Writer

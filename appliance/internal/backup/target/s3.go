@@ -26,8 +26,8 @@ type bucket struct {
 	config.S3
 }
 
-// OpenS3 returns a shelf in a bucket, with the keys that its files hold now. It dials nothing.
-func OpenS3(cfg config.S3) (_ Shelf, done func(), err error) {
+// OpenS3 returns a target in a bucket, with the keys that its files hold now. It dials nothing.
+func OpenS3(cfg config.S3) (_ Target, done func(), err error) {
 	transport, err := minio.DefaultTransport(true)
 	if err != nil {
 		return nil, nil, err

@@ -83,7 +83,7 @@ func TestUploadToGoogleCloudStorageWithTemporaryKeys(t *testing.T) {
 	must(t, os.WriteFile(keys, []byte("\ufeff[default]\r\naws_access_key_id = id\r\naws_secret_access_key = secret\r\nAWS_SESSION_TOKEN = a+b/c==\r\n"), 0o600))
 	opened, err := openBucket(config.S3{Endpoint: "https://storage.googleapis.com", Region: "auto", Bucket: "backups", CredentialsFile: keys}, transport)
 	must(t, err)
-	series := Series{Shelf: opened, Folder: "web", Name: "daily"}
+	series := Series{Target: opened, Folder: "web", Name: "daily"}
 
 	for _, size := range []int{100, partSize, 2*partSize + 100} {
 		content := make([]byte, size)
@@ -108,5 +108,12 @@ func TestUploadToGoogleCloudStorageWithTemporaryKeys(t *testing.T) {
 	})
 	if !errors.Is(err, io.ErrUnexpectedEOF) || storage.object != nil || storage.parts != nil {
 		t.Errorf("a backup that fails gives %v, and leaves %d bytes and %d parts", err, len(storage.object), len(storage.parts))
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
 	}
 }

@@ -54,7 +54,7 @@ func (s Spool) fill(write func(io.Writer) error) (*os.File, error) {
 		return nil, fmt.Errorf("make the backup's temporary file: %w", err)
 	}
 	if err = os.Remove(file.Name()); err == nil {
-		err = write(Sparing(file, s.Dir))
+		err = write(KeepingRoom(file, s.Dir))
 	}
 	if err != nil {
 		file.Close()

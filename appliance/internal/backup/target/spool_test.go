@@ -1,4 +1,4 @@
-//go:build linux
+//go:build linux && !unit
 
 package target
 
@@ -16,13 +16,6 @@ import (
 
 	"golang.org/x/sys/unix"
 )
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 type writerFunc func([]byte) (int, error)
 
@@ -68,7 +61,7 @@ func TestSpoolEndsTheBackupBeforeItsReaderBegins(t *testing.T) {
 			}
 		}
 		return got.Write(data)
-	}), Sparing(copied, dir)), func(_ context.Context, to io.Writer) error {
+	}), KeepingRoom(copied, dir)), func(_ context.Context, to io.Writer) error {
 		_, err := to.Write(secret)
 		ended = true
 		return err

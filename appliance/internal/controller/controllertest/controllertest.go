@@ -12,7 +12,9 @@ import (
 
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/types"
+	clienttesting "k8s.io/client-go/testing"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/fake"
 	"sigs.k8s.io/controller-runtime/pkg/client/interceptor"
@@ -25,9 +27,9 @@ var ErrCrashed = errors.New("the daemon has crashed")
 
 // Steps counts a controller's side effects, and crashes after one of them. The zero value and nil never crash.
 type Steps struct {
-	mu             sync.Mutex
-	taken, crashAt int
-	crashed        bool
+	mu                 sync.Mutex
+	taken, crashAt     int
+	crashed, settingUp bool
 }
 
 // Do runs one side effect. The step at which the crash comes takes effect but returns ErrCrashed, and later ones have no effect.
@@ -37,8 +39,10 @@ func (s *Steps) Do(effect func() error) error {
 	}
 	s.mu.Lock()
 	before := s.crashed
-	s.taken++
-	now := !before && s.taken == s.crashAt
+	if !s.settingUp {
+		s.taken++
+	}
+	now := !before && !s.settingUp && s.taken == s.crashAt
 	s.crashed = before || now
 	s.mu.Unlock()
 	if before {
@@ -48,6 +52,18 @@ func (s *Steps) Do(effect func() error) error {
 		return err
 	}
 	return ErrCrashed
+}
+
+// SetUp runs the part of a scenario whose steps another one tests. They are not counted.
+func (s *Steps) SetUp(part func()) {
+	set := func(settingUp bool) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.settingUp = settingUp
+	}
+	set(true)
+	defer set(false)
+	part()
 }
 
 // Crashed reports whether the test must now throw its controller away, call Restart and make a new one.
@@ -85,7 +101,8 @@ func CrashAfterEachStep(t *testing.T, scenario func(t *testing.T, steps *Steps))
 // each object's UID, creation time and generation.
 func NewAPI() *fake.ClientBuilder {
 	scheme := api.NewScheme()
-	builder := fake.NewClientBuilder().WithScheme(scheme)
+	// The default tracker also keeps managed fields, which takes most of a test's time.
+	builder := fake.NewClientBuilder().WithScheme(scheme).WithObjectTracker(clienttesting.NewObjectTracker(scheme, serializer.NewCodecFactory(scheme).UniversalDecoder()))
 	for _, kind := range scheme.AllKnownTypes() {
 		if object, ok := reflect.New(kind).Interface().(client.Object); ok && reflect.ValueOf(object).Elem().FieldByName("Status").IsValid() {
 			builder.WithStatusSubresource(object)

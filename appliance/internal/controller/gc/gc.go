@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package gc looks after instances whose Cluster object went without a teardown, as when someone removed its finalizer.
+// Package gc collects the instances whose Cluster object went without a teardown, as when someone removed its finalizer.
 //
 // Such an orphan's database, keys and credential records are kept for a week, in which it can be recovered.
 package gc
@@ -22,138 +22,156 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/safeclock"
 )
 
 const (
 	// keepFor is how long an orphan can be recovered.
 	keepFor       = 7 * 24 * time.Hour
 	sweepInterval = time.Minute
-	// debrisAfter outlasts the moments in which a spare or a restore has its leases and no Cluster yet.
+	// debrisAfter outlasts the moments in which a spare or a restore has its record and no Cluster yet.
 	debrisAfter = 5 * time.Minute
 )
 
-// Options are what a Keeper works with.
+// Records is what the collector needs of package records.
+type Records interface {
+	Instances(context.Context) ([]records.Instance, error)
+	Spares(context.Context) ([]records.Spare, error)
+	Restores(context.Context) ([]records.Restore, error)
+	Definitions(context.Context) ([]records.Definition, error)
+	Define(ctx context.Context, id string, cluster *api.Cluster) error
+	SetOrphanedAt(ctx context.Context, id string, at *time.Time) error
+	Credentials(ctx context.Context, id string) ([]api.Credential, error)
+}
+
+// Options are what a Collector works with.
 type Options struct {
 	// Objects reads without a cache.
 	Objects client.Client
-	Records *records.Records
+	Records Records
+	Host    *controlplane.Host
+	// Backups is export.UpgradeBackups.
+	Backups interface{ Remove(label string) error }
 	// Dirs each have a directory for some instances, named by the id.
 	Dirs []string
-	// DefaultVersion returns the Kubernetes version of new clusters.
-	DefaultVersion func() string
-	// Stop ends an instance's processes, and Destroy removes all that it has. With a label, which is the id of
-	// a cluster's first instance, it also removes what that cluster keeps across restores.
-	Stop    func(id string) error
-	Destroy func(ctx context.Context, id, label string) error
-	// Now is the clock by which orphans expire.
-	Now func() time.Time
-	Log *slog.Logger
+	// Clock is the one by which orphans expire.
+	Clock *safeclock.Clock
+	Log   *slog.Logger
 }
 
-// Keeper lists, recovers and finally destroys the orphans. It is safe for concurrent use.
-type Keeper struct {
+// Collector lists, recovers and finally destroys the orphans. It is safe for concurrent use.
+type Collector struct {
 	Options
 	wake chan struct{}
-	// last is the list that the latest look found.
+	// last is the list that findOrphans last returned.
 	last atomic.Pointer[[]api.Orphan]
 
 	// mu keeps a recovery and a destruction of one orphan apart.
 	mu sync.Mutex
-	// debrisSince is when each piece of debris was first seen.
+	// debrisSince is when each instance that holds nobody's data was first seen.
 	debrisSince map[string]time.Time
 	// labels has the first instance of each cluster that a restore has moved on.
 	labels map[string]bool
 }
 
-// New returns a keeper that does nothing by itself until Start.
-func New(o Options) *Keeper { return &Keeper{Options: o, wake: make(chan struct{}, 1)} }
+// New returns a collector that does nothing by itself until Start.
+func New(o Options) *Collector { return &Collector{Options: o, wake: make(chan struct{}, 1)} }
 
 // Start sweeps until ctx ends.
-func (k *Keeper) Start(ctx context.Context) error {
+func (c *Collector) Start(ctx context.Context) error {
 	for tick := time.Tick(sweepInterval); ; {
-		if err := k.sweep(ctx); err != nil && ctx.Err() == nil {
-			k.Log.Warn("cannot look after what deleted clusters left", "err", err)
+		if err := c.sweep(ctx); err != nil && ctx.Err() == nil {
+			c.Log.Warn("cannot clean up after deleted clusters", "err", err)
 		}
 		select {
 		case <-ctx.Done():
 			return nil
 		case <-tick:
-		case <-k.wake:
+		case <-c.wake:
 		}
 	}
 }
 
-// Wake asks for a sweep now, since a Cluster has gone without a teardown.
-func (k *Keeper) Wake() {
+// Enqueue asks for a sweep now, since a Cluster has gone without a teardown.
+func (c *Collector) Enqueue() {
 	select {
-	case k.wake <- struct{}{}:
+	case c.wake <- struct{}{}:
 	default:
 	}
 }
 
 // sweep destroys what has been kept for long enough.
-func (k *Keeper) sweep(ctx context.Context) error {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	orphans, err := k.look(ctx)
+func (c *Collector) sweep(ctx context.Context) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	orphans, err := c.findOrphans(ctx)
 	if err != nil {
 		return err
 	}
 	for _, orphan := range orphans {
-		if k.Now().Sub(*orphan.OrphanedAt) >= keepFor {
-			k.Log.Warn("removing a lost cluster that nobody recovered", "cluster", orphan.Cluster.Name, "instance", orphan.Instance)
-			err = errors.Join(err, k.destroy(ctx, orphan))
+		if c.Clock.Now().Sub(*orphan.OrphanedAt) >= keepFor {
+			c.Log.Warn("removing a lost cluster that nobody recovered", "cluster", orphan.Cluster.Name, "instance", orphan.Instance)
+			err = errors.Join(err, c.destroyOrphan(ctx, orphan))
 		}
 	}
-	for id, since := range k.debrisSince {
-		if k.Now().Sub(since) >= debrisAfter {
-			k.Log.Info("removing what an interrupted step left", "instance", id)
-			err = errors.Join(err, k.Destroy(ctx, id, k.unusedLabel(id)))
+	for id, since := range c.debrisSince {
+		if c.Clock.Now().Sub(since) >= debrisAfter {
+			c.Log.Info("removing what an interrupted step left", "instance", id)
+			err = errors.Join(err, c.destroy(ctx, id, c.unusedLabel(id)))
 		}
 	}
 	return err
 }
 
 // unusedLabel returns id, unless that was the first instance of a cluster which still has data.
-func (k *Keeper) unusedLabel(id string) string {
-	if k.labels[id] {
+func (c *Collector) unusedLabel(id string) string {
+	if c.labels[id] {
 		return ""
 	}
 	return id
 }
 
-func (k *Keeper) destroy(ctx context.Context, orphan records.Definition) error {
-	defer k.Wake()
-	return k.Destroy(ctx, orphan.Instance, cmp.Or(orphan.Cluster.HostLabel(), orphan.Instance))
+func (c *Collector) destroyOrphan(ctx context.Context, orphan records.Definition) error {
+	defer c.Enqueue()
+	return c.destroy(ctx, orphan.Instance, cmp.Or(orphan.Cluster.HostLabel(), orphan.Instance))
 }
 
-// look returns the orphans, oldest first, and records the time of those that are new. The caller must hold mu.
-func (k *Keeper) look(ctx context.Context) (orphans []records.Definition, err error) {
-	found, err := k.inventory(ctx)
+// destroy also removes what the cluster with a label has kept across restores, if a label is given.
+func (c *Collector) destroy(ctx context.Context, id, label string) error {
+	if err := c.Backups.Remove(label); err != nil {
+		return err
+	}
+	return c.Host.Destroy(ctx, id)
+}
+
+// findOrphans returns the orphans, oldest first, and records the time of those that are new. The caller must hold mu.
+func (c *Collector) findOrphans(ctx context.Context) (orphans []records.Definition, err error) {
+	found, err := c.inventory(ctx)
 	if err != nil {
 		return nil, err
 	}
-	ids, debris := found.sort()
+	ids, debris := found.classify()
 	debrisSince := map[string]time.Time{}
 	for _, id := range debris {
-		debrisSince[id] = cmp.Or(k.debrisSince[id], k.Now())
+		debrisSince[id] = cmp.Or(c.debrisSince[id], c.Clock.Now())
 	}
-	k.debrisSince, k.labels = debrisSince, map[string]bool{}
-	for _, c := range found.clusters {
-		k.labels[c.Status.FirstInstance] = true
+	c.debrisSince, c.labels = debrisSince, map[string]bool{}
+	for _, cluster := range found.clusters {
+		c.labels[cluster.Status.FirstInstance] = true
 	}
 	for id, definition := range found.definitions {
-		k.labels[definition.Cluster.Status.FirstInstance] = true
+		c.labels[definition.Cluster.Status.FirstInstance] = true
 		// Another appliance may have taken it for an orphan in the moment before its recovery.
 		if definition.OrphanedAt != nil && !slices.Contains(ids, id) {
-			err = errors.Join(err, k.Records.SetOrphanedAt(ctx, id, nil))
+			err = errors.Join(err, c.Records.SetOrphanedAt(ctx, id, nil))
 		}
 	}
 	for _, id := range ids {
 		orphan := found.definitions[id]
 		if orphan.OrphanedAt == nil {
-			if orphan, err = k.keep(ctx, id, orphan); err != nil {
+			if orphan, err = c.markOrphan(ctx, id, orphan); err != nil {
 				return nil, err
 			}
 		}
@@ -167,24 +185,24 @@ func (k *Keeper) look(ctx context.Context) (orphans []records.Definition, err er
 			Version: o.Cluster.Status.Version, LostAt: *o.OrphanedAt, KeptUntil: o.OrphanedAt.Add(keepFor),
 		}
 	}
-	k.last.Store(&listed)
+	c.last.Store(&listed)
 	return orphans, err
 }
 
-// inventory reads the clusters last, so that one which is being made has its object before its leases are seen without one.
-func (k *Keeper) inventory(ctx context.Context) (v inventory, err error) {
-	for _, dir := range k.Dirs {
+// inventory reads the clusters last, so that one which is being made has its object before its record is seen without one.
+func (c *Collector) inventory(ctx context.Context) (v inventory, err error) {
+	for _, dir := range c.Dirs {
 		entries, _ := os.ReadDir(dir) // there may be none
 		for _, entry := range entries {
 			v.dirs = append(v.dirs, entry.Name())
 		}
 	}
-	var errLeases, errSpares, errRestores error
-	v.leases, errLeases = k.Records.Instances(ctx)
-	definitions, errDefinitions := k.Records.Definitions(ctx)
-	v.spares, errSpares = k.Records.Spares(ctx)
-	v.restores, errRestores = k.Records.Restores(ctx)
-	if err := cmp.Or(errLeases, errDefinitions, errSpares, errRestores); err != nil {
+	var errInstances, errSpares, errRestores error
+	v.instances, errInstances = c.Records.Instances(ctx)
+	definitions, errDefinitions := c.Records.Definitions(ctx)
+	v.spares, errSpares = c.Records.Spares(ctx)
+	v.restores, errRestores = c.Records.Restores(ctx)
+	if err := cmp.Or(errInstances, errDefinitions, errSpares, errRestores); err != nil {
 		return v, err
 	}
 	v.definitions = map[string]records.Definition{}
@@ -192,17 +210,17 @@ func (k *Keeper) inventory(ctx context.Context) (v inventory, err error) {
 		v.definitions[definition.Instance] = definition
 	}
 	var clusters api.ClusterList
-	if err := k.Objects.List(ctx, &clusters); err != nil {
+	if err := c.Objects.List(ctx, &clusters); err != nil {
 		return v, fmt.Errorf("list the clusters: %w", err)
 	}
 	v.clusters = clusters.Items
 	return v, nil
 }
 
-// keep begins an orphan's week. One without a definition gets the owner of its kubeconfigs, and a name from its id.
-func (k *Keeper) keep(ctx context.Context, id string, orphan records.Definition) (records.Definition, error) {
+// markOrphan begins an orphan's week. One without a definition gets the owner of its kubeconfigs, and a name from its id.
+func (c *Collector) markOrphan(ctx context.Context, id string, orphan records.Definition) (records.Definition, error) {
 	if orphan.Instance == "" {
-		credentials, err := k.Records.Credentials(ctx, id)
+		credentials, err := c.Records.Credentials(ctx, id)
 		if err != nil {
 			return orphan, err
 		}
@@ -211,30 +229,30 @@ func (k *Keeper) keep(ctx context.Context, id string, orphan records.Definition)
 			owner = credentials[0].Subject
 		}
 		orphan = records.Definition{Instance: id, Cluster: *api.NewCluster("lost-"+id, owner)}
-		orphan.Cluster.Status = api.ClusterStatus{Instance: id, Slot: "a", Version: k.DefaultVersion()}
-		if err := k.Records.Define(ctx, id, &orphan.Cluster); err != nil {
+		orphan.Cluster.Status = api.ClusterStatus{Instance: id, Slot: "a", Version: c.Host.Config().Kubernetes.Version}
+		if err := c.Records.Define(ctx, id, &orphan.Cluster); err != nil {
 			return orphan, err
 		}
 	}
-	orphan.OrphanedAt = new(k.Now())
-	k.Log.Warn("a Cluster object is gone, and its data is kept", "cluster", orphan.Cluster.Name, "instance", id, "until", orphan.OrphanedAt.Add(keepFor))
-	// Its members may have outlived an earlier daemon.
-	return orphan, errors.Join(k.Stop(id), k.Records.SetOrphanedAt(ctx, id, orphan.OrphanedAt))
+	orphan.OrphanedAt = new(c.Clock.Now())
+	c.Log.Warn("a Cluster object is gone, and its data is kept", "cluster", orphan.Cluster.Name, "instance", id, "until", orphan.OrphanedAt.Add(keepFor))
+	// Its processes may have outlived an earlier daemon.
+	return orphan, errors.Join(c.Host.Kill(id), c.Records.SetOrphanedAt(ctx, id, orphan.OrphanedAt))
 }
 
 // List returns the orphans, oldest first.
-func (k *Keeper) List(ctx context.Context) (api.OrphanList, error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if _, err := k.look(ctx); err != nil {
+func (c *Collector) List(ctx context.Context) (api.OrphanList, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, err := c.findOrphans(ctx); err != nil {
 		return api.OrphanList{}, err
 	}
-	return api.OrphanList{Items: *k.last.Load()}, nil
+	return api.OrphanList{Items: *c.last.Load()}, nil
 }
 
 // Alerts names the orphans that were last seen. It asks no database.
-func (k *Keeper) Alerts() (alerts []string) {
-	for _, o := range *cmp.Or(k.last.Load(), new([]api.Orphan)) {
+func (c *Collector) Alerts() (alerts []string) {
+	for _, o := range *cmp.Or(c.last.Load(), new([]api.Orphan)) {
 		alerts = append(alerts, fmt.Sprintf("%s: its Cluster object is gone, and its data is kept until %s: `berth cluster recover %s` brings it back, "+
 			"and `berth cluster purge %[3]s` removes it now", o.Name, o.KeptUntil.UTC().Format(time.RFC3339), o.Instance))
 	}
@@ -242,8 +260,8 @@ func (k *Keeper) Alerts() (alerts []string) {
 }
 
 // find returns one orphan, or records.ErrNoOrphan. The caller must hold mu.
-func (k *Keeper) find(ctx context.Context, id string) (records.Definition, error) {
-	orphans, err := k.look(ctx)
+func (c *Collector) find(ctx context.Context, id string) (records.Definition, error) {
+	orphans, err := c.findOrphans(ctx)
 	if at := slices.IndexFunc(orphans, func(o records.Definition) bool { return o.Instance == id }); at >= 0 {
 		return orphans[at], err
 	}
@@ -251,24 +269,24 @@ func (k *Keeper) find(ctx context.Context, id string) (records.Definition, error
 }
 
 // Purge destroys an orphan now.
-func (k *Keeper) Purge(ctx context.Context, id string) error {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	orphan, err := k.find(ctx, id)
+func (c *Collector) Purge(ctx context.Context, id string) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	orphan, err := c.find(ctx, id)
 	if err == nil {
-		err = k.destroy(ctx, orphan)
+		err = c.destroyOrphan(ctx, orphan)
 	}
 	if err == nil {
-		_, err = k.look(ctx)
+		_, err = c.findOrphans(ctx)
 	}
 	return err
 }
 
-// Recover makes an orphan's Cluster again, under its old name if name is empty. That cluster's first pass takes the instance.
-func (k *Keeper) Recover(ctx context.Context, id, name string) (*api.Cluster, error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	orphan, err := k.find(ctx, id)
+// Recover makes an orphan's Cluster again, under its old name if name is empty. That cluster's first reconcile takes the instance.
+func (c *Collector) Recover(ctx context.Context, id, name string) (*api.Cluster, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	orphan, err := c.find(ctx, id)
 	if err != nil {
 		return nil, err
 	}
@@ -278,9 +296,9 @@ func (k *Keeper) Recover(ctx context.Context, id, name string) (*api.Cluster, er
 	}}
 	// The time to live would count from now, and delete what someone has just asked to have back.
 	cluster.Spec.Running, cluster.Spec.DeleteAfter = new(true), nil
-	if err := k.Objects.Create(ctx, cluster); err != nil {
+	if err := c.Objects.Create(ctx, cluster); err != nil {
 		return nil, err
 	}
-	_, err = k.look(ctx)
+	_, err = c.findOrphans(ctx)
 	return cluster, err
 }

@@ -15,7 +15,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/cluster"
+	"github.com/berth/berth/appliance/internal/controlplane/capacity"
 	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto/xrpc"
@@ -146,14 +146,14 @@ func (s *Service) census(ctx context.Context) (all, starting int, err error) {
 
 func (s *Service) roomToStart(ctx context.Context) error {
 	_, starting, err := s.census(ctx)
-	if err = cmp.Or(err, s.Clusters.RoomToStart(starting)); errors.Is(err, cluster.ErrNoRoom) {
+	if err = cmp.Or(err, s.Clusters.RoomToStart(starting)); errors.Is(err, capacity.ErrNoRoom) {
 		return refusal.Named(http.StatusTooManyRequests, "RateLimitExceeded", "%v; try again later", err)
 	}
 	return err
 }
 
 func explainRoom(err error) error {
-	if errors.Is(err, cluster.ErrNoRoom) {
+	if errors.Is(err, capacity.ErrNoRoom) {
 		return unavailable("%v; try again later", err)
 	}
 	return err

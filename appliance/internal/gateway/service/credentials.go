@@ -10,7 +10,6 @@ import (
 	"strings"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -85,7 +84,7 @@ func (s *Service) GetKubeconfig(ctx context.Context, caller Caller, in tenant.Ku
 		return tenant.Kubeconfig{}, err
 	}
 	issued, err := s.Clusters.Issue(ctx, client.ObjectKeyFromObject(c), ttl)
-	if apierrors.IsConflict(err) {
+	if refused := refusal.As(err); refused != nil && refused.Status == http.StatusConflict {
 		err = xrpc.Forbidden("%v", err)
 	}
 	return tenant.Kubeconfig{Kubeconfig: issued.Kubeconfig, Instance: c.Status.Instance, Serial: issued.Serial}, err

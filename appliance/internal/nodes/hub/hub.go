@@ -50,8 +50,8 @@ type Joins interface {
 
 // Proxy is a cluster's API proxy.
 type Proxy interface {
-	// Adopt serves a connection that came from a node.
-	Adopt(conn net.Conn, node string)
+	// ReceiveFromNode serves a connection that came over a node's link.
+	ReceiveFromNode(conn net.Conn, node string)
 }
 
 // Cluster is what the nodes of one cluster are linked to.
@@ -151,7 +151,7 @@ func (h *Hub) forwardToProxies(streams net.Listener) {
 			return
 		}
 		if node, cluster, ok := h.find(conn.(*link.Conn).Peer()); ok {
-			go cluster.Proxy.Adopt(conn, node.Name)
+			go cluster.Proxy.ReceiveFromNode(conn, node.Name)
 		} else {
 			_ = conn.(*link.Conn).Reset()
 		}

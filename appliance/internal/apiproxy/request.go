@@ -1,0 +1,222 @@
+//go:build linux
+
+package apiproxy
+
+import (
+	"context"
+	"encoding/json"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"path"
+	"strings"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/refusal"
+)
+
+// A request is one that is queued or in flight. Its proxy's mutex guards it.
+type request struct {
+	caller caller
+	// longRunning is true of a watch or a stream, which never finishes by itself.
+	longRunning bool
+	forwarded   bool
+	// address is that of the apiserver which it was forwarded to.
+	address  string
+	draining *time.Timer
+	cancel   context.CancelCauseFunc
+	response *http.ResponseController
+}
+
+func (r *request) abort(cause error) {
+	r.cancel(cause)
+	// A client that neither reads nor writes would keep the handler waiting. One that has gone needs no deadline.
+	soon := time.Now().Add(500 * time.Millisecond)
+	_, _ = r.response.SetReadDeadline(soon), r.response.SetWriteDeadline(soon)
+}
+
+func (p *Proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
+	who, err := p.identify(in, time.Now())
+	if err != nil {
+		p.refuse(w, err)
+		return
+	}
+	// The apiserver's profiles and its log level are for the daemon alone.
+	if strings.HasPrefix(path.Clean(in.URL.Path)+"/", "/debug/") {
+		p.refuse(w, &refusal.Error{Status: http.StatusNotFound, Message: "this cluster does not serve /debug"})
+		return
+	}
+	ctx, cancel := context.WithCancelCause(in.Context())
+	defer cancel(nil)
+	r := &request{caller: who, longRunning: longRunning(in), cancel: cancel, response: http.NewResponseController(w)}
+	if r.longRunning && who.valid != nil {
+		defer time.AfterFunc(time.Until(who.valid.NotAfter), func() { cancel(errExpired) }).Stop()
+	}
+	if err := p.enter(r); err != nil {
+		p.refuse(w, err)
+		return
+	}
+	defer p.leave(r)
+	backend, err := p.await(ctx, r)
+	if err != nil {
+		p.refuse(w, err)
+		return
+	}
+	p.count(Forwarded)
+	// A small body is read before the apiserver, and so its limit, comes into it.
+	if !r.longRunning && in.ContentLength > 0 && in.ContentLength <= kube.SmallBody {
+		_ = r.response.SetReadDeadline(time.Now().Add(queueTimeout)) // a client that has gone needs none
+	}
+	p.handler(backend, who, in).ServeHTTP(w, in.WithContext(ctx))
+}
+
+func longRunning(r *http.Request) bool {
+	query := r.URL.Query()
+	asks := func(name string) bool {
+		return query.Has(name) && query.Get(name) != "0" && !strings.EqualFold(query.Get(name), "false")
+	}
+	return asks("watch") || asks("follow") || r.Header.Get("Upgrade") != "" || strings.Contains(r.URL.Path, "/watch/")
+}
+
+// enter checks a request's right and registers it in one step, so that no revocation falls in between.
+func (p *Proxy) enter(r *request) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.denied:
+		return errDenied
+	case r.caller.serial != "" && !p.serials[r.caller.serial]:
+		return errRevoked
+	case p.backend == nil && p.queued >= maxQueued:
+		return &refusal.Error{Status: http.StatusTooManyRequests, Message: p.reason + ", and too many requests are waiting for it: try again"}
+	}
+	p.requests[r] = struct{}{}
+	p.queued++
+	return nil
+}
+
+func (p *Proxy) leave(r *request) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.requests, r)
+	p.lastEnd = time.Now()
+	if !r.forwarded {
+		p.queued--
+	}
+	if r.draining != nil {
+		r.draining.Stop()
+	}
+}
+
+// await blocks until a request can be forwarded.
+func (p *Proxy) await(ctx context.Context, r *request) (*Backend, error) {
+	var timeout <-chan time.Time
+	for {
+		p.mu.Lock()
+		backend, refusing, reason, hostFull, changed := p.backend, p.refusing, p.reason, p.hostFull, p.changed
+		if r.forwarded = backend != nil; r.forwarded {
+			p.queued, r.address = p.queued-1, backend.Address
+		}
+		p.mu.Unlock()
+		switch {
+		case backend != nil:
+			return backend, nil
+		case refusing:
+			return nil, unavailable(reason)
+		case timeout == nil:
+			timeout = time.After(queueTimeout)
+			p.options.Wake()
+		}
+		select {
+		case <-changed:
+		case <-timeout:
+			if hostFull {
+				return nil, &refusal.Error{Status: http.StatusTooManyRequests, Message: reason + ": try again"}
+			}
+			return nil, unavailable(reason + ": try again")
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+func (p *Proxy) reverseProxy(backend *Backend, who caller) *httputil.ReverseProxy {
+	transport := backend.Plain
+	if who.user != "" {
+		transport = backend.Trusted
+	}
+	return &httputil.ReverseProxy{
+		Transport:  transport,
+		BufferPool: &p.buffers,
+		ErrorLog:   p.errorLog,
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.SetURL(&url.URL{Scheme: "https", Host: backend.Address})
+			r.SetXForwarded()
+			header := r.Out.Header
+			for name := range header {
+				if strings.HasPrefix(name, "X-Remote-") || name == "X-Real-Ip" {
+					delete(header, name)
+				}
+			}
+			if who.user != "" {
+				header.Del("Authorization")
+				header[kube.UserHeader], header[kube.GroupHeader] = []string{who.user}, who.groups
+			}
+		},
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
+			if r.Context().Err() != nil {
+				err = context.Cause(r.Context())
+			}
+			answer(w, asRefusal(err))
+		},
+	}
+}
+
+func (p *Proxy) refuse(w http.ResponseWriter, err error) {
+	refused, outcome := asRefusal(err), Refused
+	if refused.Status == http.StatusUnauthorized {
+		outcome = Unauthorized
+		// An unauthenticated client may not keep its connection open.
+		w.Header().Set("Connection", "close")
+	}
+	p.count(outcome)
+	answer(w, refused)
+}
+
+// answer writes a refusal as an apiserver would, so that clients show its message.
+func answer(w http.ResponseWriter, refused *refusal.Error) {
+	reason := metav1.StatusReasonServiceUnavailable
+	switch refused.Status {
+	case http.StatusUnauthorized:
+		reason = metav1.StatusReasonUnauthorized
+	case http.StatusNotFound:
+		reason = metav1.StatusReasonNotFound
+	case http.StatusTooManyRequests:
+		reason = metav1.StatusReasonTooManyRequests
+		w.Header().Set("Retry-After", "1")
+	}
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(refused.Status)
+	_ = json.NewEncoder(w).Encode(withErrors(metav1.Status{
+		TypeMeta: metav1.TypeMeta{Kind: "Status", APIVersion: "v1"},
+		Status:   metav1.StatusFailure, Code: int32(refused.Status), Reason: reason, Message: refused.Message,
+	}))
+}
+
+const bufferSize = 32 << 10
+
+// bufferPool saves the proxy an allocation for each response.
+type bufferPool struct{ pool sync.Pool }
+
+func (p *bufferPool) Get() []byte {
+	if buffer, ok := p.pool.Get().(*[bufferSize]byte); ok {
+		return buffer[:]
+	}
+	return make([]byte, bufferSize)
+}
+
+func (p *bufferPool) Put(buffer []byte) { p.pool.Put((*[bufferSize]byte)(buffer)) }

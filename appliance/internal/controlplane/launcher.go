@@ -1,0 +1,117 @@
+//go:build linux
+
+package controlplane
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/controlplane/capacity"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/process"
+)
+
+// checkInterval is how often a process that is starting is asked whether it is ready.
+const checkInterval = 25 * time.Millisecond
+
+// A launcher starts the processes of one slot in the background, for a start or for a rollout.
+type launcher struct {
+	task
+	in        *Instance
+	slot      *slot
+	spec      Spec
+	cfg       *config.Config
+	lowMemory *LowMemory
+	launch    kube.Launch
+	// waking is true if the cluster was whole when it fell asleep, so that its apiserver is all that a request must wait for.
+	waking bool
+}
+
+// waitForTurn gets the version's programs, and waits until they may be started. The restart of one process needs no
+// memory that its cluster did not have.
+func (l *launcher) waitForTurn(ctx context.Context, ticket *capacity.Ticket, store Store) error {
+	over := l.announceIfSlow("getting Kubernetes " + l.spec.Version)
+	programs, err := l.in.host.Runtime.Programs(ctx, l.spec.Version)
+	over()
+	if err != nil {
+		return err
+	}
+	l.launch = launchOf(l.cfg, l.spec, l.lowMemory, programs)
+	defer l.announceIfSlow("waiting for other clusters to start")()
+	if len(l.slot.running()) == 0 {
+		if err := ticket.WaitForMemory(ctx, store.Usage().Objects); err != nil {
+			return err
+		}
+	}
+	return ticket.WaitForTurn(ctx)
+}
+
+// timed runs a step, which gets a third of the time to start.
+func (l *launcher) timed(ctx context.Context, step func(context.Context) error) error {
+	limit := time.Duration(l.cfg.Limits.StartTime) / 3
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("not done within %s", limit))
+	defer cancel()
+	return step(ctx)
+}
+
+func (l *launcher) startAPIServer(ctx context.Context) error {
+	if err := l.slot.startMissing(l.launch, l.changed, kube.APIServer); err != nil {
+		return err
+	}
+	return l.waitUntilReady(ctx, kube.APIServer, l.slot.processes[kube.APIServer])
+}
+
+func (l *launcher) startControllers(ctx context.Context) error {
+	// After a wake, Health.Check finds those that fail.
+	if err := l.slot.startMissing(l.launch, l.changed, controllers()...); err != nil || l.waking {
+		return err
+	}
+	for _, member := range controllers() {
+		if err := l.waitUntilReady(ctx, member, l.slot.processes[member]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *launcher) waitUntilReady(ctx context.Context, member kube.Member, running Process) error {
+	ask := func(ctx context.Context) error { return l.slot.api.Probe(ctx, member) }
+	if l.waking {
+		ask = l.slot.api.Serves
+	}
+	oomKills := l.in.cgroup.OOMKills()
+	var last error
+	var previous time.Duration
+	for {
+		asked := time.Now()
+		err := ask(ctx)
+		if err == nil {
+			return nil
+		}
+		if ctx.Err() == nil || last == nil {
+			last = err
+		}
+		// On a slow machine, asking would take the processor from the process. One slow answer is no sign of that: an
+		// apiserver accepts a connection long before it serves.
+		took := time.Since(asked)
+		pause := max(checkInterval, min(5*took, 5*previous, 3*time.Second))
+		previous = took
+		select {
+		case <-running.Done():
+			if l.in.cgroup.OOMKills() > oomKills {
+				return fmt.Errorf("%s was killed, since the cluster ran out of memory: limits.memory is %s", member, humanize.IBytes(uint64(l.cfg.Limits.Memory)))
+			}
+			return fmt.Errorf("%s ended (%w); its log ends: %s", member, cmp.Or(running.Wait(context.WithoutCancel(ctx)), errors.New("exit status 0")),
+				process.LastLine(l.slot.Config().Log(member)))
+		case <-ctx.Done():
+			return fmt.Errorf("%s is not ready (%w): %w", member, context.Cause(ctx), last)
+		case <-time.After(pause):
+		}
+	}
+}
