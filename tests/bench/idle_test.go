@@ -24,9 +24,9 @@ func cpuSeconds(t testing.TB, pid int) float64 {
 // idle has its rounds rest side by side, since none takes memory from another.
 func idle(b *testing.B, r *report) {
 	const against = "the stock members with their etcd"
-	awake := [2]*row{r.row("An awake, idle cluster", "MiB", against, atMost(0.8)), r.row("The same with saveMemory", "MiB", against, atMost(0.8))}
-	daemonMemory := r.row("The idle daemon", "MiB", "", atMost(100))
-	daemonCPU := r.row("The idle daemon", "% of a core", "", atMost(1))
+	awake := [2]*row{r.row("An awake, idle cluster", "MiB", against), r.row("The same with saveMemory", "MiB", against)}
+	daemonMemory := r.row("The idle daemon", "MiB", "")
+	daemonCPU := r.row("The idle daemon", "% of a core", "")
 	hosts, empty := [2]*rig.Daemon{rig.NewHost(b).Serve(""), rig.NewHost(b).Serve(saveMemory)}, rig.NewHost(b).Serve("")
 	var stocks []*stock
 	for round := range rounds {

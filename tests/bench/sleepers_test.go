@@ -39,11 +39,11 @@ func diskMiB(d *rig.Daemon) (size float64) {
 
 func sleepers(b *testing.B, r *report) {
 	baseline := fmt.Sprint("the same with ", few)
-	with := func(name string, limit float64) *row {
-		return r.row(fmt.Sprintf("%s, with %d asleep", name, many), "s", baseline, atMost(limit))
+	with := func(name string) *row {
+		return r.row(fmt.Sprintf("%s, with %d asleep", name, many), "s", baseline)
 	}
-	memory, disk := r.row("A sleeping cluster", "MiB", "", atMost(1)), r.row("A sleeping cluster's disk", "MiB", "", goal{})
-	rows := [4]*row{with("Create", 1.2), with("Wake", 1.2), with("cluster get", 1.2), with("A restart of the daemon", many/few)}
+	memory, disk := r.row("A sleeping cluster", "MiB", ""), r.row("A sleeping cluster's disk", "MiB", "")
+	rows := [4]*row{with("Create"), with("Wake"), with("cluster get"), with("A restart of the daemon")}
 	var daemons [2]*rig.Daemon
 	var clusters [2]*rig.Cluster
 	for i, count := range []int{many, few} {

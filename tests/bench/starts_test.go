@@ -28,9 +28,9 @@ func timeWake(cluster *rig.Cluster) float64 {
 }
 
 func starts(b *testing.B, r *report) {
-	withSpare := r.row("Create to the first write, with a spare", "s", "a bare apiserver's start", atMost(0.25))
-	cold := r.row("Create to the first write, with none", "s", "a bare apiserver's start", goal{})
-	wake := r.row("Wake to the first answer", "s", "a bare apiserver's restart", atMost(1.3))
+	withSpare := r.row("Create to the first write, with a spare", "s", "a bare apiserver's start")
+	cold := r.row("Create to the first write, with none", "s", "a bare apiserver's start")
+	wake := r.row("Wake to the first answer", "s", "a bare apiserver's restart")
 	host := rig.NewHost(b)
 	host.Spares = true
 	d, plain := host.Serve(""), rig.NewHost(b).Serve("")

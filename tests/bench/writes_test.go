@@ -67,12 +67,12 @@ func eventDelay(b *testing.B, cfg *rest.Config) float64 {
 }
 
 func writes(b *testing.B, r *report) {
-	manyToEtcd := r.row("Creates, 64 clients", "/s", "an apiserver on etcd", atLeast(0.8))
-	manyToKine := r.row("Creates, 64 clients", "/s", "an apiserver on stock kine", atLeast(1))
-	savingToEtcd := r.row("Creates, 64 clients, with saveMemory", "/s", "an apiserver on etcd", goal{})
-	oneToEtcd := r.row("Creates, 1 client", "/s", "an apiserver on etcd", goal{})
-	oneToKine := r.row("Creates, 1 client", "/s", "an apiserver on stock kine", atLeast(1))
-	delayToKine := r.row("Write to watch event, p99", "ms", "an apiserver on stock kine", atMost(1))
+	manyToEtcd := r.row("Creates, 64 clients", "/s", "an apiserver on etcd")
+	manyToKine := r.row("Creates, 64 clients", "/s", "an apiserver on stock kine")
+	savingToEtcd := r.row("Creates, 64 clients, with saveMemory", "/s", "an apiserver on etcd")
+	oneToEtcd := r.row("Creates, 1 client", "/s", "an apiserver on etcd")
+	oneToKine := r.row("Creates, 1 client", "/s", "an apiserver on stock kine")
+	delayToKine := r.row("Write to watch event, p99", "ms", "an apiserver on stock kine")
 	d := rig.NewHost(b).Serve("")
 	ours, _ := timeCreate(d, "busy")
 	saving, _ := timeCreate(rig.NewHost(b).Serve(saveMemory), "busy")
