@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"os"
@@ -140,8 +141,8 @@ func TestCertificatesFollowNamesAndRenew(t *testing.T) {
 	address := strings.TrimPrefix(object.Status.URL, "https://")
 	first, err := frontCertificate(t, demo, address, "localhost")
 	rig.Check(t, err)
-	if _, err := frontCertificate(t, demo, address, "berth.example"); err == nil {
-		t.Error("the certificate has a name that nobody gave it")
+	if _, err := frontCertificate(t, demo, address, "berth.example"); !errors.As(err, new(x509.HostnameError)) {
+		t.Errorf("a name that nobody gave the certificate gives %v", err)
 	}
 
 	rig.Contains(t, d.Berth("config", "apply", d.File(short+"publicNames: [berth.example]\nlisten: ':7443'")), "applied:", "publicNames", "needs a restart:", "listen")

@@ -12,8 +12,10 @@ import (
 	"syscall"
 	"testing"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/netns"
@@ -53,7 +55,15 @@ func TestClustersAreApart(t *testing.T) {
 	if _, err := kubernetes.NewForConfigOrDie(crossed).CoreV1().Namespaces().List(t.Context(), metav1.ListOptions{}); !strings.Contains(fmt.Sprint(err), "not one of this cluster's") {
 		t.Errorf("one's certificate at two gives %v", err)
 	}
-	one.Fails(one.KubectlCommand("get", "clusters", "--server", "https://127.0.0.1:"+fmt.Sprint(first.Status.Front.Port-1), "--insecure-skip-tls-verify"))
+	listClusters := func(cfg *rest.Config) error {
+		return kubernetes.NewForConfigOrDie(cfg).RESTClient().Get().AbsPath("/apis", api.Group, api.Version, "clusters").Do(t.Context()).Error()
+	}
+	control := d.Admin().Config()
+	rig.Check(t, listClusters(control))
+	control.CertData, control.KeyData = one.Config().CertData, one.Config().KeyData
+	if err := listClusters(control); !apierrors.IsUnauthorized(err) {
+		t.Errorf("one's certificate at the control API gives %v, want 401", err)
+	}
 
 	t.Log("databases")
 	role := "cluster_" + first.Status.Instance
@@ -78,6 +88,9 @@ func TestClustersAreApart(t *testing.T) {
 		filepath.Join("/run/berth", d.Status.Appliance, second.Status.Instance): false,
 		filepath.Join("/run/berth", d.Status.Appliance, "postgres"):             false,
 	} {
+		if _, err := os.Stat(path); err != nil {
+			t.Errorf("the host has nothing to hide: %v", err)
+		}
 		if _, err := os.Stat(fmt.Sprintf("/proc/%d/root%s", rig.PIDs(first)[0], path)); (err == nil) != want {
 			t.Errorf("one's apiserver sees %s: %v, want %v", path, err == nil, want)
 		}

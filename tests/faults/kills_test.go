@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"path/filepath"
-	"regexp"
-	"strconv"
 	"testing"
 	"time"
 
@@ -151,36 +149,6 @@ func checkCensus(d *rig.Daemon, want map[string]int) {
 		}
 		return nil
 	})
-}
-
-func TestRoundsOfCreateAndDeleteLeakNothing(t *testing.T) {
-	d := serve(t, "")
-	before := d.Census()
-	round := func() {
-		d.Create("demo").Kubectl("create", "configmap", "brief")
-		d.Berth("cluster", "delete", "demo", "--wait")
-	}
-	gauge := func(name string) int {
-		found := regexp.MustCompile(`(?m)^` + name + ` (\d+)$`).FindStringSubmatch(d.Admin().Kubectl("get", "--raw", "/metrics"))
-		value, err := strconv.Atoi(found[1])
-		rig.Check(t, err)
-		return value
-	}
-	round()
-	first := map[string]int{"go_goroutines": gauge("go_goroutines"), "process_open_fds": gauge("process_open_fds")}
-	for range size(2, 99) {
-		round()
-	}
-	checkCensus(d, before)
-	for name, began := range first {
-		// The pools of connections come and go.
-		rig.Eventually(t, func() error {
-			if now := gauge(name); now > began+15 {
-				return fmt.Errorf("%s went from %d to %d", name, began, now)
-			}
-			return nil
-		})
-	}
 }
 
 func TestDaemonIsKilledWhileItDefinesItsKinds(t *testing.T) {

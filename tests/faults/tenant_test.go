@@ -65,7 +65,13 @@ func TestTenantMeetsItsOwnLimits(t *testing.T) {
 
 	t.Log("it stores without end")
 	d.Berth("config", "apply", d.File("limits: {storage: 80Mi, writeRate: 1Gi}"))
-	d.Berth("cluster", "kubeconfig", "greedy") // this waits for a pass
+	// The new limits are in force once the cluster takes more than the old rate allows at once.
+	rig.Eventually(t, func() (err error) {
+		for i := 0; i < 12 && err == nil; i++ {
+			err = put(ctx, maps, "flood-0", huge)
+		}
+		return err
+	})
 	failures, stop = flood(1, func(ctx context.Context, _, turn int) error { return put(ctx, maps, fmt.Sprint("hoard-", turn), huge) })
 	defer stop()
 	awaitFailure(t, failures, "80 MiB that limits.storage allows")

@@ -106,7 +106,7 @@ func checkCommands(w *world, own terminal) {
 	before, _, _ := strings.Cut(own.berth("token", "list"), "nightly")
 	own.berth("token", "revoke", strings.TrimSpace(before[strings.LastIndex(before, "\n"):]))
 	ci.fails("was revoked", "cluster", "list")
-	w.Fails(c.KubectlCommand("get", "namespaces"))
+	w.Fails(c.KubectlCommand("get", "--raw", "/version"), "revoked")
 	own.shows("is deleted", "cluster", "delete", "pr-1", "--wait")
 	own.berth("cluster", "delete", "pr-1", "--ignore-not-found")
 

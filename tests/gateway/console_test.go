@@ -57,7 +57,7 @@ func TestConsole(t *testing.T) {
 	first := w.download(b, "demo")
 	b.Press("Revoke")
 	b.Await("Revoked")
-	w.Fails(first.KubectlCommand("get", "namespaces"))
+	w.Fails(first.KubectlCommand("get", "--raw", "/version"), "revoked")
 	second := w.download(b, "demo")
 
 	t.Log("a Job rents a node with the tenant's grant")
