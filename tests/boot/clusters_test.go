@@ -61,13 +61,25 @@ berth:
 // slowStart gives a cluster the time that it needs on an emulated processor. It continues "berth:".
 const slowStart = "  limits: {startTime: 30m}\n"
 
-func firstMachine(t *testing.T) (id identity) {
-	m, s := newMachine(t, 1), story{t}
+func TestOneBoot(t *testing.T) {
+	m := newMachine(t, 13)
+	firstBoot(t, m)
+	story{t}.step("the power button", m.pressPowerButton)
+}
+
+func (m *machine) pressPowerButton(t *testing.T) {
+	m.monitor(t, "system_powerdown")
+	m.expect(t, "Turning off: the power button")
+	m.awaitOff(t)
+}
+
+// firstBoot leaves a new machine running with the cluster demo, and returns a kubeconfig for that.
+func firstBoot(t *testing.T, m *machine) (hardware []string, id identity, demo string) {
+	s := story{t}
 	m.serveDHCP(t)
 	m.flash(t, "disk")
 	m.cidata(t, "seed", m.userData(t, "rack-7", twoClusters+slowStart))
-	hardware := []string{m.drive("disk", "virtio-blk-pci"), m.drive("seed", "ide-cd"), "-device i6300esb -action watchdog=poweroff"}
-	var demo string
+	hardware = []string{m.drive("disk", "virtio-blk-pci"), m.drive("seed", "ide-cd"), "-device i6300esb -action watchdog=poweroff"}
 
 	s.step("the seeded cluster takes writes", func(t *testing.T) {
 		m.powerOn(t, hardware...)
@@ -104,6 +116,12 @@ func firstMachine(t *testing.T) (id identity) {
 		}
 		rig.Contains(t, m.bundle(t)["logs/init.log"], "it ended on a signal: killed")
 	})
+	return hardware, id, demo
+}
+
+func firstMachine(t *testing.T) identity {
+	m, s := newMachine(t, 1), story{t}
+	hardware, id, demo := firstBoot(t, m)
 	s.step("power is cut during writes", func(t *testing.T) {
 		acknowledged := m.writeUntilCut(t, demo)
 		m.powerOn(t, hardware...)
@@ -116,9 +134,7 @@ func firstMachine(t *testing.T) (id identity) {
 	s.step("the power button", func(t *testing.T) {
 		// The last step looks for this schedule.
 		m.sshInput(m.userData(t, "rack-7", twoClusters+slowStart+"  backups: [{name: applied, every: 24h, clusters: [none], directory: /var/lib/berth/backups}]\n"), "config apply -").must(t)
-		m.monitor(t, "system_powerdown")
-		m.expect(t, "Turning off: the power button")
-		m.awaitOff(t)
+		m.pressPowerButton(t)
 	})
 	s.step("a changed seed, which PID 1 must render, deletes no cluster and no applied setting", func(t *testing.T) {
 		m.cidata(t, "seed", "## template: jinja\n"+m.userData(t, "rack-{{ 4 + 4 }}", "ntp: {enabled: false}\nberth:\n"+slowStart))

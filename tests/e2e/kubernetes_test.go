@@ -45,8 +45,21 @@ func widget(size int) string {
 	return fmt.Sprintf("apiVersion: example.org/v1\nkind: Widget\nmetadata: {name: one}\nsize: %d\n", size)
 }
 
-func TestClusterIsRealKubernetes(t *testing.T) {
+// These need nothing of their daemon but a cluster, so they share one. The first wants its cluster to be the only one.
+func TestClustersOfOneDaemon(t *testing.T) {
 	d := serve(t, "")
+	t.Run("a cluster is real Kubernetes", func(t *testing.T) { checkRealKubernetes(t, d.For(t)) })
+	t.Run("a CronJob wakes its cluster", func(t *testing.T) {
+		t.Parallel()
+		checkCronJobWakes(t, d.For(t))
+	})
+	t.Run("a tenant cannot lock themselves out", func(t *testing.T) {
+		t.Parallel()
+		checkNoLockout(t, d.For(t))
+	})
+}
+
+func checkRealKubernetes(t *testing.T, d *rig.Daemon) {
 	demo := d.Create("demo")
 
 	t.Log("a first pod needs no wait, and a Deployment gets its ReplicaSet and pods, which the scheduler looks at")
@@ -137,16 +150,15 @@ webhooks:
     rules: [{apiGroups: ["*"], apiVersions: ["*"], operations: ["*"], resources: ["*"]}]
 `
 
-func TestTenantCannotLockThemselvesOut(t *testing.T) {
-	d := serve(t, "")
-	demo := d.Create("demo")
+func checkNoLockout(t *testing.T, d *rig.Daemon) {
+	demo := d.Create("locked")
 	demo.Kubectl("label", "namespace", "users", "pod-security.kubernetes.io/enforce-")
 	demo.Kubectl("delete", "clusterrole", "view")
 	demo.Apply(refuseEverything)
-	d.Berth("cluster", "stop", "demo", "--wait")
-	d.Berth("cluster", "start", "demo", "--wait")
+	d.Berth("cluster", "stop", demo.Name, "--wait")
+	d.Berth("cluster", "start", demo.Name, "--wait")
 	rig.Eventually(t, func() error {
-		if problem := d.Object("demo").Problem(); !strings.Contains(problem, "everything.example.org") {
+		if problem := d.Object(demo.Name).Problem(); !strings.Contains(problem, "everything.example.org") {
 			return fmt.Errorf("the problem is %q", problem)
 		}
 		return nil
@@ -155,7 +167,7 @@ func TestTenantCannotLockThemselvesOut(t *testing.T) {
 	demo.Fails(demo.KubectlCommand("create", "configmap", "refused"), "everything.example.org")
 	demo.Kubectl("delete", "validatingwebhookconfiguration", "everything")
 	rig.Eventually(t, func() error {
-		if problem := d.Object("demo").Problem(); problem != "" {
+		if problem := d.Object(demo.Name).Problem(); problem != "" {
 			return fmt.Errorf("the problem is %q", problem)
 		}
 		return nil

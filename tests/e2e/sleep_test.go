@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
@@ -45,8 +46,8 @@ func TestSleepAndWake(t *testing.T) {
 		return nil
 	})
 	for _, forged := range []string{"", "nonsense", token[:len(token)-10] + "AAAAAAAAAA"} {
-		if _, err := withToken(demo, forged).ServerVersion(); err == nil {
-			t.Errorf("the token %q is let in", forged)
+		if _, err := withToken(demo, forged).ServerVersion(); !apierrors.IsUnauthorized(err) {
+			t.Errorf("the token %q gives %v, want 401", forged, err)
 		}
 	}
 	if phase := d.Object("demo").Status.Phase; phase != api.PhaseSleeping {
@@ -82,16 +83,15 @@ func TestSleepAndWake(t *testing.T) {
 	rig.Check(t, err)
 }
 
-func TestCronJobWakesItsCluster(t *testing.T) {
-	d := serve(t, "")
-	demo := d.Create("demo")
+func checkCronJobWakes(t *testing.T, d *rig.Daemon) {
+	demo := d.Create("nightly")
 	due := time.Now().UTC().Add(90 * time.Second).Truncate(time.Minute)
 	demo.Kubectl("create", "cronjob", "nightly", "--image", "example.org/app", "--schedule", fmt.Sprintf("%d %d * * *", due.Minute(), due.Hour()))
-	d.Berth("cluster", "sleep", "demo")
-	if wakeAt := d.Object("demo").Status.WakeAt; wakeAt == nil || wakeAt.After(due) {
+	d.Berth("cluster", "sleep", demo.Name)
+	if wakeAt := d.Object(demo.Name).Status.WakeAt; wakeAt == nil || wakeAt.After(due) {
 		t.Fatalf("the cluster wakes at %v, and its CronJob is due at %v", wakeAt, due)
 	}
-	d.AwaitReason("demo", api.ReasonServing)
+	d.AwaitReason(demo.Name, api.ReasonServing)
 	rig.Eventually(t, func() error {
 		if demo.Kubectl("get", "jobs", "-o", "name") == "" {
 			return fmt.Errorf("the CronJob has not run")

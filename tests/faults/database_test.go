@@ -24,9 +24,16 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-func TestCompactionCatchesUp(t *testing.T) {
-	d, ctx := serve(t, ""), t.Context()
-	maps := configMaps(d.Create("demo").Config())
+// Each of these leaves the cluster as it found it, so they share one.
+func TestPostgresIsInterrupted(t *testing.T) {
+	d := serve(t, "")
+	d.Create("demo")
+	t.Run("compaction catches up", func(t *testing.T) { checkCompactionCatchesUp(t, d.For(t)) })
+	t.Run("a watch outlasts it", func(t *testing.T) { checkWatchOutlastsPostgres(t, d.For(t)) })
+}
+
+func checkCompactionCatchesUp(t *testing.T, d *rig.Daemon) {
+	ctx, maps := t.Context(), configMaps(d.Reach("demo").Config())
 	before := d.Object("demo")
 	database := "cluster_" + before.Status.Instance
 	store, err := clientv3.New(clientv3.Config{
@@ -107,9 +114,8 @@ func TestRewritesLevelOffAndAreReclaimed(t *testing.T) {
 	checkUndisturbed(d, before)
 }
 
-func TestWatchOutlastsPostgres(t *testing.T) {
-	d := serve(t, "")
-	demo := d.Create("demo")
+func checkWatchOutlastsPostgres(t *testing.T, d *rig.Daemon) {
+	demo := d.Reach("demo")
 	before := d.Object("demo")
 	watch, err := configMaps(demo.Config()).Watch(t.Context(), metav1.ListOptions{})
 	rig.Check(t, err)

@@ -16,6 +16,7 @@ import (
 )
 
 func TestVerifyRecord(t *testing.T) {
+	t.Parallel()
 	const repo = "did:web:ann.example.org"
 	h := rig.NewHost(t)
 	key, err := atcrypto.GeneratePrivateKeyP256()
@@ -41,6 +42,7 @@ func TestVerifyRecord(t *testing.T) {
 }
 
 func TestARequesterWithNoBidder(t *testing.T) {
+	t.Parallel()
 	h := rig.NewHost(t)
 	d := h.Serve("")
 	fails := func(words string, args ...string) {

@@ -3,8 +3,6 @@
 package market
 
 import (
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -12,17 +10,10 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// withFailingImage gives a host a guest image that QEMU cannot open, so that the probe of KVM fails at once on any machine.
-func withFailingImage(h *rig.Host) *rig.Host {
-	h.WithBlankImage()
-	_, cache, _ := strings.Cut(h.Env[len(h.Env)-1], "=")
-	rig.Check(h.T, os.Truncate(filepath.Join(cache, "guest", "guest.qcow2"), 32))
-	return h
-}
-
 func TestBidderWithoutKVM(t *testing.T) {
-	h := rig.NewHost(t)
-	withFailingImage(h).Serve("")
+	t.Parallel()
+	h := rig.NewHost(t).WithFailingImage()
+	h.Serve("")
 	h.Berth("market", "up", "--wait")
 	for _, command := range [][]string{{"market", "status"}, {"status"}, {"doctor"}} {
 		rig.Contains(t, h.Berth(command...), "KVM does not work")

@@ -89,6 +89,7 @@ func forged(name, address string) string {
 
 // A Berth and its node are each behind a NAT, and a public Berth that has no certificate carries the shared port.
 func TestSharedPortBehindNAT(t *testing.T) {
+	t.Parallel()
 	net := rig.NewInternet(t)
 	ca, err := pki.NewCA("web")
 	rig.Check(t, err)

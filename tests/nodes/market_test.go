@@ -50,6 +50,7 @@ func (c cluster) awaitBooting() {
 
 // The bidder's guests are real, and their disk is blank, so they never boot.
 func TestGuestsThatNeverBoot(t *testing.T) {
+	t.Parallel()
 	h := rig.NewHost(t).WithBlankImage()
 	h.Serve("nodes: {bootTimeout: 3s, bidderPause: 1h}")
 	c := cluster{h.Create("web")}
@@ -140,6 +141,7 @@ func checkPublicRecord(c cluster, contract api.ComputeContract) {
 }
 
 func TestBadInput(t *testing.T) {
+	t.Parallel()
 	h := rig.NewHost(t)
 	h.Serve("")
 	c, m := cluster{h.Create("web", "--sleep-after", "1h")}, newMachine(h)

@@ -14,6 +14,7 @@ import (
 
 // One machine, on two networks and with a firewall of its own.
 func TestPodNetworkOfOwnMachine(t *testing.T) {
+	t.Parallel()
 	net := rig.NewInternet(t)
 	h, m, lab := net.Connect(rig.NewHost(t)), newMachine(net.Connect(rig.NewHost(t))), rig.NewHost(t)
 	m.Cable("lab", "192.168.8.1/24", lab, "192.168.8.2/24")
@@ -51,6 +52,9 @@ func TestPodNetworkOfOwnMachine(t *testing.T) {
 	}
 
 	t.Log("the machine routes for its pods, and for nobody else")
+	if !rig.Reaches(m.Namespace, "11.0.1.2:8000") {
+		t.Error("the machine itself does not reach the internet")
+	}
 	if toPod, across := rig.Reaches(lab.Namespace, "192.168.8.1:30080") && rig.Reaches(lab.Namespace, "192.168.8.1:8081"), rig.Reaches(lab.Namespace, "11.0.1.2:8000"); !toPod || across {
 		t.Errorf("the machine's other network reaches a node port and a host port: %t, and the internet: %t", toPod, across)
 	}

@@ -23,6 +23,7 @@ import (
 
 // Two machines, each behind a NAT of its own, download all that a node runs from the daemon. Their certificates last a minute.
 func TestOwnMachines(t *testing.T) {
+	t.Parallel()
 	net := rig.NewInternet(t)
 	h := net.Connect(rig.NewHost(t))
 	left, right := newMachine(net.BehindNAT()), newMachine(net.BehindNAT())

@@ -8,7 +8,6 @@ import (
 	"log/slog"
 	"net/http"
 	"net/netip"
-	"os"
 	"testing"
 	"time"
 
@@ -27,7 +26,7 @@ func BareGuests(b *testing.B, memory int64) func() time.Duration {
 	Check(b, err)
 	group, changed := root.Child("berth-test-"+id), make(chan struct{}, 16)
 	guests, err := qemu.Open(qemu.Options{
-		Dir: b.TempDir(), Cache: programs.Cache(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth")), Group: group, Fabric: fabric, Range: subnets,
+		Dir: b.TempDir(), Cache: programs.Cache(cacheDir()), Group: group, Fabric: fabric, Range: subnets,
 		FirstUser: 0x6f000000, Program: Binary(), Log: log,
 		Handler: func(string) http.Handler { return http.NotFoundHandler() },
 		Changed: func(string) {

@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"testing"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -48,7 +49,7 @@ func (h *Host) ServeCommand(config string, flags ...string) *exec.Cmd {
 	if config != "" {
 		flags = append(flags, "--config", h.File(config))
 	}
-	return h.Command(Binary(), append([]string{"serve"}, flags...)...)
+	return h.Command(h.berth, append([]string{"serve"}, flags...)...)
 }
 
 // Launch starts a daemon, and waits for nothing. It is stopped when the test ends.
@@ -71,11 +72,21 @@ func (h *Host) Launch(cmd *exec.Cmd) *Daemon {
 		if d.Status.Appliance != "" {
 			Check(h.T, d.Group().Remove())
 		}
+		if reportsRace(d.Log()) {
+			h.T.Error("the daemon's log reports a data race")
+		}
 		if h.T.Failed() {
 			h.T.Logf("the daemon's log:\n%s", d.Log())
 		}
 	})
 	return d
+}
+
+// For returns the daemon as a subtest uses it, so that several can share one. They must leave it running.
+func (d *Daemon) For(t testing.TB) *Daemon {
+	shared, host := *d, *d.Host
+	shared.Host, host.T = &host, t
+	return &shared
 }
 
 // AwaitReady waits until the daemon is ready, and reads its status again.

@@ -4,6 +4,7 @@ package rig
 
 import (
 	"bytes"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -23,6 +24,37 @@ func (h *Host) ProbeImage(name string) string {
 	var archive bytes.Buffer
 	Check(h.T, oci.Write(&archive, name, runtime.GOARCH, program))
 	return h.File(archive.String())
+}
+
+// WithBlankImage gives a host a cache whose guest image is empty, so that its guests never boot.
+func (h *Host) WithBlankImage() *Host {
+	image := h.useOwnCache()
+	h.Output(h.Command("qemu-img", "create", "-f", "qcow2", image, "1M"))
+	// The daemon would wait 20 s for this image to boot under KVM, and then store the same.
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	Check(h.T, err)
+	verdict := fmt.Appendf(nil, `{"format": 1, "boot": %q, "image": %q, "accelerator": "tcg"}`, bytes.TrimSpace(boot), image)
+	Check(h.T, os.WriteFile(filepath.Join(filepath.Dir(image), "accelerator.json"), verdict, 0o644))
+	return h
+}
+
+// WithFailingImage gives a host a guest image that QEMU cannot open, so that the probe of KVM fails at once on any machine.
+func (h *Host) WithFailingImage() *Host {
+	image := h.useOwnCache()
+	h.Output(h.Command("qemu-img", "create", "-f", "qcow2", image, "1M"))
+	Check(h.T, os.Truncate(image, 32))
+	return h
+}
+
+// useOwnCache gives a host a cache with nothing but Kubernetes, and returns the path that its guest image would have.
+func (h *Host) useOwnCache() (image string) {
+	cache, err := os.MkdirTemp("", "cache")
+	Check(h.T, err)
+	Check(h.T, os.Chmod(cache, 0o755))
+	Check(h.T, os.Mkdir(filepath.Join(cache, "guest"), 0o755))
+	Check(h.T, os.Symlink(filepath.Join(cacheDir(), "kubernetes"), filepath.Join(cache, "kubernetes")))
+	h.Env = append(h.Env, "BERTH_CACHE_DIR="+cache)
+	return filepath.Join(cache, "guest", "guest.qcow2")
 }
 
 // ShowGuests has a failing test print what the guests wrote on their consoles. It is called after each Serve.

@@ -35,6 +35,8 @@ type Host struct {
 	Spares bool
 
 	dir string
+	// berth is the binary that Serve and Berth run.
+	berth string
 }
 
 // NewHost returns a host with nothing but a loopback interface.
@@ -44,15 +46,20 @@ func NewHost(t testing.TB) *Host {
 	Check(t, err)
 	t.Cleanup(ns.Close)
 	dir := t.TempDir()
-	return &Host{Namespace: ns, T: t, dir: dir, State: filepath.Join(dir, "Berth's state", strings.Repeat("long path ", 12)+"end")}
+	h := &Host{Namespace: ns, T: t, dir: dir, berth: Binary(), State: filepath.Join(dir, "Berth's state", strings.Repeat("long path ", 12)+"end")}
+	t.Cleanup(h.checkRaces)
+	return h
 }
+
+// cacheDir returns where the Makefile puts what it fetches and builds for the tests.
+func cacheDir() string { return cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth") }
 
 // Program returns the path of a program of the default Kubernetes version.
 func Program(name string) string { return ProgramOf(config.Default().Kubernetes.Version, name) }
 
 // ProgramOf returns the path of a program of a version that the Makefile has fetched.
 func ProgramOf(version, name string) string {
-	return filepath.Join(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), "/var/cache/berth"), "kubernetes", version, name)
+	return filepath.Join(cacheDir(), "kubernetes", version, name)
 }
 
 // File writes a new file and returns its path.
@@ -69,7 +76,9 @@ func (h *Host) File(content string) string {
 // Command returns a command with the host's environment, for Start or Run.
 func (h *Host) Command(program string, args ...string) *exec.Cmd {
 	cmd := exec.Command(program, args...)
-	cmd.Env = append([]string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "HOME=" + h.dir, "BERTH_STATE_DIR=" + h.State, "BERTH_CACHE_DIR=" + os.Getenv("BERTH_CACHE_DIR")}, h.Env...)
+	cmd.Env = append([]string{
+		"PATH=/usr/sbin:/usr/bin:/sbin:/bin", "HOME=" + h.dir, "BERTH_STATE_DIR=" + h.State, "BERTH_CACHE_DIR=" + os.Getenv("BERTH_CACHE_DIR"), h.raceVariable(),
+	}, h.Env...)
 	return cmd
 }
 
@@ -126,13 +135,13 @@ func (h *Host) Fails(cmd *exec.Cmd, words ...string) Result {
 // Berth runs a command of Berth's that must succeed.
 func (h *Host) Berth(args ...string) string {
 	h.T.Helper()
-	return h.Output(h.Command(Binary(), args...))
+	return h.Output(h.Command(h.berth, args...))
 }
 
 // BerthFails runs a command of Berth's that must fail with the words.
 func (h *Host) BerthFails(commandLine string, words ...string) {
 	h.T.Helper()
-	h.Fails(h.Command(Binary(), strings.Fields(commandLine)...), words...)
+	h.Fails(h.Command(h.berth, strings.Fields(commandLine)...), words...)
 }
 
 // Dial opens a connection from the host.

@@ -91,14 +91,15 @@ func runInside(m *testing.M) (int, error) {
 }
 
 // Eventually waits until look returns nil, and fails the test with its last error if it never does.
+// Most looks start a program, which takes the processor from what is awaited, so they get rarer in a long wait.
 func Eventually(t testing.TB, look func() error) {
 	t.Helper()
-	for deadline := time.Now().Add(Patience); ; time.Sleep(200 * time.Millisecond) {
+	for began := time.Now(); ; time.Sleep(min(200*time.Millisecond+time.Since(began)/10, time.Second)) {
 		err := look()
 		if err == nil {
 			return
 		}
-		if time.Now().After(deadline) {
+		if time.Since(began) > Patience {
 			t.Fatalf("still after %s: %v", Patience, err)
 		}
 	}

@@ -5,8 +5,6 @@ package rig
 import (
 	"encoding/json"
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 
 	"github.com/berth/berth/appliance/api"
@@ -74,7 +72,7 @@ func (h *Host) AwaitVM(name string, look func(api.ComputeContractStatus) bool) (
 func (h *Host) Rent(name string, flags ...string) api.ComputeContractStatus {
 	h.T.Helper()
 	var steps strings.Builder
-	rent := h.Command(Binary(), append([]string{"vm", "rent", name, "--memory", "512M", "--bid-timeout", "2m", "--timeout", "15m"}, flags...)...)
+	rent := h.Command(h.berth, append([]string{"vm", "rent", name, "--memory", "512M", "--bid-timeout", "2m", "--timeout", "15m"}, flags...)...)
 	rent.Stdout, rent.Stderr = &steps, &steps
 	h.Start(rent)
 	if err := rent.Wait(); err != nil {
@@ -90,16 +88,4 @@ func (h *Host) InGuest(name, command, want string) {
 	if got := strings.TrimSpace(h.Berth("vm", "ssh", name, "--", command)); got != want {
 		h.T.Errorf("%s in %s printed %q, want %q", command, name, got, want)
 	}
-}
-
-// WithBlankImage gives a host a cache whose guest image is empty, so that its guests never boot.
-func (h *Host) WithBlankImage() *Host {
-	cache, err := os.MkdirTemp("", "cache")
-	Check(h.T, err)
-	Check(h.T, os.Chmod(cache, 0o755))
-	Check(h.T, os.Mkdir(filepath.Join(cache, "guest"), 0o755))
-	Check(h.T, os.Symlink(filepath.Dir(filepath.Dir(Program("kubectl"))), filepath.Join(cache, "kubernetes")))
-	h.Output(h.Command("qemu-img", "create", "-f", "qcow2", filepath.Join(cache, "guest", "guest.qcow2"), "1M"))
-	h.Env = append(h.Env, "BERTH_CACHE_DIR="+cache)
-	return h
 }

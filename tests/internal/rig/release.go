@@ -1,0 +1,44 @@
+//go:build linux
+
+package rig
+
+import (
+	"os"
+	"path/filepath"
+)
+
+// firstRelease is the commit that tests/first-release builds, and the version that it reports.
+const firstRelease = "94cb0bc"
+
+// ServeFirstRelease installs the first release on the host and starts its daemon. Until Upgrade, Berth runs its commands too.
+func (h *Host) ServeFirstRelease(config string) *Daemon {
+	h.T.Helper()
+	built := filepath.Join(cacheDir(), "releases", firstRelease, "berth")
+	if _, err := os.Stat(built); err != nil {
+		h.T.Fatalf("%v: `make first-release` builds it", err)
+	}
+	dir, err := os.MkdirTemp("", "bin")
+	Check(h.T, err)
+	Check(h.T, os.Chmod(dir, 0o755)) // PostgreSQL's user runs the binary too
+	h.berth = filepath.Join(dir, "berth")
+	h.install(built)
+	d := h.Serve(config)
+	if d.Status.Version != firstRelease {
+		h.T.Fatalf("the daemon has the version %s, want %s", d.Status.Version, firstRelease)
+	}
+	return d
+}
+
+// Upgrade replaces the first release with the binary under test, as a package does, and has the daemon execute it.
+func (d *Daemon) Upgrade() {
+	d.T.Helper()
+	before := d.Status
+	d.install(Binary())
+	d.Reexecute()
+	if now := d.Status; now.Version == firstRelease || now.PID != before.PID || now.Appliance != before.Appliance {
+		d.T.Fatalf("the daemon was %+v, and is %+v", before, now)
+	}
+}
+
+// install makes a new file, so a running daemon keeps the one that it executed.
+func (h *Host) install(binary string) { h.Output(h.Command("install", binary, h.berth)) }
