@@ -5,7 +5,7 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
-.PHONY: build run test lint generate deps old-kubernetes bench bench-moves postgresql test-tools lint-tools test-setup test-vm test-paired
+.PHONY: build run test test-unit test-race lint generate deps old-kubernetes first-release bench bench-moves postgresql test-tools lint-tools test-setup test-vm test-paired
 
 build:
 	go build -ldflags '-s -w -X main.version=$(VERSION)' -o bin/berth .
@@ -27,17 +27,36 @@ old-kubernetes: deps
 	bin/berth deps install --kubernetes 1.33.4
 	bin/berth deps install --kubernetes 1.34.0 --nodes
 
+# Beside the build, it would compile the same dependencies again.
+first-release: build
+	tests/first-release
+
 run: deps
 	.ci/demo
 
-# Packages run one at a time, since some need every core, and uncached, since Go cannot see what the built binary depends on.
-test: old-kubernetes test-tools reference-pds
-	go test -p 1 -count=1 -timeout 40m ./...
+test-unit:
+	.ci/unit
+
+# These tests run uncached, since Go cannot see what the built binary depends on. Most of them wait for much of their time,
+# so it takes six to keep two cores busy. Vetting is left to lint.
+END_TO_END := go test -count=1 -vet=off -timeout 40m
+
+test: old-kubernetes first-release test-tools reference-pds
+	$(END_TO_END) -p 2 -parallel 3 ./...
+
+# The rig fails a test if any process of this binary reports a race. The binary is linked with the C library, and takes
+# several times the memory, which rules out TestBinaryIsStatic and tests/limits. RACE=./tests/e2e picks one package.
+RACE := $(addprefix ./tests/,e2e faults formats gateway market network nodes)
+
+test-race: export BERTH_TEST_BUILT := $(CURDIR)/bin/berth-race
+test-race: old-kubernetes first-release test-tools reference-pds
+	CGO_ENABLED=1 go build -race -ldflags '-s -w -X main.version=$(VERSION)' -o $(BERTH_TEST_BUILT) .
+	$(END_TO_END) -p 1 -parallel 2 -skip '^TestBinaryIsStatic$$' $(RACE)
 
 # Each paired suite keeps about one core busy, so two run at a time. The longest go first, so that both cores finish
 # together. A suite that needs every core makes itself a prerequisite of test-vm instead, and runs alone afterwards.
 PAIRED := test-boot test-two-machines test-update test-market test-node-restarts test-gateway test-seeded-bidder test-guest
-TEST_SETUP := deps old-kubernetes test-tools vm-tools image guest reference-pds
+TEST_SETUP := deps old-kubernetes first-release test-tools vm-tools image guest reference-pds
 CORES := 2
 
 test-setup: $(TEST_SETUP)
@@ -56,10 +75,9 @@ bench: deps
 bench-moves: old-kubernetes
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
 
-# Started beside the build, the checks would compile the same packages again.
+# Started beside the build, the checks would compile the same packages again. golangci-lint runs the analysers of go vet.
 lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
-	go vet -tags vm ./...
 	golangci-lint run
 	actionlint
 	go run ./internal/docgen -check

@@ -5,7 +5,7 @@ VM_PACKAGES := cloud-image-utils cpio cryptsetup-bin dnsmasq-base erofs-utils fd
 	qemu-system-x86 sbsigntool swtpm
 VM_TEST := go test -tags vm -count=1 -timeout 60m -v ./tests/boot
 
-.PHONY: image update vm-tools test-boot test-update test-update-long test-first-machine test-two-machines test-seeded-bidder bench-vm
+.PHONY: image update vm-tools test-boot test-update test-update-long test-one-boot test-two-machines test-seeded-bidder bench-vm
 
 image: out/berth.raw
 
@@ -45,14 +45,14 @@ vm-tools:
 
 # tests/boot runs in four parts, which the Makefile pairs with other suites.
 test-boot: image vm-tools
-	$(VM_TEST) -parallel 1 -skip '^(TestTwoMachines|TestSeededBidder|TestUpdate.*|TestFault.*)$$'
+	$(VM_TEST) -parallel 1 -skip '^(TestOneBoot|TestTwoMachines|TestSeededBidder|TestUpdate.*|TestFault.*)$$'
 
 test-two-machines: image vm-tools
 	$(VM_TEST) -parallel 1 -run '^TestTwoMachines$$'
 
-# The part of test-two-machines that fits into CI's hour.
-test-first-machine: image vm-tools
-	$(VM_TEST) -run '^TestTwoMachines$$/^first$$'
+# The first boot of test-two-machines, for CI.
+test-one-boot: image vm-tools
+	$(VM_TEST) -run '^TestOneBoot$$'
 
 test-seeded-bidder: image vm-tools reference-pds
 	$(VM_TEST) -run '^TestSeededBidder$$'
