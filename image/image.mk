@@ -34,7 +34,7 @@ out/berth.raw: $(IMAGE_WORK)/picked.done $(IMAGE_WORK)/berth.sum $(IMAGE_WORK)/s
 	VERSION='$(VERSION)' SECURE_BOOT_KEY='$(SECURE_BOOT_KEY)' SECURE_BOOT_CERT='$(SECURE_BOOT_CERT)' image/build.sh disk
 
 ifneq ($(filter update,$(MAKECMDGOALS)),)
-$(if $(UPDATE_KEY),,$(error make update needs UPDATE_KEY, the SSH key that signs it: see docs/updates.md))
+$(if $(UPDATE_KEY),,$(error make update needs UPDATE_KEY, the SSH key that signs it: see docs/image.md))
 endif
 
 update: image

@@ -2,7 +2,7 @@ package api
 
 import "time"
 
-// RoutePrefix starts every route that is not an object. docs/api.md lists them.
+// RoutePrefix starts every route that is not an object. docs/daemon-reference.md lists them.
 const RoutePrefix = "/berth/v1"
 
 // Status describes a running daemon.

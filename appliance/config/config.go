@@ -27,7 +27,7 @@ type Config struct {
 	Postgres Postgres `json:"postgres"`
 	// Vault says where Berth keeps its secrets: sealed in PostgreSQL, or in OpenBao.
 	Vault Vault `json:"vault,omitzero"`
-	// Group makes the appliance one of several that share their clusters. See docs/groups.md.
+	// Group makes the appliance one of several that share their clusters. See docs/daemon-reference.md#groups.
 	Group Group `json:"group,omitzero"`
 	// Network describes the clusters' side of the host's network.
 	Network Network `json:"network,omitzero"`
@@ -35,23 +35,23 @@ type Config struct {
 	Limits Limits `json:"limits"`
 	// Certificates is about the certificates that Berth renews by itself.
 	Certificates Certificates `json:"certificates"`
-	// Nodes says how clusters get worker nodes. A change does not reach what is rented already. See docs/nodes.md.
+	// Nodes says how clusters get worker nodes. A change does not reach what is rented already. See docs/node-reference.md.
 	Nodes Nodes `json:"nodes"`
-	// Links says how this machine and its guests are reached through NAT, and which other machines it relays for. See docs/links.md.
+	// Links says how this machine and its guests are reached through NAT, and which other machines it relays for. See docs/network-reference.md#links.
 	Links Links `json:"links,omitzero"`
-	// Market makes this machine a bidder, a requester or both. See docs/selling.md and docs/market.md.
+	// Market makes this machine a bidder, a requester or both. See docs/market.md.
 	Market Market `json:"market,omitzero"`
 	// SharedPort is one port for every cluster, every Ingress and the gateway. See docs/shared-port.md.
 	SharedPort SharedPort `json:"sharedPort,omitzero"`
 	// Gateway lets accounts serve themselves. It finds them and the bidders through the keys under `market`. See docs/gateway.md.
 	Gateway *Gateway `json:"gateway,omitempty"`
-	// Backups are up to 16 schedules of backups. See docs/backups.md#schedules.
+	// Backups are up to 16 schedules of backups. See docs/clusters.md#schedule-backups.
 	Backups []Backup `json:"backups,omitempty"`
-	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the boot disk. See docs/image.md#disks.
+	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the boot disk. See docs/image-reference.md#disks.
 	DataDisk Disk `json:"dataDisk,omitzero"`
 	// Install is a disk that the image copies itself and its seed to, and then boots from.
 	Install Disk `json:"install,omitzero"`
-	// EncryptData has the image encrypt its data partition when it makes one. It needs Secure Boot and a TPM 2.0. See docs/secure-boot.md.
+	// EncryptData has the image encrypt its data partition when it makes one. It needs Secure Boot and a TPM 2.0. See docs/image.md#encrypt-the-data.
 	EncryptData bool `json:"encryptData,omitempty"`
 	// UpdateKeys are the SSH public keys that may sign the image's updates. Unset, they are `ssh_authorized_keys`.
 	UpdateKeys []string `json:"updateKeys,omitempty"`
@@ -70,7 +70,7 @@ type Machine struct {
 	// with an option that Berth cannot enforce, such as `from=` or `command=`, is left out with a warning; `restrict` and the `no-`
 	// options are accepted and dropped.
 	SSHAuthorizedKeys []string `json:"ssh_authorized_keys,omitempty"`
-	// NTP says where the image gets the time. See docs/first-boot.md#clock.
+	// NTP says where the image gets the time. See docs/image-reference.md#clock.
 	NTP NTP `json:"ntp,omitzero"`
 }
 
@@ -107,7 +107,7 @@ type Cluster struct {
 	SleepAfter Duration `json:"sleepAfter,omitzero"`
 	// MinNodes is how many nodes it keeps without pods, up to 32.
 	MinNodes int `json:"minNodes,omitempty"`
-	// Vault gives it an OpenBao server of its own. See docs/vault.md.
+	// Vault gives it an OpenBao server of its own. See docs/clusters.md#give-a-cluster-a-vault.
 	Vault bool `json:"vault,omitempty"`
 }
 
@@ -185,7 +185,7 @@ type Limits struct {
 	// StartTime is how long a cluster may be Initializing before Berth stops trying to start it, at least `3s`. Each step gets a third of it. Raise it on a
 	// slow machine.
 	StartTime Duration `json:"startTime"`
-	// KeepFree is how much of the host's memory must stay free when a cluster starts or wakes. See docs/clusters.md#when-memory-is-short.
+	// KeepFree is how much of the host's memory must stay free when a cluster starts or wakes. See docs/cluster-reference.md#starting.
 	KeepFree Bytes `json:"keepFree"`
 	// SaveMemory has clusters take less memory and write more slowly, from their next start. See docs/performance.md.
 	SaveMemory bool `json:"saveMemory,omitempty"`

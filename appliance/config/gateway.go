@@ -17,7 +17,7 @@ type Gateway struct {
 	// Operator is required: your own account's DID. Berth needs no password of it.
 	Operator string `json:"operator"`
 	// Policy says whom that account admits: `tangled-vouch`, which is the default, `only-me`, `mutuals` or `open`. See
-	// docs/market.md#trust.
+	// docs/market-reference.md#trust.
 	Policy string `json:"policy,omitempty"`
 	// Admit lists up to 1024 DIDs that are admitted whatever the policy says.
 	Admit []string `json:"admit,omitempty"`
@@ -27,11 +27,11 @@ type Gateway struct {
 	Bidders []string `json:"bidders,omitempty"`
 	// SleepAfter is how long a new cluster may be idle before it sleeps. Unset, it never does.
 	SleepAfter Duration `json:"sleepAfter,omitzero"`
-	// Quota limits what the accounts may use. See docs/gateway.md#quotas.
+	// Quota limits what the accounts may use. See docs/gateway-reference.md#quotas.
 	Quota GatewayQuota `json:"quota,omitzero"`
 	// Suspend stops new clusters and new rentals.
 	Suspend bool `json:"suspend,omitempty"`
-	// SSH runs each SSH connection in a fresh VM. See docs/ssh-gateway.md.
+	// SSH runs each SSH connection in a fresh VM. See docs/gateway.md#offer-vms-over-ssh.
 	SSH *SSHGateway `json:"ssh,omitempty"`
 }
 

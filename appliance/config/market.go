@@ -45,7 +45,7 @@ type Party struct {
 	PDS string `json:"pds,omitempty"`
 	// Trust lists up to 256 DIDs to vouch for at each start.
 	Trust []string `json:"trust,omitempty"`
-	// Policy says whom it trades with. The default is `tangled-vouch`. See docs/market.md#trust.
+	// Policy says whom it trades with. The default is `tangled-vouch`. See docs/market-reference.md#trust.
 	Policy string `json:"policy,omitempty"`
 	// PolicyArgs are that policy's arguments.
 	PolicyArgs map[string]string `json:"policyArgs,omitempty"`
@@ -91,7 +91,7 @@ type Sale struct {
 	AllowMail bool `json:"allowMail,omitempty"`
 	// AllowEmulation sells guests although KVM does not work. They are then many times as slow.
 	AllowEmulation bool `json:"allowEmulation,omitempty"`
-	// Image replaces Berth's own guest image. See docs/guests.md#the-image.
+	// Image replaces Berth's own guest image. See docs/market-reference.md#the-guest-image.
 	Image api.GuestImage `json:"image,omitzero"`
 }
 

@@ -31,7 +31,7 @@ type Nodes struct {
 	BootTimeout Duration `json:"bootTimeout,omitzero"`
 	// BidderPause is how long a bidder whose guest failed is left out of that cluster's requests.
 	BidderPause Duration `json:"bidderPause"`
-	// Policy says whose bids are taken, in place of the requester's own. See docs/market.md#trust.
+	// Policy says whose bids are taken, in place of the requester's own. See docs/market-reference.md#trust.
 	Policy string `json:"policy,omitempty"`
 	// PolicyArgs are that policy's arguments.
 	PolicyArgs map[string]string `json:"policyArgs,omitempty"`

@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package boot is PID 1 of Berth's image. It brings the machine up, supervises `berth serve`, and takes the machine
-// down again. docs/image.md describes the sequence.
+// down again. docs/image-reference.md describes the sequence.
 //
 // No failure ends the process, since that would be a kernel panic. It becomes a problem on the console.
 package boot

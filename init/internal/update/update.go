@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package update moves a machine to its other root, and back if that does not work. docs/updates.md has the rules.
+// Package update moves a machine to its other root, and back if that does not work. docs/image-reference.md has the rules.
 //
 // An update and a rollback both end in a trial: one boot of the other root. The boot partition says which root is
 // kept, and a record on the data partition says what has to come back. Each step is ordered so that after a power cut
