@@ -3,8 +3,10 @@
 package ingress_test
 
 import (
+	"context"
 	"crypto/x509"
 	"encoding/pem"
+	"errors"
 	"io"
 	"log"
 	"net"
@@ -12,8 +14,8 @@ import (
 	"net/http/httptest"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/letsencrypt/pebble/v2/ca"
@@ -24,13 +26,17 @@ import (
 
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/link"
-	"github.com/berth/berth/components/postgres"
-	"github.com/berth/berth/components/postgres/pgtest"
 	"github.com/berth/berth/components/vault"
 )
 
+// TestMain makes the system trust httptest's one certificate, which each pebble serves. The roots are read only once.
 func TestMain(m *testing.M) {
-	postgres.RunHelper(os.Args)
+	sample := httptest.NewTLSServer(nil)
+	sample.Close()
+	roots := must(os.CreateTemp("", "roots"))
+	defer os.Remove(roots.Name())
+	must(0, errors.Join(pem.Encode(roots, &pem.Block{Type: "CERTIFICATE", Bytes: sample.Certificate().Raw}), roots.Close()))
+	must(0, errors.Join(os.Setenv("SSL_CERT_FILE", roots.Name()), os.Setenv("PEBBLE_VA_NOSLEEP", "1")))
 	m.Run()
 }
 
@@ -46,7 +52,6 @@ func pebble(t *testing.T, port uint16, profile ca.Profile) (server *httptest.Ser
 	go func() { _ = resolver.ActivateAndServe() }()
 	t.Cleanup(func() { _ = resolver.Shutdown() })
 
-	t.Setenv("PEBBLE_VA_NOSLEEP", "1")
 	logger, store := log.New(io.Discard, "", 0), db.NewMemoryStore()
 	authority := ca.New(logger, store, "", "ecdsa", 0, 1, map[string]ca.Profile{"default": profile})
 	validator := va.New(logger, int(port), int(port), false, resolver.Listener.Addr().String(), store)
@@ -54,22 +59,43 @@ func pebble(t *testing.T, port uint16, profile ca.Profile) (server *httptest.Ser
 	server = httptest.NewTLSServer(front.Handler())
 	t.Cleanup(server.Close)
 
-	// The system's roots are read at their first use, and no other test uses them.
-	file := filepath.Join(t.TempDir(), "roots")
-	must(0, os.WriteFile(file, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o600))
-	t.Setenv("SSL_CERT_FILE", file)
 	roots = x509.NewCertPool()
 	roots.AddCert(authority.GetRootCert(0).Cert)
 	return server, roots
 }
 
-func openVault(t *testing.T) vault.Vault {
-	pool := pgtest.Open(t, pgtest.Start(t, pgtest.Options(t)), "vault")
-	return must(vault.OpenBuiltin(t.Context(), pool, filepath.Join(t.TempDir(), "key")))
+// A memoryVault keeps secrets for one test.
+type memoryVault struct{ secrets sync.Map }
+
+func (v *memoryVault) Get(_ context.Context, path string) ([]byte, error) {
+	if secret, found := v.secrets.Load(path); found {
+		return secret.([]byte), nil
+	}
+	return nil, vault.ErrNotFound
 }
 
+func (v *memoryVault) Create(_ context.Context, path string, secret []byte) error {
+	if _, exists := v.secrets.LoadOrStore(path, secret); exists {
+		return vault.ErrExists
+	}
+	return nil
+}
+
+func (v *memoryVault) Put(_ context.Context, path string, secret []byte) error {
+	v.secrets.Store(path, secret)
+	return nil
+}
+
+func (v *memoryVault) Delete(_ context.Context, path string) error {
+	v.secrets.Delete(path)
+	return nil
+}
+
+func (*memoryVault) Check(context.Context) error { return nil }
+
 func TestACME(t *testing.T) {
-	secrets := openVault(t)
+	t.Parallel()
+	secrets := new(memoryVault)
 	p := ingress.Public{URL: "https://bidder.example.org", Listen: freeAddress()}
 	authority, roots := pebble(t, netip.MustParseAddrPort(p.Listen).Port(), ca.Profile{})
 	p.ACMEDirectory = authority.URL + wfe.DirectoryPath
@@ -107,7 +133,8 @@ func TestACME(t *testing.T) {
 
 // The authority calls at the dispatcher's port, and the machine behind it answers the challenges.
 func TestACMEThroughTheDispatcher(t *testing.T) {
-	secrets, outside := openVault(t), withFiles(t, "https://apps.example.org")
+	t.Parallel()
+	secrets, outside := new(memoryVault), withFiles(t, "https://apps.example.org")
 	authority, roots := pebble(t, netip.MustParseAddrPort(outside.Listen).Port(), ca.Profile{})
 	public, _ := dispatch(t, link.Options{Listen: netip.MustParseAddrPort(freeAddress()), Serves: func(link.Key) bool { return true }}, ingress.NewFronts(nil, quiet()), outside)
 	home := behind(t, public, nil)
@@ -150,10 +177,11 @@ func TestACMEThroughTheDispatcher(t *testing.T) {
 }
 
 func TestRenewal(t *testing.T) {
+	t.Parallel()
 	p := ingress.Public{URL: "https://berth.example.org", Listen: freeAddress()}
 	authority, roots := pebble(t, netip.MustParseAddrPort(p.Listen).Port(), ca.Profile{ValidityPeriod: 9})
 	p.ACMEDirectory = authority.URL + wfe.DirectoryPath
-	fronts := ingress.NewFronts(openVault(t), quiet())
+	fronts := ingress.NewFronts(new(memoryVault), quiet())
 	site := must(fronts.Open(t.Context(), p))
 	defer site.Close()
 	serials := map[string]bool{}

@@ -86,6 +86,7 @@ func statuses(address string, config *tls.Config, hosts ...string) string {
 }
 
 func TestDomain(t *testing.T) {
+	t.Parallel()
 	ca, fronts, p := must(pki.NewCA("test")), ingress.NewFronts(nil, quiet()), withFiles(t, "https://berth.test")
 	issue(ca, p, "berth.test", time.Hour)
 	domain := must(fronts.OpenDomain(p))
@@ -131,6 +132,7 @@ func TestDomain(t *testing.T) {
 }
 
 func TestCarriedDomain(t *testing.T) {
+	t.Parallel()
 	// The dispatcher's certificate files do not exist: it needs none.
 	outside, fronts := withFiles(t, "https://apps.example.org"), ingress.NewFronts(nil, quiet())
 	var known atomic.Bool

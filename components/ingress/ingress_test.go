@@ -97,6 +97,7 @@ func withFiles(t *testing.T, url string) ingress.Public {
 }
 
 func TestFiles(t *testing.T) {
+	t.Parallel()
 	ca, fronts, p := must(pki.NewCA("test")), ingress.NewFronts(nil, quiet()), withFiles(t, "HTTPS://One.example.org/")
 	open := func() error {
 		_, err := fronts.Open(t.Context(), p)
@@ -131,6 +132,7 @@ func TestFiles(t *testing.T) {
 }
 
 func TestBadDescriptions(t *testing.T) {
+	t.Parallel()
 	for _, url := range []string{"", "a.example.org", "http://a.example.org", "https://a.example.org/x", "https://u@a.example.org", "https://192.0.2.1", "https://*.example.org", "https://a.example.org:65536"} {
 		refused(t, ingress.Public{URL: url, ACMEDirectory: "https://ca.example.org"}.Check(), "not an https origin")
 	}
@@ -157,6 +159,7 @@ func behind(t *testing.T, relay link.Peer, key ed25519.PrivateKey) *link.Node {
 }
 
 func TestDispatcher(t *testing.T) {
+	t.Parallel()
 	ca, fronts, p := must(pki.NewCA("test")), ingress.NewFronts(nil, quiet()), withFiles(t, "https://apps.example.org")
 	issue(ca, p, "*.apps.example.org", time.Hour)
 	var known atomic.Bool

@@ -20,6 +20,7 @@ import (
 )
 
 func TestEventsThatRanOutWhileClosedAreDropped(t *testing.T) {
+	t.Parallel()
 	const prefix = "/registry/events/default/"
 	server := pgtest.Start(t, pgtest.Options(t))
 	client, closeStore := open(t, server, "store")

@@ -106,6 +106,7 @@ func loseAfter(t *testing.T, table *pgx.Conn, revision int64) {
 const endSessions = `SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()`
 
 func TestFailover(t *testing.T) {
+	t.Parallel()
 	options := pgtest.Options(t)
 	server := pgtest.Start(t, options)
 	run := func(name string, test func(t *testing.T, name string)) {

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"math"
 	random "math/rand/v2"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -27,10 +28,16 @@ type limited struct {
 	revisions map[string]int64
 }
 
-func openLimited(t *testing.T) *limited {
-	socket := filepath.Join(t.TempDir(), "s")
-	s, err := Open(t.Context(), pgtest.Start(t, pgtest.Options(t)), Options{
-		Database: postgres.Database{Name: "limits", Create: true, Connections: 2}, Socket: socket, Log: slog.New(slog.DiscardHandler),
+func openLimited(t *testing.T, on *postgres.Server) *limited {
+	// A socket's path must be short, and one with the test's name in it is not.
+	dir, err := os.MkdirTemp("", "kine")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	socket := filepath.Join(dir, "s")
+	s, err := Open(t.Context(), on, Options{
+		Database: postgres.Database{Name: rand.Text(), Create: true, Connections: 2}, Socket: socket, Log: slog.New(slog.DiscardHandler),
 	})
 	if err != nil {
 		t.Fatal(err)
@@ -70,8 +77,23 @@ func (s *limited) take(steps ...step) {
 	}
 }
 
-func TestSizeFollowsTheWritesAndStopsAtTheLimit(t *testing.T) {
-	s, dice := openLimited(t), random.New(random.NewPCG(1, 2))
+// These share one server, whose start takes longer than they do.
+func TestLimits(t *testing.T) {
+	t.Parallel()
+	on := pgtest.Start(t, pgtest.Options(t))
+	for name, test := range map[string]func(*testing.T, *postgres.Server){
+		"SizeFollowsTheWritesAndStopsAtTheLimit":  testSizeFollowsTheWritesAndStopsAtTheLimit,
+		"EssentialKeysUseTheOverdraft":            testEssentialKeysUseTheOverdraft,
+		"RateRefusesAllButDeletionsAndHeartbeats": testRateRefusesAllButDeletionsAndHeartbeats,
+		"TheBoundOnAWholeListCanBeLowered":        testTheBoundOnAWholeListCanBeLowered,
+		"LargeListsComeInPages":                   testLargeListsComeInPages,
+	} {
+		t.Run(name, func(t *testing.T) { test(t, on) })
+	}
+}
+
+func testSizeFollowsTheWritesAndStopsAtTheLimit(t *testing.T, on *postgres.Server) {
+	s, dice := openLimited(t, on), random.New(random.NewPCG(1, 2))
 	for range 200 {
 		s.take(step{kind: changeKind(dice.IntN(3)), key: fmt.Sprint("/registry/k", dice.IntN(8)), size: dice.IntN(5000)})
 	}
@@ -87,8 +109,8 @@ func TestSizeFollowsTheWritesAndStopsAtTheLimit(t *testing.T) {
 	}...)
 }
 
-func TestEssentialKeysUseTheOverdraft(t *testing.T) {
-	s, limit := openLimited(t), int64(0)
+func testEssentialKeysUseTheOverdraft(t *testing.T, on *postgres.Server) {
+	s, limit := openLimited(t, on), int64(0)
 	s.Limit(func() Limits {
 		return Limits{Room: limit - s.Usage().Objects, Full: "full", Essential: func(key string) bool { return key == "/registry/role" }}
 	})
@@ -102,8 +124,8 @@ func TestEssentialKeysUseTheOverdraft(t *testing.T) {
 	}
 }
 
-func TestRateRefusesAllButDeletionsAndHeartbeats(t *testing.T) {
-	s := openLimited(t)
+func testRateRefusesAllButDeletionsAndHeartbeats(t *testing.T, on *postgres.Server) {
+	s := openLimited(t, on)
 	s.take(step{create, "/registry/leases/node", 400, ""})
 	s.Limit(func() Limits { return Limits{Room: math.MaxInt32, Rate: 1, Hurried: "hurried"} })
 	s.take([]step{
@@ -112,10 +134,11 @@ func TestRateRefusesAllButDeletionsAndHeartbeats(t *testing.T) {
 	}...)
 }
 
+// This runs alone, since the library has one logger for the whole process.
 func TestARefusedWriteIsNotLogged(t *testing.T) {
 	var logged strings.Builder
 	RouteLogs(slog.New(slog.NewTextHandler(&logged, &slog.HandlerOptions{Level: slog.LevelDebug})))
-	s := openLimited(t)
+	s := openLimited(t, pgtest.Start(t, pgtest.Options(t)))
 	s.Limit(func() Limits { return Limits{Full: "full"} })
 	const key = "/registry/a"
 	_, err := s.client().Txn(t.Context()).If(clientv3.Compare(clientv3.ModRevision(key), "=", 0)).Then(clientv3.OpPut(key, "private")).Commit()
@@ -124,8 +147,8 @@ func TestARefusedWriteIsNotLogged(t *testing.T) {
 	}
 }
 
-func TestTheBoundOnAWholeListCanBeLowered(t *testing.T) {
-	s, ctx := openLimited(t), t.Context()
+func testTheBoundOnAWholeListCanBeLowered(t *testing.T, on *postgres.Server) {
+	s, ctx := openLimited(t, on), t.Context()
 	s.take(step{create, "/large/a", 1 << 20, ""}, step{create, "/large/b", 1 << 20, ""})
 	s.Limit(func() Limits { return Limits{MaxListed: 1 << 20} })
 	_, errWhole := s.client().Get(ctx, "/large/", clientv3.WithPrefix())
@@ -135,9 +158,9 @@ func TestTheBoundOnAWholeListCanBeLowered(t *testing.T) {
 	}
 }
 
-func TestLargeListsComeInPages(t *testing.T) {
+func testLargeListsComeInPages(t *testing.T, on *postgres.Server) {
 	const count = maxListed>>20 + 1
-	s, ctx := openLimited(t), t.Context()
+	s, ctx := openLimited(t, on), t.Context()
 	for i := range count {
 		s.take(step{kind: create, key: fmt.Sprintf("/large/%02d", i), size: 1 << 20})
 	}

@@ -20,6 +20,7 @@ import (
 )
 
 func TestTurns(t *testing.T) {
+	t.Parallel()
 	server, ctx := pgtest.Start(t, pgtest.Options(t)), t.Context()
 	var lapsed atomic.Bool
 	write := func(to *kubernetes.Client, key string) string {
@@ -61,6 +62,7 @@ func TestTurns(t *testing.T) {
 
 // Two stores raise one counter by compare-and-swap, and a third watches.
 func TestManyWriters(t *testing.T) {
+	t.Parallel()
 	const key, raises = "/counter", 100
 	server, ctx := pgtest.Start(t, pgtest.Options(t)), t.Context()
 	var stores []*kubernetes.Client

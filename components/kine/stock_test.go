@@ -60,6 +60,7 @@ func openStock(t *testing.T, on *postgres.Server, name string) (*kubernetes.Clie
 
 // The two take turns on one table, whichever has made it. Each goes on from the other's keys, and replays the other's events.
 func TestStockKineAndBerthOpenEachOthersTables(t *testing.T) {
+	t.Parallel()
 	on, ctx := pgtest.Start(t, pgtest.Options(t)), t.Context()
 	openers := []func(*testing.T, *postgres.Server, string) (*kubernetes.Client, func()){open, openStock}
 	for first := range openers {

@@ -66,6 +66,7 @@ func create(ctx context.Context, client *kubernetes.Client, key, value string) e
 }
 
 func TestConcurrentWritesReachALateWatchOnceAndInOrder(t *testing.T) {
+	t.Parallel()
 	const writers, each = 16, 40
 	server := pgtest.Start(t, pgtest.Options(t))
 	client, closeStore := open(t, server, "store")

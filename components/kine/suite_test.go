@@ -195,6 +195,10 @@ func TestAPIServerStorageSuite(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
+			// Get must read an object before its time to live ends, and the other three set a feature gate of the whole process.
+			if name != "Get" && !strings.HasPrefix(name, "WatchSemantic") && name != "WatchListMatchSingle" {
+				t.Parallel()
+			}
 			client, closeStore := open(t, server, strings.ToLower(name))
 			t.Cleanup(closeStore)
 			run(t.Context(), t, newPods(t, client))

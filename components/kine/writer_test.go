@@ -12,6 +12,7 @@ import (
 )
 
 func TestSharedCommits(t *testing.T) {
+	t.Parallel()
 	ctx := t.Context()
 	b := newBackend(pgtest.Open(t, pgtest.Start(t, pgtest.Options(t)), "commits"), Options{Log: slog.New(slog.DiscardHandler)})
 	if err := b.Start(ctx); err != nil {

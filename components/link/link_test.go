@@ -102,6 +102,7 @@ func reachable(t testing.TB, node *Node) {
 }
 
 func TestDirect(t *testing.T) {
+	t.Parallel()
 	server := open(t, Options{Listen: loopback()})
 	serveEcho(t, server)
 	if conn := exchange(t, caller(t, server), server.Ticket(), 1<<20); conn.Relayed() || conn.Peer() != server.Ticket().Key {
@@ -121,6 +122,7 @@ func TestDirect(t *testing.T) {
 }
 
 func TestRelayServesOnlyPeersThatItKnows(t *testing.T) {
+	t.Parallel()
 	var known atomic.Bool
 	options := Options{Listen: loopback(), Serves: func(Key) bool { return known.Load() }}
 	_, options.Key, _ = ed25519.GenerateKey(nil)
@@ -150,6 +152,7 @@ func TestRelayServesOnlyPeersThatItKnows(t *testing.T) {
 }
 
 func TestGuest(t *testing.T) {
+	t.Parallel()
 	_, bidderKey, _ := ed25519.GenerateKey(nil)
 	relay := open(t, Options{Listen: loopback(), Serves: func(key Key) bool { return key == keyOf(bidderKey) }})
 	at := new(relay.Ticket().Peer)

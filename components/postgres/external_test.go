@@ -214,6 +214,7 @@ func pgbouncer(t *testing.T, to postgres.Embedded, settings string) string {
 }
 
 func TestRolesFromBeforePostgres16(t *testing.T) {
+	t.Parallel()
 	options := pgtest.Options(t)
 	options.Programs, options.Major = filepath.Dir(testTool(t, "postgres16")), 16
 	url, admin := startExternal(t, options), pgtest.Superuser(t, options, "postgres")

@@ -34,6 +34,7 @@ func must(t *testing.T, err error) {
 }
 
 func TestServer(t *testing.T) {
+	t.Parallel()
 	options := pgtest.Options(t)
 	options.Budget = 5
 	// What a killed initdb left is redone.
@@ -151,6 +152,7 @@ func TestACrowdKeepsToItsShareAndItsConnections(t *testing.T) {
 }
 
 func TestForeignDataIsLeftAlone(t *testing.T) {
+	t.Parallel()
 	for version, want := range map[string]string{"9\n": "PostgreSQL 9", "": "not a PostgreSQL major version", "missing": "damaged"} {
 		options := pgtest.Options(t)
 		data := filepath.Join(options.Dir, "server", "data")
@@ -168,6 +170,7 @@ func TestForeignDataIsLeftAlone(t *testing.T) {
 }
 
 func TestErrorsKeepThePasswordOut(t *testing.T) {
+	t.Parallel()
 	for _, url := range []string{"postgres://u:hunter2@/db?host=" + t.TempDir(), "postgres://u:hunter2@h:port/db"} {
 		if _, err := postgres.Connect(t.Context(), url, 2); err == nil || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("got %v", err)

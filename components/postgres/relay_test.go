@@ -17,6 +17,7 @@ import (
 )
 
 func TestRelay(t *testing.T) {
+	t.Parallel()
 	options := pgtest.Options(t)
 	server, dir := pgtest.Start(t, options), t.TempDir()
 	pool, err := server.Open(t.Context(), postgres.Database{Name: "lent", Create: true, Connections: 4, Lent: true})

@@ -77,6 +77,7 @@ func (s *site) leftovers(t *testing.T) (left []string) {
 }
 
 func TestRacingStartsGiveOneConfinedGuest(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, sayOK)
 	d := s.configured(t)
 	var racing sync.WaitGroup
@@ -116,6 +117,7 @@ func TestRacingStartsGiveOneConfinedGuest(t *testing.T) {
 }
 
 func TestGuestOutlivesACrash(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, sayOK)
 	s.crash(t, small("a"))
 	d := s.configured(t)
@@ -141,6 +143,7 @@ func TestGuestOutlivesACrash(t *testing.T) {
 }
 
 func TestEnds(t *testing.T) {
+	t.Parallel()
 	expect := func(t *testing.T, d daemon, want Reason) {
 		if end := d.await(t, "a", ended).End; end.Reason != want {
 			t.Errorf("the end is %+v, want %s", end, want)
@@ -171,6 +174,7 @@ func TestEnds(t *testing.T) {
 }
 
 func TestUnfinishedStartIsForgotten(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, sayOK)
 	before := s.configured(t)
 	g, err := before.reserve("a")
@@ -188,6 +192,7 @@ func TestUnfinishedStartIsForgotten(t *testing.T) {
 }
 
 func TestSerialOutputIsBounded(t *testing.T) {
+	t.Parallel()
 	d := withBootSector(t, sayOK).configured(t)
 	must(t, d.Start(t.Context(), small("a")))
 	d.booted(t, "a")
@@ -200,6 +205,7 @@ func TestSerialOutputIsBounded(t *testing.T) {
 }
 
 func TestNewerRecordIsRefusedUntouched(t *testing.T) {
+	t.Parallel()
 	s := newSite(t)
 	path := filepath.Join(s.Dir, "guests", "a", recordFile)
 	must(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(`{"format": 3, "subnet": "x"}`), 0o600)))
@@ -212,6 +218,7 @@ func TestNewerRecordIsRefusedUntouched(t *testing.T) {
 }
 
 func TestBadSpecsLeaveNothing(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, sayOK)
 	d := s.configured(t)
 	for name, spoil := range map[string]func(*Spec){
@@ -232,6 +239,7 @@ func TestBadSpecsLeaveNothing(t *testing.T) {
 }
 
 func TestSubnetsRunOutAndComeBack(t *testing.T) {
+	t.Parallel()
 	d := newSite(t).open(t)
 	for _, id := range []string{"a", "b", "c", "d"} {
 		_, err := d.reserve(id)
@@ -246,6 +254,7 @@ func TestSubnetsRunOutAndComeBack(t *testing.T) {
 }
 
 func TestConfigureNamesTheCause(t *testing.T) {
+	t.Parallel()
 	url, sum := publish(t, []byte("a raw disk, or a web page"))
 	d := newSite(t).open(t)
 	for want, settings := range map[string]Settings{
@@ -265,6 +274,7 @@ func TestConfigureNamesTheCause(t *testing.T) {
 
 // A guest that never takes an address fails the probe on any host, with KVM or without.
 func TestFailedProbeGivesEmulation(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, powerOff)
 	s.Settings.Accelerator = ""
 	d := s.open(t)

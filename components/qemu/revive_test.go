@@ -58,6 +58,7 @@ func (s *site) running(t *testing.T) daemon {
 }
 
 func TestStoppedGuestContinuesAfterAnUpdate(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, ticking)
 	before := s.running(t)
 	must(t, before.Close())
@@ -81,6 +82,7 @@ func TestStoppedGuestContinuesAfterAnUpdate(t *testing.T) {
 }
 
 func TestGuestThatIsNotSavedIsShutDownAndBootsAgain(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, ticking)
 	before := s.running(t)
 	before.saveTime = 0
@@ -105,6 +107,7 @@ func TestGuestThatIsNotSavedIsShutDownAndBootsAgain(t *testing.T) {
 }
 
 func TestGuestBootsAgain(t *testing.T) {
+	t.Parallel()
 	for name, interrupt := range map[string]func(*testing.T, *site){
 		"after a power cut": func(t *testing.T, s *site) {
 			s.crash(t, small("a"))
@@ -133,6 +136,7 @@ func TestGuestBootsAgain(t *testing.T) {
 }
 
 func TestDaemonDiesDuringAStop(t *testing.T) {
+	t.Parallel()
 	for _, step := range []moment{afterPause, afterSave} {
 		t.Run(string(step), func(t *testing.T) {
 			s := withBootSector(t, ticking)
@@ -148,6 +152,7 @@ func TestDaemonDiesDuringAStop(t *testing.T) {
 }
 
 func TestGuestThatCannotReturnKeepsItsDisk(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, ticking)
 	before := s.running(t)
 	must(t, errors.Join(before.Close(), os.Remove(before.bases.path(before.find("a").snapshot().Image))))
@@ -169,6 +174,7 @@ func TestGuestThatCannotReturnKeepsItsDisk(t *testing.T) {
 }
 
 func TestAnotherAddressAfterABootEndsTheGuest(t *testing.T) {
+	t.Parallel()
 	key := "iroh://endpoint" + strings.Repeat("a", 52)
 	s := withBootSector(t, ticking)
 	d := s.running(t)
@@ -226,6 +232,7 @@ func startAsFormat1(h *Host, spec Spec) error {
 }
 
 func TestGuestOfTheFirstReleaseIsAdoptedAndKept(t *testing.T) {
+	t.Parallel()
 	s := withBootSector(t, ticking)
 	s.CrashAt = afterFormat1Start
 	s.crash(t, small("a"))

@@ -26,14 +26,19 @@ const writing = "\x31\xc0\x8e\xd8\xeb\x10" + // xor ax, ax; mov ds, ax; jmp over
 func leaveFree(t *testing.T, dir string, size int64) {
 	path := filepath.Join(dir, "other")
 	must(t, os.RemoveAll(path))
-	free, _, errSpace := hostDisk(dir).space()
 	file, err := os.Create(path)
-	must(t, errors.Join(err, errSpace))
-	// A guest may take some of it meanwhile.
-	for want := free - size; unix.Fallocate(int(file.Fd()), 0, 0, want) != nil; {
-		want -= 32 << 10
+	must(t, err)
+	defer file.Close()
+	// A guest takes some of it meanwhile. A failed allocation is undone as a whole, so each is small.
+	for taken := int64(0); ; {
+		free, _, err := hostDisk(dir).space()
+		if must(t, err); free <= size {
+			return
+		}
+		if more := min(free-size, 1<<20); unix.Fallocate(int(file.Fd()), 0, taken, more) == nil {
+			taken += more
+		}
 	}
-	must(t, file.Close())
 }
 
 func TestNearlyFullDiskPausesTheGuestsThatWrite(t *testing.T) {

@@ -21,6 +21,7 @@ import (
 )
 
 func TestOpenBao(t *testing.T) {
+	t.Parallel()
 	ns, err := netns.New()
 	must(t, err)
 	t.Cleanup(ns.Close)
@@ -31,6 +32,8 @@ func TestOpenBao(t *testing.T) {
 	v, err := openbao.Open(t.Context(), options)
 	must(t, err)
 	suite(t, v)
+	// This takes about as long as the first token would have lasted.
+	testTokenAlerts(t, server, options)
 
 	time.Sleep(time.Until(expiry) + time.Second)
 	if _, err := v.Get(t.Context(), "race"); err != nil {
@@ -40,7 +43,6 @@ func TestOpenBao(t *testing.T) {
 	if alert := openbao.TokenAlert(v); alert != "" {
 		t.Errorf("a periodic token gives %q", alert)
 	}
-	testTokenAlerts(t, server, options)
 
 	options.Mount = "elsewhere"
 	misdirected, err := openbao.Open(t.Context(), options)

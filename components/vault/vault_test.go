@@ -73,6 +73,7 @@ func suite(t *testing.T, v vault.Vault) {
 }
 
 func TestBuiltin(t *testing.T) {
+	t.Parallel()
 	db := pgtest.Open(t, pgtest.Start(t, pgtest.Options(t)), "vault")
 	keyFile := filepath.Join(t.TempDir(), "key")
 	v, err := vault.OpenBuiltin(t.Context(), db, keyFile)

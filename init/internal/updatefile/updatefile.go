@@ -185,7 +185,7 @@ type Spool interface {
 func (r *Reader) Receive(spool Spool, progress func(done, total int64)) (Parts, error) {
 	var parts Parts
 	var done int64
-	buffer := make([]byte, 1<<20)
+	buffer := make([]byte, min(r.Size(), 1<<20))
 	for _, member := range members(&r.Manifest, &parts) {
 		if err := r.next(member.name); err != nil {
 			return Parts{}, err
