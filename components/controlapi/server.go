@@ -179,3 +179,13 @@ func (s *Server) Close() error {
 	<-s.done
 	return s.err
 }
+
+// Wait returns why the server has stopped, or nil when ctx ends first.
+func (s *Server) Wait(ctx context.Context) error {
+	select {
+	case <-s.done:
+		return s.err
+	case <-ctx.Done():
+		return nil
+	}
+}

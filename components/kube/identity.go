@@ -88,3 +88,10 @@ func (id *Identity) SignedToken(token string, now time.Time) bool {
 	var claims jwt.Claims
 	return err == nil && parsed.Claims(&id.ServiceAccount.Key.PublicKey, &claims) == nil && claims.Validate(jwt.Expected{Time: now}) == nil
 }
+
+// Rebound returns the bundle with the same keys for another instance, as a restored cluster is.
+func (id *Identity) Rebound(instance string) ([]byte, error) {
+	other := *id
+	other.Instance = instance
+	return json.Marshal(other)
+}

@@ -17,8 +17,8 @@ const (
 	PodRange         = "10.42.0.0/16"
 	// PodRanges is how many nodes PodRange has room for.
 	PodRanges = 256
-	// KubeletPort is the same on every node.
-	KubeletPort = 10250
+	// kubeletPort is the same on every node.
+	kubeletPort = 10250
 )
 
 // The class of node-local volumes, and who makes them.

@@ -19,8 +19,8 @@ type Worker struct {
 	ResolvConf string
 }
 
-// PauseImage holds each pod's namespaces. The node's runtime carries it.
-const PauseImage = "berth.internal/pause:1"
+// pauseImage holds each pod's namespaces. The node's runtime carries it.
+const pauseImage = "berth.internal/pause:1"
 
 // The files of a worker, under Run. The agent writes the certificates, and Files has the rest.
 const (
@@ -88,7 +88,7 @@ bin_dir = %q
 conf_dir = %q
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = %q
-`, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), PauseImage,
+`, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), pauseImage,
 		w.Path(WorkerPluginsDir), w.Path(WorkerCNIDir), w.Path(WorkerMirrorsDir))
 }
 
@@ -114,7 +114,7 @@ failSwapOn: false
 failCgroupV1: false
 makeIPTablesUtilChains: false
 serializeImagePulls: false
-`, w.Address(), KubeletPort, w.Path(WorkerServerFile), w.Path(WorkerClientCAFile), "unix://"+w.Path(WorkerSocket), w.ProviderID, w.DNS, w.ResolvConf,
+`, w.Address(), kubeletPort, w.Path(WorkerServerFile), w.Path(WorkerClientCAFile), "unix://"+w.Path(WorkerSocket), w.ProviderID, w.DNS, w.ResolvConf,
 		nodeReserve, filepath.Join(w.Data, "flexvolume"))
 }
 

@@ -23,14 +23,14 @@ const (
 	GrantFile = "/etc/berth/link.json"
 	// TicketFile is where a guest writes its ticket, once that works.
 	TicketFile = "/run/guest-fqdn"
-	// GuestProgram is where the guest has Berth's binary. It is run as `berth link guest`.
-	GuestProgram = "/usr/local/bin/berth"
+	// guestProgram is where the guest has Berth's binary. It is run as `berth link guest`.
+	guestProgram = "/usr/local/bin/berth"
 	// GuestRelayHost is the name under which a bidder that is its guests' relay lets them reach its link's port by TCP.
 	GuestRelayHost = "link.berth.internal"
 	// GuestConfig is the cloud-config by which a requester has a link put in front of the guest's sshd, at each boot.
 	GuestConfig = `#cloud-config
 bootcmd:
-  - [systemd-run, --no-block, --unit=berth-link, --property=Restart=always, --property=RestartSec=1, ` + GuestProgram + `, link, guest]
+  - [systemd-run, --no-block, --unit=berth-link, --property=Restart=always, --property=RestartSec=1, ` + guestProgram + `, link, guest]
 `
 
 	grantVersion = 1

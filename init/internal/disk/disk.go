@@ -96,8 +96,8 @@ func (d *Disk) Close() error { return d.file.Close() }
 // Sync has the disk empty its cache.
 func (d *Disk) Sync() error { return d.file.Sync() }
 
-// HoldsSystem reports whether Berth can boot from the disk.
-func (d *Disk) HoldsSystem() bool { return d.named(espName) != nil }
+// holdsSystem reports whether Berth can boot from the disk.
+func (d *Disk) holdsSystem() bool { return d.named(espName) != nil }
 
 // ESP returns the device of the EFI system partition.
 func (d *Disk) ESP() string { return d.node(d.named(espName)) }

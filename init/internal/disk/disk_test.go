@@ -103,7 +103,7 @@ func wantData(t *testing.T, partitions int) func(*Disk) {
 
 func TestFirstBootSurvivesPowerCuts(t *testing.T) {
 	cutEverywhere(t, func() string { return flashed(t) }, func(d *Disk) error {
-		if !d.HoldsSystem() {
+		if !d.holdsSystem() {
 			t.Fatal("the disk no longer boots")
 		}
 		if err := d.AddData(); err != nil {

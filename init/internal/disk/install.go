@@ -78,7 +78,7 @@ func (d *Disk) Install(ctx context.Context, job Installation) error {
 func (job Installation) plan() (partitions []*gpt.Partition, extents []extent, err error) {
 	from := job.From
 	root, tree := from.withUUID(job.Root), from.withUUID(job.Tree)
-	if root == nil || tree == nil || !from.HoldsSystem() || from.named(seedName) == nil {
+	if root == nil || tree == nil || !from.holdsSystem() || from.named(seedName) == nil {
 		return nil, nil, fmt.Errorf("%s does not have the partitions of the running system", from.Path)
 	}
 	rootSize, err := erofsSize(job.Verified)

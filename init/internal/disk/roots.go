@@ -61,7 +61,7 @@ func (d *Disk) WriteIdle(ctx context.Context, active string, next Root, progress
 // Built returns the ESP and the root of an image as it was built, without the room that the root has to grow in.
 func (d *Disk) Built() (esp *io.SectionReader, built Root, err error) {
 	root, tree, err := d.pair("a")
-	if err != nil || !d.HoldsSystem() {
+	if err != nil || !d.holdsSystem() {
 		return nil, built, fmt.Errorf("%s is not a Berth image", d.Path)
 	}
 	whole := func(p *gpt.Partition) *io.SectionReader {

@@ -25,8 +25,8 @@ const (
 	nonceSize = 16
 )
 
-// ErrMissing means that the machine has no TPM 2.0.
-var ErrMissing = errors.New("this machine has no TPM 2.0")
+// errMissing means that the machine has no TPM 2.0.
+var errMissing = errors.New("this machine has no TPM 2.0")
 
 // Sealed is a secret that only the TPM which sealed it can open.
 type Sealed struct {
@@ -51,7 +51,7 @@ func (c *Chip) use(work func(transport.TPM) error) error {
 	}
 	t, err := open()
 	if errors.Is(err, fs.ErrNotExist) {
-		return ErrMissing
+		return errMissing
 	} else if err != nil {
 		return fmt.Errorf("open the TPM: %w", err)
 	}
@@ -98,7 +98,7 @@ func (c *Chip) Lock() error {
 		}.Execute(t)
 		return err
 	})
-	if err != nil && !errors.Is(err, ErrMissing) {
+	if err != nil && !errors.Is(err, errMissing) {
 		return fmt.Errorf("lock the TPM: %w", err)
 	}
 	c.locked = true
