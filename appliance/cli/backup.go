@@ -25,7 +25,7 @@ import (
 func (c *clusters) backup() *cobra.Command {
 	var to, recipientsFile string
 	var keys []string
-	cmd := c.on("backup NAME --to FILE", "Write a cluster's objects, keys and vault into one file", 0, func(t target, _ []string) error {
+	cmd := c.onTarget("backup NAME --to FILE", "Write a cluster's objects, keys and vault into one file", 0, func(t target, _ []string) error {
 		recipients, err := backup.Recipients(keys)
 		if err == nil && t.cmd.Flags().Changed("recipients-file") {
 			var listed []agekeys.Recipient
@@ -101,7 +101,7 @@ func (t target) download(to io.Writer) error {
 	defer body.Close()
 	from := &watched{Reader: body}
 	if err = backup.Copy(to, from); from.err != nil && t.cmd.Context().Err() == nil {
-		return fmt.Errorf("the backup was broken off (%w): the daemon's log says why; try again", from.err)
+		return fmt.Errorf("the backup was interrupted (%w): the daemon's log says why; try again", from.err)
 	}
 	return err
 }
@@ -147,7 +147,7 @@ func (c *clusters) restore() *cobra.Command {
 				if err != nil {
 					return nil, err
 				}
-				if daemon, _, err = c.connect(cmd); err != nil {
+				if daemon, err = c.connect(cmd); err != nil {
 					return nil, err
 				}
 				if deleteVolumes {

@@ -23,8 +23,7 @@ type app struct {
 	kubeconfig string
 }
 
-// Run carries out the process's arguments and returns its exit code. extra are commands from other parts of Berth.
-func Run(version string, extra ...*cobra.Command) int {
+func rootCommand(version string, extra ...*cobra.Command) *cobra.Command {
 	a := &app{version: version}
 	root := group("berth", "Host many Kubernetes control planes on one machine",
 		a.clusterCommand(), a.nodeCommand(), a.statusCommand(), a.configCommand(), a.versionCommand())
@@ -38,12 +37,16 @@ func Run(version string, extra ...*cobra.Command) int {
 	root.PersistentFlags().StringVar(&a.stateDir, "state-dir", cmp.Or(os.Getenv("BERTH_STATE_DIR"), state.DefaultDir),
 		"the local daemon's state `directory`; also BERTH_STATE_DIR")
 	root.PersistentFlags().StringVar(&a.kubeconfig, "kubeconfig", "", "a copy of a remote daemon's admin.kubeconfig `file`")
+	return root
+}
 
+// Run carries out the process's arguments and returns its exit code. extra are commands from other parts of Berth.
+func Run(version string, extra ...*cobra.Command) int {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
 	// A second signal ends the process at once.
 	context.AfterFunc(ctx, stop)
-	if err := root.ExecuteContext(ctx); err != nil {
+	if err := rootCommand(version, extra...).ExecuteContext(ctx); err != nil {
 		if code, ok := errors.AsType[exitCode](err); ok {
 			return int(code)
 		}

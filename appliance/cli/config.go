@@ -70,7 +70,7 @@ func (a *app) applyConfig(cmd *cobra.Command, args []string) error {
 	if err != nil {
 		return fmt.Errorf("encode the configuration: %w", err)
 	}
-	c, _, err := a.connect(cmd)
+	c, err := a.connect(cmd)
 	if err != nil {
 		return err
 	}

@@ -76,19 +76,6 @@ func (c consent) toRelease(cmd *cobra.Command, daemon *client.Client, affected f
 	return holders, c.get(cmd, volumes)
 }
 
-// askAboutOwner asks about the volumes of all of an account's clusters.
-func askAboutOwner(cmd *cobra.Command, daemon *client.Client, yes consent, did string) error {
-	var list api.ClusterList
-	if err := daemon.List(cmd.Context(), &list); err != nil {
-		return fmt.Errorf("look for the account's clusters: %w", err)
-	}
-	owned := slices.DeleteFunc(list.Items, func(c api.Cluster) bool { return c.Spec.Account != did })
-	_, err := yes.toRelease(cmd, daemon, func(claim *api.NodeClaim) bool {
-		return slices.ContainsFunc(owned, func(c api.Cluster) bool { return target{Cluster: &c}.owns(claim) })
-	})
-	return err
-}
-
 // askAboutMarket asks about the volumes on the nodes that a local market's apps have rented or sold.
 func askAboutMarket(cmd *cobra.Command, daemon *client.Client, yes consent, network *api.MarketNetwork) error {
 	_, err := yes.toRelease(cmd, daemon, func(claim *api.NodeClaim) bool {

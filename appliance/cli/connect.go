@@ -25,8 +25,8 @@ const (
 	answerTimeout = 30 * time.Second
 	// launchGrace lets a command follow `berth serve &` at once.
 	launchGrace = time.Second
-	// startPatience is how long a command waits for a local daemon that is starting, perhaps with a download.
-	startPatience = 10 * time.Minute
+	// startTimeout is how long a command waits for a local daemon that is starting, perhaps with a download.
+	startTimeout = 10 * time.Minute
 )
 
 // errNoDaemon reports that nothing holds the state directory.
@@ -62,25 +62,36 @@ func (a *app) dial(ctx context.Context) (c *client.Client, status api.Status, ag
 }
 
 // connect returns a client for the daemon, and waits for one that is starting.
-func (a *app) connect(cmd *cobra.Command) (*client.Client, api.Status, error) {
+func (a *app) connect(cmd *cobra.Command) (*client.Client, error) {
 	steps := stepper{cmd: cmd}
 	for began := time.Now(); ; {
 		c, status, again, err := a.dial(cmd.Context())
 		waited := time.Since(began)
-		if waiting := again && waited < startPatience || errors.Is(err, errNoDaemon) && waited < launchGrace; !waiting {
+		if waiting := again && waited < startTimeout || errors.Is(err, errNoDaemon) && waited < launchGrace; !waiting {
 			warnOfDatabase(cmd, status)
-			return c, status, err
+			return c, err
 		}
 		if waited > launchGrace {
 			steps.show(waitingFor(waited, err))
 		}
 		if !sleep.For(cmd.Context(), pollInterval) {
-			return nil, status, context.Cause(cmd.Context())
+			return nil, context.Cause(cmd.Context())
 		}
 	}
 }
 
-// warnOfDatabase speaks up because objects cannot: no status is stored while the database fails.
+// withDaemon returns the body of a command that needs a daemon before anything else.
+func (a *app) withDaemon(run func(*cobra.Command, *client.Client, []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		daemon, err := a.connect(cmd)
+		if err != nil {
+			return err
+		}
+		return run(cmd, daemon, args)
+	}
+}
+
+// warnOfDatabase warns that objects' statuses are stale, since none can be stored while the database fails.
 func warnOfDatabase(cmd *cobra.Command, status api.Status) {
 	for _, check := range status.Checks {
 		if check.Name == "database" && !check.OK {

@@ -8,16 +8,15 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/tenant"
 )
 
 func (c *clusters) kubeconfigCommand() *cobra.Command {
 	ttl := duration(8 * time.Hour)
-	issue := func(cmd *cobra.Command, from func(time.Duration) (api.Kubeconfig, error)) error {
+	cmd := c.onCluster("kubeconfig NAME", "Print a new kubeconfig for a cluster", 0, func(cmd *cobra.Command, cluster backendCluster, _ []string) error {
 		if ttl != 0 && time.Duration(ttl) < time.Minute {
 			return errors.New("--ttl is too short: give at least 1m, or 0 for a kubeconfig that lasts until it is revoked")
 		}
-		issued, err := from(time.Duration(ttl))
+		issued, err := cluster.kubeconfig(time.Duration(ttl))
 		if err != nil {
 			return err
 		}
@@ -28,16 +27,9 @@ func (c *clusters) kubeconfigCommand() *cobra.Command {
 		cmd.PrintErrf("serial %s, valid until %s\n", issued.Serial, until)
 		_, err = io.WriteString(cmd.OutOrStdout(), issued.Kubeconfig)
 		return err
-	}
-	cmd := c.on("kubeconfig NAME", "Print a new kubeconfig for a cluster", 0, func(t target, _ []string) error {
-		return issue(t.cmd, func(ttl time.Duration) (api.Kubeconfig, error) {
-			return t.daemon.Kubeconfig(t.cmd.Context(), t.Cluster, api.KubeconfigRequest{TTLSeconds: int64(ttl.Seconds())})
-		})
 	})
 	cmd.Flags().Var(&ttl, "ttl", "how long it is valid; 0 is until it is revoked")
-	return atGateway(cmd, func(g *gateway, args []string) error {
-		return issue(cmd, func(ttl time.Duration) (api.Kubeconfig, error) { return g.kubeconfig(args[0], ttl) })
-	})
+	return cmd
 }
 
 // validity describes a kubeconfig. notAfter is nil for one that lasts until it is revoked.
@@ -56,70 +48,38 @@ func validity(notAfter *time.Time, revoked bool) (expires, state string) {
 
 func (c *clusters) credentials() *cobra.Command {
 	var output format
-	cmd := c.on("credentials NAME", "List the kubeconfigs that were issued for a cluster", 0, func(t target, _ []string) error {
-		list, err := t.daemon.Credentials(t.cmd.Context(), t.Cluster)
+	const short = "List the kubeconfigs that were issued for a cluster"
+	cmd := c.onCluster("credentials NAME", short, 0, func(cmd *cobra.Command, cluster backendCluster, _ []string) error {
+		object, rows, err := cluster.credentials()
 		if err != nil {
 			return err
 		}
-		rows := table{{"SERIAL", "SUBJECT", "CREATED", "EXPIRES", "STATE"}}
-		for _, credential := range list.Items {
-			expires, state := validity(credential.NotAfter, credential.Revoked)
-			rows.add(credential.Serial, credential.Subject, moment(credential.CreatedAt), expires, state)
-		}
-		return output.print(t.cmd, list, rows)
+		return output.print(cmd, object, rows)
 	})
 	output.add(cmd)
-	return atGateway(cmd, func(g *gateway, args []string) error { return g.credentials(args[0], output) })
+	return cmd
 }
 
 func (c *clusters) revoke() *cobra.Command {
-	cmd := c.on("revoke NAME SERIAL", "End a kubeconfig and its open requests", 1, func(t target, args []string) error {
-		revoked, err := t.daemon.Revoke(t.cmd.Context(), t.Cluster, args[0])
+	return c.onCluster("revoke NAME SERIAL", "End a kubeconfig and its open requests", 1, func(cmd *cobra.Command, cluster backendCluster, args []string) error {
+		serial, err := cluster.revoke(args[0])
 		if err != nil {
 			return err
 		}
-		return say(t.cmd, "credential %s is revoked", revoked.Serial)
-	})
-	return atGateway(cmd, func(g *gateway, args []string) error {
-		revoked, err := procedure[tenant.Revoked](g, tenant.RevokeKubeconfig, tenant.RevokeInput{Name: args[0], Serial: args[1]})
-		if err != nil {
-			return err
-		}
-		return say(cmd, "credential %s is revoked", printable(revoked.Serial))
+		return say(cmd, "credential %s is revoked", printable(serial))
 	})
 }
 
 func (c *clusters) revokeOwner() *cobra.Command {
 	var yes consent
-	cmd := &cobra.Command{
-		Use: "revoke-owner DID", Short: "Shut an account out of all its clusters, for good", Args: takes(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := api.CheckDID(args[0]); err != nil {
-				return err
-			}
-			daemon, _, err := c.connect(cmd)
-			if err == nil {
-				err = askAboutOwner(cmd, daemon, yes, args[0])
-			}
-			if err == nil {
-				err = daemon.RevokeIdentity(cmd.Context(), args[0])
-			}
-			if err != nil {
-				return err
-			}
-			return say(cmd, "%s is revoked", args[0])
-		},
-	}
+	cmd := &cobra.Command{Use: "revoke-owner DID", Short: "Shut an account out of all its clusters, for good", Args: takes(1, 1)}
 	yes.add(cmd)
-	return atGateway(cmd, func(g *gateway, args []string) error {
-		// The method would take no DID for the caller's own.
+	return c.withBackend(cmd, func(b backend, args []string) error {
+		// A gateway would take an empty DID to mean the caller's own account.
 		if err := api.CheckDID(args[0]); err != nil {
 			return err
 		}
-		if _, err := g.askAboutVolumes(yes, ""); err != nil {
-			return err
-		}
-		if _, err := procedure[tenant.Revocations](g, tenant.RevokeIdentity, tenant.IdentityInput{DID: args[0]}); err != nil {
+		if err := b.revokeOwner(args[0], yes); err != nil {
 			return err
 		}
 		return say(cmd, "%s is revoked", args[0])

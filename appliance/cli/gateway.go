@@ -17,7 +17,7 @@ import (
 // gatewayPollInterval keeps several commands that wait within a gateway's rate.
 const gatewayPollInterval = time.Second
 
-// A gateway is where a tenant's command acts, in place of a daemon.
+// A gateway is the backend of a tenant's commands.
 type gateway struct {
 	*tenant.Client
 	cmd *cobra.Command
@@ -31,8 +31,9 @@ func newGateway(cmd *cobra.Command, token tenant.Token) (*gateway, error) {
 	return &gateway{client, cmd, token.URL, token.CA}, err
 }
 
-// gatewayOf returns nil for a command that is meant for a daemon. A flag goes before the environment, and that before a login.
-func gatewayOf(cmd *cobra.Command) (*gateway, error) {
+// gatewayOf returns nil for a command that is meant for a daemon. A flag overrides the environment, and that overrides a login.
+// At a gateway it refuses daemonFlags, which only a daemon understands.
+func gatewayOf(cmd *cobra.Command, daemonFlags ...string) (*gateway, error) {
 	var token tenant.Token
 	var err error
 	switch carried := os.Getenv("BERTH_TOKEN"); {
@@ -47,37 +48,13 @@ func gatewayOf(cmd *cobra.Command) (*gateway, error) {
 	if token.URL == "" {
 		return nil, err
 	}
-	return newGateway(cmd, token)
-}
-
-// atGateway gives a command what it does for a tenant, and names the flags that no gateway has.
-func atGateway(cmd *cobra.Command, run func(g *gateway, args []string) error, lacks ...string) *cobra.Command {
-	local := cmd.RunE
-	cmd.Annotations = map[string]string{"gateway": "true"}
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		g, err := gatewayOf(cmd)
-		if err != nil {
-			return err
-		} else if g == nil {
-			return local(cmd, args)
-		}
-		for _, flag := range append(lacks, "owner") {
-			if cmd.Flags().Changed(flag) {
-				return g.lacks("--" + flag)
-			}
-		}
-		return run(g, args)
-	}
-	return cmd
-}
-
-// refuseAtGateway keeps a group's other commands from acting on a daemon while their fellows act on a gateway.
-func refuseAtGateway(group *cobra.Command) {
-	for _, cmd := range group.Commands() {
-		if cmd.Annotations["gateway"] == "" {
-			atGateway(cmd, func(g *gateway, _ []string) error { return g.lacks("`" + cmd.CommandPath() + "`") })
+	g, err := newGateway(cmd, token)
+	for _, flag := range daemonFlags {
+		if err == nil && cmd.Flags().Changed(flag) {
+			err = g.lacks("--" + flag)
 		}
 	}
+	return g, err
 }
 
 func (g *gateway) lacks(what string) error {

@@ -17,8 +17,6 @@ import (
 	"github.com/berth/berth/internal/refusal"
 )
 
-// This file has what the cluster commands do at a gateway.
-
 func (g *gateway) clusters(ctx context.Context) (tenant.Clusters, error) {
 	return tenant.Call[tenant.Clusters](ctx, g.Client, http.MethodGet, "/xrpc/"+tenant.ListClusters, nil)
 }
@@ -53,85 +51,125 @@ func phaseShown(c tenant.Cluster) string {
 	return c.Phase
 }
 
-func (g *gateway) list(output format) error {
+func (g *gateway) list() (any, table, error) {
 	all, err := g.clusters(g.cmd.Context())
-	if err != nil {
-		return err
-	}
-	t := table{{"NAME", "PHASE", "VERSION", "URL", "AGE"}}
+	rows := table{{"NAME", "PHASE", "VERSION", "URL", "AGE"}}
 	for _, c := range all.Clusters {
 		created, _ := time.Parse(time.RFC3339, c.CreatedAt) // the lexicon says so
-		t.add(c.Name, phaseShown(c), cmp.Or(c.Version, "-"), cmp.Or(c.Server, "-"), age(created))
+		rows.add(c.Name, phaseShown(c), cmp.Or(c.Version, "-"), cmp.Or(c.Server, "-"), age(created))
 	}
-	return output.print(g.cmd, all, t)
+	return all, rows, err
 }
 
-func (g *gateway) get(name string, output format) error {
-	c, err := g.find(g.cmd.Context(), name)
-	if err != nil {
+// create refuses a name that is taken, as a daemon does. The gateway's method would change that cluster instead.
+func (g *gateway) create(name string, flags createFlags) (backendCluster, error) {
+	if _, err := g.find(g.cmd.Context(), name); err == nil {
+		return nil, errExists(name)
+	} else if !errors.As(err, new(notFound)) {
+		return nil, err
+	}
+	cluster, seconds := tenantCluster{g, name}, int64((time.Duration(flags.deleteAfter)+time.Second-1)/time.Second)
+	return cluster, cluster.change(tenant.CreateCluster, tenant.CreateInput{Name: name, Version: flags.version, MinNodes: &flags.nodes.least, TTLSeconds: &seconds})
+}
+
+func (g *gateway) cluster(name string) (backendCluster, error) { return tenantCluster{g, name}, nil }
+
+func (g *gateway) revokeOwner(did string, yes consent) error {
+	if _, err := g.askAboutVolumes(yes, ""); err != nil {
 		return err
 	}
-	t := table{
+	_, err := procedure[tenant.Revocations](g, tenant.RevokeIdentity, tenant.IdentityInput{DID: did})
+	return err
+}
+
+// A tenantCluster is one cluster at a gateway, which may not exist.
+type tenantCluster struct {
+	gateway *gateway
+	name    string
+}
+
+func (t tenantCluster) find() (tenant.Cluster, error) {
+	return t.gateway.find(t.gateway.cmd.Context(), t.name)
+}
+
+func (t tenantCluster) describe(format) (any, table, error) {
+	c, err := t.find()
+	rows := table{
 		{"name", c.Name}, {"phase", phaseShown(c)}, {"reason", c.Message}, {"url", c.Server}, {"version", c.Version}, {"instance", c.Instance},
 		{"created", c.CreatedAt}, {"deleted at", c.ExpiresAt}, {"stored", humanize.IBytes(uint64(c.StoredBytes))},
 		{"nodes", fmt.Sprintf("%d ready, at least %d", c.ReadyNodes, c.MinNodes)}, {"pods wait", c.NodesMessage},
 		{"rented volumes", api.RentedVolumes{Names: c.RentedVolumes, Count: c.RentedVolumeCount}.String()}, {"warning", c.NodesWarning},
 	}
-	return output.print(g.cmd, c, slices.DeleteFunc(t, func(row []string) bool { return row[1] == "" }))
+	return c, slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" }), err
 }
 
-// create refuses a name that is taken, as it does at a daemon, though the method would not.
-func (g *gateway) create(in tenant.CreateInput, flags waitFlags) error {
-	if _, err := g.find(g.cmd.Context(), in.Name); err == nil {
-		return errExists(in.Name)
-	} else if !errors.As(err, new(notFound)) {
-		return err
+// change calls a procedure. A cluster that has not finished starting is no error, since finish waits for that.
+func (t tenantCluster) change(nsid string, input any) error {
+	_, err := procedure[tenant.Phase](t.gateway, nsid, input)
+	if refused := refusal.As(err); refused != nil && refused.Name == "ClusterNotFound" {
+		return notFound(t.name)
+	} else if refused != nil && refused.Name == "ClusterInitializing" {
+		return nil
 	}
-	return g.change(tenant.CreateCluster, in, in.Name, flags, "created", api.ReasonServing)
+	return err
 }
 
-// scale goes through createCluster, which would also start a cluster.
-func (g *gateway) scale(name string, least int32, flags waitFlags) error {
-	switch c, err := g.find(g.cmd.Context(), name); {
-	case err != nil:
-		return err
-	case !g.cmd.Flags().Changed("min-nodes"):
-		return errors.New("give --min-nodes")
-	case !c.Running:
-		return fmt.Errorf("cluster %s is stopped: start it first", name)
-	}
-	return g.change(tenant.CreateCluster, tenant.CreateInput{Name: name, MinNodes: &least}, name, flags, "scaled", api.ReasonServing)
+func (t tenantCluster) start() error {
+	return t.change(tenant.ControlPlaneUp, tenant.Named{Name: t.name})
 }
 
-// change calls a procedure, and ends like target.finish.
-func (g *gateway) change(nsid string, input any, name string, flags waitFlags, done, wanted string) error {
-	_, err := procedure[tenant.Phase](g, nsid, input)
-	if refused, ok := errors.AsType[*refusal.Error](err); ok && refused.Name == "ClusterNotFound" {
-		return notFound(name)
-	} else if ok && refused.Name == "ClusterInitializing" {
-		err = nil
-	}
-	if err == nil && flags.wait {
-		err = g.poll(flags, func(ctx context.Context) (string, bool, error) {
-			c, err := g.find(ctx, name)
-			switch gone := errors.As(err, new(notFound)); {
-			case gone && wanted == api.ReasonDraining:
-				done = "deleted"
-				return "", true, nil
-			case err != nil:
-				return "", gone, err
-			case c.Running:
-				done = fmt.Sprintf("%s at %s", phaseShown(c), printable(c.Server))
-			default:
-				done = "stopped"
-			}
-			return tenantProgress(c, wanted)
-		})
-	}
+func (t tenantCluster) stop(yes consent) error {
+	agreed, err := t.gateway.askAboutVolumes(yes, t.name)
 	if err != nil {
 		return err
 	}
-	return say(g.cmd, "cluster %s is %s", name, done)
+	return t.change(tenant.ControlPlaneDown, tenant.StopInput{Name: t.name, DeleteVolumes: agreed})
+}
+
+func (t tenantCluster) delete(yes consent) error {
+	if _, err := t.gateway.askAboutVolumes(yes, t.name); err != nil {
+		return err
+	}
+	return t.change(tenant.DeleteCluster, tenant.Named{Name: t.name})
+}
+
+// scale refuses a stopped cluster, because it goes through createCluster, which would also start it.
+func (t tenantCluster) scale(nodes nodeFlags) (running bool, err error) {
+	switch c, err := t.find(); {
+	case err != nil:
+		return false, err
+	case !t.gateway.cmd.Flags().Changed("min-nodes"):
+		return false, errors.New("give --min-nodes")
+	case !c.Running:
+		return false, fmt.Errorf("cluster %s is stopped: start it first", t.name)
+	}
+	return true, t.change(tenant.CreateCluster, tenant.CreateInput{Name: t.name, MinNodes: &nodes.least})
+}
+
+func (t tenantCluster) finish(flags waitFlags, done, wanted string) error {
+	g := t.gateway
+	if !flags.wait {
+		return say(g.cmd, "cluster %s is %s", t.name, done)
+	}
+	err := g.poll(flags, func(ctx context.Context) (string, bool, error) {
+		c, err := g.find(ctx, t.name)
+		switch gone := errors.As(err, new(notFound)); {
+		case gone && wanted == api.ReasonDraining:
+			done = "deleted"
+			return "", true, nil
+		case err != nil:
+			return "", gone, err
+		case c.Running:
+			done = fmt.Sprintf("%s at %s", phaseShown(c), printable(c.Server))
+		default:
+			done = "stopped"
+		}
+		return tenantProgress(c, wanted)
+	})
+	if err != nil {
+		return err
+	}
+	return say(g.cmd, "cluster %s is %s", t.name, done)
 }
 
 // tenantProgress is progress with what a tenant is shown. An error comes with done, since waiting will not mend it.
@@ -148,23 +186,23 @@ func tenantProgress(c tenant.Cluster, wanted string) (step string, done bool, er
 	return step, c.Reason == wanted, nil
 }
 
-// kubeconfig looks for the cluster first, since the method would make one of a mistyped name.
-func (g *gateway) kubeconfig(name string, ttl time.Duration) (api.Kubeconfig, error) {
+// checkVault cannot fail, since a gateway does not tell whether a cluster has a vault.
+func (tenantCluster) checkVault() error { return nil }
+
+// kubeconfig looks for the cluster first, since the gateway's method would create one for a mistyped name.
+func (t tenantCluster) kubeconfig(ttl time.Duration) (api.Kubeconfig, error) {
 	if ttl > 24*time.Hour {
 		return api.Kubeconfig{}, errors.New("--ttl is too long for a gateway: give at most 24h, or 0 for a kubeconfig that lasts until it is revoked")
 	}
-	if _, err := g.find(g.cmd.Context(), name); err != nil {
+	if _, err := t.find(); err != nil {
 		return api.Kubeconfig{}, err
 	}
-	issued, err := procedure[tenant.Kubeconfig](g, tenant.GetKubeconfig, tenant.KubeconfigInput{Name: name, TTLSeconds: new(int64(ttl.Seconds()))})
+	issued, err := procedure[tenant.Kubeconfig](t.gateway, tenant.GetKubeconfig, tenant.KubeconfigInput{Name: t.name, TTLSeconds: new(int64(ttl.Seconds()))})
 	return api.Kubeconfig{Serial: printable(issued.Serial), Kubeconfig: issued.Kubeconfig}, err
 }
 
-func (g *gateway) credentials(name string, output format) error {
-	list, err := ask[tenant.Credentials](g, http.MethodGet, "/xrpc/"+tenant.ListKubeconfigs+"?name="+url.QueryEscape(name), nil)
-	if err != nil {
-		return err
-	}
+func (t tenantCluster) credentials() (any, table, error) {
+	list, err := ask[tenant.Credentials](t.gateway, http.MethodGet, "/xrpc/"+tenant.ListKubeconfigs+"?name="+url.QueryEscape(t.name), nil)
 	rows := table{{"SERIAL", "CREATED", "EXPIRES", "STATE"}}
 	for _, credential := range list.Kubeconfigs {
 		var notAfter *time.Time
@@ -174,5 +212,10 @@ func (g *gateway) credentials(name string, output format) error {
 		expires, state := validity(notAfter, credential.Revoked)
 		rows.add(credential.Serial, credential.CreatedAt, expires, state)
 	}
-	return output.print(g.cmd, list, rows)
+	return list, rows, err
+}
+
+func (t tenantCluster) revoke(serial string) (string, error) {
+	revoked, err := procedure[tenant.Revoked](t.gateway, tenant.RevokeKubeconfig, tenant.RevokeInput{Name: t.name, Serial: serial})
+	return revoked.Serial, err
 }

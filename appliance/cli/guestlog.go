@@ -7,6 +7,8 @@ import (
 	"regexp"
 
 	"github.com/spf13/cobra"
+
+	"github.com/berth/berth/appliance/api/client"
 )
 
 var terminalCodes = regexp.MustCompile(`\x1b\[[0-9;=?!]*[a-zA-Z]`)
@@ -16,11 +18,7 @@ func (a *app) marketLogs() *cobra.Command {
 	var follow bool
 	cmd := &cobra.Command{
 		Use: "logs GUEST", Short: "Print the serial output of a guest that this machine runs", Args: takes(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			daemon, _, err := a.connect(cmd)
-			if err != nil {
-				return err
-			}
+		RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
 			log, err := daemon.GuestLog(cmd.Context(), args[0], tail, follow)
 			if err != nil {
 				return err
@@ -30,7 +28,7 @@ func (a *app) marketLogs() *cobra.Command {
 				return err
 			}
 			return nil
-		},
+		}),
 	}
 	cmd.Flags().IntVar(&tail, "tail", -1, "print only the last `lines`")
 	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on printing what is added")

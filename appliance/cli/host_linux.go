@@ -50,7 +50,7 @@ func (a *app) onHost(use, short string, run func(*cobra.Command, daemon.Options)
 			return run(cmd, options)
 		},
 	}
-	cmd.Flags().StringVar(&options.ConfigFile, "config", "", "the configuration `file`, if not the one that was last in force")
+	cmd.Flags().StringVar(&options.ConfigFile, "config", "", "the configuration `file`; without it, the configuration that was last applied")
 	return cmd
 }
 
@@ -87,7 +87,7 @@ func (a *app) serveCommand() *cobra.Command {
 SIGINT or SIGTERM stops all that it started, and keeps the data.
 SIGHUP executes the binary again, perhaps a newer one, and leaves the clusters running.`
 	cmd.Flags().StringVar(&listen, "listen", "", "the control API's `address`, such as :7443")
-	cmd.Flags().IntVar(&spares, "spares", 0, "how many unowned clusters to keep started, if not the configured `number`")
+	cmd.Flags().IntVar(&spares, "spares", 0, "how many control planes to start ahead of time for new clusters, if not the configured `number`")
 	cmd.Flags().BoolVar(&debug, "debug", false, "also log what the embedded libraries say")
 	return cmd
 }

@@ -13,7 +13,7 @@ import (
 )
 
 func (c *clusters) loadImage() *cobra.Command {
-	cmd := c.on("load-image NAME FILE", "Give a cluster's present and future nodes the images in an archive", 1, func(t target, args []string) error {
+	cmd := c.onTarget("load-image NAME FILE", "Give a cluster's present and future nodes the images in an archive", 1, func(t target, args []string) error {
 		archive := t.cmd.InOrStdin()
 		if args[0] != "-" {
 			file, err := os.Open(args[0])
@@ -54,7 +54,7 @@ func gunzip(archive io.Reader) (io.Reader, error) {
 
 func (c *clusters) images() *cobra.Command {
 	var output format
-	cmd := c.on("images NAME", "List the images that were loaded for a cluster", 0, func(t target, _ []string) error {
+	cmd := c.onTarget("images NAME", "List the images that were loaded for a cluster", 0, func(t target, _ []string) error {
 		list, err := t.daemon.Images(t.cmd.Context(), t.Cluster)
 		if err != nil {
 			return err
@@ -70,7 +70,7 @@ func (c *clusters) images() *cobra.Command {
 }
 
 func (c *clusters) unloadImage() *cobra.Command {
-	return c.on("unload-image NAME IMAGE", "Remove the archive that holds an image; nodes that have it keep it", 1, func(t target, args []string) error {
+	return c.onTarget("unload-image NAME IMAGE", "Remove the archive that holds an image; nodes that have it keep it", 1, func(t target, args []string) error {
 		if err := t.daemon.UnloadImage(t.cmd.Context(), t.Cluster, args[0]); err != nil {
 			return err
 		}

@@ -1,10 +1,8 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 	"time"
 
@@ -22,49 +20,28 @@ func typeOf(kind string) metav1.TypeMeta {
 
 func (c *clusters) list() *cobra.Command {
 	var output format
-	cmd := &cobra.Command{
-		Use: "list", Aliases: []string{"ls"}, Short: "List the clusters", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			daemon, _, err := c.connect(cmd)
-			if err != nil {
-				return err
-			}
-			var all api.ClusterList
-			if err := daemon.List(cmd.Context(), &all); err != nil {
-				return fmt.Errorf("list the clusters: %w", err)
-			}
-			all.TypeMeta = typeOf("ClusterList")
-			all.Items = slices.DeleteFunc(all.Items, func(cluster api.Cluster) bool { return c.owner != "" && cluster.Spec.Account != c.owner })
-			t := table{{"NAME", "PHASE", "VERSION", "URL", "OWNER", "AGE"}}
-			for i := range all.Items {
-				cluster := &all.Items[i]
-				cluster.TypeMeta, cluster.ManagedFields = typeOf("Cluster"), nil
-				t.add(cluster.Name, string(cluster.Phase()), cmp.Or(cluster.Status.Version, "-"), cmp.Or(cluster.Status.URL, "-"),
-					cmp.Or(cluster.Spec.Account, "-"), age(cluster.CreationTimestamp.Time))
-			}
-			return output.print(cmd, all, t)
-		},
-	}
+	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the clusters", Args: takes(0, 0)}
 	output.add(cmd)
-	return atGateway(cmd, func(g *gateway, _ []string) error { return g.list(output) })
+	return c.withBackend(cmd, func(b backend, _ []string) error {
+		object, rows, err := b.list()
+		if err != nil {
+			return err
+		}
+		return output.print(cmd, object, rows)
+	})
 }
 
 func (c *clusters) get() *cobra.Command {
 	var output format
-	cmd := c.on("get NAME", "Show a cluster, and why it is in its phase", 0, func(t target, _ []string) error {
-		t.TypeMeta, t.ManagedFields = typeOf("Cluster"), nil
-		rows := describeCluster(t.Cluster)
-		if output == "" {
-			claims, err := c.claims(t.cmd.Context(), t.daemon, t.Cluster)
-			if err != nil {
-				return err
-			}
-			describeNodes(&rows, t.Cluster, claims.Items)
+	cmd := c.onCluster("get NAME", "Show a cluster, and why it is in its phase", 0, func(cmd *cobra.Command, cluster backendCluster, _ []string) error {
+		object, rows, err := cluster.describe(output)
+		if err != nil {
+			return err
 		}
-		return output.print(t.cmd, t.Cluster, rows)
+		return output.print(cmd, object, rows)
 	})
 	output.add(cmd)
-	return atGateway(cmd, func(g *gateway, args []string) error { return g.get(args[0], output) })
+	return cmd
 }
 
 func moment(t time.Time) string { return t.UTC().Format(time.RFC3339) }
@@ -120,7 +97,7 @@ func describeCluster(cluster *api.Cluster) (t table) {
 func (c *clusters) logs() *cobra.Command {
 	var tail int
 	var follow bool
-	cmd := c.on("logs NAME [MEMBER]", "Print the log of kube-apiserver, kube-controller-manager, kube-scheduler, audit or vault", 1, func(t target, args []string) error {
+	cmd := c.onTarget("logs NAME [MEMBER]", "Print the log of kube-apiserver, kube-controller-manager, kube-scheduler, audit or vault", 1, func(t target, args []string) error {
 		log, err := t.daemon.Logs(t.cmd.Context(), t.Cluster, append(args, "kube-apiserver")[0], tail, follow)
 		if err != nil {
 			return err

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/internal/bounded"
 )
@@ -20,11 +21,7 @@ func (a *app) linkShow() *cobra.Command {
 	var output format
 	cmd := &cobra.Command{
 		Use: "show", Short: "Print this machine's key and ticket, and open its link if need be", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			daemon, _, err := a.connect(cmd)
-			if err != nil {
-				return err
-			}
+		RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, _ []string) error {
 			shown, err := daemon.Link(cmd.Context())
 			if err != nil {
 				return err
@@ -34,7 +31,7 @@ func (a *app) linkShow() *cobra.Command {
 				t.addChecks([]api.Check{*shown.Relay})
 			}
 			return output.print(cmd, shown, t)
-		},
+		}),
 	}
 	output.add(cmd)
 	return cmd
@@ -43,7 +40,7 @@ func (a *app) linkShow() *cobra.Command {
 func linkGuest() *cobra.Command {
 	var grantFile, ticketFile, target string
 	cmd := &cobra.Command{
-		Use: "guest", Short: "In a rented guest, put a link in front of sshd", Args: takes(0, 0),
+		Use: "guest", Short: "In a rented guest, make its sshd reachable through a link", Args: takes(0, 0),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			grant, err := bounded.File(grantFile)
 			if err != nil {

@@ -93,7 +93,7 @@ func loginCommand() *cobra.Command {
 				}
 			}
 			if way.Secret, err = login(cmd, way, args[0]); errors.As(err, new(*tls.CertificateVerificationError)) {
-				return fmt.Errorf("%w; if its operator gave you an authority, pass it with --ca-file", err)
+				return fmt.Errorf("%w; if its operator gave you a CA certificate, pass it with --ca-file", err)
 			} else if err != nil {
 				return err
 			}
@@ -104,7 +104,7 @@ func loginCommand() *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVar(&gateway, "gateway", "", "the gateway's `URL`")
-	cmd.Flags().StringVar(&caFile, "ca-file", "", "a `file` with the authority of the gateway's certificate, if it is no public one")
+	cmd.Flags().StringVar(&caFile, "ca-file", "", "a `file` with the CA of the gateway's certificate, if that is not a public CA")
 	return cmd
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/components/atproto"
 )
 
@@ -19,11 +20,7 @@ func (a *app) marketStatus() *cobra.Command {
 	var output format
 	cmd := &cobra.Command{
 		Use: "status", Short: "Show the bidders and requesters, what is sold and what was declined", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			daemon, _, err := a.connect(cmd)
-			if err != nil {
-				return err
-			}
+		RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, _ []string) error {
 			var bidders api.MarketBidderList
 			var requesters api.MarketRequesterList
 			if err := errors.Join(daemon.List(cmd.Context(), &bidders), daemon.List(cmd.Context(), &requesters)); err != nil {
@@ -44,7 +41,7 @@ func (a *app) marketStatus() *cobra.Command {
 				Bidders    []api.MarketBidder    `json:"bidders"`
 				Requesters []api.MarketRequester `json:"requesters"`
 			}{bidders.Items, requesters.Items}, t)
-		},
+		}),
 	}
 	output.add(cmd)
 	return cmd
@@ -72,11 +69,7 @@ func (a *app) marketTrust() *cobra.Command {
 	set := func(use, short, done string, vouch bool) *cobra.Command {
 		return &cobra.Command{
 			Use: use + " DID|HANDLE", Short: short, Args: takes(1, 1),
-			RunE: func(cmd *cobra.Command, args []string) error {
-				daemon, _, err := a.connect(cmd)
-				if err != nil {
-					return err
-				}
+			RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
 				changed, err := daemon.SetVouch(cmd.Context(), name, strings.TrimSpace(args[0]), vouch)
 				for _, v := range changed.Items {
 					if err = errors.Join(err, say(cmd, "%s %s %s", v.App, done, v.Subject)); v.Listed && !vouch {
@@ -84,16 +77,12 @@ func (a *app) marketTrust() *cobra.Command {
 					}
 				}
 				return err
-			},
+			}),
 		}
 	}
 	list := &cobra.Command{
 		Use: "list", Short: "List the vouches", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			daemon, _, err := a.connect(cmd)
-			if err != nil {
-				return err
-			}
+		RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, _ []string) error {
 			vouches, err := daemon.Vouches(cmd.Context(), name)
 			if err != nil {
 				return err
@@ -103,7 +92,7 @@ func (a *app) marketTrust() *cobra.Command {
 				t.add(v.App, v.Account, v.Subject)
 			}
 			return output.print(cmd, vouches, t)
-		},
+		}),
 	}
 	output.add(list)
 	cmd := group("trust", "Choose whom this machine trades with", list,

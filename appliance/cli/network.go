@@ -23,7 +23,7 @@ func (a *app) onNetwork(use, short string, run func(*cobra.Command, *client.Clie
 			if api.CheckName(name) != nil {
 				return fmt.Errorf("%.80q is not a market's name: use lowercase letters, digits and dashes", name)
 			}
-			daemon, _, err := a.connect(cmd)
+			daemon, err := a.connect(cmd)
 			if err != nil {
 				return err
 			}

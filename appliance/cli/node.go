@@ -18,17 +18,18 @@ func (a *app) nodeCommand() *cobra.Command {
 	c := &clusters{app: a}
 	cmd := c.withOwner(group("node", "List worker nodes, and add machines of your own", c.listNodes(), c.nodeToken(), c.deleteNode()))
 	cmd.Aliases = []string{"nodes"}
+	cmd.PersistentPreRunE = func(*cobra.Command, []string) error { return c.checkOwner() }
 	cmd.AddCommand(machineCommands()...)
 	return cmd
 }
 
-// claims returns those of a cluster, or with nil those of all clusters that --owner allows.
-func (c *clusters) claims(ctx context.Context, daemon *client.Client, cluster *api.Cluster) (list api.NodeClaimList, err error) {
+// listClaims returns the NodeClaims of a cluster or, without one, those of an owner or of everyone.
+func listClaims(ctx context.Context, daemon *client.Client, cluster *api.Cluster, owner string) (list api.NodeClaimList, err error) {
 	var only []objects.ListOption
 	if cluster != nil {
 		only = append(only, objects.InNamespace(cluster.Namespace), objects.MatchingFields{"spec.clusterRef.name": cluster.Name})
-	} else if c.owner != "" {
-		only = append(only, objects.InNamespace(api.Namespace(c.owner)))
+	} else if owner != "" {
+		only = append(only, objects.InNamespace(api.Namespace(owner)))
 	}
 	if err := daemon.List(ctx, &list, only...); err != nil {
 		return list, fmt.Errorf("list the nodes: %w", err)
@@ -51,9 +52,9 @@ func bidderOf(claim api.NodeClaim) string {
 func (c *clusters) listNodes() *cobra.Command {
 	var output format
 	cmd := &cobra.Command{
-		Use: "list [CLUSTER]", Aliases: []string{"ls"}, Short: "Show each node's claim with its step, bidder and age", Args: takes(0, 1), ValidArgsFunction: c.complete,
+		Use: "list [CLUSTER]", Aliases: []string{"ls"}, Short: "List the nodes, each with its phase, bidder, age and current step", Args: takes(0, 1), ValidArgsFunction: c.complete,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			daemon, _, err := c.connect(cmd)
+			daemon, err := c.connect(cmd)
 			var cluster *api.Cluster
 			if err == nil && len(args) > 0 {
 				cluster, err = c.find(cmd.Context(), daemon, args[0])
@@ -61,7 +62,7 @@ func (c *clusters) listNodes() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			list, err := c.claims(cmd.Context(), daemon, cluster)
+			list, err := listClaims(cmd.Context(), daemon, cluster, c.owner)
 			if err != nil {
 				return err
 			}
@@ -105,7 +106,7 @@ func describeNodes(t *table, cluster *api.Cluster, claims []api.NodeClaim) {
 func (c *clusters) nodeToken() *cobra.Command {
 	var name string
 	ttl := duration(time.Hour)
-	cmd := c.on("token CLUSTER", "Print a line that makes one Linux machine a node of a cluster", 0, func(t target, _ []string) error {
+	cmd := c.onTarget("token CLUSTER", "Print a line that makes one Linux machine a node of a cluster", 0, func(t target, _ []string) error {
 		if time.Duration(ttl) < time.Second {
 			return fmt.Errorf("--ttl %s is too short: give 1s to 24h", &ttl)
 		}
@@ -127,12 +128,8 @@ func (c *clusters) deleteNode() *cobra.Command {
 	var yes consent
 	cmd := &cobra.Command{
 		Use: "delete NAME", Short: "Release a node now, with its pods and volumes, or withdraw its token", Args: takes(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			daemon, _, err := c.connect(cmd)
-			if err != nil {
-				return err
-			}
-			list, err := c.claims(cmd.Context(), daemon, nil)
+		RunE: c.withDaemon(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
+			list, err := listClaims(cmd.Context(), daemon, nil, c.owner)
 			if err != nil {
 				return err
 			}
@@ -168,9 +165,9 @@ func (c *clusters) deleteNode() *cobra.Command {
 				return err
 			}
 			return say(cmd, "node %s is gone", claim.Name)
-		},
+		}),
 	}
-	flags.add(cmd, "its claim is gone")
+	flags.add(cmd, "its NodeClaim is gone")
 	yes.add(cmd)
 	return cmd
 }

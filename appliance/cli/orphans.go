@@ -15,7 +15,7 @@ import (
 
 // orphansOf connects to the daemon, and lists the orphans that --owner selects.
 func (c *clusters) orphansOf(cmd *cobra.Command) (*client.Client, api.OrphanList, error) {
-	daemon, _, err := c.connect(cmd)
+	daemon, err := c.connect(cmd)
 	if err != nil {
 		return nil, api.OrphanList{}, err
 	}

@@ -2,11 +2,9 @@ package cli
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
-	objects "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
@@ -16,7 +14,7 @@ import (
 type nodeFlags struct{ least, most int32 }
 
 func (n *nodeFlags) add(cmd *cobra.Command) {
-	cmd.Flags().Int32Var(&n.least, "min-nodes", 0, "keep this `number` of nodes, also without pods")
+	cmd.Flags().Int32Var(&n.least, "min-nodes", 0, "keep this `number` of nodes, even without pods")
 	cmd.Flags().Int32Var(&n.most, "max-nodes", 0, "rent at most this `number` of nodes, if not the configured one")
 }
 
@@ -39,26 +37,20 @@ func (n *nodeFlags) apply(cmd *cobra.Command, settings *api.NodeSettings) error 
 func (c *clusters) scale() *cobra.Command {
 	var flags waitFlags
 	var nodes nodeFlags
-	cmd := c.on("scale NAME", "Change the least and the most nodes that a cluster has", 0, func(t target, _ []string) error {
-		before := t.DeepCopy()
-		if !t.cmd.Flags().Changed("min-nodes") && !t.cmd.Flags().Changed("max-nodes") {
-			return errors.New("give --min-nodes or --max-nodes")
-		}
-		if err := nodes.apply(t.cmd, &t.Spec.Nodes); err != nil {
+	cmd := c.onCluster("scale NAME", "Change a cluster's minimum and maximum number of nodes", 0, func(_ *cobra.Command, cluster backendCluster, _ []string) error {
+		running, err := cluster.scale(nodes)
+		if err != nil {
 			return err
 		}
-		if err := t.daemon.Patch(t.cmd.Context(), t.Cluster, objects.MergeFrom(before)); err != nil {
-			return err
-		}
-		flags.wait = flags.wait && t.IsRunning()
-		return t.finish(flags, "scaled", api.ReasonServing)
-	})
+		flags.wait = flags.wait && running
+		return cluster.finish(flags, "scaled", api.ReasonServing)
+	}, "max-nodes")
 	flags.add(cmd, "it has the nodes of --min-nodes")
 	nodes.add(cmd)
-	return atGateway(cmd, func(g *gateway, args []string) error { return g.scale(args[0], nodes.least, flags) }, "max-nodes")
+	return cmd
 }
 
-// nodeProgress says how far a serving cluster is from its floor of nodes. A node is ready only once its DNS answers.
+// nodeProgress says how far a serving cluster is from its minimum of nodes. A node is ready only once its DNS answers.
 func nodeProgress(cluster *api.Cluster) (step string, done bool, err error) {
 	nodes := cluster.Condition(api.ConditionNodesProvisioned)
 	if nodes.Reason == api.ReasonNoRequester {

@@ -27,22 +27,29 @@ func (a *app) tokenCommand() *cobra.Command {
 	return cmd
 }
 
-// either has a command get its result from a daemon or from a gateway, and show it.
-func either[T any](t *tokens, cmd *cobra.Command, local func(*client.Client, []string) (T, error), remote func(*gateway, []string) (T, error), show func(T) error) *cobra.Command {
-	finish := func(result T, err error) error {
-		if err != nil {
-			return err
-		}
-		return show(result)
-	}
+// A tokenBackend keeps tokens: the operator's daemon, or a tenant's gateway.
+type tokenBackend interface {
+	createToken(api.TokenRequest) (api.Token, error)
+	listTokens() (api.TokenList, error)
+	revokeToken(id string) error
+}
+
+// withBackend gives a command its body.
+func (t *tokens) withBackend(cmd *cobra.Command, run func(b tokenBackend, args []string) error) *cobra.Command {
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		daemon, _, err := t.connect(cmd)
+		switch g, err := gatewayOf(cmd, "gateway"); {
+		case err != nil:
+			return err
+		case g != nil:
+			return run(g, args)
+		}
+		daemon, err := t.connect(cmd)
 		if err != nil {
 			return err
 		}
-		return finish(local(daemon, args))
+		return run(operatorTokens{cmd, daemon, t.gateway}, args)
 	}
-	return atGateway(cmd, func(g *gateway, args []string) error { return finish(remote(g, args)) }, "gateway")
+	return cmd
 }
 
 func (t *tokens) create() *cobra.Command {
@@ -63,49 +70,35 @@ func (t *tokens) create() *cobra.Command {
 	cmd.Flags().Var(&ttl, "ttl", "how long it is valid, up to a year")
 	cmd.Flags().Int64Var(&request.MaxClusters, "max-clusters", 2, "the `number` of clusters that it may have at a time")
 	output.add(cmd)
-	return either(t, cmd,
-		func(daemon *client.Client, _ []string) (api.Token, error) {
-			return daemon.CreateToken(cmd.Context(), t.gateway, request)
-		},
-		func(g *gateway, _ []string) (api.Token, error) {
-			made, err := ask[api.Token](g, http.MethodPost, "/api/tokens", request)
-			if err != nil {
-				return made, err
-			}
-			// A gateway does not know the authority that its user was told to trust.
-			token, err := tenant.ParseToken(made.Token)
-			token.CA = cmp.Or(token.CA, g.ca)
-			made.Token = token.Encode()
-			return made, err
-		},
-		func(token api.Token) error {
-			cmd.PrintErrf("id %s, valid until %s\n", printable(token.ID), moment(token.ExpiresAt))
-			return output.print(cmd, token, table{{token.Token}})
-		})
+	return t.withBackend(cmd, func(b tokenBackend, _ []string) error {
+		token, err := b.createToken(request)
+		if err != nil {
+			return err
+		}
+		cmd.PrintErrf("id %s, valid until %s\n", printable(token.ID), moment(token.ExpiresAt))
+		return output.print(cmd, token, table{{token.Token}})
+	})
 }
 
 func (t *tokens) list() *cobra.Command {
 	var output format
 	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the tokens that are valid", Args: takes(0, 0)}
 	output.add(cmd)
-	return either(t, cmd,
-		func(daemon *client.Client, _ []string) (api.TokenList, error) {
-			return daemon.Tokens(cmd.Context(), t.gateway)
-		},
-		func(g *gateway, _ []string) (api.TokenList, error) {
-			return ask[api.TokenList](g, http.MethodGet, "/api/tokens", nil)
-		},
-		func(list api.TokenList) error {
-			rows := table{{"ID", "NAME", "CLUSTERS", "CREATED", "EXPIRES"}}
-			for _, token := range list.Items {
-				rows.add(token.ID, token.Name, fmt.Sprint(token.MaxClusters), moment(token.CreatedAt), moment(token.ExpiresAt))
-			}
-			return output.print(cmd, list, rows)
-		})
+	return t.withBackend(cmd, func(b tokenBackend, _ []string) error {
+		list, err := b.listTokens()
+		if err != nil {
+			return err
+		}
+		rows := table{{"ID", "NAME", "CLUSTERS", "CREATED", "EXPIRES"}}
+		for _, token := range list.Items {
+			rows.add(token.ID, token.Name, fmt.Sprint(token.MaxClusters), moment(token.CreatedAt), moment(token.ExpiresAt))
+		}
+		return output.print(cmd, list, rows)
+	})
 }
 
 func (t *tokens) revoke() *cobra.Command {
-	cmd := &cobra.Command{Use: "revoke ID", Short: "End a token and the kubeconfigs of its clusters, which stay", Args: takes(1, 1)}
+	cmd := &cobra.Command{Use: "revoke ID", Short: "Revoke a token and the kubeconfigs of its clusters; the clusters stay", Args: takes(1, 1)}
 	cmd.PreRunE = func(_ *cobra.Command, args []string) error {
 		// A whole token that is given by mistake must not reach a path or a message.
 		if api.CheckName(args[0]) != nil {
@@ -113,13 +106,50 @@ func (t *tokens) revoke() *cobra.Command {
 		}
 		return nil
 	}
-	return either(t, cmd,
-		func(daemon *client.Client, args []string) (string, error) {
-			return args[0], daemon.RevokeToken(cmd.Context(), t.gateway, args[0])
-		},
-		func(g *gateway, args []string) (string, error) {
-			_, err := ask[struct{}](g, http.MethodDelete, "/api/tokens", api.Token{ID: args[0]})
-			return args[0], err
-		},
-		func(id string) error { return say(cmd, "token %s is revoked", id) })
+	return t.withBackend(cmd, func(b tokenBackend, args []string) error {
+		if err := b.revokeToken(args[0]); err != nil {
+			return err
+		}
+		return say(cmd, "token %s is revoked", args[0])
+	})
+}
+
+// operatorTokens are the operator's at one of a daemon's gateways.
+type operatorTokens struct {
+	cmd     *cobra.Command
+	daemon  *client.Client
+	gateway string
+}
+
+func (o operatorTokens) createToken(request api.TokenRequest) (api.Token, error) {
+	return o.daemon.CreateToken(o.cmd.Context(), o.gateway, request)
+}
+
+func (o operatorTokens) listTokens() (api.TokenList, error) {
+	return o.daemon.Tokens(o.cmd.Context(), o.gateway)
+}
+
+func (o operatorTokens) revokeToken(id string) error {
+	return o.daemon.RevokeToken(o.cmd.Context(), o.gateway, id)
+}
+
+func (g *gateway) createToken(request api.TokenRequest) (api.Token, error) {
+	made, err := ask[api.Token](g, http.MethodPost, "/api/tokens", request)
+	if err != nil {
+		return made, err
+	}
+	// A gateway does not know the CA that its user was told to trust.
+	token, err := tenant.ParseToken(made.Token)
+	token.CA = cmp.Or(token.CA, g.ca)
+	made.Token = token.Encode()
+	return made, err
+}
+
+func (g *gateway) listTokens() (api.TokenList, error) {
+	return ask[api.TokenList](g, http.MethodGet, "/api/tokens", nil)
+}
+
+func (g *gateway) revokeToken(id string) error {
+	_, err := ask[struct{}](g, http.MethodDelete, "/api/tokens", api.Token{ID: id})
+	return err
 }

@@ -20,14 +20,14 @@ type rollFlags struct {
 
 func (f *rollFlags) add(cmd *cobra.Command) *cobra.Command {
 	f.waitFlags.add(cmd, "the new version serves")
-	cmd.Flags().Var(&f.podWait, "pod-wait", "how long to wait for the pods outside kube-system to end, if not as before, which at first is 30m")
+	cmd.Flags().Var(&f.podWait, "pod-wait", "how long to wait for the pods outside kube-system to end; the cluster remembers it, and starts with 30m")
 	return cmd
 }
 
 func (c *clusters) upgrade() *cobra.Command {
 	var flags rollFlags
 	var version string
-	cmd := c.on("upgrade NAME", "Move a cluster to another Kubernetes version while it serves", 0, func(t target, _ []string) error {
+	cmd := c.onTarget("upgrade NAME", "Move a cluster to another Kubernetes version while it serves", 0, func(t target, _ []string) error {
 		if version == "" {
 			return errors.New("say which Kubernetes version with --version, such as 1.34.3")
 		}
@@ -43,7 +43,7 @@ func (c *clusters) upgrade() *cobra.Command {
 
 func (c *clusters) rollback() *cobra.Command {
 	var flags rollFlags
-	return flags.add(c.on("rollback NAME", "Return a cluster to the version that it ran before, within one minor version", 0, func(t target, _ []string) error {
+	return flags.add(c.onTarget("rollback NAME", "Return a cluster to the version that it ran before, within one minor version", 0, func(t target, _ []string) error {
 		if t.Status.RetainedVersion == "" {
 			return fmt.Errorf("cluster %s has only ever run %s, so there is nothing to roll back to", t.Name, t.Status.Version)
 		}

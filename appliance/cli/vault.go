@@ -20,7 +20,11 @@ import (
 func (c *clusters) vault() *cobra.Command {
 	var dir string
 	ttl := duration(8 * time.Hour)
-	issue := func(cmd *cobra.Command, from func(time.Duration) (api.Kubeconfig, error)) error {
+	const short = "Write a new certificate for a cluster's vault, and print the environment with which bao uses it"
+	cmd := c.onCluster("vault NAME", short, 0, func(cmd *cobra.Command, cluster backendCluster, _ []string) error {
+		if err := cluster.checkVault(); err != nil {
+			return err
+		}
 		if ttl != 0 && time.Duration(ttl) < time.Minute {
 			return errors.New("--ttl is too short: give at least 1m, or 0 for a certificate that lasts until it is revoked")
 		}
@@ -34,26 +38,16 @@ func (c *clusters) vault() *cobra.Command {
 		if err != nil {
 			return fmt.Errorf("make --dir: %w", err)
 		}
-		issued, err := from(time.Duration(ttl))
+		issued, err := cluster.kubeconfig(time.Duration(ttl))
 		if err != nil {
 			return err
 		}
 		cmd.PrintErrf("serial %s\n", issued.Serial)
 		return writeVaultAccess(cmd, home, issued.Kubeconfig)
-	}
-	cmd := c.on("vault NAME", "Write a new certificate for a cluster's vault, and print the environment with which bao uses it", 0, func(t target, _ []string) error {
-		if !t.Spec.Vault {
-			return fmt.Errorf("cluster %s has no vault: create one with --vault, or set its spec.vault with kubectl", t.Name)
-		}
-		return issue(t.cmd, func(ttl time.Duration) (api.Kubeconfig, error) {
-			return t.daemon.Kubeconfig(t.cmd.Context(), t.Cluster, api.KubeconfigRequest{TTLSeconds: int64(ttl.Seconds())})
-		})
 	})
 	cmd.Flags().StringVar(&dir, "dir", "", "the `directory` that gets vault-ca.crt and vault-client.pem")
 	cmd.Flags().Var(&ttl, "ttl", "how long it is valid; 0 is until it is revoked")
-	return atGateway(cmd, func(g *gateway, args []string) error {
-		return issue(cmd, func(ttl time.Duration) (api.Kubeconfig, error) { return g.kubeconfig(args[0], ttl) })
-	})
+	return cmd
 }
 
 // writeVaultAccess gives a kubeconfig the form that bao reads.

@@ -43,7 +43,7 @@ func (v *vms) chosen(namespace, name string) bool {
 
 func (v *vms) contracts(cmd *cobra.Command) (*client.Client, api.ComputeContractList, error) {
 	var list api.ComputeContractList
-	daemon, _, err := v.connect(cmd)
+	daemon, err := v.connect(cmd)
 	if err == nil {
 		err = daemon.List(cmd.Context(), &list)
 	}
@@ -108,7 +108,7 @@ func (v *vms) rent() *cobra.Command {
 			if err := cmp.Or(api.CheckContractName(name), err); err != nil {
 				return err
 			}
-			daemon, _, err := v.connect(cmd)
+			daemon, err := v.connect(cmd)
 			if err != nil {
 				return err
 			}

@@ -1,0 +1,168 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	objects "sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/api/client"
+)
+
+// A target is one cluster of a daemon, as a command found it.
+type target struct {
+	*api.Cluster
+	cmd    *cobra.Command
+	daemon *client.Client
+}
+
+func (t target) describe(output format) (any, table, error) {
+	t.TypeMeta, t.ManagedFields = typeOf("Cluster"), nil
+	rows := describeCluster(t.Cluster)
+	if output == "" {
+		claims, err := listClaims(t.cmd.Context(), t.daemon, t.Cluster, "")
+		if err != nil {
+			return nil, nil, err
+		}
+		describeNodes(&rows, t.Cluster, claims.Items)
+	}
+	return t.Cluster, rows, nil
+}
+
+func (t target) install(version string) error {
+	var bars downloads
+	defer bars.finish()
+	return t.daemon.InstallKubernetes(t.cmd.Context(), version, func(p api.Progress) { bars.report(p.Step, p.Done, p.Total) })
+}
+
+// patch changes the spec. The UID keeps it from hitting a cluster that was made again under the same name.
+func (t target) patch(spec string, args ...any) error {
+	if t.DeletionTimestamp != nil {
+		return fmt.Errorf("cluster %s is being deleted", t.Name)
+	}
+	patch := fmt.Appendf(nil, `{"metadata":{"uid":%q},"spec":%s}`, t.UID, fmt.Sprintf(spec, args...))
+	return t.daemon.Patch(t.cmd.Context(), t.Cluster, objects.RawPatch(types.MergePatchType, patch))
+}
+
+func (t target) start() error {
+	return t.patch(`{"running":true,"startRequests":%d}`, t.Spec.StartRequests+1)
+}
+
+func (t target) stop(yes consent) error {
+	withVolumes, err := yes.toRelease(t.cmd, t.daemon, t.owns)
+	if err != nil {
+		return err
+	}
+	// The daemon keeps a stopped cluster's nodes that have volumes, so only those are released that the user was asked about.
+	for _, claim := range withVolumes {
+		if err := deleteClaim(t.cmd.Context(), t.daemon, claim); err != nil {
+			return err
+		}
+	}
+	return t.patch(`{"running":false}`)
+}
+
+func (t target) delete(yes consent) error {
+	if _, err := yes.toRelease(t.cmd, t.daemon, t.owns); err != nil {
+		return err
+	}
+	return objects.IgnoreNotFound(t.daemon.Delete(t.cmd.Context(), t.Cluster, objects.Preconditions{UID: &t.UID}))
+}
+
+func (t target) scale(nodes nodeFlags) (running bool, err error) {
+	if !t.cmd.Flags().Changed("min-nodes") && !t.cmd.Flags().Changed("max-nodes") {
+		return false, errors.New("give --min-nodes or --max-nodes")
+	}
+	before := t.DeepCopy()
+	if err = nodes.apply(t.cmd, &t.Spec.Nodes); err == nil {
+		err = t.daemon.Patch(t.cmd.Context(), t.Cluster, objects.MergeFrom(before))
+	}
+	return t.IsRunning(), err
+}
+
+func (t target) checkVault() error {
+	if !t.Spec.Vault {
+		return fmt.Errorf("cluster %s has no vault: create one with --vault, or set its spec.vault with kubectl", t.Name)
+	}
+	return nil
+}
+
+func (t target) kubeconfig(ttl time.Duration) (api.Kubeconfig, error) {
+	return t.daemon.Kubeconfig(t.cmd.Context(), t.Cluster, api.KubeconfigRequest{TTLSeconds: int64(ttl.Seconds())})
+}
+
+func (t target) credentials() (any, table, error) {
+	list, err := t.daemon.Credentials(t.cmd.Context(), t.Cluster)
+	rows := table{{"SERIAL", "SUBJECT", "CREATED", "EXPIRES", "STATE"}}
+	for _, credential := range list.Items {
+		expires, state := validity(credential.NotAfter, credential.Revoked)
+		rows.add(credential.Serial, credential.Subject, moment(credential.CreatedAt), expires, state)
+	}
+	return list, rows, err
+}
+
+func (t target) revoke(serial string) (string, error) {
+	if err := checkSegments(t.cmd, serial); err != nil {
+		return "", err
+	}
+	revoked, err := t.daemon.Revoke(t.cmd.Context(), t.Cluster, serial)
+	return revoked.Serial, err
+}
+
+func (t target) finish(flags waitFlags, done, wanted string) error {
+	if !flags.wait {
+		return say(t.cmd, "cluster %s is %s", t.Name, done)
+	}
+	err := flags.poll(t.cmd, func(ctx context.Context) (string, bool, error) {
+		var now api.Cluster
+		switch gone, trouble := lookAgain(ctx, t.daemon, t.Cluster, &now); {
+		case gone:
+			if done = "deleted"; wanted != api.ReasonDraining {
+				return "", false, fmt.Errorf("cluster %s was deleted", t.Name)
+			}
+			return "", true, nil
+		case trouble != "":
+			return trouble, false, nil
+		}
+		if done = "stopped"; now.IsRunning() {
+			done = fmt.Sprintf("%s at %s", now.Phase(), now.Status.URL)
+		}
+		return progress(&now, wanted)
+	})
+	if err != nil {
+		return err
+	}
+	return say(t.cmd, "cluster %s is %s", t.Name, done)
+}
+
+// progress says how far a cluster is from the wanted reason, and fails if it will not get there unaided.
+func progress(cluster *api.Cluster, wanted string) (step string, done bool, err error) {
+	ready := cluster.Condition(api.ConditionReady)
+	step = fmt.Sprintf("%s: %s", cluster.Phase(), ready.Message)
+	failure := fmt.Errorf("cluster %s is %s (%s): %s", cluster.Name, cluster.Phase(), ready.Reason, printable(ready.Message))
+	switch {
+	case ready.ObservedGeneration < cluster.Generation:
+		return "waiting for the daemon to act", false, nil
+	case wanted == api.ReasonDraining:
+		if cluster.Condition(api.ConditionTeardownBlocked).Status == metav1.ConditionTrue {
+			err = failure
+		}
+		return step, false, err
+	case ready.Reason == api.ReasonServing && ready.Reason == wanted && awaitsVault(cluster):
+		return vaultProgress(cluster)
+	case ready.Reason == api.ReasonServing && ready.Reason == wanted && cluster.Status.Nodes.Ready < cluster.Spec.Nodes.Min:
+		return nodeProgress(cluster)
+	case ready.Reason == wanted, wanted == api.ReasonServing && ready.Reason == api.ReasonSleeping:
+		return step, true, nil
+	case cluster.DeletionTimestamp != nil, cluster.IsRunning() != (wanted == api.ReasonServing),
+		ready.Reason == api.ReasonInitTimeout, ready.Reason == api.ReasonIdentityVerificationFailed, ready.Reason == api.ReasonOutOfMemory:
+		return step, false, failure
+	}
+	return step, false, nil
+}
