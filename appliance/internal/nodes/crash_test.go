@@ -78,11 +78,17 @@ func TestCrashReleasesNoVolume(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			withCrashes(t, func(w *world) {
+				// The steps before the event are those of the other tests.
+				steps := w.steps
+				w.steps = nil
+				w.restart()
 				w.change(func(c *api.Cluster) { c.Spec.Nodes.Min, c.Spec.Nodes.Requester.Name = 2, "missing" })
 				w.join("holder", false)
 				w.join("plain", false)
 				w.add(dataVolume("holder"))
 				w.reconcile()
+				w.steps = steps
+				w.restart()
 				event(w)
 				w.elapse(time.Hour)
 				w.elapse(time.Hour)

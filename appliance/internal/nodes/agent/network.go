@@ -143,7 +143,7 @@ func (a *agent) setPeers(m *mesh.Mesh, listed []wire.Peer) error {
 	return m.SetPeers(peers)
 }
 
-// forward carries a connection to the cluster's front. Its TLS ends there.
+// forward carries a connection to the cluster's API proxy. Its TLS ends there.
 func (a *agent) forward(ctx context.Context, near net.Conn) {
 	far, err := a.dial(ctx, wire.APIServerService)
 	if err != nil {

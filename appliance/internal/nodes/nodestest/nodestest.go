@@ -10,6 +10,8 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	clienttest "k8s.io/client-go/testing"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
@@ -26,7 +28,10 @@ const Instance = "abc"
 
 // NewAPI returns a fake control API that can select by inventory.ClusterField.
 func NewAPI(objects ...client.Object) client.WithWatch {
-	return controllertest.NewAPI().WithObjects(objects...).
+	// The default tracker keeps managed fields, which takes a third of these tests' time.
+	scheme := api.NewScheme()
+	tracker := clienttest.NewObjectTracker(scheme, serializer.NewCodecFactory(scheme).UniversalDecoder())
+	return controllertest.NewAPI().WithObjectTracker(tracker).WithObjects(objects...).
 		WithIndex(new(api.NodeClaim), inventory.ClusterField, func(o client.Object) []string { return []string{o.(*api.NodeClaim).Spec.ClusterRef.Name} }).
 		WithIndex(new(api.ClusterLink), inventory.ClusterField, func(o client.Object) []string { return []string{o.(*api.ClusterLink).Spec.ClusterRef.Name} }).
 		Build()
