@@ -66,7 +66,7 @@ spec:
               service:
                 type: string
               targetPort:
-                description: TargetPort is the port of the cluster's front.
+                description: TargetPort is the port of the cluster's API proxy.
                 format: int32
                 type: integer
             required:
@@ -93,7 +93,8 @@ spec:
                 - Failed
                 type: string
               ticket:
-                description: Ticket grants nothing by itself.
+                description: Ticket is the address that nodes dial. It is no secret,
+                  since it grants nothing.
                 type: string
             type: object
         required:

@@ -82,8 +82,8 @@ spec:
                 - message: expected a duration of at least 1s, such as 2h
                   rule: duration(self) >= duration('1s')
               gateway:
-                description: Gateway is the one whose quotas and node settings apply,
-                  and whose deletion deletes the cluster.
+                description: Gateway names the gateway whose quotas and node settings
+                  apply, and whose deletion deletes the cluster.
                 properties:
                   name:
                     maxLength: 253
@@ -109,7 +109,8 @@ spec:
                     - message: expected a duration of at least 1s, such as 2m
                       rule: duration(self) >= duration('1s')
                   max:
-                    description: Max caps the nodes. A higher floor raises it.
+                    description: Max is the most nodes that the cluster has. If min
+                      is higher, that counts.
                     format: int32
                     maximum: 32
                     minimum: 1
@@ -121,8 +122,8 @@ spec:
                     minimum: 0
                     type: integer
                   podsPerNode:
-                    description: PodsPerNode is how much demand one node is rented
-                      for.
+                    description: PodsPerNode is the number of pods for which one node
+                      is rented.
                     format: int32
                     maximum: 110
                     minimum: 1
@@ -153,7 +154,7 @@ spec:
                 - message: expected a duration such as 10m, or 0s
                   rule: duration(self) >= duration('0s')
               publishInfra:
-                description: PublishInfra has the gateway mirror the cluster's nodes
+                description: PublishInfra makes the gateway copy the cluster's nodes
                   to a record in its owner's repo.
                 type: boolean
               running:
@@ -170,7 +171,7 @@ spec:
                 type: string
               sleepAfter:
                 description: SleepAfter is how long the cluster may be idle before
-                  its members stop. Unset, it never sleeps.
+                  its control plane's processes are stopped. Unset, it never sleeps.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:
@@ -201,17 +202,18 @@ spec:
             description: ClusterStatus is what was observed of a cluster.
             properties:
               URL:
-                description: URL is the HTTPS address of the cluster's front.
+                description: URL is the HTTPS address at which clients reach the cluster's
+                  API.
                 type: string
               accountQuota:
-                description: AccountQuota is the gateway's bound on the bytes in all
-                  of the owner's clusters, or -1 if that is lifted. It stays in force
-                  while the gateway is missing.
+                description: AccountQuota is the gateway's limit on the bytes in all
+                  of the owner's clusters, or -1 for no limit. It stays in force while
+                  the gateway is missing.
                 format: int64
                 type: integer
               alerts:
-                description: Alerts says what the operator should look into, also
-                  where the cluster serves.
+                description: Alerts says what the operator should look into, even
+                  if the cluster is Ready.
                 items:
                   type: string
                 type: array
@@ -252,7 +254,7 @@ spec:
                 type: object
               compactionLag:
                 description: CompactionLag is how many old revisions wait to be removed
-                  from the table. It is absent unless that is held up.
+                  from the table. It is absent unless compaction is behind.
                 format: int64
                 type: integer
               conditions:
@@ -325,14 +327,15 @@ spec:
                 pattern: ^[0-9a-f]{16}$
                 type: string
               front:
-                description: FrontStatus describes the listener ahead of a cluster's
-                  apiserver.
+                description: FrontStatus describes the API proxy, which listens on
+                  the host and passes requests on to the cluster's kube-apiserver.
                 properties:
                   address:
-                    description: Address is where the front listens on the host.
+                    description: Address is where the API proxy listens on the host.
                     type: string
                   port:
-                    description: Port is leased to the cluster for as long as it exists.
+                    description: Port is allocated to the cluster for as long as it
+                      exists.
                     format: int32
                     type: integer
                   ready:
@@ -344,8 +347,9 @@ spec:
                 - ready
                 type: object
               instance:
-                description: Instance is the id that the cluster's database, keys
-                  and leases are bound to. A re-created cluster has another.
+                description: Instance is the id that the cluster's database, keys,
+                  port and subnet belong to. A cluster that is created again gets
+                  a new one.
                 pattern: ^[0-9a-f]{16}$
                 type: string
               members:
@@ -408,7 +412,7 @@ spec:
                     format: int32
                     type: integer
                   warnings:
-                    description: Warnings are those of the claims.
+                    description: Warnings collects the warnings of the cluster's NodeClaims.
                     items:
                       type: string
                     type: array
@@ -424,11 +428,12 @@ spec:
                 - Draining
                 type: string
               retainedVersion:
-                description: RetainedVersion is the one that the idle slot last ran,
-                  which a rollback returns to.
+                description: RetainedVersion is the Kubernetes version that the idle
+                  slot last ran, which a rollback returns to.
                 type: string
               slot:
-                description: Slot names the active set of members.
+                description: 'Slot names the set of control-plane processes that serves:
+                  a or b. An upgrade moves to the other.'
                 enum:
                 - a
                 - b
@@ -451,8 +456,9 @@ spec:
                   from:
                     type: string
                   generation:
-                    description: Generation is that of the spec which asked for it.
-                      One that was refused or failed is tried again at the next.
+                    description: Generation is the generation of the spec that asked
+                      for the upgrade. One that was refused or failed is tried again
+                      when the spec changes.
                     format: int64
                     type: integer
                   message:
@@ -477,7 +483,8 @@ spec:
                     format: date-time
                     type: string
                   swappedAt:
-                    description: SwappedAt is when the front turned to the new slot.
+                    description: SwappedAt is when the API proxy switched to the new
+                      slot.
                     format: date-time
                     type: string
                   to:

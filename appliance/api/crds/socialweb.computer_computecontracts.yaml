@@ -57,7 +57,7 @@ spec:
             properties:
               adopt:
                 description: Adopt is the at-uri of the receipt of a guest that the
-                  account holds already. No request is published.
+                  account has already rented. No request is published.
                 maxLength: 1024
                 pattern: ^at://
                 type: string
@@ -83,7 +83,7 @@ spec:
                 minimum: 1
                 type: integer
               denyBidderDids:
-                description: DenyBidderDIDs are left out.
+                description: DenyBidderDIDs are bidders whose bids are not taken.
                 items:
                   type: string
                 maxItems: 256
@@ -125,7 +125,8 @@ spec:
                         pattern: ^[0-9a-f]{64}$
                         type: string
                       base:
-                        description: Base is an origin. Empty means the requester's.
+                        description: Base is the origin to download from. Empty means
+                          the requester's origin.
                         maxLength: 2048
                         pattern: ^https?://[-a-zA-Z0-9._~:/]+$
                         type: string
@@ -142,7 +143,7 @@ spec:
                 maxLength: 155
                 type: string
               policy:
-                description: Policy replaces the requester's own.
+                description: Policy replaces the requester's own policy for this contract.
                 pattern: ^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$
                 type: string
               policyArgs:
@@ -256,8 +257,8 @@ spec:
                     format: date-time
                     type: string
                   bid:
-                    description: Bid is the chosen one. It is stored before the accept
-                      is published.
+                    description: Bid is the bid that was chosen. It is stored before
+                      the accept is published.
                     properties:
                       cid:
                         type: string
@@ -278,8 +279,8 @@ spec:
                     format: date-time
                     type: string
                   hostKeys:
-                    description: HostKeys are the guest's, each as its type and its
-                      base64.
+                    description: HostKeys are the guest's SSH host keys, each as its
+                      type and its base64.
                     items:
                       type: string
                     type: array
@@ -341,8 +342,8 @@ spec:
                     - reason
                     type: object
                   vmAddress:
-                    description: VMAddress is the ticket of the link in front of the
-                      guest's sshd.
+                    description: VMAddress is the ticket of the link that leads to
+                      the guest's sshd.
                     type: string
                   winner:
                     description: Winner is the bidder's DID.

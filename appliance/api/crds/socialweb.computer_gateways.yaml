@@ -69,7 +69,7 @@ spec:
                     type: array
                     x-kubernetes-list-type: atomic
                   operator:
-                    description: Operator is the DID on whose side the policy is run.
+                    description: Operator is the DID whose vouches the policy consults.
                       Empty means the gateway's own account.
                     maxLength: 155
                     type: string
@@ -152,7 +152,7 @@ spec:
                 properties:
                   acmeDirectory:
                     description: ACMEDirectory is the certificate authority to ask
-                      in place of those files. Naming one accepts its terms.
+                      in place of those files. Naming one accepts its terms of service.
                     type: string
                   certFile:
                     description: CertFile holds the certificate, in PEM. It is read
@@ -242,16 +242,17 @@ spec:
                 maxLength: 64
                 type: string
               quota:
-                description: GatewayQuota bounds what a gateway's accounts hold.
+                description: GatewayQuota limits what a gateway's accounts may use.
                 properties:
                   accounts:
-                    description: Accounts is how many grants are kept. The default
-                      is 1024.
+                    description: Accounts is how many accounts may have signed in,
+                      each with its OAuth grant. The default is 1024.
                     format: int64
                     minimum: -1
                     type: integer
                   claimsPerCluster:
-                    description: ClaimsPerCluster is 64 by default.
+                    description: ClaimsPerCluster limits a cluster's NodeClaims. The
+                      default is 64.
                     format: int64
                     minimum: -1
                     type: integer
@@ -261,13 +262,14 @@ spec:
                     minimum: -1
                     type: integer
                   contracts:
-                    description: Contracts bounds the open ones of all the gateway's
+                    description: Contracts limits the open contracts of all the gateway's
                       requesters. The default is 1024.
                     format: int64
                     minimum: -1
                     type: integer
                   contractsPerRequester:
-                    description: ContractsPerRequester is 64 by default.
+                    description: ContractsPerRequester limits one requester's open
+                      contracts. The default is 64.
                     format: int64
                     minimum: -1
                     type: integer
@@ -384,11 +386,11 @@ spec:
                 type: string
               listeners:
                 items:
-                  description: Listener is one way in.
+                  description: Listener is one address at which a gateway takes connections.
                   properties:
                     hostKey:
-                      description: HostKey is an SSH listener's, as its type and its
-                        base64.
+                      description: HostKey is an SSH listener's host key, as its type
+                        and its base64.
                       type: string
                     name:
                       type: string
@@ -419,12 +421,12 @@ spec:
                 type: string
               usage:
                 description: Usage has a row for each quota. For one that is per account,
-                  cluster or requester, it shows the fullest.
+                  cluster or requester, it shows the one that is nearest to its limit.
                 items:
                   description: QuotaUsage is how much of a quota is taken.
                   properties:
                     limit:
-                      description: Limit is -1 if it is lifted.
+                      description: Limit is -1 if there is none.
                       format: int64
                       type: integer
                     name:

@@ -102,7 +102,7 @@ spec:
                 properties:
                   acmeDirectory:
                     description: ACMEDirectory is the certificate authority to ask
-                      in place of those files. Naming one accepts its terms.
+                      in place of those files. Naming one accepts its terms of service.
                     type: string
                   certFile:
                     description: CertFile holds the certificate, in PEM. It is read
@@ -217,7 +217,7 @@ spec:
                     description: Image replaces Berth's own guest image.
                     properties:
                       sha256:
-                        description: SHA256 is that file's, in hexadecimal.
+                        description: SHA256 is that file's checksum, in hexadecimal.
                         pattern: ^[0-9a-f]{64}$
                         type: string
                       url:
@@ -241,8 +241,8 @@ spec:
                     minimum: 1024
                     type: integer
                   maxGuests:
-                    description: MaxGuests is how many guests the machine holds for
-                      a bid to be made. The default is 64.
+                    description: MaxGuests is how many guests the machine runs at
+                      a time. With that many it makes no bid. The default is 64.
                     format: int64
                     minimum: -1
                     type: integer
@@ -262,8 +262,8 @@ spec:
                     minimum: 128
                     type: integer
                   perRequester:
-                    description: PerRequester caps what one account holds at a time.
-                      A zero is no cap.
+                    description: PerRequester caps what one account may rent at a
+                      time. Zero means no cap.
                     properties:
                       cpus:
                         format: int64
@@ -285,8 +285,8 @@ spec:
                   Pending.
                 type: boolean
               suspend:
-                description: Suspend stops new deals. Contracts that are held go on
-                  until they end.
+                description: Suspend stops new contracts. Those that exist go on until
+                  they end.
                 type: boolean
               trust:
                 description: Trust lists DIDs that the app vouches for when it starts.
@@ -345,13 +345,13 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               did:
-                description: DID is the account's, from the first login on.
+                description: DID is the account's DID, from the first login on.
                 type: string
               endpoint:
                 description: Endpoint is the origin at which peers reach the app.
                 type: string
               free:
-                description: Free is what no contract holds.
+                description: Free is the capacity that is not sold.
                 properties:
                   cpus:
                     format: int64
@@ -364,7 +364,8 @@ spec:
                 type: object
               guests:
                 items:
-                  description: SoldGuest is a contract that holds capacity.
+                  description: SoldGuest is a guest that takes up some of a bidder's
+                    capacity.
                   properties:
                     cpus:
                       format: int64

@@ -66,7 +66,7 @@ spec:
                         acmeDirectory:
                           description: ACMEDirectory is the certificate authority
                             to ask in place of those files. Naming one accepts its
-                            terms.
+                            terms of service.
                           type: string
                         certFile:
                           description: CertFile holds the certificate, in PEM. It
@@ -119,7 +119,8 @@ spec:
                       maxProperties: 16
                       type: object
                     policy:
-                      description: Policy is that of its admission, for a Gateway.
+                      description: Policy says whom the app trades with or, for a
+                        Gateway, whom it admits.
                       maxLength: 64
                       type: string
                     policyArgs:
@@ -128,16 +129,18 @@ spec:
                       maxProperties: 8
                       type: object
                     quota:
-                      description: GatewayQuota bounds what a gateway's accounts hold.
+                      description: GatewayQuota limits what a gateway's accounts may
+                        use.
                       properties:
                         accounts:
-                          description: Accounts is how many grants are kept. The default
-                            is 1024.
+                          description: Accounts is how many accounts may have signed
+                            in, each with its OAuth grant. The default is 1024.
                           format: int64
                           minimum: -1
                           type: integer
                         claimsPerCluster:
-                          description: ClaimsPerCluster is 64 by default.
+                          description: ClaimsPerCluster limits a cluster's NodeClaims.
+                            The default is 64.
                           format: int64
                           minimum: -1
                           type: integer
@@ -147,13 +150,14 @@ spec:
                           minimum: -1
                           type: integer
                         contracts:
-                          description: Contracts bounds the open ones of all the gateway's
-                            requesters. The default is 1024.
+                          description: Contracts limits the open contracts of all
+                            the gateway's requesters. The default is 1024.
                           format: int64
                           minimum: -1
                           type: integer
                         contractsPerRequester:
-                          description: ContractsPerRequester is 64 by default.
+                          description: ContractsPerRequester limits one requester's
+                            open contracts. The default is 64.
                           format: int64
                           minimum: -1
                           type: integer
@@ -201,7 +205,7 @@ spec:
                           description: Image replaces Berth's own guest image.
                           properties:
                             sha256:
-                              description: SHA256 is that file's, in hexadecimal.
+                              description: SHA256 is that file's checksum, in hexadecimal.
                               pattern: ^[0-9a-f]{64}$
                               type: string
                             url:
@@ -226,8 +230,9 @@ spec:
                           minimum: 1024
                           type: integer
                         maxGuests:
-                          description: MaxGuests is how many guests the machine holds
-                            for a bid to be made. The default is 64.
+                          description: MaxGuests is how many guests the machine runs
+                            at a time. With that many it makes no bid. The default
+                            is 64.
                           format: int64
                           minimum: -1
                           type: integer
@@ -247,8 +252,8 @@ spec:
                           minimum: 128
                           type: integer
                         perRequester:
-                          description: PerRequester caps what one account holds at
-                            a time. A zero is no cap.
+                          description: PerRequester caps what one account may rent
+                            at a time. Zero means no cap.
                           properties:
                             cpus:
                               format: int64
@@ -308,7 +313,7 @@ spec:
                 type: string
               suspend:
                 description: Suspend suspends every app and starts nothing new. State
-                  is kept, and held contracts go on.
+                  is kept, and contracts that exist go on.
                 type: boolean
             type: object
           status:

@@ -105,7 +105,7 @@ spec:
                 properties:
                   acmeDirectory:
                     description: ACMEDirectory is the certificate authority to ask
-                      in place of those files. Naming one accepts its terms.
+                      in place of those files. Naming one accepts its terms of service.
                     type: string
                   certFile:
                     description: CertFile holds the certificate, in PEM. It is read
@@ -194,8 +194,8 @@ spec:
                   Pending.
                 type: boolean
               suspend:
-                description: Suspend stops new deals. Contracts that are held go on
-                  until they end.
+                description: Suspend stops new contracts. Those that exist go on until
+                  they end.
                 type: boolean
               trust:
                 description: Trust lists DIDs that the app vouches for when it starts.
@@ -214,7 +214,7 @@ spec:
             description: MarketAppStatus is what was observed of a bidder or a requester.
             properties:
               did:
-                description: DID is the account's, from the first login on.
+                description: DID is the account's DID, from the first login on.
                 type: string
               endpoint:
                 description: Endpoint is the origin at which peers reach the app.

@@ -75,8 +75,8 @@ spec:
                 - message: a claim's cluster cannot change
                   rule: self == oldSelf
               denyBidderDids:
-                description: DenyBidderDIDs are left out, beside the bidders whose
-                  guests failed this cluster a moment ago.
+                description: DenyBidderDIDs are bidders whose bids are not taken,
+                  besides those whose guests have recently failed this cluster.
                 items:
                   type: string
                 maxItems: 128
@@ -84,15 +84,15 @@ spec:
                 x-kubernetes-list-type: atomic
               ownMachine:
                 description: OwnMachine marks the claim of a machine that joins by
-                  token. Nothing is rented, and the scaler never releases it.
+                  token. Nothing is rented, and the autoscaler never releases it.
                 type: boolean
               ownerDid:
-                description: OwnerDID is the cluster's account.
+                description: OwnerDID is the account that owns the cluster.
                 maxLength: 155
                 type: string
               size:
-                description: Size is the VM's. What is left out is the appliance's
-                  default.
+                description: Size is the size of the node's VM. What is left out is
+                  the appliance's default.
                 properties:
                   cpus:
                     format: int64
@@ -121,7 +121,7 @@ spec:
             description: NodeClaimStatus is what was observed of a claim.
             properties:
               contract:
-                description: Contract is a copy of the contract's.
+                description: Contract is a copy of the ComputeContract's status.contract.
                 properties:
                   accept:
                     description: RecordRef names one version of a record.
@@ -138,8 +138,8 @@ spec:
                     format: date-time
                     type: string
                   bid:
-                    description: Bid is the chosen one. It is stored before the accept
-                      is published.
+                    description: Bid is the bid that was chosen. It is stored before
+                      the accept is published.
                     properties:
                       cid:
                         type: string
@@ -160,8 +160,8 @@ spec:
                     format: date-time
                     type: string
                   hostKeys:
-                    description: HostKeys are the guest's, each as its type and its
-                      base64.
+                    description: HostKeys are the guest's SSH host keys, each as its
+                      type and its base64.
                     items:
                       type: string
                     type: array
@@ -223,8 +223,8 @@ spec:
                     - reason
                     type: object
                   vmAddress:
-                    description: VMAddress is the ticket of the link in front of the
-                      guest's sshd.
+                    description: VMAddress is the ticket of the link that leads to
+                      the guest's sshd.
                     type: string
                   winner:
                     description: Winner is the bidder's DID.
@@ -304,8 +304,8 @@ spec:
                 - group
                 type: object
               instance:
-                description: Instance is that of the cluster. A re-created cluster
-                  takes over no claim.
+                description: Instance is the cluster's instance id. A cluster that
+                  is created again under the same name takes over no claim.
                 type: string
               joinedAt:
                 description: JoinedAt is when the cluster first heard from the node's
@@ -347,7 +347,7 @@ spec:
                 type: string
               replacedAt:
                 description: ReplacedAt is set while a rented node that is not ready
-                  is kept only for its volumes. The scaler does not count it.
+                  is kept only for its volumes. The autoscaler does not count it.
                 format: date-time
                 type: string
               volumeCount:

@@ -77,13 +77,13 @@ spec:
                 maxLength: 64
                 type: string
               maxAccounts:
-                description: MaxAccounts is how many accounts may hold VMs at a time.
-                  The default is 64, and -1 lifts it.
+                description: MaxAccounts is how many accounts may have VMs at a time.
+                  The default is 64, and -1 means no limit.
                 format: int64
                 minimum: -1
                 type: integer
               size:
-                description: Size is each VM's. What is left out is a ComputeContract's
+                description: Size is the size of each VM. What is left out is a ComputeContract's
                   default.
                 properties:
                   cpus:
@@ -194,11 +194,11 @@ spec:
                 type: string
               listeners:
                 items:
-                  description: Listener is one way in.
+                  description: Listener is one address at which a gateway takes connections.
                   properties:
                     hostKey:
-                      description: HostKey is an SSH listener's, as its type and its
-                        base64.
+                      description: HostKey is an SSH listener's host key, as its type
+                        and its base64.
                       type: string
                     name:
                       type: string
@@ -229,12 +229,12 @@ spec:
                 type: string
               usage:
                 description: Usage has a row for each quota. For one that is per account,
-                  cluster or requester, it shows the fullest.
+                  cluster or requester, it shows the one that is nearest to its limit.
                 items:
                   description: QuotaUsage is how much of a quota is taken.
                   properties:
                     limit:
-                      description: Limit is -1 if it is lifted.
+                      description: Limit is -1 if there is none.
                       format: int64
                       type: integer
                     name:
