@@ -19,9 +19,9 @@ import (
 // by name, so under a new one a format would look migrated, and a rollback across a real migration would go unnoticed.
 func renamed() map[string]string {
 	return map[string]string{
-		"appliance/internal/controller/marketnetwork.secretsVersion": "appliance/internal/network.secretsVersion",
-		"appliance/internal/hostalloc.format":                        "appliance/internal/claims.format",
-		"appliance/internal/links.linkVersion":                       "appliance/daemon.linkVersion",
+		"appliance/internal/localmarkets.secretsVersion": "appliance/internal/network.secretsVersion",
+		"appliance/internal/hostalloc.format":            "appliance/internal/claims.format",
+		"appliance/internal/links.linkVersion":           "appliance/daemon.linkVersion",
 	}
 }
 
