@@ -90,27 +90,6 @@ func (l *listener) Close() error {
 	return nil
 }
 
-// HalfCloser is a stream that can end its writing and go on reading, like a *Conn or a *net.TCPConn.
-type HalfCloser interface {
-	io.ReadWriteCloser
-	CloseWrite() error
-}
-
-// Join copies between two streams until both directions have ended or one fails, and then closes both.
-func Join(a, b HalfCloser) {
-	closeBoth := func() { _, _ = a.Close(), b.Close() }
-	pump := func(to, from HalfCloser) {
-		if _, err := io.Copy(to, from); err != nil || to.CloseWrite() != nil {
-			closeBoth()
-		}
-	}
-	var back sync.WaitGroup
-	back.Go(func() { pump(a, b) })
-	pump(b, a)
-	back.Wait()
-	closeBoth()
-}
-
 // ReadLine reads one line of a stream's opening, and nothing beyond it.
 func ReadLine(from io.Reader) (string, error) {
 	var line []byte
