@@ -93,7 +93,7 @@ func TestUpdateThatNeverReachesBerth(t *testing.T) {
 		s.step(c.version, func(t *testing.T) {
 			m.update(t, m.build(t, c.release), "")
 			m.skipPast(t, c.says)
-			rig.Contains(t, m.awaitUndone(t, c.version), "its one boot ended early")
+			rig.Contains(t, m.awaitUndone(t, c.version), "its trial boot ended early")
 		})
 	}
 }
