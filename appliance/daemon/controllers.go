@@ -203,16 +203,16 @@ func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) error {
 		*capacity.Meter
 	}{c.clusters.credentials, c.clusters.host.Meter}
 	queue := new(controller.Queue)
-	c.gateways = gateway.NewServers(gateway.Options{
+	c.gateways = &gateway.Servers{Options: gateway.Options{
 		Shared:  &service.Shared{Objects: c.objects, Cache: c.cache, Clusters: forTenants, Config: d.config.Load, HasVersion: hasVersion},
 		Records: d.stores.Records, Vault: d.stores.Vault, Grants: c.market.grants, Requesters: c.market.requesters, Endpoints: c.endpoints,
 		GatewayQueue: queue, RequesterQueue: &c.market.requesterQueue, CA: d.access.CA, Console: pages, Log: d.Log,
-	})
+	}}
 	d.services.closeOnStop(c.gateways.Close)
-	ssh := sshgateway.NewServers(sshgateway.Options{
+	ssh := &sshgateway.Servers{Options: sshgateway.Options{
 		Objects: c.objects, Cache: c.cache, Vault: d.stores.Vault, Keys: c.market.contracts, Clock: d.host.clock,
 		Service: c.gateways.Service, Renting: c.nodes.Renting, Dial: c.guests.DialSSH, Log: d.Log,
-	})
+	}}
 	d.services.closeOnStop(ssh.Close)
 	gateways := &gatewaycontroller.Reconciler{
 		Objects: c.objects, Cache: c.cache, Servers: c.gateways, Vault: d.stores.Vault, Clusters: c.clusters.placement, Downloads: c.downloads, Log: d.Log,

@@ -5,8 +5,6 @@ package gateway
 import (
 	"context"
 	"errors"
-	"maps"
-	"slices"
 	"time"
 
 	"github.com/bluesky-social/indigo/atproto/identity"
@@ -29,10 +27,10 @@ func (s *Servers) RevokeLostKeys(ctx context.Context) error {
 		var gone []string
 		missed, gone = tally(missed, s.lookUpOwners(ctx))
 		for _, did := range gone {
-			if err := s.options.Clusters.Deny(ctx, did); err != nil {
-				s.options.Log.Error("cannot revoke an account whose key is gone", "account", did, "err", err)
+			if err := s.Options.Clusters.Deny(ctx, did); err != nil {
+				s.Options.Log.Error("cannot revoke an account whose key is gone", "account", did, "err", err)
 			} else {
-				s.options.Log.Warn("revoked an account whose key is gone", "account", did)
+				s.Options.Log.Warn("revoked an account whose key is gone", "account", did)
 			}
 		}
 	}
@@ -41,15 +39,12 @@ func (s *Servers) RevokeLostKeys(ctx context.Context) error {
 
 // lookUpOwners returns, for each owner that is not revoked, why its key cannot be had, or nil.
 func (s *Servers) lookUpOwners(ctx context.Context) map[string]error {
-	s.mu.Lock()
-	servers := slices.Collect(maps.Values(s.open))
-	s.mu.Unlock()
 	found := map[string]error{}
-	for _, running := range servers {
+	for _, running := range s.List() {
 		if running.service.Load() == nil {
 			continue
 		}
-		clusters, _ := quota.ClustersOf(ctx, s.options.Cache, running.gateway.Load()) // an error only delays a revocation
+		clusters, _ := quota.ClustersOf(ctx, s.Options.Cache, running.gateway.Load()) // an error only delays a revocation
 		for _, c := range clusters {
 			did := c.Spec.Account
 			if _, seen := found[did]; seen || did == "" || running.service.Load().CheckDeny(ctx, did) != nil {

@@ -38,8 +38,8 @@ type server struct {
 	address tenant.Token
 	network *atproto.Network
 	// life ends when the server is closed, and ends its streams.
-	life  context.Context
-	close func()
+	life                  context.Context
+	cancel, closeListener func()
 
 	// gateway is the object with its last valid spec. service is nil until the gateway has a DID.
 	gateway atomic.Pointer[api.Gateway]
@@ -57,10 +57,10 @@ type listenerSpec struct {
 }
 
 func openServer(ctx context.Context, o Options, g *api.Gateway, spec listenerSpec, network *atproto.Network) (_ *server, err error) {
-	s, closeListener := &server{spec: spec, network: network}, func() {}
+	s := &server{spec: spec, network: network, closeListener: func() {}}
 	switch {
 	case spec.profile == api.ProfileRequester:
-		s.site, closeListener, err = listenLocally(o, g)
+		s.site, s.closeListener, err = listenLocally(o, g)
 		s.address.CA = string(o.CA.CertPEM())
 	case spec.ingress == api.MarketEndpoint{}:
 		s.address.Address, s.address.CA = spec.network.Hosts[spec.network.IngressHost], spec.network.CABundle
@@ -71,14 +71,16 @@ func openServer(ctx context.Context, o Options, g *api.Gateway, spec listenerSpe
 	if err != nil {
 		return nil, err
 	}
-	life, cancel := context.WithCancel(context.Background())
-	s.address.URL, s.life, s.close = s.site.Origin, life, func() {
-		cancel()
-		s.site.Close()
-		closeListener()
-		s.network.Close()
-	}
+	s.address.URL = s.site.Origin
+	s.life, s.cancel = context.WithCancel(context.Background())
 	return s, nil
+}
+
+func (s *server) Close() {
+	s.cancel()
+	s.site.Close()
+	s.closeListener()
+	s.network.Close()
 }
 
 // listenLocally keeps the port that the status names, if that is free.

@@ -13,7 +13,6 @@ import (
 	"log/slog"
 	"net/http"
 	"reflect"
-	"sync"
 
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -25,6 +24,7 @@ import (
 	"github.com/berth/berth/appliance/internal/grants"
 	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/running"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/components/vault"
@@ -55,26 +55,13 @@ type Options struct {
 
 // Servers has the server of each open gateway. Calls that change one gateway must not overlap.
 type Servers struct {
-	options Options
-
-	mu   sync.Mutex
-	open map[types.NamespacedName]*server
-}
-
-// NewServers opens none.
-func NewServers(options Options) *Servers {
-	return &Servers{options: options, open: map[types.NamespacedName]*server{}}
-}
-
-func (s *Servers) get(key types.NamespacedName) *server {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.open[key]
+	running.Set[types.NamespacedName, *server]
+	Options Options
 }
 
 // Service returns that of a gateway, or nil if it does not serve.
 func (s *Servers) Service(key types.NamespacedName) *service.Service {
-	if found := s.get(key); found != nil {
+	if found := s.Get(key); found != nil {
 		return found.service.Load()
 	}
 	return nil
@@ -83,8 +70,8 @@ func (s *Servers) Service(key types.NamespacedName) *service.Service {
 // Open returns a gateway's origin. It replaces the server only if the settings of its listener have changed.
 func (s *Servers) Open(ctx context.Context, g *api.Gateway, access api.MarketAccess) (origin string, err error) {
 	key, wanted := client.ObjectKeyFromObject(g), listenerSpec{g.UID, g.Spec.Profile, g.Spec.Ingress, access}
-	if running := s.get(key); running != nil && reflect.DeepEqual(running.spec, wanted) {
-		return running.site.Origin, nil
+	if found := s.Get(key); found != nil && reflect.DeepEqual(found.spec, wanted) {
+		return found.site.Origin, nil
 	}
 	// Invalid settings leave the old server running.
 	network, err := endpoint.Dial(access)
@@ -92,75 +79,55 @@ func (s *Servers) Open(ctx context.Context, g *api.Gateway, access api.MarketAcc
 		return "", quota.Invalid(fmt.Errorf("network: %w", err))
 	}
 	s.Stop(key)
-	opened, err := openServer(ctx, s.options, g, wanted, network)
+	opened, err := openServer(ctx, s.Options, g, wanted, network)
 	if err != nil {
 		network.Close()
 		return "", err
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.open[key] = opened
+	s.Add(key, opened)
 	return opened.site.Origin, nil
 }
 
 // Serve has an open gateway answer requests. Its status must have its DID.
 func (s *Servers) Serve(ctx context.Context, g *api.Gateway) error {
-	return s.get(client.ObjectKeyFromObject(g)).serve(ctx, s.options, g)
+	return s.Get(client.ObjectKeyFromObject(g)).serve(ctx, s.Options, g)
 }
 
 // ResolveOperator returns nil once an open gateway has resolved its operator's DID. No vouch can be read without it.
 func (s *Servers) ResolveOperator(ctx context.Context, g *api.Gateway) error {
-	running, operator := s.get(client.ObjectKeyFromObject(g)), accounts.Operator(g)
-	if running.operator == operator || g.Spec.Profile == api.ProfileRequester {
+	found, operator := s.Get(client.ObjectKeyFromObject(g)), accounts.Operator(g)
+	if found.operator == operator || g.Spec.Profile == api.ProfileRequester {
 		return nil
 	}
-	if _, err := running.network.Identity(ctx, operator); err != nil {
+	if _, err := found.network.Identity(ctx, operator); err != nil {
 		return fmt.Errorf("waiting for the operator's identity: %w", err)
 	}
-	running.operator = operator
+	found.operator = operator
 	return nil
 }
 
 // Update gives a gateway's server, if it has one, the current object.
 func (s *Servers) Update(g *api.Gateway) {
-	if running := s.get(client.ObjectKeyFromObject(g)); running != nil {
-		running.update(g)
-	}
-}
-
-// Stop closes a gateway's server, if it has one.
-func (s *Servers) Stop(key types.NamespacedName) {
-	s.mu.Lock()
-	running := s.open[key]
-	delete(s.open, key)
-	s.mu.Unlock()
-	if running != nil {
-		running.close()
-	}
-}
-
-// Close stops every server. The controller must have stopped.
-func (s *Servers) Close() {
-	for key := range s.open {
-		s.Stop(key)
+	if found := s.Get(client.ObjectKeyFromObject(g)); found != nil {
+		found.update(g)
 	}
 }
 
 // Accounts returns the DIDs of the accounts that have given a gateway a grant.
 func (s *Servers) Accounts(ctx context.Context, g *api.Gateway) ([]string, error) {
-	return s.options.Records.Accounts(ctx, string(g.UID))
+	return s.Options.Records.Accounts(ctx, string(g.UID))
 }
 
 // Erase deletes a gateway's secrets, and then the records by which they are found.
 func (s *Servers) Erase(ctx context.Context, g *api.Gateway) error {
 	granted, err := s.Accounts(ctx, g)
 	for _, did := range granted {
-		err = errors.Join(err, s.options.Vault.Delete(ctx, accounts.GrantPath(g, did)))
+		err = errors.Join(err, s.Options.Vault.Delete(ctx, accounts.GrantPath(g, did)))
 	}
-	if err := errors.Join(err, s.options.Vault.Delete(ctx, keyPath(g))); err != nil {
+	if err := errors.Join(err, s.Options.Vault.Delete(ctx, keyPath(g))); err != nil {
 		return err
 	}
-	return s.options.Records.DropGateway(ctx, string(g.UID))
+	return s.Options.Records.DropGateway(ctx, string(g.UID))
 }
 
 // Repo returns the session that writes to the repo of a cluster's owner.
@@ -173,4 +140,4 @@ func (s *Servers) Repo(ctx context.Context, c *api.Cluster) (*atproto.Session, e
 }
 
 // NotifyStreams tells the tenants' streams that a cluster or a NodeClaim in a namespace has changed.
-func (s *Servers) NotifyStreams(namespace string) { s.options.Changes.Note(namespace) }
+func (s *Servers) NotifyStreams(namespace string) { s.Options.Changes.Note(namespace) }

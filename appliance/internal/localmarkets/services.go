@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/running"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/localmarket"
 	"github.com/berth/berth/components/postgres"
@@ -35,9 +36,8 @@ type Services struct {
 	Postgres  *postgres.Server
 	Log       *slog.Logger
 
-	mu sync.Mutex
-	// running has the markets by their domain.
-	running map[string]*market
+	// markets has them by their domain.
+	markets running.Set[string, *market]
 }
 
 type market struct {
@@ -45,6 +45,12 @@ type market struct {
 	instance string
 	db       *postgres.Pool
 	client   *http.Client
+}
+
+func (m *market) Close() {
+	m.client.CloseIdleConnections()
+	m.Market.Close()
+	m.db.Close()
 }
 
 func domainOf(name string) string { return name + ".market.internal" }
@@ -57,15 +63,9 @@ func (s *Services) database(network *api.MarketNetwork) string {
 	return "berth_" + s.Appliance + "_market_" + network.Status.InstanceID
 }
 
-func (s *Services) get(domain string) *market {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.running[domain]
-}
-
 // Running reports whether the services of a market's instance run.
 func (s *Services) Running(network *api.MarketNetwork) bool {
-	m := s.get(domainOf(network.Name))
+	m := s.markets.Get(domainOf(network.Name))
 	return m != nil && m.instance == network.Status.InstanceID
 }
 
@@ -87,35 +87,15 @@ func (s *Services) Start(ctx context.Context, network *api.MarketNetwork, listen
 		options.DB.Close()
 		return err
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.running == nil {
-		s.running = map[string]*market{}
-	}
-	s.running[options.Domain] = &market{Market: started, instance: network.Status.InstanceID, db: options.DB, client: started.Client()}
+	s.markets.Add(options.Domain, &market{Market: started, instance: network.Status.InstanceID, db: options.DB, client: started.Client()})
 	return nil
 }
 
 // Stop ends the services of the market that has a name, and keeps its state.
-func (s *Services) Stop(name string) { s.stop(domainOf(name)) }
-
-func (s *Services) stop(domain string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if m := s.running[domain]; m != nil {
-		m.client.CloseIdleConnections()
-		m.Close()
-		m.db.Close()
-		delete(s.running, domain)
-	}
-}
+func (s *Services) Stop(name string) { s.markets.Stop(domainOf(name)) }
 
 // Close stops every market. The controller must have stopped.
-func (s *Services) Close() {
-	for domain := range s.running {
-		s.stop(domain)
-	}
-}
+func (s *Services) Close() { s.markets.Close() }
 
 // Erase deletes a stopped market's database, and then its secrets.
 func (s *Services) Erase(ctx context.Context, network *api.MarketNetwork) error {
@@ -127,7 +107,7 @@ func (s *Services) Erase(ctx context.Context, network *api.MarketNetwork) error 
 
 // Site returns an app's site on the market that has an ingress host.
 func (s *Services) Site(_ context.Context, ingressHost, app string) (*ingress.Site, error) {
-	if m := s.get(ingressHost); m != nil {
+	if m := s.markets.Get(ingressHost); m != nil {
 		return m.Site(app)
 	}
 	return nil, fmt.Errorf("no local market of this machine serves %s now: look at its status, or give the app an endpoint", ingressHost)
@@ -135,7 +115,7 @@ func (s *Services) Site(_ context.Context, ingressHost, app string) (*ingress.Si
 
 // Access says how peers reach a running market.
 func (s *Services) Access(network *api.MarketNetwork) (access api.MarketAccess, bidderPDS string) {
-	m := s.get(domainOf(network.Name))
+	m := s.markets.Get(domainOf(network.Name))
 	return api.MarketAccess{
 		PLCURL: m.URL(localmarket.PLC), Relays: []string{m.URL(localmarket.Relay)}, IngressHost: m.Domain(), CABundle: m.CABundle(), Hosts: m.Hosts(),
 	}, m.URL(localmarket.Bob)
@@ -154,13 +134,13 @@ func passwordPath(network *api.MarketNetwork, app api.NetworkAppStatus) string {
 
 // Account returns an app's account on a running market, and creates it at the first call.
 func (s *Services) Account(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus) (_ api.MarketAccount, did string, err error) {
-	account, err := s.get(domainOf(network.Name)).Account(ctx, pdsOf(app), app.Name)
+	account, err := s.markets.Get(domainOf(network.Name)).Account(ctx, pdsOf(app), app.Name)
 	return api.MarketAccount{Handle: account.Handle, PDS: account.PDS, PasswordRef: passwordPath(network, app)}, account.DID, err
 }
 
 // StorePassword puts the password of an app's account where its PasswordRef points, unless one is there.
 func (s *Services) StorePassword(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus) error {
-	account, err := s.get(domainOf(network.Name)).Account(ctx, pdsOf(app), app.Name)
+	account, err := s.markets.Get(domainOf(network.Name)).Account(ctx, pdsOf(app), app.Name)
 	if err == nil {
 		err = s.Vault.Create(ctx, passwordPath(network, app), []byte(account.Password))
 	}
@@ -177,7 +157,7 @@ func (s *Services) DeletePassword(ctx context.Context, network *api.MarketNetwor
 
 // Probe asks each service of a running market, the way that a peer reaches it.
 func (s *Services) Probe(ctx context.Context, network *api.MarketNetwork) []api.NetworkComponent {
-	m := s.get(domainOf(network.Name))
+	m := s.markets.Get(domainOf(network.Name))
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	const health = "/xrpc/_health"

@@ -27,7 +27,7 @@ const (
 	loginTimeout  = 30 * time.Second
 )
 
-// A server is one SshGateway's. Only Servers calls listen and close.
+// A server is one SshGateway's. Only Servers calls listen and Close.
 type server struct {
 	Options
 	namespace string
@@ -93,7 +93,7 @@ func (s *server) stopListening() {
 	s.listener, s.listening = nil, ""
 }
 
-func (s *server) close() {
+func (s *server) Close() {
 	s.stopListening()
 	s.end()
 	s.running.Wait()

@@ -22,6 +22,7 @@ import (
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/appliance/internal/guestssh"
 	"github.com/berth/berth/appliance/internal/quota"
+	"github.com/berth/berth/appliance/internal/running"
 	"github.com/berth/berth/appliance/internal/safeclock"
 	"github.com/berth/berth/components/vault"
 )
@@ -49,20 +50,16 @@ type Options struct {
 	Log     *slog.Logger
 }
 
-// Servers has the server of each SshGateway. It is not safe for concurrent use.
+// Servers has the server of each SshGateway. Stopping one ends its connections and leaves its VMs, which the next
+// server releases or adopts. Calls that change one server must not overlap.
 type Servers struct {
-	options Options
-	running map[types.NamespacedName]*server
-}
-
-// NewServers starts none.
-func NewServers(options Options) *Servers {
-	return &Servers{options: options, running: map[types.NamespacedName]*server{}}
+	running.Set[types.NamespacedName, *server]
+	Options Options
 }
 
 // Gateway returns the object that the server of g's gateway uses, or nil if that gateway is not open.
 func (s *Servers) Gateway(g *api.SshGateway) *api.Gateway {
-	if open := s.options.Service(types.NamespacedName{Namespace: g.Namespace, Name: g.Spec.Gateway}); open != nil {
+	if open := s.Options.Service(types.NamespacedName{Namespace: g.Namespace, Name: g.Spec.Gateway}); open != nil {
 		return open.Gateway()
 	}
 	return nil
@@ -71,58 +68,43 @@ func (s *Servers) Gateway(g *api.SshGateway) *api.Gateway {
 // Start gives g a server unless it has one, and gives that the current spec. The server does not listen yet.
 func (s *Servers) Start(ctx context.Context, g *api.SshGateway) error {
 	key := client.ObjectKeyFromObject(g)
-	if running := s.running[key]; running == nil || running.rentals.owner != g.UID {
+	if found := s.Get(key); found == nil || found.rentals.owner != g.UID {
 		s.Stop(key)
-		hostKey, err := loadHostKey(ctx, s.options.Vault, g)
+		hostKey, err := loadHostKey(ctx, s.Options.Vault, g)
 		if err != nil {
 			return err
 		}
-		s.running[key] = newServer(s.options, g, hostKey)
+		s.Add(key, newServer(s.Options, g, hostKey))
 	}
-	s.running[key].spec.Store(g.Spec.DeepCopy())
+	s.Get(key).spec.Store(g.Spec.DeepCopy())
 	return nil
 }
 
 // ReleaseIdle deletes the contracts of a started server that have expired or are idle, and counts the accounts of the rest.
 func (s *Servers) ReleaseIdle(ctx context.Context, key types.NamespacedName) (api.QuotaUsage, error) {
-	running := s.running[key]
-	accounts, err := running.rentals.sweep(ctx, running.idleTimeout())
-	return api.QuotaUsage{Name: "accounts", Used: accounts, Limit: quota.ForStatus(running.maxAccounts())}, err
+	found := s.Get(key)
+	accounts, err := found.rentals.sweep(ctx, found.idleTimeout())
+	return api.QuotaUsage{Name: "accounts", Used: accounts, Limit: quota.ForStatus(found.maxAccounts())}, err
 }
 
 // Listen moves a started server to an address. Existing connections stay.
 func (s *Servers) Listen(key types.NamespacedName, address string) (port int, hostKey string, err error) {
-	running := s.running[key]
-	port, err = running.listen(address)
-	return port, guestssh.Line(running.hostKey.PublicKey()), err
+	found := s.Get(key)
+	port, err = found.listen(address)
+	return port, guestssh.Line(found.hostKey.PublicKey()), err
 }
 
 // StopListening closes a started server's port. Existing connections stay.
-func (s *Servers) StopListening(key types.NamespacedName) { s.running[key].stopListening() }
-
-// Stop ends a server's connections, and leaves its VMs.
-func (s *Servers) Stop(key types.NamespacedName) {
-	if running := s.running[key]; running != nil {
-		running.close()
-		delete(s.running, key)
-	}
-}
-
-// Close stops every server. The next daemon releases or adopts their VMs. The controller must have stopped.
-func (s *Servers) Close() {
-	for key := range s.running {
-		s.Stop(key)
-	}
-}
+func (s *Servers) StopListening(key types.NamespacedName) { s.Get(key).stopListening() }
 
 // Contracts lists the contracts that an SshGateway has made.
 func (s *Servers) Contracts(ctx context.Context, g *api.SshGateway) ([]api.ComputeContract, error) {
-	return contractsOf(ctx, s.options.Objects, g.UID)
+	return contractsOf(ctx, s.Options.Objects, g.UID)
 }
 
 // Erase deletes an SshGateway's host key.
 func (s *Servers) Erase(ctx context.Context, g *api.SshGateway) error {
-	return s.options.Vault.Delete(ctx, keyPath(g))
+	return s.Options.Vault.Delete(ctx, keyPath(g))
 }
 
 func keyPath(g *api.SshGateway) string { return fmt.Sprintf("ssh-gateways/%s/host-key", g.UID) }

@@ -36,7 +36,7 @@ func bidderKey(object *api.MarketBidder) appKey {
 // Observe also copies the bidder's capacity, guests and usage into the object's status.
 func (b *Bidders) Observe(ctx context.Context, object *api.MarketBidder) app.State {
 	state := b.observe(ctx, bidderKey(object), object, object.Spec.Account)
-	if in := b.Registry.get(bidderKey(object)); in != nil && state.UpToDate {
+	if in := b.Registry.Get(bidderKey(object)); in != nil && state.UpToDate {
 		in.bidder.Describe(&object.Status)
 		object.Status.Accelerator = string(in.accelerator)
 	}
@@ -74,18 +74,18 @@ func (b *Bidders) Start(ctx context.Context, object *api.MarketBidder) (err erro
 		})
 	}
 	if err != nil {
-		in.close()
+		in.Close()
 		return err
 	}
 	in.App = in.bidder.App
 	in.site.Serve(in.bidder.Handler)
-	b.Registry.add(in)
+	b.Registry.Add(in.key, in)
 	return nil
 }
 
 // Stop leaves the bidder's guests running. Those of a bidder that is to stay stopped keep its network settings.
 func (b *Bidders) Stop(ctx context.Context, object *api.MarketBidder) {
-	b.Registry.stop(bidderKey(object))
+	b.Registry.Stop(bidderKey(object))
 	if !object.Spec.Stopped || object.DeletionTimestamp != nil || len(object.Status.Guests) == 0 {
 		return
 	}
@@ -96,7 +96,7 @@ func (b *Bidders) Stop(ctx context.Context, object *api.MarketBidder) {
 
 // EndContracts destroys the bidder's guests, and tells their requesters.
 func (b *Bidders) EndContracts(ctx context.Context, object *api.MarketBidder) (open int, err error) {
-	if in := b.Registry.get(bidderKey(object)); in != nil {
+	if in := b.Registry.Get(bidderKey(object)); in != nil {
 		return in.bidder.Retire(ctx)
 	}
 	return 0, nil
@@ -118,7 +118,7 @@ func (b *Bidders) CheckGuests(ctx context.Context) error {
 		var all api.MarketBidderList
 		err := errors.Join(b.Guests.host.Sweep(b.Clock.Now()), b.Objects.List(ctx, &all))
 		for _, object := range all.Items {
-			if object.DeletionTimestamp == nil && b.Registry.get(bidderKey(&object)) == nil {
+			if object.DeletionTimestamp == nil && b.Registry.Get(bidderKey(&object)) == nil {
 				err = errors.Join(err, bidder.ReviveAll(ctx, b.Ledgers.Of(string(object.UID)), b.Guests.machine, b.Clock.Now()))
 			}
 		}

@@ -104,7 +104,7 @@ func (s *Contracts) Erase(ctx context.Context, c *api.ComputeContract, requester
 
 // Advance has a contract's requester take the steps that are possible now. It may return app.ErrNoRequester.
 func (s *Contracts) Advance(ctx context.Context, c *api.ComputeContract, save func(context.Context) error) (time.Duration, error) {
-	in := s.Registry.get(requesterKey(c.Namespace, c.Spec.Requester))
+	in := s.Registry.Get(requesterKey(c.Namespace, c.Spec.Requester))
 	if in == nil {
 		return 0, app.ErrNoRequester
 	}
@@ -113,7 +113,7 @@ func (s *Contracts) Advance(ctx context.Context, c *api.ComputeContract, save fu
 
 // VerifyGuest returns nil if a workload token is that of a contract's guest. A wrong token gives workload.ErrToken.
 func (s *Contracts) VerifyGuest(ctx context.Context, c *api.ComputeContract, token, audience string) error {
-	in := s.Registry.get(requesterKey(c.Namespace, c.Spec.Requester))
+	in := s.Registry.Get(requesterKey(c.Namespace, c.Spec.Requester))
 	if in == nil {
 		return app.ErrNoRequester
 	}
@@ -122,7 +122,7 @@ func (s *Contracts) VerifyGuest(ctx context.Context, c *api.ComputeContract, tok
 
 // Online reports whether the PDS of a contract's requester answers now.
 func (s *Contracts) Online(ctx context.Context, c *api.ComputeContract) bool {
-	in := s.Registry.get(requesterKey(c.Namespace, c.Spec.Requester))
+	in := s.Registry.Get(requesterKey(c.Namespace, c.Spec.Requester))
 	if in == nil {
 		return false
 	}

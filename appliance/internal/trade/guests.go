@@ -50,7 +50,7 @@ func OpenGuests(registry *Registry, options qemu.Options, size api.Capacity) (g 
 func (g *Guests) Close() error { return g.host.Close() }
 
 func (g *Guests) notifyBidders(id string) {
-	for _, in := range g.registry.list() {
+	for _, in := range g.registry.List() {
 		if in.bidder != nil {
 			in.bidder.Wake(id)
 		}
@@ -60,7 +60,7 @@ func (g *Guests) notifyBidders(id string) {
 // tokenHandler passes a guest's request for a workload token to the bidder that sold the guest.
 func (g *Guests) tokenHandler(id string) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if !slices.ContainsFunc(g.registry.list(), func(in *instance) bool { return in.bidder != nil && in.bidder.ServeToken(id, w, r) }) {
+		if !slices.ContainsFunc(g.registry.List(), func(in *instance) bool { return in.bidder != nil && in.bidder.ServeToken(id, w, r) }) {
 			http.Error(w, "the bidder is not running: try again", http.StatusServiceUnavailable)
 		}
 	})

@@ -49,7 +49,7 @@ type Launcher struct {
 
 // observe compares the running app, if there is one, with its object.
 func (l *Launcher) observe(ctx context.Context, key appKey, object client.Object, account api.MarketAccount) app.State {
-	in := l.Registry.get(key)
+	in := l.Registry.Get(key)
 	if in == nil {
 		return app.State{}
 	}
@@ -186,7 +186,7 @@ func (l *Launcher) join(ctx context.Context, in *instance, spec api.MarketAppSpe
 		Log: l.Log.With("app", in.key.String()),
 		// Only a registered app is enqueued. Otherwise a failed start would be retried without a delay.
 		Changed: func() {
-			if l.Registry.get(in.key) == in {
+			if l.Registry.Get(in.key) == in {
 				queue.Enqueue(in.key.NamespacedName)
 			}
 		},

@@ -7,13 +7,10 @@
 package trade
 
 import (
-	"maps"
-	"slices"
-	"sync"
-
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/running"
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/appliance/internal/trade/bidder"
 	"github.com/berth/berth/appliance/internal/trade/requester"
@@ -22,10 +19,7 @@ import (
 )
 
 // Registry has the running apps. The zero value is empty, and safe for concurrent use.
-type Registry struct {
-	mu   sync.Mutex
-	apps map[appKey]*instance
-}
+type Registry = running.Set[appKey, *instance]
 
 type appKey struct {
 	types.NamespacedName
@@ -48,46 +42,8 @@ type instance struct {
 	requester *requester.Requester
 }
 
-func (r *Registry) add(in *instance) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.apps == nil {
-		r.apps = map[appKey]*instance{}
-	}
-	r.apps[in.key] = in
-}
-
-// get returns nil if the app is not running.
-func (r *Registry) get(key appKey) *instance {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.apps[key]
-}
-
-func (r *Registry) list() []*instance {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return slices.Collect(maps.Values(r.apps))
-}
-
-func (r *Registry) stop(key appKey) {
-	r.mu.Lock()
-	in := r.apps[key]
-	delete(r.apps, key)
-	r.mu.Unlock()
-	if in != nil {
-		in.close()
-	}
-}
-
-// Close stops every app. The controllers must have stopped.
-func (r *Registry) Close() {
-	for _, in := range r.list() {
-		r.stop(in.key)
-	}
-}
-
-func (in *instance) close() {
+// Close also undoes a start that has failed.
+func (in *instance) Close() {
 	if in.site != nil {
 		in.site.Close()
 	}

@@ -74,7 +74,7 @@ func (r *Requesters) Start(ctx context.Context, object *api.MarketRequester) err
 		in.requester, err = requester.Start(ctx, options)
 	}
 	if err != nil {
-		in.close()
+		in.Close()
 		return err
 	}
 	if in.App = in.requester.App; in.site != nil {
@@ -83,7 +83,7 @@ func (r *Requesters) Start(ctx context.Context, object *api.MarketRequester) err
 		mux.Handle("/downloads/", r.Downloads)
 		in.site.Serve(mux)
 	}
-	r.Registry.add(in)
+	r.Registry.Add(in.key, in)
 	for _, c := range options.Contracts {
 		options.Wake(c.Name)
 	}
@@ -92,7 +92,7 @@ func (r *Requesters) Start(ctx context.Context, object *api.MarketRequester) err
 
 // Stop leaves the requester's contracts as they are.
 func (r *Requesters) Stop(_ context.Context, object *api.MarketRequester) {
-	r.Registry.stop(requesterKey(object.Namespace, object.Name))
+	r.Registry.Stop(requesterKey(object.Namespace, object.Name))
 }
 
 // EndContracts deletes the requester's contracts, which the contract controller then releases.
@@ -114,7 +114,7 @@ func (r *Requesters) Erase(ctx context.Context, object *api.MarketRequester) err
 
 // Session returns the session of a running requester.
 func (r *Requesters) Session(ref api.RequesterRef) (*atproto.Session, error) {
-	in := r.Registry.get(requesterKey(ref.Namespace, ref.Name))
+	in := r.Registry.Get(requesterKey(ref.Namespace, ref.Name))
 	if in == nil {
 		return nil, fmt.Errorf("the requester %s/%s is not running", ref.Namespace, ref.Name)
 	}
@@ -124,7 +124,7 @@ func (r *Requesters) Session(ref api.RequesterRef) (*atproto.Session, error) {
 // Share adds to a gateway's routes those of the requesters whose sharedOrigin is origin.
 func (r *Requesters) Share(mux *http.ServeMux, origin string) {
 	forward := func(w http.ResponseWriter, request *http.Request, matches func(*requester.Requester) bool) {
-		for _, in := range r.Registry.list() {
+		for _, in := range r.Registry.List() {
 			if in.requester != nil && in.Spec.SharedOrigin == origin && matches(in.requester) {
 				in.requester.Handler.ServeHTTP(w, request)
 				return

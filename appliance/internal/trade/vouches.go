@@ -19,7 +19,7 @@ type Trust struct{ Registry *Registry }
 
 // named returns the running apps that have a name or a namespace/name, or all of them for "".
 func (t Trust) named(name string) ([]*instance, error) {
-	apps := slices.DeleteFunc(t.Registry.list(), func(in *instance) bool {
+	apps := slices.DeleteFunc(t.Registry.List(), func(in *instance) bool {
 		// A tenant's grant is for renting, and not for the operator to vouch with.
 		return in.Spec.Account.GrantRef != "" || name != "" && in.key.Name != name && in.key.String() != name
 	})

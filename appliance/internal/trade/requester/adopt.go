@@ -13,7 +13,7 @@ import (
 )
 
 // adopt holds a guest that this account rented before. A failure leaves that guest alone.
-func (p *pass) adopt(ctx context.Context) error {
+func (p *progress) adopt(ctx context.Context) error {
 	found, err := p.inspect(ctx, atproto.URI(p.c.Spec.Adopt))
 	if !atproto.Settled(err) {
 		return err
@@ -24,24 +24,24 @@ func (p *pass) adopt(ctx context.Context) error {
 	return nil
 }
 
-func (p *pass) inspect(ctx context.Context, uri atproto.URI) (found api.Contract, err error) {
+func (p *progress) inspect(ctx context.Context, uri atproto.URI) (found api.Contract, err error) {
 	var receipt market.Receipt
-	record, err := p.Read(ctx, uri, &receipt)
+	record, err := p.r.Read(ctx, uri, &receipt)
 	if err != nil {
 		return found, err
 	}
-	if uri.Collection() != market.ReceiptNSID || receipt.Accept.URI.Repo() != p.DID || receipt.Bid.URI.Repo() != uri.Repo() {
-		return found, atproto.Invalid("%s is not a bidder's receipt for %s", uri, p.DID)
+	if uri.Collection() != market.ReceiptNSID || receipt.Accept.URI.Repo() != p.r.DID || receipt.Bid.URI.Repo() != uri.Repo() {
+		return found, atproto.Invalid("%s is not a bidder's receipt for %s", uri, p.r.DID)
 	}
-	if other := p.withReceipt(uri); other != nil {
+	if other := p.r.withReceipt(uri); other != nil {
 		return found, atproto.Invalid("it belongs to the contract %s", other.Name)
 	}
 	if err := p.checkReceipt(ctx, record, receipt.Accept); err != nil {
 		return found, err
 	}
-	for nsid, author := range map[string]string{market.DeleteNSID: p.DID, market.TerminatedNSID: uri.Repo()} {
+	for nsid, author := range map[string]string{market.DeleteNSID: p.r.DID, market.TerminatedNSID: uri.Repo()} {
 		_, key := market.EventKeys(nsid, uri)
-		if _, err := p.Read(ctx, atproto.NewURI(author, market.EventNSID, key), nil); err == nil {
+		if _, err := p.r.Read(ctx, atproto.NewURI(author, market.EventNSID, key), nil); err == nil {
 			return found, atproto.Invalid("its contract has ended")
 		} else if !errors.Is(err, atproto.ErrNotFound) {
 			return found, err
@@ -55,7 +55,7 @@ func (p *pass) inspect(ctx context.Context, uri atproto.URI) (found api.Contract
 		return found, nil
 	}
 	for _, nsid := range []string{market.HostKeysNSID, market.OnNetworkNSID} {
-		heard, err := p.readNews(ctx, record.Ref(), nsid)
+		heard, err := p.r.readNews(ctx, record.Ref(), nsid)
 		if err != nil {
 			return found, fmt.Errorf("the guest has not reported: %w", err)
 		}

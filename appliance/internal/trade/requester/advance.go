@@ -17,10 +17,10 @@ import (
 // retryAfter is the pause after a step that failed, and between looks at a peer's repo.
 const retryAfter = 2 * time.Second
 
-// A pass is one call of Advance. Each step changes the status, or sets how long to rest.
-type pass struct {
-	*Requester
+// progress is the state of one call of Advance. Each step changes the status, or sets rest, the time to the next call.
+type progress struct {
 	*watch
+	r        *Requester
 	c        *api.ComputeContract
 	status   *api.ComputeContractStatus
 	contract *api.Contract
@@ -80,7 +80,7 @@ func next(c *api.ComputeContract, suspended bool) step {
 // Advance takes a contract as far as it goes now, and returns when to call again; zero means never.
 // save stores c's status. Calls for one contract must not overlap, and each must get the status as it is stored.
 func (r *Requester) Advance(ctx context.Context, c *api.ComputeContract, save func(context.Context) error) (time.Duration, error) {
-	p := &pass{Requester: r, watch: r.track(c), c: c, status: &c.Status, contract: &c.Status.Contract}
+	p := &progress{r: r, watch: r.track(c), c: c, status: &c.Status, contract: &c.Status.Contract}
 	for !c.Status.Phase.Finished() {
 		before := c.Status.DeepCopy()
 		if ending(c) {
@@ -106,39 +106,39 @@ func (r *Requester) Advance(ctx context.Context, c *api.ComputeContract, save fu
 	return 0, nil
 }
 
-func (p *pass) perform(ctx context.Context, step step) error {
+func (p *progress) perform(ctx context.Context, step step) error {
 	return [...]func(context.Context) error{
 		adopt: p.adopt, standBy: p.standBy, openRound: p.openRound, publish: p.publish, collect: p.collect, accept: p.accept,
 		awaitReceipt: p.awaitReceipt, follow: p.follow, release: p.release, finish: p.finish,
 	}[step](ctx)
 }
 
-func (p *pass) say(format string, args ...any) {
+func (p *progress) say(format string, args ...any) {
 	p.status.Message = app.Brief(fmt.Sprintf(format, args...))
 }
 
-func (p *pass) wait(rest time.Duration, format string, args ...any) {
+func (p *progress) wait(rest time.Duration, format string, args ...any) {
 	p.rest = max(rest, time.Millisecond)
 	p.say(format, args...)
 }
 
 // fail makes the contract end as Failed, once what it holds is given back.
-func (p *pass) fail(outcome, format string, args ...any) error {
+func (p *progress) fail(outcome, format string, args ...any) error {
 	p.say(format, args...)
 	p.status.Phase, p.contract.Outcome, p.contract.Failure = api.ContractReleasing, outcome, p.status.Message
 	return nil
 }
 
-func (p *pass) stamp() *metav1.MicroTime {
-	return new(metav1.NewMicroTime(p.Steady().Truncate(time.Microsecond)))
+func (p *progress) stamp() *metav1.MicroTime {
+	return new(metav1.NewMicroTime(p.r.Steady().Truncate(time.Microsecond)))
 }
 
 // left returns how much remains of a span that began at a time.
-func (p *pass) left(since *metav1.MicroTime, span time.Duration) time.Duration {
+func (p *progress) left(since *metav1.MicroTime, span time.Duration) time.Duration {
 	if since == nil {
 		return 0
 	}
-	return since.Add(span).Sub(p.Steady())
+	return since.Add(span).Sub(p.r.Steady())
 }
 
 func seconds(n int64) time.Duration { return time.Duration(n) * time.Second }

@@ -24,12 +24,12 @@ const (
 )
 
 // absorb copies what was heard into the status. Every so often it first looks in the bidder's repo.
-func (p *pass) absorb(ctx context.Context, every time.Duration, kinds ...string) error {
+func (p *progress) absorb(ctx context.Context, every time.Duration, kinds ...string) error {
 	var unread error
-	if p.Now().Sub(p.polledAt) >= every {
-		p.polledAt, unread = p.Now(), p.poll(ctx, kinds)
+	if p.r.Now().Sub(p.polledAt) >= every {
+		p.polledAt, unread = p.r.Now(), p.poll(ctx, kinds)
 	}
-	heard, err := app.Load[news](ctx, p.Ledger, newsPrefix(receiptURI(p.c)))
+	heard, err := app.Load[news](ctx, p.r.Ledger, newsPrefix(receiptURI(p.c)))
 	if err != nil {
 		return err
 	}
@@ -46,17 +46,17 @@ func (p *pass) absorb(ctx context.Context, every time.Duration, kinds ...string)
 		p.status.SecretsFetchedAt = new(metav1.NewTime(fetch.At.Truncate(time.Second)))
 	}
 	if unread != nil {
-		p.Log.Debug("cannot read a bidder's repo", "contract", p.c.Name, "err", unread)
+		p.r.Log.Debug("cannot read a bidder's repo", "contract", p.c.Name, "err", unread)
 	}
 	return nil
 }
 
-func (p *pass) poll(ctx context.Context, kinds []string) (failures error) {
+func (p *progress) poll(ctx context.Context, kinds []string) (failures error) {
 	for _, nsid := range kinds {
 		_, key := market.EventKeys(nsid, receiptURI(p.c))
-		event, err := p.Read(ctx, atproto.NewURI(p.contract.Winner, market.EventNSID, key), nil)
+		event, err := p.r.Read(ctx, atproto.NewURI(p.contract.Winner, market.EventNSID, key), nil)
 		if err == nil {
-			err = p.takeEvent(ctx, event.Ref())
+			err = p.r.takeEvent(ctx, event.Ref())
 		}
 		if !errors.Is(err, atproto.ErrNotFound) {
 			failures = errors.Join(failures, err)
@@ -65,7 +65,7 @@ func (p *pass) poll(ctx context.Context, kinds []string) (failures error) {
 	return failures
 }
 
-func (p *pass) follow(ctx context.Context) error {
+func (p *progress) follow(ctx context.Context) error {
 	every, kinds := heldPoll, []string{market.TerminatedNSID}
 	if p.status.Phase != api.ContractHeld {
 		every = retryAfter
@@ -92,7 +92,7 @@ func (p *pass) follow(ctx context.Context) error {
 	}
 	if p.c.Spec.Secrets && p.status.SecretsFetchedAt == nil && p.c.Spec.Adopt == "" {
 		if p.overdue(p.contract.ReportedAt, timeout) {
-			return p.fail(api.OutcomeNetworkTimeout, "the guest did not fetch its secrets from %s within %s", p.Origin, timeout)
+			return p.fail(api.OutcomeNetworkTimeout, "the guest did not fetch its secrets from %s within %s", p.r.Origin, timeout)
 		}
 		p.wait(retryAfter, "waiting for the guest to fetch its secrets")
 		return nil
@@ -110,37 +110,37 @@ func (p *pass) follow(ctx context.Context) error {
 
 // overdue reports whether a booting guest has missed its time. That starts anew with the requester, because
 // a guest cannot reach a requester that is away, and one on the same machine is stopped with it.
-func (p *pass) overdue(since *metav1.MicroTime, timeout time.Duration) bool {
-	return p.left(since, timeout) <= 0 && p.Steady().Sub(p.startedAt) >= timeout
+func (p *progress) overdue(since *metav1.MicroTime, timeout time.Duration) bool {
+	return p.left(since, timeout) <= 0 && p.r.Steady().Sub(p.r.startedAt) >= timeout
 }
 
 // expired reports whether a contract that began at some time has been over for a grace, by any bidder's reckoning.
-func (p *pass) expired(began *metav1.MicroTime, grace time.Duration) bool {
+func (p *progress) expired(began *metav1.MicroTime, grace time.Duration) bool {
 	asked := p.c.Spec.ExpiresAt
-	return p.left(began, market.Lifetime+grace) <= 0 && (asked == nil || p.Steady().Sub(asked.Time) > grace)
+	return p.left(began, market.Lifetime+grace) <= 0 && (asked == nil || p.r.Steady().Sub(asked.Time) > grace)
 }
 
 // release never gives up while the guest may run, since only the bidder's word or the contract's expiry ends it.
-func (p *pass) release(ctx context.Context) (err error) {
+func (p *progress) release(ctx context.Context) (err error) {
 	if err := p.absorb(ctx, time.Second, market.TerminatedNSID); err != nil || p.contract.Termination != nil {
 		return err
 	}
 	if !p.toldAt.IsZero() {
-		if p.Now().Sub(p.toldAt) >= terminationPatience {
+		if p.r.Now().Sub(p.toldAt) >= terminationPatience {
 			return p.finish(ctx)
 		}
 		p.wait(time.Second, "the bidder is destroying the guest")
 		return nil
 	}
 	if p.deleteEvent.URI == "" {
-		if p.deleteEvent, err = p.PublishEvent(ctx, ref(p.contract.Receipt), market.DeleteNSID, market.Payload{Reason: "released"}); err != nil {
+		if p.deleteEvent, err = p.r.PublishEvent(ctx, ref(p.contract.Receipt), market.DeleteNSID, market.Payload{Reason: "released"}); err != nil {
 			return err
 		}
 	}
-	origin, err := p.origin(ctx, p.contract.Winner)
+	origin, err := p.r.origin(ctx, p.contract.Winner)
 	if origin != "" {
-		if err = p.Submit(ctx, origin, p.contract.Winner+market.Fragment, market.SubmitEvent, p.deleteEvent); err == nil {
-			p.toldAt = p.Now()
+		if err = p.r.Submit(ctx, origin, p.contract.Winner+market.Fragment, market.SubmitEvent, p.deleteEvent); err == nil {
+			p.toldAt = p.r.Now()
 			return nil
 		}
 	}
@@ -159,7 +159,7 @@ func (p *pass) release(ctx context.Context) (err error) {
 }
 
 // finish keeps the records of a deal that was closed, and withdraws those of one that was not.
-func (p *pass) finish(ctx context.Context) error {
+func (p *progress) finish(ctx context.Context) error {
 	if p.contract.Receipt.URI == "" {
 		if err := p.withdraw(ctx); err != nil {
 			return err

@@ -30,17 +30,17 @@ const (
 	withdrawalGrace = 20 * time.Second
 )
 
-func (p *pass) role() string { return cmp.Or(p.c.Spec.VMName, p.c.Name) }
+func (p *progress) role() string { return cmp.Or(p.c.Spec.VMName, p.c.Name) }
 
 // standBy takes back a request while the requester is suspended. Its time for bids starts anew afterwards.
-func (p *pass) standBy(ctx context.Context) error {
+func (p *progress) standBy(ctx context.Context) error {
 	p.status.Phase, p.status.Bids = api.ContractPending, nil
 	p.contract.Bid, p.contract.Winner, p.contract.StartedAt = api.RecordRef{}, "", nil
 	p.wait(time.Minute, "the requester is suspended")
 	return p.withdraw(ctx)
 }
 
-func (p *pass) openRound(context.Context) error {
+func (p *progress) openRound(context.Context) error {
 	now := p.stamp()
 	p.status.Phase, p.contract.StartedAt, p.contract.RequestedAt = api.ContractRequesting, cmp.Or(p.contract.StartedAt, now), now
 	p.status.Round.Number++
@@ -49,25 +49,25 @@ func (p *pass) openRound(context.Context) error {
 	return nil
 }
 
-func (p *pass) publish(ctx context.Context) error {
-	spec, now := p.c.Spec, atproto.Timestamp(p.Now())
+func (p *progress) publish(ctx context.Context) error {
+	spec, now := p.c.Spec, atproto.Timestamp(p.r.Now())
 	var secretsURL string
 	if spec.Secrets {
-		if p.Origin == "" {
+		if p.r.Origin == "" {
 			return p.fail("", "the guest could not fetch its secrets: give the requester an endpoint")
 		}
-		if _, err := p.bundle(ctx, p.c.Name); errors.Is(err, ErrNoBundle) {
+		if _, err := p.r.bundle(ctx, p.c.Name); errors.Is(err, ErrNoBundle) {
 			return p.fail("", "%v", err)
 		} else if err != nil {
 			return err
 		}
-		secretsURL = p.Origin + "/xrpc/" + market.GetSecrets + "/" + p.c.Name
+		secretsURL = p.r.Origin + "/xrpc/" + market.GetSecrets + "/" + p.c.Name
 	}
 	var node []string
 	if spec.NodeJoin != nil {
-		node = nodeCommand(spec.NodeJoin.NodeAgent, p.Origin)
+		node = nodeCommand(spec.NodeJoin.NodeAgent, p.r.Origin)
 	}
-	userData, err := composeUserData(spec.UserData, spec.SSHAuthorizedKeys, secretsURL, p.audience(), node...)
+	userData, err := composeUserData(spec.UserData, spec.SSHAuthorizedKeys, secretsURL, p.r.audience(), node...)
 	if err != nil {
 		return p.fail("", "%v", err)
 	}
@@ -75,19 +75,19 @@ func (p *pass) publish(ctx context.Context) error {
 	if spec.ExpiresAt != nil {
 		wanted.ExpiresAt = atproto.Timestamp(spec.ExpiresAt.Time)
 	}
-	vm, err := p.Publish(ctx, market.VMNSID, p.status.Round.Key, wanted)
+	vm, err := p.r.Publish(ctx, market.VMNSID, p.status.Round.Key, wanted)
 	if err != nil {
 		return err
 	}
-	rfp, err := p.PublishSigned(ctx, market.RFPNSID, p.status.Round.Key, market.RFP{Payload: vm.Ref(), Domain: "compute", SubmitBid: p.Service(), CreatedAt: now})
+	rfp, err := p.r.PublishSigned(ctx, market.RFPNSID, p.status.Round.Key, market.RFP{Payload: vm.Ref(), Domain: "compute", SubmitBid: p.r.Service(), CreatedAt: now})
 	p.contract.RFP, p.status.Bids = stored(rfp.Ref()), nil
 	return err
 }
 
 // withdraw deletes the round's records.
-func (p *pass) withdraw(ctx context.Context) error {
+func (p *progress) withdraw(ctx context.Context) error {
 	if key := p.status.Round.Key; key != "" {
-		if err := errors.Join(p.Delete(ctx, market.RFPNSID, key), p.Delete(ctx, market.VMNSID, key)); err != nil {
+		if err := errors.Join(p.r.Delete(ctx, market.RFPNSID, key), p.r.Delete(ctx, market.VMNSID, key)); err != nil {
 			return err
 		}
 	}
@@ -95,8 +95,8 @@ func (p *pass) withdraw(ctx context.Context) error {
 	return nil
 }
 
-func (p *pass) collect(ctx context.Context) error {
-	t := p.Requester.auction(p.c.Name).tally(p.status.Bids)
+func (p *progress) collect(ctx context.Context) error {
+	t := p.r.auction(p.c.Name).tally(p.status.Bids)
 	p.status.Bids = nil
 	for _, answer := range t.answers[:min(len(t.answers), maxBids)] {
 		p.status.Bids = append(p.status.Bids, answer.Bid)
@@ -108,7 +108,7 @@ func (p *pass) collect(ctx context.Context) error {
 		p.say("accepting the bid of %s", winner.Bidder)
 		return nil
 	}
-	why := t.why(p.DID, p.c.Spec.DenyBidderDIDs)
+	why := t.why(p.r.DID, p.c.Spec.DenyBidderDIDs)
 	switch {
 	case t.hopeless():
 		return p.fail(api.OutcomeNoBids, "no bidder can serve this VM: %s", why)
@@ -123,17 +123,17 @@ func (p *pass) collect(ctx context.Context) error {
 	return nil
 }
 
-func (p *pass) acceptKey() string {
+func (p *progress) acceptKey() string {
 	return market.AcceptKey(p.c.Name, ref(p.contract.RFP), ref(p.contract.Bid))
 }
 
-func (p *pass) accept(ctx context.Context) error {
+func (p *progress) accept(ctx context.Context) error {
 	// A crash may have left the accept behind, and the bidder may have acted on it.
-	record, err := p.Own(ctx, market.AcceptNSID, p.acceptKey(), nil)
+	record, err := p.r.Own(ctx, market.AcceptNSID, p.acceptKey(), nil)
 	if errors.Is(err, atproto.ErrNotFound) {
 		if ending(p.c) {
 			return p.passOver("", errors.New("the contract is being released"))
-		} else if p.Spec.Suspend {
+		} else if p.r.Spec.Suspend {
 			return p.standBy(ctx)
 		}
 		if err = p.vet(ctx); errors.Is(err, trust.ErrDenied) {
@@ -143,8 +143,8 @@ func (p *pass) accept(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		record, err = p.PublishSigned(ctx, market.AcceptNSID, p.acceptKey(), market.Accept{
-			RFP: ref(p.contract.RFP), Bid: ref(p.contract.Bid), SubmitEvent: p.Service(), CreatedAt: atproto.Timestamp(p.Now()),
+		record, err = p.r.PublishSigned(ctx, market.AcceptNSID, p.acceptKey(), market.Accept{
+			RFP: ref(p.contract.RFP), Bid: ref(p.contract.Bid), SubmitEvent: p.r.Service(), CreatedAt: atproto.Timestamp(p.r.Now()),
 		})
 	}
 	p.contract.Accept, p.contract.AcceptedAt = stored(record.Ref()), p.stamp()
@@ -153,16 +153,16 @@ func (p *pass) accept(ctx context.Context) error {
 }
 
 // vet runs the policy on the winner again: time may have passed since its bid.
-func (p *pass) vet(ctx context.Context) error {
+func (p *progress) vet(ctx context.Context) error {
 	var bid market.Bid
-	if _, err := p.Fetch(ctx, ref(p.contract.Bid), market.BidNSID, &bid); err != nil {
+	if _, err := p.r.Fetch(ctx, ref(p.contract.Bid), market.BidNSID, &bid); err != nil {
 		return err
 	}
-	return p.allows(ctx, p.c, bid)
+	return p.r.allows(ctx, p.c, bid)
 }
 
 // passOver gives up the chosen bid, so that the next one is tried.
-func (p *pass) passOver(outcome string, cause error) error {
+func (p *progress) passOver(outcome string, cause error) error {
 	bid := api.Bid{Bidder: p.contract.Winner, Ref: p.contract.Bid, Refused: app.Brief(cause.Error())}
 	others := slices.DeleteFunc(p.status.Bids, func(known api.Bid) bool { return known.Bidder == bid.Bidder })
 	p.status.Bids = append(others[:min(len(others), maxBids-1)], bid)
@@ -176,7 +176,7 @@ func (p *pass) passOver(outcome string, cause error) error {
 	return nil
 }
 
-func (p *pass) awaitReceipt(ctx context.Context) error {
+func (p *progress) awaitReceipt(ctx context.Context) error {
 	var pending error
 	switch {
 	case p.refusal != nil:
@@ -189,8 +189,8 @@ func (p *pass) awaitReceipt(ctx context.Context) error {
 			p.refusal = pending
 		}
 	}
-	graceOver := !p.withdrawnAt.IsZero() && p.Now().Sub(p.withdrawnAt) >= withdrawalGrace
-	receipt, err := p.Read(ctx, receiptURI(p.c), nil)
+	graceOver := !p.withdrawnAt.IsZero() && p.r.Now().Sub(p.withdrawnAt) >= withdrawalGrace
+	receipt, err := p.r.Read(ctx, receiptURI(p.c), nil)
 	switch {
 	case err == nil:
 		return p.takeReceipt(ctx, receipt)
@@ -203,10 +203,10 @@ func (p *pass) awaitReceipt(ctx context.Context) error {
 		return nil
 	}
 	if p.withdrawnAt.IsZero() {
-		if err := p.Delete(ctx, market.AcceptNSID, p.acceptKey()); err != nil {
+		if err := p.r.Delete(ctx, market.AcceptNSID, p.acceptKey()); err != nil {
 			return err
 		}
-		p.withdrawnAt = p.Now()
+		p.withdrawnAt = p.r.Now()
 	}
 	// CapacityExceeded promises that no receipt is written.
 	if !graceOver && atproto.ErrorName(p.refusal) != "CapacityExceeded" {
@@ -218,19 +218,19 @@ func (p *pass) awaitReceipt(ctx context.Context) error {
 	return p.passOver(api.OutcomeReturned, cause)
 }
 
-func (p *pass) submitAccept(ctx context.Context) error {
-	origin, err := p.origin(ctx, p.contract.Winner)
+func (p *progress) submitAccept(ctx context.Context) error {
+	origin, err := p.r.origin(ctx, p.contract.Winner)
 	if err != nil {
 		// The cause is not wrapped: a status of the bidder's PDS must not pass for the bidder's refusal.
 		return errors.New(err.Error())
 	} else if origin == "" {
 		return nil
 	}
-	return p.Call(ctx, origin, p.contract.Winner+market.Fragment, market.SubmitAccept, market.AcceptInput(ref(p.contract.Accept)), nil)
+	return p.r.Call(ctx, origin, p.contract.Winner+market.Fragment, market.SubmitAccept, market.AcceptInput(ref(p.contract.Accept)), nil)
 }
 
 // takeReceipt keeps even a receipt that is not valid: a guest may run under it, and must be released.
-func (p *pass) takeReceipt(ctx context.Context, receipt atproto.Record) error {
+func (p *progress) takeReceipt(ctx context.Context, receipt atproto.Record) error {
 	err := p.checkReceipt(ctx, receipt, ref(p.contract.Accept))
 	if err == nil && p.c.Spec.Secrets && !ending(p.c) {
 		err = p.grant(ctx)
@@ -245,13 +245,13 @@ func (p *pass) takeReceipt(ctx context.Context, receipt atproto.Record) error {
 	return nil
 }
 
-func (p *pass) checkReceipt(ctx context.Context, receipt atproto.Record, acceptRef atproto.Ref) error {
-	accept, err := p.Fetch(ctx, acceptRef, market.AcceptNSID, nil)
+func (p *progress) checkReceipt(ctx context.Context, receipt atproto.Record, acceptRef atproto.Ref) error {
+	accept, err := p.r.Fetch(ctx, acceptRef, market.AcceptNSID, nil)
 	if err != nil {
 		return err
 	}
 	if err := market.CheckReceipt(receipt.Value, accept); err != nil {
 		return err
 	}
-	return p.Verify(ctx, receipt)
+	return p.r.Verify(ctx, receipt)
 }

@@ -22,19 +22,19 @@ var ErrNoBundle = errors.New("the contract asks for secrets, and none are stored
 func (r *Requester) audience() string { return "api://ATProto?actx=" + r.DID }
 
 // grant reads who issues the winner's workload tokens.
-func (p *pass) grant(ctx context.Context) error {
+func (p *progress) grant(ctx context.Context) error {
 	var bid market.Bid
-	if _, err := p.Fetch(ctx, ref(p.contract.Bid), market.BidNSID, &bid); err != nil {
+	if _, err := p.r.Fetch(ctx, ref(p.contract.Bid), market.BidNSID, &bid); err != nil {
 		return err
 	}
 	var config market.Config
-	if _, err := p.Fetch(ctx, cmp.Or(bid.Config, bid.BidConfig), market.ConfigNSID, &config); err != nil {
+	if _, err := p.r.Fetch(ctx, cmp.Or(bid.Config, bid.BidConfig), market.ConfigNSID, &config); err != nil {
 		return err
 	}
 	if _, err := atproto.ParseOrigin(config.IssuerURI); err != nil || len(config.IssuerURI) > 2048 {
 		return atproto.Invalid("the bid names no issuer of workload tokens")
 	}
-	p.status.Grant = api.Grant{Issuer: config.IssuerURI, Subject: market.Subject(p.contract.Winner, p.DID, p.role()), Audience: p.audience(), Role: p.role()}
+	p.status.Grant = api.Grant{Issuer: config.IssuerURI, Subject: market.Subject(p.contract.Winner, p.r.DID, p.role()), Audience: p.r.audience(), Role: p.role()}
 	return nil
 }
 
