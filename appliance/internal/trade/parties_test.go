@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/localmarket"
 	"github.com/berth/berth/components/qemu"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const bundle = `[{"path":"/etc/token","value":"hush"}]`
@@ -29,7 +30,15 @@ func (p *party) serve(handler http.Handler) {
 			w.WriteHeader(http.StatusServiceUnavailable)
 			return
 		}
-		handler.ServeHTTP(w, r)
+		// A process that dies ends its requests. Otherwise the caller would wait for the handler's own timeout.
+		ctx, cancel := context.WithCancel(r.Context())
+		defer cancel()
+		go func() {
+			for !p.fuse.blown.Load() && sleep.For(ctx, 10*time.Millisecond) {
+			}
+			cancel()
+		}()
+		handler.ServeHTTP(w, r.WithContext(ctx))
 	}))
 }
 

@@ -33,6 +33,8 @@ import (
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/localmarket"
 	"github.com/berth/berth/components/localmarket/markettest"
+	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/components/postgres/pgtest"
 	"github.com/berth/berth/components/qemu"
 )
 
@@ -54,6 +56,37 @@ func eventually(t testing.TB, what string, done func() bool) {
 	}
 }
 
+// shared is one PostgreSQL for all tests, since starting one takes longer than most tests do.
+var shared struct {
+	start    sync.Once
+	server   *postgres.Server
+	cleanups []func()
+}
+
+// untilExit moves a test's cleanups to the end of TestMain.
+type untilExit struct{ testing.TB }
+
+func (untilExit) Cleanup(cleanup func()) { shared.cleanups = append(shared.cleanups, cleanup) }
+
+func TestMain(m *testing.M) {
+	m.Run()
+	for _, cleanup := range slices.Backward(shared.cleanups) {
+		cleanup()
+	}
+}
+
+func sharedPostgres(t testing.TB) *postgres.Server {
+	shared.start.Do(func() {
+		options := pgtest.Options(untilExit{t})
+		options.Budget = 120
+		shared.server = pgtest.Start(untilExit{t}, options)
+	})
+	if shared.server == nil {
+		t.Fatal("PostgreSQL did not start")
+	}
+	return shared.server
+}
+
 // A world is a local market on real PostgreSQL, with bidders and requesters in this process.
 type world struct {
 	*localmarket.Market
@@ -62,7 +95,7 @@ type world struct {
 }
 
 func newWorld(t testing.TB) *world {
-	options := markettest.Options(t)
+	options := markettest.OptionsOn(t, sharedPostgres(t))
 	options.Log = slog.New(slog.DiscardHandler)
 	return &world{Market: markettest.Start(t, options), ledgers: must(app.OpenLedgers(t.Context(), options.DB))}
 }

@@ -5,9 +5,11 @@ package markettest
 
 import (
 	"context"
+	"crypto/rand"
 	"log/slog"
 	"net"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/berth/berth/components/localmarket"
@@ -28,7 +30,13 @@ func check(t testing.TB, err error) {
 // Options returns those of a new market with a server of its own. Their listener is open.
 func Options(t testing.TB) localmarket.Options {
 	t.Helper()
-	db := pgtest.Open(t, pgtest.Start(t, pgtest.Options(t)), "market")
+	return OptionsOn(t, pgtest.Start(t, pgtest.Options(t)))
+}
+
+// OptionsOn returns those of a new market with its own database on a server.
+func OptionsOn(t testing.TB, server *postgres.Server) localmarket.Options {
+	t.Helper()
+	db := pgtest.Open(t, server, "market_"+strings.ToLower(rand.Text()))
 	secrets, err := localmarket.NewSecrets()
 	check(t, err)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
