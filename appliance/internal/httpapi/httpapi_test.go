@@ -87,18 +87,21 @@ func (p *parts) LogFile(_ *api.Cluster, member kube.Member) string {
 	return filepath.Join(p.logs, string(member))
 }
 
-func (p *parts) Token(_ context.Context, key client.ObjectKey, request api.NodeTokenRequest) (api.NodeToken, error) {
+// nodes is apart from parts, which has other methods of the same names.
+type nodes struct{ *parts }
+
+func (p nodes) Issue(_ context.Context, key client.ObjectKey, request api.NodeTokenRequest) (api.NodeToken, error) {
 	return api.NodeToken{}, p.call("Token", key.Name, request.Name)
 }
 
-func (p *parts) Images(c *api.Cluster) (api.ImageList, error) {
+func (p nodes) List(c *api.Cluster) (api.ImageList, error) {
 	return api.ImageList{}, p.call("Images", c.Name)
 }
-func (p *parts) UnloadImage(c *api.Cluster, name string) error {
+func (p nodes) Unload(c *api.Cluster, name string) error {
 	return p.call("UnloadImage", c.Name, name)
 }
 
-func (p *parts) LoadImage(_ context.Context, c *api.Cluster, from io.Reader) (api.Image, error) {
+func (p nodes) Load(_ context.Context, c *api.Cluster, from io.Reader) (api.Image, error) {
 	archive, _ := io.ReadAll(from)
 	return api.Image{}, p.call("LoadImage", c.Name, string(archive))
 }
@@ -218,7 +221,7 @@ func newRoutes(t *testing.T, p *parts, gatewayNames ...string) http.Handler {
 	objects := builder.Build()
 	return httpapi.New(
 		httpapi.ApplianceRoutes{Status: p, Access: p, Config: p, Link: p, InstallKubernetes: p.install},
-		httpapi.ClusterRoutes{Objects: objects, Placement: p, Lifecycle: p, Logs: p, Nodes: p, Images: p},
+		httpapi.ClusterRoutes{Objects: objects, Placement: p, Lifecycle: p, Logs: p, Nodes: nodes{p}, Images: nodes{p}},
 		httpapi.CredentialRoutes{Objects: objects, Credentials: p, Records: p},
 		httpapi.BackupRoutes{Objects: objects, Backups: p, Orphans: p, Log: slog.New(slog.DiscardHandler)},
 		httpapi.MarketRoutes{Objects: objects, Vouches: p, Guests: p, Secrets: p, DialSSH: p.dial},
