@@ -45,6 +45,34 @@ linters:
           deny:
             - {pkg: github.com/berth/berth/init, desc: only main joins the roles}
             - {pkg: github.com/berth/berth/image, desc: only main joins the roles}
+        controlplane:
+          files: ["**/appliance/internal/controlplane/**"]
+          list-mode: lax
+          allow:
+            - github.com/berth/berth/appliance/internal/controller/controllertest
+          deny:
+            - {pkg: github.com/berth/berth/appliance/internal/controller, desc: a control plane knows no controller}
+            - {pkg: github.com/berth/berth/appliance/internal/httpapi, desc: a control plane knows no route}
+            - {pkg: github.com/berth/berth/appliance/internal/nodes, desc: nodes subscribe to the registry}
+        # Package nodes runs the controllers of one cluster's nodes in one worker.
+        controllers:
+          files:
+            - "**/appliance/**"
+            - "!**/appliance/daemon/**"
+            - "!**/appliance/internal/controller/**"
+            - "!**/appliance/internal/nodes/*.go"
+            - "!$test"
+          list-mode: lax
+          allow:
+            - github.com/berth/berth/appliance/internal/controller/controllertest
+          deny:
+            - {pkg: github.com/berth/berth/appliance/internal/controller/, desc: only daemon and nodes construct controllers}
+        below-the-daemon:
+          files: ["**/appliance/internal/**", "!**/appliance/internal/httpapi/**"]
+          deny:
+            - {pkg: github.com/berth/berth/appliance/cli, desc: dependencies point down}
+            - {pkg: github.com/berth/berth/appliance/daemon, desc: dependencies point down}
+            - {pkg: github.com/berth/berth/appliance/internal/httpapi, desc: only daemon serves the routes}
         leaves:
           files: ["**/appliance/api/**", "**/appliance/config/**"]
           deny:
