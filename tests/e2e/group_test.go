@@ -143,7 +143,7 @@ func TestGroup(t *testing.T) {
 	other.AwaitMore()
 	g.plug(1, netlink.LinkSetDown)
 	awaitTakeover(first, viaFirst)
-	viaSecond.Fails(viaSecond.KubectlCommand("create", "configmap", "stale"), "lease has passed")
+	viaSecond.Fails(viaSecond.KubectlCommand("create", "configmap", "stale"), "lease has expired")
 	other.AwaitMore()
 	g.plug(1, netlink.LinkSetUp)
 	awaitNoMembers(second, made.Status.Instance)

@@ -63,7 +63,7 @@ func (w *world) login(b *browser.Browser, account peer.Account) terminal {
 	approve(b, account)
 	b.Await("Sign in a command line")
 	b.Enter("AAAA-AAAA")
-	b.Await("No login of this account waits")
+	b.Await("This account has no pending login with that code")
 	b.Look("login")
 	b.Fill("code", strings.ToLower(words[len(words)-1]))
 	b.Enter("")

@@ -61,7 +61,7 @@ func TestVMTenant(t *testing.T) {
 	t.Log("a key counts only if an admitted account that has signed in claims it")
 	public, err := os.ReadFile(s.key + ".pub")
 	rig.Check(t, err)
-	w.Fails(s.as(w.alice, "", "true"), "does not claim the key SHA256:", "Permission denied")
+	w.Fails(s.as(w.alice, "", "true"), "does not list the key SHA256:", "Permission denied")
 	w.Fails(s.as(peer.Account{Handle: "nobody.test"}, "", "true"), "was not found")
 	for account, want := range map[*peer.Account]string{&w.bob: "sign in once", &w.carol: "has not admitted"} {
 		const nsid = "com.publicdomainrelay.temp.badgeBlueKeys"
