@@ -15,8 +15,6 @@ import (
 	"golang.org/x/time/rate"
 )
 
-const dhcpPort = dhcpv4.ServerPort
-
 // A dhcpServer has one address to give, for good, so that a guest keeps it while the daemon is away.
 type dhcpServer struct {
 	conn   net.PacketConn
@@ -26,7 +24,7 @@ type dhcpServer struct {
 func startDHCP(ns *Namespace) (*dhcpServer, error) {
 	s := &dhcpServer{leased: make(chan struct{})}
 	err := ns.Do(func() (err error) {
-		s.conn, err = server4.NewIPv4UDPConn(GuestLink, &net.UDPAddr{Port: dhcpPort})
+		s.conn, err = server4.NewIPv4UDPConn(GuestLink, &net.UDPAddr{Port: dhcpv4.ServerPort})
 		return err
 	})
 	if err != nil {
@@ -54,8 +52,6 @@ func (s *dhcpServer) serve() {
 		}
 	}
 }
-
-func (s *dhcpServer) close() { s.conn.Close() }
 
 // dhcpReply returns nil for a packet that needs no answer.
 func dhcpReply(packet []byte) *dhcpv4.DHCPv4 {

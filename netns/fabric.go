@@ -5,11 +5,14 @@ package netns
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/netip"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/vishvananda/netlink"
 
 	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/internal/sleep"
@@ -59,6 +62,27 @@ func OpenFabric(appliance string, subnets netip.Prefix, allow []netip.Prefix, lo
 		log.Error("cannot add an exception to Docker's firewall rules, so clusters and guests have no internet access; retrying", "err", err)
 	}
 	return f, nil
+}
+
+// CheckKernel tries what a fabric needs in a namespace of its own, so it changes nothing on the host.
+func CheckKernel() error {
+	ns, err := New()
+	if err != nil {
+		return fmt.Errorf("%w; in a container, run it privileged", err)
+	}
+	defer ns.Close()
+	return ns.Do(func() error {
+		veth := netlink.NewVeth(netlink.NewLinkAttrs())
+		veth.Name, veth.PeerName = "near", "far"
+		if err := netlink.LinkAdd(veth); err != nil {
+			return fmt.Errorf("add a veth link: %w; run `modprobe veth`", err)
+		}
+		trial := newFence(netip.MustParsePrefix("10.100.0.0/16"), nil, Host{})
+		if err := nft.Replace(nft.Table{Name: tenantTable, Chains: trial.hostChains(linkPrefix)}); err != nil {
+			return fmt.Errorf("%w; run `modprobe -a nf_tables nft_ct nft_masq nft_chain_nat nft_reject_inet`", err)
+		}
+		return nil
+	})
 }
 
 // Host returns the host's network as it was last read.

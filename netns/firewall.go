@@ -102,11 +102,7 @@ const (
 
 // Firewalls returns those at the input or the forward hook, of nftables and of iptables-legacy. It changes nothing.
 func Firewalls(hook *nftables.ChainHook) (found []Firewall, err error) {
-	conn, err := nftables.New()
-	if err != nil {
-		return nil, fmt.Errorf("open nftables: %w", err)
-	}
-	chains, err := conn.ListChains()
+	chains, err := new(nftables.Conn).ListChains()
 	if err != nil {
 		return nil, fmt.Errorf("list nftables chains: %w", err)
 	}

@@ -40,13 +40,7 @@ func New() (*Namespace, error) {
 }
 
 // OfProcess returns the namespace that a process is in.
-func OfProcess(pid int) (*Namespace, error) {
-	handle, err := netns.GetFromPid(pid)
-	if err != nil {
-		return nil, fmt.Errorf("open the network namespace of process %d: %w", pid, err)
-	}
-	return &Namespace{handle: handle}, nil
-}
+func OfProcess(pid int) (*Namespace, error) { return At(fmt.Sprintf("/proc/%d/ns/net", pid)) }
 
 // At returns the namespace that is mounted at a path.
 func At(path string) (*Namespace, error) {

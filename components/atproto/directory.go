@@ -19,10 +19,6 @@ type directory struct {
 	found *cache.LRUExpireCache
 }
 
-func newDirectory(base identity.Directory) directory {
-	return directory{Directory: base, found: cache.NewLRUExpireCache(1024)}
-}
-
 func (d directory) LookupDID(ctx context.Context, did syntax.DID) (*identity.Identity, error) {
 	if found, ok := d.found.Get(did.String()); ok {
 		return found.(*identity.Identity), nil

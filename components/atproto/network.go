@@ -14,6 +14,7 @@ import (
 	"github.com/bluesky-social/indigo/atproto/identity"
 	"github.com/bluesky-social/indigo/atproto/repo"
 	"github.com/bluesky-social/indigo/atproto/syntax"
+	"k8s.io/apimachinery/pkg/util/cache"
 
 	"github.com/berth/berth/internal/bounded"
 	"github.com/berth/berth/internal/refusal"
@@ -50,7 +51,7 @@ func NewNetwork(access Access) (*Network, error) {
 	// The market goes by DIDs, so a peer's handle is never looked up.
 	base := &identity.BaseDirectory{PLCURL: strings.TrimSuffix(access.PLCURL, "/"), HTTPClient: *n.HTTP, SkipHandleVerification: true}
 	base.HTTPClient.Transport = tombstones{base.HTTPClient.Transport}
-	n.directory = newDirectory(base)
+	n.directory = directory{Directory: base, found: cache.NewLRUExpireCache(1024)}
 	return n, nil
 }
 

@@ -38,10 +38,6 @@ func newAuthorizer(routePrefix string) authorizer.Authorizer {
 	})
 }
 
-func clientCA(ca *pki.Pair) (dynamiccertificates.CAContentProvider, error) {
-	return dynamiccertificates.NewStaticCAContent("control-ca", ca.CertPEM())
-}
-
 // servingCertificate is read by the server once a minute, and whenever Renew says so.
 type servingCertificate struct {
 	*pki.Serving

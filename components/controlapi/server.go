@@ -25,6 +25,7 @@ import (
 	"k8s.io/apiserver/pkg/endpoints/request"
 	"k8s.io/apiserver/pkg/registry/generic"
 	genericserver "k8s.io/apiserver/pkg/server"
+	"k8s.io/apiserver/pkg/server/dynamiccertificates"
 	"k8s.io/apiserver/pkg/server/healthz"
 	"k8s.io/apiserver/pkg/util/openapi"
 	"k8s.io/apiserver/pkg/util/webhook"
@@ -117,7 +118,7 @@ func configure(o Options, certificate *servingCertificate) (*apiserver.Config, e
 	if err != nil {
 		return nil, err
 	}
-	if cfg.SecureServing.ClientCA, err = clientCA(o.Certificate.CA); err != nil {
+	if cfg.SecureServing.ClientCA, err = dynamiccertificates.NewStaticCAContent("control-ca", o.Certificate.CA.CertPEM()); err != nil {
 		return nil, err
 	}
 	// The library's own certificate for this is never renewed.

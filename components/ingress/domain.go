@@ -143,7 +143,7 @@ func (d *Domain) Open(ctx context.Context) (*Site, error) {
 	if err := d.front.hold(d.Name, d.Port, site); err != nil {
 		return nil, err
 	}
-	return site.start().await(ctx)
+	return d.fronts.start(site).await(ctx)
 }
 
 // Add returns a tenant's site. It does not wait for the certificate, and keeps trying for one.
@@ -154,7 +154,7 @@ func (d *Domain) Add(label string, tenant Tenant, handler http.Handler) (*Site, 
 	if err := d.front.hold(d.Host(label), d.Port, site); err != nil {
 		return nil, err
 	}
-	return site.start(), nil
+	return d.fronts.start(site), nil
 }
 
 // Pass hands take the connections for a label with their TLS unopened, until the result is closed. take must close each.

@@ -1,6 +1,7 @@
 package ingress
 
 import (
+	"cmp"
 	"crypto/tls"
 	"fmt"
 	"log/slog"
@@ -41,12 +42,10 @@ func NewFront(listener net.Listener, log *slog.Logger) *Front {
 	f.server.TLSConfig = &tls.Config{GetCertificate: f.certificate, NextProtos: []string{"h2", "http/1.1", acme.ALPNProto}}
 	f.serving.Go(func() { _ = f.server.ServeTLS(f.own, "", "") })
 	if listener != nil {
-		f.serving.Go(f.accept)
+		f.serving.Go(func() { accept.Each(listener, func(conn net.Conn) { go f.sort(conn) }) })
 	}
 	return f
 }
-
-func (f *Front) accept() { accept.Each(f.listener, func(conn net.Conn) { go f.sort(conn) }) }
 
 // sort finds out whose a connection is. The server gets those that are nobody's too, since it says what is wrong with them.
 func (f *Front) sort(conn net.Conn) {
@@ -59,9 +58,7 @@ func (f *Front) sort(conn net.Conn) {
 		if site.take != nil {
 			take = site.take
 		}
-		if site.limit != nil {
-			limit = site.limit
-		}
+		limit = cmp.Or(site.limit, limit)
 	}
 	if conn, ok := limit.admit(conn); ok {
 		take(conn)

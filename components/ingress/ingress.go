@@ -77,18 +77,6 @@ func (s *Site) onClose(step func()) {
 	})
 }
 
-// start looks after the certificate until Close. The site must have its name, since an authority calls there.
-func (s *Site) start() *Site {
-	ctx, stop := context.WithCancel(context.Background())
-	var keeping sync.WaitGroup
-	keeping.Go(func() { s.source.keep(ctx) })
-	s.onClose(func() {
-		stop()
-		keeping.Wait()
-	})
-	return s
-}
-
 // await closes a site that gets no certificate. That shows the failure to the operator, and not to the first peer.
 func (s *Site) await(ctx context.Context) (_ *Site, err error) {
 	select {

@@ -39,10 +39,6 @@ type keeper struct {
 	loaded bool
 }
 
-func (a *authority) keeper(host string, tenant *tenancy) *keeper {
-	return &keeper{authority: a, host: host, tenant: tenant, first: make(chan struct{})}
-}
-
 func (k *keeper) tried() <-chan struct{} { return k.first }
 
 func (k *keeper) good() *tls.Certificate {

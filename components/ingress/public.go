@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -56,9 +57,10 @@ func (p Public) hostPort() (host, port string, err error) {
 
 // Fronts are a machine's public listeners. Each is open while it has a site.
 type Fronts struct {
-	vault   vault.Vault
-	log     *slog.Logger
-	sources sources
+	vault vault.Vault
+	log   *slog.Logger
+	// sources has a key for the source of each site that has started and is not closed.
+	sources sync.Map
 
 	mu          sync.Mutex
 	open        map[string]*sharedFront
@@ -72,7 +74,7 @@ type sharedFront struct {
 
 // NewFronts returns fronts that keep what they get by ACME in a vault.
 func NewFronts(secrets vault.Vault, log *slog.Logger) *Fronts {
-	return &Fronts{vault: secrets, log: log, open: map[string]*sharedFront{}, authorities: map[string]*authority{}, sources: sources{open: map[source]bool{}}}
+	return &Fronts{vault: secrets, log: log, open: map[string]*sharedFront{}, authorities: map[string]*authority{}}
 }
 
 // Open returns the site of an origin once it has a good certificate.
@@ -85,7 +87,7 @@ func (f *Fronts) openBelow(ctx context.Context, p Public, prefix string) (*Site,
 	if err := f.hold(p, prefix, site); err != nil {
 		return nil, err
 	}
-	return site.start().await(ctx)
+	return f.start(site).await(ctx)
 }
 
 // hold gives a site the name that is prefix and then p's, on p's listener.
@@ -170,7 +172,38 @@ func (f *Fronts) certified(p Public, host string, tenant *tenancy) *Site {
 		if f.authorities[p.ACMEDirectory] == nil {
 			f.authorities[p.ACMEDirectory] = newAuthority(p.ACMEDirectory, f.vault, f.log)
 		}
-		from = f.authorities[p.ACMEDirectory].keeper(host, tenant)
+		from = &keeper{authority: f.authorities[p.ACMEDirectory], host: host, tenant: tenant, first: make(chan struct{})}
 	}
-	return &Site{certificate: from.certificate, source: listed{from, &f.sources}}
+	return &Site{certificate: from.certificate, source: from}
+}
+
+// start looks after a site's certificate until the site is closed. The site must have its name, since an authority calls there.
+func (f *Fronts) start(s *Site) *Site {
+	ctx, stop := context.WithCancel(context.Background())
+	var keeping sync.WaitGroup
+	keeping.Go(func() { s.source.keep(ctx) })
+	f.sources.Store(s.source, true)
+	s.onClose(func() {
+		stop()
+		keeping.Wait()
+		f.sources.Delete(s.source)
+	})
+	return s
+}
+
+// maxAlerts keeps one cause, such as a closed port, from filling the status with every name.
+const maxAlerts = 5
+
+// Alerts tell the operator which certificates are missing, or are running out and not being renewed.
+func (f *Fronts) Alerts() (alerts []string) {
+	for s := range f.sources.Range {
+		if alert := s.(source).alert(); alert != "" {
+			alerts = append(alerts, alert)
+		}
+	}
+	slices.Sort(alerts)
+	if alerts = slices.Compact(alerts); len(alerts) > maxAlerts {
+		alerts = append(alerts[:maxAlerts], fmt.Sprintf("%d more certificates have a problem: the daemon's log names them", len(alerts)-maxAlerts))
+	}
+	return alerts
 }

@@ -86,6 +86,24 @@ func (g grant) relay(ctx context.Context) (Peer, error) {
 	return relay, nil
 }
 
+// FromGuest returns a ticket as a guest must dial it. If the guest's own bidder is the ticket's node or its relay,
+// the fence leaves only one way there. file is the guest's GrantFile.
+func FromGuest(ctx context.Context, file []byte, ticket Ticket) (Ticket, error) {
+	g, err := readGrant(file)
+	if err != nil {
+		return ticket, err
+	}
+	relay, err := g.relay(ctx)
+	switch {
+	case err != nil || g.Port == 0:
+	case relay.Key == ticket.Key:
+		ticket.Peer = relay
+	case ticket.Relay != nil && relay.Key == ticket.Relay.Key:
+		ticket.Relay = &relay
+	}
+	return ticket, err
+}
+
 // Announce writes a guest's ticket where its bidder looks for it.
 func Announce(file string, ticket Ticket) error {
 	// The bidder takes the first line that it sees as final, so it must never see a part of one.

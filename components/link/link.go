@@ -21,6 +21,7 @@ import (
 	"github.com/libp2p/go-libp2p"
 	"github.com/libp2p/go-libp2p/core/crypto"
 	"github.com/libp2p/go-libp2p/core/host"
+	"github.com/libp2p/go-libp2p/core/network"
 	"github.com/libp2p/go-libp2p/core/peer"
 	"github.com/libp2p/go-libp2p/core/peerstore"
 	"github.com/libp2p/go-libp2p/p2p/net/swarm"
@@ -66,18 +67,17 @@ type Node struct {
 	host    host.Host
 	relay   *relay // nil unless the node serves as one
 	puncher *puncher
-	place   place
 	stop    context.CancelFunc
 	closed  <-chan struct{}
 	running sync.WaitGroup
 	// pass is what a sponsored node shows its relay, and hasPass tells keepPlace that there is one.
 	pass    atomic.Pointer[[]byte]
 	hasPass func()
+	// place is the outcome of the last request to the node's relay, and is nil before the first.
+	place atomic.Pointer[error]
 	// services has a key for each service that has a listener.
 	services sync.Map
 }
-
-var _ Link = (*Node)(nil)
 
 // Open starts a node. It does not wait for the relay; Reachable does.
 func Open(options Options) (n *Node, err error) {
@@ -198,6 +198,20 @@ func (n *Node) Dial(ctx context.Context, ticket Ticket, service string) (*Conn, 
 		return nil, fmt.Errorf("dial %s of %.8s: %w", service, ticket.Key, err)
 	}
 	return &Conn{stream}, nil
+}
+
+// Connected reports whether there is a connection with a node. A Dial to it then needs no address.
+func (n *Node) Connected(key Key) bool {
+	return n.host.Network().Connectedness(key.id()) == network.Connected
+}
+
+// Keep spares the connections with a node when strangers crowd this one, until Hangup.
+func (n *Node) Keep(key Key) { n.host.ConnManager().Protect(key.id(), "kept") }
+
+// Hangup ends every connection with a node, and so all its streams.
+func (n *Node) Hangup(key Key) {
+	n.host.ConnManager().Unprotect(key.id(), "kept")
+	_ = n.host.Network().ClosePeer(key.id()) // they are gone either way
 }
 
 // learn notes the addresses of a peer that may be dialled, and counts them.

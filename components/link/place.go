@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"sync/atomic"
 	"time"
 
 	"github.com/libp2p/go-libp2p/core/network"
@@ -22,9 +21,6 @@ const (
 	// renewInterval is short because renewing is also what finds out that a relay has restarted unnoticed.
 	renewInterval = 15 * time.Second
 )
-
-// A place holds the outcome of the last request to the node's relay, and is nil before the first.
-type place = atomic.Pointer[error]
 
 // RelayError returns why the node has no place at its relay now. It is nil if it has one, or has no relay.
 func (n *Node) RelayError() error {
@@ -98,6 +94,12 @@ func (n *Node) reserve(ctx context.Context) error {
 		return fmt.Errorf("register with the relay at %v: %w", relay.Addrs, err)
 	}
 	return nil
+}
+
+// ShowPass gives a node its pass, or a newer one.
+func (n *Node) ShowPass(pass []byte) {
+	n.pass.Store(&pass)
+	n.hasPass()
 }
 
 func (n *Node) showPass(ctx context.Context) error {

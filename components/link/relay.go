@@ -43,6 +43,12 @@ func signPass(sponsor ed25519.PrivateKey, guest Key, until time.Time) []byte {
 	return append(terms, ed25519.Sign(sponsor, passText(terms, guest))...)
 }
 
+// Pass returns what another node shows to get a place at this node's relay, or at this node if it has none.
+// It is good for that key alone, until a time.
+func (n *Node) Pass(holder Key, until time.Time) []byte {
+	return signPass(n.options.Key, holder, until)
+}
+
 func readPass(pass [passSize]byte, guest Key) (sponsorship, bool) {
 	terms, signature := pass[:passSize-ed25519.SignatureSize], pass[passSize-ed25519.SignatureSize:]
 	word := sponsorship{sponsor: Key(terms), until: time.Unix(int64(binary.BigEndian.Uint64(terms[len(Key{}):])), 0)}

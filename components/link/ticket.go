@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"net/netip"
 	"strings"
+
+	"github.com/mr-tron/base58"
 )
 
 const (
@@ -26,6 +28,9 @@ type Key [ed25519.PublicKeySize]byte
 
 // String returns 52 lowercase letters and digits.
 func (k Key) String() string { return alphabet().EncodeToString(k[:]) }
+
+// DID returns the key as a did:key.
+func (k Key) DID() string { return "did:key:z" + base58.Encode(append([]byte{0xed, 0x01}, k[:]...)) }
 
 // ParseKey reads what String wrote, in either case.
 func ParseKey(text string) (Key, error) {

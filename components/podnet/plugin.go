@@ -30,6 +30,34 @@ import (
 // NetworkPolicies, and it does not turn on ip_forward.
 const pluginName = "berth-cni"
 
+// cniVersion is the newest that containerd 1.7 speaks.
+const cniVersion = "1.0.0"
+
+// CNIConfig returns the contents of the node's .conflist file. Pods' addresses are recorded in dir, which should
+// not outlive a boot. The plugin for host ports runs nft.
+func CNIConfig(o Options, dir string) []byte {
+	quotedDir, _ := json.Marshal(dir) // a string always encodes
+	return fmt.Appendf(nil, `{
+  "cniVersion": %q,
+  "name": "berth",
+  "plugins": [
+    {
+      "type": %q, "mtu": %d, "agentDir": %[4]s,
+      "ipam": {"type": "host-local", "dataDir": %[4]s, "ranges": [[{"subnet": %q, "gateway": %q}]], "routes": [{"dst": "0.0.0.0/0"}]}
+    },
+    {"type": "portmap", "backend": "nftables", "capabilities": {"portMappings": true}}
+  ]
+}
+`, cniVersion, pluginName, o.MTU, quotedDir, o.Range, o.gateway())
+}
+
+// pluginConfig is what the plugin reads of its entry in CNIConfig.
+type pluginConfig struct {
+	MTU      int
+	AgentDir string
+	IPAM     *struct{ Type string }
+}
+
 // InstallPlugins fills a directory for containerd with links to this program and to the other plugins, which are in standard.
 func InstallPlugins(dir, standard string) error {
 	// Unlike the program's path, this link stays right when the file is replaced.
@@ -65,7 +93,7 @@ type podArguments struct {
 	K8S_POD_NAMESPACE, K8S_POD_NAME, K8S_POD_UID cnitypes.UnmarshallableString
 }
 
-func readPluginConfig(call *skel.CmdArgs) (config cniPlugin, err error) {
+func readPluginConfig(call *skel.CmdArgs) (config pluginConfig, err error) {
 	if err := json.Unmarshal(call.StdinData, &config); err != nil {
 		return config, fmt.Errorf("read the CNI configuration: %w", err)
 	}
@@ -110,7 +138,7 @@ func addPod(call *skel.CmdArgs) error {
 	return cnitypes.PrintResult(result, cniVersion)
 }
 
-func allotAddress(config cniPlugin, call *skel.CmdArgs) (*cni.Result, error) {
+func allotAddress(config pluginConfig, call *skel.CmdArgs) (*cni.Result, error) {
 	answer, err := invoke.DelegateAdd(context.Background(), config.IPAM.Type, call.StdinData, nil)
 	if err != nil {
 		return nil, fmt.Errorf("allocate the pod's address: %w", err)

@@ -97,7 +97,8 @@ func (s *Server) closeDefaultDatabases(ctx context.Context) error {
 	defer cancel()
 	poll := retry.Policy{First: 100 * time.Millisecond, Max: 100 * time.Millisecond}
 	err := poll.Do(ctx, 0, func(err error) bool { return !Transient(err) }, func() error {
-		return s.execute(ctx, `REVOKE ALL ON DATABASE postgres, template1 FROM PUBLIC`)
+		_, err := s.admin.Exec(ctx, `REVOKE ALL ON DATABASE postgres, template1 FROM PUBLIC`)
+		return err
 	})
 	if err != nil {
 		return fmt.Errorf("connect to PostgreSQL: %w", err)

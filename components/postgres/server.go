@@ -10,12 +10,16 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"net"
+	"strings"
 	"syscall"
 	"time"
 
+	"github.com/jackc/pgerrcode"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sys/unix"
 
@@ -35,6 +39,17 @@ const (
 // ErrNoDatabase reports that a database which should exist does not.
 var ErrNoDatabase = errors.New("the database does not exist")
 
+// Transient reports whether err comes from a server that is away, starting or full, so that trying again may help.
+// A statement that failed this way may have been committed all the same.
+func Transient(err error) bool {
+	if answer, ok := errors.AsType[*pgconn.PgError](err); ok {
+		return strings.HasPrefix(answer.Code, "08") || strings.HasPrefix(answer.Code, "57P") || answer.Code == pgerrcode.TooManyConnections ||
+			answer.SeverityUnlocalized == "PANIC"
+	}
+	return errors.As(err, new(*pgconn.ConnectError)) || errors.As(err, new(net.Error)) ||
+		errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, pgconn.ErrConnClosed) || pgconn.SafeToRetry(err)
+}
+
 // Server is a PostgreSQL server on which Berth may make roles and databases.
 type Server struct {
 	admin    *pgxpool.Pool
@@ -43,7 +58,7 @@ type Server struct {
 	embedded *embedded // nil for an external server
 }
 
-func newServer(ctx context.Context, cfg *pgxpool.Config, budget int) (*Server, error) {
+func newServer(ctx context.Context, cfg *pgxpool.Config, connections int) (*Server, error) {
 	cfg.MaxConns, cfg.MinConns = adminConnections, 0
 	cfg.MaxConnIdleTime, cfg.HealthCheckPeriod = idleTimeout, idleTimeout/2
 	cfg.PrepareConn = usable
@@ -62,7 +77,7 @@ func newServer(ctx context.Context, cfg *pgxpool.Config, budget int) (*Server, e
 	// An external server's default must not weaken what an acknowledged write means.
 	cfg.ConnConfig.RuntimeParams["synchronous_commit"] = "on"
 	cfg.ConnConfig.RuntimeParams["application_name"] = "berth"
-	shared := newBudget(budget)
+	shared := &budget{tokens: make(chan struct{}, connections), pools: map[*pgxpool.Pool]struct{}{}}
 	cfg.ConnConfig.Tracer = tracer{budget: shared}
 	admin, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), cfg)
 	if err != nil {
@@ -184,11 +199,12 @@ func (s *Server) provide(ctx context.Context, db Database, password string) erro
 		return err
 	}
 	name := identifier(db.Name)
-	var statements []string
 	if !hasDatabase {
-		statements = append(statements, "CREATE DATABASE "+name+" OWNER "+name+" TEMPLATE template0 ENCODING 'UTF8' LOCALE 'C'")
+		if _, err := s.admin.Exec(ctx, "CREATE DATABASE "+name+" OWNER "+name+" TEMPLATE template0 ENCODING 'UTF8' LOCALE 'C'"); err != nil {
+			return err
+		}
 	}
-	if err := s.execute(ctx, append(statements, "REVOKE ALL ON DATABASE "+name+" FROM PUBLIC")...); err != nil {
+	if _, err := s.admin.Exec(ctx, "REVOKE ALL ON DATABASE "+name+" FROM PUBLIC"); err != nil {
 		return err
 	}
 	return s.roles.setPassword(ctx, db.Name, password)
@@ -204,21 +220,12 @@ func (s *Server) Has(ctx context.Context, name string) (found bool, err error) {
 
 // Drop removes a database and its role, if they exist.
 func (s *Server) Drop(ctx context.Context, name string) error {
-	err := s.execute(ctx, "DROP DATABASE IF EXISTS "+identifier(name)+" WITH (FORCE)")
+	_, err := s.admin.Exec(ctx, "DROP DATABASE IF EXISTS "+identifier(name)+" WITH (FORCE)")
 	if err == nil {
 		err = s.roles.drop(ctx, name)
 	}
 	if err != nil {
 		return fmt.Errorf("drop database %s: %w", name, err)
-	}
-	return nil
-}
-
-func (s *Server) execute(ctx context.Context, statements ...string) error {
-	for _, statement := range statements {
-		if _, err := s.admin.Exec(ctx, statement); err != nil {
-			return err
-		}
 	}
 	return nil
 }

@@ -204,9 +204,6 @@ func (g *Group) removeDirectories() error {
 	return nil
 }
 
-// OutOfMemory reports whether the kernel has killed a process of the group for want of memory.
-func (g *Group) OutOfMemory() bool { return g.OOMKills() > 0 }
-
 // OOMKills counts the processes of the group that the kernel has killed for want of memory. A group that is gone has none.
 func (g *Group) OOMKills() int {
 	name := "memory.oom_control"

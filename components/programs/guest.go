@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/berth/berth/internal/durable"
 )
 
 const maxGuestImage = 16 << 30
@@ -41,23 +43,16 @@ func (g GuestImage) Install(ctx context.Context) (string, error) {
 }
 
 func (g GuestImage) fetch(ctx context.Context, scratch, want, path string) error {
-	file, err := os.Create(filepath.Join(scratch, "image"))
-	if err != nil {
-		return err
-	}
-	err = download(ctx, g.URL, file, maxGuestImage, func(_, _ int64) {})
-	if err := errors.Join(err, file.Chmod(0o644), file.Sync(), file.Close()); err != nil {
-		return err
-	}
-	if got, err := SumOf(file.Name()); err != nil {
+	image := filepath.Join(scratch, "image")
+	if got, err := downloadFile(ctx, g.URL, image, maxGuestImage, func(_, _ int64) {}); err != nil {
 		return err
 	} else if got != want {
 		return fmt.Errorf("%s has sha256 %s, not %s: correct the URL or the sum", g.URL, got, want)
 	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+	if err := errors.Join(os.Chmod(image, 0o644), durable.Sync(image), os.MkdirAll(filepath.Dir(path), 0o755)); err != nil {
 		return err
 	}
-	return os.Rename(file.Name(), path)
+	return os.Rename(image, path)
 }
 
 // firstPresent returns the first of some paths that exists, or ErrMissing.

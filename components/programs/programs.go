@@ -79,22 +79,18 @@ func conda(ctx context.Context, scratch, prefix, step string, report Progress, p
 	args := []string{"create", "--yes", "--log-level", "error", "--prefix", prefix, "--override-channels", "--channel", "conda-forge"}
 	command := exec.CommandContext(ctx, micromamba, append(args, packages...)...)
 	command.Env = append(os.Environ(), "CONDA_PKGS_DIRS="+downloads, "MAMBA_ROOT_PREFIX="+filepath.Join(scratch, "root"), "MAMBA_REGISTER_ENVS=false")
+	var complaint strings.Builder
+	command.Stderr = &complaint
 	finished := make(chan error, 1)
-	go func() {
-		var complaint strings.Builder
-		command.Stderr = &complaint
-		err := command.Run()
-		if err != nil {
-			words := strings.Join(strings.Fields(complaint.String()), " ")
-			err = fmt.Errorf("micromamba: %w: %.300s", err, words)
-		}
-		finished <- err
-	}()
+	go func() { finished <- command.Run() }()
 	for tick := time.Tick(250 * time.Millisecond); ; {
 		report(step, treeSize(downloads), 0)
 		select {
 		case err := <-finished:
-			return err
+			if err != nil {
+				return fmt.Errorf("micromamba: %w: %.300s", err, strings.Join(strings.Fields(complaint.String()), " "))
+			}
+			return nil
 		case <-tick:
 		}
 	}

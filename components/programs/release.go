@@ -2,6 +2,8 @@ package programs
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
@@ -30,15 +32,7 @@ func downloadRelease(ctx context.Context, site, version, goarch, dir string, nam
 		if err := download(ctx, address+".sha256", &published, 1024, func(_, _ int64) {}); err != nil {
 			return err
 		}
-		file, err := os.Create(filepath.Join(dir, name))
-		if err != nil {
-			return err
-		}
-		err = download(ctx, address, file, maxProgram, func(done, total int64) { report(name+" "+version, done, total) })
-		if err := errors.Join(err, file.Close()); err != nil {
-			return err
-		}
-		got, err := SumOf(file.Name())
+		got, err := downloadFile(ctx, address, filepath.Join(dir, name), maxProgram, func(done, total int64) { report(name+" "+version, done, total) })
 		if err != nil {
 			return err
 		}
@@ -47,6 +41,17 @@ func downloadRelease(ctx context.Context, site, version, goarch, dir string, nam
 		}
 	}
 	return nil
+}
+
+// downloadFile returns the sha256 of what it has written to path.
+func downloadFile(ctx context.Context, address, path string, limit int64, report func(done, total int64)) (string, error) {
+	file, err := os.Create(path)
+	if err != nil {
+		return "", err
+	}
+	hash := sha256.New()
+	err = errors.Join(download(ctx, address, io.MultiWriter(file, hash), limit, report), file.Close())
+	return hex.EncodeToString(hash.Sum(nil)), err
 }
 
 func download(ctx context.Context, address string, to io.Writer, limit int64, report func(done, total int64)) error {

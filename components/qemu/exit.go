@@ -73,7 +73,7 @@ func (g *guest) exited(exit error) {
 	if r.Stopping {
 		lastLine = "" // a poweroff was Berth's doing
 	}
-	end := explain(r.Boot != g.host.boot, g.group.OutOfMemory(), lastLine, exit)
+	end := explain(r.Boot != g.host.boot, g.group.OOMKills() > 0, lastLine, exit)
 	switch {
 	case end.Reason == PoweredOff || g.id == probeID:
 		g.finish(end)

@@ -231,6 +231,6 @@ func (g *guest) attend() error {
 		return err
 	}
 	g.setState(Running)
-	go g.watch(g.vm, newSpaceGuard(g.host.disk, g.file(diskFile)))
+	go g.watch(g.vm, &spaceGuard{disk: g.host.disk, file: g.file(diskFile), stored: allocated(g.file(diskFile))})
 	return nil
 }

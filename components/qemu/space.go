@@ -90,10 +90,6 @@ type spaceGuard struct {
 	stored int64
 }
 
-func newSpaceGuard(disk hostDisk, file string) *spaceGuard {
-	return &spaceGuard{disk: disk, file: file, stored: allocated(file)}
-}
-
 func allocated(path string) int64 {
 	var file unix.Stat_t
 	_ = unix.Stat(path, &file) // a missing file takes nothing

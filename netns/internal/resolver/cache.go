@@ -24,8 +24,6 @@ type entry struct {
 	ttl   uint32
 }
 
-func newCache() cache { return cache{lru.New(maxCached)} }
-
 func (c cache) get(question dns.Question, now time.Time) (answer, bool) {
 	stored, found := c.entries.Get(question)
 	if !found {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sync/singleflight"
 	"golang.org/x/time/rate"
+	"k8s.io/utils/lru"
 )
 
 // These limits are each tenant's. The last three apply only to questions that the cache cannot answer.
@@ -50,7 +51,7 @@ type Resolver struct {
 // Start serves on an address of the calling thread's network namespace, and asks upstream from the process's.
 func Start(address string, upstream *Upstream, view func() View) (_ *Resolver, err error) {
 	r := &Resolver{
-		upstream: upstream, view: view, cache: newCache(),
+		upstream: upstream, view: view, cache: cache{lru.New(maxCached)},
 		limit: rate.NewLimiter(maxPerSecond, maxPerSecond), room: semaphore.NewWeighted(maxAtOnce),
 	}
 	if r.udp, err = net.ListenPacket("udp4", address); err != nil {

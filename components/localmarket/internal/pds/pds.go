@@ -115,9 +115,7 @@ func (s *Server) Handler(serving context.Context, log *slog.Logger) http.Handler
 	mux.Query("repo.describeRepo", s.of(s.describeRepo))
 	mux.Query("identity.resolveHandle", func(r *http.Request) (any, error) {
 		did, err := s.resolve(r.Context(), r.URL.Query().Get("handle"))
-		return struct {
-			DID syntax.DID `json:"did"`
-		}{did}, err
+		return map[string]syntax.DID{"did": did}, err
 	})
 	mux.Route("GET /.well-known/atproto-did", func(r *http.Request) (any, error) {
 		host, _, _ := strings.Cut(r.Host, ":")

@@ -15,7 +15,6 @@ import (
 
 	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/localmarket/internal/repos"
-	"github.com/berth/berth/internal/refusal"
 )
 
 // A verb is one of the three ways to write.
@@ -84,7 +83,7 @@ func (s *Server) write(how verb) method {
 			return nil, err
 		}
 		if id := input.Repo.Normalize().String(); id != account.DID.String() && id != account.Handle.String() {
-			return nil, &refusal.Error{Status: http.StatusForbidden, Name: "Forbidden", Message: "repo must be the session's own account"}
+			return nil, xrpc.Forbidden("repo must be the session's own account")
 		}
 		change, err := input.change(how)
 		if err != nil {

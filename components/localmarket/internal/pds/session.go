@@ -38,17 +38,13 @@ func describe(account repos.Account) session {
 	return session{DID: account.DID, Handle: account.Handle, Active: true}
 }
 
-func unauthorized(name, message string) error {
-	return &refusal.Error{Status: http.StatusUnauthorized, Name: name, Message: message}
-}
-
 // createSession needs no limit on attempts, since a password has 128 random bits.
 func (s *Server) createSession(r *http.Request) (any, error) {
 	input, err := xrpc.Input[struct{ Identifier, Password string }](r)
 	if err != nil {
 		return nil, err
 	}
-	wrong := unauthorized("AuthenticationRequired", "the identifier or the password is wrong")
+	wrong := refusal.Named(http.StatusUnauthorized, "AuthenticationRequired", "the identifier or the password is wrong")
 	id, err := syntax.ParseAtIdentifier(input.Identifier)
 	if err != nil {
 		return nil, wrong
@@ -83,7 +79,7 @@ func (s *Server) as(scope string, answer method) func(*http.Request) (any, error
 	return func(r *http.Request) (any, error) {
 		token, ok := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
 		if !ok {
-			return nil, unauthorized("AuthMissing", "this method needs a session's token")
+			return nil, refusal.Named(http.StatusUnauthorized, "AuthMissing", "this method needs a session's token")
 		}
 		var claims jwt.RegisteredClaims
 		_, err := jwt.ParseWithClaims(token, &claims, func(*jwt.Token) (any, error) { return s.derive(scope, ""), nil },
@@ -127,7 +123,5 @@ func (s *Server) getServiceAuth(r *http.Request, account repos.Account) (any, er
 		return nil, err
 	}
 	token, err := auth.SignServiceAuth(account.DID, audience, time.Duration(end-now)*time.Second, only, key)
-	return struct {
-		Token string `json:"token"`
-	}{token}, err
+	return map[string]string{"token": token}, err
 }

@@ -42,9 +42,6 @@ func Open(ctx context.Context, db *postgres.Pool) (*Store, error) {
 		CREATE TABLE events (seq bigint PRIMARY KEY, pds text NOT NULL, at timestamptz NOT NULL DEFAULT now(), frame bytea NOT NULL)`)
 }
 
-// Check returns nil if the store can be used now.
-func (s *Store) Check(ctx context.Context) error { return s.db.Ping(ctx) }
-
 // Account is a repository's owner and its newest commit.
 type Account struct {
 	DID    syntax.DID    `json:"did"`

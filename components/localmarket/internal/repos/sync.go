@@ -50,7 +50,7 @@ func (s *Store) Mount(serving context.Context, mux xrpc.Mux, pds string) {
 			mux.Fail(w, r, err)
 		}
 	})
-	mux.Route("GET /xrpc/_health", func(r *http.Request) (any, error) { return struct{}{}, s.Check(r.Context()) })
+	mux.Route("GET /xrpc/_health", func(r *http.Request) (any, error) { return struct{}{}, s.db.Ping(r.Context()) })
 }
 
 // Path reads the parameters that name a record within a repository.

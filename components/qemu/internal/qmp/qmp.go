@@ -7,6 +7,7 @@ package qmp
 
 import (
 	"bufio"
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net"
@@ -59,20 +60,14 @@ func (m *Monitor) status(command string) (string, error) {
 
 // MachineClass returns the name of the machine's class, such as "pc-q35-7.2-machine".
 func (m *Monitor) MachineClass() (name string, err error) {
-	err = m.call("qom-get", struct {
-		Path     string `json:"path"`
-		Property string `json:"property"`
-	}{"/machine", "type"}, &name, nil)
+	err = m.call("qom-get", map[string]string{"path": "/machine", "property": "type"}, &name, nil)
 	return name, err
 }
 
 // Export has QEMU write the guest's memory and device state to the stream that it returns.
 func (m *Monitor) Export() (*os.File, error) {
 	// The default of 128 MiB a second is meant to spare a network.
-	err := m.call("migrate-set-parameters", struct {
-		Bandwidth int64 `json:"max-bandwidth"`
-	}{1 << 40}, nil, nil)
-	if err != nil {
+	if err := m.call("migrate-set-parameters", map[string]int64{"max-bandwidth": 1 << 40}, nil, nil); err != nil {
 		return nil, err
 	}
 	return m.migrate("migrate")
@@ -89,13 +84,9 @@ func (m *Monitor) migrate(command string) (*os.File, error) {
 	}
 	defer unix.Close(pair[1]) // QEMU has its own copy
 	stream := os.NewFile(uintptr(pair[0]), name)
-	err = m.call("getfd", struct {
-		Name string `json:"fdname"`
-	}{name}, nil, unix.UnixRights(pair[1]))
+	err = m.call("getfd", map[string]string{"fdname": name}, nil, unix.UnixRights(pair[1]))
 	if err == nil {
-		err = m.call(command, struct {
-			URI string `json:"uri"`
-		}{"fd:" + name}, nil, nil)
+		err = m.call(command, map[string]string{"uri": "fd:" + name}, nil, nil)
 	}
 	if err != nil {
 		stream.Close()
@@ -139,8 +130,5 @@ func (m *Monitor) read(result any) error {
 			return nil
 		}
 	}
-	if err := m.messages.Err(); err != nil {
-		return err
-	}
-	return net.ErrClosed
+	return cmp.Or(m.messages.Err(), net.ErrClosed)
 }
