@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"reflect"
 	"slices"
-	"sync"
 
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -21,11 +20,9 @@ import (
 
 // Claims answers what the cluster controller asks about a cluster's nodes. It is safe for concurrent use.
 type Claims struct {
-	store     *inventory.Store
-	records   Records
-	instances *Instances
-
-	mu          sync.Mutex
+	store       *inventory.Store
+	records     Records
+	instances   *Instances
 	subscribers []func(types.NamespacedName)
 }
 
@@ -35,9 +32,8 @@ func (c *Claims) Summary(instance string) *claimstate.Summary {
 }
 
 // Subscribe has changed called with each cluster whose summary has changed. It must not block.
+// Subscribe before the manager starts.
 func (c *Claims) Subscribe(changed func(types.NamespacedName)) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	c.subscribers = append(c.subscribers, changed)
 }
 
@@ -45,8 +41,6 @@ func (c *Claims) publish(cluster types.NamespacedName, in *instance, summary *cl
 	if reflect.DeepEqual(summary, in.summary.Swap(summary)) {
 		return
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	for _, changed := range c.subscribers {
 		changed(cluster)
 	}

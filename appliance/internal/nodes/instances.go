@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/netip"
@@ -32,8 +31,8 @@ import (
 // batchDelay is how long changes in a cluster are collected for one reconcile.
 const batchDelay = 150 * time.Millisecond
 
-// Instances learns from the registry which control planes serve. It is safe for concurrent use, but Attach, Pause, Detach and Remove must not
-// overlap for one instance.
+// Instances learns from the registry which control planes serve. It is safe for concurrent use, but the events of
+// one instance must not overlap.
 type Instances struct {
 	dir   string
 	hub   linkHub
@@ -59,25 +58,14 @@ type instance struct {
 	handedOver bool
 }
 
-// Serving is a control plane that admits its tenant.
-type Serving struct {
-	Identity *kube.Identity
-	Access   *kube.Access
-	// EgressSocket is where the apiserver, which runs as User, asks for connections to nodes.
-	EgressSocket string
-	User         int
-	Proxy        hub.Proxy
-	// Store is full when it takes no new object.
-	Store interface{ Full() bool }
-}
-
 // An attachment is the connection to a control plane that is awake.
 type attachment struct {
-	serving Serving
-	client  kubernetes.Interface
-	watcher *view.Watcher
-	egress  io.Closer
-	cancel  context.CancelFunc
+	identity                 *kube.Identity
+	proxy                    hub.Proxy
+	store                    interface{ Full() bool }
+	client                   kubernetes.Interface
+	watcher                  *view.Watcher
+	stopWatching, stopEgress func()
 	// enqueue asks for a reconcile of its cluster.
 	enqueue func()
 	// access is replaced when the daemon's certificate is renewed, and by an upgrade.
@@ -95,69 +83,63 @@ func (a *attachment) RoundTrip(r *http.Request) (*http.Response, error) {
 
 // InstanceChanged implements registry.Subscriber.
 func (i *Instances) InstanceChanged(_ context.Context, event registry.Event) error {
-	switch id := event.Instance.ID; event.Kind {
+	switch in := i.find(event.Instance.ID); event.Kind {
 	case registry.Serving:
-		plane, state := event.Instance.Config(), event.Instance.State()
-		return i.Attach(event.Key, Serving{
-			Identity: plane.Identity, Access: state.API.Transports(), EgressSocket: plane.EgressSocket(), User: plane.User, Proxy: event.Endpoint, Store: state.Store,
-		})
+		return i.attach(event.Entry)
 	case registry.Paused:
-		i.Pause(id)
+		in.pause()
 	case registry.Stopping:
-		i.Detach(id)
+		in.detach()
 	case registry.Destroying:
-		i.Remove(id)
+		in.detach()
+		// Its directory is about to be deleted, so uploads must fail from now on.
+		in.images.Close()
 	}
 	return nil
 }
 
-// Attach says that a cluster serves. Calling it again replaces the access, and ends a pause.
-func (i *Instances) Attach(cluster types.NamespacedName, s Serving) (err error) {
-	in := i.get(s.Identity.Instance)
+// attach connects to a cluster that serves. Calling it again replaces the access, and ends a pause.
+func (i *Instances) attach(cluster *registry.Entry) (err error) {
+	in, plane, state := i.get(cluster.Instance.ID), cluster.Instance.Config(), cluster.Instance.State()
+	key, access := cluster.Key, state.API.Transports()
 	if a := in.attached.Load(); a != nil {
-		a.access.Store(s.Access)
+		a.access.Store(access)
 		if a.paused.Swap(false) {
 			a.enqueue()
 		}
 		return nil
 	}
-	a := &attachment{serving: s, enqueue: func() { i.Enqueue(cluster) }}
-	a.access.Store(s.Access)
-	cfg := &rest.Config{Host: "https://" + s.Access.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
+	a := &attachment{identity: plane.Identity, proxy: cluster.Endpoint, store: state.Store, enqueue: func() { i.Enqueue(key) }}
+	a.access.Store(access)
+	cfg := &rest.Config{Host: "https://" + access.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
 	if a.client, err = kubernetes.NewForConfigAndClient(cfg, &http.Client{Transport: a}); err != nil {
 		return fmt.Errorf("create a client for the apiserver: %w", err)
 	}
-	if a.egress, err = i.hub.ServeEgress(s.Identity.Instance, s.EgressSocket, s.User); err != nil {
+	if a.stopEgress, err = i.hub.ServeEgress(cluster.Instance.ID, plane.EgressSocket(), plane.User); err != nil {
 		return err
 	}
 	watching, cancel := context.WithCancel(context.Background())
-	a.watcher, a.cancel = view.Watch(watching, a.client, a.enqueue), cancel
+	a.watcher, a.stopWatching = view.Watch(watching, a.client, a.enqueue), cancel
 	in.attached.Store(a)
 	a.enqueue()
 	return nil
 }
 
-// Pause says that an instance does not serve now. Until the next Attach, no node is blamed, rented or scaled in.
-func (i *Instances) Pause(instance string) {
-	if a := i.find(instance).attached.Load(); a != nil {
+// pause is for an instance that does not serve now. Until the next attach, no node is blamed, rented or scaled in.
+func (in *instance) pause() {
+	if a := in.attached.Load(); a != nil {
 		a.paused.Store(true)
 	}
 }
 
-// Detach says that an instance's processes are about to stop. Its nodes stay rented.
-func (i *Instances) Detach(instance string) {
-	if a := i.find(instance).attached.Swap(nil); a != nil {
+// detach is for an instance whose processes are about to stop. Its nodes stay rented.
+func (in *instance) detach() {
+	if a := in.attached.Swap(nil); a != nil {
 		a.paused.Store(true)
-		a.cancel()
-		_ = a.egress.Close() // nothing is buffered
+		a.stopWatching()
+		a.stopEgress()
 		a.enqueue()
 	}
-}
-
-// Remove says that an instance's directory is about to be deleted. It detaches the instance, and uploads of images fail from now on.
-func (i *Instances) Remove(instance string) {
-	i.Detach(instance)
-	i.find(instance).images.Close()
 }
 
 // Client returns Berth's own client for an instance, which follows renewals and upgrades. It is nil unless the instance is attached.
@@ -221,7 +203,7 @@ func (i *Instances) track(cluster types.NamespacedName, id string) (forgotten st
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	if earlier := i.byCluster[cluster]; earlier != id && i.byID[earlier] != nil {
-		// One that is still attached is forgotten by the reconcile that follows its Detach.
+		// One that is still attached is forgotten by the reconcile that follows its detach.
 		if i.byID[earlier].attached.Load() != nil {
 			return ""
 		}

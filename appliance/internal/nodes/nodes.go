@@ -9,7 +9,6 @@ package nodes
 import (
 	"context"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -68,7 +67,7 @@ type Clock interface {
 type linkHub interface {
 	clusterlink.Hub
 	Report(instance, name string) (report wire.Report, up bool)
-	ServeEgress(instance, socket string, user int) (io.Closer, error)
+	ServeEgress(instance, socket string, user int) (stop func(), err error)
 	DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error)
 }
 

@@ -54,7 +54,7 @@ func TestPausedClusterBlamesNoNode(t *testing.T) {
 		w.join("a", false)
 		w.report("a", core.ConditionUnknown)
 		w.Instances.get(w.cluster.Status.Instance).attached.Store(w.attachment)
-		w.Instances.Pause(w.cluster.Status.Instance)
+		w.Instances.get(w.cluster.Status.Instance).pause()
 		w.elapse(time.Hour)
 		w.wantReleased("a", false)
 	})

@@ -164,8 +164,8 @@ func (o *observer) observeTenant(s *inventory.Snapshot, in *instance) (hub.Clust
 	if a == nil {
 		return endpoint, nil
 	}
-	endpoint.Identity, endpoint.Proxy, endpoint.Changed = a.serving.Identity, a.serving.Proxy, a.enqueue
-	s.Tenant = &inventory.Tenant{Client: a.client, Store: a.serving.Store, Deadline: time.Now().Add(reconcileTimeout / 2)}
+	endpoint.Identity, endpoint.Proxy, endpoint.Changed = a.identity, a.proxy, a.enqueue
+	s.Tenant = &inventory.Tenant{Client: a.client, Store: a.store, Deadline: time.Now().Add(reconcileTimeout / 2)}
 	if a.paused.Load() {
 		return endpoint, nil
 	}

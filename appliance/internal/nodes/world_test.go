@@ -96,7 +96,7 @@ func inWorld(t *testing.T, steps *controllertest.Steps, test func(*world)) {
 			t: t, dir: t.TempDir(), objects: nodestest.NewAPI(nodestest.Requester()), records: new(nodestest.Records), steps: steps,
 			cluster: api.NewCluster("web", ""), tenant: tenantfake.NewSimpleClientset(), serving: true,
 		}
-		w.attachment = &attachment{serving: Serving{Store: nodestest.Full(false)}, client: w.tenant, watcher: view.Watch(t.Context(), w.tenant, func() {})}
+		w.attachment = &attachment{store: nodestest.Full(false), client: w.tenant, watcher: view.Watch(t.Context(), w.tenant, func() {})}
 		w.cluster.Status = api.ClusterStatus{Instance: w.newInstance(), Version: "1.34.3"}
 		w.cluster.Status.Front.Port, w.key = 6443, client.ObjectKeyFromObject(w.cluster)
 		w.create(w.cluster)

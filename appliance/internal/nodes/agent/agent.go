@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -41,14 +40,20 @@ type agent struct {
 	worker  kube.Worker
 	report  *report
 	network *podnet.Network
-	// state is the daemon's last answer.
-	state latest[wire.State]
-	// own has the connections of the node's own programs to the apiserver.
-	own connections
+	// state is the daemon's last answer. Until the first, it is an empty one.
+	state atomic.Pointer[received]
+	// own is the set of the connections that the node's own programs have to the apiserver.
+	own sync.Map
 	// relinked is set when the link is back after a break.
 	relinked atomic.Bool
 	// goroutines counts what runs until the agent stops.
 	goroutines sync.WaitGroup
+}
+
+// received is a state from the daemon. replaced is closed when the next one has arrived.
+type received struct {
+	wire.State
+	replaced chan struct{}
 }
 
 // Run is the node's life, until ctx ends or the node is released. A rented guest joins first.
@@ -78,8 +83,10 @@ func Run(ctx context.Context, log *slog.Logger) error {
 	}}
 	log.Info("starting the node", "node", a.worker.Name, "podRange", a.worker.Range)
 	running, end := context.WithCancelCause(ctx)
+	synced := make(chan struct{})
+	a.state.Store(&received{replaced: synced})
 	a.goroutines.Go(func() { end(a.keepInSync(running, id)) })
-	if err := a.start(running); running.Err() == nil && err != nil {
+	if err := a.start(running, synced); running.Err() == nil && err != nil {
 		end(err)
 	}
 	<-running.Done()
@@ -107,11 +114,13 @@ func resolvConf() string {
 
 // start brings all parts up. The CNI configuration comes last, because the kubelet takes no pod without one:
 // so no pod starts before DNS answers, Services work, policies hold and the loaded images are there.
-func (a *agent) start(ctx context.Context) error {
-	state, _, err := a.state.after(ctx, nil)
-	if err != nil {
-		return err
+func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
+	select {
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-synced:
 	}
+	state := a.state.Load().State
 	var kubernetes string
 	if err := a.retry(ctx, "getting its programs", func() (err error) {
 		kubernetes, err = a.install(ctx, state.Version)
@@ -174,59 +183,19 @@ func (a *agent) retry(ctx context.Context, step string, do func() error) error {
 	return context.Cause(ctx)
 }
 
-func localAddresses() []netip.Addr { return []netip.Addr{netip.MustParseAddr(kube.AdvertiseAddress)} }
-
-// latest is a value that others wait for changes of. The zero value has none yet.
-type latest[T any] struct {
-	mu      sync.Mutex
-	value   *T
-	changed chan struct{}
-}
-
-func (l *latest[T]) set(value T) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.value = &value; l.changed != nil {
-		close(l.changed)
-		l.changed = nil
-	}
-}
-
-// after returns the value once it is another than the seen one, with the mark to pass next time.
-func (l *latest[T]) after(ctx context.Context, seen *T) (T, *T, error) {
-	for {
-		l.mu.Lock()
-		if l.changed == nil {
-			l.changed = make(chan struct{})
-		}
-		value, changed := l.value, l.changed
-		l.mu.Unlock()
-		if value != seen {
-			return *value, value, nil
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return *new(T), seen, context.Cause(ctx)
-		}
-	}
-}
-
 // follow calls apply with each new state, and again after a failure, until ctx ends.
 func (a *agent) follow(ctx context.Context, step string, apply func(wire.State) error) {
-	var seen *wire.State
 	for ctx.Err() == nil {
-		state, mark, err := a.state.after(ctx, seen)
-		if err != nil {
-			return
-		}
-		if err := apply(state); err != nil && ctx.Err() == nil {
+		state := a.state.Load()
+		if err := apply(state.State); err != nil && ctx.Err() == nil {
 			a.report.failing(step, fmt.Errorf("%s: %w", step, err))
-			seen = nil
 			sleep.For(ctx, 5*time.Second)
 			continue
 		}
-		seen = mark
 		a.report.doing(step, "")
+		select {
+		case <-ctx.Done():
+		case <-state.replaced:
+		}
 	}
 }

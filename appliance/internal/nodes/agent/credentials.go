@@ -7,6 +7,7 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 	"errors"
+	"net"
 	"slices"
 	"time"
 
@@ -21,12 +22,8 @@ import (
 func (a *agent) certify(ctx context.Context, server string) error {
 	var from, due time.Time
 	var jump time.Duration
-	daemonsJump := func() time.Duration {
-		state, _, _ := a.state.after(ctx, nil) // the agent has had one
-		return state.ClockJump
-	}
 	renew := func() error {
-		jump = daemonsJump()
+		jump = a.state.Load().ClockJump
 		lifetime, err := a.renew(ctx, server)
 		// Without its monotonic part, the time also comes while a machine is suspended.
 		from = time.Now().Round(0)
@@ -38,11 +35,13 @@ func (a *agent) certify(ctx context.Context, server string) error {
 	}
 	a.goroutines.Go(func() {
 		for ; ctx.Err() == nil; sleep.For(ctx, 5*time.Second) {
-			stale := a.relinked.Swap(false) || time.Now().After(due) || time.Now().Before(from) || jump != daemonsJump()
+			stale := a.relinked.Swap(false) || time.Now().After(due) || time.Now().Before(from) || jump != a.state.Load().ClockJump
 			if stale && a.retry(ctx, "renewing its certificates", renew) == nil {
 				// A connection keeps the certificate that it began with. Clients remember a file for a second.
 				sleep.For(ctx, 2*time.Second)
-				a.own.close()
+				for conn := range a.own.Range {
+					_ = conn.(net.Conn).Close()
+				}
 			}
 		}
 	})

@@ -70,18 +70,12 @@ func connect(ctx context.Context, id *identity, log *slog.Logger) (*daemon, erro
 	}
 	d.http = &http.Client{Transport: &http.Transport{
 		DisableCompression: true, IdleConnTimeout: 30 * time.Second,
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			conn, err := d.dial(ctx, wire.ControlService)
-			if err != nil {
-				return nil, err
-			}
-			return conn, nil
-		},
+		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return d.dial(ctx, wire.ControlService) },
 	}}
 	return d, nil
 }
 
-func (d *daemon) dial(ctx context.Context, service string) (*link.Conn, error) {
+func (d *daemon) dial(ctx context.Context, service string) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	return d.link.Dial(ctx, *d.ticket.Load(), service)

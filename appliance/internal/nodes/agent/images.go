@@ -94,11 +94,7 @@ func (a *agent) importFirst(ctx context.Context) error {
 	if _, err := importArchive(ctx, pause); err != nil {
 		return err
 	}
-	state, _, err := a.state.after(ctx, nil)
-	if err != nil {
-		return err
-	}
-	return a.importImages(ctx, state)
+	return a.importImages(ctx, a.state.Load().State)
 }
 
 func (a *agent) keepImages(ctx context.Context) {

@@ -11,7 +11,6 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"k8s.io/client-go/kubernetes"
@@ -37,7 +36,8 @@ const (
 
 func podNetwork(own netip.Prefix) podnet.Options {
 	return podnet.Options{
-		Range: own, Pods: netip.MustParsePrefix(kube.PodRange), Services: netip.MustParsePrefix(kube.ServiceRange), MTU: mesh.MTU, Local: localAddresses(),
+		Range: own, Pods: netip.MustParsePrefix(kube.PodRange), Services: netip.MustParsePrefix(kube.ServiceRange), MTU: mesh.MTU,
+		Local: []netip.Addr{netip.MustParseAddr(kube.AdvertiseAddress)},
 	}
 }
 
@@ -90,7 +90,8 @@ func (a *agent) openNetwork(ctx context.Context, state wire.State) (client kuber
 		}
 	})
 	go each(forNode, func(conn net.Conn) {
-		defer a.own.hold(conn)()
+		a.own.Store(conn, nil)
+		defer a.own.Delete(conn)
 		a.forward(ctx, conn)
 	})
 	go each(tunnels, a.fromDaemon(func(conn *link.Conn) { a.tunnel(ctx, conn) }))
@@ -235,18 +236,4 @@ func (a *agent) admitPods(ctx context.Context, state wire.State, policies *podne
 		gate.keep(ctx)
 	})
 	return nil
-}
-
-// connections is a set that can be closed all at once. The zero value is empty.
-type connections struct{ open sync.Map }
-
-func (c *connections) hold(conn net.Conn) (release func()) {
-	c.open.Store(conn, nil)
-	return func() { c.open.Delete(conn) }
-}
-
-func (c *connections) close() {
-	for conn := range c.open.Range {
-		_ = conn.(net.Conn).Close()
-	}
 }

@@ -25,8 +25,8 @@ const (
 	carriedDir  = "/usr/lib/berth/node"
 	programsDir = wire.DataDir + "/programs"
 	runtimeName = "runtime-1"
-	// fetchPatience allows for a daemon that has to fetch the programs itself first.
-	fetchPatience = 15 * time.Minute
+	// fetchTimeout allows for a daemon that has to fetch the programs itself first.
+	fetchTimeout = 15 * time.Minute
 )
 
 // install finds or downloads the node's programs, and returns the directory of the kubelet and kube-proxy.
@@ -50,7 +50,7 @@ func (a *agent) find(ctx context.Context, name, kind string) (string, error) {
 			return dir, nil
 		}
 	}
-	pins, err := call[[]wire.Program](ctx, a.daemon, fetchPatience, wire.ProgramsPath+downloads.Arch()+"/"+kind, nil)
+	pins, err := call[[]wire.Program](ctx, a.daemon, fetchTimeout, wire.ProgramsPath+downloads.Arch()+"/"+kind, nil)
 	if err != nil {
 		return "", err
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/podnet"
+	"github.com/berth/berth/internal/fsutil"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -48,10 +49,7 @@ WantedBy=multi-user.target
 )
 
 // HasSystemd reports whether Install can work.
-func HasSystemd() bool {
-	_, err := os.Stat("/run/systemd/system")
-	return err == nil
-}
+func HasSystemd() bool { return fsutil.Exists("/run/systemd/system") }
 
 func systemctl(ctx context.Context, args ...string) error {
 	if output, err := exec.CommandContext(ctx, "systemctl", args...).CombinedOutput(); err != nil {

@@ -4,6 +4,8 @@ package claimstate
 
 import (
 	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"time"
 
@@ -239,4 +241,30 @@ func Expiry(claims []*api.NodeClaim) *int64 {
 		}
 	}
 	return &first
+}
+
+// NodeName returns the name of a cluster's node with a number.
+func NodeName(instance string, number int) string { return fmt.Sprintf("%s-node%d", instance, number) }
+
+// Audience is what a guest's workload token must be for, to join as a node.
+func Audience(instance, node string) string {
+	return "api://socialweb-node?actx=" + instance + "/" + node
+}
+
+// ProviderID is a node's spec.providerID.
+func ProviderID(instance, node string) string { return "socialweb://" + instance + "/" + node }
+
+// Group returns the name of the group of a cluster's contracts.
+func Group(namespace, instance string) string { return "nodes-" + digest(namespace+"/"+instance, 20) }
+
+// Place returns a claim's group, entry and contract. A claim that is made again under its name gets another entry.
+func Place(claim *api.NodeClaim, instance string) api.Infra {
+	group := Group(claim.Namespace, instance)
+	entry := "node-" + digest(cmp.Or(string(claim.UID), claim.Namespace+"/"+claim.Name), 12)
+	return api.Infra{Group: group, Entry: entry, Contract: "infra-" + group + "-" + entry}
+}
+
+func digest(text string, digits int) string {
+	sum := sha256.Sum256([]byte(text))
+	return hex.EncodeToString(sum[:])[:digits]
 }

@@ -27,6 +27,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/accept"
 )
 
 // Options are what a hub depends on.
@@ -140,21 +141,15 @@ func (h *Hub) open(ctx context.Context) (*link.Node, error) {
 	go func() {
 		_ = h.server.Serve(&limitedListener{Listener: control, hub: h, inUse: make(chan struct{}, maxUnknownStreams)})
 	}()
-	go h.forwardToProxies(apiserver)
+	go accept.Each(apiserver, h.forwardToProxy)
 	return node, nil
 }
 
-func (h *Hub) forwardToProxies(streams net.Listener) {
-	for {
-		conn, err := streams.Accept()
-		if err != nil {
-			return
-		}
-		if node, cluster, ok := h.find(conn.(*link.Conn).Peer()); ok {
-			go cluster.Proxy.ReceiveFromNode(conn, node.Name)
-		} else {
-			_ = conn.(*link.Conn).Reset()
-		}
+func (h *Hub) forwardToProxy(conn net.Conn) {
+	if node, cluster, ok := h.find(conn.(*link.Conn).Peer()); ok {
+		go cluster.Proxy.ReceiveFromNode(conn, node.Name)
+	} else {
+		_ = conn.(*link.Conn).Reset()
 	}
 }
 

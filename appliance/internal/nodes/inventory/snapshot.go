@@ -5,6 +5,7 @@
 package inventory
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -18,10 +19,12 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/kube"
 )
 
 // Snapshot is one cluster's nodes as one reconcile sees them. The Store's writes keep it current, so each controller sees
@@ -93,6 +96,18 @@ func ReleaseOf(cluster *api.Cluster, ownerRevoked bool) Release {
 	return ReleaseNone
 }
 
+// SetView adds the cluster's objects to a snapshot. A Node with another pod range than its record came back with a backup,
+// from an earlier machine of the same name. A pod range cannot be changed, so that Node is moved to the view's stale ones.
+func (s *Snapshot) SetView(v *view.View) {
+	s.View = v
+	for name, node := range v.Nodes {
+		if s.Joined(name) && node.PodRange != kube.NodeRange(s.Records[name].PodRange).String() {
+			v.StaleNodes = append(v.StaleNodes, node)
+			delete(v.Nodes, name)
+		}
+	}
+}
+
 // Claim returns a node's claim, or nil.
 func (s *Snapshot) Claim(name string) *api.NodeClaim {
 	if at := slices.IndexFunc(s.Claims, func(claim *api.NodeClaim) bool { return claim.Name == name }); at >= 0 {
@@ -156,3 +171,66 @@ func (t *Tenant) Write(ctx context.Context, step string, do func(context.Context
 func SizeOf(size config.NodeSize) api.NodeSize {
 	return api.NodeSize{CPUs: int64(size.CPUs), MemoryMiB: int64(size.Memory) >> 20, DiskMiB: int64(size.Disk) >> 20}
 }
+
+// Memory is what one reconcile of an instance leaves for the next. Losing it in a restart only starts the timers again.
+type Memory struct {
+	Timers  Timers
+	Scaling scaling.Memory
+	// Worked has the nodes that this daemon has seen working.
+	Worked map[string]bool
+	// MarketOnline is whether the market answered at MarketProbedAt.
+	MarketOnline   bool
+	MarketProbedAt time.Time
+	// Images is the last list of images that could be read, or nil.
+	Images []api.Image
+}
+
+// State is one that a time limit applies to.
+type State int
+
+// The states of a node. Warned is that of a warning, whose Event exists.
+const (
+	Ready State = iota
+	// Healthy is ready, with its link up and no failure reported.
+	Healthy
+	// NotReady counts only while the node could reach its cluster.
+	NotReady
+	// Away is an own machine that is not ready.
+	Away
+	// Unclaimed has a record and no claim.
+	Unclaimed
+	Warned
+)
+
+// maxGap is the longest pause between two reconciles over which a state is taken to have lasted.
+const maxGap = time.Minute
+
+type timer struct {
+	state State
+	name  string
+}
+
+// Timers measure for how long states have lasted, by the monotonic clock.
+type Timers struct {
+	previous, current map[timer]time.Time
+	// LastBegin is when the last reconcile began.
+	LastBegin time.Time
+}
+
+// Begin starts a reconcile. After a long gap, as when the daemon was frozen or its database was away, all timers start again.
+func (t *Timers) Begin(now time.Time) {
+	if now.Sub(t.LastBegin) > maxGap {
+		t.current = nil
+	}
+	t.previous, t.current, t.LastBegin = t.current, map[timer]time.Time{}, now
+}
+
+// Since returns when a state was first seen in an unbroken run of reconciles.
+func (t *Timers) Since(state State, name string, now time.Time) time.Time {
+	key := timer{state, name}
+	t.current[key] = cmp.Or(t.previous[key], now)
+	return t.current[key]
+}
+
+// Reset makes a state start again in the next reconcile.
+func (t *Timers) Reset(state State, name string) { delete(t.current, timer{state, name}) }

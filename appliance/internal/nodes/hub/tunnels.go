@@ -10,15 +10,16 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/net/netutil"
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/accept"
 	"github.com/berth/berth/internal/duplex"
 )
 
@@ -28,16 +29,12 @@ const (
 	maxTunnels = 1024
 )
 
-// ServeEgress answers an apiserver's CONNECT requests on a unix socket that only its user can open, until the result is closed.
+// ServeEgress answers an apiserver's CONNECT requests on a unix socket that only its user can open, until stop is called.
 // A target is only ever passed down the link of one of that cluster's nodes, and never dialled from here.
-func (h *Hub) ServeEgress(instance, socket string, user int) (io.Closer, error) {
-	_ = os.Remove(socket) // a crash leaves it behind
-	listener, err := net.Listen("unix", socket)
+func (h *Hub) ServeEgress(instance, socket string, user int) (stop func(), err error) {
+	listener, err := accept.ListenUnix(socket, user)
 	if err != nil {
 		return nil, fmt.Errorf("open the apiserver's egress socket: %w", err)
-	}
-	if err := errors.Join(os.Chmod(socket, 0o600), os.Chown(socket, user, user)); err != nil {
-		return nil, errors.Join(fmt.Errorf("open the apiserver's egress socket: %w", err), listener.Close())
 	}
 	server := &http.Server{ReadHeaderTimeout: tunnelTimeout, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		near, _, err := http.NewResponseController(w).Hijack()
@@ -57,16 +54,12 @@ func (h *Hub) ServeEgress(instance, socket string, user int) (io.Closer, error) 
 		duplex.Relay(struct{ io.ReadWriteCloser }{far}, near, near)
 	})}
 	go func() { _ = server.Serve(netutil.LimitListener(listener, maxTunnels)) }()
-	return closer(func() error {
+	return func() {
 		// The server may not have the listener yet, and a later close would remove its successor's socket.
 		_ = listener.Close()
-		return server.Close()
-	}), nil
+		_ = server.Close()
+	}, nil
 }
-
-type closer func() error
-
-func (c closer) Close() error { return c() }
 
 // A route is a node, and the address to ask it for.
 type route struct {
@@ -138,3 +131,56 @@ func (r route) connect(conn link.Strand, port string) error {
 	}
 	return errors.Join(err, conn.Reset())
 }
+
+// podStreams carries Ingress traffic to one node's pods. It is multiplexed on one stream, so that it cannot hold up the
+// node's own streams. It is opened at the first request, and ends with the link.
+type podStreams struct {
+	mu     sync.Mutex
+	bundle *link.Bundle
+}
+
+// DialPod connects to a pod of a cluster. Its address is only ever passed down the link of that cluster's node, and never dialled from here.
+func (h *Hub) DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
+	to, err := h.choose(instance, pod.Addr().String())
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, tunnelTimeout)
+	defer cancel()
+	bundle, err := h.bundle(ctx, to)
+	if err != nil {
+		return nil, err
+	}
+	strand, err := bundle.Open(ctx)
+	if err == nil {
+		err = to.connect(strand, strconv.Itoa(int(pod.Port())))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return podConn{strand}, nil
+}
+
+func (h *Hub) bundle(ctx context.Context, to route) (*link.Bundle, error) {
+	v := to.pods
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.bundle != nil {
+		select {
+		case <-v.bundle.Done():
+		default:
+			return v.bundle, nil
+		}
+	}
+	conn, err := h.dial(ctx, to.Node, wire.VisitorService)
+	if err != nil {
+		return nil, err
+	}
+	v.bundle = link.OpenBundle(conn)
+	return v.bundle, nil
+}
+
+// A podConn that is closed also ends what the pod is still sending.
+type podConn struct{ link.Strand }
+
+func (v podConn) Close() error { return v.Reset() }
