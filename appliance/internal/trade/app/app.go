@@ -6,6 +6,8 @@ package app
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"log/slog"
 	"maps"
 	"net/http"
@@ -13,6 +15,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/atproto"
@@ -80,6 +84,18 @@ func Do[T any](ctx context.Context, a *App, work func(context.Context) (T, error
 		return none, ctx.Err()
 	case <-a.life.Done():
 		return none, a.life.Err()
+	}
+}
+
+// Submissions returns the procedure by which a peer submits one of its own records. The record's value is not verified.
+func (a *App) Submissions(take func(context.Context, atproto.Record) error) func(context.Context, string, market.RecordInput) (market.OK, error) {
+	return func(ctx context.Context, caller string, input market.RecordInput) (market.OK, error) {
+		if err := market.CheckAuthor(caller, input.URI); err != nil {
+			return market.OK{}, err
+		}
+		return Do(ctx, a, func(ctx context.Context) (market.OK, error) {
+			return market.OK{OK: true}, take(ctx, atproto.Record{URI: input.URI, CID: input.CID, Value: input.Record})
+		})
 	}
 }
 
@@ -178,4 +194,25 @@ func (a *App) Service() string {
 // TurnedDown reports whether a peer has refused a call for good. A 404 is its front's answer while the peer restarts.
 func TurnedDown(err error) bool {
 	return atproto.Refused(err) && atproto.Status(err) != http.StatusNotFound
+}
+
+// ErrNoRequester reports that the requester which a contract names is not running.
+var ErrNoRequester = errors.New("the contract's requester is not running")
+
+// State is what a controller observes of an app.
+type State struct {
+	// UpToDate is true if the app was started with its object's current spec and credential.
+	Running, UpToDate bool
+	// Suspended is true if the app makes no new contracts, for whatever reason.
+	Suspended        bool
+	Origin, Problems string
+}
+
+// ContractsOf lists the contracts that name a requester.
+func ContractsOf(ctx context.Context, from client.Reader, requester client.Object) ([]api.ComputeContract, error) {
+	var list api.ComputeContractList
+	if err := from.List(ctx, &list, client.InNamespace(requester.GetNamespace())); err != nil {
+		return nil, fmt.Errorf("list the contracts: %w", err)
+	}
+	return slices.DeleteFunc(list.Items, func(c api.ComputeContract) bool { return c.Spec.Requester != requester.GetName() }), nil
 }

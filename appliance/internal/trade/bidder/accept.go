@@ -14,8 +14,8 @@ import (
 	"github.com/berth/berth/internal/refusal"
 )
 
-// receiptPatience is how long submitAccept waits to put the receipt into its answer.
-const receiptPatience = 10 * time.Second
+// receiptTimeout is how long submitAccept waits to put the receipt into its answer.
+const receiptTimeout = 10 * time.Second
 
 func (b *Bidder) submitAccept(ctx context.Context, caller string, input market.AcceptInput) (market.AcceptOutput, error) {
 	if err := market.CheckAuthor(caller, input.URI); err != nil {
@@ -32,7 +32,7 @@ func (b *Bidder) submitAccept(ctx context.Context, caller string, input market.A
 		select {
 		case <-t.receipted:
 		case <-ctx.Done():
-		case <-time.After(receiptPatience):
+		case <-time.After(receiptTimeout):
 		}
 	}
 	d, _ = b.deal(d.ID)
@@ -135,15 +135,6 @@ func (d deal) refusal() error {
 		return atproto.Invalid("%s", d.Declined.Reason)
 	}
 	return refusal.Named(http.StatusConflict, "CapacityExceeded", "%s", d.Declined.Reason)
-}
-
-func (b *Bidder) submitEvent(ctx context.Context, caller string, input market.RecordInput) (market.OK, error) {
-	if err := market.CheckAuthor(caller, input.URI); err != nil {
-		return market.OK{}, err
-	}
-	return app.Do(ctx, b.App, func(ctx context.Context) (market.OK, error) {
-		return market.OK{OK: true}, b.takeEvent(ctx, atproto.Record{URI: input.URI, CID: input.CID, Value: input.Record})
-	})
 }
 
 // takeEvent ends a deal whose requester says so. The record's value is not verified.

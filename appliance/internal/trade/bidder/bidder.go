@@ -101,7 +101,7 @@ func Start(ctx context.Context, o Options) (_ *Bidder, err error) {
 	if b.Calls() {
 		atproto.Procedure(server, market.SubmitRFP, http.StatusOK, b.submitRFP)
 		atproto.Procedure(server, market.SubmitAccept, http.StatusAccepted, b.submitAccept)
-		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, b.submitEvent)
+		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, b.Submissions(b.takeEvent))
 	}
 	b.Report("ledger", b.prune(ctx))
 	b.resume()
@@ -120,7 +120,7 @@ func (b *Bidder) resume() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for id, d := range b.deals {
-		if d.holds() {
+		if !d.Freed {
 			_ = b.machine.reserve(id, d.Order.Capacity, func(load) error { return nil }) // it was sold already
 		}
 		b.tend(d)
@@ -223,7 +223,7 @@ func (b *Bidder) Describe(status *api.MarketBidderStatus) {
 		if !d.StartedAt.IsZero() {
 			usage[d.requester()] += d.seconds(b.Steady())
 		}
-		if d.holds() {
+		if !d.Freed {
 			guest, _ := b.machine.Get(id)
 			status.Guests = append(status.Guests, api.SoldGuest{
 				ID: id, Requester: d.requester(), Role: d.Order.Role, Capacity: d.Order.Capacity, Since: stamp(d.AcceptedAt), ExpiresAt: stamp(d.Order.ExpiresAt),

@@ -67,8 +67,6 @@ func (d deal) keepsDisk(guest *qemu.Status) bool {
 	return guest != nil && guest.End != nil && guest.End.Reason != qemu.PoweredOff && d.End.Reason == string(guest.End.Reason)
 }
 
-func (d deal) holds() bool { return !d.Freed }
-
 func (d *deal) close() { d.Freed, d.Closed, d.Papers = true, true, papers{} }
 
 // seconds is how long the guest has run. A running one counts whole minutes, so that the status rests in between.
@@ -148,7 +146,7 @@ func (b *Bidder) deal(id string) (deal, bool) {
 func (b *Bidder) room(wanted api.Capacity, all load, requester string) error {
 	var own api.Capacity
 	for _, d := range b.deals {
-		if d.holds() && d.requester() == requester {
+		if !d.Freed && d.requester() == requester {
 			own = add(own, d.Order.Capacity)
 		}
 	}
@@ -173,7 +171,7 @@ func (b *Bidder) store(ctx context.Context, d deal) error {
 	if won {
 		delete(b.bids, bid)
 	}
-	if b.deals[d.ID] = d; !d.holds() {
+	if b.deals[d.ID] = d; d.Freed {
 		b.machine.release(d.ID)
 	}
 	b.Changed()

@@ -30,11 +30,8 @@ type auction struct {
 	rfp    atproto.Ref
 	cancel context.CancelFunc
 
-	mu      sync.Mutex
-	answers []answer
-	// asked counts the bidders that could serve, and complete is set once all of them have been asked.
-	asked    int
-	complete bool
+	mu sync.Mutex
+	tally
 }
 
 type answer struct {
@@ -157,13 +154,13 @@ func (r *Requester) ask(ctx context.Context, c *api.ComputeContract, a *auction,
 // pollBid looks in a bidder's repo, and reports whether to look again.
 func (r *Requester) pollBid(ctx context.Context, a *auction, did string) bool {
 	record, err := r.Read(ctx, market.BidURI(did, a.rfp), nil)
-	return err != nil || !atproto.Final(r.takeBid(ctx, record.Ref()))
+	return err != nil || !atproto.Final(r.takeBid(ctx, record))
 }
 
 // takeBid verifies a bid, and notes it with the policy's verdict.
-func (r *Requester) takeBid(ctx context.Context, bidRef atproto.Ref) error {
+func (r *Requester) takeBid(ctx context.Context, record atproto.Record) error {
 	var bid market.Bid
-	if _, err := r.FetchSigned(ctx, bidRef, market.BidNSID, &bid); err != nil {
+	if _, err := r.FetchSigned(ctx, record.Ref(), market.BidNSID, &bid); err != nil {
 		return err
 	}
 	c := r.withRFP(bid.RFP.URI)
@@ -177,7 +174,7 @@ func (r *Requester) takeBid(ctx context.Context, bidRef atproto.Ref) error {
 	if a == nil {
 		return nil
 	}
-	if bid.RFP != a.rfp || bid.Payload.URI.Repo() != bidRef.URI.Repo() {
+	if bid.RFP != a.rfp || bid.Payload.URI.Repo() != record.URI.Repo() {
 		return atproto.Invalid("the bid names another version of the RFP, or another account's price")
 	}
 	var price market.Price
@@ -185,7 +182,7 @@ func (r *Requester) takeBid(ctx context.Context, bidRef atproto.Ref) error {
 	if _, err := r.FetchSigned(ctx, bid.Payload, nsid, &price); err != nil {
 		return err
 	}
-	result := answer{Bid: api.Bid{Bidder: bidRef.URI.Repo(), Ref: stored(bidRef), Cost: price.Cost}, free: nsid == market.FreeNSID && price.Cost == 0}
+	result := answer{Bid: api.Bid{Bidder: record.URI.Repo(), Ref: stored(record.Ref()), Cost: price.Cost}, free: nsid == market.FreeNSID && price.Cost == 0}
 	if err := r.allows(ctx, c, bid); errors.Is(err, trust.ErrDenied) {
 		result.Refused, result.denied = err.Error(), true
 	} else if err != nil {
@@ -209,13 +206,14 @@ func (r *Requester) allows(ctx context.Context, c *api.ComputeContract, bid mark
 
 // A tally is an auction at one moment.
 type tally struct {
-	answers  []answer
+	answers []answer
+	// asked counts the bidders that could serve, and complete is set once all of them have been asked.
 	asked    int
 	complete bool
 }
 
-// tally adds the refused accepts that the status remembers.
-func (a *auction) tally(known []api.Bid) tally {
+// count returns a copy of the tally, with the refused accepts that the status remembers.
+func (a *auction) count(known []api.Bid) tally {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	t := tally{answers: slices.Clone(a.answers), asked: a.asked, complete: a.complete}

@@ -65,17 +65,17 @@ func checkPayload(nsid string, payload market.Payload, now time.Time) (news, err
 	return n, nil
 }
 
-func (r *Requester) takeEvent(ctx context.Context, eventRef atproto.Ref) error {
+func (r *Requester) takeEvent(ctx context.Context, record atproto.Record) error {
 	var event market.Event
-	if _, err := r.FetchSigned(ctx, eventRef, market.EventNSID, &event); err != nil {
+	if _, err := r.FetchSigned(ctx, record.Ref(), market.EventNSID, &event); err != nil {
 		return err
 	}
 	c, nsid := r.withReceipt(event.Receipt.URI), event.Payload.URI.Collection()
 	switch {
 	case c == nil || c.Status.Contract.Receipt.CID != "" && c.Status.Contract.Receipt.CID != event.Receipt.CID:
 		return atproto.Invalid("the event names no receipt of an open contract")
-	case eventRef.URI.Repo() != c.Status.Contract.Winner:
-		return xrpc.Forbidden("%s is no party to this contract", eventRef.URI.Repo())
+	case record.URI.Repo() != c.Status.Contract.Winner:
+		return xrpc.Forbidden("%s is no party to this contract", record.URI.Repo())
 	case nsid != market.OnNetworkNSID && nsid != market.HostKeysNSID && nsid != market.TerminatedNSID:
 		return atproto.Invalid("events of the kind %.100q are not supported", nsid)
 	}

@@ -5,6 +5,7 @@ package requester
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -19,15 +20,67 @@ import (
 const (
 	// heldPoll is how often the bidder's repo is looked at for the end of a guest that is held.
 	heldPoll = time.Minute
-	// terminationPatience is how long vm.terminated is waited for once the bidder has taken vm.delete.
-	terminationPatience = 30 * time.Second
+	// terminationTimeout is how long vm.terminated is waited for once the bidder has taken vm.delete.
+	terminationTimeout = 30 * time.Second
 )
+
+// adopt holds a guest that this account rented before. A failure leaves that guest alone.
+func (p *progress) adopt(ctx context.Context) error {
+	found, err := p.inspect(ctx, atproto.URI(p.c.Spec.Adopt))
+	if !atproto.Settled(err) {
+		return err
+	} else if err != nil {
+		return p.fail(api.OutcomeReceiptInvalid, "the guest cannot be adopted: %v", err)
+	}
+	p.status.Phase, *p.contract = api.ContractRequesting, found
+	return nil
+}
+
+func (p *progress) inspect(ctx context.Context, uri atproto.URI) (found api.Contract, err error) {
+	var receipt market.Receipt
+	record, err := p.r.Read(ctx, uri, &receipt)
+	if err != nil {
+		return found, err
+	}
+	if uri.Collection() != market.ReceiptNSID || receipt.Accept.URI.Repo() != p.r.DID || receipt.Bid.URI.Repo() != uri.Repo() {
+		return found, atproto.Invalid("%s is not a bidder's receipt for %s", uri, p.r.DID)
+	}
+	if other := p.r.withReceipt(uri); other != nil {
+		return found, atproto.Invalid("it belongs to the contract %s", other.Name)
+	}
+	if err := p.checkReceipt(ctx, record, receipt.Accept); err != nil {
+		return found, err
+	}
+	for nsid, author := range map[string]string{market.DeleteNSID: p.r.DID, market.TerminatedNSID: uri.Repo()} {
+		_, key := market.EventKeys(nsid, uri)
+		if _, err := p.r.Read(ctx, atproto.NewURI(author, market.EventNSID, key), nil); err == nil {
+			return found, atproto.Invalid("its contract has ended")
+		} else if !errors.Is(err, atproto.ErrNotFound) {
+			return found, err
+		}
+	}
+	found = api.Contract{
+		RFP: stored(receipt.RFP), Bid: stored(receipt.Bid), Accept: stored(receipt.Accept), Receipt: stored(record.Ref()),
+		Winner: uri.Repo(), StartedAt: p.stamp(), ReceiptAt: p.stamp(),
+	}
+	if p.c.Spec.Release {
+		return found, nil
+	}
+	for _, nsid := range []string{market.HostKeysNSID, market.OnNetworkNSID} {
+		heard, err := p.r.readNews(ctx, record.Ref(), nsid)
+		if err != nil {
+			return found, fmt.Errorf("the guest has not reported: %w", err)
+		}
+		found.HostKeys, found.VMAddress = append(found.HostKeys, heard.HostKeys...), heard.Address
+	}
+	return found, nil
+}
 
 // absorb copies what was heard into the status. Every so often it first looks in the bidder's repo.
 func (p *progress) absorb(ctx context.Context, every time.Duration, kinds ...string) error {
-	var unread error
 	if p.r.Now().Sub(p.polledAt) >= every {
-		p.polledAt, unread = p.r.Now(), p.poll(ctx, kinds)
+		p.polledAt = p.r.Now()
+		p.poll(ctx, kinds)
 	}
 	heard, err := app.Load[news](ctx, p.r.Ledger, newsPrefix(receiptURI(p.c)))
 	if err != nil {
@@ -45,24 +98,20 @@ func (p *progress) absorb(ctx context.Context, every time.Duration, kinds ...str
 	if fetch, ok := heard[market.GetSecrets]; ok {
 		p.status.SecretsFetchedAt = new(metav1.NewTime(fetch.At.Truncate(time.Second)))
 	}
-	if unread != nil {
-		p.r.Log.Debug("cannot read a bidder's repo", "contract", p.c.Name, "err", unread)
-	}
 	return nil
 }
 
-func (p *progress) poll(ctx context.Context, kinds []string) (failures error) {
+func (p *progress) poll(ctx context.Context, kinds []string) {
 	for _, nsid := range kinds {
 		_, key := market.EventKeys(nsid, receiptURI(p.c))
 		event, err := p.r.Read(ctx, atproto.NewURI(p.contract.Winner, market.EventNSID, key), nil)
 		if err == nil {
-			err = p.r.takeEvent(ctx, event.Ref())
+			err = p.r.takeEvent(ctx, event)
 		}
-		if !errors.Is(err, atproto.ErrNotFound) {
-			failures = errors.Join(failures, err)
+		if err != nil && !errors.Is(err, atproto.ErrNotFound) {
+			p.r.Log.Debug("cannot read a bidder's repo", "contract", p.c.Name, "err", err)
 		}
 	}
-	return failures
 }
 
 func (p *progress) follow(ctx context.Context) error {
@@ -126,7 +175,7 @@ func (p *progress) release(ctx context.Context) (err error) {
 		return err
 	}
 	if !p.toldAt.IsZero() {
-		if p.r.Now().Sub(p.toldAt) >= terminationPatience {
+		if p.r.Now().Sub(p.toldAt) >= terminationTimeout {
 			return p.finish(ctx)
 		}
 		p.wait(time.Second, "the bidder is destroying the guest")

@@ -96,7 +96,7 @@ func (p *progress) withdraw(ctx context.Context) error {
 }
 
 func (p *progress) collect(ctx context.Context) error {
-	t := p.r.auction(p.c.Name).tally(p.status.Bids)
+	t := p.r.auction(p.c.Name).count(p.status.Bids)
 	p.status.Bids = nil
 	for _, answer := range t.answers[:min(len(t.answers), maxBids)] {
 		p.status.Bids = append(p.status.Bids, answer.Bid)

@@ -77,8 +77,8 @@ func Start(ctx context.Context, o Options) (*Requester, error) {
 	r.Handler = server
 	server.Route("GET /xrpc/"+market.GetSecrets+"/{contract}", http.StatusOK, r.getSecrets)
 	if r.Calls() {
-		atproto.Procedure(server, market.SubmitBid, http.StatusOK, r.submit(r.takeBid))
-		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, r.submit(r.takeEvent))
+		atproto.Procedure(server, market.SubmitBid, http.StatusOK, r.Submissions(r.takeBid))
+		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, r.Submissions(r.takeEvent))
 	}
 	if err := r.Listen(ctx, []string{market.BidNSID, market.ReceiptNSID, market.EventNSID}, r.concerns, r.hear); err != nil {
 		r.Close()
@@ -173,23 +173,12 @@ func (r *Requester) concerns(record atproto.Record) bool { return r.concerned(re
 func (r *Requester) hear(ctx context.Context, record atproto.Record) error {
 	switch record.URI.Collection() {
 	case market.BidNSID:
-		return r.takeBid(ctx, record.Ref())
+		return r.takeBid(ctx, record)
 	case market.EventNSID:
-		return r.takeEvent(ctx, record.Ref())
+		return r.takeEvent(ctx, record)
 	}
 	if c := r.concerned(record); c != nil {
 		r.wake(c.Name)
 	}
 	return nil
-}
-
-func (r *Requester) submit(take func(context.Context, atproto.Ref) error) func(context.Context, string, market.RecordInput) (market.OK, error) {
-	return func(ctx context.Context, caller string, input market.RecordInput) (market.OK, error) {
-		if err := market.CheckAuthor(caller, input.URI); err != nil {
-			return market.OK{}, err
-		}
-		return app.Do(ctx, r.App, func(ctx context.Context) (market.OK, error) {
-			return market.OK{OK: true}, take(ctx, atproto.Ref{URI: input.URI, CID: input.CID})
-		})
-	}
 }

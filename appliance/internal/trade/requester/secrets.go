@@ -49,7 +49,7 @@ func (r *Requester) getSecrets(request *http.Request) (any, error) {
 	case c.Status.Grant.Issuer == "":
 		return nil, refusal.Named(http.StatusServiceUnavailable, "NotReady", "the contract has no receipt yet")
 	}
-	if err := workload.Verify(ctx, r.HTTP, token, c.Status.Grant, c.Status.Contract.Accept.URI, r.Now()); errors.Is(err, workload.ErrToken) {
+	if err := r.VerifyGuest(ctx, c, token, c.Status.Grant.Audience); errors.Is(err, workload.ErrToken) {
 		return nil, refusal.Named(http.StatusUnauthorized, "InvalidToken", "%v", err)
 	} else if err != nil {
 		return nil, err
@@ -59,4 +59,11 @@ func (r *Requester) getSecrets(request *http.Request) (any, error) {
 		return nil, err
 	}
 	return json.RawMessage(bundle), r.remember(ctx, c, market.GetSecrets, news{At: r.Now()})
+}
+
+// VerifyGuest returns nil if a workload token is that of a contract's guest, and is meant for an audience.
+func (r *Requester) VerifyGuest(ctx context.Context, c *api.ComputeContract, token, audience string) error {
+	grant := c.Status.Grant
+	grant.Audience = audience
+	return workload.Verify(ctx, r.HTTP, token, grant, c.Status.Contract.Accept.URI, r.Now())
 }

@@ -3,6 +3,7 @@
 package requester
 
 import (
+	"cmp"
 	_ "embed"
 	"errors"
 	"fmt"
@@ -12,6 +13,7 @@ import (
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/crypto/ssh"
 
+	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/link"
 )
 
@@ -24,6 +26,20 @@ const (
 
 //go:embed fetch-secrets.sh
 var fetchSecrets string
+
+//go:embed start-node.sh
+var startNode string
+
+// launchNode puts the script in a file, because systemd would expand its variables in an argument.
+// Pods outlive the agent, so only the agent is ended with the unit.
+const launchNode = `printf %s "$0" >/run/berth-node.sh && exec systemd-run --no-block --unit=berth-node ` +
+	`-p Restart=on-failure -p RestartSec=2 -p KillMode=process -p Delegate=yes -p TasksMax=infinity -p StandardOutput=journal+console ` +
+	`/bin/sh /run/berth-node.sh "$@"`
+
+// nodeCommand returns what starts the node agent at each boot.
+func nodeCommand(agent api.Download, origin string) []string {
+	return []string{"sh", "-c", launchNode, startNode, cmp.Or(agent.Base, origin), cmp.Or(agent.X8664, "none"), cmp.Or(agent.AArch64, "none")}
+}
 
 type writtenFile struct {
 	Path        string `yaml:"path"`
