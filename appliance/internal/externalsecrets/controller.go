@@ -24,6 +24,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/externalsecrets/recipe"
 	"github.com/berth/berth/appliance/internal/informer"
+	"github.com/berth/berth/internal/channel"
 )
 
 const (
@@ -112,12 +113,7 @@ func (c *Controller) Err() error { return *c.failure.Load() }
 // HealthChanged says that the vault's health has changed. It never blocks.
 func (c *Controller) HealthChanged() { c.enqueue() }
 
-func (c *Controller) enqueue() {
-	select {
-	case c.queued <- struct{}{}:
-	default:
-	}
-}
+func (c *Controller) enqueue() { channel.Notify(c.queued) }
 
 // Written says that a key of the vault has changed.
 func (c *Controller) Written(key string) {

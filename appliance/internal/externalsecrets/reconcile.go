@@ -60,10 +60,10 @@ func (c *Controller) reconcile(ctx context.Context, e *entry) outcome {
 }
 
 // refresh reads the vault and writes the Secret if that is due, and reports whether it has changed the status.
-func (c *Controller) refresh(ctx context.Context, t *target, s *status, written bool) (bool, error) {
+func (c *Controller) refresh(ctx context.Context, t *target, s *status, written bool) (changed bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
-	if err := t.read(ctx); err != nil {
+	if t.secret, err = t.get(ctx, t.recipe.Target.Name); err != nil {
 		return false, err
 	}
 	object, r := t.owner, t.recipe

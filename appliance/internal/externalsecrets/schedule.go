@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -107,11 +108,7 @@ func (s schedule) update(wanted, secrets []header) {
 		e.header, e.surplus, present[h.uid] = h, surplus, true
 		e.cached = versions[types.NamespacedName{Namespace: h.key.Namespace, Name: e.last.secret}]
 	}
-	for uid := range s {
-		if !present[uid] {
-			delete(s, uid)
-		}
-	}
+	maps.DeleteFunc(s, func(uid types.UID, _ *entry) bool { return !present[uid] })
 }
 
 // touch says that keys of the vault have changed.

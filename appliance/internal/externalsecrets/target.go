@@ -44,11 +44,6 @@ func (t *target) get(ctx context.Context, name string) (*core.Secret, error) {
 	return secret, nil
 }
 
-func (t *target) read(ctx context.Context) (err error) {
-	t.secret, err = t.get(ctx, t.recipe.Target.Name)
-	return err
-}
-
 // version is what the cache should show.
 func (t *target) version() string {
 	if t.secret == nil || !metav1.HasLabel(t.secret.ObjectMeta, managedLabel) {

@@ -12,7 +12,9 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/netip"
+	"os"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/berth/berth/appliance/internal/controller/ingress/routes"
@@ -56,8 +58,6 @@ func newProxy(dial func(context.Context, netip.AddrPort) (net.Conn, error), log 
 		},
 	}
 }
-
-func (p *proxy) close() { p.transport.CloseIdleConnections() }
 
 // page answers a visitor, who may be anyone, so it names nothing inside the cluster.
 func page(w http.ResponseWriter, status int, what, forOwner string) {
@@ -129,7 +129,7 @@ func (p *proxy) forward(w http.ResponseWriter, r *http.Request, pods []netip.Add
 				page(w, http.StatusBadGateway, "This app gave no answer.", "it must speak HTTP/1.1 without TLS. `kubectl logs` may say more.")
 			}
 		},
-	}).ServeHTTP(hints{v}, r)
+	}).ServeHTTP(v, r)
 }
 
 // A balancer sends a request to a random pod, and on to the next if that takes no connection.
@@ -153,14 +153,61 @@ func (b balancer) RoundTrip(r *http.Request) (answer *http.Response, err error) 
 	return answer, err
 }
 
-// hints scrubs the 1xx answers, which ReverseProxy passes on without ModifyResponse.
-type hints struct{ http.ResponseWriter }
+// stallTimeout is how long a visitor may leave an upload or an answer where it is. Either may take any time in all.
+const stallTimeout = 2 * time.Minute
 
-func (h hints) WriteHeader(status int) {
-	if status < http.StatusOK {
-		routes.ScrubResponse(h.Header())
-	}
-	h.ResponseWriter.WriteHeader(status)
+// An exchange is one request's two directions, each with a deadline while it waits for the visitor.
+type exchange struct {
+	http.ResponseWriter
+	io.ReadCloser
+	timeout time.Duration
+
+	mu sync.Mutex
+	// control is nil after the handler, which the transport's last read may outlast.
+	control *http.ResponseController
 }
 
-func (h hints) Unwrap() http.ResponseWriter { return h.ResponseWriter }
+func (v *exchange) set(deadline func(*http.ResponseController, time.Time) error, at time.Time) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.control != nil {
+		_ = deadline(v.control, at) // the connection has ended
+	}
+}
+
+func (v *exchange) Read(p []byte) (int, error) {
+	v.set((*http.ResponseController).SetReadDeadline, time.Now().Add(v.timeout))
+	n, err := v.ReadCloser.Read(p)
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		v.set((*http.ResponseController).SetReadDeadline, time.Time{})
+	}
+	return n, err
+}
+
+// WriteHeader scrubs the 1xx answers, which ReverseProxy passes on without ModifyResponse.
+func (v *exchange) WriteHeader(status int) {
+	if status < http.StatusOK {
+		routes.ScrubResponse(v.Header())
+	}
+	v.ResponseWriter.WriteHeader(status)
+}
+
+func (v *exchange) Write(p []byte) (int, error) {
+	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.timeout))
+	defer v.set((*http.ResponseController).SetWriteDeadline, time.Time{})
+	return v.ResponseWriter.Write(p)
+}
+
+func (v *exchange) FlushError() error {
+	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.timeout))
+	defer v.set((*http.ResponseController).SetWriteDeadline, time.Time{})
+	return http.NewResponseController(v.ResponseWriter).Flush()
+}
+
+func (v *exchange) Unwrap() http.ResponseWriter { return v.ResponseWriter }
+
+func (v *exchange) end() {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.control = nil
+}

@@ -13,6 +13,7 @@ import (
 	"github.com/berth/berth/appliance/internal/informer"
 	sharedport "github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/channel"
 )
 
 const (
@@ -52,15 +53,10 @@ type name struct {
 	end context.CancelFunc
 }
 
-func (s *reconciler) enqueue() {
-	select {
-	case s.changed <- struct{}{}:
-	default:
-	}
-}
+func (s *reconciler) enqueue() { channel.Notify(s.changed) }
 
 func (s *reconciler) run(ctx context.Context) {
-	defer s.proxy.close()
+	defer s.proxy.transport.CloseIdleConnections()
 	defer s.apply(ctx, routes.Plan{})
 	ingresses := informer.Start(ctx, s.client.NetworkingV1().Ingresses(""), routes.ReduceIngress, s.enqueue)
 	for resync := time.Tick(resyncInterval); ; time.Sleep(batchDelay) {

@@ -1,6 +1,7 @@
 package recipe
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
@@ -136,12 +137,7 @@ func (e *engine) library() template.FuncMap {
 			decoded, err := base64.StdEncoding.DecodeString(a[0])
 			return string(decoded), err
 		}),
-		"default": binary(func(value, otherwise string) string {
-			if value == "" {
-				return otherwise
-			}
-			return value
-		}),
+		"default": binary(func(value, otherwise string) string { return cmp.Or(value, otherwise) }),
 		"replace": e.function(3, func(a []string) (string, error) { return e.replace(a[2], a[0], a[1]) }),
 		"indent":  e.function(2, e.indent),
 		"nindent": e.function(2, func(a []string) (string, error) {
