@@ -75,9 +75,10 @@ bench: deps
 bench-moves: old-kubernetes
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
 
-# Started beside the build, the checks would compile the same packages again. golangci-lint runs the analysers of go vet.
+# Started beside the build, the checks would compile the same packages again.
 lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
+	go vet -tags vm ./...
 	golangci-lint run
 	actionlint
 	go run ./internal/docgen -check

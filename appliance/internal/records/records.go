@@ -35,7 +35,7 @@ type Records struct {
 	// Clock says when what has expired may be forgotten.
 	Clock *safeclock.Clock
 
-	db               *postgres.Pool
+	db                           *postgres.Pool
 	allocating, issuing, minting sync.Mutex
 }
 

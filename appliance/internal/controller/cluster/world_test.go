@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+	"google.golang.org/grpc/test/bufconn"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -41,7 +42,6 @@ import (
 	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/records"
-	"github.com/berth/berth/components/ingress"
 )
 
 const (
@@ -61,7 +61,7 @@ type world struct {
 	group   ha.Membership
 	spares  atomic.Int32
 	nodes   fakeNodes
-	// listeners has an *ingress.Queue for each address.
+	// listeners has a *bufconn.Listener for each address. Without buffers, a close would wait for the fake clock while it keeps that from moving.
 	listeners sync.Map
 	// reasons has each that the Ready condition has had, since a short one may fall between two looks.
 	reasons sync.Map
@@ -115,7 +115,7 @@ func (w *world) start() {
 	endpoints := &apiproxy.Endpoints{
 		Config: host.Config, Names: func() []string { return []string{"host.test"} }, PeerNames: w.group.Names, Count: func(apiproxy.Outcome) {},
 		Listen: func(address string) (net.Listener, error) {
-			listener := ingress.NewQueue()
+			listener := bufconn.Listen(1 << 20)
 			w.listeners.Store(address, listener)
 			return listener, nil
 		},
@@ -295,9 +295,7 @@ func (w *world) get(issued api.Kubeconfig) (status int, body string) {
 	transport := &http.Transport{TLSClientConfig: secure, DisableKeepAlives: true, DialContext: func(_ context.Context, _, address string) (net.Conn, error) {
 		_, port, _ := net.SplitHostPort(address)
 		listener, _ := w.listeners.Load(net.JoinHostPort(w.options.Host.Config().Network.Bind, port))
-		near, far := net.Pipe()
-		listener.(*ingress.Queue).Put(far)
-		return near, nil
+		return listener.(*bufconn.Listener).Dial()
 	}}
 	response, err := (&http.Client{Transport: transport}).Get(cfg.Host + "/version")
 	w.check(err)
