@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"net/url"
 	"regexp"
@@ -17,7 +18,6 @@ import (
 const (
 	maxSchedules = 16
 	defaultKeep  = 7
-	hiddenKey    = "xxxxx"
 )
 
 // Backup is a schedule of backups.
@@ -59,16 +59,6 @@ type S3 struct {
 	CAFile string `json:"caFile,omitempty"`
 }
 
-func redactedBackups(schedules []Backup) []Backup {
-	safe := slices.Clone(schedules)
-	for i := range safe {
-		if safe[i].S3.SecretKey != "" {
-			safe[i].S3.SecretKey = hiddenKey
-		}
-	}
-	return safe
-}
-
 func (c *checker) backups(schedules []Backup) {
 	c.require(len(schedules) <= maxSchedules, "backups", "expected at most %d schedules", maxSchedules)
 	seen := map[string]bool{}
@@ -78,9 +68,7 @@ func (c *checker) backups(schedules []Backup) {
 		c.require(!seen[b.Name], at+".name", "%q is listed twice", b.Name)
 		seen[b.Name] = true
 		c.require(time.Duration(b.Every) >= time.Second, at+".every", "expected the time between two backups, such as 24h")
-		if b.Keep == 0 {
-			b.Keep = defaultKeep
-		}
+		b.Keep = cmp.Or(b.Keep, defaultKeep)
 		c.require(b.Keep >= 1 && b.Keep <= 10000, at+".keep", "expected 1 to 10000")
 		for j, name := range b.Clusters {
 			c.add(fmt.Sprintf("%s.clusters[%d]", at, j), api.CheckName(name))

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,23 +14,22 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/crypto/ssh"
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config/internal/yamltree"
 )
 
-// settingError is a fault in one setting.
-type settingError struct {
-	path string
-	err  error
+// A checker keeps the first fault that it is shown, with the place where the decoder read that setting.
+type checker struct {
+	decoder *yamltree.Decoder
+	fault   error
 }
-
-// A checker keeps the first fault that it is shown.
-type checker struct{ fault *settingError }
 
 func (c *checker) add(path string, err error) {
 	if c.fault == nil && err != nil {
-		c.fault = &settingError{path: path, err: err}
+		c.fault = c.decoder.Fault(path, err)
 	}
 }
 
@@ -56,8 +56,8 @@ func (c *checker) version(setting string, value *string) {
 }
 
 // check returns the first fault in cfg, and brings values with several spellings to one.
-func (cfg *Config) check() *settingError {
-	var c checker
+func (cfg *Config) check(decoder *yamltree.Decoder) error {
+	c := checker{decoder: decoder}
 	if cfg.Listen != "" {
 		c.add("listen", CheckListen(cfg.Listen))
 	}
@@ -97,6 +97,16 @@ func (cfg *Config) check() *settingError {
 func (c *checker) disk(setting string, d Disk) {
 	c.require(d == Disk{} || strings.HasPrefix(d.Device, "/dev/") && path.Clean(d.Device) == d.Device, setting+".device",
 		"name a whole disk, such as /dev/nvme0n1")
+}
+
+// updateKeys never quotes a line, which may be a private key.
+func (c *checker) updateKeys(keys []string) {
+	for i := range keys {
+		keys[i] = strings.TrimSpace(keys[i])
+		_, _, options, _, err := ssh.ParseAuthorizedKey([]byte(keys[i]))
+		c.require(err == nil && len(options) == 0 && !strings.Contains(keys[i], "\n"), fmt.Sprintf("updateKeys[%d]", i),
+			"this is not an SSH public key: give the whole line of one .pub file, like ssh-ed25519 AAAA... you@host")
+	}
 }
 
 // CheckSpares returns an error unless that many can be kept.
@@ -172,9 +182,7 @@ func (c *checker) vault(v *Vault) {
 	c.require(v.OpenBao.TokenFile != "", "vault.openbao.tokenFile", "name a file that holds Berth's token")
 	c.absolute("vault.openbao.tokenFile", v.OpenBao.TokenFile)
 	c.absolute("vault.openbao.caFile", v.OpenBao.CAFile)
-	if v.OpenBao.Mount == "" {
-		v.OpenBao.Mount = "secret"
-	}
+	v.OpenBao.Mount = cmp.Or(v.OpenBao.Mount, "secret")
 }
 
 func (c *checker) network(n Network) {

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -94,10 +95,7 @@ func (in *reading) ntp(node *yamltree.Node) error {
 	if !ntp.Off() {
 		ntp.Enabled = nil
 	}
-	if err := checkTimeServers(&decoder, "ntp.servers", ntp.Servers); err != nil {
-		return err
-	}
-	return checkTimeServers(&decoder, "ntp.pools", ntp.Pools)
+	return cmp.Or(checkTimeServers(&decoder, "ntp.servers", ntp.Servers), checkTimeServers(&decoder, "ntp.pools", ntp.Pools))
 }
 
 func checkTimeServers(decoder *yamltree.Decoder, path string, servers []string) error {
@@ -183,9 +181,6 @@ func (in *reading) addKey(line string) error {
 	text := strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key)))
 	if in.keys[text] {
 		return nil
-	}
-	if in.keys == nil {
-		in.keys = map[string]bool{}
 	}
 	in.keys[text] = true
 	if comment = strings.TrimSpace(comment); comment != "" && yamltree.Printable(comment) {

@@ -7,6 +7,7 @@ package config
 
 import (
 	"net/url"
+	"slices"
 	"time"
 )
 
@@ -213,14 +214,20 @@ func Default() *Config {
 
 // Redacted returns a copy that is safe to print or log.
 func (cfg *Config) Redacted() *Config {
+	const hidden = "xxxxx"
 	safe := *cfg
 	safe.Market = cfg.Market.Redacted()
-	safe.Backups = redactedBackups(cfg.Backups)
+	safe.Backups = slices.Clone(cfg.Backups)
+	for i, backup := range safe.Backups {
+		if backup.S3.SecretKey != "" {
+			safe.Backups[i].S3.SecretKey = hidden
+		}
+	}
 	if u, err := url.Parse(cfg.Postgres.URL); err == nil {
 		query := u.Query()
 		for _, key := range []string{"password", "sslpassword"} {
 			if query.Has(key) {
-				query.Set(key, "xxxxx")
+				query.Set(key, hidden)
 				u.RawQuery = query.Encode()
 			}
 		}

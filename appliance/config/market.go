@@ -211,14 +211,14 @@ func (c *checker) ownEndpoint(at string, e *api.MarketEndpoint) {
 	c.certificateSource(at, e.Listen, e.CertFile, e.KeyFile, e.ACMEDirectory)
 }
 
+func (c *checker) share(at string, s Share) {
+	c.require(s.CPUs >= 0 && s.CPUs <= 4096, at+"cpus", "expected 1 to 4096")
+	c.require(s.Memory == 0 || s.Memory >= 256<<20, at+"memory", "a guest needs at least 256Mi: write the size with its unit, like 8Gi")
+}
+
 func (c *checker) sale(at string, s *Sale) {
-	for _, share := range []struct {
-		at string
-		Share
-	}{{at, Share{s.CPUs, s.Memory}}, {at + "perRequester.", s.PerRequester}} {
-		c.require(share.CPUs >= 0 && share.CPUs <= 4096, share.at+"cpus", "expected 1 to 4096")
-		c.require(share.Memory == 0 || share.Memory >= 256<<20, share.at+"memory", "a guest needs at least 256Mi: write the size with its unit, like 8Gi")
-	}
+	c.share(at, Share{s.CPUs, s.Memory})
+	c.share(at+"perRequester.", s.PerRequester)
 	c.require(s.CPUOvercommit == 0 || s.CPUOvercommit >= 1 && s.CPUOvercommit <= 64, at+"cpuOvercommit", "expected a ratio from 1 to 64")
 	c.require(s.MaxGuests >= -1, at+"maxGuests", "expected a count, or -1 for no limit")
 	c.require(s.MaxBids >= -1, at+"maxBids", "expected a count, or -1 for no limit")

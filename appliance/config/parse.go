@@ -76,7 +76,7 @@ func (r Reader) Read(data []byte) (*Config, []string, error) {
 
 // ReadDocument is Read that also keeps which settings were written.
 func (r Reader) ReadDocument(data []byte) (Document, error) {
-	in := reading{cfg: Default(), skipUnknown: r.SkipUnknown}
+	in := reading{cfg: Default(), keys: map[string]bool{}, skipUnknown: r.SkipUnknown}
 	root, bare, err := userdata.Unpack(data, userdata.Options{
 		Fetch: r.Fetch,
 		Warn:  in.warn,
@@ -158,8 +158,5 @@ func (in *reading) schema(node *yamltree.Node) error {
 	if err := decoder.Decode(node, in.cfg, ""); err != nil {
 		return err
 	}
-	if fault := in.cfg.check(); fault != nil {
-		return decoder.Fault(fault.path, fault.err)
-	}
-	return nil
+	return in.cfg.check(&decoder)
 }

@@ -56,9 +56,6 @@ func (p *parser) version1(root *yamltree.Node) error {
 		return err
 	}
 	for _, item := range file.Config {
-		if item == nil {
-			continue
-		}
 		var err error
 		switch kind := item.Get("type").Text; kind {
 		case "physical", "bond", "vlan":
@@ -132,9 +129,6 @@ func (p *parser) link1(item *yamltree.Node) (err error) {
 		link.Match.Name = entry.Name
 	}
 	for _, node := range entry.Subnets {
-		if node == nil {
-			continue
-		}
 		var s subnet
 		if err := p.decode(node, &s, "subnets"); err != nil {
 			return err

@@ -1,8 +1,6 @@
 package netconfig
 
-import (
-	"github.com/berth/berth/appliance/config/internal/yamltree"
-)
+import "github.com/berth/berth/appliance/config/internal/yamltree"
 
 type link2 struct {
 	Match *struct {
@@ -117,9 +115,6 @@ func (p *parser) static2(link *Link, written link2) error {
 	link.addGateway(written.Gateway4.Addr, 0)
 	link.addGateway(written.Gateway6.Addr, 0)
 	for _, node := range written.Addresses {
-		if node == nil {
-			continue
-		}
 		text := node.Text
 		if len(node.Entries) == 1 {
 			text = node.Entries[0].Key
@@ -132,9 +127,6 @@ func (p *parser) static2(link *Link, written link2) error {
 		link.Addresses = append(link.Addresses, address)
 	}
 	for _, node := range written.Routes {
-		if node == nil {
-			continue
-		}
 		if err := p.route2(link, node); err != nil {
 			return err
 		}

@@ -4,6 +4,7 @@
 package seedfs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -25,6 +26,15 @@ const (
 	UserData      = "user-data"
 	MetaData      = "meta-data"
 	NetworkConfig = "network-config"
+)
+
+// The files that make a seed signed, and the namespace of the signature.
+const (
+	// Sums is the output of sha256sum for the seed's other files, and for whatever they include.
+	Sums = "SHA256SUMS"
+	// Signature is what `ssh-keygen -Y sign` makes of Sums.
+	Signature = Sums + ".sig"
+	Namespace = "berth-seed"
 )
 
 // ErrUnknown means that a disk holds neither FAT nor ISO 9660.
@@ -157,9 +167,7 @@ func (d *disk) ReadAt(p []byte, offset int64) (n int, err error) {
 	} else if errors.Is(err, io.EOF) {
 		err = errors.New("it is cut short")
 	}
-	if d.err == nil {
-		d.err = err
-	}
+	d.err = cmp.Or(d.err, err)
 	return n, err
 }
 

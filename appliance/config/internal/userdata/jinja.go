@@ -77,7 +77,10 @@ func render(source string, variables map[string]any) (text []byte, err error) {
 	if err := parsed.Execute(&out, exec.NewContext(variables)); err != nil {
 		// The messages between the line and the cause quote the template too.
 		lines := regexp.MustCompile(`at line (\d+)`).FindAllStringSubmatch(err.Error(), -1)
-		cause := innermost(err).Error()
+		for errors.Unwrap(err) != nil {
+			err = errors.Unwrap(err)
+		}
+		cause := err.Error()
 		if cause = cause[strings.LastIndex(cause, ": ")+1:]; len(lines) > 0 {
 			return nil, fmt.Errorf("line %s: %.200s", lines[len(lines)-1][1], strings.TrimSpace(cause))
 		}

@@ -5,7 +5,6 @@ import (
 	"bytes"
 	"compress/gzip"
 	"encoding/base64"
-	"errors"
 	"fmt"
 	"io"
 	"net/textproto"
@@ -81,10 +80,8 @@ func Unpack(data []byte, options Options) (root *yamltree.Node, bare bool, err e
 	if err := u.grow(len(data)); err != nil {
 		return nil, false, err
 	}
-	if err := u.unpack(part{data: data}); err != nil {
-		return nil, false, err
-	}
-	return u.merged, u.bare, nil
+	err = u.unpack(part{data: data})
+	return u.merged, u.bare, err
 }
 
 func (u *unpacker) grow(by int) error {
@@ -211,12 +208,4 @@ func Redact(address string) string {
 		return "a malformed URL"
 	}
 	return (&url.URL{Scheme: u.Scheme, Host: u.Host, Path: u.Path}).String()
-}
-
-// innermost returns the error at the end of a chain.
-func innermost(err error) error {
-	for errors.Unwrap(err) != nil {
-		err = errors.Unwrap(err)
-	}
-	return err
 }

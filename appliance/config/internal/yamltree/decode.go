@@ -4,6 +4,7 @@ import (
 	"encoding"
 	"fmt"
 	"reflect"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -12,8 +13,8 @@ import (
 )
 
 // A Decoder fills structs by their json tags. A Null leaves its field as it was, a field of type *Node takes
-// whatever was written, and a list that is tagged `yaml:"single"` also takes one value alone. A string is one line,
-// unless it is tagged `yaml:"lines"`.
+// whatever was written, and a []*Node each item that is not Null. A list that is tagged `yaml:"single"` also takes one
+// value alone. A string is one line, unless it is tagged `yaml:"lines"`.
 type Decoder struct {
 	// Unknown is told of each key that no field has. If it is nil, such a key is an error.
 	Unknown func(at Place, path, nearest string)
@@ -61,8 +62,15 @@ func (d *Decoder) decode(node *Node, into reflect.Value, path string) error {
 		*raw = node
 		return nil
 	}
+	if raw, ok := target.(*[]*Node); ok && node.Kind == List {
+		*raw = slices.DeleteFunc(slices.Clone(node.Items), func(item *Node) bool { return item.Kind == Null })
+		return nil
+	}
 	if text, ok := target.(encoding.TextUnmarshaler); ok || into.Kind() == reflect.String {
 		return d.decodeText(node, into, text, path)
+	}
+	if node.Kind != Map && (into.Kind() == reflect.Struct || into.Kind() == reflect.Map) {
+		return d.expected(path, `settings of the form "key: value"`)
 	}
 	switch into.Kind() {
 	case reflect.Pointer:
@@ -126,9 +134,6 @@ func (d *Decoder) decodeList(node *Node, into reflect.Value, path string) error 
 }
 
 func (d *Decoder) decodeMap(node *Node, into reflect.Value, path string) error {
-	if node.Kind != Map {
-		return d.expected(path, `settings of the form "key: value"`)
-	}
 	for _, entry := range node.Entries {
 		element := reflect.New(into.Type().Elem()).Elem()
 		if err := d.decode(entry.Value, element, Join(path, entry.Key)); err != nil {
@@ -143,9 +148,6 @@ func (d *Decoder) decodeMap(node *Node, into reflect.Value, path string) error {
 }
 
 func (d *Decoder) decodeStruct(node *Node, into reflect.Value, path string) error {
-	if node.Kind != Map {
-		return d.expected(path, `settings of the form "key: value"`)
-	}
 	fields, keys := fieldsOf(into.Type())
 	for _, entry := range node.Entries {
 		field, ok := fields[entry.Key]
@@ -172,6 +174,34 @@ func (d *Decoder) decodeStruct(node *Node, into reflect.Value, path string) erro
 		}
 	}
 	return nil
+}
+
+// Written returns, for encoding/json, the fields of a decoded value that node has keys for. Defaults are left out.
+func Written(node *Node, decoded any) any { return written(node, reflect.ValueOf(decoded)) }
+
+func written(node *Node, value reflect.Value) any {
+	if value = reflect.Indirect(value); node.Kind == Null || !value.IsValid() {
+		return nil
+	}
+	switch _, isText := value.Interface().(encoding.TextMarshaler); {
+	case isText:
+	case value.Kind() == reflect.Struct:
+		fields, _ := fieldsOf(value.Type())
+		object := map[string]any{}
+		for _, entry := range node.Entries {
+			if field, known := fields[entry.Key]; known {
+				object[entry.Key] = written(entry.Value, value.FieldByIndex(field.Index))
+			}
+		}
+		return object
+	case value.Kind() == reflect.Slice && value.Len() == len(node.Items):
+		var items []any
+		for i, item := range node.Items {
+			items = append(items, written(item, value.Index(i)))
+		}
+		return items
+	}
+	return value.Interface()
 }
 
 // Keys returns the keys that the struct T takes.
