@@ -87,9 +87,12 @@ func (c *copier) write(chunk []byte, offset int64) error {
 	if err := c.from.read(chunk); err != nil {
 		return err
 	}
-	overlay(chunk, offset, c.seed, c.from.seedStart)
+	end, seedStart := offset+int64(len(chunk)), c.from.seedStart
+	// The part of the new seed that falls within this chunk replaces the image's.
+	if first := max(offset, seedStart); first < min(end, seedStart+int64(len(c.seed))) {
+		copy(chunk[first-offset:], c.seed[first-seedStart:])
+	}
 	c.sums = append(c.sums, sha256.Sum256(chunk))
-	end := offset + int64(len(chunk))
 	return c.writeAt(chunk, offset, end%flushEvery == 0 || end == c.from.size)
 }
 

@@ -1,7 +1,6 @@
 package image
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -81,13 +80,4 @@ func checkReplaceable(path string) error {
 		}
 	}
 	return fmt.Errorf("%s exists and is not a seed disk: name a new file, or use --image to seed an image", path)
-}
-
-// overlay puts the part of seed that falls within chunk into it. Both offsets are from the disk's start.
-func overlay(chunk []byte, offset int64, seed []byte, seedStart int64) {
-	if skip := seedStart - offset; skip >= 0 && skip < int64(len(chunk)) {
-		copy(chunk[skip:], seed)
-	} else if skip < 0 {
-		_, _ = bytes.NewReader(seed).ReadAt(chunk, -skip) // past its end there is nothing to put
-	}
 }

@@ -3,9 +3,13 @@ package image
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"os/exec"
+	"slices"
 	"strings"
 	"time"
 
@@ -40,7 +44,8 @@ func (s seedPaths) read(ctx context.Context, log io.Writer) (map[string][]byte, 
 		if file.path == "" && file.name != seedfs.UserData {
 			continue
 		}
-		data, err := readFile(file.path)
+		// It may be a pipe, so that user data with secrets need not be saved.
+		data, err := bounded.ReadFile(file.path, config.MaxSize)
 		if err != nil {
 			return nil, fmt.Errorf("read %s: %w", file.name, err)
 		}
@@ -58,9 +63,6 @@ func (s seedPaths) read(ctx context.Context, log io.Writer) (map[string][]byte, 
 	}
 	return files, sign(ctx, files, included, s.signingKey, log)
 }
-
-// readFile also takes a pipe, so that user data with secrets need not be saved.
-func readFile(path string) ([]byte, error) { return bounded.ReadFile(path, config.MaxSize) }
 
 // includeTimeout is for all includes together, as on the machine.
 const includeTimeout = time.Minute
@@ -94,4 +96,28 @@ func checkUserData(ctx context.Context, data []byte, meta *config.MetaData, fetc
 		warnings = append(warnings, "there is no key under ssh_authorized_keys, so nobody will be able to manage the machine")
 	}
 	return append(warnings, unchecked...), nil
+}
+
+// sign adds the checksums of a seed's files and of what they include, and a signature of those by an SSH key.
+// An include that could not be fetched is nil.
+func sign(ctx context.Context, files map[string][]byte, included [][]byte, key string, log io.Writer) error {
+	var sums []byte
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		sums = fmt.Appendf(sums, "%x  %s\n", sha256.Sum256(files[name]), name)
+	}
+	for i, data := range included {
+		if data == nil {
+			return errors.New("an #include cannot be fetched from here, so it cannot be signed: paste its content in")
+		}
+		sums = fmt.Appendf(sums, "%x  include-%d\n", sha256.Sum256(data), i+1)
+	}
+	// OpenSSH's own program also signs with an agent, a passphrase or a hardware key.
+	command := exec.CommandContext(ctx, "ssh-keygen", "-q", "-Y", "sign", "-n", seedfs.Namespace, "-f", key)
+	command.Stdin, command.Stderr = bytes.NewReader(sums), log
+	signed, err := command.Output()
+	if err != nil {
+		return fmt.Errorf("sign the seed with %s, which needs an SSH key and OpenSSH 8.1 or later: %w", key, err)
+	}
+	files[seedfs.Sums], files[seedfs.Signature] = sums, signed
+	return nil
 }
