@@ -63,10 +63,6 @@ type board struct {
 	facts facts
 }
 
-func newBoard(version string) *board {
-	return &board{facts: facts{version: version, hostname: defaultHostname, state: "Starting"}}
-}
-
 func (b *board) read() facts {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -80,11 +76,6 @@ func (b *board) update(change func(*facts)) {
 }
 
 func (b *board) setState(state string) { b.update(func(f *facts) { f.state = state }) }
-
-func (b *board) setProblem(about topic, problem string) (changed bool) {
-	b.update(func(f *facts) { changed, f.problems[about] = f.problems[about] != problem, problem })
-	return changed
-}
 
 // view gathers what the console shows.
 func (m *machine) view() console.View {
@@ -125,7 +116,7 @@ func (m *machine) view() console.View {
 		v.Disk = "none, so the host key lasts for this boot only"
 	}
 
-	if daemon := m.service(); daemon != nil {
+	if daemon := m.daemon.Load(); daemon != nil {
 		if failure := daemon.Status().Failure; f.daemon.answers {
 			v.State = "Running"
 		} else if failure != "" {

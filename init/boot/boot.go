@@ -44,7 +44,7 @@ import (
 type machine struct {
 	log    *slog.Logger
 	book   *logbook.Book
-	board  *board
+	board  board
 	reaper *reaper.Reaper
 	// down takes the first request to stop.
 	down chan way
@@ -70,9 +70,10 @@ type machine struct {
 	verdict sync.Mutex
 	undone  bool
 
-	// mu guards daemon, and disks is held while a command changes a disk.
-	mu, disks sync.Mutex
-	daemon    *supervise.Service
+	// disks is held while a command changes a disk.
+	disks sync.Mutex
+	// daemon is nil until it is started.
+	daemon atomic.Pointer[supervise.Service]
 }
 
 // IsInit reports whether this process is the image's init. The first process of a container is not.
@@ -89,7 +90,8 @@ func Run(version string) {
 	// Libraries would write over the console.
 	stdlog.SetOutput(io.Discard)
 	klog.SetLogger(logr.Discard())
-	m := &machine{book: &logbook.Book{}, board: newBoard(version), reaper: reaper.New(), down: make(chan way, 1)}
+	m := &machine{book: &logbook.Book{}, reaper: reaper.New(), down: make(chan way, 1)}
+	m.board.facts = facts{version: version, hostname: defaultHostname, state: "Starting"}
 	m.log = slog.New(slog.NewTextHandler(m.book, nil))
 	m.log.Info("Berth is starting", "version", version, "uptime", uptime())
 	m.onTrial.Store(efi.OnTrial())
@@ -187,7 +189,9 @@ func (m *machine) safely(step func() error) (err error) {
 
 // report puts a problem on the console and in the log, or with "" takes it off.
 func (m *machine) report(about topic, problem string) {
-	if m.board.setProblem(about, problem) {
+	var before string
+	m.board.update(func(f *facts) { before, f.problems[about] = f.problems[about], problem })
+	if problem != before {
 		m.log.Warn("the problem shown on the console changed", "problem", cmp.Or(problem, "none"))
 	}
 }

@@ -90,10 +90,6 @@ func (m *machine) handle(ctx context.Context, request control.Request, progress 
 	switch request.Action {
 	case control.Status:
 		return strings.TrimSpace(m.view().String()), nil
-	case control.Reboot:
-		return "The machine is restarting.", m.stopIfIdle(way{reason: "system reboot", reboot: true})
-	case control.PowerOff:
-		return "The machine is turning off.", m.stopIfIdle(way{reason: "system poweroff"})
 	case control.Reset:
 		return m.reset(request.Target)
 	case control.Install:
@@ -101,31 +97,36 @@ func (m *machine) handle(ctx context.Context, request control.Request, progress 
 		return "Berth is on " + device + ". Run `system poweroff`, remove the stick and start the machine. It will have new keys and no data.", err
 	case control.Update, control.Rollback:
 		return m.move(ctx, request, progress)
-	case control.RecoveryKey:
-		return m.recoveryKey(request.Force)
-	case control.Unlock:
-		return m.unlock(request.Target)
 	case control.RestartDaemon:
-		daemon := m.service()
+		daemon := m.daemon.Load()
 		if daemon == nil {
 			return "", errors.New("the daemon was not started: `system status` says why")
 		}
 		daemon.Restart(request.Force)
 		return "The daemon is restarting.", nil
 	}
+
+	// The other actions have nothing to check before they take the lock.
+	if !m.disks.TryLock() {
+		return "", errBusy
+	}
+	defer m.disks.Unlock()
+	switch request.Action {
+	case control.Reboot:
+		m.stop(way{reason: "system reboot", reboot: true})
+		return "The machine is restarting.", nil
+	case control.PowerOff:
+		m.stop(way{reason: "system poweroff"})
+		return "The machine is turning off.", nil
+	case control.RecoveryKey:
+		return m.recoveryKey(request.Force)
+	case control.Unlock:
+		return m.unlock(request.Target)
+	}
 	return "", fmt.Errorf("PID 1 does not know the action %q", request.Action)
 }
 
 var errBusy = errors.New("an installation, an update or a shutdown is under way: try again when it has ended")
-
-func (m *machine) stopIfIdle(w way) error {
-	if !m.disks.TryLock() {
-		return errBusy
-	}
-	defer m.disks.Unlock()
-	m.stop(w)
-	return nil
-}
 
 // reset marks the data as given up before it answers, so that the next boot finishes the work after a power cut.
 func (m *machine) reset(typed string) (string, error) {

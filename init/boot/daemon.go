@@ -38,21 +38,12 @@ func (m *machine) startDaemon(ctx context.Context, seed *firstboot.Data) error {
 		return ctx.Err()
 	}
 	m.board.setState("Starting the daemon")
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.daemon = supervise.Start(supervise.Options{
+	m.daemon.Store(supervise.Start(supervise.Options{
 		Reaper: m.reaper, Args: func() []string { return daemonArgs(paths.Config) }, Env: environment(),
 		LogFile: paths.DaemonLog, Grace: daemonGrace, Log: m.log.With("program", "berth serve"),
-	})
+	}))
 	go m.watchDaemon(ctx)
 	return nil
-}
-
-// service returns nil until the daemon is started.
-func (m *machine) service() *supervise.Service {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.daemon
 }
 
 // daemonArgs opens the control API to the network, since nobody works on this machine itself.

@@ -37,11 +37,8 @@ func (m *machine) remindOfRecoveryKey() {
 	}
 }
 
+// recoveryKey and unlock are called with m.disks held.
 func (m *machine) recoveryKey(replace bool) (string, error) {
-	if !m.disks.TryLock() {
-		return "", errBusy
-	}
-	defer m.disks.Unlock()
 	key, err := m.store.NewRecoveryKey(replace)
 	if err != nil {
 		return "", err
@@ -52,10 +49,6 @@ func (m *machine) recoveryKey(replace bool) (string, error) {
 }
 
 func (m *machine) unlock(recoveryKey string) (string, error) {
-	if !m.disks.TryLock() {
-		return "", errBusy
-	}
-	defer m.disks.Unlock()
 	if err := m.store.Unlock(recoveryKey); err != nil {
 		return "", err
 	}

@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/signal"
 	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
@@ -23,6 +22,7 @@ import (
 	"github.com/berth/berth/init/internal/mounts"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/power"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 const (
@@ -50,9 +50,9 @@ func (m *machine) prepare() error {
 	// The kernel gathers entropy from timing jitter only for a reader that waits. DHCP's library does not, and on a
 	// processor without RDRAND would go without for minutes.
 	go rand.Read(make([]byte, 1))
-	built, err := buildTime()
+	built, err := strconv.ParseInt(fsutil.Attribute(paths.BuildTime), 10, 64)
 	if err != nil {
-		return err
+		return fmt.Errorf("read %s: %w", paths.BuildTime, err)
 	}
 	if m.drivers, err = devices.Open(m.log); err != nil {
 		return err
@@ -61,7 +61,7 @@ func (m *machine) prepare() error {
 	if err := m.drivers.Load("tun"); err != nil {
 		m.log.Warn("cannot load the tun module, so guests will have no network", "error", err)
 	}
-	m.net, err = hostnet.Start(hostnet.Options{ResolvConf: paths.ResolvConf, BuildTime: built, LoadModule: m.drivers.Load, Log: m.log})
+	m.net, err = hostnet.Start(hostnet.Options{ResolvConf: paths.ResolvConf, BuildTime: time.Unix(built, 0), LoadModule: m.drivers.Load, Log: m.log})
 	if err != nil {
 		return err
 	}
@@ -92,18 +92,6 @@ func tune() error {
 	}
 	// Only the syscall package's call makes Go hand the limit on to children.
 	return errors.Join(append(errs, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 20, Max: 1 << 20}))...)
-}
-
-func buildTime() (time.Time, error) {
-	text, err := os.ReadFile(paths.BuildTime)
-	if err != nil {
-		return time.Time{}, err
-	}
-	seconds, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
-	if err != nil {
-		return time.Time{}, fmt.Errorf("read %s: %w", paths.BuildTime, err)
-	}
-	return time.Unix(seconds, 0), nil
 }
 
 // handleSignals takes those that would end a Go program. The kernel sends SIGINT for Ctrl-Alt-Del.

@@ -16,7 +16,7 @@ import (
 const (
 	// downDeadline ends a shutdown that hangs, on a dead disk for one.
 	downDeadline = 6 * time.Minute
-	sshPatience  = 5 * time.Second
+	sshGrace     = 5 * time.Second
 	strayGrace   = 15 * time.Second
 )
 
@@ -69,13 +69,13 @@ func (m *machine) shutDown(w way, started <-chan struct{}) {
 }
 
 func (m *machine) stopAll(w way) error {
-	if daemon := m.service(); daemon != nil {
+	if daemon := m.daemon.Load(); daemon != nil {
 		daemon.Stop()
 	}
 	if m.ssh != nil {
-		m.ssh.Close(sshPatience)
+		m.ssh.Close(sshGrace)
 	}
-	// What is left are commands, and members whose daemon crashed.
+	// What is left are commands, and control planes whose daemon crashed.
 	for _, signal := range []unix.Signal{unix.SIGTERM, unix.SIGKILL} {
 		_ = unix.Kill(-1, signal) // it fails if there is nobody
 		for start := time.Now(); !m.reaper.Childless() && time.Since(start) < strayGrace; {

@@ -55,14 +55,14 @@ func (m *machine) settle(ctx context.Context, early *time.Timer) error {
 
 // judge keeps the root as soon as everything is back, or returns why it must go.
 func (m *machine) judge(ctx context.Context, trial *update.Trial) error {
-	limited, cancel := context.WithTimeout(ctx, trial.Timeout())
+	limited, cancel := context.WithTimeout(ctx, trial.Timeout)
 	defer cancel()
 	for lacking := errors.New("the daemon does not answer"); ; {
-		m.board.update(func(f *facts) { f.update = fmt.Sprintf("%s is on trial: %v.", trial.Title(), lacking) })
+		m.board.update(func(f *facts) { f.update = fmt.Sprintf("%s is on trial: %v.", trial.Title, lacking) })
 		if !sleep.For(limited, trialPoll) {
-			return fmt.Errorf("after %v, %w", trial.Timeout(), lacking)
+			return fmt.Errorf("after %v, %w", trial.Timeout, lacking)
 		}
-		daemon := m.service()
+		daemon := m.daemon.Load()
 		if daemon == nil {
 			continue
 		}
@@ -84,7 +84,7 @@ func (m *machine) judge(ctx context.Context, trial *update.Trial) error {
 		return err
 	}
 	m.onTrial.Store(false)
-	m.board.update(func(f *facts) { f.update = trial.Title() + " was kept." })
+	m.board.update(func(f *facts) { f.update = trial.Title + " was kept." })
 	return nil
 }
 

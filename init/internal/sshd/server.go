@@ -179,11 +179,11 @@ func (s *Server) serve(raw net.Conn) {
 }
 
 // Close stops listening, and gives the clients some time to hang up before it does.
-func (s *Server) Close(patience time.Duration) {
+func (s *Server) Close(grace time.Duration) {
 	s.listener.Close()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for start := time.Now(); len(s.open) > len(s.strangers) && time.Since(start) < patience; s.mu.Lock() {
+	for start := time.Now(); len(s.open) > len(s.strangers) && time.Since(start) < grace; s.mu.Lock() {
 		s.mu.Unlock()
 		time.Sleep(20 * time.Millisecond)
 	}

@@ -39,8 +39,9 @@ type attempt struct {
 	// Root is the hash of the root to try.
 	Root string `json:"root"`
 	// Migrates has the data copied before the trial, and put back after a failed one.
-	Migrates bool          `json:"migrates,omitempty"`
-	Timeout  time.Duration `json:"timeout"`
+	Migrates bool `json:"migrates,omitempty"`
+	// Timeout is how long the machine has to come back.
+	Timeout time.Duration `json:"timeout"`
 	// Online and Clusters are what has to come back: an address, and these as NAMESPACE/NAME.
 	Online   bool     `json:"online,omitempty"`
 	Clusters []string `json:"clusters,omitempty"`

@@ -10,7 +10,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
@@ -20,8 +19,8 @@ import (
 
 // A Trial is the one boot in which a root has to prove itself.
 type Trial struct {
-	u       *Updater
-	attempt attempt
+	attempt
+	u *Updater
 	// unseen are the lasting clusters that the daemon has yet to list.
 	unseen []string
 }
@@ -99,15 +98,9 @@ func (u *Updater) Reject(reason string, mounted bool) error {
 	})
 }
 
-// Title names the trial for the operator.
-func (t *Trial) Title() string { return t.attempt.Title }
-
-// Timeout is how long the machine has to come back.
-func (t *Trial) Timeout() time.Duration { return t.attempt.Timeout }
-
 // Protect copies the data if this root may migrate it. Nothing may be using the data yet.
 func (t *Trial) Protect() error {
-	if !t.attempt.Migrates || fsutil.Exists(t.u.path(beforeDir)) {
+	if !t.Migrates || fsutil.Exists(t.u.path(beforeDir)) {
 		return nil
 	}
 	if err := t.u.copyTree(t.u.Stored, t.u.path(beforeDir), diskDirs()); err != nil {
@@ -132,10 +125,10 @@ func (t *Trial) Check(ctx context.Context) error {
 	if lost := t.see(clusters.Items); len(lost) > 0 {
 		return fmt.Errorf("these clusters are gone: %s", enumerate(lost))
 	}
-	if names := missing(t.attempt.Clusters, clusters.Items, status.Appliance, isAPIServer); len(names) > 0 {
+	if names := missing(t.Clusters, clusters.Items, status.Appliance, isAPIServer); len(names) > 0 {
 		return fmt.Errorf("these clusters are not Ready: %s", enumerate(names))
 	}
-	if t.attempt.Online && !t.u.Online() {
+	if t.Online && !t.u.Online() {
 		return errors.New("the machine has no network address")
 	}
 	return nil
@@ -158,6 +151,6 @@ func (t *Trial) Keep() error {
 	if err := t.u.withEntries(func(dir esp.Dir, own esp.Entry, _ *esp.Entry) error { return dir.Keep(own) }); err != nil {
 		return fmt.Errorf("the boot partition could not be changed: %w", err)
 	}
-	t.u.finish(t.attempt.Title + " was kept")
+	t.u.finish(t.Title + " was kept")
 	return nil
 }
