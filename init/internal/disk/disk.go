@@ -146,7 +146,10 @@ func (d *Disk) save(partitions []*gpt.Partition) error {
 			return err
 		}
 	}
-	table := d.newTable(partitions)
+	table := &gpt.Table{Partitions: partitions, LogicalSectorSize: int(d.sector), PhysicalSectorSize: int(d.sector)}
+	if d.table != nil {
+		table.GUID = d.table.GUID
+	}
 	if err := table.Write(d.file, d.size); err != nil {
 		return fmt.Errorf("write the partition table of %s: %w", d.Path, err)
 	}
@@ -179,14 +182,6 @@ func (f frontOnly) WriteAt(data []byte, offset int64) (int, error) {
 		return len(data), nil
 	}
 	return f.file.WriteAt(data, offset)
-}
-
-func (d *Disk) newTable(partitions []*gpt.Partition) *gpt.Table {
-	table := &gpt.Table{Partitions: partitions, LogicalSectorSize: int(d.sector), PhysicalSectorSize: int(d.sector)}
-	if d.table != nil {
-		table.GUID = d.table.GUID
-	}
-	return table
 }
 
 func (d *Disk) write(data []byte, offset int64) error {

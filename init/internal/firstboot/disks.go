@@ -69,8 +69,7 @@ func (h Host) bestDisk() (*Seed, error) {
 }
 
 func (h Host) probe(name string) (c candidate, ok bool) {
-	sys := filepath.Join(h.Root, "sys/class/block", name)
-	uevent, _ := os.ReadFile(filepath.Join(sys, "uevent"))
+	uevent, _ := os.ReadFile(filepath.Join(h.Root, "sys/class/block", name, "uevent"))
 	own := slices.Contains(strings.Split(string(uevent), "\n"), "PARTNAME="+seedfs.Partition)
 	if own && h.BootDisk != "" {
 		if _, err := os.Stat(filepath.Join(h.Root, "sys/class/block", h.BootDisk, name)); err != nil {
@@ -115,13 +114,12 @@ func readFiles(volume *seedfs.Volume) (map[string][]byte, error) {
 	files := map[string][]byte{}
 	for _, name := range []string{userData, metaData, networkConfig, vendorData, driveUserData, driveMetaData, driveNetworkData, seedfs.Sums, seedfs.Signature} {
 		data, err := volume.ReadFile(name, config.MaxSize)
-		if err == nil {
+		switch {
+		case err == nil:
 			files[name] = data
+		case errors.Is(err, fs.ErrNotExist) && strings.HasPrefix(name, seedfs.Sums):
 			continue
-		}
-		if errors.Is(err, fs.ErrNotExist) && strings.HasPrefix(name, seedfs.Sums) {
-			err = nil
-		} else if errors.Is(err, fs.ErrNotExist) {
+		case errors.Is(err, fs.ErrNotExist):
 			err = misnamed(names, name)
 		}
 		if err != nil {

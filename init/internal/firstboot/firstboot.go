@@ -73,16 +73,14 @@ func Find(host Host) (*Seed, error) {
 	boot := host.bootOptions()
 	seed, err := host.bestDisk()
 	switch {
-	case boot.url() == "":
-		if err != nil {
-			return nil, err
-		}
+	case err != nil && boot.url() == "":
+		return nil, err
 	case err != nil:
 		seed = &Seed{Source: boot.source, files: map[string][]byte{}}
 		if !errors.Is(err, ErrNoSeed) {
 			seed.warnings = []string{err.Error()}
 		}
-	default:
+	case boot.url() != "":
 		seed.Source, seed.Device = boot.source, ""
 	}
 	seed.boot = boot

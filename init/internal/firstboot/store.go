@@ -11,7 +11,6 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
-	"github.com/berth/berth/internal/durable"
 )
 
 const (
@@ -119,11 +118,8 @@ func save(dir string, data *Data) (changed bool, err error) {
 			}
 		}
 	}
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return true, err
-	}
 	// The seed may be pulled out next.
-	return true, durable.WriteFile(filepath.Join(dir, storeFile), text)
+	return true, writeFile(filepath.Join(dir, storeFile), text)
 }
 
 func encode(source string, data *Data) ([]byte, error) {

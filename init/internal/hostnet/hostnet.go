@@ -5,7 +5,6 @@
 package hostnet
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -76,7 +75,6 @@ type Manager struct {
 func Start(options Options) (*Manager, error) { return start(options, clock.System{}) }
 
 func start(options Options, system clock.Clock) (*Manager, error) {
-	options.Log = cmp.Or(options.Log, slog.Default())
 	keeper, err := clock.New(system, options.BuildTime, options.Log)
 	if err != nil {
 		return nil, err
@@ -95,9 +93,10 @@ func start(options Options, system clock.Clock) (*Manager, error) {
 		stop()
 		return nil, err
 	}
+	r := &reconciler{Options: options, kernel: kernel, changed: m.enqueue, made: map[string]netlink.Link{}, ports: map[int]*port{}}
 	m.running.Go(func() { kernel.run(ctx) })
 	m.running.Go(func() { keeper.Run(ctx) })
-	m.running.Go(func() { m.run(ctx, newReconciler(options, kernel, m.enqueue)) })
+	m.running.Go(func() { m.run(ctx, r) })
 	return m, nil
 }
 
@@ -121,7 +120,7 @@ func (m *Manager) run(ctx context.Context, r *reconciler) {
 		}
 		seen, err := r.reconcile(ctx, settings)
 		if err != nil {
-			r.log.Warn("the links could not be listed", "error", err)
+			r.Log.Warn("the links could not be listed", "error", err)
 			again = time.After(time.Second)
 			continue
 		}

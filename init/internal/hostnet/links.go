@@ -94,9 +94,9 @@ func (r *reconciler) ensure(want netlink.Link, module string) (netlink.Link, err
 	if link, err := netlink.LinkByName(name); err == nil && reflect.DeepEqual(want, r.made[name]) {
 		return link, nil
 	}
-	if load := r.options.LoadModule; load != nil {
+	if load := r.LoadModule; load != nil {
 		if err := load(module); err != nil {
-			r.log.Debug("a module was not loaded, and may be built in", "module", module, "error", err)
+			r.Log.Debug("a module was not loaded, and may be built in", "module", module, "error", err)
 		}
 	}
 	if link, err := netlink.LinkByName(name); err == nil && (link.Type() == "bond" || link.Type() == "vlan") {

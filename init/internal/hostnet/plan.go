@@ -161,11 +161,10 @@ func timeServers(ntp config.NTP, announced []netip.Addr) []string {
 		return nil
 	}
 	servers := unique(ntp.Servers, ntp.Pools)
-	if len(servers) > 0 {
-		return servers
-	}
-	for _, server := range unique(announced) {
-		servers = append(servers, server.String())
+	if len(servers) == 0 {
+		for _, server := range unique(announced) {
+			servers = append(servers, server.String())
+		}
 	}
 	if len(servers) > 0 {
 		return servers

@@ -3,7 +3,6 @@ package hostnet
 import (
 	"context"
 	"fmt"
-	"log/slog"
 	"net/netip"
 	"path/filepath"
 	"slices"
@@ -15,7 +14,7 @@ import (
 	"github.com/berth/berth/appliance/config/netconfig"
 )
 
-// A report is what one pass found.
+// A report is what one reconcile found.
 type report struct {
 	settings    *Settings
 	addresses   []netip.Addr
@@ -25,8 +24,7 @@ type report struct {
 
 // A reconciler brings the kernel to the settings. One goroutine uses it.
 type reconciler struct {
-	options Options
-	log     *slog.Logger
+	Options
 	kernel  *kernelWatch
 	changed func()
 
@@ -38,14 +36,7 @@ type reconciler struct {
 	last     report
 }
 
-func newReconciler(options Options, kernel *kernelWatch, changed func()) *reconciler {
-	return &reconciler{
-		options: options, log: options.Log, kernel: kernel, changed: changed,
-		made: map[string]netlink.Link{}, ports: map[int]*port{},
-	}
-}
-
-// check notes a step that failed. The pass goes on, so that one link does not keep the others down.
+// check notes a step that failed. The reconcile goes on, so that one link does not keep the others down.
 func (r *reconciler) check(err error, step string, args ...any) bool {
 	if err != nil {
 		r.faults = append(r.faults, fmt.Sprintf("Could not %s: %v.", fmt.Sprintf(step, args...), err))
@@ -145,7 +136,7 @@ func (r *reconciler) syncPorts(ctx context.Context, network netconfig.Config, in
 }
 
 func (r *reconciler) writeResolvConf(text string) {
-	if file := r.options.ResolvConf; text != r.resolver &&
+	if file := r.ResolvConf; text != r.resolver &&
 		r.check(renameio.WriteFile(file, []byte(text), 0o644, renameio.WithTempDir(filepath.Dir(file)), renameio.IgnoreUmask()), "write %s", file) {
 		r.resolver = text
 	}
@@ -153,10 +144,10 @@ func (r *reconciler) writeResolvConf(text string) {
 
 func (r *reconciler) logChanges(seen report) {
 	if !slices.Equal(seen.addresses, r.last.addresses) {
-		r.log.Info("the machine's addresses changed", "addresses", seen.addresses)
+		r.Log.Info("the machine's addresses changed", "addresses", seen.addresses)
 	}
 	if len(r.faults) > 0 && !slices.Equal(seen.problems, r.last.problems) {
-		r.log.Warn("the network is not as configured", "cause", strings.Join(r.faults, " "))
+		r.Log.Warn("the network is not as configured", "cause", strings.Join(r.faults, " "))
 	}
 	r.last = seen
 }

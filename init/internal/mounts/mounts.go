@@ -4,6 +4,7 @@
 package mounts
 
 import (
+	"cmp"
 	"os"
 
 	"github.com/u-root/u-root/pkg/mount"
@@ -26,11 +27,8 @@ type Mount struct {
 // Make mounts each in turn, and creates the mount points that are missing.
 func Make(mounts ...Mount) error {
 	for _, m := range mounts {
-		if m.Source == "" {
-			m.Source = m.Type
-		}
 		mkdir := func() error { return os.MkdirAll(m.Path, 0o755) }
-		if _, err := mount.Mount(m.Source, m.Path, m.Type, m.Options, m.Flags, mkdir); err != nil {
+		if _, err := mount.Mount(cmp.Or(m.Source, m.Type), m.Path, m.Type, m.Options, m.Flags, mkdir); err != nil {
 			return err
 		}
 	}

@@ -6,7 +6,6 @@ package power
 import (
 	"encoding/binary"
 	"errors"
-	"io"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -76,15 +75,6 @@ func (m *Monitor) mark(node string, open bool) bool {
 	return was != open
 }
 
-func (m *Monitor) listen(node string) error {
-	device, err := os.Open(node)
-	if err != nil {
-		return err
-	}
-	defer device.Close()
-	return presses(device, m.pressed)
-}
-
 // inputEvent is the kernel's struct input_event.
 type inputEvent struct {
 	Time       unix.Timeval
@@ -92,14 +82,19 @@ type inputEvent struct {
 	Value      int32
 }
 
-func presses(events io.Reader, pressed func()) error {
+func (m *Monitor) listen(node string) error {
+	device, err := os.Open(node)
+	if err != nil {
+		return err
+	}
+	defer device.Close()
 	for {
 		var event inputEvent
-		if err := binary.Read(events, binary.NativeEndian, &event); err != nil {
+		if err := binary.Read(device, binary.NativeEndian, &event); err != nil {
 			return err
 		}
 		if event.Type == unix.EV_KEY && event.Code == keyPower && event.Value == 1 {
-			pressed()
+			m.pressed()
 		}
 	}
 }

@@ -193,7 +193,7 @@ func (s *Store) check(_ *disk.Disk, device string) error {
 	// Codes below 4 say that it mended what it found.
 	output, err := s.Run("/usr/sbin/e2fsck", "-p", device)
 	s.Log.Info("the data partition was checked", "output", output)
-	if exit := new(reaper.ExitError); err == nil || errors.As(err, &exit) && exit.Code < 4 {
+	if exit, ok := errors.AsType[*reaper.ExitError](err); err == nil || ok && exit.Code < 4 {
 		return nil
 	}
 	return fmt.Errorf("%s is damaged, and was not mounted (%w): repair it with e2fsck on another machine, or erase it with `system reset`", device, err)

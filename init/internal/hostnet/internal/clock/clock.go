@@ -3,7 +3,6 @@
 package clock
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -56,16 +55,15 @@ type Keeper struct {
 	log     *slog.Logger
 	changed chan struct{}
 	synced  chan struct{}
-	// Only Run uses refused.
+	// Only Run uses refused, and pause, which is the time until the next poll.
 	refused refusals
+	pause   time.Duration
 
 	mu      sync.Mutex
 	servers []string
 	file    string
 	source  string
 	failure error
-	// pause is the time until the next poll.
-	pause time.Duration
 }
 
 // maxAge is in years. A clock that is later than that after the build has lost its battery too: firmware reads a
@@ -74,7 +72,10 @@ const maxAge = 15
 
 // New sets a clock that cannot be right to the build time.
 func New(clock Clock, built time.Time, log *slog.Logger) (*Keeper, error) {
-	k := &Keeper{clock: clock, built: built, log: log, changed: make(chan struct{}, 1), synced: make(chan struct{}), refused: refusals{}}
+	k := &Keeper{
+		clock: clock, built: built, log: log,
+		changed: make(chan struct{}, 1), synced: make(chan struct{}), refused: refusals{}, pause: pollInterval,
+	}
 	if now := clock.Now(); now.After(built.AddDate(maxAge, 0, 0)) {
 		log.Warn("the clock is too far ahead to be right, and is set to the build time", "from", now, "to", built)
 		return k, clock.Adjust(built.Sub(now), false)
@@ -181,19 +182,12 @@ func (k *Keeper) Run(ctx context.Context) {
 		}
 		if k.poll(ctx) {
 			delays.Reset()
-			next = time.After(k.nextPause())
+			next = time.After(k.pause)
+			k.pause = min(2*k.pause, pollInterval)
 		} else {
 			next = time.After(delays.NextBackOff())
 		}
 	}
-}
-
-func (k *Keeper) nextPause() time.Duration {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	pause := cmp.Or(k.pause, pollInterval)
-	k.pause = min(2*pause, pollInterval)
-	return pause
 }
 
 // poll takes the time from the first server that gives one, and reports whether nothing is left to try again.
