@@ -2,7 +2,6 @@ package cli
 
 import (
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -17,19 +16,19 @@ type backend interface {
 	create(name string, flags createFlags) (backendCluster, error)
 	// cluster may leave it to the result's methods to find that there is no such cluster.
 	cluster(name string) (backendCluster, error)
-	revokeOwner(did string, yes consent) error
+	revokeOwner(did string, yes *consent) error
 }
 
 // A backendCluster is one cluster of a backend.
 type backendCluster interface {
 	describe(output format) (object any, rows table, err error)
 	start() error
-	stop(yes consent) error
-	delete(yes consent) error
+	stop(yes *consent) error
+	delete(yes *consent) error
 	scale(nodes nodeFlags) (running bool, err error)
 	// finish says what was done. With --wait it first follows the cluster until its Ready condition has the wanted
 	// reason or, if that is Draining, until it is gone.
-	finish(flags waitFlags, done, wanted string) error
+	finish(flags *waitFlags, done, wanted string) error
 	checkVault() error
 	kubeconfig(ttl time.Duration) (api.Kubeconfig, error)
 	credentials() (object any, rows table, err error)
@@ -42,7 +41,7 @@ const gatewayAnnotation = "gateway"
 // withBackend gives a command its body. It names the command's flags that only a daemon understands.
 func (c *clusters) withBackend(cmd *cobra.Command, run func(b backend, args []string) error, daemonFlags ...string) *cobra.Command {
 	cmd.Annotations = map[string]string{gatewayAnnotation: "true"}
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+	return withBody(cmd, func(args []string) error {
 		switch g, err := gatewayOf(cmd, append(daemonFlags, "owner")...); {
 		case err != nil:
 			return err
@@ -50,8 +49,7 @@ func (c *clusters) withBackend(cmd *cobra.Command, run func(b backend, args []st
 			return run(g, args)
 		}
 		return run(operator{clusters: c, cmd: cmd}, args)
-	}
-	return cmd
+	})
 }
 
 // refuseAtGateway keeps a cluster command that needs a daemon from acting on one while the others act on a gateway.
@@ -66,34 +64,33 @@ func refuseAtGateway(cmd *cobra.Command) error {
 	return g.lacks("`" + cmd.CommandPath() + "`")
 }
 
-// named returns a command without a body, whose first argument names a cluster. use lists its arguments.
-func (c *clusters) named(use, short string, more int) *cobra.Command {
-	return &cobra.Command{Use: use, Short: short, Args: takes(1+more-strings.Count(use, "["), 1+more), ValidArgsFunction: c.complete}
+// named is like command, for one whose first argument names a cluster.
+func (c *clusters) named(use, short string) *cobra.Command {
+	cmd := command(use, short)
+	cmd.ValidArgsFunction = c.complete
+	return cmd
 }
 
-// onCluster returns a command that acts on a cluster of either backend, and which takes up to more other arguments.
-func (c *clusters) onCluster(use, short string, more int, run func(*cobra.Command, backendCluster, []string) error, daemonFlags ...string) *cobra.Command {
-	cmd := c.named(use, short, more)
+// onCluster gives a command a body that acts on a cluster of either backend. The body gets the arguments after the name.
+func (c *clusters) onCluster(cmd *cobra.Command, run func(cluster backendCluster, args []string) error, daemonFlags ...string) *cobra.Command {
 	return c.withBackend(cmd, func(b backend, args []string) error {
 		cluster, err := b.cluster(args[0])
 		if err != nil {
 			return err
 		}
-		return run(cmd, cluster, args[1:])
+		return run(cluster, args[1:])
 	}, daemonFlags...)
 }
 
 // onTarget is onCluster for a command that needs a daemon.
-func (c *clusters) onTarget(use, short string, more int, run func(t target, args []string) error) *cobra.Command {
-	cmd := c.named(use, short, more)
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+func (c *clusters) onTarget(cmd *cobra.Command, run func(t target, args []string) error) *cobra.Command {
+	return withBody(cmd, func(args []string) error {
 		t, err := operator{clusters: c, cmd: cmd}.target(args[0], args[1:]...)
 		if err != nil {
 			return err
 		}
 		return run(t, args[1:])
-	}
-	return cmd
+	})
 }
 
 // notFound is the error of a name that no cluster has.

@@ -25,9 +25,17 @@ import (
 func (c *clusters) backup() *cobra.Command {
 	var to, recipientsFile string
 	var keys []string
-	cmd := c.onTarget("backup NAME --to FILE", "Write a cluster's objects, keys and vault into one file", 0, func(t target, _ []string) error {
+	cmd := c.named("backup NAME --to FILE", "Write a cluster's objects, keys and vault into one file")
+	cmd.Long = cmd.Short + `.
+
+The cluster goes on serving, and one that is stopped or asleep stays so. Whoever can read the file has the cluster's
+keys and Secrets, so encrypt it with --recipient unless it stays on this machine.`
+	cmd.Flags().StringVar(&to, "to", "", "the `file` to write, a directory for a file named by the time, or - for standard output")
+	cmd.Flags().StringArrayVar(&keys, "recipient", nil, "encrypt to this age public `key`; can be repeated")
+	cmd.Flags().StringVar(&recipientsFile, "recipients-file", "", "encrypt to the age public keys in this `file`")
+	return c.onTarget(cmd, func(t target, _ []string) error {
 		recipients, err := backup.Recipients(keys)
-		if err == nil && t.cmd.Flags().Changed("recipients-file") {
+		if err == nil && cmd.Flags().Changed("recipients-file") {
 			var listed []agekeys.Recipient
 			listed, err = backup.ReadRecipients(recipientsFile)
 			recipients = append(recipients, listed...)
@@ -37,14 +45,6 @@ func (c *clusters) backup() *cobra.Command {
 		}
 		return t.backUp(to, recipients)
 	})
-	cmd.Long = cmd.Short + `.
-
-The cluster goes on serving, and one that is stopped or asleep stays so. Whoever can read the file has the cluster's
-keys and Secrets, so encrypt it with --recipient unless it stays on this machine.`
-	cmd.Flags().StringVar(&to, "to", "", "the `file` to write, a directory for a file named by the time, or - for standard output")
-	cmd.Flags().StringArrayVar(&keys, "recipient", nil, "encrypt to this age public `key`; can be repeated")
-	cmd.Flags().StringVar(&recipientsFile, "recipients-file", "", "encrypt to the age public keys in this `file`")
-	return cmd
 }
 
 func (t target) backUp(to string, recipients []agekeys.Recipient) error {
@@ -121,63 +121,58 @@ func (w *watched) Read(into []byte) (int, error) {
 }
 
 func (c *clusters) restore() *cobra.Command {
-	var flags waitFlags
-	var yes consent
 	var from, identityFile string
-	cmd := &cobra.Command{
-		Use: "restore NAME --from FILE", Short: "Make a cluster from a backup, or take one back to its backup", Args: takes(1, 1), ValidArgsFunction: c.complete,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := api.CheckName(args[0]); err != nil {
-				return err
-			}
-			var identities []agekeys.Identity
-			var daemon *client.Client
-			send := func(deleteVolumes bool) (*api.Cluster, error) {
-				file, err := openBackup(cmd, from)
-				if err != nil {
-					return nil, err
-				}
-				defer file.Close()
-				if identityFile != "" && identities == nil {
-					if identities, err = backup.ReadIdentities(identityFile); err != nil {
-						return nil, err
-					}
-				}
-				plain, err := backup.Decrypt(file, identities)
-				if err != nil {
-					return nil, err
-				}
-				if daemon, err = c.connect(cmd); err != nil {
-					return nil, err
-				}
-				if deleteVolumes {
-					return daemon.RestoreDeletingVolumes(cmd.Context(), args[0], c.owner, plain)
-				}
-				return daemon.Restore(cmd.Context(), args[0], c.owner, plain)
-			}
-			cluster, err := send(bool(yes))
-			if cause, ok := apierrors.StatusCause(err, api.ReasonVolumesAtRisk); ok {
-				if err = yes.ask(cmd, cause.Message); err == nil {
-					cluster, err = send(true)
-				}
-			}
-			if failed, ok := errors.AsType[*url.Error](err); ok && errors.Is(err, backup.ErrInvalid) {
-				return failed.Err // the request's address is of no interest
-			} else if err != nil {
-				return err
-			}
-			return target{Cluster: cluster, cmd: cmd, daemon: daemon}.finish(flags, "restored", api.ReasonServing)
-		},
-	}
+	cmd := c.named("restore NAME --from FILE", "Make a cluster from a backup, or take one back to its backup")
 	cmd.Long = cmd.Short + `.
 
 If NAME is the cluster that the backup was taken of, all that was written to it since is lost, and its URL,
 kubeconfigs and nodes go on working. Another cluster of that name is left alone.`
-	flags.add(cmd, "it is Ready")
-	yes.add(cmd)
+	flags := addWait(cmd, "it is Ready")
+	yes := addConsent(cmd)
 	cmd.Flags().StringVar(&from, "from", "", "the backup `file`, or - for standard input")
 	cmd.Flags().StringVar(&identityFile, "identity", "", "the `file` with the age secret key of an encrypted backup")
-	return cmd
+	return withBody(cmd, func(args []string) error {
+		if err := api.CheckName(args[0]); err != nil {
+			return err
+		}
+		var identities []agekeys.Identity
+		var daemon *client.Client
+		send := func(deleteVolumes bool) (*api.Cluster, error) {
+			file, err := openBackup(cmd, from)
+			if err != nil {
+				return nil, err
+			}
+			defer file.Close()
+			if identityFile != "" && identities == nil {
+				if identities, err = backup.ReadIdentities(identityFile); err != nil {
+					return nil, err
+				}
+			}
+			plain, err := backup.Decrypt(file, identities)
+			if err != nil {
+				return nil, err
+			}
+			if daemon, err = c.connect(cmd); err != nil {
+				return nil, err
+			}
+			if deleteVolumes {
+				return daemon.RestoreDeletingVolumes(cmd.Context(), args[0], c.owner, plain)
+			}
+			return daemon.Restore(cmd.Context(), args[0], c.owner, plain)
+		}
+		cluster, err := send(bool(*yes))
+		if cause, ok := apierrors.StatusCause(err, api.ReasonVolumesAtRisk); ok {
+			if err = yes.ask(cmd, cause.Message); err == nil {
+				cluster, err = send(true)
+			}
+		}
+		if failed, ok := errors.AsType[*url.Error](err); ok && errors.Is(err, backup.ErrInvalid) {
+			return failed.Err // the request's address is of no interest
+		} else if err != nil {
+			return err
+		}
+		return target{Cluster: cluster, cmd: cmd, daemon: daemon}.finish(flags, "restored", api.ReasonServing)
+	})
 }
 
 func openBackup(cmd *cobra.Command, from string) (io.ReadCloser, error) {

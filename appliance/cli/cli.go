@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -77,21 +78,28 @@ func group(use, short string, commands ...*cobra.Command) *cobra.Command {
 	return cmd
 }
 
-// takes checks the number of arguments, and shows the usage if it is wrong.
-func takes(least, most int) cobra.PositionalArgs {
-	return func(cmd *cobra.Command, args []string) error {
+// command returns a command without a body. It takes the arguments that use names ahead of any flag, where brackets mark
+// an optional one, and shows the usage if their number is wrong.
+func command(use, short string) *cobra.Command {
+	names, _, _ := strings.Cut(use, " --")
+	most := strings.Count(names, " ")
+	least := most - strings.Count(names, "[")
+	return &cobra.Command{Use: use, Short: short, Args: func(cmd *cobra.Command, args []string) error {
 		if len(args) < least || len(args) > most {
 			return fmt.Errorf("wrong number of arguments: the usage is `%s`", cmd.UseLine())
 		}
 		return nil
-	}
+	}}
+}
+
+func withBody(cmd *cobra.Command, run func(args []string) error) *cobra.Command {
+	cmd.RunE = func(_ *cobra.Command, args []string) error { return run(args) }
+	return cmd
 }
 
 func (a *app) versionCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: "version", Short: "Print this program's version", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			return say(cmd, "berth %s %s %s/%s", a.version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
-		},
-	}
+	cmd := command("version", "Print this program's version")
+	return withBody(cmd, func([]string) error {
+		return say(cmd, "berth %s %s %s/%s", a.version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	})
 }

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -61,10 +62,9 @@ type createFlags struct {
 }
 
 func (c *clusters) create() *cobra.Command {
-	var flags waitFlags
 	var wanted createFlags
-	cmd := &cobra.Command{Use: "create NAME", Short: "Create a cluster", Args: takes(1, 1)}
-	flags.add(cmd, "it is Ready, with the nodes of --min-nodes")
+	cmd := command("create NAME", "Create a cluster")
+	flags := addWait(cmd, "it is Ready, with the nodes of --min-nodes")
 	wanted.nodes.add(cmd)
 	cmd.Flags().StringVar(&wanted.version, "version", "", "the Kubernetes `version`, if not the configured one")
 	cmd.Flags().BoolVar(&wanted.vault, "vault", false, "give it an OpenBao server of its own, and sync its ExternalSecrets")
@@ -77,4 +77,70 @@ func (c *clusters) create() *cobra.Command {
 		}
 		return cluster.finish(flags, "created", api.ReasonServing)
 	}, "sleep-after", "max-nodes", "vault")
+}
+
+func (c *clusters) start() *cobra.Command {
+	cmd := c.named("start NAME", "Start a stopped cluster, wake a sleeping one, or retry one that timed out")
+	flags := addWait(cmd, "it is Ready")
+	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
+		if err := cluster.start(); err != nil {
+			return err
+		}
+		return cluster.finish(flags, "starting", api.ReasonServing)
+	})
+}
+
+func (c *clusters) stop() *cobra.Command {
+	cmd := c.named("stop NAME", "Stop a cluster, keep its objects and release its rented nodes; no request wakes it")
+	flags := addWait(cmd, "its control plane has stopped")
+	yes := addConsent(cmd)
+	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
+		if err := cluster.stop(yes); err != nil {
+			return err
+		}
+		return cluster.finish(flags, "stopping", api.ReasonStopped)
+	})
+}
+
+func (c *clusters) sleep() *cobra.Command {
+	cmd := c.named("sleep NAME", "Put an idle cluster to sleep now; the next request wakes it")
+	addWait(cmd, "it sleeps, which this command always does")
+	return c.onTarget(cmd, func(t target, _ []string) error {
+		if err := t.daemon.Sleep(cmd.Context(), t.Cluster); err != nil {
+			return err
+		}
+		return say(cmd, "cluster %s is Sleeping", t.Name)
+	})
+}
+
+func (c *clusters) repair() *cobra.Command {
+	cmd := c.named("repair NAME", "Restore a cluster's identity files from the vault, and let it start again")
+	flags := addWait(cmd, "it is Ready")
+	return c.onTarget(cmd, func(t target, _ []string) error {
+		if err := t.daemon.Repair(cmd.Context(), t.Cluster); err != nil {
+			return err
+		}
+		flags.wait = flags.wait && t.IsRunning()
+		return t.finish(flags, "repaired", api.ReasonServing)
+	})
+}
+
+func (c *clusters) delete() *cobra.Command {
+	var ignoreNotFound bool
+	cmd := c.named("delete NAME", "Delete a cluster with all its data")
+	flags := addWait(cmd, "it is gone")
+	yes := addConsent(cmd)
+	cmd.Flags().BoolVar(&ignoreNotFound, "ignore-not-found", false, "succeed if there is no such cluster")
+	return c.withBackend(cmd, func(b backend, args []string) error {
+		cluster, err := b.cluster(args[0])
+		if err == nil {
+			err = cluster.delete(yes)
+		}
+		if ignoreNotFound && errors.As(err, new(notFound)) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		return cluster.finish(flags, "being deleted", api.ReasonDraining)
+	})
 }

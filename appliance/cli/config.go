@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"strings"
@@ -11,28 +10,29 @@ import (
 	"github.com/berth/berth/appliance/config"
 )
 
+func checkConfig() *cobra.Command {
+	cmd := command("check FILE", "Print a file's effective configuration as JSON, or its error")
+	return withBody(cmd, func(args []string) error {
+		var warnings []string
+		effective, err := interruptible(cmd.Context(), func() (effective []byte, err error) {
+			effective, warnings, err = config.Describe(fileArgument(args[0]))
+			return effective, err
+		})
+		if err != nil {
+			return err
+		}
+		for _, warning := range warnings {
+			cmd.PrintErrln("warning:", printable(warning))
+		}
+		_, err = cmd.OutOrStdout().Write(effective)
+		return err
+	})
+}
+
 func (a *app) configCommand() *cobra.Command {
-	return group("config", "Check and apply configuration files",
-		&cobra.Command{
-			Use: "check FILE", Short: "Print a file's effective configuration as JSON, or its error", Args: takes(1, 1),
-			RunE: func(cmd *cobra.Command, args []string) error {
-				var effective []byte
-				var warnings []string
-				err := interruptible(cmd.Context(), func() (err error) {
-					effective, warnings, err = config.Describe(fileArgument(args[0]))
-					return err
-				})
-				if err != nil {
-					return err
-				}
-				for _, warning := range warnings {
-					cmd.PrintErrln("warning:", printable(warning))
-				}
-				_, err = cmd.OutOrStdout().Write(effective)
-				return err
-			},
-		},
-		&cobra.Command{Use: "apply FILE", Short: "Change a running daemon's configuration", Args: takes(1, 1), RunE: a.applyConfig})
+	apply := command("apply FILE", "Change a running daemon's configuration")
+	apply.RunE = a.applyConfig
+	return group("config", "Check and apply configuration files", checkConfig(), apply)
 }
 
 // fileArgument lets - stand for standard input, which is how a file gets through ssh.
@@ -43,26 +43,9 @@ func fileArgument(path string) string {
 	return path
 }
 
-// interruptible returns at the first signal, and leaves read to end with the process. Nothing else stops a read of a
-// terminal or of a pipe that nobody writes to.
-func interruptible(ctx context.Context, read func() error) error {
-	done := make(chan error, 1)
-	go func() { done <- read() }()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-		return context.Canceled
-	}
-}
-
 func (a *app) applyConfig(cmd *cobra.Command, args []string) error {
 	// Reading it here follows its includes from where the user is, and gives errors the file's name.
-	var doc config.Document
-	err := interruptible(cmd.Context(), func() (err error) {
-		doc, err = config.LoadDocument(fileArgument(args[0]))
-		return err
-	})
+	doc, err := interruptible(cmd.Context(), func() (config.Document, error) { return config.LoadDocument(fileArgument(args[0])) })
 	if err != nil {
 		return err
 	}

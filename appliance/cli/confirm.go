@@ -2,7 +2,6 @@ package cli
 
 import (
 	"bufio"
-	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -11,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
-	objects "sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
@@ -20,8 +18,8 @@ import (
 // consent is the flag --yes of a command that can destroy volumes.
 type consent bool
 
-func (c *consent) add(cmd *cobra.Command) {
-	cmd.Flags().BoolVarP((*bool)(c), "yes", "y", false, "destroy the volumes on rented nodes without asking")
+func addConsent(cmd *cobra.Command) *consent {
+	return (*consent)(cmd.Flags().BoolP("yes", "y", false, "destroy the volumes on rented nodes without asking"))
 }
 
 // get returns nil if no volume is at stake, or if the user agrees to lose them.
@@ -42,21 +40,14 @@ func (c consent) ask(cmd *cobra.Command, volumes string) error {
 		return fmt.Errorf("%s; nothing was changed: copy their data off first, or pass --yes", loss)
 	}
 	cmd.PrintErrf("%s\ngo on? [y/N] ", loss)
-	// A signal does not end a read.
-	answer := make(chan string, 1)
-	go func() {
+	answer, err := interruptible(cmd.Context(), func() (string, error) {
 		line, _ := bufio.NewReader(cmd.InOrStdin()).ReadString('\n') // the end of the input is no yes
-		answer <- strings.ToLower(strings.TrimSpace(line))
-	}()
-	select {
-	case <-cmd.Context().Done():
-		return cmd.Context().Err()
-	case word := <-answer:
-		if word != "y" && word != "yes" {
-			return errors.New("nothing was changed")
-		}
-		return nil
+		return strings.ToLower(strings.TrimSpace(line)), nil
+	})
+	if err == nil && answer != "y" && answer != "yes" {
+		return errors.New("nothing was changed")
 	}
+	return err
 }
 
 // toRelease asks about the volumes on the nodes that a command is about to release, and returns the claims that hold any.
@@ -77,7 +68,7 @@ func (c consent) toRelease(cmd *cobra.Command, daemon *client.Client, affected f
 }
 
 // askAboutMarket asks about the volumes on the nodes that a local market's apps have rented or sold.
-func askAboutMarket(cmd *cobra.Command, daemon *client.Client, yes consent, network *api.MarketNetwork) error {
+func askAboutMarket(cmd *cobra.Command, daemon *client.Client, yes *consent, network *api.MarketNetwork) error {
 	_, err := yes.toRelease(cmd, daemon, func(claim *api.NodeClaim) bool {
 		return slices.ContainsFunc(network.Status.Apps, func(app api.NetworkAppStatus) bool {
 			return app.Namespace == claim.Status.Infra.Requester.Namespace || app.DID != "" && app.DID == claim.Status.Contract.Winner
@@ -88,8 +79,4 @@ func askAboutMarket(cmd *cobra.Command, daemon *client.Client, yes consent, netw
 
 func (t target) owns(claim *api.NodeClaim) bool {
 	return claim.Namespace == t.Namespace && claim.Spec.ClusterRef.Name == t.Name && claim.Status.Instance == t.Status.Instance
-}
-
-func deleteClaim(ctx context.Context, daemon *client.Client, claim *api.NodeClaim) error {
-	return objects.IgnoreNotFound(daemon.Delete(ctx, claim, objects.Preconditions{UID: &claim.UID}))
 }

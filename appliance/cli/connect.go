@@ -80,15 +80,15 @@ func (a *app) connect(cmd *cobra.Command) (*client.Client, error) {
 	}
 }
 
-// withDaemon returns the body of a command that needs a daemon before anything else.
-func (a *app) withDaemon(run func(*cobra.Command, *client.Client, []string) error) func(*cobra.Command, []string) error {
-	return func(cmd *cobra.Command, args []string) error {
+// withDaemon gives a command a body that needs a daemon before anything else.
+func (a *app) withDaemon(cmd *cobra.Command, run func(daemon *client.Client, args []string) error) *cobra.Command {
+	return withBody(cmd, func(args []string) error {
 		daemon, err := a.connect(cmd)
 		if err != nil {
 			return err
 		}
-		return run(cmd, daemon, args)
-	}
+		return run(daemon, args)
+	})
 }
 
 // warnOfDatabase warns that objects' statuses are stale, since none can be stored while the database fails.
@@ -116,10 +116,11 @@ type waitFlags struct {
 	interval time.Duration
 }
 
-func (w *waitFlags) add(cmd *cobra.Command, until string) {
-	w.timeout = duration(15 * time.Minute)
+func addWait(cmd *cobra.Command, until string) *waitFlags {
+	w := &waitFlags{timeout: duration(15 * time.Minute)}
 	cmd.Flags().BoolVar(&w.wait, "wait", false, "wait until "+until)
 	cmd.Flags().Var(&w.timeout, "timeout", "how long --wait waits; 0 is without end")
+	return w
 }
 
 // poll calls look until it is done or fails, and shows each new step. A timeout names the last one.
@@ -149,12 +150,27 @@ func (w *waitFlags) poll(cmd *cobra.Command, look func(context.Context) (step st
 	}
 }
 
-// lookAgain reads an object into now. trouble is a step to show, since the daemon may be restarting.
-func lookAgain(ctx context.Context, daemon *client.Client, was, now objects.Object) (gone bool, trouble string) {
-	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-	defer cancel()
-	if err := daemon.Get(ctx, objects.ObjectKeyFromObject(was), now); objects.IgnoreNotFound(err) != nil {
-		return false, "the daemon does not answer: " + err.Error()
-	}
-	return now.GetUID() != was.GetUID(), ""
+// follow is poll for one object. look gets the object as it is now, or nil once it is gone.
+func follow[T any, P interface {
+	*T
+	objects.Object
+}](cmd *cobra.Command, daemon *client.Client, flags *waitFlags, was P, look func(now P) (step string, done bool, err error)) error {
+	return flags.poll(cmd, func(ctx context.Context) (string, bool, error) {
+		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+		defer cancel()
+		now := P(new(T))
+		// An error is only a step, since the daemon may be restarting.
+		if err := daemon.Get(ctx, objects.ObjectKeyFromObject(was), now); objects.IgnoreNotFound(err) != nil {
+			return "the daemon does not answer: " + err.Error(), false, nil
+		}
+		if now.GetUID() != was.GetUID() {
+			return look(nil)
+		}
+		return look(now)
+	})
+}
+
+// deleteObject spares an object that was made again under the same name.
+func deleteObject(ctx context.Context, daemon *client.Client, object objects.Object) error {
+	return objects.IgnoreNotFound(daemon.Delete(ctx, object, objects.Preconditions{UID: new(object.GetUID())}))
 }

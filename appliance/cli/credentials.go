@@ -12,7 +12,9 @@ import (
 
 func (c *clusters) kubeconfigCommand() *cobra.Command {
 	ttl := duration(8 * time.Hour)
-	cmd := c.onCluster("kubeconfig NAME", "Print a new kubeconfig for a cluster", 0, func(cmd *cobra.Command, cluster backendCluster, _ []string) error {
+	cmd := c.named("kubeconfig NAME", "Print a new kubeconfig for a cluster")
+	cmd.Flags().Var(&ttl, "ttl", "how long it is valid; 0 is until it is revoked")
+	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
 		if ttl != 0 && time.Duration(ttl) < time.Minute {
 			return errors.New("--ttl is too short: give at least 1m, or 0 for a kubeconfig that lasts until it is revoked")
 		}
@@ -28,8 +30,6 @@ func (c *clusters) kubeconfigCommand() *cobra.Command {
 		_, err = io.WriteString(cmd.OutOrStdout(), issued.Kubeconfig)
 		return err
 	})
-	cmd.Flags().Var(&ttl, "ttl", "how long it is valid; 0 is until it is revoked")
-	return cmd
 }
 
 // validity describes a kubeconfig. notAfter is nil for one that lasts until it is revoked.
@@ -47,21 +47,20 @@ func validity(notAfter *time.Time, revoked bool) (expires, state string) {
 }
 
 func (c *clusters) credentials() *cobra.Command {
-	var output format
-	const short = "List the kubeconfigs that were issued for a cluster"
-	cmd := c.onCluster("credentials NAME", short, 0, func(cmd *cobra.Command, cluster backendCluster, _ []string) error {
+	cmd := c.named("credentials NAME", "List the kubeconfigs that were issued for a cluster")
+	output := addOutput(cmd)
+	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
 		object, rows, err := cluster.credentials()
 		if err != nil {
 			return err
 		}
 		return output.print(cmd, object, rows)
 	})
-	output.add(cmd)
-	return cmd
 }
 
 func (c *clusters) revoke() *cobra.Command {
-	return c.onCluster("revoke NAME SERIAL", "End a kubeconfig and its open requests", 1, func(cmd *cobra.Command, cluster backendCluster, args []string) error {
+	cmd := c.named("revoke NAME SERIAL", "End a kubeconfig and its open requests")
+	return c.onCluster(cmd, func(cluster backendCluster, args []string) error {
 		serial, err := cluster.revoke(args[0])
 		if err != nil {
 			return err
@@ -71,9 +70,8 @@ func (c *clusters) revoke() *cobra.Command {
 }
 
 func (c *clusters) revokeOwner() *cobra.Command {
-	var yes consent
-	cmd := &cobra.Command{Use: "revoke-owner DID", Short: "Shut an account out of all its clusters, for good", Args: takes(1, 1)}
-	yes.add(cmd)
+	cmd := command("revoke-owner DID", "Shut an account out of all its clusters, for good")
+	yes := addConsent(cmd)
 	return c.withBackend(cmd, func(b backend, args []string) error {
 		// A gateway would take an empty DID to mean the caller's own account.
 		if err := api.CheckDID(args[0]); err != nil {

@@ -83,7 +83,7 @@ func procedure[Out any](g *gateway, nsid string, input any) (Out, error) {
 }
 
 // poll is waitFlags.poll, and goes on while the gateway is away or busy.
-func (g *gateway) poll(flags waitFlags, look func(context.Context) (step string, done bool, err error)) error {
+func (g *gateway) poll(flags *waitFlags, look func(context.Context) (step string, done bool, err error)) error {
 	flags.interval = gatewayPollInterval
 	return flags.poll(g.cmd, func(ctx context.Context) (string, bool, error) {
 		step, done, err := look(ctx)

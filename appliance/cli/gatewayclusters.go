@@ -30,7 +30,7 @@ func (g *gateway) find(ctx context.Context, name string) (tenant.Cluster, error)
 }
 
 // askAboutVolumes asks about the volumes on the rented nodes of a cluster, or with "" of all clusters. It reports whether there are any.
-func (g *gateway) askAboutVolumes(yes consent, name string) (bool, error) {
+func (g *gateway) askAboutVolumes(yes *consent, name string) (bool, error) {
 	all, err := g.clusters(g.cmd.Context())
 	if err != nil {
 		return false, err
@@ -74,7 +74,7 @@ func (g *gateway) create(name string, flags createFlags) (backendCluster, error)
 
 func (g *gateway) cluster(name string) (backendCluster, error) { return tenantCluster{g, name}, nil }
 
-func (g *gateway) revokeOwner(did string, yes consent) error {
+func (g *gateway) revokeOwner(did string, yes *consent) error {
 	if _, err := g.askAboutVolumes(yes, ""); err != nil {
 		return err
 	}
@@ -118,7 +118,7 @@ func (t tenantCluster) start() error {
 	return t.change(tenant.ControlPlaneUp, tenant.Named{Name: t.name})
 }
 
-func (t tenantCluster) stop(yes consent) error {
+func (t tenantCluster) stop(yes *consent) error {
 	agreed, err := t.gateway.askAboutVolumes(yes, t.name)
 	if err != nil {
 		return err
@@ -126,7 +126,7 @@ func (t tenantCluster) stop(yes consent) error {
 	return t.change(tenant.ControlPlaneDown, tenant.StopInput{Name: t.name, DeleteVolumes: agreed})
 }
 
-func (t tenantCluster) delete(yes consent) error {
+func (t tenantCluster) delete(yes *consent) error {
 	if _, err := t.gateway.askAboutVolumes(yes, t.name); err != nil {
 		return err
 	}
@@ -146,7 +146,7 @@ func (t tenantCluster) scale(nodes nodeFlags) (running bool, err error) {
 	return true, t.change(tenant.CreateCluster, tenant.CreateInput{Name: t.name, MinNodes: &nodes.least})
 }
 
-func (t tenantCluster) finish(flags waitFlags, done, wanted string) error {
+func (t tenantCluster) finish(flags *waitFlags, done, wanted string) error {
 	g := t.gateway
 	if !flags.wait {
 		return say(g.cmd, "cluster %s is %s", t.name, done)

@@ -29,36 +29,40 @@ func (a *app) hostCommands() []*cobra.Command {
 	return []*cobra.Command{a.serveCommand(), a.doctorCommand(), group("deps", "Get the programs that Berth runs", a.installCommand())}
 }
 
-// onHost returns a command that takes --config, and runs with the options that all host commands share.
-func (a *app) onHost(use, short string, run func(*cobra.Command, daemon.Options) error) *cobra.Command {
+// onHost gives a command the flag --config, and a body that gets the options which all host commands share.
+func (a *app) onHost(cmd *cobra.Command, run func(daemon.Options) error) *cobra.Command {
 	options := daemon.Options{Version: a.version}
-	cmd := &cobra.Command{
-		Use: use, Short: short, Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if a.stateDir == "" {
-				return errors.New("--state-dir is empty: name a directory")
-			}
-			var errState, errCache error
-			options.StateDir, errState = filepath.Abs(a.stateDir)
-			options.CacheDir, errCache = filepath.Abs(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), state.DefaultCache))
-			if err := errors.Join(errState, errCache); err != nil {
-				return err
-			}
-			var bars downloads
-			defer bars.finish()
-			options.Progress = bars.report
-			return run(cmd, options)
-		},
-	}
 	cmd.Flags().StringVar(&options.ConfigFile, "config", "", "the configuration `file`; without it, the configuration that was last applied")
-	return cmd
+	return withBody(cmd, func([]string) error {
+		if a.stateDir == "" {
+			return errors.New("--state-dir is empty: name a directory")
+		}
+		var errState, errCache error
+		options.StateDir, errState = filepath.Abs(a.stateDir)
+		options.CacheDir, errCache = filepath.Abs(cmp.Or(os.Getenv("BERTH_CACHE_DIR"), state.DefaultCache))
+		if err := errors.Join(errState, errCache); err != nil {
+			return err
+		}
+		var bars downloads
+		defer bars.finish()
+		options.Progress = bars.report
+		return run(options)
+	})
 }
 
 func (a *app) serveCommand() *cobra.Command {
 	var listen string
 	var debug bool
 	var spares int
-	cmd := a.onHost("serve", "Run the daemon in the foreground", func(cmd *cobra.Command, options daemon.Options) error {
+	cmd := command("serve", "Run the daemon in the foreground")
+	cmd.Long = `Run the daemon in the foreground. It writes admin.kubeconfig into the state directory.
+
+SIGINT or SIGTERM stops all that it started, and keeps the data.
+SIGHUP executes the binary again, perhaps a newer one, and leaves the clusters running.`
+	cmd.Flags().StringVar(&listen, "listen", "", "the control API's `address`, such as :7443")
+	cmd.Flags().IntVar(&spares, "spares", 0, "how many control planes to start ahead of time for new clusters, if not the configured `number`")
+	cmd.Flags().BoolVar(&debug, "debug", false, "also log what the embedded libraries say")
+	return a.onHost(cmd, func(options daemon.Options) error {
 		if listen != "" {
 			if err := config.CheckListen(listen); err != nil {
 				return fmt.Errorf("--listen: %w", err)
@@ -82,14 +86,6 @@ func (a *app) serveCommand() *cobra.Command {
 		}
 		return daemon.Serve(cmd.Context(), options)
 	})
-	cmd.Long = `Run the daemon in the foreground. It writes admin.kubeconfig into the state directory.
-
-SIGINT or SIGTERM stops all that it started, and keeps the data.
-SIGHUP executes the binary again, perhaps a newer one, and leaves the clusters running.`
-	cmd.Flags().StringVar(&listen, "listen", "", "the control API's `address`, such as :7443")
-	cmd.Flags().IntVar(&spares, "spares", 0, "how many control planes to start ahead of time for new clusters, if not the configured `number`")
-	cmd.Flags().BoolVar(&debug, "debug", false, "also log what the embedded libraries say")
-	return cmd
 }
 
 func reexecOnHangup(ctx context.Context, options daemon.Options) error {
@@ -127,7 +123,10 @@ func reexec(ctx context.Context, program, configFile string) error {
 func (a *app) installCommand() *cobra.Command {
 	var version string
 	var nodes bool
-	cmd := a.onHost("install", "Fetch what serve otherwise fetches at its first start", func(cmd *cobra.Command, options daemon.Options) (err error) {
+	cmd := command("install", "Fetch what serve otherwise fetches at its first start")
+	cmd.Flags().BoolVar(&nodes, "nodes", false, "also fetch kubelet and kube-proxy, which serve fetches when a node first needs them")
+	cmd.Flags().StringVar(&version, "kubernetes", "", "the Kubernetes `version`, if not the configured one")
+	return a.onHost(cmd, func(options daemon.Options) (err error) {
 		if cmd.Flags().Changed("kubernetes") {
 			if version, err = api.ParseVersion(version); err != nil {
 				return err
@@ -154,14 +153,12 @@ func (a *app) installCommand() *cobra.Command {
 		}
 		return t.print(cmd.OutOrStdout())
 	})
-	cmd.Flags().BoolVar(&nodes, "nodes", false, "also fetch kubelet and kube-proxy, which serve fetches when a node first needs them")
-	cmd.Flags().StringVar(&version, "kubernetes", "", "the Kubernetes `version`, if not the configured one")
-	return cmd
 }
 
 func (a *app) doctorCommand() *cobra.Command {
-	var output format
-	cmd := a.onHost("doctor", "Say what this host lacks, and how to get it", func(cmd *cobra.Command, options daemon.Options) error {
+	cmd := command("doctor", "Say what this host lacks, and how to get it")
+	output := addOutput(cmd)
+	return a.onHost(cmd, func(options daemon.Options) error {
 		checks := doctor.Doctor{Programs: options.Programs()}.Run(cmd.Context(), options.ConfigFile)
 		if _, status, _, err := a.dial(cmd.Context()); err == nil {
 			for _, check := range status.Checks {
@@ -180,6 +177,4 @@ func (a *app) doctorCommand() *cobra.Command {
 		}
 		return nil
 	})
-	output.add(cmd)
-	return cmd
 }

@@ -13,8 +13,13 @@ import (
 )
 
 func (c *clusters) loadImage() *cobra.Command {
-	cmd := c.onTarget("load-image NAME FILE", "Give a cluster's present and future nodes the images in an archive", 1, func(t target, args []string) error {
-		archive := t.cmd.InOrStdin()
+	cmd := c.named("load-image NAME FILE", "Give a cluster's present and future nodes the images in an archive")
+	cmd.Long = cmd.Short + `.
+
+FILE is what "docker save" or "podman save" writes, perhaps gzipped, or - for standard input. A pod uses such an image
+if its tag is not "latest", or if its imagePullPolicy is IfNotPresent or Never.`
+	return c.onTarget(cmd, func(t target, args []string) error {
+		archive := cmd.InOrStdin()
 		if args[0] != "-" {
 			file, err := os.Open(args[0])
 			if err != nil {
@@ -27,17 +32,12 @@ func (c *clusters) loadImage() *cobra.Command {
 		if err != nil {
 			return fmt.Errorf("read %s: %w", args[0], err)
 		}
-		image, err := t.daemon.LoadImage(t.cmd.Context(), t.Cluster, archive)
+		image, err := t.daemon.LoadImage(cmd.Context(), t.Cluster, archive)
 		if err != nil {
 			return err
 		}
-		return say(t.cmd, "cluster %s has %s", t.Name, printable(strings.Join(image.Names, ", ")))
+		return say(cmd, "cluster %s has %s", t.Name, printable(strings.Join(image.Names, ", ")))
 	})
-	cmd.Long = cmd.Short + `.
-
-FILE is what "docker save" or "podman save" writes, perhaps gzipped, or - for standard input. A pod uses such an image
-if its tag is not "latest", or if its imagePullPolicy is IfNotPresent or Never.`
-	return cmd
 }
 
 // gunzip takes what `docker save | gzip` wrote, as `docker load` does.
@@ -53,9 +53,10 @@ func gunzip(archive io.Reader) (io.Reader, error) {
 }
 
 func (c *clusters) images() *cobra.Command {
-	var output format
-	cmd := c.onTarget("images NAME", "List the images that were loaded for a cluster", 0, func(t target, _ []string) error {
-		list, err := t.daemon.Images(t.cmd.Context(), t.Cluster)
+	cmd := c.named("images NAME", "List the images that were loaded for a cluster")
+	output := addOutput(cmd)
+	return c.onTarget(cmd, func(t target, _ []string) error {
+		list, err := t.daemon.Images(cmd.Context(), t.Cluster)
 		if err != nil {
 			return err
 		}
@@ -63,17 +64,16 @@ func (c *clusters) images() *cobra.Command {
 		for _, image := range list.Items {
 			rows.add(strings.Join(image.Names, ", "), humanize.IBytes(uint64(image.Size)), age(image.LoadedAt))
 		}
-		return output.print(t.cmd, list, rows)
+		return output.print(cmd, list, rows)
 	})
-	output.add(cmd)
-	return cmd
 }
 
 func (c *clusters) unloadImage() *cobra.Command {
-	return c.onTarget("unload-image NAME IMAGE", "Remove the archive that holds an image; nodes that have it keep it", 1, func(t target, args []string) error {
-		if err := t.daemon.UnloadImage(t.cmd.Context(), t.Cluster, args[0]); err != nil {
+	cmd := c.named("unload-image NAME IMAGE", "Remove the archive that holds an image; nodes that have it keep it")
+	return c.onTarget(cmd, func(t target, args []string) error {
+		if err := t.daemon.UnloadImage(cmd.Context(), t.Cluster, args[0]); err != nil {
 			return err
 		}
-		return say(t.cmd, "cluster %s no longer gives its nodes %s", t.Name, args[0])
+		return say(cmd, "cluster %s no longer gives its nodes %s", t.Name, args[0])
 	})
 }

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -30,4 +31,22 @@ func readText(cmd *cobra.Command, path string, limit int) ([]byte, error) {
 		return nil, fmt.Errorf("%s is not text in UTF-8: save it in that encoding", path)
 	}
 	return bytes.ReplaceAll(content, []byte("\r\n"), []byte("\n")), nil
+}
+
+// interruptible returns at the first signal, and leaves read to end with the process. Nothing else stops a read of a
+// terminal or of a pipe that nobody writes to.
+func interruptible[T any](ctx context.Context, read func() (T, error)) (none T, _ error) {
+	var result T
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		result, err = read()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return result, err
+	case <-ctx.Done():
+		return none, context.Canceled
+	}
 }

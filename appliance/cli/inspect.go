@@ -2,7 +2,6 @@ package cli
 
 import (
 	"fmt"
-	"io"
 	"strings"
 	"time"
 
@@ -19,9 +18,9 @@ func typeOf(kind string) metav1.TypeMeta {
 }
 
 func (c *clusters) list() *cobra.Command {
-	var output format
-	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the clusters", Args: takes(0, 0)}
-	output.add(cmd)
+	cmd := command("list", "List the clusters")
+	cmd.Aliases = []string{"ls"}
+	output := addOutput(cmd)
 	return c.withBackend(cmd, func(b backend, _ []string) error {
 		object, rows, err := b.list()
 		if err != nil {
@@ -32,16 +31,15 @@ func (c *clusters) list() *cobra.Command {
 }
 
 func (c *clusters) get() *cobra.Command {
-	var output format
-	cmd := c.onCluster("get NAME", "Show a cluster, and why it is in its phase", 0, func(cmd *cobra.Command, cluster backendCluster, _ []string) error {
-		object, rows, err := cluster.describe(output)
+	cmd := c.named("get NAME", "Show a cluster, and why it is in its phase")
+	output := addOutput(cmd)
+	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
+		object, rows, err := cluster.describe(*output)
 		if err != nil {
 			return err
 		}
 		return output.print(cmd, object, rows)
 	})
-	output.add(cmd)
-	return cmd
 }
 
 func moment(t time.Time) string { return t.UTC().Format(time.RFC3339) }
@@ -92,23 +90,4 @@ func describeCluster(cluster *api.Cluster) (t table) {
 		add("member", fmt.Sprintf("%s, process %d", member.Name, member.PID))
 	}
 	return t
-}
-
-func (c *clusters) logs() *cobra.Command {
-	var tail int
-	var follow bool
-	cmd := c.onTarget("logs NAME [MEMBER]", "Print the log of kube-apiserver, kube-controller-manager, kube-scheduler, audit or vault", 1, func(t target, args []string) error {
-		log, err := t.daemon.Logs(t.cmd.Context(), t.Cluster, append(args, "kube-apiserver")[0], tail, follow)
-		if err != nil {
-			return err
-		}
-		defer log.Close()
-		if _, err = io.Copy(t.cmd.OutOrStdout(), log); t.cmd.Context().Err() != nil {
-			return nil
-		}
-		return err
-	})
-	cmd.Flags().IntVar(&tail, "tail", -1, "print only the last `lines`")
-	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on printing what is added")
-	return cmd
 }

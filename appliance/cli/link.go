@@ -18,39 +18,32 @@ func (a *app) linkCommand() *cobra.Command {
 }
 
 func (a *app) linkShow() *cobra.Command {
-	var output format
-	cmd := &cobra.Command{
-		Use: "show", Short: "Print this machine's key and ticket, and open its link if need be", Args: takes(0, 0),
-		RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, _ []string) error {
-			shown, err := daemon.Link(cmd.Context())
-			if err != nil {
-				return err
-			}
-			t := table{{"key", shown.Key}, {"ticket", shown.Ticket}, {"addresses", strings.Join(shown.Addresses, " ")}}
-			if shown.Relay != nil {
-				t.addChecks([]api.Check{*shown.Relay})
-			}
-			return output.print(cmd, shown, t)
-		}),
-	}
-	output.add(cmd)
-	return cmd
+	cmd := command("show", "Print this machine's key and ticket, and open its link if need be")
+	output := addOutput(cmd)
+	return a.withDaemon(cmd, func(daemon *client.Client, _ []string) error {
+		shown, err := daemon.Link(cmd.Context())
+		if err != nil {
+			return err
+		}
+		t := table{{"key", shown.Key}, {"ticket", shown.Ticket}, {"addresses", strings.Join(shown.Addresses, " ")}}
+		if shown.Relay != nil {
+			t.addChecks([]api.Check{*shown.Relay})
+		}
+		return output.print(cmd, shown, t)
+	})
 }
 
 func linkGuest() *cobra.Command {
 	var grantFile, ticketFile, target string
-	cmd := &cobra.Command{
-		Use: "guest", Short: "In a rented guest, make its sshd reachable through a link", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			grant, err := bounded.File(grantFile)
-			if err != nil {
-				return fmt.Errorf("%w; this command is for a guest that a Berth bidder runs", err)
-			}
-			return link.ServeGuest(cmd.Context(), grant, target, func(ticket link.Ticket) error { return link.Announce(ticketFile, ticket) }, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
-		},
-	}
+	cmd := command("guest", "In a rented guest, make its sshd reachable through a link")
 	cmd.Flags().StringVar(&grantFile, "grant", link.GrantFile, "the `file` that the bidder put in the guest")
 	cmd.Flags().StringVar(&ticketFile, "ticket", link.TicketFile, "the `file` to write the guest's ticket to")
 	cmd.Flags().StringVar(&target, "to", "127.0.0.1:22", "the `address` of sshd")
-	return cmd
+	return withBody(cmd, func([]string) error {
+		grant, err := bounded.File(grantFile)
+		if err != nil {
+			return fmt.Errorf("%w; this command is for a guest that a Berth bidder runs", err)
+		}
+		return link.ServeGuest(cmd.Context(), grant, target, func(ticket link.Ticket) error { return link.Announce(ticketFile, ticket) }, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+	})
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/internal/bounded"
 )
@@ -76,36 +77,33 @@ func parseOrigin(text string) (string, error) {
 
 func loginCommand() *cobra.Command {
 	var gateway, caFile string
-	cmd := &cobra.Command{
-		Use: "login HANDLE --gateway URL", Short: "Sign in at a gateway, for which the cluster and token commands then act", Args: takes(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			var way tenant.Token
-			if _, err := readLogin(); errors.Is(err, errNewerLogin) {
-				return err
-			}
-			if way.URL, err = parseOrigin(gateway); err != nil {
-				return err
-			}
-			if caFile != "" {
-				text, err := readText(cmd, caFile, 1<<20)
-				if way.CA = string(text); err != nil {
-					return fmt.Errorf("--ca-file: %w", err)
-				}
-			}
-			if way.Secret, err = login(cmd, way, args[0]); errors.As(err, new(*tls.CertificateVerificationError)) {
-				return fmt.Errorf("%w; if its operator gave you a CA certificate, pass it with --ca-file", err)
-			} else if err != nil {
-				return err
-			}
-			if err := writeLogin(way); err != nil {
-				return fmt.Errorf("save the login: %w", err)
-			}
-			return say(cmd, "%s is signed in at %s", args[0], way.URL)
-		},
-	}
+	cmd := command("login HANDLE --gateway URL", "Sign in at a gateway, for which the cluster and token commands then act")
 	cmd.Flags().StringVar(&gateway, "gateway", "", "the gateway's `URL`")
 	cmd.Flags().StringVar(&caFile, "ca-file", "", "a `file` with the CA of the gateway's certificate, if that is not a public CA")
-	return cmd
+	return withBody(cmd, func(args []string) (err error) {
+		var way tenant.Token
+		if _, err := readLogin(); errors.Is(err, errNewerLogin) {
+			return err
+		}
+		if way.URL, err = parseOrigin(gateway); err != nil {
+			return err
+		}
+		if caFile != "" {
+			text, err := readText(cmd, caFile, 1<<20)
+			if way.CA = string(text); err != nil {
+				return fmt.Errorf("--ca-file: %w", err)
+			}
+		}
+		if way.Secret, err = login(cmd, way, args[0]); errors.As(err, new(*tls.CertificateVerificationError)) {
+			return fmt.Errorf("%w; if its operator gave you a CA certificate, pass it with --ca-file", err)
+		} else if err != nil {
+			return err
+		}
+		if err := writeLogin(way); err != nil {
+			return fmt.Errorf("save the login: %w", err)
+		}
+		return say(cmd, "%s is signed in at %s", args[0], way.URL)
+	})
 }
 
 // login returns a secret once the user has confirmed a code in a browser, which may be on another machine.
@@ -118,7 +116,7 @@ func login(cmd *cobra.Command, way tenant.Token, handle string) (secret string, 
 	if err != nil {
 		return "", err
 	}
-	err = g.poll(waitFlags{timeout: duration(10 * time.Minute)}, func(ctx context.Context) (string, bool, error) {
+	err = g.poll(&waitFlags{timeout: duration(10 * time.Minute)}, func(ctx context.Context) (string, bool, error) {
 		result, err := tenant.Call[tenant.LoginResult](ctx, g.Client, http.MethodPost, "/login/result", begun)
 		if err == nil && result.Token != "" {
 			token, err := tenant.ParseToken(result.Token)
@@ -131,27 +129,39 @@ func login(cmd *cobra.Command, way tenant.Token, handle string) (secret string, 
 }
 
 func logoutCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: "logout", Short: "End this command line's sign-in; kubeconfigs stay valid", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			token, err := readLogin()
-			if err != nil {
-				return err
-			} else if token.URL == "" {
-				return say(cmd, "no one is signed in")
-			}
-			g, err := newGateway(cmd, token)
-			if err == nil {
-				_, err = ask[struct{}](g, http.MethodDelete, "/login", nil)
-			}
-			if err != nil && statusOf(err) != http.StatusUnauthorized {
-				cmd.PrintErrf("the gateway was not told (%v): sign out in its console to end the session there\n", err)
-			}
-			path, _ := loginPath() // it was just read
-			if err := os.Remove(path); err != nil {
-				return err
-			}
-			return say(cmd, "signed out of %s", token.URL)
-		},
-	}
+	cmd := command("logout", "End this command line's sign-in; kubeconfigs stay valid")
+	return withBody(cmd, func([]string) error {
+		token, err := readLogin()
+		if err != nil {
+			return err
+		} else if token.URL == "" {
+			return say(cmd, "no one is signed in")
+		}
+		g, err := newGateway(cmd, token)
+		if err == nil {
+			_, err = ask[struct{}](g, http.MethodDelete, "/login", nil)
+		}
+		if err != nil && statusOf(err) != http.StatusUnauthorized {
+			cmd.PrintErrf("the gateway was not told (%v): sign out in its console to end the session there\n", err)
+		}
+		path, _ := loginPath() // it was just read
+		if err := os.Remove(path); err != nil {
+			return err
+		}
+		return say(cmd, "signed out of %s", token.URL)
+	})
+}
+
+func (a *app) consoleCommand() *cobra.Command {
+	var local bool
+	cmd := command("console", "Print a link that signs one browser in to the operator's console")
+	cmd.Flags().BoolVar(&local, "local", false, "link to the control API's port, even if there is a gateway")
+	return a.withDaemon(cmd, func(daemon *client.Client, _ []string) error {
+		link, err := daemon.ConsoleLink(cmd.Context(), local)
+		if err != nil {
+			return err
+		}
+		cmd.PrintErrf("this link works once, until %s\n", moment(link.ExpiresAt))
+		return say(cmd, "%s", link.URL)
+	})
 }

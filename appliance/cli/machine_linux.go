@@ -17,18 +17,16 @@ import (
 
 // machineCommands act on this machine as a node.
 func machineCommands() []*cobra.Command {
-	return []*cobra.Command{joinCommand(), {
-		Use: "run", Short: "Run this machine as the node that it has joined as, in the foreground", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error { return agent.Run(cmd.Context(), nodeLog(cmd)) },
-	}, {
-		Use: "leave", Short: "Stop this machine's node and its pods, and forget its cluster", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := agent.Leave(cmd.Context(), nodeLog(cmd)); err != nil {
-				return err
-			}
-			return say(cmd, "this machine is no longer a node; `berth node delete` on the cluster's host removes its NodeClaim, and its volumes stay in %s", wire.VolumesDir)
-		},
-	}}
+	run := command("run", "Run this machine as the node that it has joined as, in the foreground")
+	run.RunE = func(cmd *cobra.Command, _ []string) error { return agent.Run(cmd.Context(), nodeLog(cmd)) }
+	leave := command("leave", "Stop this machine's node and its pods, and forget its cluster")
+	leave.RunE = func(cmd *cobra.Command, _ []string) error {
+		if err := agent.Leave(cmd.Context(), nodeLog(cmd)); err != nil {
+			return err
+		}
+		return say(cmd, "this machine is no longer a node; `berth node delete` on the cluster's host removes its NodeClaim, and its volumes stay in %s", wire.VolumesDir)
+	}
+	return []*cobra.Command{joinCommand(), run, leave}
 }
 
 // nodeLog passes on only the libraries' errors.

@@ -17,34 +17,30 @@ import (
 const noMarket = "start a private market with `berth market up --wait`, or add an account under market: in the configuration"
 
 func (a *app) marketStatus() *cobra.Command {
-	var output format
-	cmd := &cobra.Command{
-		Use: "status", Short: "Show the bidders and requesters, what is sold and what was declined", Args: takes(0, 0),
-		RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, _ []string) error {
-			var bidders api.MarketBidderList
-			var requesters api.MarketRequesterList
-			if err := errors.Join(daemon.List(cmd.Context(), &bidders), daemon.List(cmd.Context(), &requesters)); err != nil {
-				return err
-			}
-			var t table
-			for i := range bidders.Items {
-				t.addBidder(&bidders.Items[i])
-			}
-			for _, r := range requesters.Items {
-				t.add("requester", r.Namespace+"/"+r.Name+": "+strings.TrimSuffix(fmt.Sprintf("%s: %s", cmp.Or(r.Status.Phase, api.AppPending), r.Status.Message), ": "))
-				t.add("  account", r.Spec.Account.Handle+" "+r.Status.DID)
-			}
-			if len(t) == 0 {
-				cmd.PrintErrln("there is no bidder or requester:", noMarket)
-			}
-			return output.print(cmd, struct {
-				Bidders    []api.MarketBidder    `json:"bidders"`
-				Requesters []api.MarketRequester `json:"requesters"`
-			}{bidders.Items, requesters.Items}, t)
-		}),
-	}
-	output.add(cmd)
-	return cmd
+	cmd := command("status", "Show the bidders and requesters, what is sold and what was declined")
+	output := addOutput(cmd)
+	return a.withDaemon(cmd, func(daemon *client.Client, _ []string) error {
+		var bidders api.MarketBidderList
+		var requesters api.MarketRequesterList
+		if err := errors.Join(daemon.List(cmd.Context(), &bidders), daemon.List(cmd.Context(), &requesters)); err != nil {
+			return err
+		}
+		var t table
+		for i := range bidders.Items {
+			t.addBidder(&bidders.Items[i])
+		}
+		for _, r := range requesters.Items {
+			t.add("requester", r.Namespace+"/"+r.Name+": "+strings.TrimSuffix(fmt.Sprintf("%s: %s", cmp.Or(r.Status.Phase, api.AppPending), r.Status.Message), ": "))
+			t.add("  account", r.Spec.Account.Handle+" "+r.Status.DID)
+		}
+		if len(t) == 0 {
+			cmd.PrintErrln("there is no bidder or requester:", noMarket)
+		}
+		return output.print(cmd, struct {
+			Bidders    []api.MarketBidder    `json:"bidders"`
+			Requesters []api.MarketRequester `json:"requesters"`
+		}{bidders.Items, requesters.Items}, t)
+	})
 }
 
 func (t *table) addBidder(b *api.MarketBidder) {
@@ -65,36 +61,31 @@ func (t *table) addBidder(b *api.MarketBidder) {
 
 func (a *app) marketTrust() *cobra.Command {
 	var name string
-	var output format
 	set := func(use, short, done string, vouch bool) *cobra.Command {
-		return &cobra.Command{
-			Use: use + " DID|HANDLE", Short: short, Args: takes(1, 1),
-			RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
-				changed, err := daemon.SetVouch(cmd.Context(), name, strings.TrimSpace(args[0]), vouch)
-				for _, v := range changed.Items {
-					if err = errors.Join(err, say(cmd, "%s %s %s", v.App, done, v.Subject)); v.Listed && !vouch {
-						cmd.PrintErrf("%s lists it under trust, and vouches for it again when it next starts\n", v.App)
-					}
+		cmd := command(use+" DID|HANDLE", short)
+		return a.withDaemon(cmd, func(daemon *client.Client, args []string) error {
+			changed, err := daemon.SetVouch(cmd.Context(), name, strings.TrimSpace(args[0]), vouch)
+			for _, v := range changed.Items {
+				if err = errors.Join(err, say(cmd, "%s %s %s", v.App, done, v.Subject)); v.Listed && !vouch {
+					cmd.PrintErrf("%s lists it under trust, and vouches for it again when it next starts\n", v.App)
 				}
-				return err
-			}),
+			}
+			return err
+		})
+	}
+	list := command("list", "List the vouches")
+	output := addOutput(list)
+	a.withDaemon(list, func(daemon *client.Client, _ []string) error {
+		vouches, err := daemon.Vouches(list.Context(), name)
+		if err != nil {
+			return err
 		}
-	}
-	list := &cobra.Command{
-		Use: "list", Short: "List the vouches", Args: takes(0, 0),
-		RunE: a.withDaemon(func(cmd *cobra.Command, daemon *client.Client, _ []string) error {
-			vouches, err := daemon.Vouches(cmd.Context(), name)
-			if err != nil {
-				return err
-			}
-			t := table{{"APP", "ACCOUNT", "VOUCHES FOR"}}
-			for _, v := range vouches.Items {
-				t.add(v.App, v.Account, v.Subject)
-			}
-			return output.print(cmd, vouches, t)
-		}),
-	}
-	output.add(list)
+		t := table{{"APP", "ACCOUNT", "VOUCHES FOR"}}
+		for _, v := range vouches.Items {
+			t.add(v.App, v.Account, v.Subject)
+		}
+		return output.print(list, vouches, t)
+	})
 	cmd := group("trust", "Choose whom this machine trades with", list,
 		set("add", "Vouch for an account", "vouches for", true), set("remove", "Take a vouch back", "no longer vouches for", false))
 	cmd.PersistentFlags().StringVar(&name, "app", "", "the `name` of one bidder or requester; without it, all of them")
@@ -103,36 +94,33 @@ func (a *app) marketTrust() *cobra.Command {
 
 func verifyRecord() *cobra.Command {
 	var repo string
-	cmd := &cobra.Command{
-		Use: "verify-record FILE --repo DID", Short: "Check a record's signatures offline, but not whose keys made them", Args: takes(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := api.CheckDID(repo); err != nil {
-				return fmt.Errorf("--repo names the account whose repo holds the record: %w", err)
-			}
-			text, err := readText(cmd, args[0], atproto.MaxBody)
-			if err != nil {
-				return err
-			}
-			// What getRecord answers has the record under "value".
-			var fetched struct {
-				Type  string `json:"$type"`
-				Value json.RawMessage
-			}
-			if json.Unmarshal(text, &fetched) == nil && fetched.Type == "" && fetched.Value != nil {
-				text = fetched.Value
-			}
-			var record atproto.Value
-			var keys []string
-			if err = json.Unmarshal(text, &record); err == nil {
-				keys, err = atproto.Signers(record, repo)
-			}
-			if err != nil {
-				return fmt.Errorf("%s: %s", args[0], printable(err.Error()))
-			}
-			return say(cmd, "the attestation is valid for %s, signed by %s\nthe key binding was not checked: that the key is this account's takes the network to tell",
-				repo, strings.Join(keys, " and "))
-		},
-	}
+	cmd := command("verify-record FILE --repo DID", "Check a record's signatures offline, but not whose keys made them")
 	cmd.Flags().StringVar(&repo, "repo", "", "the `DID` of the account whose repo holds the record")
-	return cmd
+	return withBody(cmd, func(args []string) error {
+		if err := api.CheckDID(repo); err != nil {
+			return fmt.Errorf("--repo names the account whose repo holds the record: %w", err)
+		}
+		text, err := readText(cmd, args[0], atproto.MaxBody)
+		if err != nil {
+			return err
+		}
+		// What getRecord answers has the record under "value".
+		var fetched struct {
+			Type  string `json:"$type"`
+			Value json.RawMessage
+		}
+		if json.Unmarshal(text, &fetched) == nil && fetched.Type == "" && fetched.Value != nil {
+			text = fetched.Value
+		}
+		var record atproto.Value
+		var keys []string
+		if err = json.Unmarshal(text, &record); err == nil {
+			keys, err = atproto.Signers(record, repo)
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %s", args[0], printable(err.Error()))
+		}
+		return say(cmd, "the attestation is valid for %s, signed by %s\nthe key binding was not checked: that the key is this account's takes the network to tell",
+			repo, strings.Join(keys, " and "))
+	})
 }

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"context"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -14,27 +13,25 @@ import (
 	"github.com/berth/berth/appliance/api/client"
 )
 
-// onNetwork returns a command about the local market that its argument names.
-func (a *app) onNetwork(use, short string, run func(*cobra.Command, *client.Client, *api.MarketNetwork) error) *cobra.Command {
-	return &cobra.Command{
-		Use: use + " [NAME]", Short: short, Args: takes(0, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			name := append(args, "local")[0]
-			if api.CheckName(name) != nil {
-				return fmt.Errorf("%.80q is not a market's name: use lowercase letters, digits and dashes", name)
-			}
-			daemon, err := a.connect(cmd)
-			if err != nil {
-				return err
-			}
-			return run(cmd, daemon, &api.MarketNetwork{ObjectMeta: metav1.ObjectMeta{Namespace: api.OperatorNamespace, Name: name}})
-		},
-	}
+// onNetwork gives a command a body about the local market that its argument names.
+func (a *app) onNetwork(cmd *cobra.Command, run func(*client.Client, *api.MarketNetwork) error) *cobra.Command {
+	return withBody(cmd, func(args []string) error {
+		name := append(args, "local")[0]
+		if api.CheckName(name) != nil {
+			return fmt.Errorf("%.80q is not a market's name: use lowercase letters, digits and dashes", name)
+		}
+		daemon, err := a.connect(cmd)
+		if err != nil {
+			return err
+		}
+		return run(daemon, &api.MarketNetwork{ObjectMeta: metav1.ObjectMeta{Namespace: api.OperatorNamespace, Name: name}})
+	})
 }
 
 func (a *app) marketUp() *cobra.Command {
-	var flags waitFlags
-	cmd := a.onNetwork("up", "Start a private market on this machine, with a bidder, a requester and a gateway", func(cmd *cobra.Command, daemon *client.Client, network *api.MarketNetwork) error {
+	cmd := command("up [NAME]", "Start a private market on this machine, with a bidder, a requester and a gateway")
+	flags := addWait(cmd, "it is Ready")
+	return a.onNetwork(cmd, func(daemon *client.Client, network *api.MarketNetwork) error {
 		_, err := controllerutil.CreateOrPatch(cmd.Context(), daemon, network, func() error {
 			if network.DeletionTimestamp != nil {
 				return fmt.Errorf("market %s is being removed: wait for that with `berth market down %[1]s --wait`", network.Name)
@@ -72,14 +69,13 @@ func (a *app) marketUp() *cobra.Command {
 		}
 		return t.print(cmd.OutOrStdout())
 	})
-	flags.add(cmd, "it is Ready")
-	return cmd
 }
 
 func (a *app) marketDown() *cobra.Command {
-	var yes consent
-	var flags waitFlags
-	cmd := a.onNetwork("down", "Remove a private market, with its guests and accounts", func(cmd *cobra.Command, daemon *client.Client, network *api.MarketNetwork) error {
+	cmd := command("down [NAME]", "Remove a private market, with its guests and accounts")
+	flags := addWait(cmd, "it is gone")
+	yes := addConsent(cmd)
+	return a.onNetwork(cmd, func(daemon *client.Client, network *api.MarketNetwork) error {
 		err := daemon.Get(cmd.Context(), objects.ObjectKeyFromObject(network), network)
 		if apierrors.IsNotFound(err) {
 			return say(cmd, "there is no market %s", network.Name)
@@ -89,7 +85,7 @@ func (a *app) marketDown() *cobra.Command {
 		if err := askAboutMarket(cmd, daemon, yes, network); err != nil {
 			return err
 		}
-		if err := daemon.Delete(cmd.Context(), network, objects.Preconditions{UID: &network.UID}); objects.IgnoreNotFound(err) != nil {
+		if err := deleteObject(cmd.Context(), daemon, network); err != nil {
 			return err
 		}
 		if !flags.wait {
@@ -100,21 +96,14 @@ func (a *app) marketDown() *cobra.Command {
 		}
 		return say(cmd, "market %s is removed", network.Name)
 	})
-	flags.add(cmd, "it is gone")
-	yes.add(cmd)
-	return cmd
 }
 
 // followNetwork shows a market's steps until done says so. done sees only a status that is about the newest spec,
 // and nil once the market is gone.
-func followNetwork(cmd *cobra.Command, daemon *client.Client, flags waitFlags, network *api.MarketNetwork, done func(*api.MarketNetwork) (bool, error)) error {
-	return flags.poll(cmd, func(ctx context.Context) (step string, over bool, err error) {
-		now := new(api.MarketNetwork)
-		switch gone, trouble := lookAgain(ctx, daemon, network, now); {
-		case gone:
-			now = nil
-		case trouble != "":
-			return trouble, false, nil
+func followNetwork(cmd *cobra.Command, daemon *client.Client, flags *waitFlags, network *api.MarketNetwork, done func(*api.MarketNetwork) (bool, error)) error {
+	return follow(cmd, daemon, flags, network, func(now *api.MarketNetwork) (step string, over bool, err error) {
+		switch {
+		case now == nil:
 		case now.Status.ObservedGeneration < now.Generation:
 			return "waiting for the daemon to act", false, nil
 		default:

@@ -12,6 +12,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/api/client"
+	"github.com/berth/berth/appliance/config"
 )
 
 func (a *app) nodeCommand() *cobra.Command {
@@ -50,35 +51,32 @@ func bidderOf(claim api.NodeClaim) string {
 }
 
 func (c *clusters) listNodes() *cobra.Command {
-	var output format
-	cmd := &cobra.Command{
-		Use: "list [CLUSTER]", Aliases: []string{"ls"}, Short: "List the nodes, each with its phase, bidder, age and current step", Args: takes(0, 1), ValidArgsFunction: c.complete,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			daemon, err := c.connect(cmd)
-			var cluster *api.Cluster
-			if err == nil && len(args) > 0 {
-				cluster, err = c.find(cmd.Context(), daemon, args[0])
+	cmd := c.named("list [CLUSTER]", "List the nodes, each with its phase, bidder, age and current step")
+	cmd.Aliases = []string{"ls"}
+	output := addOutput(cmd)
+	return withBody(cmd, func(args []string) error {
+		daemon, err := c.connect(cmd)
+		var cluster *api.Cluster
+		if err == nil && len(args) > 0 {
+			cluster, err = c.find(cmd.Context(), daemon, args[0])
+		}
+		if err != nil {
+			return err
+		}
+		list, err := listClaims(cmd.Context(), daemon, cluster, c.owner)
+		if err != nil {
+			return err
+		}
+		t := table{{"NAME", "CLUSTER", "PHASE", "BIDDER", "AGE", "STEP"}}
+		for _, claim := range list.Items {
+			step := claim.Status.Message
+			if claim.Status.Warning != "" {
+				step += "; WARNING: " + claim.Status.Warning
 			}
-			if err != nil {
-				return err
-			}
-			list, err := listClaims(cmd.Context(), daemon, cluster, c.owner)
-			if err != nil {
-				return err
-			}
-			t := table{{"NAME", "CLUSTER", "PHASE", "BIDDER", "AGE", "STEP"}}
-			for _, claim := range list.Items {
-				step := claim.Status.Message
-				if claim.Status.Warning != "" {
-					step += "; WARNING: " + claim.Status.Warning
-				}
-				t.add(claim.Name, claim.Spec.ClusterRef.Name, string(claim.Phase()), bidderOf(claim), age(claim.CreationTimestamp.Time), step)
-			}
-			return output.print(cmd, list, t)
-		},
-	}
-	output.add(cmd)
-	return cmd
+			t.add(claim.Name, claim.Spec.ClusterRef.Name, string(claim.Phase()), bidderOf(claim), age(claim.CreationTimestamp.Time), step)
+		}
+		return output.print(cmd, list, t)
+	})
 }
 
 // describeNodes adds a cluster's nodes to what `cluster get` shows.
@@ -106,68 +104,112 @@ func describeNodes(t *table, cluster *api.Cluster, claims []api.NodeClaim) {
 func (c *clusters) nodeToken() *cobra.Command {
 	var name string
 	ttl := duration(time.Hour)
-	cmd := c.onTarget("token CLUSTER", "Print a line that makes one Linux machine a node of a cluster", 0, func(t target, _ []string) error {
+	cmd := c.named("token CLUSTER", "Print a line that makes one Linux machine a node of a cluster")
+	cmd.Flags().StringVar(&name, "name", "", "the node's `name`, if not one that Berth chooses")
+	cmd.Flags().Var(&ttl, "ttl", "how long the line can be used, up to 24h")
+	return c.onTarget(cmd, func(t target, _ []string) error {
 		if time.Duration(ttl) < time.Second {
 			return fmt.Errorf("--ttl %s is too short: give 1s to 24h", &ttl)
 		}
-		token, err := t.daemon.NodeToken(t.cmd.Context(), t.Cluster, api.NodeTokenRequest{Name: name, TTLSeconds: int64(time.Duration(ttl).Seconds())})
+		token, err := t.daemon.NodeToken(cmd.Context(), t.Cluster, api.NodeTokenRequest{Name: name, TTLSeconds: int64(time.Duration(ttl).Seconds())})
 		if err != nil {
 			return err
 		}
-		t.cmd.PrintErrf("Run this as root on the machine that is to be node %s. It works once, until %s.\n", token.Node, moment(token.ExpiresAt))
+		cmd.PrintErrf("Run this as root on the machine that is to be node %s. It works once, until %s.\n", token.Node, moment(token.ExpiresAt))
 		// A shell's echo is no process, so the token shows in no process list.
-		return say(t.cmd, "echo %s | berth node join", token.Token)
+		return say(cmd, "echo %s | berth node join", token.Token)
 	})
-	cmd.Flags().StringVar(&name, "name", "", "the node's `name`, if not one that Berth chooses")
-	cmd.Flags().Var(&ttl, "ttl", "how long the line can be used, up to 24h")
-	return cmd
 }
 
 func (c *clusters) deleteNode() *cobra.Command {
-	var flags waitFlags
-	var yes consent
-	cmd := &cobra.Command{
-		Use: "delete NAME", Short: "Release a node now, with its pods and volumes, or withdraw its token", Args: takes(1, 1),
-		RunE: c.withDaemon(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
-			list, err := listClaims(cmd.Context(), daemon, nil, c.owner)
-			if err != nil {
-				return err
+	cmd := command("delete NAME", "Release a node now, with its pods and volumes, or withdraw its token")
+	flags := addWait(cmd, "its NodeClaim is gone")
+	yes := addConsent(cmd)
+	return c.withDaemon(cmd, func(daemon *client.Client, args []string) error {
+		list, err := listClaims(cmd.Context(), daemon, nil, c.owner)
+		if err != nil {
+			return err
+		}
+		found := slices.DeleteFunc(list.Items, func(claim api.NodeClaim) bool { return claim.Name != args[0] })
+		if own := slices.IndexFunc(found, func(claim api.NodeClaim) bool { return claim.Namespace == api.OperatorNamespace }); own >= 0 {
+			found = found[own : own+1]
+		}
+		if len(found) == 0 {
+			return fmt.Errorf("node %.80q not found: `berth node list` shows those that exist", args[0])
+		} else if len(found) > 1 {
+			return fmt.Errorf("say whose node %s you mean with --owner", args[0])
+		}
+		claim := &found[0]
+		var volumes api.RentedVolumes
+		volumes.Add(claim)
+		if err := yes.get(cmd, volumes); err != nil {
+			return err
+		}
+		if err := deleteObject(cmd.Context(), daemon, claim); err != nil {
+			return err
+		}
+		if claim.Spec.OwnMachine && claim.Status.VolumeCount > 0 {
+			cmd.PrintErrf("the machine keeps its volumes, and brings them back if it joins again as %s\n", claim.Name)
+		}
+		if !flags.wait {
+			return say(cmd, "node %s is being released", claim.Name)
+		}
+		if err := follow(cmd, daemon, flags, claim, func(now *api.NodeClaim) (string, bool, error) {
+			if now == nil {
+				return "", true, nil
 			}
-			found := slices.DeleteFunc(list.Items, func(claim api.NodeClaim) bool { return claim.Name != args[0] })
-			if own := slices.IndexFunc(found, func(claim api.NodeClaim) bool { return claim.Namespace == api.OperatorNamespace }); own >= 0 {
-				found = found[own : own+1]
-			}
-			if len(found) == 0 {
-				return fmt.Errorf("node %.80q not found: `berth node list` shows those that exist", args[0])
-			} else if len(found) > 1 {
-				return fmt.Errorf("say whose node %s you mean with --owner", args[0])
-			}
-			claim := &found[0]
-			var volumes api.RentedVolumes
-			volumes.Add(claim)
-			if err := yes.get(cmd, volumes); err != nil {
-				return err
-			}
-			if err := deleteClaim(cmd.Context(), daemon, claim); err != nil {
-				return err
-			}
-			if claim.Spec.OwnMachine && claim.Status.VolumeCount > 0 {
-				cmd.PrintErrf("the machine keeps its volumes, and brings them back if it joins again as %s\n", claim.Name)
-			}
-			if !flags.wait {
-				return say(cmd, "node %s is being released", claim.Name)
-			}
-			if err := flags.poll(cmd, func(ctx context.Context) (string, bool, error) {
-				var now api.NodeClaim
-				gone, trouble := lookAgain(ctx, daemon, claim, &now)
-				return cmp.Or(trouble, now.Status.Message, "waiting for the daemon to act"), gone, nil
-			}); err != nil {
-				return err
-			}
-			return say(cmd, "node %s is gone", claim.Name)
-		}),
+			return cmp.Or(now.Status.Message, "waiting for the daemon to act"), false, nil
+		}); err != nil {
+			return err
+		}
+		return say(cmd, "node %s is gone", claim.Name)
+	})
+}
+
+// nodeFlags are --min-nodes and --max-nodes.
+type nodeFlags struct{ least, most int32 }
+
+func (n *nodeFlags) add(cmd *cobra.Command) {
+	cmd.Flags().Int32Var(&n.least, "min-nodes", 0, "keep this `number` of nodes, even without pods")
+	cmd.Flags().Int32Var(&n.most, "max-nodes", 0, "rent at most this `number` of nodes, if not the configured one")
+}
+
+func (n *nodeFlags) apply(cmd *cobra.Command, settings *api.NodeSettings) error {
+	if cmd.Flags().Changed("min-nodes") {
+		settings.Min = n.least
 	}
-	flags.add(cmd, "its NodeClaim is gone")
-	yes.add(cmd)
-	return cmd
+	if cmd.Flags().Changed("max-nodes") {
+		settings.Max = &n.most
+	}
+	switch most := settings.Max; {
+	case settings.Min < 0 || settings.Min > config.MaxNodes:
+		return fmt.Errorf("--min-nodes is 0 to %d", config.MaxNodes)
+	case most != nil && (*most < max(settings.Min, 1) || *most > config.MaxNodes):
+		return fmt.Errorf("--max-nodes is 1 to %d, and at least --min-nodes", config.MaxNodes)
+	}
+	return nil
+}
+
+func (c *clusters) scale() *cobra.Command {
+	var nodes nodeFlags
+	cmd := c.named("scale NAME", "Change a cluster's minimum and maximum number of nodes")
+	flags := addWait(cmd, "it has the nodes of --min-nodes")
+	nodes.add(cmd)
+	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
+		running, err := cluster.scale(nodes)
+		if err != nil {
+			return err
+		}
+		flags.wait = flags.wait && running
+		return cluster.finish(flags, "scaled", api.ReasonServing)
+	}, "max-nodes")
+}
+
+// nodeProgress says how far a serving cluster is from its minimum of nodes. A node is ready only once its DNS answers.
+func nodeProgress(cluster *api.Cluster) (step string, done bool, err error) {
+	nodes := cluster.Condition(api.ConditionNodesProvisioned)
+	if nodes.Reason == api.ReasonNoRequester {
+		err = fmt.Errorf("cluster %s is Ready, but %s", cluster.Name, printable(nodes.Message))
+	}
+	return fmt.Sprintf("%d of %d nodes are ready: %s", cluster.Status.Nodes.Ready, cluster.Spec.Nodes.Min, cmp.Or(nodes.Message, "waiting")), false, err
 }

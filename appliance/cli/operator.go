@@ -133,7 +133,7 @@ func (c *clusters) find(ctx context.Context, daemon *client.Client, name string)
 	return nil, notFound(name)
 }
 
-func (o operator) revokeOwner(did string, yes consent) error {
+func (o operator) revokeOwner(did string, yes *consent) error {
 	daemon, err := o.clusters.connect(o.cmd)
 	if err != nil {
 		return err

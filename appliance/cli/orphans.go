@@ -45,61 +45,51 @@ func (c *clusters) findOrphan(cmd *cobra.Command, word string) (*client.Client, 
 }
 
 func (c *clusters) orphans() *cobra.Command {
-	var output format
-	cmd := &cobra.Command{
-		Use: "orphans", Short: "List the clusters whose objects were lost and whose data is still kept", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			_, all, err := c.orphansOf(cmd)
-			if err != nil {
-				return err
-			}
-			t := table{{"NAME", "INSTANCE", "VERSION", "OWNER", "KEPT UNTIL"}}
-			for _, o := range all.Items {
-				t.add(o.Name, o.Instance, o.Version, cmp.Or(o.Owner, "-"), moment(o.KeptUntil))
-			}
-			return output.print(cmd, all, t)
-		},
-	}
-	output.add(cmd)
-	return cmd
+	cmd := command("orphans", "List the clusters whose objects were lost and whose data is still kept")
+	output := addOutput(cmd)
+	return withBody(cmd, func([]string) error {
+		_, all, err := c.orphansOf(cmd)
+		if err != nil {
+			return err
+		}
+		t := table{{"NAME", "INSTANCE", "VERSION", "OWNER", "KEPT UNTIL"}}
+		for _, o := range all.Items {
+			t.add(o.Name, o.Instance, o.Version, cmp.Or(o.Owner, "-"), moment(o.KeptUntil))
+		}
+		return output.print(cmd, all, t)
+	})
 }
 
 func (c *clusters) recoverOrphan() *cobra.Command {
-	var flags waitFlags
 	var name string
-	cmd := &cobra.Command{
-		Use: "recover NAME|INSTANCE", Short: "Bring an orphan back, with its data, address, kubeconfigs and revocations", Args: takes(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			daemon, orphan, err := c.findOrphan(cmd, args[0])
-			if err != nil {
-				return err
-			}
-			cluster, err := daemon.RecoverOrphan(cmd.Context(), orphan.Instance, name)
-			if apierrors.IsAlreadyExists(err) {
-				return fmt.Errorf("another cluster is called %s now: give this one a new name with --as", cmp.Or(name, orphan.Name))
-			} else if err != nil {
-				return err
-			}
-			return target{Cluster: cluster, cmd: cmd, daemon: daemon}.finish(flags, "recovered", api.ReasonServing)
-		},
-	}
-	flags.add(cmd, "it is Ready")
+	cmd := command("recover NAME|INSTANCE", "Bring an orphan back, with its data, address, kubeconfigs and revocations")
+	flags := addWait(cmd, "it is Ready")
 	cmd.Flags().StringVar(&name, "as", "", "its new `name`, if not the one that it had")
-	return cmd
+	return withBody(cmd, func(args []string) error {
+		daemon, orphan, err := c.findOrphan(cmd, args[0])
+		if err != nil {
+			return err
+		}
+		cluster, err := daemon.RecoverOrphan(cmd.Context(), orphan.Instance, name)
+		if apierrors.IsAlreadyExists(err) {
+			return fmt.Errorf("another cluster is called %s now: give this one a new name with --as", cmp.Or(name, orphan.Name))
+		} else if err != nil {
+			return err
+		}
+		return target{Cluster: cluster, cmd: cmd, daemon: daemon}.finish(flags, "recovered", api.ReasonServing)
+	})
 }
 
 func (c *clusters) purgeOrphan() *cobra.Command {
-	return &cobra.Command{
-		Use: "purge NAME|INSTANCE", Short: "Remove an orphan's data now", Args: takes(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			daemon, orphan, err := c.findOrphan(cmd, args[0])
-			if err == nil {
-				err = daemon.PurgeOrphan(cmd.Context(), orphan.Instance)
-			}
-			if err != nil {
-				return err
-			}
-			return say(cmd, "the data of %s (instance %s) is removed", orphan.Name, orphan.Instance)
-		},
-	}
+	cmd := command("purge NAME|INSTANCE", "Remove an orphan's data now")
+	return withBody(cmd, func(args []string) error {
+		daemon, orphan, err := c.findOrphan(cmd, args[0])
+		if err == nil {
+			err = daemon.PurgeOrphan(cmd.Context(), orphan.Instance)
+		}
+		if err != nil {
+			return err
+		}
+		return say(cmd, "the data of %s (instance %s) is removed", orphan.Name, orphan.Instance)
+	})
 }

@@ -75,9 +75,11 @@ func (f *format) Set(value string) error {
 	return nil
 }
 
-func (f *format) add(cmd *cobra.Command) {
+func addOutput(cmd *cobra.Command) *format {
+	f := new(format)
 	cmd.Flags().VarP(f, "output", "o", "print the API's own object")
 	_ = cmd.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{"json", "yaml"}, cobra.ShellCompDirectiveNoFileComp)) // the flag exists
+	return f
 }
 
 // print writes object if a format was asked for, and otherwise the table.

@@ -17,24 +17,19 @@ import (
 )
 
 func (a *app) statusCommand() *cobra.Command {
-	var output format
-	var flags waitFlags
-	cmd := &cobra.Command{
-		Use: "status", Short: "Show the daemon's state; fail unless it is ready", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			status, err := a.status(cmd, flags)
-			if err != nil {
-				return err
-			}
-			return errors.Join(output.print(cmd, status, describeDaemon(status)), notReady(status))
-		},
-	}
-	output.add(cmd)
-	flags.add(cmd, "a daemon runs and is ready")
-	return cmd
+	cmd := command("status", "Show the daemon's state; fail unless it is ready")
+	output := addOutput(cmd)
+	flags := addWait(cmd, "a daemon runs and is ready")
+	return withBody(cmd, func([]string) error {
+		status, err := a.status(cmd, flags)
+		if err != nil {
+			return err
+		}
+		return errors.Join(output.print(cmd, status, describeDaemon(status)), notReady(status))
+	})
 }
 
-func (a *app) status(cmd *cobra.Command, flags waitFlags) (status api.Status, err error) {
+func (a *app) status(cmd *cobra.Command, flags *waitFlags) (status api.Status, err error) {
 	if !flags.wait {
 		_, status, _, err = a.dial(cmd.Context())
 		return status, err

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -54,25 +53,25 @@ func (t target) start() error {
 	return t.patch(`{"running":true,"startRequests":%d}`, t.Spec.StartRequests+1)
 }
 
-func (t target) stop(yes consent) error {
+func (t target) stop(yes *consent) error {
 	withVolumes, err := yes.toRelease(t.cmd, t.daemon, t.owns)
 	if err != nil {
 		return err
 	}
 	// The daemon keeps a stopped cluster's nodes that have volumes, so only those are released that the user was asked about.
 	for _, claim := range withVolumes {
-		if err := deleteClaim(t.cmd.Context(), t.daemon, claim); err != nil {
+		if err := deleteObject(t.cmd.Context(), t.daemon, claim); err != nil {
 			return err
 		}
 	}
 	return t.patch(`{"running":false}`)
 }
 
-func (t target) delete(yes consent) error {
+func (t target) delete(yes *consent) error {
 	if _, err := yes.toRelease(t.cmd, t.daemon, t.owns); err != nil {
 		return err
 	}
-	return objects.IgnoreNotFound(t.daemon.Delete(t.cmd.Context(), t.Cluster, objects.Preconditions{UID: &t.UID}))
+	return deleteObject(t.cmd.Context(), t.daemon, t.Cluster)
 }
 
 func (t target) scale(nodes nodeFlags) (running bool, err error) {
@@ -115,25 +114,21 @@ func (t target) revoke(serial string) (string, error) {
 	return revoked.Serial, err
 }
 
-func (t target) finish(flags waitFlags, done, wanted string) error {
+func (t target) finish(flags *waitFlags, done, wanted string) error {
 	if !flags.wait {
 		return say(t.cmd, "cluster %s is %s", t.Name, done)
 	}
-	err := flags.poll(t.cmd, func(ctx context.Context) (string, bool, error) {
-		var now api.Cluster
-		switch gone, trouble := lookAgain(ctx, t.daemon, t.Cluster, &now); {
-		case gone:
+	err := follow(t.cmd, t.daemon, flags, t.Cluster, func(now *api.Cluster) (string, bool, error) {
+		if now == nil {
 			if done = "deleted"; wanted != api.ReasonDraining {
 				return "", false, fmt.Errorf("cluster %s was deleted", t.Name)
 			}
 			return "", true, nil
-		case trouble != "":
-			return trouble, false, nil
 		}
 		if done = "stopped"; now.IsRunning() {
 			done = fmt.Sprintf("%s at %s", now.Phase(), now.Status.URL)
 		}
-		return progress(&now, wanted)
+		return progress(now, wanted)
 	})
 	if err != nil {
 		return err

@@ -36,7 +36,7 @@ type tokenBackend interface {
 
 // withBackend gives a command its body.
 func (t *tokens) withBackend(cmd *cobra.Command, run func(b tokenBackend, args []string) error) *cobra.Command {
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+	return withBody(cmd, func(args []string) error {
 		switch g, err := gatewayOf(cmd, "gateway"); {
 		case err != nil:
 			return err
@@ -48,28 +48,24 @@ func (t *tokens) withBackend(cmd *cobra.Command, run func(b tokenBackend, args [
 			return err
 		}
 		return run(operatorTokens{cmd, daemon, t.gateway}, args)
-	}
-	return cmd
+	})
 }
 
 func (t *tokens) create() *cobra.Command {
 	var request api.TokenRequest
-	var output format
 	ttl := duration(30 * 24 * time.Hour)
-	cmd := &cobra.Command{
-		Use: "create [NAME]", Short: "Print a new token, for BERTH_TOKEN", Args: takes(0, 1),
-		PreRunE: func(_ *cobra.Command, args []string) error {
-			request.Name, request.TTLSeconds = append(args, "")[0], int64(time.Duration(ttl).Seconds())
-			// The route would take these for the defaults.
-			if request.TTLSeconds == 0 || request.MaxClusters == 0 {
-				return errors.New("--ttl is at least 1m, and --max-clusters at least 1")
-			}
-			return nil
-		},
+	cmd := command("create [NAME]", "Print a new token, for BERTH_TOKEN")
+	cmd.PreRunE = func(_ *cobra.Command, args []string) error {
+		request.Name, request.TTLSeconds = append(args, "")[0], int64(time.Duration(ttl).Seconds())
+		// The route would take these for the defaults.
+		if request.TTLSeconds == 0 || request.MaxClusters == 0 {
+			return errors.New("--ttl is at least 1m, and --max-clusters at least 1")
+		}
+		return nil
 	}
 	cmd.Flags().Var(&ttl, "ttl", "how long it is valid, up to a year")
 	cmd.Flags().Int64Var(&request.MaxClusters, "max-clusters", 2, "the `number` of clusters that it may have at a time")
-	output.add(cmd)
+	output := addOutput(cmd)
 	return t.withBackend(cmd, func(b tokenBackend, _ []string) error {
 		token, err := b.createToken(request)
 		if err != nil {
@@ -81,9 +77,9 @@ func (t *tokens) create() *cobra.Command {
 }
 
 func (t *tokens) list() *cobra.Command {
-	var output format
-	cmd := &cobra.Command{Use: "list", Aliases: []string{"ls"}, Short: "List the tokens that are valid", Args: takes(0, 0)}
-	output.add(cmd)
+	cmd := command("list", "List the tokens that are valid")
+	cmd.Aliases = []string{"ls"}
+	output := addOutput(cmd)
 	return t.withBackend(cmd, func(b tokenBackend, _ []string) error {
 		list, err := b.listTokens()
 		if err != nil {
@@ -98,7 +94,7 @@ func (t *tokens) list() *cobra.Command {
 }
 
 func (t *tokens) revoke() *cobra.Command {
-	cmd := &cobra.Command{Use: "revoke ID", Short: "Revoke a token and the kubeconfigs of its clusters; the clusters stay", Args: takes(1, 1)}
+	cmd := command("revoke ID", "Revoke a token and the kubeconfigs of its clusters; the clusters stay")
 	cmd.PreRunE = func(_ *cobra.Command, args []string) error {
 		// A whole token that is given by mistake must not reach a path or a message.
 		if api.CheckName(args[0]) != nil {

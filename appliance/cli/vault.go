@@ -20,8 +20,10 @@ import (
 func (c *clusters) vault() *cobra.Command {
 	var dir string
 	ttl := duration(8 * time.Hour)
-	const short = "Write a new certificate for a cluster's vault, and print the environment with which bao uses it"
-	cmd := c.onCluster("vault NAME", short, 0, func(cmd *cobra.Command, cluster backendCluster, _ []string) error {
+	cmd := c.named("vault NAME", "Write a new certificate for a cluster's vault, and print the environment with which bao uses it")
+	cmd.Flags().StringVar(&dir, "dir", "", "the `directory` that gets vault-ca.crt and vault-client.pem")
+	cmd.Flags().Var(&ttl, "ttl", "how long it is valid; 0 is until it is revoked")
+	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
 		if err := cluster.checkVault(); err != nil {
 			return err
 		}
@@ -45,9 +47,6 @@ func (c *clusters) vault() *cobra.Command {
 		cmd.PrintErrf("serial %s\n", issued.Serial)
 		return writeVaultAccess(cmd, home, issued.Kubeconfig)
 	})
-	cmd.Flags().StringVar(&dir, "dir", "", "the `directory` that gets vault-ca.crt and vault-client.pem")
-	cmd.Flags().Var(&ttl, "ttl", "how long it is valid; 0 is until it is revoked")
-	return cmd
 }
 
 // writeVaultAccess gives a kubeconfig the form that bao reads.

@@ -99,41 +99,8 @@ type rental struct {
 
 func (v *vms) rent() *cobra.Command {
 	r := rental{bidTimeout: duration(5 * time.Minute), bootTimeout: duration(10 * time.Minute)}
-	flags := waitFlags{wait: true}
-	cmd := &cobra.Command{
-		Use: "rent [NAME]", Short: "Rent a VM, and show each step until it can be logged in to", Args: takes(0, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			name := append(args, "vm-"+strings.ToLower(rand.Text()[:6]))[0]
-			secrets, err := r.read(cmd)
-			if err := cmp.Or(api.CheckContractName(name), err); err != nil {
-				return err
-			}
-			daemon, err := v.connect(cmd)
-			if err != nil {
-				return err
-			}
-			owner, err := v.owner(cmd.Context(), daemon)
-			if err != nil {
-				return err
-			}
-			c := &api.ComputeContract{ObjectMeta: metav1.ObjectMeta{Namespace: owner.Namespace, Name: name}, Spec: r.spec}
-			key, err := daemon.PrepareContract(cmd.Context(), c, secrets)
-			if err != nil {
-				return err
-			}
-			c.Spec.Requester, c.Spec.SSHAuthorizedKeys = owner.Name, append(c.Spec.SSHAuthorizedKeys, key.Public)
-			if err := daemon.Create(cmd.Context(), c); err != nil {
-				return err
-			}
-			if !flags.wait {
-				return say(cmd, "VM %s is requested", name)
-			}
-			if err := followContract(cmd, daemon, flags, c, held); err != nil {
-				return err
-			}
-			return say(cmd, "VM %s is Held: log in with `berth vm ssh %[1]s`", name)
-		},
-	}
+	flags := new(waitFlags)
+	cmd := command("rent [NAME]", "Rent a VM, and show each step until it can be logged in to")
 	f := cmd.Flags()
 	f.Int64Var(&r.spec.CPUs, "cpus", 1, "the number of vCPUs")
 	f.StringVar(&r.spec.Memory, "memory", "1G", "the memory's `size`")
@@ -148,7 +115,37 @@ func (v *vms) rent() *cobra.Command {
 	f.Var(&r.bootTimeout, "boot-timeout", "how long the guest may take to boot")
 	f.BoolVar(&flags.wait, "wait", true, "wait until the VM is Held")
 	f.Var(&flags.timeout, "timeout", "how long to wait; 0 is without end")
-	return cmd
+	return withBody(cmd, func(args []string) error {
+		name := append(args, "vm-"+strings.ToLower(rand.Text()[:6]))[0]
+		secrets, err := r.read(cmd)
+		if err := cmp.Or(api.CheckContractName(name), err); err != nil {
+			return err
+		}
+		daemon, err := v.connect(cmd)
+		if err != nil {
+			return err
+		}
+		owner, err := v.owner(cmd.Context(), daemon)
+		if err != nil {
+			return err
+		}
+		c := &api.ComputeContract{ObjectMeta: metav1.ObjectMeta{Namespace: owner.Namespace, Name: name}, Spec: r.spec}
+		key, err := daemon.PrepareContract(cmd.Context(), c, secrets)
+		if err != nil {
+			return err
+		}
+		c.Spec.Requester, c.Spec.SSHAuthorizedKeys = owner.Name, append(c.Spec.SSHAuthorizedKeys, key.Public)
+		if err := daemon.Create(cmd.Context(), c); err != nil {
+			return err
+		}
+		if !flags.wait {
+			return say(cmd, "VM %s is requested", name)
+		}
+		if err := followContract(cmd, daemon, flags, c, held); err != nil {
+			return err
+		}
+		return say(cmd, "VM %s is Held: log in with `berth vm ssh %[1]s`", name)
+	})
 }
 
 // read checks the flags, and fills in the spec from the files that they name.
@@ -217,15 +214,12 @@ func held(name string, now *api.ComputeContract) (bool, error) {
 }
 
 // followContract shows a contract's steps until done says so. done gets nil once the contract is gone.
-func followContract(cmd *cobra.Command, daemon *client.Client, flags waitFlags, c *api.ComputeContract, done func(string, *api.ComputeContract) (bool, error)) error {
+func followContract(cmd *cobra.Command, daemon *client.Client, flags *waitFlags, c *api.ComputeContract, done func(string, *api.ComputeContract) (bool, error)) error {
 	shown := map[string]bool{"": true}
-	return flags.poll(cmd, func(ctx context.Context) (string, bool, error) {
-		now := new(api.ComputeContract)
-		if gone, trouble := lookAgain(ctx, daemon, c, now); gone {
-			over, err := done(c.Name, nil)
+	return follow(cmd, daemon, flags, c, func(now *api.ComputeContract) (string, bool, error) {
+		over, err := done(c.Name, now)
+		if now == nil {
 			return "", over, err
-		} else if trouble != "" {
-			return trouble, false, nil
 		}
 		// Steps may pass between two looks, and their records still show them.
 		deal := now.Status.Contract
@@ -235,78 +229,68 @@ func followContract(cmd *cobra.Command, daemon *client.Client, flags waitFlags, 
 				cmd.PrintErrf("%-8s %s\n", record[0], printable(record[1]))
 			}
 		}
-		over, err := done(c.Name, now)
 		return cmp.Or(now.Status.Message, "waiting for the daemon to act"), over, err
 	})
 }
 
 func (v *vms) list() *cobra.Command {
-	var output format
-	cmd := &cobra.Command{
-		Use: "list", Short: "List the rented VMs", Args: takes(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			_, list, err := v.contracts(cmd)
-			if err != nil {
-				return err
-			}
-			t := table{{"NAME", "PHASE", "CPUS", "MEMORY", "AGE", "MESSAGE"}}
-			for _, c := range list.Items {
-				t.add(c.Name, string(cmp.Or(c.Status.Phase, api.ContractPending)), fmt.Sprint(c.Spec.CPUs), c.Spec.Memory, age(c.CreationTimestamp.Time), c.Status.Message)
-			}
-			return output.print(cmd, list, t)
-		},
-	}
-	output.add(cmd)
-	return cmd
+	cmd := command("list", "List the rented VMs")
+	output := addOutput(cmd)
+	return withBody(cmd, func([]string) error {
+		_, list, err := v.contracts(cmd)
+		if err != nil {
+			return err
+		}
+		t := table{{"NAME", "PHASE", "CPUS", "MEMORY", "AGE", "MESSAGE"}}
+		for _, c := range list.Items {
+			t.add(c.Name, string(cmp.Or(c.Status.Phase, api.ContractPending)), fmt.Sprint(c.Spec.CPUs), c.Spec.Memory, age(c.CreationTimestamp.Time), c.Status.Message)
+		}
+		return output.print(cmd, list, t)
+	})
 }
 
 func (v *vms) release() *cobra.Command {
-	var yes consent
-	var flags waitFlags
-	cmd := &cobra.Command{
-		Use: "release NAME", Short: "Give a VM back, which destroys it and its disk", Args: takes(1, 1),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := api.CheckContractName(args[0]); err != nil {
-				return err
-			}
-			daemon, c, err := v.find(cmd, args[0])
-			if err != nil {
-				return err
-			}
-			if _, err := yes.toRelease(cmd, daemon, func(claim *api.NodeClaim) bool {
-				return claim.Status.Infra.Contract == c.Name && claim.Status.Infra.Requester.Namespace == c.Namespace
-			}); err != nil {
-				return err
-			}
-			var end api.ComputeContractStatus
-			if flags.wait && !c.Status.Phase.Finished() {
-				if end, err = settle(cmd, daemon, flags, c); err != nil {
-					return err
-				}
-			}
-			if err := daemon.Delete(cmd.Context(), c, objects.Preconditions{UID: &c.UID}); objects.IgnoreNotFound(err) != nil {
-				return err
-			}
-			if !flags.wait {
-				return say(cmd, "VM %s is being released", c.Name)
-			}
-			if err := followContract(cmd, daemon, flags, c, func(_ string, now *api.ComputeContract) (bool, error) { return now == nil, nil }); err != nil {
-				return err
-			}
-			if end.Contract.Receipt.URI != "" && end.Contract.Termination == nil {
-				return fmt.Errorf("VM %s is given up (%s), but its bidder has not reported the guest's end: it may run until its contract expires", c.Name, printable(end.Message))
-			}
-			return say(cmd, "VM %s is released", c.Name)
-		},
-	}
-	flags.add(cmd, "the bidder has destroyed it")
-	yes.add(cmd)
+	cmd := command("release NAME", "Give a VM back, which destroys it and its disk")
+	flags := addWait(cmd, "the bidder has destroyed it")
+	yes := addConsent(cmd)
 	cmd.Flags().Lookup("wait").DefValue, flags.wait = "true", true
-	return cmd
+	return withBody(cmd, func(args []string) error {
+		if err := api.CheckContractName(args[0]); err != nil {
+			return err
+		}
+		daemon, c, err := v.find(cmd, args[0])
+		if err != nil {
+			return err
+		}
+		if _, err := yes.toRelease(cmd, daemon, func(claim *api.NodeClaim) bool {
+			return claim.Status.Infra.Contract == c.Name && claim.Status.Infra.Requester.Namespace == c.Namespace
+		}); err != nil {
+			return err
+		}
+		var end api.ComputeContractStatus
+		if flags.wait && !c.Status.Phase.Finished() {
+			if end, err = settle(cmd, daemon, flags, c); err != nil {
+				return err
+			}
+		}
+		if err := deleteObject(cmd.Context(), daemon, c); err != nil {
+			return err
+		}
+		if !flags.wait {
+			return say(cmd, "VM %s is being released", c.Name)
+		}
+		if err := followContract(cmd, daemon, flags, c, func(_ string, now *api.ComputeContract) (bool, error) { return now == nil, nil }); err != nil {
+			return err
+		}
+		if end.Contract.Receipt.URI != "" && end.Contract.Termination == nil {
+			return fmt.Errorf("VM %s is given up (%s), but its bidder has not reported the guest's end: it may run until its contract expires", c.Name, printable(end.Message))
+		}
+		return say(cmd, "VM %s is released", c.Name)
+	})
 }
 
 // settle ends a contract and keeps its object, since a deleted one goes before its last status can be read.
-func settle(cmd *cobra.Command, daemon *client.Client, flags waitFlags, c *api.ComputeContract) (end api.ComputeContractStatus, err error) {
+func settle(cmd *cobra.Command, daemon *client.Client, flags *waitFlags, c *api.ComputeContract) (end api.ComputeContractStatus, err error) {
 	before := c.DeepCopy()
 	c.Spec.Release = true
 	if err := daemon.Patch(cmd.Context(), c, objects.MergeFrom(before)); err != nil {

@@ -30,42 +30,39 @@ func (e exitCode) Error() string { return fmt.Sprint("exit status ", int(e)) }
 func (v *vms) ssh() *cobra.Command {
 	var identity, user string
 	var proxy bool
-	cmd := &cobra.Command{
-		Use: "ssh [NAME] [-- COMMAND...]", Short: "Log in to a VM, or run a command in it",
-		RunE: func(cmd *cobra.Command, args []string) error {
-			name := ""
-			if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
-				name, args = args[0], args[1:]
-			}
-			daemon, c, err := v.find(cmd, name)
-			if err != nil {
-				return err
-			}
-			if proxy {
-				output, err := daemon.StreamSSH(cmd.Context(), c, cmd.InOrStdin())
-				if err == nil {
-					defer output.Close()
-					_, err = io.Copy(cmd.OutOrStdout(), output)
-				}
-				return err
-			}
-			config, err := sshConfig(cmd, daemon, c, user, identity)
-			if err != nil {
-				return err
-			}
-			guest, err := dialGuest(cmd.Context(), daemon, c, config)
-			if err != nil {
-				return err
-			}
-			defer guest.Close()
-			go guestssh.KeepAlive(guest, 5)
-			return runSession(cmd, guest, strings.Join(args, " "))
-		},
-	}
+	cmd := &cobra.Command{Use: "ssh [NAME] [-- COMMAND...]", Short: "Log in to a VM, or run a command in it"}
 	cmd.Flags().StringVarP(&identity, "identity", "i", "", "a private key `file` without a passphrase, in place of the key that Berth keeps")
 	cmd.Flags().StringVarP(&user, "user", "l", "root", "the `name` to log in as")
 	cmd.Flags().BoolVar(&proxy, "proxy", false, "only join standard input and output to the guest's sshd, as a ProxyCommand for ssh and scp")
-	return cmd
+	return withBody(cmd, func(args []string) error {
+		name := ""
+		if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
+			name, args = args[0], args[1:]
+		}
+		daemon, c, err := v.find(cmd, name)
+		if err != nil {
+			return err
+		}
+		if proxy {
+			output, err := daemon.StreamSSH(cmd.Context(), c, cmd.InOrStdin())
+			if err == nil {
+				defer output.Close()
+				_, err = io.Copy(cmd.OutOrStdout(), output)
+			}
+			return err
+		}
+		config, err := sshConfig(cmd, daemon, c, user, identity)
+		if err != nil {
+			return err
+		}
+		guest, err := dialGuest(cmd.Context(), daemon, c, config)
+		if err != nil {
+			return err
+		}
+		defer guest.Close()
+		go guestssh.KeepAlive(guest, 5)
+		return runSession(cmd, guest, strings.Join(args, " "))
+	})
 }
 
 func sshConfig(cmd *cobra.Command, daemon *client.Client, c *api.ComputeContract, user, identity string) (*ssh.ClientConfig, error) {

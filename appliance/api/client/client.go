@@ -82,6 +82,11 @@ func (c *Client) AdminKubeconfig(ctx context.Context, host string) (api.Kubeconf
 	return call[api.Kubeconfig](ctx, c, http.MethodPost, "/kubeconfig?"+url.Values{"host": {host}}.Encode(), nil)
 }
 
+// Link describes the daemon's link, which it opens if need be.
+func (c *Client) Link(ctx context.Context) (api.Link, error) {
+	return call[api.Link](ctx, c, http.MethodPost, "/link", nil)
+}
+
 // InstallKubernetes has the daemon find or fetch a Kubernetes version, and reports the progress of a fetch.
 func (c *Client) InstallKubernetes(ctx context.Context, version string, report func(api.Progress)) error {
 	body, err := c.open(ctx, http.MethodPut, "/kubernetes/"+url.PathEscape(version), nil)
@@ -120,20 +125,17 @@ func (c *Client) Revoke(ctx context.Context, cluster *api.Cluster, serial string
 
 // Repair restores a cluster's identity files from the vault and lets it start again.
 func (c *Client) Repair(ctx context.Context, cluster *api.Cluster) error {
-	_, err := call[struct{}](ctx, c, http.MethodPost, clusterPath(cluster)+"/repair", nil)
-	return err
+	return c.do(ctx, http.MethodPost, clusterPath(cluster)+"/repair")
 }
 
 // Sleep asks a cluster to sleep now. It fails if the cluster has work to do.
 func (c *Client) Sleep(ctx context.Context, cluster *api.Cluster) error {
-	_, err := call[struct{}](ctx, c, http.MethodPost, clusterPath(cluster)+"/sleep", nil)
-	return err
+	return c.do(ctx, http.MethodPost, clusterPath(cluster)+"/sleep")
 }
 
 // RevokeIdentity shuts an account out of all its clusters, for good.
 func (c *Client) RevokeIdentity(ctx context.Context, did string) error {
-	_, err := call[struct{}](ctx, c, http.MethodPut, "/denies/"+url.PathEscape(did), nil)
-	return err
+	return c.do(ctx, http.MethodPut, "/denies/"+url.PathEscape(did))
 }
 
 // Logs opens the log of one of a cluster's components. It starts at the last tail lines, or at the beginning if tail is negative.
@@ -144,6 +146,12 @@ func (c *Client) Logs(ctx context.Context, cluster *api.Cluster, member string, 
 
 func clusterPath(cluster *api.Cluster) string {
 	return "/namespaces/" + url.PathEscape(cluster.Namespace) + "/clusters/" + url.PathEscape(cluster.Name)
+}
+
+// do calls a route that has neither input nor result.
+func (c *Client) do(ctx context.Context, method, path string) error {
+	_, err := call[struct{}](ctx, c, method, path, nil)
+	return err
 }
 
 func send[T any](ctx context.Context, c *Client, method, path string, request any) (answer T, err error) {

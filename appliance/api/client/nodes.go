@@ -26,6 +26,5 @@ func (c *Client) Images(ctx context.Context, cluster *api.Cluster) (api.ImageLis
 
 // UnloadImage removes the archives that hold an image.
 func (c *Client) UnloadImage(ctx context.Context, cluster *api.Cluster, name string) error {
-	_, err := call[struct{}](ctx, c, http.MethodDelete, clusterPath(cluster)+"/images?"+url.Values{"name": {name}}.Encode(), nil)
-	return err
+	return c.do(ctx, http.MethodDelete, clusterPath(cluster)+"/images?"+url.Values{"name": {name}}.Encode())
 }

@@ -27,6 +27,5 @@ func (c *Client) Tokens(ctx context.Context, gateway string) (api.TokenList, err
 
 // RevokeToken ends one of the operator's tokens, and the kubeconfigs of its clusters.
 func (c *Client) RevokeToken(ctx context.Context, gateway, id string) error {
-	_, err := call[struct{}](ctx, c, http.MethodDelete, "/tokens/"+url.PathEscape(id)+"?gateway="+url.QueryEscape(gateway), nil)
-	return err
+	return c.do(ctx, http.MethodDelete, "/tokens/"+url.PathEscape(id)+"?gateway="+url.QueryEscape(gateway))
 }
