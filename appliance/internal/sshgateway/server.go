@@ -34,7 +34,9 @@ type server struct {
 	spec      atomic.Pointer[api.SSHGatewaySpec]
 	hostKey   ssh.Signer
 	rentals   *rentals
-	arrivals  *xrpc.Limiter
+	// arrivals and open limit the connections of each address.
+	arrivals *xrpc.Limiter
+	open     service.OpenCounter
 
 	life     context.Context
 	end      context.CancelFunc
@@ -42,16 +44,12 @@ type server struct {
 	listener net.Listener
 	// listening is the spec's address for listener.
 	listening string
-
-	mu sync.Mutex
-	// open counts the connections of each address.
-	open map[string]int
 }
 
 func newServer(options Options, g *api.SshGateway, hostKey ssh.Signer) *server {
 	options.Log = options.Log.With("gateway", g.Namespace+"/"+g.Name)
 	s := &server{
-		Options: options, namespace: g.Namespace, hostKey: hostKey, arrivals: xrpc.NewLimiter(1, 30), open: map[string]int{},
+		Options: options, namespace: g.Namespace, hostKey: hostKey, arrivals: xrpc.NewLimiter(1, 30),
 		rentals: &rentals{Options: options, owner: g.UID, uses: map[types.NamespacedName]*use{}},
 	}
 	s.life, s.end = context.WithCancel(context.Background())
@@ -81,7 +79,9 @@ func (s *server) listen(address string) (port int, err error) {
 		}
 		s.listener, s.listening = netutil.LimitListener(listener, maxConnections), address
 		accepting := s.listener
-		s.running.Go(func() { s.accept(accepting) })
+		s.running.Go(func() {
+			accept.Each(accepting, func(conn net.Conn) { s.running.Go(func() { s.serve(conn) }) })
+		})
 	}
 	return s.listener.Addr().(*net.TCPAddr).Port, nil
 }
@@ -99,28 +99,14 @@ func (s *server) Close() {
 	s.running.Wait()
 }
 
-func (s *server) accept(listener net.Listener) {
-	accept.Each(listener, func(conn net.Conn) { s.running.Go(func() { s.serve(conn) }) })
-}
-
-func (s *server) count(address string, change int) int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.open[address] += change; s.open[address] == 0 {
-		delete(s.open, address)
-	}
-	return s.open[address]
-}
-
 func (s *server) serve(conn net.Conn) {
 	defer conn.Close()
-	address, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
-	defer s.count(address, -1)
-	if s.count(address, 1) > maxPerAddress || s.arrivals.Admit(address) != nil {
-		return
-	}
 	ctx, cancel := context.WithTimeout(s.life, maxLife)
 	defer cancel()
+	address, _, _ := net.SplitHostPort(conn.RemoteAddr().String())
+	if !s.open.Take(ctx, address, maxPerAddress) || s.arrivals.Admit(address) != nil {
+		return
+	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	slow := time.AfterFunc(loginTimeout, cancel)
 	who := &login{server: s}

@@ -34,7 +34,7 @@ func (s *Service) asOwner(ctx context.Context, caller Caller, name string) (kube
 	if err != nil {
 		return nil, err
 	}
-	if !s.visits.take(ctx, caller.DID, maxVisits) {
+	if !s.visits.Take(ctx, caller.DID, maxVisits) {
 		return nil, refusal.Named(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d calls into its clusters at a time: wait for one", maxVisits)
 	}
 	cfg, err := s.Clusters.AsOwner(c)

@@ -64,7 +64,7 @@ type Service struct {
 	Way tenant.Token
 
 	// visits are the calls that read from a cluster.
-	streams, visits places
+	streams, visits OpenCounter
 }
 
 // Caller is who asks.

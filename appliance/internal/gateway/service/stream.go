@@ -80,7 +80,7 @@ type picture map[string]Frame
 func (s *Service) Subscribe(ctx context.Context, caller Caller, name string) (*Stream, error) {
 	namespace := api.Namespace(caller.DID)
 	ctx, end := context.WithCancelCause(ctx)
-	if !s.streams.take(ctx, caller.DID, maxStreams) {
+	if !s.streams.Take(ctx, caller.DID, maxStreams) {
 		end(refusal.Named(http.StatusTooManyRequests, "RateLimitExceeded", "an account has at most %d streams: close one", maxStreams))
 		return nil, context.Cause(ctx)
 	}

@@ -23,12 +23,15 @@ const (
 	maxTokenLife  = 5 * time.Minute
 )
 
+// An authenticator returns a request's caller, or refuses.
+type authenticator func(*http.Request) (service.Caller, error)
+
 func unauthorized(format string, args ...any) error {
 	return refusal.Named(http.StatusUnauthorized, "Unauthorized", format, args...)
 }
 
 // bearer takes a service token for one method, or a token of this gateway's. It never looks at a cookie.
-func (s *server) bearer(method string) func(*http.Request) (service.Caller, error) {
+func (s *server) bearer(method string) authenticator {
 	return func(r *http.Request) (service.Caller, error) {
 		if tenant.IsToken(atproto.Bearer(r)) {
 			return s.carried(r)

@@ -33,7 +33,7 @@ type wire interface {
 // An opener answers a request with a wire, and calls gone when the client leaves.
 type opener func(w http.ResponseWriter, r *http.Request, gone func()) (wire, error)
 
-func (s *server) subscribe(who func(*http.Request) (service.Caller, error), open opener) func(http.ResponseWriter, *http.Request) (any, error) {
+func (s *server) subscribe(who authenticator, open opener) handler {
 	return func(w http.ResponseWriter, r *http.Request) (any, error) {
 		identify := func() (service.Caller, error) {
 			ctx, cancel := context.WithTimeout(r.Context(), callTimeout)

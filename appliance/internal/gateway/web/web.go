@@ -98,8 +98,11 @@ func addressOf(r *http.Request) string {
 	return address
 }
 
-// route serves a pattern with JSON, within the rate of the caller's address. A nil answer means that serve has written one.
-func (s *server) route(pattern string, serve func(http.ResponseWriter, *http.Request) (any, error)) {
+// A handler returns what is sent as JSON, or nil if it has written the answer itself.
+type handler func(http.ResponseWriter, *http.Request) (any, error)
+
+// route serves a pattern, within the rate of the caller's address.
+func (s *server) route(pattern string, serve handler) {
 	s.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("X-Content-Type-Options", "nosniff")
 		w.Header().Set("Cross-Origin-Resource-Policy", "same-origin")
@@ -152,30 +155,29 @@ func input[In any](r *http.Request, limit int64) (in In, err error) {
 	return in, nil
 }
 
-// A call is a route for a caller with a typed input.
-type call[In, Out any] struct {
-	// who returns the caller, or refuses.
-	who     func(*http.Request) (service.Caller, error)
-	limit   int64
-	timeout time.Duration
-	do      func(context.Context, service.Caller, In) (Out, error)
+// limited returns the handler of a route that has a caller and a typed input of at most limit bytes.
+func limited[In, Out any](who authenticator, do func(context.Context, service.Caller, In) (Out, error), limit int64, timeout time.Duration) handler {
+	return func(_ http.ResponseWriter, r *http.Request) (any, error) {
+		// A change goes through even if its caller hangs up.
+		ctx := r.Context()
+		if r.Method != http.MethodGet {
+			ctx = context.WithoutCancel(ctx)
+		}
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		caller, err := who(r.WithContext(ctx))
+		if err != nil {
+			return nil, err
+		}
+		in, err := input[In](r, limit)
+		if err != nil {
+			return nil, err
+		}
+		return do(ctx, caller, in)
+	}
 }
 
-func (c call[In, Out]) serve(_ http.ResponseWriter, r *http.Request) (any, error) {
-	// A change goes through even if its caller hangs up.
-	ctx := r.Context()
-	if r.Method != http.MethodGet {
-		ctx = context.WithoutCancel(ctx)
-	}
-	ctx, cancel := context.WithTimeout(ctx, c.timeout)
-	defer cancel()
-	caller, err := c.who(r.WithContext(ctx))
-	if err != nil {
-		return nil, err
-	}
-	in, err := input[In](r, c.limit)
-	if err != nil {
-		return nil, err
-	}
-	return c.do(ctx, caller, in)
+// usual is limited with the usual limits.
+func usual[In, Out any](who authenticator, do func(context.Context, service.Caller, In) (Out, error)) handler {
+	return limited(who, do, maxBody, callTimeout)
 }
