@@ -128,17 +128,10 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.openStores(ctx, installed.Postgres); err != nil {
 		return err
 	}
-	if err := d.openLinks(ctx); err != nil {
-		return err
-	}
-	if err := d.startControlAPI(ctx); err != nil {
-		return err
-	}
-	if err := d.joinGroup(ctx); err != nil {
-		return err
-	}
-	if err := d.startControllers(ctx); err != nil {
-		return err
+	for _, step := range []func(context.Context) error{d.openLinks, d.startControlAPI, d.joinGroup, d.startControllers} {
+		if err := step(ctx); err != nil {
+			return err
+		}
 	}
 
 	// The routes open once the configured objects exist and each cluster has been reconciled.

@@ -70,14 +70,14 @@ func (c ClusterRoutes) register(mux *http.ServeMux) {
 	mux.Handle("GET "+clusterPath+"/logs/{member}", stream(c.getLog))
 	mux.Handle("GET "+clusterPath+"/logs/vault", stream(c.getVaultLog))
 	mux.Handle("GET "+clusterPath+"/logs/openbao", stream(c.getVaultLog))
-	mux.Handle("POST "+clusterPath+"/node-tokens", onLocalCluster(c, c.postNodeToken))
-	mux.Handle("GET "+clusterPath+"/images", onLocalCluster(c, func(_ *http.Request, cluster *api.Cluster) (api.ImageList, error) {
+	mux.Handle("POST "+clusterPath+"/node-tokens", answerAbout(c.localCluster, c.postNodeToken))
+	mux.Handle("GET "+clusterPath+"/images", answerAbout(c.localCluster, func(_ *http.Request, cluster *api.Cluster) (api.ImageList, error) {
 		return c.Images.List(cluster)
 	}))
-	mux.Handle("POST "+clusterPath+"/images", onLocalCluster(c, func(r *http.Request, cluster *api.Cluster) (api.Image, error) {
+	mux.Handle("POST "+clusterPath+"/images", answerAbout(c.localCluster, func(r *http.Request, cluster *api.Cluster) (api.Image, error) {
 		return c.Images.Load(r.Context(), cluster, r.Body)
 	}))
-	mux.Handle("DELETE "+clusterPath+"/images", onLocalCluster(c, func(r *http.Request, cluster *api.Cluster) (struct{}, error) {
+	mux.Handle("DELETE "+clusterPath+"/images", answerAbout(c.localCluster, func(r *http.Request, cluster *api.Cluster) (struct{}, error) {
 		return struct{}{}, c.Images.Unload(cluster, r.URL.Query().Get("name"))
 	}))
 }
@@ -95,16 +95,6 @@ func (c ClusterRoutes) localCluster(r *http.Request) (*api.Cluster, error) {
 		return nil, err
 	}
 	return cluster, c.Placement.CheckRuns(r.Context(), cluster)
-}
-
-func onLocalCluster[T any](c ClusterRoutes, route func(*http.Request, *api.Cluster) (T, error)) http.Handler {
-	return answer(func(r *http.Request) (result T, err error) {
-		cluster, err := c.localCluster(r)
-		if err != nil {
-			return result, err
-		}
-		return route(r, cluster)
-	})
 }
 
 func (c ClusterRoutes) postNodeToken(r *http.Request, _ *api.Cluster) (api.NodeToken, error) {

@@ -41,9 +41,10 @@ type CredentialRoutes struct {
 }
 
 func (c CredentialRoutes) register(mux *http.ServeMux) {
+	cluster := func(r *http.Request) (*api.Cluster, error) { return clusterOf(r, c.Objects) }
 	mux.Handle("POST "+clusterPath+"/credentials", answer(c.issue))
-	mux.Handle("GET "+clusterPath+"/credentials", answer(c.list))
-	mux.Handle("DELETE "+clusterPath+"/credentials/{serial}", answer(c.revoke))
+	mux.Handle("GET "+clusterPath+"/credentials", answerAbout(cluster, c.list))
+	mux.Handle("DELETE "+clusterPath+"/credentials/{serial}", answerAbout(cluster, c.revoke))
 	mux.Handle("PUT /denies/{did}", action(func(r *http.Request) error {
 		if err := api.CheckDID(r.PathValue("did")); err != nil {
 			return badRequest("%v", err)
@@ -63,19 +64,12 @@ func (c CredentialRoutes) issue(r *http.Request) (api.Kubeconfig, error) {
 	return c.Credentials.Issue(r.Context(), keyOf(r), time.Duration(request.TTLSeconds)*time.Second)
 }
 
-func (c CredentialRoutes) list(r *http.Request) (list api.CredentialList, err error) {
-	cluster, err := clusterOf(r, c.Objects)
-	if err == nil {
-		list.Items, err = c.Records.Credentials(r.Context(), cluster.Status.Instance)
-	}
-	return list, err
+func (c CredentialRoutes) list(r *http.Request, cluster *api.Cluster) (api.CredentialList, error) {
+	items, err := c.Records.Credentials(r.Context(), cluster.Status.Instance)
+	return api.CredentialList{Items: items}, err
 }
 
-func (c CredentialRoutes) revoke(r *http.Request) (api.Credential, error) {
-	cluster, err := clusterOf(r, c.Objects)
-	if err != nil {
-		return api.Credential{}, err
-	}
+func (c CredentialRoutes) revoke(r *http.Request, cluster *api.Cluster) (api.Credential, error) {
 	// openssl prints a serial in capitals, with colons and leading zeros.
 	serial := strings.TrimLeft(strings.ToLower(strings.ReplaceAll(r.PathValue("serial"), ":", "")), "0")
 	revoked, err := api.Credential{}, records.ErrNoCredential

@@ -38,34 +38,25 @@ type GatewayRoutes struct {
 }
 
 func (g GatewayRoutes) register(mux *http.ServeMux) {
-	mux.Handle("GET /tokens", onGateway(g, func(r *http.Request, t Tokens) (api.TokenList, error) { return t.Tokens(r.Context(), "") }))
-	mux.Handle("POST /tokens", onGateway(g, func(r *http.Request, t Tokens) (api.Token, error) {
+	mux.Handle("GET /tokens", answerAbout(g.choose, func(r *http.Request, t Tokens) (api.TokenList, error) { return t.Tokens(r.Context(), "") }))
+	mux.Handle("POST /tokens", answerAbout(g.choose, func(r *http.Request, t Tokens) (api.Token, error) {
 		var request api.TokenRequest
 		if err := readBody(r, &request, `{"name": "ci", "ttlSeconds": 86400, "maxClusters": 2}`); err != nil {
 			return api.Token{}, err
 		}
 		return t.CreateToken(r.Context(), "", request)
 	}))
-	mux.Handle("DELETE /tokens/{id}", onGateway(g, func(r *http.Request, t Tokens) (struct{}, error) {
+	mux.Handle("DELETE /tokens/{id}", answerAbout(g.choose, func(r *http.Request, t Tokens) (struct{}, error) {
 		return struct{}{}, t.RevokeToken(r.Context(), "", r.PathValue("id"))
 	}))
 	mux.Handle("POST /console", answer(g.postConsole))
 }
 
-func onGateway[T any](g GatewayRoutes, route func(*http.Request, Tokens) (T, error)) http.Handler {
-	return answer(func(r *http.Request) (result T, err error) {
-		tokens, err := g.choose(r.Context(), r.URL.Query().Get("gateway"))
-		if err != nil {
-			return result, err
-		}
-		return route(r, tokens)
-	})
-}
-
 // choose finds an open gateway by its name or namespace/name. The name may be empty if there is only one gateway.
-func (g GatewayRoutes) choose(ctx context.Context, name string) (Tokens, error) {
+func (g GatewayRoutes) choose(r *http.Request) (Tokens, error) {
+	name := r.URL.Query().Get("gateway")
 	var list api.GatewayList
-	if err := g.Objects.List(ctx, &list); err != nil {
+	if err := g.Objects.List(r.Context(), &list); err != nil {
 		return nil, err
 	}
 	var names []string

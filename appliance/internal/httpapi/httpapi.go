@@ -55,6 +55,17 @@ func answer[T any](route func(*http.Request) (T, error)) http.Handler {
 	})
 }
 
+// answerAbout is answer for a route about something that find looks up first, such as a cluster.
+func answerAbout[S, T any](find func(*http.Request) (S, error), route func(*http.Request, S) (T, error)) http.Handler {
+	return answer(func(r *http.Request) (result T, err error) {
+		subject, err := find(r)
+		if err != nil {
+			return result, err
+		}
+		return route(r, subject)
+	})
+}
+
 // action adapts a route that has no result. Its answer is an empty JSON object.
 func action(route func(*http.Request) error) http.Handler {
 	return answer(func(r *http.Request) (struct{}, error) { return struct{}{}, route(r) })

@@ -61,11 +61,7 @@ func (m MarketRoutes) register(mux *http.ServeMux) {
 	}))
 	mux.Handle("GET /guests/{id}/log", stream(m.getGuestLog))
 	mux.Handle("PUT "+contractPath+"/secrets", answer(m.putSecrets))
-	mux.Handle("POST "+contractPath+"/ssh-key", answer(func(r *http.Request) (api.SSHKey, error) {
-		contract, err := m.heldContract(r)
-		if err != nil {
-			return api.SSHKey{}, err
-		}
+	mux.Handle("POST "+contractPath+"/ssh-key", answerAbout(m.heldContract, func(r *http.Request, contract *api.ComputeContract) (api.SSHKey, error) {
 		return m.Secrets.SSHKey(r.Context(), contract)
 	}))
 	mux.Handle("POST "+contractPath+"/ssh", stream(m.postSSH))

@@ -95,48 +95,41 @@ func (a *Applier) save(ctx context.Context, doc config.Document) error {
 // merge returns the configuration in force with the settings of next that need no restart, and names what differs.
 func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	merged, result := *running, api.ConfigResult{Applied: []string{}, NeedRestart: []string{}}
-	apply(&result, "publicNames", &merged.PublicNames, next.PublicNames)
-	apply(&result, "hostname", &merged.Hostname, next.Hostname)
-	apply(&result, "fqdn", &merged.FQDN, next.FQDN)
-	apply(&result, "clusters", &merged.Clusters, next.Clusters)
-	apply(&result, "spares", &merged.Spares, next.Spares)
-	apply(&result, "kubernetes", &merged.Kubernetes, next.Kubernetes)
-	apply(&result, "vault.program", &merged.Vault.Program, next.Vault.Program)
-	apply(&result, "network.allow", &merged.Network.Allow, next.Network.Allow)
-	apply(&result, "group.address", &merged.Group.Address, next.Group.Address)
-	apply(&result, "group.maxClusters", &merged.Group.MaxClusters, next.Group.MaxClusters)
-	apply(&result, "market", &merged.Market, next.Market)
-	apply(&result, "gateway", &merged.Gateway, next.Gateway)
-	apply(&result, "backups", &merged.Backups, next.Backups)
-	apply(&result, "nodes", &merged.Nodes, next.Nodes)
-	apply(&result, "limits", &merged.Limits, next.Limits)
-	apply(&result, "certificates", &merged.Certificates, next.Certificates)
-	apply(&result, "links.addresses", &merged.Links.Addresses, next.Links.Addresses)
-	apply(&result, "links.peers", &merged.Links.Peers, next.Links.Peers)
-	apply(&result, "links.dispatcher", &merged.Links.Dispatcher, next.Links.Dispatcher)
-	for _, setting := range []struct {
-		name string
-		same bool
-	}{
-		{"listen", running.Listen == next.Listen},
-		{"postgres", running.Postgres == next.Postgres},
-		{"vault", merged.Vault == next.Vault},
-		{"network.range", running.Network.Range == next.Network.Range},
-		{"network.ports", running.Network.Ports == next.Network.Ports},
-		{"network.bind", running.Network.Bind == next.Network.Bind},
-		{"links.port", running.Links.Port == next.Links.Port},
-		{"links.relay", running.Links.Relay == next.Links.Relay},
-		{"sharedPort", running.SharedPort == next.SharedPort},
-	} {
-		if !setting.same {
-			result.NeedRestart = append(result.NeedRestart, setting.name)
-		}
-	}
+	apply(&result.Applied, "publicNames", &merged.PublicNames, next.PublicNames)
+	apply(&result.Applied, "hostname", &merged.Hostname, next.Hostname)
+	apply(&result.Applied, "fqdn", &merged.FQDN, next.FQDN)
+	apply(&result.Applied, "clusters", &merged.Clusters, next.Clusters)
+	apply(&result.Applied, "spares", &merged.Spares, next.Spares)
+	apply(&result.Applied, "kubernetes", &merged.Kubernetes, next.Kubernetes)
+	apply(&result.Applied, "vault.program", &merged.Vault.Program, next.Vault.Program)
+	apply(&result.Applied, "network.allow", &merged.Network.Allow, next.Network.Allow)
+	apply(&result.Applied, "group.address", &merged.Group.Address, next.Group.Address)
+	apply(&result.Applied, "group.maxClusters", &merged.Group.MaxClusters, next.Group.MaxClusters)
+	apply(&result.Applied, "market", &merged.Market, next.Market)
+	apply(&result.Applied, "gateway", &merged.Gateway, next.Gateway)
+	apply(&result.Applied, "backups", &merged.Backups, next.Backups)
+	apply(&result.Applied, "nodes", &merged.Nodes, next.Nodes)
+	apply(&result.Applied, "limits", &merged.Limits, next.Limits)
+	apply(&result.Applied, "certificates", &merged.Certificates, next.Certificates)
+	apply(&result.Applied, "links.addresses", &merged.Links.Addresses, next.Links.Addresses)
+	apply(&result.Applied, "links.peers", &merged.Links.Peers, next.Links.Peers)
+	apply(&result.Applied, "links.dispatcher", &merged.Links.Dispatcher, next.Links.Dispatcher)
+
+	restarted := merged
+	apply(&result.NeedRestart, "listen", &restarted.Listen, next.Listen)
+	apply(&result.NeedRestart, "postgres", &restarted.Postgres, next.Postgres)
+	apply(&result.NeedRestart, "vault", &restarted.Vault, next.Vault)
+	apply(&result.NeedRestart, "network.range", &restarted.Network.Range, next.Network.Range)
+	apply(&result.NeedRestart, "network.ports", &restarted.Network.Ports, next.Network.Ports)
+	apply(&result.NeedRestart, "network.bind", &restarted.Network.Bind, next.Network.Bind)
+	apply(&result.NeedRestart, "links.port", &restarted.Links.Port, next.Links.Port)
+	apply(&result.NeedRestart, "links.relay", &restarted.Links.Relay, next.Links.Relay)
+	apply(&result.NeedRestart, "sharedPort", &restarted.SharedPort, next.SharedPort)
 	return &merged, result
 }
 
-func apply[T any](result *api.ConfigResult, name string, setting *T, next T) {
+func apply[T any](changed *[]string, name string, setting *T, next T) {
 	if !reflect.DeepEqual(*setting, next) {
-		*setting, result.Applied = next, append(result.Applied, name)
+		*setting, *changed = next, append(*changed, name)
 	}
 }
