@@ -98,6 +98,10 @@ func TestClusterCommandsAtADaemon(t *testing.T) {
 	var node api.NodeClaim
 	node.Namespace, node.Name, node.Spec.ClusterRef.Name, node.Status.VolumeCount = web.Namespace, "n1", "web", 1
 	withVolume := map[string]any{"GET nodeclaims": api.NodeClaimList{TypeMeta: typeOf("NodeClaimList"), Items: []api.NodeClaim{node}}}
+	namesake := web.DeepCopy()
+	namesake.UID = "u2"
+	madeAgain := map[string]any{"GET web": namesake, "POST repair": struct{}{}}
+	unanswered := map[string]any{"GET web": &refusal.Error{Status: http.StatusServiceUnavailable}, "POST repair": struct{}{}}
 	answers := func() map[string]any {
 		return map[string]any{
 			"GET status": api.Status{Ready: true}, "GET nodeclaims": api.NodeClaimList{TypeMeta: typeOf("NodeClaimList")},
@@ -126,6 +130,11 @@ func TestClusterCommandsAtADaemon(t *testing.T) {
 		{line: "cluster start web", output: "cluster web is starting", write: `{"uid":"u1"},"spec":{"running":true,"startRequests":1}`},
 		{line: "cluster stop web", output: "cluster web is stopping", write: `"running":false`},
 		{line: "cluster stop web", answers: withVolume, output: "nothing was changed", fails: true},
+		{line: "cluster delete web --wait", answers: madeAgain, output: "cluster web is deleted", write: `"uid":"u1"`},
+		{line: "cluster sleep web extra", output: "wrong number of arguments", fails: true},
+		{line: "cluster revoke web", output: "wrong number of arguments", fails: true},
+		{line: "cluster repair web --wait", answers: madeAgain, output: "cluster web was deleted", write: "POST repair", fails: true},
+		{line: "cluster repair web --wait --timeout 1s", answers: unanswered, output: "the daemon does not answer", write: "POST repair", fails: true},
 		{line: "cluster sleep web", output: "cluster web is Sleeping", write: "POST sleep"},
 		{line: "cluster scale web --max-nodes 3", output: "cluster web is scaled", write: `"max":3`},
 		{line: "cluster scale web", output: "give --min-nodes or --max-nodes", fails: true},

@@ -23,27 +23,25 @@ import (
 )
 
 func (c *clusters) backup() *cobra.Command {
-	var to, recipientsFile string
-	var keys []string
 	cmd := c.named("backup NAME --to FILE", "Write a cluster's objects, keys and vault into one file")
 	cmd.Long = cmd.Short + `.
 
 The cluster goes on serving, and one that is stopped or asleep stays so. Whoever can read the file has the cluster's
 keys and Secrets, so encrypt it with --recipient unless it stays on this machine.`
-	cmd.Flags().StringVar(&to, "to", "", "the `file` to write, a directory for a file named by the time, or - for standard output")
-	cmd.Flags().StringArrayVar(&keys, "recipient", nil, "encrypt to this age public `key`; can be repeated")
-	cmd.Flags().StringVar(&recipientsFile, "recipients-file", "", "encrypt to the age public keys in this `file`")
+	to := cmd.Flags().String("to", "", "the `file` to write, a directory for a file named by the time, or - for standard output")
+	keys := cmd.Flags().StringArray("recipient", nil, "encrypt to this age public `key`; can be repeated")
+	recipientsFile := cmd.Flags().String("recipients-file", "", "encrypt to the age public keys in this `file`")
 	return c.onTarget(cmd, func(t target, _ []string) error {
-		recipients, err := backup.Recipients(keys)
+		recipients, err := backup.Recipients(*keys)
 		if err == nil && cmd.Flags().Changed("recipients-file") {
 			var listed []agekeys.Recipient
-			listed, err = backup.ReadRecipients(recipientsFile)
+			listed, err = backup.ReadRecipients(*recipientsFile)
 			recipients = append(recipients, listed...)
 		}
 		if err != nil {
 			return err
 		}
-		return t.backUp(to, recipients)
+		return t.backUp(*to, recipients)
 	})
 }
 
@@ -121,7 +119,6 @@ func (w *watched) Read(into []byte) (int, error) {
 }
 
 func (c *clusters) restore() *cobra.Command {
-	var from, identityFile string
 	cmd := c.named("restore NAME --from FILE", "Make a cluster from a backup, or take one back to its backup")
 	cmd.Long = cmd.Short + `.
 
@@ -129,8 +126,8 @@ If NAME is the cluster that the backup was taken of, all that was written to it 
 kubeconfigs and nodes go on working. Another cluster of that name is left alone.`
 	flags := addWait(cmd, "it is Ready")
 	yes := addConsent(cmd)
-	cmd.Flags().StringVar(&from, "from", "", "the backup `file`, or - for standard input")
-	cmd.Flags().StringVar(&identityFile, "identity", "", "the `file` with the age secret key of an encrypted backup")
+	from := cmd.Flags().String("from", "", "the backup `file`, or - for standard input")
+	identityFile := cmd.Flags().String("identity", "", "the `file` with the age secret key of an encrypted backup")
 	return withBody(cmd, func(args []string) error {
 		if err := api.CheckName(args[0]); err != nil {
 			return err
@@ -138,13 +135,13 @@ kubeconfigs and nodes go on working. Another cluster of that name is left alone.
 		var identities []agekeys.Identity
 		var daemon *client.Client
 		send := func(deleteVolumes bool) (*api.Cluster, error) {
-			file, err := openBackup(cmd, from)
+			file, err := openBackup(cmd, *from)
 			if err != nil {
 				return nil, err
 			}
 			defer file.Close()
-			if identityFile != "" && identities == nil {
-				if identities, err = backup.ReadIdentities(identityFile); err != nil {
+			if *identityFile != "" && identities == nil {
+				if identities, err = backup.ReadIdentities(*identityFile); err != nil {
 					return nil, err
 				}
 			}

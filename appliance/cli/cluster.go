@@ -126,17 +126,16 @@ func (c *clusters) repair() *cobra.Command {
 }
 
 func (c *clusters) delete() *cobra.Command {
-	var ignoreNotFound bool
 	cmd := c.named("delete NAME", "Delete a cluster with all its data")
 	flags := addWait(cmd, "it is gone")
 	yes := addConsent(cmd)
-	cmd.Flags().BoolVar(&ignoreNotFound, "ignore-not-found", false, "succeed if there is no such cluster")
+	ignoreNotFound := cmd.Flags().Bool("ignore-not-found", false, "succeed if there is no such cluster")
 	return c.withBackend(cmd, func(b backend, args []string) error {
 		cluster, err := b.cluster(args[0])
 		if err == nil {
 			err = cluster.delete(yes)
 		}
-		if ignoreNotFound && errors.As(err, new(notFound)) {
+		if *ignoreNotFound && errors.As(err, new(notFound)) {
 			return nil
 		} else if err != nil {
 			return err

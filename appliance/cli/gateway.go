@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/internal/refusal"
 )
 
@@ -61,14 +62,6 @@ func (g *gateway) lacks(what string) error {
 	return fmt.Errorf("the gateway %s does not offer %s: to reach a daemon of your own, pass --state-dir or --kubeconfig", g.url, what)
 }
 
-// statusOf returns zero for an error that is not a gateway's answer.
-func statusOf(err error) int {
-	if refused, ok := errors.AsType[*refusal.Error](err); ok {
-		return refused.Status
-	}
-	return 0
-}
-
 // ask calls a route, with a message that is fit for a terminal if it is refused.
 func ask[Out any](g *gateway, method, path string, input any) (Out, error) {
 	out, err := tenant.Call[Out](g.cmd.Context(), g.Client, method, path, input)
@@ -87,7 +80,7 @@ func (g *gateway) poll(flags *waitFlags, look func(context.Context) (step string
 	flags.interval = gatewayPollInterval
 	return flags.poll(g.cmd, func(ctx context.Context) (string, bool, error) {
 		step, done, err := look(ctx)
-		if status := statusOf(err); !done && err != nil && (status == 0 || status >= http.StatusTooManyRequests) {
+		if status := atproto.Status(err); !done && err != nil && (status == 0 || status >= http.StatusTooManyRequests) {
 			return "still waiting: " + err.Error(), false, nil
 		}
 		return step, done, err

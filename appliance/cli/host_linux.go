@@ -51,34 +51,31 @@ func (a *app) onHost(cmd *cobra.Command, run func(daemon.Options) error) *cobra.
 }
 
 func (a *app) serveCommand() *cobra.Command {
-	var listen string
-	var debug bool
-	var spares int
 	cmd := command("serve", "Run the daemon in the foreground")
 	cmd.Long = `Run the daemon in the foreground. It writes admin.kubeconfig into the state directory.
 
 SIGINT or SIGTERM stops all that it started, and keeps the data.
 SIGHUP executes the binary again, perhaps a newer one, and leaves the clusters running.`
-	cmd.Flags().StringVar(&listen, "listen", "", "the control API's `address`, such as :7443")
-	cmd.Flags().IntVar(&spares, "spares", 0, "how many control planes to start ahead of time for new clusters, if not the configured `number`")
-	cmd.Flags().BoolVar(&debug, "debug", false, "also log what the embedded libraries say")
+	listen := cmd.Flags().String("listen", "", "the control API's `address`, such as :7443")
+	spares := cmd.Flags().Int("spares", 0, "how many control planes to start ahead of time for new clusters, if not the configured `number`")
+	debug := cmd.Flags().Bool("debug", false, "also log what the embedded libraries say")
 	return a.onHost(cmd, func(options daemon.Options) error {
-		if listen != "" {
-			if err := config.CheckListen(listen); err != nil {
+		if *listen != "" {
+			if err := config.CheckListen(*listen); err != nil {
 				return fmt.Errorf("--listen: %w", err)
 			}
 		}
 		if cmd.Flags().Changed("spares") {
-			if err := config.CheckSpares(spares); err != nil {
+			if err := config.CheckSpares(*spares); err != nil {
 				return fmt.Errorf("--spares: %w", err)
 			}
-			options.Spares = &spares
+			options.Spares = spares
 		}
 		level := slog.LevelInfo
-		if debug {
+		if *debug {
 			level = slog.LevelDebug
 		}
-		options.Listen, options.Log = listen, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+		options.Listen, options.Log = *listen, slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
 		// A log whose reader has gone must not end the daemon.
 		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 		if err := reexecOnHangup(cmd.Context(), options); err != nil {
@@ -122,9 +119,8 @@ func reexec(ctx context.Context, program, configFile string) error {
 
 func (a *app) installCommand() *cobra.Command {
 	var version string
-	var nodes bool
 	cmd := command("install", "Fetch what serve otherwise fetches at its first start")
-	cmd.Flags().BoolVar(&nodes, "nodes", false, "also fetch kubelet and kube-proxy, which serve fetches when a node first needs them")
+	nodes := cmd.Flags().Bool("nodes", false, "also fetch kubelet and kube-proxy, which serve fetches when a node first needs them")
 	cmd.Flags().StringVar(&version, "kubernetes", "", "the Kubernetes `version`, if not the configured one")
 	return a.onHost(cmd, func(options daemon.Options) (err error) {
 		if cmd.Flags().Changed("kubernetes") {
@@ -144,7 +140,7 @@ func (a *app) installCommand() *cobra.Command {
 			return err
 		}
 		t := table{{"kubernetes", found.Kubernetes}, {"postgres", cmp.Or(found.Postgres.Dir, "an external server")}}
-		if nodes {
+		if *nodes {
 			dir, err := options.Programs().InstallNodes(cmd.Context(), doc.Config, version, options.Progress)
 			if err != nil {
 				return err

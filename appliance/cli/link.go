@@ -34,16 +34,16 @@ func (a *app) linkShow() *cobra.Command {
 }
 
 func linkGuest() *cobra.Command {
-	var grantFile, ticketFile, target string
 	cmd := command("guest", "In a rented guest, make its sshd reachable through a link")
-	cmd.Flags().StringVar(&grantFile, "grant", link.GrantFile, "the `file` that the bidder put in the guest")
-	cmd.Flags().StringVar(&ticketFile, "ticket", link.TicketFile, "the `file` to write the guest's ticket to")
-	cmd.Flags().StringVar(&target, "to", "127.0.0.1:22", "the `address` of sshd")
+	grantFile := cmd.Flags().String("grant", link.GrantFile, "the `file` that the bidder put in the guest")
+	ticketFile := cmd.Flags().String("ticket", link.TicketFile, "the `file` to write the guest's ticket to")
+	target := cmd.Flags().String("to", "127.0.0.1:22", "the `address` of sshd")
 	return withBody(cmd, func([]string) error {
-		grant, err := bounded.File(grantFile)
+		grant, err := bounded.File(*grantFile)
 		if err != nil {
 			return fmt.Errorf("%w; this command is for a guest that a Berth bidder runs", err)
 		}
-		return link.ServeGuest(cmd.Context(), grant, target, func(ticket link.Ticket) error { return link.Announce(ticketFile, ticket) }, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+		announce := func(ticket link.Ticket) error { return link.Announce(*ticketFile, ticket) }
+		return link.ServeGuest(cmd.Context(), grant, *target, announce, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
 	})
 }

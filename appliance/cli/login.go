@@ -18,6 +18,7 @@ import (
 
 	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/appliance/internal/tenant"
+	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/internal/bounded"
 )
 
@@ -76,20 +77,19 @@ func parseOrigin(text string) (string, error) {
 }
 
 func loginCommand() *cobra.Command {
-	var gateway, caFile string
 	cmd := command("login HANDLE --gateway URL", "Sign in at a gateway, for which the cluster and token commands then act")
-	cmd.Flags().StringVar(&gateway, "gateway", "", "the gateway's `URL`")
-	cmd.Flags().StringVar(&caFile, "ca-file", "", "a `file` with the CA of the gateway's certificate, if that is not a public CA")
+	gateway := cmd.Flags().String("gateway", "", "the gateway's `URL`")
+	caFile := cmd.Flags().String("ca-file", "", "a `file` with the CA of the gateway's certificate, if that is not a public CA")
 	return withBody(cmd, func(args []string) (err error) {
 		var way tenant.Token
 		if _, err := readLogin(); errors.Is(err, errNewerLogin) {
 			return err
 		}
-		if way.URL, err = parseOrigin(gateway); err != nil {
+		if way.URL, err = parseOrigin(*gateway); err != nil {
 			return err
 		}
-		if caFile != "" {
-			text, err := readText(cmd, caFile, 1<<20)
+		if *caFile != "" {
+			text, err := readText(cmd, *caFile, 1<<20)
 			if way.CA = string(text); err != nil {
 				return fmt.Errorf("--ca-file: %w", err)
 			}
@@ -141,7 +141,7 @@ func logoutCommand() *cobra.Command {
 		if err == nil {
 			_, err = ask[struct{}](g, http.MethodDelete, "/login", nil)
 		}
-		if err != nil && statusOf(err) != http.StatusUnauthorized {
+		if err != nil && atproto.Status(err) != http.StatusUnauthorized {
 			cmd.PrintErrf("the gateway was not told (%v): sign out in its console to end the session there\n", err)
 		}
 		path, _ := loginPath() // it was just read
@@ -153,11 +153,10 @@ func logoutCommand() *cobra.Command {
 }
 
 func (a *app) consoleCommand() *cobra.Command {
-	var local bool
 	cmd := command("console", "Print a link that signs one browser in to the operator's console")
-	cmd.Flags().BoolVar(&local, "local", false, "link to the control API's port, even if there is a gateway")
+	local := cmd.Flags().Bool("local", false, "link to the control API's port, even if there is a gateway")
 	return a.withDaemon(cmd, func(daemon *client.Client, _ []string) error {
-		link, err := daemon.ConsoleLink(cmd.Context(), local)
+		link, err := daemon.ConsoleLink(cmd.Context(), *local)
 		if err != nil {
 			return err
 		}

@@ -36,39 +36,35 @@ func nodeLog(cmd *cobra.Command) *slog.Logger {
 }
 
 func joinCommand() *cobra.Command {
-	var foreground bool
-	cmd := &cobra.Command{
-		Use: "join [TOKEN]", Short: "Make this machine a node, with the line that `berth node token` printed",
-		Long: `Make this machine a node, with the line that "berth node token CLUSTER" printed. It needs root.
+	cmd := &cobra.Command{Use: "join [TOKEN]", Short: "Make this machine a node, with the line that `berth node token` printed"}
+	cmd.Long = `Make this machine a node, with the line that "berth node token CLUSTER" printed. It needs root.
 
 The token is read from standard input unless it is given. With systemd the node becomes the service berth-node;
-otherwise it runs in the foreground, and "berth node run" starts it again.`,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			line := strings.Join(args, " ")
-			if len(args) == 0 || line == "-" {
-				line = readToken(cmd)
-			}
-			token, err := wire.ParseToken(line)
-			if err != nil {
-				return err
-			}
-			log := nodeLog(cmd)
-			name, err := agent.Join(cmd.Context(), token, log)
-			if err != nil {
-				return err
-			}
-			if foreground || !agent.HasSystemd() {
-				cmd.PrintErrf("this machine has joined as node %s, and runs as that until this command ends\n", name)
-				return agent.Run(cmd.Context(), log)
-			}
-			if err := agent.Install(cmd.Context()); err != nil {
-				return err
-			}
-			return say(cmd, "this machine has joined as node %s; `journalctl --unit berth-node` shows its progress", name)
-		},
-	}
-	cmd.Flags().BoolVar(&foreground, "foreground", false, "install no service")
-	return cmd
+otherwise it runs in the foreground, and "berth node run" starts it again.`
+	foreground := cmd.Flags().Bool("foreground", false, "install no service")
+	return withBody(cmd, func(args []string) error {
+		line := strings.Join(args, " ")
+		if len(args) == 0 || line == "-" {
+			line = readToken(cmd)
+		}
+		token, err := wire.ParseToken(line)
+		if err != nil {
+			return err
+		}
+		log := nodeLog(cmd)
+		name, err := agent.Join(cmd.Context(), token, log)
+		if err != nil {
+			return err
+		}
+		if *foreground || !agent.HasSystemd() {
+			cmd.PrintErrf("this machine has joined as node %s, and runs as that until this command ends\n", name)
+			return agent.Run(cmd.Context(), log)
+		}
+		if err := agent.Install(cmd.Context()); err != nil {
+			return err
+		}
+		return say(cmd, "this machine has joined as node %s; `journalctl --unit berth-node` shows its progress", name)
+	})
 }
 
 // readToken takes one line from a terminal, and all of anything else. What cannot be read has no token in it.

@@ -93,11 +93,10 @@ func (a *app) marketTrust() *cobra.Command {
 }
 
 func verifyRecord() *cobra.Command {
-	var repo string
 	cmd := command("verify-record FILE --repo DID", "Check a record's signatures offline, but not whose keys made them")
-	cmd.Flags().StringVar(&repo, "repo", "", "the `DID` of the account whose repo holds the record")
+	repo := cmd.Flags().String("repo", "", "the `DID` of the account whose repo holds the record")
 	return withBody(cmd, func(args []string) error {
-		if err := api.CheckDID(repo); err != nil {
+		if err := api.CheckDID(*repo); err != nil {
 			return fmt.Errorf("--repo names the account whose repo holds the record: %w", err)
 		}
 		text, err := readText(cmd, args[0], atproto.MaxBody)
@@ -115,12 +114,12 @@ func verifyRecord() *cobra.Command {
 		var record atproto.Value
 		var keys []string
 		if err = json.Unmarshal(text, &record); err == nil {
-			keys, err = atproto.Signers(record, repo)
+			keys, err = atproto.Signers(record, *repo)
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %s", args[0], printable(err.Error()))
 		}
 		return say(cmd, "the attestation is valid for %s, signed by %s\nthe key binding was not checked: that the key is this account's takes the network to tell",
-			repo, strings.Join(keys, " and "))
+			*repo, strings.Join(keys, " and "))
 	})
 }

@@ -54,14 +54,12 @@ func (c *clusters) listNodes() *cobra.Command {
 	cmd := c.named("list [CLUSTER]", "List the nodes, each with its phase, bidder, age and current step")
 	cmd.Aliases = []string{"ls"}
 	output := addOutput(cmd)
-	return withBody(cmd, func(args []string) error {
-		daemon, err := c.connect(cmd)
+	return c.withDaemon(cmd, func(daemon *client.Client, args []string) (err error) {
 		var cluster *api.Cluster
-		if err == nil && len(args) > 0 {
-			cluster, err = c.find(cmd.Context(), daemon, args[0])
-		}
-		if err != nil {
-			return err
+		if len(args) > 0 {
+			if cluster, err = c.find(cmd.Context(), daemon, args[0]); err != nil {
+				return err
+			}
 		}
 		list, err := listClaims(cmd.Context(), daemon, cluster, c.owner)
 		if err != nil {
@@ -102,16 +100,15 @@ func describeNodes(t *table, cluster *api.Cluster, claims []api.NodeClaim) {
 }
 
 func (c *clusters) nodeToken() *cobra.Command {
-	var name string
 	ttl := duration(time.Hour)
 	cmd := c.named("token CLUSTER", "Print a line that makes one Linux machine a node of a cluster")
-	cmd.Flags().StringVar(&name, "name", "", "the node's `name`, if not one that Berth chooses")
+	name := cmd.Flags().String("name", "", "the node's `name`, if not one that Berth chooses")
 	cmd.Flags().Var(&ttl, "ttl", "how long the line can be used, up to 24h")
 	return c.onTarget(cmd, func(t target, _ []string) error {
 		if time.Duration(ttl) < time.Second {
 			return fmt.Errorf("--ttl %s is too short: give 1s to 24h", &ttl)
 		}
-		token, err := t.daemon.NodeToken(cmd.Context(), t.Cluster, api.NodeTokenRequest{Name: name, TTLSeconds: int64(time.Duration(ttl).Seconds())})
+		token, err := t.daemon.NodeToken(cmd.Context(), t.Cluster, api.NodeTokenRequest{Name: *name, TTLSeconds: int64(time.Duration(ttl).Seconds())})
 		if err != nil {
 			return err
 		}
@@ -203,13 +200,4 @@ func (c *clusters) scale() *cobra.Command {
 		flags.wait = flags.wait && running
 		return cluster.finish(flags, "scaled", api.ReasonServing)
 	}, "max-nodes")
-}
-
-// nodeProgress says how far a serving cluster is from its minimum of nodes. A node is ready only once its DNS answers.
-func nodeProgress(cluster *api.Cluster) (step string, done bool, err error) {
-	nodes := cluster.Condition(api.ConditionNodesProvisioned)
-	if nodes.Reason == api.ReasonNoRequester {
-		err = fmt.Errorf("cluster %s is Ready, but %s", cluster.Name, printable(nodes.Message))
-	}
-	return fmt.Sprintf("%d of %d nodes are ready: %s", cluster.Status.Nodes.Ready, cluster.Spec.Nodes.Min, cmp.Or(nodes.Message, "waiting")), false, err
 }

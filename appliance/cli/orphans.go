@@ -2,6 +2,7 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,42 +14,38 @@ import (
 	"github.com/berth/berth/appliance/api/client"
 )
 
-// orphansOf connects to the daemon, and lists the orphans that --owner selects.
-func (c *clusters) orphansOf(cmd *cobra.Command) (*client.Client, api.OrphanList, error) {
-	daemon, err := c.connect(cmd)
-	if err != nil {
-		return nil, api.OrphanList{}, err
-	}
-	all, err := daemon.Orphans(cmd.Context())
+// orphansOf lists the orphans that --owner selects.
+func (c *clusters) orphansOf(ctx context.Context, daemon *client.Client) (api.OrphanList, error) {
+	all, err := daemon.Orphans(ctx)
 	all.Items = slices.DeleteFunc(all.Items, func(o api.Orphan) bool { return c.owner != "" && o.Owner != c.owner })
-	return daemon, all, err
+	return all, err
 }
 
 // findOrphan takes an instance id, or a name that only one orphan has.
-func (c *clusters) findOrphan(cmd *cobra.Command, word string) (*client.Client, api.Orphan, error) {
-	daemon, all, err := c.orphansOf(cmd)
+func (c *clusters) findOrphan(ctx context.Context, daemon *client.Client, word string) (api.Orphan, error) {
+	all, err := c.orphansOf(ctx, daemon)
 	word = strings.ToLower(word)
 	// An id comes first, since a tenant may give their cluster any name.
 	if at := slices.IndexFunc(all.Items, func(o api.Orphan) bool { return o.Instance == word }); at >= 0 {
-		return daemon, all.Items[at], nil
+		return all.Items[at], nil
 	}
 	switch named := slices.DeleteFunc(all.Items, func(o api.Orphan) bool { return o.Name != word || o.Owner != c.owner }); {
 	case err != nil:
 	case len(named) == 1:
-		return daemon, named[0], nil
+		return named[0], nil
 	case len(named) == 0:
 		err = fmt.Errorf("no orphan of this owner is called %.64q: `berth cluster orphans` lists them, and an instance id needs no --owner", word)
 	default:
 		err = fmt.Errorf("%d orphans are called %s: give the instance id that `berth cluster orphans` shows", len(named), word)
 	}
-	return nil, api.Orphan{}, err
+	return api.Orphan{}, err
 }
 
 func (c *clusters) orphans() *cobra.Command {
 	cmd := command("orphans", "List the clusters whose objects were lost and whose data is still kept")
 	output := addOutput(cmd)
-	return withBody(cmd, func([]string) error {
-		_, all, err := c.orphansOf(cmd)
+	return c.withDaemon(cmd, func(daemon *client.Client, _ []string) error {
+		all, err := c.orphansOf(cmd.Context(), daemon)
 		if err != nil {
 			return err
 		}
@@ -61,18 +58,17 @@ func (c *clusters) orphans() *cobra.Command {
 }
 
 func (c *clusters) recoverOrphan() *cobra.Command {
-	var name string
 	cmd := command("recover NAME|INSTANCE", "Bring an orphan back, with its data, address, kubeconfigs and revocations")
 	flags := addWait(cmd, "it is Ready")
-	cmd.Flags().StringVar(&name, "as", "", "its new `name`, if not the one that it had")
-	return withBody(cmd, func(args []string) error {
-		daemon, orphan, err := c.findOrphan(cmd, args[0])
+	name := cmd.Flags().String("as", "", "its new `name`, if not the one that it had")
+	return c.withDaemon(cmd, func(daemon *client.Client, args []string) error {
+		orphan, err := c.findOrphan(cmd.Context(), daemon, args[0])
 		if err != nil {
 			return err
 		}
-		cluster, err := daemon.RecoverOrphan(cmd.Context(), orphan.Instance, name)
+		cluster, err := daemon.RecoverOrphan(cmd.Context(), orphan.Instance, *name)
 		if apierrors.IsAlreadyExists(err) {
-			return fmt.Errorf("another cluster is called %s now: give this one a new name with --as", cmp.Or(name, orphan.Name))
+			return fmt.Errorf("another cluster is called %s now: give this one a new name with --as", cmp.Or(*name, orphan.Name))
 		} else if err != nil {
 			return err
 		}
@@ -82,8 +78,8 @@ func (c *clusters) recoverOrphan() *cobra.Command {
 
 func (c *clusters) purgeOrphan() *cobra.Command {
 	cmd := command("purge NAME|INSTANCE", "Remove an orphan's data now")
-	return withBody(cmd, func(args []string) error {
-		daemon, orphan, err := c.findOrphan(cmd, args[0])
+	return c.withDaemon(cmd, func(daemon *client.Client, args []string) error {
+		orphan, err := c.findOrphan(cmd.Context(), daemon, args[0])
 		if err == nil {
 			err = daemon.PurgeOrphan(cmd.Context(), orphan.Instance)
 		}

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"time"
@@ -160,4 +161,26 @@ func progress(cluster *api.Cluster, wanted string) (step string, done bool, err 
 		return step, false, failure
 	}
 	return step, false, nil
+}
+
+// vaultProgress says how far the vault of a Ready cluster is.
+func vaultProgress(cluster *api.Cluster) (step string, done bool, err error) {
+	vault := cluster.Condition(api.ConditionVaultReady)
+	if vault.Reason == api.ReasonVaultFailed {
+		err = fmt.Errorf("cluster %s is Ready, but %s", cluster.Name, printable(vault.Message))
+	}
+	return fmt.Sprintf("%s: %s", cluster.Phase(), vault.Message), false, err
+}
+
+func awaitsVault(cluster *api.Cluster) bool {
+	return cluster.Spec.Vault && cluster.Condition(api.ConditionVaultReady).Status == metav1.ConditionFalse
+}
+
+// nodeProgress says how far a serving cluster is from its minimum of nodes. A node is ready only once its DNS answers.
+func nodeProgress(cluster *api.Cluster) (step string, done bool, err error) {
+	nodes := cluster.Condition(api.ConditionNodesProvisioned)
+	if nodes.Reason == api.ReasonNoRequester {
+		err = fmt.Errorf("cluster %s is Ready, but %s", cluster.Name, printable(nodes.Message))
+	}
+	return fmt.Sprintf("%d of %d nodes are ready: %s", cluster.Status.Nodes.Ready, cluster.Spec.Nodes.Min, cmp.Or(nodes.Message, "waiting")), false, err
 }

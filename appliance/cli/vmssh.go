@@ -28,12 +28,10 @@ type exitCode int
 func (e exitCode) Error() string { return fmt.Sprint("exit status ", int(e)) }
 
 func (v *vms) ssh() *cobra.Command {
-	var identity, user string
-	var proxy bool
 	cmd := &cobra.Command{Use: "ssh [NAME] [-- COMMAND...]", Short: "Log in to a VM, or run a command in it"}
-	cmd.Flags().StringVarP(&identity, "identity", "i", "", "a private key `file` without a passphrase, in place of the key that Berth keeps")
-	cmd.Flags().StringVarP(&user, "user", "l", "root", "the `name` to log in as")
-	cmd.Flags().BoolVar(&proxy, "proxy", false, "only join standard input and output to the guest's sshd, as a ProxyCommand for ssh and scp")
+	identity := cmd.Flags().StringP("identity", "i", "", "a private key `file` without a passphrase, in place of the key that Berth keeps")
+	user := cmd.Flags().StringP("user", "l", "root", "the `name` to log in as")
+	proxy := cmd.Flags().Bool("proxy", false, "only join standard input and output to the guest's sshd, as a ProxyCommand for ssh and scp")
 	return withBody(cmd, func(args []string) error {
 		name := ""
 		if len(args) > 0 && cmd.ArgsLenAtDash() != 0 {
@@ -43,7 +41,7 @@ func (v *vms) ssh() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if proxy {
+		if *proxy {
 			output, err := daemon.StreamSSH(cmd.Context(), c, cmd.InOrStdin())
 			if err == nil {
 				defer output.Close()
@@ -51,7 +49,7 @@ func (v *vms) ssh() *cobra.Command {
 			}
 			return err
 		}
-		config, err := sshConfig(cmd, daemon, c, user, identity)
+		config, err := sshConfig(cmd, daemon, c, *user, *identity)
 		if err != nil {
 			return err
 		}
@@ -93,7 +91,7 @@ func dialGuest(ctx context.Context, daemon *client.Client, c *api.ComputeContrac
 			return guest, nil
 		}
 		away := errors.Is(err, io.EOF) || errors.Is(err, io.ErrClosedPipe) || apierrors.IsServiceUnavailable(err)
-		if !away || time.Since(began) > guestssh.Patience {
+		if !away || time.Since(began) > guestssh.StartTimeout {
 			return nil, fmt.Errorf("log in to VM %s as %s: %s", c.Name, config.User, printable(err.Error()))
 		}
 		if !sleep.For(ctx, time.Second) {

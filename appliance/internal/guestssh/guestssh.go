@@ -12,8 +12,8 @@ import (
 )
 
 const (
-	// Patience is how long a guest's sshd may take to answer. A guest reports its keys before sshd has started.
-	Patience = 90 * time.Second
+	// StartTimeout is how long a guest's sshd may take to answer. A guest reports its keys before sshd has started.
+	StartTimeout = 90 * time.Second
 	// KeepAliveInterval is the time between two keepalives.
 	KeepAliveInterval = 15 * time.Second
 )
@@ -39,7 +39,7 @@ func Config(user string, signer ssh.Signer, reported []string) *ssh.ClientConfig
 
 // Login shakes hands over a stream, which it closes if that fails.
 func Login(stream net.Conn, config *ssh.ClientConfig) (*ssh.Client, error) {
-	defer time.AfterFunc(Patience, func() { _ = stream.Close() }).Stop()
+	defer time.AfterFunc(StartTimeout, func() { _ = stream.Close() }).Stop()
 	conn, channels, requests, err := ssh.NewClientConn(stream, "guest", config)
 	if err != nil {
 		return nil, err

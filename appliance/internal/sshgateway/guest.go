@@ -122,7 +122,7 @@ func (c *connection) enter(ctx context.Context, contract *api.ComputeContract, s
 			return guest, nil
 		case errors.Is(err, guestssh.ErrHostKey):
 			return nil, xrpc.Forbidden("%v", guestssh.ErrHostKey)
-		case time.Since(began) > guestssh.Patience:
+		case time.Since(began) > guestssh.StartTimeout:
 			c.Log.Info("the SSH gateway cannot log in to a guest", "contract", contract.Name, "err", err)
 			return nil, xrpc.Forbidden("the VM was rented, but does not answer: try again")
 		case !sleep.For(ctx, pollInterval):
