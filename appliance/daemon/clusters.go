@@ -142,14 +142,14 @@ func (d *daemon) newControlPlaneHost(c *clusters) {
 	c.logs.machine = &sandbox.Machine{
 		Group: h.cgroup, Dir: d.state().Clusters(), Sockets: h.sockets(), FirstUser: h.allocation.FirstUser + firstClusterUser,
 		Fabric: h.fabric, Postgres: d.stores.Postgres,
-		Install: func(ctx context.Context, version string) (string, error) {
-			return d.installKubernetes(ctx, version, func(string, int64, int64) {})
-		},
 	}
 	c.host = &controlplane.Host{
 		Runtime: c.logs.machine, Records: d.stores.Records, Vault: d.stores.Vault, Config: d.config.Load, Metrics: counters,
 		Range: h.allocation.Range, Addresses: records.Pool{Subnets: subnets, Ports: ports, Usable: c.endpoints.PortFree},
 		Meter: meter, Queue: capacity.NewQueue(meter), DiskFull: func() bool { return d.config.Load().Postgres.URL == "" && h.disk.Full() },
+		Programs: func(ctx context.Context, version string) (string, error) {
+			return d.installKubernetes(ctx, version, func(string, int64, int64) {})
+		},
 	}
 }
 

@@ -108,13 +108,12 @@ func (h *Health) renewIfDue(ctx context.Context, spec Spec) error {
 
 // restartControllers does not wait until they are ready, so the cluster goes on serving.
 func (h *Health) restartControllers(ctx context.Context, spec Spec) error {
-	in := h.in
-	programs, err := in.host.Runtime.Programs(ctx, spec.Version)
-	if err != nil {
+	l := &launcher{in: h.in, slot: h.in.active, spec: spec, cfg: h.in.host.Config(), lowMemory: h.lowMemory}
+	if err := l.getPrograms(ctx); err != nil {
 		return err
 	}
-	in.active.stop(controllers()...)
-	return in.active.startMissing(launchOf(in.host.Config(), spec, h.lowMemory, programs), in.changed, controllers()...)
+	l.slot.stop(controllers()...)
+	return l.startMissing(ctx, controllers()...)
 }
 
 func (h *Health) killHungControllers(ctx context.Context) {
@@ -147,7 +146,7 @@ func (h *Health) addCrash(member kube.Member, cause lifecycle.CrashCause) {
 	h.Crashes.Add(lifecycle.Crash{At: time.Now(), Member: string(member), Cause: cause})
 }
 
-// CollectCrashes records the processes that have ended since the last call, and reports whether it is time for EnterLowMemory.
+// CollectCrashes records the processes that have ended since the last call, and reports whether it is time for SetLowMemory.
 func (h *Health) CollectCrashes() (outOfMemory bool) {
 	if h.in.start == nil {
 		for _, member := range h.in.active.takeExited() {

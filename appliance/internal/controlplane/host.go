@@ -35,6 +35,8 @@ type Host struct {
 	Runtime Runtime
 	Records Records
 	Vault   vault.Vault
+	// Programs returns the directory of a Kubernetes version, and downloads it if need be.
+	Programs func(ctx context.Context, version string) (string, error)
 	// Addresses are the subnets of Range and the ports that instances may have.
 	Range     netip.Prefix
 	Addresses records.Pool

@@ -114,8 +114,9 @@ type State struct {
 
 // State has no side effects.
 func (in *Instance) State() State {
-	if in.start != nil {
-		return State{Starting: in.start.progress(), Down: kube.Members()}
+	if s := in.start; s != nil {
+		progress := &Progress{Step: *s.step.Load(), Working: s.working.Load(), Queued: s.ticket.Queued(), Starved: s.ticket.Starved()}
+		return State{Starting: progress, Down: kube.Members()}
 	}
 	s := in.active
 	state := State{
@@ -170,13 +171,6 @@ func (in *Instance) limit(limits process.Limits) error {
 	}
 	in.limits = limits
 	return nil
-}
-
-// stopProcesses leaves the store and the network namespace for the next start.
-func (in *Instance) stopProcesses() {
-	in.CancelStart()
-	in.CancelRollout()
-	in.active.stop(kube.Members()...)
 }
 
 // Stop undoes a start in reverse order, and keeps the data. It also ends processes that were never adopted.

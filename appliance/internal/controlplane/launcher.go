@@ -28,7 +28,8 @@ type launcher struct {
 	spec      Spec
 	cfg       *config.Config
 	lowMemory *LowMemory
-	launch    kube.Launch
+	// launch is set by getPrograms.
+	launch kube.Launch
 	// waking is true if the cluster was whole when it fell asleep, so that its apiserver is all that a request must wait for.
 	waking bool
 }
@@ -37,12 +38,11 @@ type launcher struct {
 // memory that its cluster did not have.
 func (l *launcher) waitForTurn(ctx context.Context, ticket *capacity.Ticket, store Store) error {
 	over := l.announceIfSlow("getting Kubernetes " + l.spec.Version)
-	programs, err := l.in.host.Runtime.Programs(ctx, l.spec.Version)
+	err := l.getPrograms(ctx)
 	over()
 	if err != nil {
 		return err
 	}
-	l.launch = launchOf(l.cfg, l.spec, l.lowMemory, programs)
 	defer l.announceIfSlow("waiting for other clusters to start")()
 	if len(l.slot.running()) == 0 {
 		if err := ticket.WaitForMemory(ctx, store.Usage().Objects); err != nil {
@@ -50,6 +50,41 @@ func (l *launcher) waitForTurn(ctx context.Context, ticket *capacity.Ticket, sto
 		}
 	}
 	return ticket.WaitForTurn(ctx)
+}
+
+// getPrograms downloads the version's programs if need be. It can be repeated.
+func (l *launcher) getPrograms(ctx context.Context) error {
+	if l.launch.Programs != "" {
+		return nil
+	}
+	programs, err := l.in.host.Programs(ctx, l.spec.Version)
+	if err != nil {
+		return err
+	}
+	l.launch = kube.Launch{
+		Programs: programs, Limits: limitsOf(l.cfg, l.lowMemory), SaveMemory: l.cfg.Limits.SaveMemory, LowMemory: l.lowMemory != nil,
+		Issuer: l.spec.Issuer, Audiences: l.spec.Audiences,
+	}
+	return nil
+}
+
+// startMissing starts those of the members that do not run, and does not wait for them.
+func (l *launcher) startMissing(ctx context.Context, members ...kube.Member) error {
+	for _, member := range members {
+		if l.slot.alive(member) {
+			continue
+		}
+		// A start that found every process running has not got the programs yet.
+		if err := l.getPrograms(ctx); err != nil {
+			return err
+		}
+		started, err := l.slot.Start(member, l.launch)
+		if err != nil {
+			return err
+		}
+		l.slot.watch(member, started, l.in.changed)
+	}
+	return nil
 }
 
 // timed runs a step, which gets a third of the time to start.
@@ -61,7 +96,7 @@ func (l *launcher) timed(ctx context.Context, step func(context.Context) error) 
 }
 
 func (l *launcher) startAPIServer(ctx context.Context) error {
-	if err := l.slot.startMissing(l.launch, l.changed, kube.APIServer); err != nil {
+	if err := l.startMissing(ctx, kube.APIServer); err != nil {
 		return err
 	}
 	return l.waitUntilReady(ctx, kube.APIServer, l.slot.processes[kube.APIServer])
@@ -69,7 +104,7 @@ func (l *launcher) startAPIServer(ctx context.Context) error {
 
 func (l *launcher) startControllers(ctx context.Context) error {
 	// After a wake, Health.Check finds those that fail.
-	if err := l.slot.startMissing(l.launch, l.changed, controllers()...); err != nil || l.waking {
+	if err := l.startMissing(ctx, controllers()...); err != nil || l.waking {
 		return err
 	}
 	for _, member := range controllers() {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/lifecycle"
+	"github.com/berth/berth/components/kube"
 )
 
 const (
@@ -47,10 +48,12 @@ func (l *LowMemory) Message() string {
 // LowMemory returns nil for a cluster that runs as usual.
 func (h *Health) LowMemory() *LowMemory { return h.lowMemory }
 
-// SetLowMemory stops the processes, so that the next start is in that mode or out of it.
+// SetLowMemory stops the processes, so that the next start is in that mode or out of it. The store and the network namespace stay.
 func (h *Health) SetLowMemory(on bool) {
 	h.endLowMemory()
-	h.in.stopProcesses()
+	h.in.CancelStart()
+	h.in.CancelRollout()
+	h.in.active.stop(kube.Members()...)
 	if !on {
 		return
 	}

@@ -15,8 +15,6 @@ import (
 
 // Runtime is what instances run on. Package sandbox implements it with this machine's cgroups, namespaces and PostgreSQL.
 type Runtime interface {
-	// Programs returns the directory of a Kubernetes version, and downloads it if need be.
-	Programs(ctx context.Context, version string) (string, error)
 	// Cgroup names an instance's, and makes nothing.
 	Cgroup(id string) Cgroup
 	// Slot names one of an instance's two sets of processes, and makes nothing. The number picks its user id and its subnet.

@@ -83,21 +83,6 @@ func (s *slot) watch(member kube.Member, running Process, exited func()) {
 	}()
 }
 
-// startMissing starts those of the members that do not run, and does not wait for them.
-func (s *slot) startMissing(launch kube.Launch, exited func(), members ...kube.Member) error {
-	for _, member := range members {
-		if s.alive(member) {
-			continue
-		}
-		started, err := s.Start(member, launch)
-		if err != nil {
-			return err
-		}
-		s.watch(member, started, exited)
-	}
-	return nil
-}
-
 // renew issues the processes' certificates, and the first time makes the daemon's client.
 func (s *slot) renew(cfg *config.Config) (err error) {
 	if err := s.WriteSlot(time.Duration(cfg.Certificates.Lifetime)); err != nil {
@@ -137,11 +122,4 @@ func limitsOf(cfg *config.Config, low *LowMemory) process.Limits {
 		limits.Memory = max(limits.Memory, low.granted)
 	}
 	return limits
-}
-
-func launchOf(cfg *config.Config, spec Spec, low *LowMemory, programs string) kube.Launch {
-	return kube.Launch{
-		Programs: programs, Limits: limitsOf(cfg, low), SaveMemory: cfg.Limits.SaveMemory, LowMemory: low != nil,
-		Issuer: spec.Issuer, Audiences: spec.Audiences,
-	}
 }

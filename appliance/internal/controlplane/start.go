@@ -73,10 +73,6 @@ func (in *Instance) CancelStart() {
 	}
 }
 
-func (s *start) progress() *Progress {
-	return &Progress{Step: *s.step.Load(), Working: s.working.Load(), Queued: s.ticket.Queued(), Starved: s.ticket.Starved()}
-}
-
 func (s *start) bringUp(ctx context.Context) error {
 	defer s.ticket.Leave()
 	began, in := time.Now(), s.in
@@ -219,6 +215,9 @@ func (s *start) prepareAPIServer(ctx context.Context) error {
 // restoreDefaults runs an apiserver without the tenant's admission rules until it is ready, and admits no tenant
 // meanwhile. An apiserver exits if it cannot put back a default object, and a webhook can forbid that.
 func (s *start) restoreDefaults(ctx context.Context) error {
+	if err := s.getPrograms(ctx); err != nil {
+		return err
+	}
 	launch := s.launch
 	launch.Unguarded = true
 	unguarded, err := s.slot.Start(kube.APIServer, launch)

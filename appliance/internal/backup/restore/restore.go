@@ -103,7 +103,7 @@ func (r *Restorer) Restore(ctx context.Context, name, owner string, deleteVolume
 			return nil, fmt.Errorf("the restore needs %d MiB: %w", roomFactor*size>>20+1, err)
 		}
 	}
-	if _, err := f.Host.Runtime.Programs(ctx, p.Version); err != nil {
+	if _, err := f.Host.Programs(ctx, p.Version); err != nil {
 		return nil, fmt.Errorf("get the backup's Kubernetes %s: %w", p.Version, err)
 	}
 	if err := r.fillAndCommit(ctx, p, reread()); err != nil {

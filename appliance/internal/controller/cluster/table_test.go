@@ -102,6 +102,29 @@ func TestALostProcessIsRestartedAlone(t *testing.T) {
 	}
 }
 
+func TestAProcessThatExitsWhileASpareIsTakenIsReplaced(t *testing.T) {
+	simulate(t, func(w *world) {
+		w.spares.Store(1)
+		w.options.Spares.Enqueue()
+		w.eventually("a spare", func() bool {
+			_, ready := w.options.Host.Meter.Spares()
+			return ready == 1
+		})
+		// The start finds all three processes running, and is still waiting for the apiserver when the scheduler exits.
+		w.Machine.With(w.Machine.IDs()[0], func(in *controlplanetest.Instance) { in.Find("a", kube.APIServer).Unready = true })
+		w.create()
+		w.eventually("the start", func() bool { return w.cluster().Condition(api.ConditionReady).Message == "starting kube-apiserver" })
+		w.machine(func(in *controlplanetest.Instance) {
+			in.Find("a", kube.Scheduler).Kill()
+			in.Find("a", kube.APIServer).Unready = false
+		})
+		w.await(api.ReasonServing)
+		if launch := new(w.onMachine()).Find("a", kube.Scheduler).Launch; launch.Programs != oldVersion {
+			t.Errorf("the new scheduler was started with %+v", launch)
+		}
+	})
+}
+
 func TestAnUnreadyAPIServerIsWaitedForAndNotRestarted(t *testing.T) {
 	simulate(t, func(w *world) {
 		before := w.createReady().Status.Members

@@ -137,9 +137,6 @@ func (in *Instance) Kill() {
 	}
 }
 
-// Programs implements controlplane.Runtime. The directory's name is the version.
-func (m *Machine) Programs(_ context.Context, version string) (string, error) { return version, nil }
-
 // Cgroup implements controlplane.Runtime.
 func (m *Machine) Cgroup(id string) controlplane.Cgroup { return handle{m: m, id: id} }
 

@@ -27,13 +27,6 @@ type Machine struct {
 	FirstUser int
 	Fabric    *netns.Fabric
 	Postgres  *postgres.Server
-	// Install is as Programs.
-	Install func(ctx context.Context, version string) (string, error)
-}
-
-// Programs implements controlplane.Runtime.
-func (m *Machine) Programs(ctx context.Context, version string) (string, error) {
-	return m.Install(ctx, version)
 }
 
 // Cgroup implements controlplane.Runtime.
