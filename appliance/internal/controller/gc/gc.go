@@ -25,6 +25,7 @@ import (
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/safeclock"
+	"github.com/berth/berth/internal/channel"
 )
 
 const (
@@ -95,12 +96,7 @@ func (c *Collector) Start(ctx context.Context) error {
 }
 
 // Enqueue asks for a sweep now, since a Cluster has gone without a teardown.
-func (c *Collector) Enqueue() {
-	select {
-	case c.wake <- struct{}{}:
-	default:
-	}
-}
+func (c *Collector) Enqueue() { channel.Notify(c.wake) }
 
 // sweep destroys what has been kept for long enough.
 func (c *Collector) sweep(ctx context.Context) error {
@@ -118,7 +114,7 @@ func (c *Collector) sweep(ctx context.Context) error {
 	}
 	for id, since := range c.debrisSince {
 		if c.Clock.Now().Sub(since) >= debrisAfter {
-			c.Log.Info("removing what an interrupted step left", "instance", id)
+			c.Log.Info("removing the leftovers of an unused instance", "instance", id)
 			err = errors.Join(err, c.destroy(ctx, id, c.unusedLabel(id)))
 		}
 	}
@@ -134,8 +130,11 @@ func (c *Collector) unusedLabel(id string) string {
 }
 
 func (c *Collector) destroyOrphan(ctx context.Context, orphan records.Definition) error {
-	defer c.Enqueue()
-	return c.destroy(ctx, orphan.Instance, cmp.Or(orphan.Cluster.HostLabel(), orphan.Instance))
+	if err := c.destroy(ctx, orphan.Instance, cmp.Or(orphan.Cluster.HostLabel(), orphan.Instance)); err != nil {
+		return err
+	}
+	c.Enqueue() // so that its alert goes
+	return nil
 }
 
 // destroy also removes what the cluster with a label has kept across restores, if a label is given.

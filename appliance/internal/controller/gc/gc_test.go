@@ -3,11 +3,13 @@
 package gc
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -103,4 +105,30 @@ func testAnOrphanIsKeptForAWeek(t *testing.T) {
 		t.Errorf("the orphans are %+v: %v", left, err)
 	}
 	after(2*time.Second, "web")
+}
+
+// stuckBackups cannot be removed, and counts the attempts. Each takes a second, so that even a busy loop lets the fake clock move.
+type stuckBackups struct{ attempts atomic.Int32 }
+
+func (b *stuckBackups) Remove(string) error {
+	b.attempts.Add(1)
+	time.Sleep(time.Second)
+	return errors.New("read-only file system")
+}
+
+func TestAFailedRemovalWaitsForTheNextSweep(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ctx, fake, backups := t.Context(), controlplanetest.New(t, nil), new(stuckBackups)
+		c := New(Options{Objects: controllertest.NewAPI().Build(), Records: fake.Records, Host: fake.Host(), Backups: backups, Log: slog.New(slog.DiscardHandler)})
+		_, err := c.Host.Allocate(ctx, "web")
+		if err := errors.Join(err, fake.Records.Define(ctx, "web", api.NewCluster("web", "")), c.sweep(ctx)); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(keepFor)
+		ctx, cancel := context.WithTimeout(ctx, sweepInterval*3/2)
+		defer cancel()
+		if err := c.Start(ctx); err != nil || backups.attempts.Load() != 2 {
+			t.Errorf("two sweeps made %d attempts: %v", backups.attempts.Load(), err)
+		}
+	})
 }
