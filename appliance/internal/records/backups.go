@@ -52,12 +52,7 @@ func (r *Records) BeginRestore(ctx context.Context, s Restore) error {
 
 // Restores lists those of every appliance.
 func (r *Records) Restores(ctx context.Context) ([]Restore, error) {
-	rows, _ := r.db.Query(ctx, `SELECT `+restoreColumns+` FROM restores`)
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Restore])
-	if err != nil {
-		return nil, fmt.Errorf("read the restores: %w", err)
-	}
-	return all, nil
+	return queryAll[Restore](ctx, r, "read the restores", `SELECT `+restoreColumns+` FROM restores`)
 }
 
 // EndRestore forgets a restore.
@@ -67,18 +62,13 @@ func (r *Records) EndRestore(ctx context.Context, instance string) error {
 
 // ExportCredentials lists an instance's credentials for a backup. From then on their revocations are remembered until they expire.
 func (r *Records) ExportCredentials(ctx context.Context, instance string) ([]api.Credential, error) {
-	if err := r.exec(ctx, "forget the expired credentials", `DELETE FROM backed_up WHERE not_after < least(now(), $1)`, r.Clock.Now()); err != nil {
+	if err := r.exec(ctx, "delete the expired credentials of backups", `DELETE FROM backed_up WHERE not_after < least(now(), $1)`, r.Clock.Now()); err != nil {
 		return nil, err
 	}
 	// The lock puts a revocation either before this statement or after it.
-	rows, _ := r.db.Query(ctx, `WITH listed AS (SELECT * FROM credentials WHERE instance = $1 FOR SHARE),
+	return queryAll[api.Credential](ctx, r, "read the credentials", `WITH listed AS (SELECT * FROM credentials WHERE instance = $1 FOR SHARE),
 		noted AS (INSERT INTO backed_up SELECT serial, not_after FROM listed WHERE `+valid+` ORDER BY serial ON CONFLICT DO NOTHING)
 		SELECT `+credentialColumns+` FROM listed ORDER BY created_at`, instance)
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[api.Credential])
-	if err != nil {
-		return nil, fmt.Errorf("read the credentials: %w", err)
-	}
-	return all, nil
 }
 
 // ImportCredentials gives an instance those of a backup. One that is revoked in it, or was revoked here at any time, is revoked.

@@ -7,8 +7,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/berth/berth/appliance/api"
 )
 
@@ -47,25 +45,15 @@ func (r *Records) AddCredential(ctx context.Context, instance string, c api.Cred
 
 // Credentials lists an instance's credentials, oldest first.
 func (r *Records) Credentials(ctx context.Context, instance string) ([]api.Credential, error) {
-	rows, _ := r.db.Query(ctx, `SELECT `+credentialColumns+` FROM credentials WHERE instance = $1 ORDER BY created_at`, instance)
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[api.Credential])
-	if err != nil {
-		return nil, fmt.Errorf("read the credentials: %w", err)
-	}
-	return all, nil
+	return queryAll[api.Credential](ctx, r, "read the credentials",
+		`SELECT `+credentialColumns+` FROM credentials WHERE instance = $1 ORDER BY created_at`, instance)
 }
 
 // Revoke ends a credential. Doing so again changes nothing.
 func (r *Records) Revoke(ctx context.Context, instance, serial string) (api.Credential, error) {
-	rows, _ := r.db.Query(ctx, `UPDATE credentials SET revoked_at = coalesce(revoked_at, now()) WHERE instance = $1 AND serial = $2
+	return queryOne[api.Credential](ctx, r, "record the revocation", ErrNoCredential,
+		`UPDATE credentials SET revoked_at = coalesce(revoked_at, now()) WHERE instance = $1 AND serial = $2
 		RETURNING `+credentialColumns, instance, serial)
-	revoked, err := pgx.CollectExactlyOneRow(rows, pgx.RowToStructByPos[api.Credential])
-	if errors.Is(err, pgx.ErrNoRows) {
-		return revoked, ErrNoCredential
-	} else if err != nil {
-		return revoked, fmt.Errorf("record the revocation: %w", err)
-	}
-	return revoked, nil
 }
 
 // RevokeAll ends every credential of an instance.

@@ -5,10 +5,7 @@ package records
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
-
-	"github.com/jackc/pgx/v5"
 
 	"github.com/berth/berth/appliance/api"
 )
@@ -37,29 +34,18 @@ func (r *Records) Define(ctx context.Context, instance string, cluster *api.Clus
 
 // Definitions lists those of all instances.
 func (r *Records) Definitions(ctx context.Context) ([]Definition, error) {
-	rows, _ := r.db.Query(ctx, `SELECT instance, cluster, orphaned_at FROM definitions`)
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Definition])
-	if err != nil {
-		return nil, fmt.Errorf("read the clusters' definitions: %w", err)
-	}
-	return all, nil
+	return queryAll[Definition](ctx, r, "read the clusters' definitions", `SELECT instance, cluster, orphaned_at FROM definitions`)
 }
 
 // SetOrphanedAt records since when an instance has had no Cluster. Nil says that it has one.
 func (r *Records) SetOrphanedAt(ctx context.Context, instance string, at *time.Time) error {
-	return r.exec(ctx, "record the loss of a Cluster", `UPDATE definitions SET orphaned_at = $2 WHERE instance = $1`, instance, at)
+	return r.exec(ctx, "record whether the instance is an orphan", `UPDATE definitions SET orphaned_at = $2 WHERE instance = $1`, instance, at)
 }
 
 // Definition returns an instance's, or ErrNoOrphan if it has none.
 func (r *Records) Definition(ctx context.Context, instance string) (Definition, error) {
-	rows, _ := r.db.Query(ctx, `SELECT instance, cluster, orphaned_at FROM definitions WHERE instance = $1`, instance)
-	found, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[Definition])
-	if errors.Is(err, pgx.ErrNoRows) {
-		return found, ErrNoOrphan
-	} else if err != nil {
-		return found, fmt.Errorf("read the cluster's definition: %w", err)
-	}
-	return found, nil
+	return queryOne[Definition](ctx, r, "read the cluster's definition", ErrNoOrphan,
+		`SELECT instance, cluster, orphaned_at FROM definitions WHERE instance = $1`, instance)
 }
 
 // Abandon removes each sign that an instance was a cluster's. It comes before the first step that destroys its data.

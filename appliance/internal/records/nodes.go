@@ -7,8 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"time"
-
-	"github.com/jackc/pgx/v5"
 )
 
 const nodesSchema = `
@@ -42,47 +40,33 @@ var ErrNoNode = errors.New("no such node")
 // NextNode returns a number that no node of the instance has had, so that a volume never passes to a namesake.
 func (r *Records) NextNode(ctx context.Context, instance string) (number int, err error) {
 	if err := r.db.QueryRow(ctx, `UPDATE instances SET nodes_made = nodes_made + 1 WHERE id = $1 RETURNING nodes_made`, instance).Scan(&number); err != nil {
-		return 0, fmt.Errorf("number the node: %w", err)
+		return 0, fmt.Errorf("choose the node's number: %w", err)
 	}
 	return number, nil
 }
 
 // Nodes lists an instance's nodes.
 func (r *Records) Nodes(ctx context.Context, instance string) ([]Node, error) {
-	return r.nodes(ctx, `instance = $1`, instance)
+	return queryAll[Node](ctx, r, "read the nodes' records", `SELECT `+nodeColumns+` FROM nodes WHERE instance = $1 ORDER BY name`, instance)
 }
 
 // NodeWithKey returns the node that joined with a link key.
 func (r *Records) NodeWithKey(ctx context.Context, key []byte) (Node, error) {
-	return one(r.nodes(ctx, `link_key = $1`, key))
+	return r.node(ctx, `link_key = $1`, key)
 }
 
 // NodeWithToken returns the node whose join token has a sha256.
 func (r *Records) NodeWithToken(ctx context.Context, sum []byte) (Node, error) {
-	return one(r.nodes(ctx, `token_sum = $1`, sum))
+	return r.node(ctx, `token_sum = $1`, sum)
 }
 
 // Node returns one of an instance's nodes.
 func (r *Records) Node(ctx context.Context, instance, name string) (Node, error) {
-	return one(r.nodes(ctx, `instance = $1 AND name = $2`, instance, name))
+	return r.node(ctx, `instance = $1 AND name = $2`, instance, name)
 }
 
-func one(found []Node, err error) (Node, error) {
-	if err != nil {
-		return Node{}, err
-	} else if len(found) == 0 {
-		return Node{}, ErrNoNode
-	}
-	return found[0], nil
-}
-
-func (r *Records) nodes(ctx context.Context, where string, args ...any) ([]Node, error) {
-	rows, _ := r.db.Query(ctx, `SELECT `+nodeColumns+` FROM nodes WHERE `+where+` ORDER BY name`, args...)
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Node])
-	if err != nil {
-		return nil, fmt.Errorf("read the nodes' records: %w", err)
-	}
-	return all, nil
+func (r *Records) node(ctx context.Context, where string, args ...any) (Node, error) {
+	return queryOne[Node](ctx, r, "read the node's record", ErrNoNode, `SELECT `+nodeColumns+` FROM nodes WHERE `+where, args...)
 }
 
 // PutNode adds a node, or updates how it is held.
@@ -97,17 +81,18 @@ func (r *Records) BindNode(ctx context.Context, n Node, key []byte) (bool, error
 	result, err := r.db.Exec(ctx, `UPDATE nodes SET link_key = $3 WHERE instance = $1 AND name = $2
 		AND (link_key = $3 OR link_key IS NULL AND NOT EXISTS (SELECT FROM nodes WHERE link_key = $3))`, n.Instance, n.Name, key)
 	if err != nil {
-		return false, fmt.Errorf("record the join: %w", err)
+		return false, fmt.Errorf("record the node's link key: %w", err)
 	}
 	return result.RowsAffected() == 1, nil
 }
 
 // MoveNodes gives another instance the nodes that have joined, and the join tokens that are not used yet.
 func (r *Records) MoveNodes(ctx context.Context, from, to string) error {
-	return r.exec(ctx, "hand the nodes over", `UPDATE nodes SET instance = $2 WHERE instance = $1 AND (link_key IS NOT NULL OR token_sum IS NOT NULL)`, from, to)
+	return r.exec(ctx, "move the nodes' records to the restored cluster",
+		`UPDATE nodes SET instance = $2 WHERE instance = $1 AND (link_key IS NOT NULL OR token_sum IS NOT NULL)`, from, to)
 }
 
 // DropNode ends a node's right.
 func (r *Records) DropNode(ctx context.Context, instance, name string) error {
-	return r.exec(ctx, "forget the node", `DELETE FROM nodes WHERE instance = $1 AND name = $2`, instance, name)
+	return r.exec(ctx, "delete the node's record", `DELETE FROM nodes WHERE instance = $1 AND name = $2`, instance, name)
 }

@@ -4,6 +4,7 @@
 package records
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -111,29 +112,19 @@ func (r *Records) tryAllocate(ctx context.Context, id string, from Pool) (Instan
 
 // Instance returns one that has a subnet and a port, or else the zero value.
 func (r *Records) Instance(ctx context.Context, id string) (Instance, error) {
-	rows, _ := r.db.Query(ctx, `SELECT `+instanceColumns+` FROM instances WHERE id = $1`, id)
-	found, err := pgx.CollectOneRow(rows, pgx.RowToStructByPos[Instance])
-	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
-		return found, fmt.Errorf("read the instances: %w", err)
-	}
-	return found, nil
+	return queryOne[Instance](ctx, r, "read the instances", nil, `SELECT `+instanceColumns+` FROM instances WHERE id = $1`, id)
 }
 
 // Instances lists all that have a subnet and a port.
 func (r *Records) Instances(ctx context.Context) ([]Instance, error) {
-	rows, _ := r.db.Query(ctx, `SELECT `+instanceColumns+` FROM instances`)
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Instance])
-	if err != nil {
-		return nil, fmt.Errorf("read the instances: %w", err)
-	}
-	return all, nil
+	return queryAll[Instance](ctx, r, "read the instances", `SELECT `+instanceColumns+` FROM instances`)
 }
 
 // Advance records a step in an instance's life. The instance changes only if that succeeded.
 func (r *Records) Advance(ctx context.Context, instance *Instance, step func(*Instance)) error {
 	next := *instance
 	step(&next)
-	err := r.exec(ctx, "record the cluster's progress",
+	err := r.exec(ctx, "update the instance's record",
 		`UPDATE instances SET identity = $2, provisioned = $3, bootstrapped = $4, owner_erased = $5 WHERE id = $1`,
 		next.ID, next.Identity, next.Provisioned, next.Bootstrapped, next.OwnerErased)
 	if err == nil {
@@ -152,4 +143,23 @@ func (r *Records) exec(ctx context.Context, step, statement string, args ...any)
 		return fmt.Errorf("%s: %w", step, err)
 	}
 	return nil
+}
+
+// queryAll returns a statement's rows, whose columns are T's fields in order.
+func queryAll[T any](ctx context.Context, r *Records, step, statement string, args ...any) ([]T, error) {
+	rows, _ := r.db.Query(ctx, statement, args...)
+	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[T])
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", step, err)
+	}
+	return all, nil
+}
+
+// queryOne is queryAll for a statement that names a unique key. If there is no row, it returns the zero value and notFound.
+func queryOne[T any](ctx context.Context, r *Records, step string, notFound error, statement string, args ...any) (row T, err error) {
+	all, err := queryAll[T](ctx, r, step, statement, args...)
+	if len(all) == 0 {
+		return row, cmp.Or(err, notFound)
+	}
+	return all[0], nil
 }

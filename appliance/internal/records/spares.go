@@ -2,12 +2,7 @@
 
 package records
 
-import (
-	"context"
-	"fmt"
-
-	"github.com/jackc/pgx/v5"
-)
+import "context"
 
 const sparesSchema = `CREATE TABLE spares (instance text PRIMARY KEY REFERENCES instances ON DELETE CASCADE, version text NOT NULL)`
 
@@ -21,15 +16,10 @@ func (r *Records) AddSpare(ctx context.Context, s Spare) error {
 
 // Spares lists them.
 func (r *Records) Spares(ctx context.Context) ([]Spare, error) {
-	rows, _ := r.db.Query(ctx, `SELECT instance, version FROM spares ORDER BY instance`)
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Spare])
-	if err != nil {
-		return nil, fmt.Errorf("read the spares: %w", err)
-	}
-	return all, nil
+	return queryAll[Spare](ctx, r, "read the spares", `SELECT instance, version FROM spares ORDER BY instance`)
 }
 
 // DropSpare takes the mark away for good. It comes before any other use of the instance.
 func (r *Records) DropSpare(ctx context.Context, instance string) error {
-	return r.exec(ctx, "take the spare", `DELETE FROM spares WHERE instance = $1`, instance)
+	return r.exec(ctx, "delete the spare's record", `DELETE FROM spares WHERE instance = $1`, instance)
 }

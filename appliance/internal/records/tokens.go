@@ -68,7 +68,7 @@ func sumOf(secret string) []byte {
 func (r *Records) AddToken(ctx context.Context, t *Token, lifetime time.Duration) (secret string, err error) {
 	r.minting.Lock()
 	defer r.minting.Unlock()
-	if err := r.exec(ctx, "forget the expired tokens", `DELETE FROM tokens WHERE expires_at <= least(now(), $1)`, r.Clock.Now()); err != nil {
+	if err := r.exec(ctx, "delete the expired tokens", `DELETE FROM tokens WHERE expires_at <= least(now(), $1)`, r.Clock.Now()); err != nil {
 		return "", err
 	}
 	held, err := r.Tokens(ctx, t.Kind, t.Gateway, t.Account)
@@ -88,35 +88,22 @@ func (r *Records) AddToken(ctx context.Context, t *Token, lifetime time.Duration
 
 // Token returns the valid token that has a secret, or ErrNoToken.
 func (r *Records) Token(ctx context.Context, gateway, secret string) (Token, error) {
-	return r.token(ctx, `SELECT `+tokenColumns+` FROM tokens WHERE sum = $1 AND gateway = $2 AND expires_at > now()`, sumOf(secret), gateway)
+	return queryOne[Token](ctx, r, "read the tokens", ErrNoToken,
+		`SELECT `+tokenColumns+` FROM tokens WHERE sum = $1 AND gateway = $2 AND expires_at > now()`, sumOf(secret), gateway)
 }
 
 // TakeLink uses up a LinkToken. Of two calls with one secret, one gets ErrNoToken.
 func (r *Records) TakeLink(ctx context.Context, secret string) error {
-	_, err := r.token(ctx, `DELETE FROM tokens WHERE sum = $1 AND kind = $2 AND expires_at > now() RETURNING `+tokenColumns, sumOf(secret), LinkToken)
+	_, err := queryOne[Token](ctx, r, "read the tokens", ErrNoToken,
+		`DELETE FROM tokens WHERE sum = $1 AND kind = $2 AND expires_at > now() RETURNING `+tokenColumns, sumOf(secret), LinkToken)
 	return err
-}
-
-func (r *Records) token(ctx context.Context, query string, args ...any) (Token, error) {
-	rows, _ := r.db.Query(ctx, query, args...)
-	found, err := pgx.CollectExactlyOneRow(rows, pgx.RowToStructByPos[Token])
-	if errors.Is(err, pgx.ErrNoRows) {
-		return found, ErrNoToken
-	} else if err != nil {
-		return found, fmt.Errorf("read the tokens: %w", err)
-	}
-	return found, nil
 }
 
 // Tokens lists an account's valid tokens of one kind, oldest first.
 func (r *Records) Tokens(ctx context.Context, kind TokenKind, gateway, account string) ([]Token, error) {
-	rows, _ := r.db.Query(ctx, `SELECT `+tokenColumns+` FROM tokens WHERE kind = $1 AND gateway = $2 AND account = $3 AND expires_at > now()
+	return queryAll[Token](ctx, r, "read the tokens",
+		`SELECT `+tokenColumns+` FROM tokens WHERE kind = $1 AND gateway = $2 AND account = $3 AND expires_at > now()
 		ORDER BY created_at`, kind, gateway, account)
-	all, err := pgx.CollectRows(rows, pgx.RowToStructByPos[Token])
-	if err != nil {
-		return nil, fmt.Errorf("read the tokens: %w", err)
-	}
-	return all, nil
 }
 
 // DropToken ends a token.
@@ -146,5 +133,6 @@ func (r *Records) Accounts(ctx context.Context, gateway string) ([]string, error
 
 // DropGateway forgets a gateway's accounts and tokens.
 func (r *Records) DropGateway(ctx context.Context, gateway string) error {
-	return r.exec(ctx, "forget the gateway", `WITH gone AS (DELETE FROM tokens WHERE gateway = $1) DELETE FROM accounts WHERE gateway = $1`, gateway)
+	return r.exec(ctx, "delete the gateway's accounts and tokens",
+		`WITH gone AS (DELETE FROM tokens WHERE gateway = $1) DELETE FROM accounts WHERE gateway = $1`, gateway)
 }
