@@ -30,6 +30,7 @@ import (
 	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/metrics"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/reserve"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/internal/tcpmss"
 	"github.com/berth/berth/netns"
@@ -132,7 +133,7 @@ func (d *daemon) newControlPlaneHost(c *clusters) {
 	ports := config.PortRange{First: h.allocation.Ports.First + 1, Last: h.allocation.Ports.Last}
 	meter := capacity.NewMeter(capacity.Options{
 		MaxClusters: min(subnets, ports.Last-ports.First+1), Config: d.config.Load, GroupRoom: c.placement.Room,
-		FreeMemory: capacity.FreeMemory, FreeDisk: func() (int64, error) { return capacity.FreeDisk(d.StateDir) },
+		FreeMemory: capacity.FreeMemory, FreeDisk: func() (int64, error) { return reserve.FreeDisk(d.StateDir) },
 	})
 	counters := metrics.New(d.controllers.objects, meter.Spares)
 	c.endpoints = &apiproxy.Endpoints{

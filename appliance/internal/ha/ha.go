@@ -17,6 +17,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/berth/berth/components/postgres"
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -85,12 +86,7 @@ func Join(ctx context.Context, o Options) (*Group, error) {
 
 // Keep renews the lease until ctx ends. It is then left to run out, so that a quick restart moves no cluster.
 func (g *Group) Keep(ctx context.Context) {
-	for tick := time.Tick(renewInterval); ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick:
-		}
+	for range sleep.Ticks(ctx, renewInterval) {
 		if changed, err := g.renew(ctx); changed {
 			g.Changed()
 		} else if err != nil && ctx.Err() == nil && g.Lease().Err() == nil {

@@ -40,7 +40,7 @@ func (g *Group) Holder(ctx context.Context, instance string) (Holder, error) {
 			RETURNING appliance)
 		UPDATE appliances SET room = room - 1 WHERE id IN (SELECT appliance FROM placed)`, instance, holder.Epoch)
 	if err != nil {
-		return holder, fmt.Errorf("place the cluster: %w", err)
+		return holder, fmt.Errorf("choose an appliance for the cluster: %w", err)
 	}
 	return g.readHolder(ctx, instance)
 }
@@ -66,7 +66,7 @@ func (g *Group) Take(ctx context.Context, instance string) error {
 // Forget drops an instance that is no cluster's any more.
 func (g *Group) Forget(ctx context.Context, instance string) error {
 	if _, err := g.DB.Exec(ctx, `DELETE FROM holders WHERE instance = $1`, instance); err != nil {
-		return fmt.Errorf("forget the cluster's appliance: %w", err)
+		return fmt.Errorf("delete the record of the cluster's appliance: %w", err)
 	}
 	return nil
 }

@@ -52,11 +52,11 @@ type file struct {
 // picked: what the appliance had before, if it can. Claims for which gone is true are dropped.
 func Make(ctx context.Context, dir string, wanted Claim, host netns.Host, gone func(Claim) bool) (Claim, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return Claim{}, fmt.Errorf("claim a share of the host: %w", err)
+		return Claim{}, fmt.Errorf("make the directory of the host's allocations: %w", err)
 	}
 	lock := flock.New(filepath.Join(dir, "lock"))
 	if _, err := lock.TryLockContext(ctx, 20*time.Millisecond); err != nil {
-		return Claim{}, fmt.Errorf("claim a share of the host: %w", err)
+		return Claim{}, fmt.Errorf("lock the host's allocations: %w", err)
 	}
 	defer lock.Close()
 
@@ -87,7 +87,7 @@ func Make(ctx context.Context, dir string, wanted Claim, host netns.Host, gone f
 		err = renameio.WriteFile(path, text, 0o644, renameio.WithTempDir(dir))
 	}
 	if err != nil {
-		return Claim{}, fmt.Errorf("record the claim: %w", err)
+		return Claim{}, fmt.Errorf("record this appliance's user ids, subnets and ports: %w", err)
 	}
 	return claim, nil
 }
@@ -103,7 +103,7 @@ func read(path string) ([]Claim, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
-		return nil, fmt.Errorf("read the host's claims: %w", err)
+		return nil, fmt.Errorf("read the host's allocations: %w", err)
 	}
 	var found file
 	err = json.Unmarshal(text, &found)

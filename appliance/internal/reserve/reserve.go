@@ -7,12 +7,15 @@ package reserve
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -31,7 +34,7 @@ type Reserve struct {
 	// file has no name, so that a crash gives its space back and no copy of the directory has it.
 	file *os.File
 	// held is zero if the file system cannot set space aside.
-	held uint64
+	held int64
 	full atomic.Bool
 }
 
@@ -41,30 +44,35 @@ func (r *Reserve) Full() bool { return r.full.Load() }
 // Keep looks at the disk until ctx ends.
 func (r *Reserve) Keep(ctx context.Context) {
 	defer r.release()
-	for tick := time.Tick(time.Second / 2); ; {
+	for ok := true; ok; ok = sleep.For(ctx, time.Second/2) {
 		r.look()
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick:
-		}
 	}
 }
 
-func (r *Reserve) look() {
+// FreeDisk returns the bytes that any user may still write to a directory's disk.
+func FreeDisk(dir string) (int64, error) {
 	var disk unix.Statfs_t
-	if unix.Statfs(r.Dir, &disk) != nil {
+	if err := unix.Statfs(dir, &disk); err != nil {
+		return 0, fmt.Errorf("measure the free disk space: %w", err)
+	}
+	return int64(disk.Bavail * uint64(disk.Bsize)), nil
+}
+
+func (r *Reserve) look() {
+	free, err := FreeDisk(r.Dir)
+	if err != nil {
 		return
 	}
-	free := disk.Bavail*uint64(disk.Bsize) + r.held
+	free += r.held
 	switch {
 	case free < fullBelow:
-		if r.release(); !r.full.Swap(true) {
-			r.Log.Error("the disk is full", "dir", r.Dir)
+		r.release()
+		if !r.full.Swap(true) {
+			r.Log.Error("the disk is full, so clusters take only deletions and small changes", "dir", r.Dir)
 		}
 	case free >= Enough:
 		if r.full.Swap(false) {
-			r.Log.Info("the disk has room again", "dir", r.Dir)
+			r.Log.Info("the disk has free space again, so clusters take all writes", "dir", r.Dir)
 		}
 		if r.file == nil {
 			r.take()

@@ -14,6 +14,8 @@ import (
 
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/sleep"
 )
 
 const (
@@ -101,9 +103,10 @@ func (c *Clock) Jump() time.Duration {
 // Keep holds the belief in a file until ctx ends, and calls jumped whenever Jump has changed.
 func (c *Clock) Keep(ctx context.Context, file string, log *slog.Logger, jumped func()) {
 	var saved time.Time
-	for last, tick := time.Duration(0), time.Tick(time.Second); ; {
+	var last time.Duration
+	for ok := true; ok; ok = sleep.For(ctx, time.Second) {
 		if jump := c.Jump(); jump != last {
-			log.Warn("the doubt about the clock has changed", "jump", jump)
+			log.Warn("the difference between the system clock and the time used for expiry has changed", "jump", jump)
 			last = jump
 			jumped()
 		}
@@ -116,11 +119,6 @@ func (c *Clock) Keep(ctx context.Context, file string, log *slog.Logger, jumped 
 			if renameio.WriteFile(file, text, 0o600) == nil {
 				saved = now.Boot
 			}
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick:
 		}
 	}
 }

@@ -15,11 +15,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/appliance/internal/backup"
+	"github.com/berth/berth/appliance/internal/reserve"
 	"github.com/berth/berth/internal/durable"
 )
 
-// reserve is what backups leave free on the disk of the state directory, since PostgreSQL stops when that is full.
-const reserve = 256 << 20
+// keepFree is what backups leave free on the disk of the state directory, since PostgreSQL stops when that is full.
+const keepFree = 256 << 20
 
 // Dir is a target in a directory, which is made if it is missing.
 type Dir struct {
@@ -79,16 +80,13 @@ func sameDisk(a, b string) bool {
 	return unix.Stat(a, &first) == nil && unix.Stat(b, &second) == nil && first.Dev == second.Dev
 }
 
-// Room returns an error unless the disk of dir can take so many bytes and still leave PostgreSQL its reserve.
+// Room returns an error unless the disk of dir can take so many bytes and still leave room for PostgreSQL.
 func Room(dir string, bytes int64) error {
-	var disk unix.Statfs_t
-	if err := unix.Statfs(dir, &disk); err != nil {
-		return fmt.Errorf("look at the disk: %w", err)
+	free, err := reserve.FreeDisk(dir)
+	if err == nil && free-bytes < keepFree {
+		err = fmt.Errorf("%w: the disk of %s must keep %d MiB for the database; free some of it", unix.ENOSPC, dir, keepFree>>20)
 	}
-	if int64(disk.Bavail)*int64(disk.Bsize)-bytes < reserve { //nolint:unconvert // the size has 32 bits on some processors
-		return fmt.Errorf("%w: the disk of %s must keep %d MiB for the database; free some of it", unix.ENOSPC, dir, reserve>>20)
-	}
-	return nil
+	return err
 }
 
 // KeepingRoom returns a writer that fails when the disk of dir has no more Room.

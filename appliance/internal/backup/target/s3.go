@@ -33,10 +33,7 @@ func OpenS3(cfg config.S3) (_ Target, done func(), err error) {
 		return nil, nil, err
 	}
 	opened, err := openBucket(cfg, transport)
-	if err != nil {
-		return nil, nil, err
-	}
-	return opened, transport.CloseIdleConnections, nil
+	return opened, transport.CloseIdleConnections, err
 }
 
 func openBucket(cfg config.S3, transport *http.Transport) (_ bucket, err error) {

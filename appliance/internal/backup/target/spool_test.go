@@ -25,7 +25,7 @@ func (f writerFunc) Write(data []byte) (int, error) { return f(data) }
 func disk(t *testing.T, room int) string {
 	t.Helper()
 	dir := t.TempDir()
-	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, fmt.Sprint("size=", reserve+room)))
+	must(t, unix.Mount("tmpfs", dir, "tmpfs", 0, fmt.Sprint("size=", keepFree+room)))
 	t.Cleanup(func() { must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
 	return dir
 }

@@ -10,9 +10,10 @@ import (
 	"sync/atomic"
 
 	"github.com/prometheus/procfs"
-	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/reserve"
+	"github.com/berth/berth/internal/channel"
 )
 
 // What a cluster needs of the host. The memory is that of idle processes, with a margin.
@@ -93,10 +94,7 @@ func (m *Meter) EvictSpares() bool {
 	if m.spares.Load() == 0 {
 		return false
 	}
-	select {
-	case m.shortage <- struct{}{}:
-	default:
-	}
+	channel.Notify(m.shortage)
 	return true
 }
 
@@ -106,20 +104,11 @@ func (m *Meter) Shortages() <-chan struct{} { return m.shortage }
 // Room returns how many more clusters a host with a state directory could run.
 func Room(stateDir string, limits config.Limits) int64 {
 	memory, errMemory := FreeMemory()
-	disk, errDisk := FreeDisk(stateDir)
+	disk, errDisk := reserve.FreeDisk(stateDir)
 	if errMemory != nil || errDisk != nil || disk < diskToCreate {
 		return 0
 	}
 	return max(memory-int64(limits.KeepFree), 0) / memoryToStart
-}
-
-// FreeDisk returns the bytes that are free on a directory's disk.
-func FreeDisk(dir string) (int64, error) {
-	var disk unix.Statfs_t
-	if err := unix.Statfs(dir, &disk); err != nil {
-		return 0, fmt.Errorf("measure the free disk space: %w", err)
-	}
-	return int64(disk.Bavail) * disk.Bsize, nil
 }
 
 // FreeMemory returns the bytes that this machine's kernel calls available.

@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/channel"
 )
 
 // reconcileTimeout bounds a wait for a database that is away.
@@ -88,12 +89,7 @@ func (p *Pool) Start(ctx context.Context) error {
 }
 
 // Enqueue asks for a reconcile, as after a change of the configuration.
-func (p *Pool) Enqueue() {
-	select {
-	case p.wake <- struct{}{}:
-	default:
-	}
-}
+func (p *Pool) Enqueue() { channel.Notify(p.wake) }
 
 // reconcile returns when it should be called again, or zero if the pool is empty and is to stay so.
 func (p *Pool) reconcile(ctx context.Context, shortage bool) (again time.Duration, err error) {
