@@ -32,6 +32,7 @@ var (
 	errRevoked = unauthorized("this kubeconfig was revoked: get a new one")
 	errExpired = unauthorized("this certificate has expired, or is not valid yet: get a new kubeconfig")
 	errDenied  = unauthorized("this cluster's owner was revoked")
+	errVault   = unauthorized("the vault takes only a kubeconfig's certificate: `berth cluster vault` writes one")
 	errDrained = unavailable("the cluster is going down")
 )
 

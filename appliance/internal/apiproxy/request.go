@@ -144,6 +144,23 @@ func (p *Proxy) await(ctx context.Context, r *request) (*Backend, error) {
 	}
 }
 
+// vaultPrefix starts every path of OpenBao's API, and none of Kubernetes'.
+const vaultPrefix = "/v1/"
+
+// handler picks the apiserver or the cluster's vault. The vault knows no users, so only a kubeconfig, which is the
+// owner's and can be revoked, leads there.
+func (p *Proxy) handler(backend *Backend, who caller, r *http.Request) http.Handler {
+	switch {
+	case p.options.Vault == nil || !strings.HasPrefix(r.URL.Path, vaultPrefix):
+		return p.reverseProxy(backend, who)
+	case who.serial != "":
+		return p.options.Vault
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		answer(w, errVault)
+	})
+}
+
 func (p *Proxy) reverseProxy(backend *Backend, who caller) *httputil.ReverseProxy {
 	transport := backend.Plain
 	if who.user != "" {
@@ -171,24 +188,31 @@ func (p *Proxy) reverseProxy(backend *Backend, who caller) *httputil.ReverseProx
 			if r.Context().Err() != nil {
 				err = context.Cause(r.Context())
 			}
-			answer(w, asRefusal(err))
+			answer(w, err)
 		},
 	}
 }
 
 func (p *Proxy) refuse(w http.ResponseWriter, err error) {
-	refused, outcome := asRefusal(err), Refused
-	if refused.Status == http.StatusUnauthorized {
+	outcome := Refused
+	if asRefusal(err).Status == http.StatusUnauthorized {
 		outcome = Unauthorized
 		// An unauthenticated client may not keep its connection open.
 		w.Header().Set("Connection", "close")
 	}
 	p.count(outcome)
-	answer(w, refused)
+	answer(w, err)
+}
+
+// A refusalBody has its message a second time, where OpenBao's client looks for it.
+type refusalBody struct {
+	metav1.Status
+	Errors []string `json:"errors"`
 }
 
 // answer writes a refusal as an apiserver would, so that clients show its message.
-func answer(w http.ResponseWriter, refused *refusal.Error) {
+func answer(w http.ResponseWriter, err error) {
+	refused := asRefusal(err)
 	reason := metav1.StatusReasonServiceUnavailable
 	switch refused.Status {
 	case http.StatusUnauthorized:
@@ -201,10 +225,10 @@ func answer(w http.ResponseWriter, refused *refusal.Error) {
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(refused.Status)
-	_ = json.NewEncoder(w).Encode(withErrors(metav1.Status{
+	_ = json.NewEncoder(w).Encode(refusalBody{Errors: []string{refused.Message}, Status: metav1.Status{
 		TypeMeta: metav1.TypeMeta{Kind: "Status", APIVersion: "v1"},
 		Status:   metav1.StatusFailure, Code: int32(refused.Status), Reason: reason, Message: refused.Message,
-	}))
+	}})
 }
 
 const bufferSize = 32 << 10

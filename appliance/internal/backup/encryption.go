@@ -31,28 +31,25 @@ func Recipients(keys []string) ([]age.Recipient, error) {
 
 // ReadRecipients reads a file of age public keys.
 func ReadRecipients(path string) ([]age.Recipient, error) {
-	text, err := ReadKeyFile(path)
-	if err != nil {
-		return nil, err
-	}
-	found, err := age.ParseRecipients(strings.NewReader(text))
-	if err != nil {
-		return nil, fmt.Errorf("%s is not a list of age public keys, each on a line that starts with age1", path)
-	}
-	return found, nil
+	return readKeys(path, age.ParseRecipients, "a list of age public keys, each on a line that starts with age1")
 }
 
 // ReadIdentities reads a file of age secret keys.
 func ReadIdentities(path string) ([]age.Identity, error) {
+	return readKeys(path, age.ParseIdentities, "a file of age secret keys: give what `age-keygen` wrote, with a line that starts with AGE-SECRET-KEY-")
+}
+
+// readKeys says what the file should be in place of the parser's error, which may quote a secret key.
+func readKeys[Key any](path string, parse func(io.Reader) ([]Key, error), expected string) ([]Key, error) {
 	text, err := ReadKeyFile(path)
 	if err != nil {
 		return nil, err
 	}
-	found, err := age.ParseIdentities(strings.NewReader(text))
+	keys, err := parse(strings.NewReader(text))
 	if err != nil {
-		return nil, fmt.Errorf("%s is not a file of age secret keys: give what `age-keygen` wrote, with a line that starts with AGE-SECRET-KEY-", path)
+		return nil, fmt.Errorf("%s is not %s", path, expected)
 	}
-	return found, nil
+	return keys, nil
 }
 
 // ReadKeyFile returns a small text file without what editors add: a byte order mark, and space around its lines.

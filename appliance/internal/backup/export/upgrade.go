@@ -46,7 +46,7 @@ func (b *UpgradeBackups) Take(ctx context.Context, cluster *api.Cluster) (path s
 		return "", fmt.Errorf("back the cluster up: %w", err)
 	}
 	if err := b.Exporter.Objects.Status().Patch(ctx, cluster.DeepCopy(), client.RawPatch(types.MergePatchType, cluster.BackupPatch(began))); err != nil {
-		b.Log.Warn("cannot note a backup in the status", "cluster", client.ObjectKeyFromObject(cluster).String(), "err", err)
+		b.Log.Warn("cannot record a backup's time in the cluster's status", "cluster", client.ObjectKeyFromObject(cluster).String(), "err", err)
 	}
 	for _, entry := range earlier {
 		if err == nil && entry.Name() != filepath.Base(path) {
@@ -68,7 +68,7 @@ func (b *UpgradeBackups) Keep(cluster *api.Cluster, version string) (api.Upgrade
 	for _, file := range files {
 		moved := filepath.Join(to, strings.TrimPrefix(file, from))
 		if err := cmp.Or(os.MkdirAll(filepath.Dir(moved), 0o700), os.Rename(file, moved)); err != nil {
-			return u, fmt.Errorf("keep the backups from before its upgrades: %w", err)
+			return u, fmt.Errorf("move the cluster's pre-upgrade backups: %w", err)
 		}
 	}
 	if inside, found := strings.CutPrefix(u.Backup, from); found {
@@ -90,7 +90,7 @@ func (b *UpgradeBackups) Remove(label string) error {
 		return nil
 	}
 	if err := os.RemoveAll(filepath.Join(b.Dir(), label)); err != nil {
-		return fmt.Errorf("remove the backups from before its upgrades: %w", err)
+		return fmt.Errorf("remove the cluster's pre-upgrade backups: %w", err)
 	}
 	return nil
 }

@@ -68,7 +68,7 @@ func (f *Finisher) Finish(ctx context.Context, cluster *api.Cluster) error {
 			return ErrElsewhere
 		}
 		if err := f.switchInstance(ctx, cluster, all[at]); errors.Is(err, records.ErrNoRestore) {
-			f.Log.Error("a restore is given up, since its data has been removed", "cluster", key.String())
+			f.Log.Error("abandoning a restore, since its new instance has been removed", "cluster", key.String())
 		} else if err != nil {
 			return fmt.Errorf("finish the restore: %w", err)
 		}
@@ -138,7 +138,7 @@ func (f *Finisher) moveNodesAndImages(ctx context.Context, r records.Restore) er
 		return nil
 	}
 	if err := cmp.Or(os.MkdirAll(filepath.Dir(to), 0o750), os.Rename(from, to)); err != nil {
-		return fmt.Errorf("keep the loaded images: %w", err)
+		return fmt.Errorf("move the loaded images to the restored cluster: %w", err)
 	}
 	return nil
 }
@@ -155,7 +155,7 @@ func (f *Finisher) cleanUp(ctx context.Context, r records.Restore) {
 		err = f.Records.EndRestore(ctx, r.Instance)
 	}
 	if err != nil && ctx.Err() == nil {
-		f.Log.Warn("what a restore left will be removed later", "instance", r.Instance, "err", err)
+		f.Log.Warn("cannot clean up after a restore, and will try again", "instance", r.Instance, "err", err)
 	}
 }
 
@@ -164,7 +164,7 @@ func (f *Finisher) Start(ctx context.Context) error {
 	wait.UntilWithContext(ctx, func(ctx context.Context) {
 		all, err := f.Records.Restores(ctx)
 		if err != nil && ctx.Err() == nil {
-			f.Log.Warn("cannot look for what restores have left", "err", err)
+			f.Log.Warn("cannot list the unfinished restores", "err", err)
 		}
 		for _, r := range all {
 			if _, atWork := f.filling.Load(r.Instance); !atWork && r.Appliance == f.Placement.Appliance {

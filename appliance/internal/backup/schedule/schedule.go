@@ -120,7 +120,7 @@ func (s *Scheduler) run(ctx context.Context, schedule config.Backup) {
 	for ok := true; ok; ok = sleep.For(ctx, min(every, lookInterval)) {
 		clusters, err := s.clusters(ctx)
 		if err != nil && ctx.Err() == nil {
-			s.Log.Warn("a schedule of backups cannot run", "schedule", schedule.Name, "err", err)
+			s.Log.Warn("cannot run a backup schedule", "schedule", schedule.Name, "err", err)
 		}
 		for uid, at := range tried {
 			if time.Since(at) >= min(every, retryAfter) {
@@ -163,7 +163,7 @@ func (s *Scheduler) attempt(ctx context.Context, schedule config.Backup, c *api.
 	}
 	patch := client.RawPatch(types.MergePatchType, c.SchedulePatch(schedule.Name, began, location, err))
 	if err := s.Objects.Status().Patch(ctx, c, patch); client.IgnoreNotFound(err) != nil && ctx.Err() == nil {
-		log.Warn("the outcome of a backup is not in the status", "err", err)
+		log.Warn("cannot record a backup's result in the cluster's status", "err", err)
 	}
 }
 

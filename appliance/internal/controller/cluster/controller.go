@@ -45,13 +45,13 @@ const (
 
 // Controller reconciles the clusters of one appliance.
 type Controller struct {
-	options  *Options
-	queue    controller.Queue
-	requests requests
-	tally    storage.Tally
+	options *Options
+	queue   controller.Queue
+	tally   storage.Tally
 
-	mu     sync.Mutex
-	hosted map[types.NamespacedName]*hosted
+	mu       sync.Mutex
+	hosted   map[types.NamespacedName]*hosted
+	requests map[types.NamespacedName]batch
 }
 
 // hosted is what the controller remembers of a cluster between reconciles.
@@ -71,7 +71,7 @@ type hosted struct {
 
 // New returns a controller that does nothing until Register.
 func New(options Options) *Controller {
-	return &Controller{options: &options, hosted: map[types.NamespacedName]*hosted{}}
+	return &Controller{options: &options, hosted: map[types.NamespacedName]*hosted{}, requests: map[types.NamespacedName]batch{}}
 }
 
 // Register makes the controller run when mgr does.
@@ -112,7 +112,7 @@ func (c *Controller) Reconcile(ctx context.Context, request reconcile.Request) (
 	working, cancel := context.WithTimeout(ctx, reconcileTimeout)
 	defer cancel()
 	defer context.AfterFunc(lease, cancel)()
-	asked := c.requests.take(key)
+	asked := c.takeRequests(key)
 	defer asked.answer()
 
 	s, err := c.load(working, lease, key)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/apiproxy"
+	"github.com/berth/berth/appliance/internal/backup/restore"
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/controlplane/pool"
 	"github.com/berth/berth/appliance/internal/controlplane/registry"
@@ -39,7 +40,7 @@ type Options struct {
 	Credentials *credentials.Service
 	Placement   *ha.Placement
 
-	Restores Restores
+	Restores *restore.Finisher
 	Backups  Backups
 	Nodes    Nodes
 	Vaults   Vaults
@@ -52,11 +53,6 @@ type Records interface {
 	RevokeAll(ctx context.Context, id string) error
 	Define(ctx context.Context, id string, cluster *api.Cluster) error
 	Definition(ctx context.Context, id string) (records.Definition, error)
-}
-
-// Restores is restore.Finisher.
-type Restores interface {
-	Finish(context.Context, *api.Cluster) error
 }
 
 // Backups is export.UpgradeBackups.

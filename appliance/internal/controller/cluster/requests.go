@@ -29,31 +29,14 @@ type request struct {
 	done   chan struct{}
 }
 
-// requests has those that wait. The zero value is ready, and it is safe for concurrent use.
-type requests struct {
-	mu      sync.Mutex
-	waiting map[types.NamespacedName]batch
-}
-
 // A batch is the requests that one reconcile handles.
 type batch []*request
 
-func (r *requests) add(key types.NamespacedName, a action) *request {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.waiting == nil {
-		r.waiting = map[types.NamespacedName]batch{}
-	}
-	added := &request{action: a, done: make(chan struct{})}
-	r.waiting[key] = append(r.waiting[key], added)
-	return added
-}
-
-func (r *requests) take(key types.NamespacedName) batch {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	taken := r.waiting[key]
-	delete(r.waiting, key)
+func (c *Controller) takeRequests(key types.NamespacedName) batch {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	taken := c.requests[key]
+	delete(c.requests, key)
 	return taken
 }
 
@@ -93,7 +76,10 @@ func (b batch) answer() {
 }
 
 func (c *Controller) ask(ctx context.Context, key types.NamespacedName, a action) error {
-	r := c.requests.add(key, a)
+	r := &request{action: a, done: make(chan struct{})}
+	c.mu.Lock()
+	c.requests[key] = append(c.requests[key], r)
+	c.mu.Unlock()
 	c.Enqueue(key)
 	select {
 	case <-r.done:

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"net/http"
 	"path/filepath"
 	"sync"
 
@@ -53,7 +52,7 @@ func (o *OpenBao) Start(entry *registry.Entry) (_ Server, err error) {
 	if cluster == nil {
 		return nil, errNoClient
 	}
-	r.bao = server.New(server.Options{
+	r.Server = server.New(server.Options{
 		Place: placeOf(plane), Network: plane.Network, Hostname: "berth-" + id + "-vault", CA: plane.Identity.ServerCA, Log: entry.Log,
 		Program: func() (string, error) { return programs.FindOpenBao(o.Config().Vault.Program) },
 		Dir:     filepath.Join(o.Dir, id, "vault"), Sockets: filepath.Join(o.Sockets, id, "vault"), LogFile: o.LogFile(id),
@@ -65,14 +64,14 @@ func (o *OpenBao) Start(entry *registry.Entry) (_ Server, err error) {
 		},
 	})
 	r.secrets, err = externalsecrets.New(externalsecrets.Options{
-		Client: cluster, Vault: r.bao, Changed: entry.Enqueue, Health: func() externalsecrets.Health { return healthOf(r.bao.State().Err) },
+		Client: cluster, Vault: r.Server, Changed: entry.Enqueue, Health: func() externalsecrets.Health { return healthOf(r.Server.State().Err) },
 	})
 	if err != nil {
 		return nil, err
 	}
 	var ctx context.Context
 	ctx, r.cancel = context.WithCancel(context.Background())
-	r.loops.Go(func() { r.bao.Run(ctx) })
+	r.loops.Go(func() { r.Run(ctx) })
 	r.loops.Go(func() { r.secrets.Run(ctx) })
 	return r, nil
 }
@@ -87,18 +86,14 @@ func (o *OpenBao) Remove(ctx context.Context, entry *registry.Entry) error {
 }
 
 type running struct {
-	bao     *server.Server
+	*server.Server
 	secrets *externalsecrets.Controller
 	cancel  context.CancelFunc
 	loops   sync.WaitGroup
 }
 
-func (r *running) ServeHTTP(w http.ResponseWriter, request *http.Request) {
-	r.bao.ServeHTTP(w, request)
-}
-
 func (r *running) State() (int, externalsecrets.Health, error) {
-	now := r.bao.State()
+	now := r.Server.State()
 	err := cmp.Or(now.Err, r.secrets.Err())
 	return now.PID, healthOf(err), err
 }
