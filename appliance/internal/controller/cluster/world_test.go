@@ -117,7 +117,7 @@ func (w *world) start() {
 		Listen: func(address string) (net.Listener, error) {
 			listener := bufconn.Listen(1 << 20)
 			w.listeners.Store(address, listener)
-			return listener, nil
+			return closingListener{listener}, nil
 		},
 	}
 	placement := &ha.Placement{Membership: w.group, Appliance: "here", Objects: objects}
@@ -175,6 +175,17 @@ func (w *world) start() {
 		d.Close()
 	}
 	w.daemon = d
+}
+
+// A closingListener reports its end as a real one does. After any other error, a relay would go on accepting.
+type closingListener struct{ *bufconn.Listener }
+
+func (l closingListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, net.ErrClosed
+	}
+	return conn, nil
 }
 
 // restartIfCrashed stops the old daemon while its steps still have no effect, so its processes stay.
