@@ -30,7 +30,7 @@ func serve(ctx context.Context, s *scope, d lifecycle.Decision) error {
 	h.startup.served = true
 	h.startup.attempts.Succeeded(time.Now())
 	s.status.set(api.ConditionTenantPathShut, false, "Running", "")
-	if s.unwritable != nil {
+	if d.Reason == api.ReasonDatabaseUnwritable {
 		s.status.report(d, unwritableMessage(s.unwritable))
 		s.status.requeue(retryInterval)
 		return nil

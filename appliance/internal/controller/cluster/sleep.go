@@ -54,10 +54,11 @@ func (z *sleeper) sleepIfIdle(ctx context.Context, s *scope) error {
 	}
 	work, err := readWork(ctx, s)
 	if err != nil {
-		s.hosted.Log.Warn("the cluster stays awake, since its work cannot be read", "err", err)
+		s.hosted.Log.Warn("the cluster stays awake", "err", err)
+		work.Pending = "its work cannot be read"
 	}
 	z.wanted.Store(false)
-	if err != nil || lifecycle.StaysAwake(time.Now(), work.Pending, work.Next) || !s.proxy.PauseIfIdle(lastRequest, wakingUp) {
+	if lifecycle.StaysAwake(time.Now(), work.Pending, work.Next) || !s.proxy.PauseIfIdle(lastRequest, wakingUp) {
 		z.busyAt = time.Now()
 		s.status.requeue(sleepAfter)
 		return nil
@@ -70,7 +71,8 @@ func (z *sleeper) sleepNow(ctx context.Context, s *scope) error {
 	if s.cluster.Status.Phase == api.PhaseSleeping {
 		return nil
 	}
-	if err := lifecycle.CheckSleepRequest(s.cluster, s.proxy.Traffic().Open, s.instance.Rollout() != nil); err != nil {
+	serving := s.proxy.Traffic().Open && s.instance.State().API != nil
+	if err := lifecycle.CheckSleepRequest(s.cluster, serving, s.instance.Rollout() != nil); err != nil {
 		return err
 	}
 	checkIdle := func() (kube.Work, error) {

@@ -97,7 +97,9 @@ func checkAndRollOut(ctx context.Context, s *scope) error {
 	}
 
 	// A rollout that the stored status does not know would be cancelled by the next reconcile, and begun again at once.
-	reportUpgrade(s, api.UpgradeRolling, "starting")
+	if upgrade.Phase != api.UpgradeRolling {
+		reportUpgrade(s, api.UpgradeRolling, "starting")
+	}
 	if err := s.save(ctx); err != nil {
 		return err
 	}
@@ -109,6 +111,7 @@ func checkAndRollOut(ctx context.Context, s *scope) error {
 	spec := s.spec()
 	spec.Version = upgrade.To
 	if err := s.instance.BeginRollout(spec, backUp); err != nil {
+		reportUpgrade(s, api.UpgradeRolling, err.Error())
 		return err
 	}
 	// The new apiserver must find room for its default objects, also in a full store.

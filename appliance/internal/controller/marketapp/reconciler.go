@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -63,13 +64,13 @@ func (r *Reconciler[T]) Register(mgr manager.Manager, queue *controller.Queue) e
 // Reconcile implements reconcile.Reconciler.
 func (r *Reconciler[T]) Reconcile(ctx context.Context, request reconcile.Request) (reconcile.Result, error) {
 	object := r.Kind.DeepCopyObject().(T)
-	if err := r.Objects.Get(ctx, request.NamespacedName, object); client.IgnoreNotFound(err) != nil {
-		return reconcile.Result{}, err
-	} else if err != nil {
+	if err := r.Objects.Get(ctx, request.NamespacedName, object); apierrors.IsNotFound(err) {
 		object.SetNamespace(request.Namespace)
 		object.SetName(request.Name)
 		r.Apps.Stop(ctx, object)
 		return reconcile.Result{}, nil
+	} else if err != nil {
+		return reconcile.Result{}, err
 	}
 	if err := controller.AddFinalizer(ctx, r.Objects, object, finalizer); err != nil {
 		return reconcile.Result{}, err
