@@ -140,7 +140,7 @@ func (t target) finish(flags *waitFlags, done, wanted string) error {
 // progress says how far a cluster is from the wanted reason, and fails if it will not get there unaided.
 func progress(cluster *api.Cluster, wanted string) (step string, done bool, err error) {
 	ready := cluster.Condition(api.ConditionReady)
-	step = fmt.Sprintf("%s: %s", cluster.Phase(), ready.Message)
+	step = fmt.Sprintf("%s: %s", cluster.Phase(), cmp.Or(ready.Message, "waiting"))
 	failure := fmt.Errorf("cluster %s is %s (%s): %s", cluster.Name, cluster.Phase(), ready.Reason, printable(ready.Message))
 	switch {
 	case ready.ObservedGeneration < cluster.Generation:

@@ -40,9 +40,9 @@ type authority struct {
 	// registering guards client. It is a channel so that waiting for it can be given up.
 	registering chan struct{}
 	client      *acme.Client
-	// shelving makes the reading and writing of a tenant's certificates one step.
-	shelving sync.Mutex
-	backoff  backoff
+	// storing makes the reading and writing of a tenant's certificates one step.
+	storing sync.Mutex
+	backoff backoff
 }
 
 func newAuthority(directory string, secrets vault.Vault, log *slog.Logger) *authority {
@@ -149,9 +149,9 @@ func prove(ctx context.Context, client *acme.Client, url, host string, show func
 	return err
 }
 
-// A shelf is all certificates of one tenant in one secret, so that they can be deleted without knowing their names.
+// A certificateSet is all certificates of one tenant in one secret, so that they can be deleted without knowing their names.
 // It maps what would be each one's own path to its key and chain in PEM.
-type shelf map[string]string
+type certificateSet map[string]string
 
 func (a *authority) path(name string) string {
 	return fmt.Sprintf("acme/v1/%x", sha256.Sum256([]byte(a.directory+"\x00"+name)))
@@ -173,9 +173,9 @@ func (a *authority) read(ctx context.Context, path string) ([]byte, error) {
 	return text, nil
 }
 
-func (a *authority) shelf(ctx context.Context, path string) (shelf, error) {
+func (a *authority) readSet(ctx context.Context, path string) (certificateSet, error) {
 	text, err := a.read(ctx, path)
-	stored := shelf{}
+	stored := certificateSet{}
 	_ = json.Unmarshal(text, &stored) // what cannot be read is ordered again
 	return stored, err
 }
@@ -186,7 +186,7 @@ func (a *authority) load(ctx context.Context, host string, tenant *tenancy) (*tl
 		text, err := a.read(ctx, a.path(host))
 		return usable(text), err
 	}
-	stored, err := a.shelf(ctx, tenant.Certificates)
+	stored, err := a.readSet(ctx, tenant.Certificates)
 	return usable([]byte(stored[a.path(host)])), err
 }
 
@@ -194,9 +194,9 @@ func (a *authority) store(ctx context.Context, host string, tenant *tenancy, tex
 	if tenant == nil {
 		return a.vault.Put(ctx, a.path(host), text)
 	}
-	a.shelving.Lock()
-	defer a.shelving.Unlock()
-	stored, err := a.shelf(ctx, tenant.Certificates)
+	a.storing.Lock()
+	defer a.storing.Unlock()
+	stored, err := a.readSet(ctx, tenant.Certificates)
 	if err != nil {
 		return err
 	}

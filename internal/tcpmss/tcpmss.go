@@ -20,7 +20,7 @@ func Control(network, _ string, conn syscall.RawConn) error {
 	return conn.Control(limitSegments)
 }
 
-// Listen opens a TCP port whose connections are narrow.
+// Listen opens a TCP port whose connections send small segments.
 func Listen(address string) (net.Listener, error) {
 	config := net.ListenConfig{Control: Control}
 	// A socket of that kind has no such option.

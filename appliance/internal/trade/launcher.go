@@ -226,7 +226,7 @@ func (l *Launcher) join(ctx context.Context, in *instance, spec api.MarketAppSpe
 		}
 	}
 	return app.Options{
-		Party: party, Spec: spec, Ledger: l.Ledgers.Of(string(in.uid)), Now: time.Now, Steady: l.Clock.Now,
+		Party: party, Spec: spec, Ledger: l.Ledgers.Of(string(in.uid)), Now: time.Now, SafeNow: l.Clock.Now,
 		Log: l.Log.With("app", in.key.String()),
 		// Only a registered app is enqueued. Otherwise a failed start would be retried without a delay.
 		Changed: func() {

@@ -21,8 +21,8 @@ import (
 const (
 	firstPause = 500 * time.Millisecond
 	maxPause   = 30 * time.Second
-	// steady is how long a run must last for the pauses to start short again.
-	steady = time.Minute
+	// stableAfter is how long a run must last for the pauses to start short again.
+	stableAfter = time.Minute
 )
 
 // Options describe the program.
@@ -42,7 +42,7 @@ type Options struct {
 type Status struct {
 	// PID is zero between two runs.
 	PID int
-	// Failure says how the last run ended, if nobody asked for that and no run has been steady since.
+	// Failure says how the last run ended, if nobody asked for that and no run has lasted for stableAfter since.
 	Failure string
 	// Failures counts such runs in a row.
 	Failures int
@@ -73,7 +73,7 @@ func (s *Service) loop(ctx context.Context) {
 	for ctx.Err() == nil {
 		started := time.Now()
 		err := s.run(ctx)
-		if err == nil || time.Since(started) > steady {
+		if err == nil || time.Since(started) > stableAfter {
 			pauses.Reset()
 		}
 		if err == nil {
@@ -105,7 +105,7 @@ func (s *Service) run(ctx context.Context) error {
 	}
 	s.options.Log.Info("the program started", "pid", child.PID)
 	s.update(func(status *Status) { status.PID = child.PID })
-	for tick := time.Tick(steady); ; {
+	for tick := time.Tick(stableAfter); ; {
 		select {
 		case <-child.Done():
 			if code := child.Wait(); code > 128 {

@@ -30,8 +30,8 @@ type Options struct {
 	*market.Party
 	Spec   api.MarketAppSpec
 	Ledger Ledger
-	// Now is the clock of the protocol's windows, and Steady the one by which a guest is given up. Unset, that is Now.
-	Now, Steady func() time.Time
+	// Now is the clock of the protocol's windows, and SafeNow the one by which a guest is given up. Unset, that is Now.
+	Now, SafeNow func() time.Time
 	// Changed is called when the app's status has changed. It must not block.
 	Changed func()
 	Log     *slog.Logger
@@ -52,8 +52,8 @@ type App struct {
 // New returns an app with no duties.
 func New(options Options) *App {
 	a := &App{Options: options, problems: map[string]string{}}
-	if a.Steady == nil {
-		a.Steady = a.Now
+	if a.SafeNow == nil {
+		a.SafeNow = a.Now
 	}
 	a.life, a.cancel = context.WithCancel(context.Background())
 	return a

@@ -229,7 +229,7 @@ func (b *Bidder) countBid(ctx context.Context, key, requester string) error {
 	if own*bidShares >= b.terms.maxBids {
 		return fmt.Errorf("%w: this requester has had %d, its share of sell.maxBids", errTooManyBids, own)
 	}
-	bid := openBid{Requester: requester, MadeAt: b.Steady()}
+	bid := openBid{Requester: requester, MadeAt: b.SafeNow()}
 	if err := b.Ledger.Write(ctx, map[string]any{bidPrefix + key: bid}); err != nil {
 		return err
 	}
@@ -263,7 +263,7 @@ func (b *Bidder) sweep(ctx context.Context) error {
 func (b *Bidder) lapsedBids() (keys []string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	now := b.Steady()
+	now := b.SafeNow()
 	for key, bid := range b.bids {
 		if len(keys) < sweptAMinute && now.Sub(bid.MadeAt) > bidKept {
 			keys = append(keys, key)

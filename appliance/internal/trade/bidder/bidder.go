@@ -221,7 +221,7 @@ func (b *Bidder) Describe(status *api.MarketBidderStatus) {
 	for _, id := range slices.Sorted(maps.Keys(b.deals)) {
 		d := b.deals[id]
 		if !d.StartedAt.IsZero() {
-			usage[d.requester()] += d.seconds(b.Steady())
+			usage[d.requester()] += d.seconds(b.SafeNow())
 		}
 		if !d.Freed {
 			guest, _ := b.machine.Get(id)

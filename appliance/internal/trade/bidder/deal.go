@@ -196,7 +196,7 @@ func (b *Bidder) update(ctx context.Context, id string, change func(*deal)) erro
 // end records the first reason why a deal ends.
 func (b *Bidder) end(ctx context.Context, id string, why ending) error {
 	if why.At.IsZero() {
-		why.At = b.Steady()
+		why.At = b.SafeNow()
 	}
 	defer b.Wake(id)
 	return b.update(ctx, id, func(d *deal) {
@@ -210,7 +210,7 @@ func (b *Bidder) end(ctx context.Context, id string, why ending) error {
 func (b *Bidder) prune(ctx context.Context) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	now, entries := b.Steady(), map[string]any{}
+	now, entries := b.SafeNow(), map[string]any{}
 	deals, usage := maps.Clone(b.deals), maps.Clone(b.usage)
 	for id, d := range deals {
 		if !d.Closed || now.Sub(d.AcceptedAt) <= market.BidOpen || d.End != nil && now.Sub(d.End.At) <= time.Hour {

@@ -82,7 +82,7 @@ func (b *Bidder) run(ctx context.Context, id string, t *tender) {
 			guest = &found
 		}
 		pause := lookEvery
-		if step := d.next(guest, b.Steady()); step != wait {
+		if step := d.next(guest, b.SafeNow()); step != wait {
 			err := b.perform(ctx, d, guest, step)
 			if err == nil {
 				b.Report(id, nil)
@@ -103,7 +103,7 @@ func (b *Bidder) run(ctx context.Context, id string, t *tender) {
 func (b *Bidder) perform(ctx context.Context, d deal, guest *qemu.Status, step step) error {
 	switch step {
 	case noteEnd:
-		if why := d.due(guest, b.Steady()); why != nil {
+		if why := d.due(guest, b.SafeNow()); why != nil {
 			return b.end(ctx, d.ID, *why)
 		}
 	case destroy:
@@ -195,7 +195,7 @@ func (b *Bidder) boot(ctx context.Context, d deal) error {
 		return err
 	}
 	b.Log.Info("a guest has started", "guest", d.ID, "requester", d.requester())
-	return b.update(ctx, d.ID, func(d *deal) { d.StartedAt, d.Papers = b.Steady(), papers{} })
+	return b.update(ctx, d.ID, func(d *deal) { d.StartedAt, d.Papers = b.SafeNow(), papers{} })
 }
 
 // releaseCheckTimeout bounds the look for a release, since a requester's PDS that is away must not keep its guest down.

@@ -130,7 +130,7 @@ func (p *progress) fail(outcome, format string, args ...any) error {
 }
 
 func (p *progress) stamp() *metav1.MicroTime {
-	return new(metav1.NewMicroTime(p.r.Steady().Truncate(time.Microsecond)))
+	return new(metav1.NewMicroTime(p.r.SafeNow().Truncate(time.Microsecond)))
 }
 
 // left returns how much remains of a span that began at a time.
@@ -138,7 +138,7 @@ func (p *progress) left(since *metav1.MicroTime, span time.Duration) time.Durati
 	if since == nil {
 		return 0
 	}
-	return since.Add(span).Sub(p.r.Steady())
+	return since.Add(span).Sub(p.r.SafeNow())
 }
 
 func seconds(n int64) time.Duration { return time.Duration(n) * time.Second }

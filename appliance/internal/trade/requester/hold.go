@@ -160,13 +160,13 @@ func (p *progress) follow(ctx context.Context) error {
 // overdue reports whether a booting guest has missed its time. That starts anew with the requester, because
 // a guest cannot reach a requester that is away, and one on the same machine is stopped with it.
 func (p *progress) overdue(since *metav1.MicroTime, timeout time.Duration) bool {
-	return p.left(since, timeout) <= 0 && p.r.Steady().Sub(p.r.startedAt) >= timeout
+	return p.left(since, timeout) <= 0 && p.r.SafeNow().Sub(p.r.startedAt) >= timeout
 }
 
 // expired reports whether a contract that began at some time has been over for a grace, by any bidder's reckoning.
 func (p *progress) expired(began *metav1.MicroTime, grace time.Duration) bool {
 	asked := p.c.Spec.ExpiresAt
-	return p.left(began, market.Lifetime+grace) <= 0 && (asked == nil || p.r.Steady().Sub(asked.Time) > grace)
+	return p.left(began, market.Lifetime+grace) <= 0 && (asked == nil || p.r.SafeNow().Sub(asked.Time) > grace)
 }
 
 // release never gives up while the guest may run, since only the bidder's word or the contract's expiry ends it.

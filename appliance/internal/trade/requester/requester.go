@@ -69,7 +69,7 @@ type watch struct {
 // Start listens for the peers of the open contracts.
 func Start(ctx context.Context, o Options) (*Requester, error) {
 	r := &Requester{App: app.New(o.Options), bidders: o.Bidders, bundle: o.Bundle, wake: o.Wake, watches: map[string]*watch{}}
-	r.startedAt = r.Steady()
+	r.startedAt = r.SafeNow()
 	for i := range o.Contracts {
 		r.track(&o.Contracts[i])
 	}
