@@ -103,8 +103,12 @@ func TestRewritesLevelOffAndAreReclaimed(t *testing.T) {
 	if shown := d.Object("demo").Status.DiskBytes; shown < (32+bulk)*mib {
 		t.Errorf("the status shows %d bytes", shown)
 	}
+	// A table may stay at four times its objects, so with these in it the test could not tell whether space is given back.
+	for i := range bulk {
+		rig.Check(t, maps.Delete(t.Context(), fmt.Sprint("bulk-", i), metav1.DeleteOptions{}))
+	}
 	rig.Eventually(t, func() error {
-		if shown := d.Object("demo").Status.DiskBytes; shown > (16+bulk)*mib {
+		if shown := d.Object("demo").Status.DiskBytes; shown > 16*mib {
 			return fmt.Errorf("the table still has %d MiB", shown/mib)
 		}
 		return nil
