@@ -1,5 +1,5 @@
 // A cluster's nodes, each with the steps of its rental.
-import { call } from "./app.js";
+import { call, poll } from "./app.js";
 import { h, live } from "./dom.js";
 import { procedure } from "./watch.js";
 import { badge, button, code, empty, link, problem, section, when } from "./widgets.js";
@@ -31,6 +31,10 @@ export function nodesSection(signal, state, name) {
   state.follow(signal, list.update);
   const hint = live(({ items }) => items.length > 0 && !items.some((bidder) => bidder.vouched) &&
     problem(["You vouch for none of this gateway's bidders, so their bids may be turned down. Choose one under ", link("Account", "account"), "."]));
-  call("GET", "/api/bidders").then(hint.update, () => {}); // a rental that fails says why
+  // A browser on Berth's own machine drops its requests when the new cluster's network link appears, so this one is repeated.
+  poll(signal, 3, async () => {
+    hint.update(await call("GET", "/api/bidders"));
+    return true;
+  });
   return section("Nodes", hint, list);
 }
