@@ -118,6 +118,10 @@ func TestACME(t *testing.T) {
 
 	// The authority's challenges go to a port that this site is not on.
 	unreachable := ingress.Public{URL: "https://unreachable.example.org", Listen: freeAddress(), ACMEDirectory: p.ACMEDirectory}
+	// The first site's port is free again by now, so the kernel may have chosen it.
+	for unreachable.Listen == p.Listen {
+		unreachable.Listen = freeAddress()
+	}
 	_, err := fronts.Open(t.Context(), unreachable)
 	refused(t, err, "must reach this machine")
 
