@@ -96,7 +96,11 @@ func (r *Registry) Get(id string) *Entry {
 }
 
 // Len returns the number of instances.
-func (r *Registry) Len() int { return len(r.All()) }
+func (r *Registry) Len() int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.entries)
+}
 
 // All returns the entries in no order.
 func (r *Registry) All() []*Entry {
