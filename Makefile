@@ -75,6 +75,9 @@ bench: deps
 bench-moves: old-kubernetes
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
 
+# The linter caches findings with their paths, and would report those of another checkout, with no exclusion applied.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
+
 # Started beside the build, the checks would compile the same packages again.
 lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
