@@ -1,0 +1,38 @@
+//go:build linux
+
+package store
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os/exec"
+
+	"github.com/berth/berth/components/volume"
+)
+
+// features are named one by one, since a node's kernel may be older than the appliance's mke2fs and its defaults.
+const features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg,sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+
+// makeExt4 reads nothing that a tenant wrote: the disk is a new hole.
+func makeExt4(ctx context.Context, disk string) error {
+	output, err := exec.CommandContext(ctx, "mke2fs", "-q", "-F", "-t", "ext4", "-O", features, "-b", "4096", "-I", "256", "-i", "16384", "-m", "0", disk).CombinedOutput()
+	if errors.Is(err, exec.ErrNotFound) {
+		return errors.New("the appliance has no mke2fs: its operator must install the package e2fsprogs")
+	} else if err != nil {
+		return fmt.Errorf("mke2fs: %w: %.300s", err, bytes.TrimSpace(output))
+	}
+	return nil
+}
+
+func checkExt4(disk io.ReaderAt) error {
+	switch super, err := volume.ReadSuperblock(disk); {
+	case err != nil:
+		return fmt.Errorf("%w: restore a backup", err)
+	case super.HasErrors:
+		return errors.New("its file system has errors: repair it with e2fsck, or restore a backup")
+	}
+	return nil
+}
