@@ -6,13 +6,9 @@ package nodes
 import (
 	"bytes"
 	"crypto/sha256"
-	"encoding/json"
 	"fmt"
 	"path/filepath"
-	"slices"
-	"strings"
 	"testing"
-	"time"
 
 	core "k8s.io/api/core/v1"
 
@@ -32,81 +28,33 @@ func (c cluster) admin(args ...string) string {
 	return c.Output(c.Command(rig.Program("kubectl"), append([]string{"--kubeconfig", filepath.Join(c.State, "admin.kubeconfig")}, args...)...))
 }
 
-func (c cluster) claims() []api.NodeClaim {
+func (c cluster) claims() []api.NodeClaim { c.T.Helper(); return c.Claims() }
+
+func (c cluster) await(look func() error) { c.T.Helper(); c.Await(look) }
+
+func (c cluster) awaitClaim(what string, look func(api.NodeClaim) bool) api.NodeClaim {
 	c.T.Helper()
-	var list api.NodeClaimList
-	rig.Check(c.T, json.Unmarshal([]byte(c.Berth("node", "list", c.Name, "-o", "json")), &list))
-	return list.Items
+	return c.AwaitClaim(what, look)
 }
 
-// await asks less and less often, since each look takes the processor from the nodes.
-func (c cluster) await(look func() error) {
-	c.T.Helper()
-	began := time.Now()
-	rig.Eventually(c.T, func() error {
-		time.Sleep(min(time.Since(began)/4, 2*time.Second))
-		return look()
-	})
-}
+func (c cluster) awaitReady(name string) api.NodeClaim { c.T.Helper(); return c.AwaitNode(name) }
 
-// awaitClaim returns the first claim that look is content with.
-func (c cluster) awaitClaim(what string, look func(api.NodeClaim) bool) (found api.NodeClaim) {
-	c.T.Helper()
-	c.await(func() error {
-		claims := c.claims()
-		at := slices.IndexFunc(claims, look)
-		if at < 0 {
-			return fmt.Errorf("no claim is %s:\n%s", what, c.Berth("cluster", "get", c.Name))
-		}
-		found = claims[at]
-		return nil
-	})
-	return found
-}
-
-func (c cluster) awaitReady(name string) api.NodeClaim {
-	c.T.Helper()
-	return c.awaitClaim(name+" and ready", func(claim api.NodeClaim) bool { return claim.Name == name && claim.Status.Ready && claim.Status.LinkUp })
-}
-
-// awaitCondition waits for a reason, and for some words in the message.
 func (c cluster) awaitCondition(kind, reason, words string) {
 	c.T.Helper()
-	c.await(func() error {
-		if got := c.Object(c.Name).Condition(kind); got.Reason != reason || !strings.Contains(got.Message, words) {
-			return fmt.Errorf("%s is %s (%s), want %s (%s)", kind, got.Reason, got.Message, reason, words)
-		}
-		return nil
-	})
+	c.AwaitCondition(kind, reason, words)
 }
 
-// awaitPod returns a running pod with a label app that look is content with.
-func (c cluster) awaitPod(app string, look func(core.Pod) bool) (found core.Pod) {
+func (c cluster) awaitPod(app string, look func(core.Pod) bool) core.Pod {
 	c.T.Helper()
-	c.await(func() error {
-		var list core.PodList
-		rig.Check(c.T, json.Unmarshal([]byte(c.Kubectl("get", "pods", "-l", "app="+app, "-o", "json")), &list))
-		for _, pod := range list.Items {
-			if found = pod; pod.Status.Phase == core.PodRunning && pod.DeletionTimestamp == nil && (look == nil || look(pod)) {
-				return nil
-			}
-		}
-		return fmt.Errorf("no such pod of %s runs:\n%s%s", app, c.Kubectl("get", "events"), c.Berth("cluster", "get", c.Name))
-	})
-	return found
+	return c.AwaitPod(app, look)
 }
 
-// eventually repeats kubectl until it succeeds with some words, or with a ! before them fails with them.
 func (c cluster) eventually(words string, args ...string) {
 	c.T.Helper()
-	words, fails := strings.CutPrefix(words, "!")
-	c.await(func() error {
-		if got := c.Run(c.KubectlCommand(args...)); (got.Code != 0) != fails || !strings.Contains(got.Stdout+got.Stderr, words) {
-			return fmt.Errorf("kubectl %v gives %+v, want %q", args, got, words)
-		}
-		return nil
-	})
+	c.AwaitKubectl(words, args...)
 }
+
+func (c cluster) apply(manifests ...string) { c.T.Helper(); c.ApplyFlow(manifests...) }
 
 func inPod(pod string, args ...string) []string {
 	return append([]string{"exec", pod, "--", "/program"}, args...)
@@ -136,12 +84,6 @@ func service(name string) string {
 }
 
 func on(node string) string { return "nodeSelector: {kubernetes.io/hostname: " + node + "}," }
-
-// apply takes manifests in YAML's flow style, which kubectl would take for JSON without the line before them.
-func (c cluster) apply(manifests ...string) {
-	c.T.Helper()
-	c.Apply(strings.ReplaceAll("---\n"+strings.Join(manifests, "\n---\n# next\n"), "\t", " "))
-}
 
 // transfer has a pod fetch 10 MiB from a Service, by its name.
 func (c cluster) transfer(from, service string) {
