@@ -159,6 +159,10 @@ type ClusterStatus struct {
 	NodeExpiry *int64 `json:"nodeExpiry,omitempty"`
 	// +optional
 	Nodes ClusterNodes `json:"nodes,omitzero"`
+	// Volumes lists the volumes of the StorageClass berth.
+	// +listType=atomic
+	// +optional
+	Volumes []ClusterVolume `json:"volumes,omitempty"`
 	// Backups says how recent the cluster's backups are.
 	// +optional
 	Backups BackupStatus `json:"backups,omitzero"`
@@ -289,9 +293,9 @@ func (c *Cluster) Condition(conditionType string) metav1.Condition {
 // Problems returns what an operator should look into, the most pressing first.
 func (c *Cluster) Problems() []string {
 	if problem := c.conditionProblem(); problem != "" && !slices.Contains(c.Status.Alerts, problem) {
-		return append([]string{problem}, c.Status.Alerts...)
+		return slices.Concat([]string{problem}, c.Status.Alerts, c.volumeProblems())
 	}
-	return c.Status.Alerts
+	return slices.Concat(c.Status.Alerts, c.volumeProblems())
 }
 
 // Problem returns the first of Problems, or "" if all is well.

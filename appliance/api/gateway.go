@@ -180,6 +180,9 @@ type GatewayQuota struct {
 	// StoredBytesPerAccount bounds the objects in all of an account's clusters. The default is 1 GiB.
 	// +optional
 	StoredBytesPerAccount Cap `json:"storedBytesPerAccount,omitempty"`
+	// VolumeBytesPerAccount bounds the sizes of the volumes in all of an account's clusters. The default is 50 GiB.
+	// +optional
+	VolumeBytesPerAccount Cap `json:"volumeBytesPerAccount,omitempty"`
 	// ClaimsPerCluster limits a cluster's NodeClaims. The default is 64.
 	// +optional
 	ClaimsPerCluster Cap `json:"claimsPerCluster,omitempty"`

@@ -81,6 +81,7 @@ func (cfg *Config) check(decoder *yamltree.Decoder) error {
 	if cfg.Gateway != nil {
 		c.gateway(cfg.Gateway, cfg.SharedPort)
 	}
+	c.volumes(cfg.Volumes)
 	c.require(cfg.Limits.Memory >= 512<<20, "limits.memory", "a control plane needs at least 512Mi")
 	c.require(cfg.Limits.CPUs >= 0.1 && cfg.Limits.CPUs <= 1024, "limits.cpus", "expected 0.1 to 1024")
 	c.require(cfg.Limits.Processes >= 128 && cfg.Limits.Processes <= 1<<20, "limits.processes", "expected 128 to 1048576; threads count too")

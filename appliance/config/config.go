@@ -38,6 +38,8 @@ type Config struct {
 	Certificates Certificates `json:"certificates"`
 	// Nodes says how clusters get worker nodes. A change does not reach what is rented already. See docs/node-reference.md.
 	Nodes Nodes `json:"nodes"`
+	// Volumes says where the clusters' volumes are kept, and how much of them each may have. See docs/volumes.md.
+	Volumes Volumes `json:"volumes"`
 	// Links says how this machine and its guests are reached through NAT, and which other machines it relays for. See docs/network-reference.md#links.
 	Links Links `json:"links,omitzero"`
 	// Market makes this machine a bidder, a requester or both. See docs/market.md.
@@ -209,6 +211,7 @@ func Default() *Config {
 		},
 		Certificates: Certificates{Lifetime: Duration(30 * 24 * time.Hour)},
 		Nodes:        defaultNodes(),
+		Volumes:      Volumes{Limit: 100 << 30, Rate: 512 << 20},
 	}
 }
 

@@ -43,6 +43,8 @@ type GatewayQuota struct {
 	ClustersPerAccount int `json:"clustersPerAccount,omitempty"`
 	// StoredPerAccount bounds the objects in all of an account's clusters. It is at least `4Mi`, and `1Gi` by default.
 	StoredPerAccount Bytes `json:"storedPerAccount,omitempty"`
+	// VolumesPerAccount bounds the sizes of the volumes in all of an account's clusters. It is at least `16Mi`, and `50Gi` by default.
+	VolumesPerAccount Bytes `json:"volumesPerAccount,omitempty"`
 }
 
 // SSHGateway is api.SSHGatewaySpec as people write it.
@@ -62,6 +64,7 @@ func (g Gateway) Spec(network api.MarketAccess) api.GatewaySpec {
 		Admission: api.Admission{Operator: g.Operator, Policy: g.Policy, Accounts: g.Admit},
 		Quota: api.GatewayQuota{
 			Accounts: api.Cap(g.Quota.Accounts), ClustersPerAccount: api.Cap(g.Quota.ClustersPerAccount), StoredBytesPerAccount: api.Cap(g.Quota.StoredPerAccount),
+			VolumeBytesPerAccount: api.Cap(g.Quota.VolumesPerAccount),
 		},
 	}
 	if g.Endpoint == (api.MarketEndpoint{}) {
@@ -96,6 +99,7 @@ func (c *checker) gateway(g *Gateway, shared SharedPort) {
 	c.require(g.Quota.Accounts >= -1, "gateway.quota.accounts", "expected a count, or -1 for no limit")
 	c.require(g.Quota.ClustersPerAccount >= -1, "gateway.quota.clustersPerAccount", "expected a count, or -1 for no limit")
 	c.require(g.Quota.StoredPerAccount == 0 || g.Quota.StoredPerAccount >= 4<<20, "gateway.quota.storedPerAccount", "expected at least 4Mi: write the size with its unit")
+	c.require(g.Quota.VolumesPerAccount == 0 || g.Quota.VolumesPerAccount >= 16<<20, "gateway.quota.volumesPerAccount", "expected at least 16Mi: write the size with its unit")
 	if s := g.SSH; s != nil {
 		c.add("gateway.ssh.listen", CheckListen(s.Listen))
 		c.require(s.CPUs >= 0 && s.CPUs <= 4096, "gateway.ssh.cpus", "expected 1 to 4096")

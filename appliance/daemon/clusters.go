@@ -106,7 +106,7 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	orphans := gc.Options{Objects: all.objects, Records: stored.Records, Host: c.host, Backups: upgrades, Clock: h.clock, Log: d.Log}
 	if all.group != nil {
 		// An appliance keeps the files of a cluster that has moved to another, until that is deleted.
-		orphans.Dirs = []string{dir, upgrades.Dir()}
+		orphans.Dirs = []string{dir, upgrades.Dir(), all.volumes.Dir}
 	}
 	c.orphans = gc.New(orphans)
 	c.controller = cluster.New(cluster.Options{
@@ -142,7 +142,7 @@ func (d *daemon) newControlPlaneHost(c *clusters) {
 	}
 	c.logs.machine = &sandbox.Machine{
 		Group: h.cgroup, Dir: d.state().Clusters(), Sockets: h.sockets(), FirstUser: h.allocation.FirstUser + firstClusterUser,
-		Fabric: h.fabric, Postgres: d.stores.Postgres,
+		Fabric: h.fabric, Postgres: d.stores.Postgres, Volumes: d.controllers.volumes,
 	}
 	c.host = &controlplane.Host{
 		Runtime: c.logs.machine, Records: d.stores.Records, Vault: d.stores.Vault, Config: d.config.Load, Metrics: counters,

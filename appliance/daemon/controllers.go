@@ -42,6 +42,7 @@ import (
 	"github.com/berth/berth/appliance/internal/sshgateway"
 	"github.com/berth/berth/appliance/internal/trade"
 	"github.com/berth/berth/appliance/internal/trade/app"
+	"github.com/berth/berth/appliance/internal/volumes"
 	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/components/qemu"
 )
@@ -57,6 +58,7 @@ type controllers struct {
 	guests    links.GuestDialer
 	endpoints endpoint.Sources
 	market    market
+	volumes   *volumes.Service
 	nodes     *nodes.Nodes
 	clusters  clusters
 	gateways  *gateway.Servers
@@ -183,9 +185,10 @@ func (d *daemon) addMarket(ctx context.Context, mgr manager.Manager) error {
 
 func (d *daemon) addNodes(_ context.Context, mgr manager.Manager) (err error) {
 	c := &d.controllers
+	c.volumes = &volumes.Service{Dir: volumes.DirOf(d.config.Load(), d.StateDir), Shared: c.group != nil, Config: d.config.Load, Clusters: c.cache}
 	c.nodes, err = nodes.New(mgr, nodes.Options{
 		Appliance: d.host.stamp.Appliance, Objects: c.objects, Records: d.stores.Records, Market: c.market.contracts, Downloads: c.downloads, Link: d.links.Node,
-		Dir: d.state().Clusters(), Clock: d.host.clock, Config: d.config.Load, Log: d.Log,
+		Dir: d.state().Clusters(), Volumes: c.volumes, Clock: d.host.clock, Config: d.config.Load, Log: d.Log,
 	})
 	return err
 }

@@ -15,7 +15,6 @@ import (
 	discovery "k8s.io/api/discovery/v1"
 	networking "k8s.io/api/networking/v1"
 	rbac "k8s.io/api/rbac/v1"
-	storage "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	apply "k8s.io/client-go/applyconfigurations/admissionregistration/v1"
@@ -54,7 +53,7 @@ func OwnerAccountKey(subject string) string {
 
 // Bootstrap hardens the cluster, reads the hardening back, and grants the owner their rights. It can be repeated.
 func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
-	options := metav1.ApplyOptions{FieldManager: "berth", Force: true}
+	options := metav1.ApplyOptions{FieldManager: fieldManager, Force: true}
 	core := a.client.CoreV1()
 	var all errgroup.Group
 	all.Go(func() error { return a.harden(ctx, tenant, options) })
@@ -76,6 +75,7 @@ func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 	all.Go(func() error {
 		return failed("apply the nodes' ClusterRole")(a.client.RbacV1().ClusterRoles().Apply(ctx, nodeRole(), options))
 	})
+	all.Go(func() error { return a.registerDriver(ctx, options) })
 	all.Go(func() error { return a.offerVolumes(ctx) })
 	if tenant.Ingresses {
 		all.Go(func() error { return a.offerIngresses(ctx) })
@@ -152,18 +152,6 @@ func nodeRole() *rbacapply.ClusterRoleApplyConfiguration {
 		rbacapply.PolicyRule().WithAPIGroups("events.k8s.io").WithResources("events").WithVerbs("create", "patch", "update"))
 }
 
-// offerVolumes leaves a class that exists alone, since the tenant may have chosen another default.
-func (a *Access) offerVolumes(ctx context.Context) error {
-	_, err := a.client.StorageV1().StorageClasses().Create(ctx, &storage.StorageClass{
-		ObjectMeta:  metav1.ObjectMeta{Name: VolumeClass, Annotations: map[string]string{"storageclass.kubernetes.io/is-default-class": "true"}},
-		Provisioner: Provisioner, VolumeBindingMode: new(storage.VolumeBindingWaitForFirstConsumer),
-	}, metav1.CreateOptions{FieldManager: "berth"})
-	if err != nil && !apierrors.IsAlreadyExists(err) {
-		return fmt.Errorf("make the StorageClass %s: %w", VolumeClass, err)
-	}
-	return nil
-}
-
 // offerIngresses leaves a cluster alone that has a class, since the tenant may have put their own in the place of this one.
 func (a *Access) offerIngresses(ctx context.Context) error {
 	classes := a.client.NetworkingV1().IngressClasses()
@@ -173,7 +161,7 @@ func (a *Access) offerIngresses(ctx context.Context) error {
 	_, err := classes.Create(ctx, &networking.IngressClass{
 		ObjectMeta: metav1.ObjectMeta{Name: IngressClass, Annotations: map[string]string{networking.AnnotationIsDefaultIngressClass: "true"}},
 		Spec:       networking.IngressClassSpec{Controller: IngressController},
-	}, metav1.CreateOptions{FieldManager: "berth"})
+	}, metav1.CreateOptions{FieldManager: fieldManager})
 	if err != nil && !apierrors.IsAlreadyExists(err) {
 		return fmt.Errorf("make the IngressClass %s: %w", IngressClass, err)
 	}

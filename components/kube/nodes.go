@@ -21,10 +21,17 @@ const (
 	kubeletPort = 10250
 )
 
+// The class of the volumes on the appliance, their CSI driver, and the label of the nodes that can mount them.
+const (
+	VolumeClass  = "berth"
+	VolumeDriver = "volumes.socialweb.computer"
+	VolumesLabel = "node.socialweb.computer/volumes"
+)
+
 // The class of node-local volumes, and who makes them.
 const (
-	VolumeClass = "local"
-	Provisioner = "socialweb.computer/local"
+	LocalClass       = "local"
+	LocalProvisioner = "socialweb.computer/local"
 )
 
 // The class of the Ingresses that Berth serves, and its controller.

@@ -500,6 +500,47 @@ spec:
                 description: Version is the active slot's Kubernetes version.
                 pattern: ^[0-9]+\.[0-9]+\.[0-9]+$
                 type: string
+              volumes:
+                description: Volumes lists the volumes of the StorageClass berth.
+                items:
+                  description: ClusterVolume is one of a cluster's volumes on the
+                    appliance.
+                  properties:
+                    claim:
+                      description: Claim is the namespace/name of its PersistentVolumeClaim,
+                        or of the last that it had.
+                      type: string
+                    kept:
+                      description: Kept is true if no PersistentVolume names it any
+                        more. Its data stays until someone deletes the volume or the
+                        cluster.
+                      type: boolean
+                    name:
+                      description: Name is the volumeHandle of its PersistentVolume.
+                      type: string
+                    node:
+                      description: Node is the one node that may read and write it
+                        now.
+                      type: string
+                    problem:
+                      description: Problem says why it cannot be used, or why its
+                        I/O waits.
+                      type: string
+                    sizeBytes:
+                      description: SizeBytes is how much it can hold.
+                      format: int64
+                      type: integer
+                    usedBytes:
+                      description: UsedBytes is how much it takes of the appliance's
+                        disk, rounded up to 1 MiB.
+                      format: int64
+                      type: integer
+                  required:
+                  - name
+                  - sizeBytes
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
               wakeAt:
                 description: WakeAt is when a sleeping cluster wakes for its next
                   CronJob.

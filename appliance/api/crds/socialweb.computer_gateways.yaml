@@ -279,6 +279,12 @@ spec:
                     format: int64
                     minimum: -1
                     type: integer
+                  volumeBytesPerAccount:
+                    description: VolumeBytesPerAccount bounds the sizes of the volumes
+                      in all of an account's clusters. The default is 50 GiB.
+                    format: int64
+                    minimum: -1
+                    type: integer
                 type: object
               requesterRef:
                 description: RequesterRef names the MarketRequester whose account

@@ -167,6 +167,13 @@ spec:
                           format: int64
                           minimum: -1
                           type: integer
+                        volumeBytesPerAccount:
+                          description: VolumeBytesPerAccount bounds the sizes of the
+                            volumes in all of an account's clusters. The default is
+                            50 GiB.
+                          format: int64
+                          minimum: -1
+                          type: integer
                       type: object
                     sell:
                       description: Sale says what a bidder sells.

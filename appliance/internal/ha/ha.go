@@ -12,6 +12,7 @@ import (
 	"log/slog"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -67,7 +68,7 @@ type Group struct {
 	Options
 
 	mu    sync.Mutex
-	lease context.Context
+	lease *lease
 	lapse *time.Timer
 	// since is when the lease began.
 	since time.Time
@@ -124,16 +125,33 @@ func (g *Group) renew(ctx context.Context) (changed bool, err error) {
 func (g *Group) extend(until time.Time) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.lapse != nil && g.lapse.Stop() {
+	if g.lease != nil && g.lease.Err() == nil && g.lapse.Stop() {
+		g.lease.until.Store(&until)
 		g.lapse.Reset(time.Until(until))
 		return false
 	}
-	lease, end := context.WithCancel(context.Background())
-	g.lease, g.since, g.lapse = lease, time.Now(), time.AfterFunc(time.Until(until), func() {
+	ctx, end := context.WithCancel(context.Background())
+	next := &lease{Context: ctx, end: end}
+	next.until.Store(&until)
+	g.lease, g.since, g.lapse = next, time.Now(), time.AfterFunc(time.Until(until), func() {
 		end()
 		g.Log.Error("this appliance's lease has expired, so it serves no cluster until it reaches the database again")
 	})
 	return true
+}
+
+// A lease looks at the clock itself. In a daemon that was frozen, a write could otherwise come before the timer that ends it.
+type lease struct {
+	context.Context
+	end   context.CancelFunc
+	until atomic.Pointer[time.Time]
+}
+
+func (l *lease) Err() error {
+	if time.Until(*l.until.Load()) <= 0 {
+		l.end()
+	}
+	return l.Context.Err()
 }
 
 // Lease returns a context that ends when the lease passes. What was known under one lease must be read again under the next.

@@ -25,6 +25,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/images"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
 	"github.com/berth/berth/appliance/internal/nodes/view"
+	"github.com/berth/berth/appliance/internal/volumes"
 	"github.com/berth/berth/components/kube"
 )
 
@@ -34,9 +35,10 @@ const batchDelay = 150 * time.Millisecond
 // Instances learns from the registry which control planes serve. It is safe for concurrent use, but the events of
 // one instance must not overlap.
 type Instances struct {
-	dir   string
-	hub   linkHub
-	queue controller.Queue
+	dir     string
+	hub     linkHub
+	volumes *volumes.Service
+	queue   controller.Queue
 
 	mu   sync.Mutex
 	byID map[string]*instance
@@ -82,13 +84,19 @@ func (a *attachment) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 // InstanceChanged implements registry.Subscriber.
-func (i *Instances) InstanceChanged(_ context.Context, event registry.Event) error {
+func (i *Instances) InstanceChanged(ctx context.Context, event registry.Event) error {
 	switch in := i.find(event.Instance.ID); event.Kind {
 	case registry.Serving:
+		if !event.Revoked {
+			i.serveVolumes(event.Entry)
+		}
 		return i.attach(event.Entry)
+	case registry.OwnerRevoked:
+		i.stopVolumes(ctx, event.Instance.ID)
 	case registry.Paused:
 		in.pause()
 	case registry.Stopping:
+		i.stopVolumes(ctx, event.Instance.ID)
 		in.detach()
 	case registry.Destroying:
 		in.detach()

@@ -3,7 +3,7 @@
 // Package nodes gives clusters their worker nodes.
 //
 // Each cluster has one worker, which reads its claims afresh and then runs the controllers in turn: clusterlink, nodeclaim,
-// autoscaler, node and volume. Two reconciles of one cluster never overlap, so nothing is rented twice.
+// autoscaler, node, localvolume and volume. Two reconciles of one cluster never overlap, so nothing is rented twice.
 package nodes
 
 import (
@@ -31,11 +31,13 @@ import (
 	"github.com/berth/berth/appliance/internal/controller/autoscaler"
 	"github.com/berth/berth/appliance/internal/controller/clusterlink"
 	"github.com/berth/berth/appliance/internal/controller/nodeclaim"
+	"github.com/berth/berth/appliance/internal/controller/volume"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/nodes/hub"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/volumes"
 	"github.com/berth/berth/components/link"
 )
 
@@ -69,6 +71,7 @@ type linkHub interface {
 	Report(instance, name string) (report wire.Report, up bool)
 	ServeEgress(instance, socket string, user int) (stop func(), err error)
 	DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error)
+	SyncVolumes(ctx context.Context, instance string, nodes []string)
 }
 
 // Options are what the nodes depend on.
@@ -79,6 +82,7 @@ type Options struct {
 	Records   Records
 	Market    Market
 	Downloads *downloads.Downloads
+	Volumes   *volumes.Service
 	Clock     Clock
 	// Link returns the appliance's link, and opens it at the first call.
 	Link func(context.Context) (*link.Node, error)
@@ -127,7 +131,7 @@ func New(mgr manager.Manager, o Options) (*Nodes, error) {
 
 func assemble(o Options, cache client.Reader, agent nodeclaim.Downloads, hub linkHub) *Nodes {
 	store := &inventory.Store{Objects: o.Objects, Cache: cache, Records: o.Records, Log: o.Log}
-	instances := &Instances{dir: o.Dir, hub: hub, byID: map[string]*instance{}, byCluster: map[types.NamespacedName]string{}}
+	instances := &Instances{dir: o.Dir, hub: hub, volumes: o.Volumes, byID: map[string]*instance{}, byCluster: map[types.NamespacedName]string{}}
 	observer := &observer{appliance: o.Appliance, store: store, instances: instances, hub: hub, clock: o.Clock, config: o.Config}
 	claims, renting := &Claims{store: store, records: o.Records, instances: instances}, new(sync.Mutex)
 	return &Nodes{
@@ -139,6 +143,7 @@ func assemble(o Options, cache client.Reader, agent nodeclaim.Downloads, hub lin
 			links:      &clusterlink.Controller{Objects: o.Objects, Hub: hub},
 			claims:     &nodeclaim.Controller{Store: store, Market: o.Market, Downloads: agent, Clusters: instances, Renting: renting},
 			autoscaler: &autoscaler.Controller{Store: store},
+			volumes:    &volume.Controller{Volumes: o.Volumes},
 		},
 	}
 }

@@ -3,6 +3,7 @@
 package nodes
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -12,10 +13,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/controller/localvolume"
 	"github.com/berth/berth/appliance/internal/controller/volume"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
+	"github.com/berth/berth/appliance/internal/nodes/wire"
 )
 
 const maxWarnings = 16
@@ -26,6 +29,7 @@ func summarize(s *inventory.Snapshot, plan scaling.Plan, failure error) *claimst
 	summary := &claimstate.Summary{Expiry: claimstate.Expiry(claims), Nodes: api.ClusterNodes{
 		Demand: int32(min(plan.Demand, math.MaxInt32)), Target: int32(plan.Target), Claims: int32(len(claims)), Warnings: warnings(s, claims),
 	}}
+	summary.Volumes = volume.Describe(s)
 	if failure != nil && releasing {
 		summary.ReleaseError = failure.Error()
 	}
@@ -64,9 +68,15 @@ func warnings(s *inventory.Snapshot, claims []*api.NodeClaim) (all []string) {
 		}
 	}
 	if s.View != nil {
-		for _, v := range s.View.Volumes {
-			if _, message := volume.Risk(s, v); message != "" {
+		for _, v := range s.View.LocalVolumes {
+			if _, message := localvolume.Risk(s, v); message != "" {
 				all = append(all, message)
+			}
+		}
+		for name, report := range s.Reports {
+			if len(s.View.Volumes) > 0 && report.LinkUp && report.Mounter != wire.VolumesReady {
+				cause := cmp.Or(report.Mounter, "it runs an older Berth: join an own machine again with this one, or wait for a rented node's replacement")
+				all = append(all, fmt.Sprintf("node %s takes no pod with a volume of the class berth, since %s", name, cause))
 			}
 		}
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/controller/autoscaler"
 	"github.com/berth/berth/appliance/internal/controller/clusterlink"
+	"github.com/berth/berth/appliance/internal/controller/localvolume"
 	"github.com/berth/berth/appliance/internal/controller/node"
 	"github.com/berth/berth/appliance/internal/controller/nodeclaim"
 	"github.com/berth/berth/appliance/internal/controller/volume"
@@ -45,6 +46,7 @@ type worker struct {
 	links      *clusterlink.Controller
 	claims     *nodeclaim.Controller
 	autoscaler *autoscaler.Controller
+	volumes    *volume.Controller
 }
 
 // Reconcile schedules its own retries.
@@ -64,7 +66,7 @@ func (w *worker) reconcile(ctx context.Context, key types.NamespacedName) (again
 		err := w.runControllers(ctx, s, in)
 		if s.Busy {
 			again = busyInterval
-		} else if len(s.Claims)+len(s.Records)+len(s.Orphans) > 0 {
+		} else if s.Polled || len(s.Claims)+len(s.Records)+len(s.Orphans) > 0 {
 			again = idleInterval
 		}
 		return err
@@ -76,6 +78,9 @@ func (w *worker) reconcile(ctx context.Context, key types.NamespacedName) (again
 func (w *worker) runControllers(ctx context.Context, s *inventory.Snapshot, in *instance) error {
 	s.Memory.Timers.Begin(s.Now)
 	endpoint, err := w.observer.observeTenant(s, in)
+	if s.Cluster != nil {
+		err = errors.Join(err, w.observeVolumes(ctx, s))
+	}
 	err = errors.Join(err, w.links.Reconcile(ctx, s), w.claims.Reconcile(ctx, s))
 	if s.Cluster == nil {
 		return err
@@ -85,8 +90,9 @@ func (w *worker) runControllers(ctx context.Context, s *inventory.Snapshot, in *
 	if s.View != nil {
 		var errScale error
 		plan, errScale = w.autoscaler.Reconcile(ctx, s)
-		err = errors.Join(err, errScale, node.Reconcile(ctx, s), volume.Reconcile(ctx, s))
+		err = errors.Join(err, errScale, node.Reconcile(ctx, s), localvolume.Reconcile(ctx, s))
 	}
+	err = errors.Join(err, w.volumes.Reconcile(ctx, s))
 	for _, claim := range s.Claims {
 		err = errors.Join(err, w.store.SaveClaim(ctx, s, claim))
 	}
@@ -96,6 +102,21 @@ func (w *worker) runControllers(ctx context.Context, s *inventory.Snapshot, in *
 	}
 	w.summaries.publish(s.Key, in, summarize(s, plan, err))
 	return errors.Join(err, w.wakeCluster(ctx, s))
+}
+
+// observeVolumes also gives the nodes that are about to be released their last chance to write.
+func (w *worker) observeVolumes(ctx context.Context, s *inventory.Snapshot) error {
+	// The first reconcile comes before any volume is made.
+	if s.Memory.Since.IsZero() {
+		s.Memory.Since = s.Now
+		if err := w.instances.volumes.Of(s.Instance).Store.Clean(); err != nil {
+			w.store.Log.Warn("cannot remove the leftovers of volumes", "cluster", s.Key.String(), "err", err)
+		}
+	}
+	err := w.volumes.Observe(s)
+	leaving := slices.DeleteFunc(connectedNodes(s.Volumes), func(node string) bool { return s.Release == inventory.ReleaseNone && s.Allowed(node) })
+	w.instances.hub.SyncVolumes(ctx, s.Instance, leaving)
+	return err
 }
 
 // wakeCluster starts a sleeping cluster that has been given a claim.
@@ -165,6 +186,7 @@ func (o *observer) observeTenant(s *inventory.Snapshot, in *instance) (hub.Clust
 		return endpoint, nil
 	}
 	endpoint.Identity, endpoint.Proxy, endpoint.Changed = a.identity, a.proxy, a.enqueue
+	endpoint.Volumes = o.instances.volumes.Of(s.Instance)
 	s.Tenant = &inventory.Tenant{Client: a.client, Store: a.store, Deadline: time.Now().Add(reconcileTimeout / 2)}
 	if a.paused.Load() {
 		return endpoint, nil

@@ -215,7 +215,7 @@ func (w *world) report(name string, ready core.ConditionStatus) {
 // dataVolume returns one that Berth made for the claim default/data.
 func dataVolume(node string) *core.PersistentVolume {
 	return &core.PersistentVolume{
-		ObjectMeta: metav1.ObjectMeta{Name: "pvc-1", Annotations: map[string]string{volumes.AnnDynamicallyProvisioned: kube.Provisioner, view.VolumeAnnotation: node}},
+		ObjectMeta: metav1.ObjectMeta{Name: "pvc-1", Annotations: map[string]string{volumes.AnnDynamicallyProvisioned: kube.LocalProvisioner, view.VolumeAnnotation: node}},
 		Spec:       core.PersistentVolumeSpec{ClaimRef: &core.ObjectReference{Namespace: "default", Name: "data", UID: "1"}, PersistentVolumeReclaimPolicy: core.PersistentVolumeReclaimDelete},
 	}
 }

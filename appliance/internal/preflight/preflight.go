@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"syscall"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/deps"
 	"github.com/berth/berth/appliance/internal/links"
@@ -24,7 +26,7 @@ import (
 
 // CheckStart makes the checks that need nothing to be open yet.
 func CheckStart(cfg *config.Config, programs deps.Installer) error {
-	return errors.Join(links.Check(cfg.Links), links.CheckSharedPort(cfg.SharedPort), checkBind(cfg), programs.CheckDownloads(cfg))
+	return errors.Join(links.Check(cfg.Links), links.CheckSharedPort(cfg.SharedPort), checkBind(cfg), checkVolumesDir(cfg), programs.CheckDownloads(cfg))
 }
 
 // CheckGroup refuses a change of group, which would leave the clusters behind.
@@ -46,6 +48,17 @@ func checkBind(cfg *config.Config) error {
 		return fmt.Errorf("network.bind cannot be used: %w; name an address of this host, or remove the setting", err)
 	}
 	return listener.Close()
+}
+
+// checkVolumesDir does not make a directory that is missing, which may be on a disk that is not mounted.
+func checkVolumesDir(cfg *config.Config) error {
+	if cfg.Volumes.Dir == "" {
+		return nil
+	}
+	if err := unix.Access(cfg.Volumes.Dir+"/.", unix.W_OK); err != nil {
+		return fmt.Errorf("volumes.dir cannot be used: %s: %w; make or mount that directory, or remove the setting", cfg.Volumes.Dir, err)
+	}
+	return nil
 }
 
 // ListenControl opens the control API's port. Its errors say what to change.
@@ -75,7 +88,7 @@ type Checker struct {
 
 // Check refuses a configuration that would make the next start fail, while someone is there to read the reason.
 func (c Checker) Check(ctx context.Context, next *config.Config) error {
-	if err := errors.Join(links.Check(next.Links), c.Links.TrySharedPort(next.SharedPort), checkBind(next), CheckGroup(next, c.Stamp),
+	if err := errors.Join(links.Check(next.Links), c.Links.TrySharedPort(next.SharedPort), checkBind(next), checkVolumesDir(next), CheckGroup(next, c.Stamp),
 		c.Programs.CheckDownloads(next), c.checkNetwork(ctx, next), c.checkPostgres(ctx, next), c.checkVault(ctx, next)); err != nil {
 		return err
 	}

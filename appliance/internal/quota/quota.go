@@ -20,14 +20,15 @@ import (
 
 // Limits is an api.GatewayQuota with its defaults filled in. No limit is math.MaxInt64.
 type Limits struct {
-	Accounts, ClustersPerAccount, StoredBytesPerAccount, ClaimsPerCluster, Contracts, ContractsPerRequester int64
+	Accounts, ClustersPerAccount, StoredBytesPerAccount, VolumeBytesPerAccount, ClaimsPerCluster, Contracts, ContractsPerRequester int64
 }
 
 // LimitsOf returns the limits that apply.
 func LimitsOf(q api.GatewayQuota) Limits {
 	return Limits{
 		Accounts: q.Accounts.Or(1024), ClustersPerAccount: q.ClustersPerAccount.Or(5), StoredBytesPerAccount: q.StoredBytesPerAccount.Or(1 << 30),
-		ClaimsPerCluster: q.ClaimsPerCluster.Or(api.MaxClaims), Contracts: q.Contracts.Or(1024), ContractsPerRequester: q.ContractsPerRequester.Or(64),
+		VolumeBytesPerAccount: q.VolumeBytesPerAccount.Or(50 << 30),
+		ClaimsPerCluster:      q.ClaimsPerCluster.Or(api.MaxClaims), Contracts: q.Contracts.Or(1024), ContractsPerRequester: q.ContractsPerRequester.Or(64),
 	}
 }
 
@@ -93,7 +94,7 @@ func AccountRequester(g *api.Gateway, account string) api.RequesterRef {
 
 // ForCluster returns a cluster's settings. Its own node settings override its gateway's. objects may be a cache.
 func ForCluster(ctx context.Context, objects client.Reader, cluster *api.Cluster) (Settings, error) {
-	s := Settings{Limits: Limits{StoredBytesPerAccount: math.MaxInt64, ClaimsPerCluster: api.MaxClaims}}
+	s := Settings{Limits: Limits{StoredBytesPerAccount: math.MaxInt64, VolumeBytesPerAccount: math.MaxInt64, ClaimsPerCluster: api.MaxClaims}}
 	if ref := cluster.Spec.Gateway; ref.Name != "" {
 		g := new(api.Gateway)
 		switch err := objects.Get(ctx, client.ObjectKey(ref), g); {
@@ -102,6 +103,8 @@ func ForCluster(ctx context.Context, objects client.Reader, cluster *api.Cluster
 		case err != nil:
 			// The cluster's status has the last quota that was in force. Before there was one, the default applies.
 			s.Limits, s.GatewayMissing = LimitsOf(api.GatewayQuota{StoredBytesPerAccount: api.Cap(cluster.Status.AccountQuota)}), true
+			// Its quota for volumes is unknown, so they stay as they are.
+			s.Limits.VolumeBytesPerAccount = 0
 			s.Blocked = fmt.Errorf("its gateway %s/%s does not exist", ref.Namespace, ref.Name)
 		default:
 			s = ForAccount(g, cluster.Spec.Account)

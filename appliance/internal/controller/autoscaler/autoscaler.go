@@ -24,6 +24,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
+	"github.com/berth/berth/components/volume/store"
 )
 
 // Controller scales one cluster at a time.
@@ -75,6 +76,8 @@ func observe(s *inventory.Snapshot) scaling.Facts {
 			node.ReadySince = s.Memory.Timers.Since(inventory.Ready, claim.Name, s.Now)
 		}
 		node.Outdated = !node.Own && listed.Reported && listed.Version != s.Cluster.Status.Version && predatesVersion(s, claim)
+		node.Outdated = node.Outdated || !node.Own && predatesVolumes(s, claim)
+		node.Attached = slices.ContainsFunc(s.Volumes, func(v store.Status) bool { return v.Node == claim.Name && v.Connected })
 		if !node.Own && status.ExpiresAt != nil {
 			node.Expires = status.ExpiresAt.Time
 		}
@@ -104,6 +107,12 @@ func settings(own api.NodeSettings, cfg config.Nodes) scaling.Settings {
 func predatesVersion(s *inventory.Snapshot, claim *api.NodeClaim) bool {
 	swapped := s.Cluster.Status.Upgrade.SwappedAt
 	return swapped != nil && !claim.CreationTimestamp.After(swapped.Time) || claim.Status.Infra.Group != claimstate.Group(claim.Namespace, s.Instance)
+}
+
+// predatesVolumes reports whether a node's agent is too old for the cluster's volumes, and was rented by an earlier daemon.
+func predatesVolumes(s *inventory.Snapshot, claim *api.NodeClaim) bool {
+	report := s.Reports[claim.Name]
+	return len(s.View.Volumes) > 0 && report.LinkUp && report.Mounter == "" && claim.CreationTimestamp.Time.Before(s.Memory.Since)
 }
 
 // worthWaitingFor reports whether pods should wait for an own machine that is not ready.

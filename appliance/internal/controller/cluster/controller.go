@@ -193,7 +193,7 @@ func (c *Controller) register(cluster *api.Cluster, spare *controlplane.Instance
 	h.Endpoint = o.Endpoints.New(apiproxy.Options{
 		Label: cluster.HostLabel(), Account: cluster.Spec.Account, Wake: func() { h.sleep.wake(h.Enqueue) }, Vault: o.Vaults.Handler(id), Log: h.Log,
 	})
-	h.lease.proxy = h.Endpoint.Proxy
+	h.lease.proxy, h.Held = h.Endpoint.Proxy, h.lease.valid
 	owner := controlplane.Owner{Log: h.Log, Changed: h.Enqueue}
 	if epoch != 0 {
 		owner.Turn = &kine.Turn{Epoch: epoch, Held: h.lease.valid}

@@ -7,6 +7,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -175,6 +176,7 @@ func copyNodeSummary(s *scope) {
 		return
 	}
 	s.cluster.Status.Nodes, s.cluster.Status.NodeExpiry = *summary.Nodes.DeepCopy(), summary.Expiry
+	s.cluster.Status.Volumes = slices.Clone(summary.Volumes)
 	for _, c := range summary.Conditions {
 		s.status.set(c.Type, c.Status == metav1.ConditionTrue, c.Reason, c.Message)
 	}

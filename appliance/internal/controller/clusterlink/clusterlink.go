@@ -138,7 +138,7 @@ func allowedNodes(s *inventory.Snapshot, clockJump time.Duration) (nodes []hub.N
 
 // directoriesOn returns the names of the volumes that Berth created on a node.
 func directoriesOn(cluster *view.View, node string) (keep, erase []string) {
-	for _, v := range cluster.Volumes {
+	for _, v := range cluster.LocalVolumes {
 		switch {
 		case v.Node != node || v.Foreign:
 		case v.Erase:

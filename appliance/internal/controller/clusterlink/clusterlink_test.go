@@ -113,7 +113,7 @@ func TestNodeStates(t *testing.T) {
 		nodestest.AddNode(s, name, own)
 		s.Reports[name] = inventory.Report{Report: wire.Report{Addresses: []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:1")}}}
 	}
-	s.View.Volumes = []view.Volume{{Name: "kept", Node: "desk"}, {Name: "erased", Node: "desk", Erase: true}, {Name: "foreign", Node: "desk", Foreign: true}, {Name: "other", Node: "laptop"}}
+	s.View.LocalVolumes = []view.LocalVolume{{Name: "kept", Node: "desk"}, {Name: "erased", Node: "desk", Erase: true}, {Name: "foreign", Node: "desk", Foreign: true}, {Name: "other", Node: "laptop"}}
 	nodes := allowedNodes(s, 0)
 	if desk := nodes[0].State; !slices.Equal(desk.Volumes, []string{"kept"}) || !slices.Equal(desk.Erase, []string{"erased"}) || len(desk.Peers) != 2 {
 		t.Errorf("the state of desk is %+v", desk)

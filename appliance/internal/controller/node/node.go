@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
+	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/link"
@@ -46,7 +47,7 @@ func decide(s *inventory.Snapshot) plan {
 		}
 	}
 	for name, node := range s.View.Nodes {
-		claim := s.Claim(name)
+		claim, report := s.Claim(name), s.Reports[name]
 		switch draining := claim != nil && claim.Status.Draining != ""; {
 		case !s.Allowed(name) || !s.Joined(name):
 			p.deleteNodes = append(p.deleteNodes, node)
@@ -56,6 +57,10 @@ func decide(s *inventory.Snapshot) plan {
 			p.patch[name] = fmt.Sprintf(`{"metadata":{"annotations":{%q:null}},"spec":{"unschedulable":null}}`, view.CordonAnnotation)
 		case node.Cluster != s.Instance:
 			p.patch[name] = fmt.Sprintf(`{"metadata":{"labels":{%q:%q}}}`, view.ClusterLabel, s.Instance)
+		case report.LinkUp && report.Mounter == wire.VolumesReady && !node.MountsVolumes:
+			p.patch[name] = fmt.Sprintf(`{"metadata":{"labels":{%q:"true"}}}`, kube.VolumesLabel)
+		case report.LinkUp && report.Mounter != wire.VolumesReady && node.MountsVolumes:
+			p.patch[name] = fmt.Sprintf(`{"metadata":{"labels":{%q:null}}}`, kube.VolumesLabel)
 		}
 	}
 	return p
@@ -90,7 +95,7 @@ func Reconcile(ctx context.Context, s *inventory.Snapshot) (failures error) {
 		}
 	}
 	for _, pod := range p.deletePods {
-		failures = errors.Join(failures, deletePod(ctx, s.Tenant, pod))
+		failures = errors.Join(failures, s.Tenant.DeletePod(ctx, pod))
 	}
 	for name, patch := range p.patch {
 		failures = errors.Join(failures, s.Tenant.Write(ctx, "update the Node "+name, func(ctx context.Context) error {
@@ -131,16 +136,8 @@ func deleteNode(ctx context.Context, s *inventory.Snapshot, node view.Node) erro
 	})
 	for _, pod := range s.View.Pods {
 		if pod.Node == node.Name && err == nil {
-			err = deletePod(ctx, s.Tenant, pod)
+			err = s.Tenant.DeletePod(ctx, pod)
 		}
 	}
 	return err
-}
-
-// deletePod does not wait for the pod's kubelet.
-func deletePod(ctx context.Context, tenant *inventory.Tenant, pod scaling.Pod) error {
-	return tenant.Write(ctx, "delete the pod "+pod.Name, func(ctx context.Context) error {
-		options := metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(pod.UID)}
-		return tenant.Client.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, options)
-	})
 }

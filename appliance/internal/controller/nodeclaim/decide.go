@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/controller/volume"
+	"github.com/berth/berth/appliance/internal/controller/localvolume"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
 	"github.com/berth/berth/appliance/internal/quota"
@@ -127,7 +127,7 @@ func decideUnclaimed(s *inventory.Snapshot, node records.Node) (adopt, release b
 		return false, true
 	case s.View == nil:
 		return false, false
-	case node.LinkKey != nil && !releasing && (s.View.Nodes[node.Name].Ready || !own && len(volume.OnlyOn(s.View, node.Name)) > 0):
+	case node.LinkKey != nil && !releasing && (s.View.Nodes[node.Name].Ready || !own && len(localvolume.OnlyOn(s.View, node.Name)) > 0):
 		return true, false
 	}
 	return false, s.Lasted(inventory.Unclaimed, node.Name) >= unclaimedLimit

@@ -156,7 +156,7 @@ func TestDecideUnclaimed(t *testing.T) {
 		"ready":                      {unchanged, adopt},
 		"silent":                     {silent, wait},
 		"silent for long":            {func(g *given) { silent(g); long(g) }, release},
-		"silent, with a volume":      {func(g *given) { silent(g); g.View.Volumes = []view.Volume{{Node: "a"}}; long(g) }, adopt},
+		"silent, with a volume":      {func(g *given) { silent(g); g.View.LocalVolumes = []view.LocalVolume{{Node: "a"}}; long(g) }, adopt},
 		"never joined":               {func(g *given) { g.editRecord(func(n *records.Node) { n.LinkKey = nil }) }, wait},
 		"a cluster that is not read": {func(g *given) { g.View = nil; long(g) }, wait},
 		"a stop":                     {func(g *given) { g.Release = inventory.ReleaseRentedWithoutVolumes }, release},

@@ -15,7 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/controller/volume"
+	"github.com/berth/berth/appliance/internal/controller/localvolume"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
 )
@@ -40,7 +40,7 @@ func (c *Controller) observeNode(ctx context.Context, s *inventory.Snapshot, cla
 		return nil
 	}
 	// The claim lists the volumes, so that they are also known while the cluster cannot be read.
-	volumes := volume.OnlyOn(s.View, claim.Name)
+	volumes := localvolume.OnlyOn(s.View, claim.Name)
 	status.Volumes, status.VolumeCount = volumes[:min(len(volumes), maxListedVolumes)], int32(len(volumes))
 
 	listed, exists := s.View.Nodes[claim.Name]
@@ -119,8 +119,8 @@ func message(s *inventory.Snapshot, claim *api.NodeClaim) string {
 // warning returns the most pressing one about a node.
 func warning(s *inventory.Snapshot, node string) string {
 	var warnings []string
-	for _, v := range s.View.Volumes {
-		if _, message := volume.Risk(s, v); v.Node == node && message != "" {
+	for _, v := range s.View.LocalVolumes {
+		if _, message := localvolume.Risk(s, v); v.Node == node && message != "" {
 			warnings = append(warnings, message)
 		}
 	}

@@ -1,167 +1,188 @@
 //go:build linux
 
-// Package volume provisions the volumes on nodes' own disks, and warns about those whose data is at risk.
-// The node itself creates and erases their directories.
+// Package volume is the appliance's half of Berth's CSI driver. It provisions, grows and reclaims a cluster's volumes, and
+// decides which node may have each.
+//
+// A node attaches a volume by asking its server, which lets it if one of its pods uses the volume and no other node has it. So
+// a volume moves only after its node has detached it, or after this controller has revoked that node's session.
 package volume
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"path"
 	"slices"
-	"strings"
 	"time"
 
 	core "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/kubernetes"
-	volumes "k8s.io/component-helpers/storage/volume"
+	annotations "k8s.io/component-helpers/storage/volume"
 	"k8s.io/utils/ptr"
 
-	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
+	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
-	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/appliance/internal/volumes"
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/volume/store"
 )
 
-// reminderInterval is how often a warning is repeated. The cluster keeps an Event for an hour.
-const reminderInterval = 30 * time.Minute
+// The reasons of Events, as other drivers have them.
+const (
+	reasonProvisioning = "ProvisioningFailed"
+	reasonResize       = "VolumeResizeFailed"
+)
 
-// A plan lists the writes to a cluster's volumes.
-type plan struct {
-	// reschedule has the requests whose node has left, for which the scheduler must choose again.
-	provision, reschedule []view.Request
-	delete                []view.Volume
-	warn                  []warning
+// Controller reconciles the volumes of one cluster at a time.
+type Controller struct{ Volumes *volumes.Service }
+
+// Observe adds the volumes to a snapshot that has a cluster.
+func (c *Controller) Observe(s *inventory.Snapshot) (err error) {
+	s.Volumes, err = c.Volumes.Of(s.Instance).List()
+	return err
 }
 
-type warning struct {
-	about           core.ObjectReference
-	reason, message string
-}
-
-func decide(s *inventory.Snapshot) (p plan) {
-	for _, request := range s.View.Requests {
-		switch exists := slices.ContainsFunc(s.View.Volumes, func(v view.Volume) bool { return v.Claim.UID == request.UID }); {
-		case request.Bound || request.Node == "" || exists:
-		case request.Unsupported != "":
-			p.warn = append(p.warn, warning{request.ObjectReference, "ProvisioningFailed", "a node-local volume is a plain directory: remove spec." + request.Unsupported})
-		case s.Allowed(request.Node):
-			p.provision = append(p.provision, request)
-		default:
-			p.reschedule = append(p.reschedule, request)
+func observe(s *inventory.Snapshot) facts {
+	f := facts{Snapshot: s, lostSince: map[string]time.Time{}, unusedFor: map[string]time.Duration{}}
+	if s.View == nil || len(s.View.Volumes)+len(s.Volumes) == 0 {
+		return f
+	}
+	for name, node := range s.View.Nodes {
+		if node.Ready && s.Reports[name].LinkUp {
+			continue
+		}
+		s.Busy = true
+		// A link is known to be down well before its node is known not to be ready.
+		if away := s.Lasted(inventory.Unreachable, name); !node.Ready && away >= claimstate.NotReadyLimit {
+			f.lostSince[name] = s.Now.Add(-away)
 		}
 	}
-	for _, v := range s.View.Volumes {
-		if v.Erase && (!s.Allowed(v.Node) || slices.Contains(s.Reports[v.Node].Erased, v.Name)) {
-			p.delete = append(p.delete, v)
-		} else if reason, message := Risk(s, v); reason != "" && v.Claim.UID != "" {
-			p.warn = append(p.warn, warning{v.Claim, reason, message})
+	for _, v := range s.Volumes {
+		if v.Node != "" && !slices.ContainsFunc(s.View.Users[v.Name], func(pod scaling.Pod) bool { return pod.Node == v.Node }) {
+			f.unusedFor[v.Name], s.Busy = s.Lasted(inventory.Unused, v.Name), true
 		}
 	}
-	return p
+	return f
 }
 
-// Risk says whether a bound volume is out of reach, or its node is in the second half of its contract. Both results are empty otherwise.
-func Risk(s *inventory.Snapshot, v view.Volume) (reason, message string) {
-	subject := "the volume of PersistentVolumeClaim " + v.ClaimName()
-	switch claim := s.Claim(v.Node); {
-	case v.Released || v.Claim.Name == "" || v.Foreign && claim == nil:
-	case !s.Allowed(v.Node):
-		return "VolumeLost", fmt.Sprintf("%s is on node %s, which is no longer in the cluster. An own machine still has the data, and brings it back "+
-			"by joining under that name. If the node was rented, the data is gone: a new claim starts empty", subject, v.Node)
-	case claim == nil:
-	case claim.Status.ReplacedAt != nil:
-		return "VolumeUnreachable", fmt.Sprintf("%s is on node %s, which is not ready: the node is kept until %s, in case it returns", subject, v.Node, claimstate.ContractEnd(claim))
-	case claim.Status.ExpiresAt != nil && !claim.Spec.OwnMachine && claim.Status.ExpiresAt.Sub(s.Now) <= time.Duration(s.Config.Lifetime)/2:
-		return "VolumeEnding", fmt.Sprintf("%s ends with node %s at %s: copy its data off before then", subject, v.Node, claimstate.ContractEnd(claim))
-	}
-	return "", ""
-}
-
-// OnlyOn returns the volumes whose only copy is on a node. One that is retained after its claim has gone counts too.
-func OnlyOn(cluster *view.View, node string) (found []api.NodeVolume) {
-	for _, v := range cluster.Volumes {
-		if v.Node == node && !v.Erase {
-			found = append(found, api.NodeVolume{Name: v.Name, Claim: v.ClaimName()})
+// Reconcile goes on after a failure, so that one volume's trouble delays no other. Without a view it only shuts nodes out.
+func (c *Controller) Reconcile(ctx context.Context, s *inventory.Snapshot) (failures error) {
+	p, server := decide(observe(s)), c.Volumes.Of(s.Instance)
+	server.Allow(p.users)
+	for _, v := range p.revoke {
+		if err := server.Revoke(v.Name, v.Node); err != nil {
+			failures = errors.Join(failures, fmt.Errorf("take the volume %s from node %s: %w", v.Name, v.Node, err))
 		}
 	}
-	slices.SortFunc(found, func(a, b api.NodeVolume) int {
-		return cmp.Or(cmp.Compare(a.Claim, b.Claim), cmp.Compare(a.Name, b.Name))
-	})
-	return found
-}
-
-// Reconcile looks after the volumes of a cluster whose snapshot has a view.
-func Reconcile(ctx context.Context, s *inventory.Snapshot) (failures error) {
-	p, tenant := decide(s), s.Tenant.Client
-	write := func(step string, do func(context.Context) error) {
-		failures = errors.Join(failures, s.Tenant.Write(ctx, step, do))
+	for _, pod := range p.evict {
+		failures = errors.Join(failures, s.Tenant.DeletePod(ctx, pod))
 	}
 	for _, request := range p.provision {
-		write("create a volume for "+request.Name, func(ctx context.Context) error { return provision(ctx, tenant, request) })
+		if err := c.provision(ctx, s, request); err != nil {
+			p.warn = append(p.warn, inventory.Warning{About: request.ObjectReference, Reason: reasonProvisioning, Message: err.Error()})
+		}
 	}
-	for _, request := range p.reschedule {
-		write("clear the selected node of "+request.Name, func(ctx context.Context) error {
-			patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:null}}}`, volumes.AnnSelectedNode)
-			_, err := tenant.CoreV1().PersistentVolumeClaims(request.Namespace).Patch(ctx, request.Name, types.MergePatchType, patch, metav1.PatchOptions{})
-			return err
-		})
+	for _, g := range p.grow {
+		if err := c.grow(ctx, s, g); err != nil {
+			p.warn = append(p.warn, inventory.Warning{About: g.request.ObjectReference, Reason: reasonResize, Message: err.Error()})
+		}
 	}
-	for _, v := range p.delete {
-		write("delete the volume "+v.Name, func(ctx context.Context) error {
-			return tenant.CoreV1().PersistentVolumes().Delete(ctx, v.Name, *metav1.NewPreconditionDeleteOptions(string(v.UID)))
-		})
-	}
+	failures = errors.Join(failures, reclaim(ctx, s, server.Store, p))
 	for _, w := range p.warn {
-		failures = errors.Join(failures, warn(ctx, s, w))
+		failures = errors.Join(failures, s.Warn(ctx, w))
+	}
+	s.Polled = s.Polled || s.View != nil && len(s.Volumes)+len(s.View.Volumes)+len(p.provision) > 0
+	if len(p.revoke)+len(p.provision)+len(p.grow)+len(p.erase) > 0 {
+		failures = errors.Join(failures, c.Observe(s))
 	}
 	return failures
 }
 
-func provision(ctx context.Context, tenant kubernetes.Interface, request view.Request) error {
+// provision makes the files first, so that no PersistentVolume is ever without them.
+func (c *Controller) provision(ctx context.Context, s *inventory.Snapshot, request view.Request) error {
+	tenant := s.Tenant.Client
 	class, err := tenant.StorageV1().StorageClasses().Get(ctx, request.Class, metav1.GetOptions{})
 	if err != nil {
-		return err
+		return fmt.Errorf("read its StorageClass: %w", err)
 	}
-	name := "pvc-" + string(request.UID)
-	onNode := core.NodeSelectorRequirement{Key: core.LabelHostname, Operator: core.NodeSelectorOpIn, Values: []string{request.Node}}
-	_, err = tenant.CoreV1().PersistentVolumes().Create(ctx, &core.PersistentVolume{
-		ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{volumes.AnnDynamicallyProvisioned: kube.Provisioner, view.VolumeAnnotation: request.Node}},
-		Spec: core.PersistentVolumeSpec{
-			PersistentVolumeSource: core.PersistentVolumeSource{Local: &core.LocalVolumeSource{Path: path.Join(wire.VolumesDir, name)}},
-			Capacity:               core.ResourceList{core.ResourceStorage: request.Size}, AccessModes: request.Modes,
-			ClaimRef: &request.ObjectReference, StorageClassName: class.Name,
-			PersistentVolumeReclaimPolicy: ptr.Deref(class.ReclaimPolicy, core.PersistentVolumeReclaimDelete),
-			NodeAffinity: &core.VolumeNodeAffinity{Required: &core.NodeSelector{
-				NodeSelectorTerms: []core.NodeSelectorTerm{{MatchExpressions: []core.NodeSelectorRequirement{onNode}}},
-			}},
+	for key, value := range class.Parameters {
+		if key != "csi.storage.k8s.io/fstype" || value != "ext4" {
+			return fmt.Errorf("a volume has ext4 and no settings: remove the parameter %.80q from its StorageClass", key)
+		}
+	}
+	spec := store.Spec{Name: nameFor(request), Size: sizeFor(request), Block: request.Block, Claim: request.Namespace + "/" + request.Name}
+	if !slices.ContainsFunc(s.Volumes, func(v store.Status) bool { return v.Name == spec.Name }) {
+		create := func() error { return c.Volumes.Of(s.Instance).Store.Create(ctx, spec) }
+		if err := c.Volumes.Within(ctx, s.Cluster, s.Quota.Limits.VolumeBytesPerAccount, spec, create); err != nil {
+			return err
+		}
+	}
+	pv := &core.PersistentVolume{
+		ObjectMeta: metav1.ObjectMeta{
+			Name: spec.Name, Annotations: map[string]string{annotations.AnnDynamicallyProvisioned: kube.VolumeDriver}, Finalizers: []string{view.VolumeFinalizer},
 		},
-	}, metav1.CreateOptions{})
-	return err
-}
-
-// warn creates an Event, which `kubectl describe` shows, unless this period has had one.
-func warn(ctx context.Context, s *inventory.Snapshot, w warning) error {
-	name := strings.ToLower(fmt.Sprintf("berth-%s.%s.%d", w.about.UID, w.reason, s.Now.Truncate(reminderInterval).Unix()))
-	if s.Lasted(inventory.Warned, name) != 0 {
-		return nil
+		Spec: core.PersistentVolumeSpec{
+			PersistentVolumeSource: core.PersistentVolumeSource{CSI: &core.CSIPersistentVolumeSource{Driver: kube.VolumeDriver, VolumeHandle: spec.Name}},
+			Capacity:               core.ResourceList{core.ResourceStorage: *resource.NewQuantity(spec.Size, resource.BinarySI)},
+			AccessModes:            request.Modes, ClaimRef: &request.ObjectReference, StorageClassName: class.Name, MountOptions: class.MountOptions,
+			PersistentVolumeReclaimPolicy: ptr.Deref(class.ReclaimPolicy, core.PersistentVolumeReclaimDelete),
+			NodeAffinity: &core.VolumeNodeAffinity{Required: &core.NodeSelector{NodeSelectorTerms: []core.NodeSelectorTerm{{
+				MatchExpressions: []core.NodeSelectorRequirement{{Key: kube.VolumesLabel, Operator: core.NodeSelectorOpExists}},
+			}}}},
+		},
 	}
-	now := metav1.NewTime(s.Now)
-	err := s.Tenant.Write(ctx, "warn about "+w.about.Name, func(ctx context.Context) error {
-		_, err := s.Tenant.Client.CoreV1().Events(w.about.Namespace).Create(ctx, &core.Event{
-			ObjectMeta: metav1.ObjectMeta{Name: name}, InvolvedObject: w.about, Type: core.EventTypeWarning, Reason: w.reason, Message: w.message,
-			Source: core.EventSource{Component: "berth"}, FirstTimestamp: now, LastTimestamp: now, Count: 1,
-		}, metav1.CreateOptions{})
+	if spec.Block {
+		pv.Spec.VolumeMode = new(core.PersistentVolumeBlock)
+	}
+	return s.Tenant.Write(ctx, "create its PersistentVolume", func(ctx context.Context) error {
+		_, err := tenant.CoreV1().PersistentVolumes().Create(ctx, pv, metav1.CreateOptions{})
 		return err
 	})
-	if err != nil {
-		s.Memory.Timers.Reset(inventory.Warned, name)
+}
+
+// grow ends by telling the claim's kubelet, which grows the file system. Each step can be repeated.
+func (c *Controller) grow(ctx context.Context, s *inventory.Snapshot, g growth) error {
+	grow := func() error { return c.Volumes.Of(s.Instance).Grow(g.Handle, g.size) }
+	if err := c.Volumes.Within(ctx, s.Cluster, s.Quota.Limits.VolumeBytesPerAccount, store.Spec{Name: g.Handle, Size: g.size}, grow); err != nil {
+		return err
 	}
-	return err
+	size, tenant := resource.NewQuantity(g.size, resource.BinarySI).String(), s.Tenant.Client.CoreV1()
+	return s.Tenant.Write(ctx, "record its new size", func(ctx context.Context) error {
+		patch := fmt.Appendf(nil, `{"spec":{"capacity":{"storage":%q}}}`, size)
+		if _, err := tenant.PersistentVolumes().Patch(ctx, g.Name, types.MergePatchType, patch, metav1.PatchOptions{}); err != nil {
+			return err
+		}
+		patch = fmt.Appendf(nil, `{"status":{"allocatedResources":{"storage":%q},"allocatedResourceStatuses":{"storage":%q},`+
+			`"conditions":[{"type":%q,"status":"True","message":"the volume has grown, and its node is yet to follow"}]}}`,
+			size, core.PersistentVolumeClaimNodeResizePending, core.PersistentVolumeClaimFileSystemResizePending)
+		_, err := tenant.PersistentVolumeClaims(g.request.Namespace).Patch(ctx, g.request.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}, "status")
+		return err
+	})
+}
+
+// reclaim erases data before it lets a PersistentVolume go, so that a crash leaves the order to erase it.
+func reclaim(ctx context.Context, s *inventory.Snapshot, files *store.Store, p plan) (failures error) {
+	failed := map[string]bool{}
+	for _, name := range p.erase {
+		if err := files.Delete(name); err != nil {
+			failed[name], failures = true, errors.Join(failures, fmt.Errorf("delete the volume %s: %w", name, err))
+		}
+	}
+	for _, v := range p.release {
+		if failed[v.Handle] {
+			continue
+		}
+		failures = errors.Join(failures, s.Tenant.Write(ctx, "delete the PersistentVolume "+v.Name, func(ctx context.Context) error {
+			pvs := s.Tenant.Client.CoreV1().PersistentVolumes()
+			patch := fmt.Appendf(nil, `{"metadata":{"uid":%q,"$deleteFromPrimitiveList/finalizers":[%q]}}`, v.UID, view.VolumeFinalizer)
+			if _, err := pvs.Patch(ctx, v.Name, types.StrategicMergePatchType, patch, metav1.PatchOptions{}); err != nil || v.Deleting {
+				return err
+			}
+			return pvs.Delete(ctx, v.Name, *metav1.NewPreconditionDeleteOptions(string(v.UID)))
+		}))
+	}
+	return failures
 }

@@ -118,6 +118,8 @@ type Entry struct {
 	Log      *slog.Logger
 	// Enqueue asks for a reconcile of the cluster.
 	Enqueue func()
+	// Held reports whether this appliance still has the lease under which it runs the cluster. Any goroutine may call it.
+	Held func() bool
 	// ListenErr is what last kept the endpoint from listening.
 	ListenErr atomic.Pointer[error]
 

@@ -27,6 +27,7 @@ type Machine struct {
 	FirstUser int
 	Fabric    *netns.Fabric
 	Postgres  *postgres.Server
+	Volumes   interface{ Destroy(id string) error }
 }
 
 // Cgroup implements controlplane.Runtime.
@@ -66,7 +67,7 @@ func (m *Machine) Destroy(ctx context.Context, id string) error {
 	if err := errors.Join(os.RemoveAll(filepath.Join(m.Dir, id)), os.RemoveAll(filepath.Join(m.Sockets, id))); err != nil {
 		return fmt.Errorf("remove the cluster's files: %w", err)
 	}
-	return nil
+	return m.Volumes.Destroy(id)
 }
 
 type slot struct {

@@ -85,6 +85,7 @@ func Run(ctx context.Context, log *slog.Logger) error {
 	running, end := context.WithCancelCause(ctx)
 	synced := make(chan struct{})
 	a.state.Store(&received{replaced: synced})
+	a.serveVolumes(running)
 	a.goroutines.Go(func() { end(a.keepInSync(running, id)) })
 	if err := a.start(running, synced); running.Err() == nil && err != nil {
 		end(err)
@@ -93,6 +94,7 @@ func Run(ctx context.Context, log *slog.Logger) error {
 	a.goroutines.Wait()
 	switch cause := context.Cause(running); {
 	case ctx.Err() != nil:
+		leaveVolumes(context.WithoutCancel(ctx))
 		return nil
 	case errors.Is(cause, errReleased):
 		log.Info("the node was released, so its pods are stopped")
@@ -133,6 +135,7 @@ func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
 		return err
 	}
 	a.goroutines.Go(func() { a.keepFiles(ctx) })
+	a.goroutines.Go(func() { a.restartFailedPods(ctx, client) })
 	if err := dropDamagedCNIResults(); err != nil {
 		a.log.Warn("pods from before a power cut may not start again", "err", err)
 	}

@@ -90,6 +90,8 @@ func Leave(ctx context.Context, log *slog.Logger) error {
 
 // leave needs the machine, with no agent at work on it.
 func leave(ctx context.Context, log *slog.Logger) error {
+	// A process that waits for its volume cannot be killed.
+	volumeMounts().Devices.StopAll(ctx)
 	if err := stopPods(ctx); err != nil {
 		log.Warn("some pods may run until the machine reboots", "err", err)
 	}

@@ -222,6 +222,7 @@ func Blamed(claim *api.NodeClaim) string {
 // Summary is what a cluster's status says about its nodes.
 type Summary struct {
 	Nodes      api.ClusterNodes
+	Volumes    []api.ClusterVolume
 	Expiry     *int64
 	Conditions []metav1.Condition
 	// ReleaseError is what keeps a stopped or deleted cluster from releasing them, or empty.

@@ -174,7 +174,7 @@ func call[In, Out any](do func(context.Context, caller, In) (Out, error)) handle
 // truncate bounds what a node can put into objects and into other nodes' states.
 func truncate(report wire.Report) wire.Report {
 	brief := func(text string) string { return strings.ToValidUTF8(text[:min(len(text), maxText)], "") }
-	report.Step, report.Warning = brief(report.Step), brief(report.Warning)
+	report.Step, report.Warning, report.Mounter = brief(report.Step), brief(report.Warning), brief(report.Mounter)
 	report.Addresses = report.Addresses[:min(len(report.Addresses), 8)]
 	for sum, failure := range report.Images {
 		report.Images[sum] = brief(failure)

@@ -3,7 +3,7 @@
 // Package hub is the daemon's end of the nodes' links.
 //
 // It knows a node by its link key alone. It tells the node what it should have, passes its connections on to its own
-// cluster's API proxy, and carries the apiserver's connections back to it.
+// cluster's API proxy and volumes, and carries the apiserver's connections back to it.
 package hub
 
 import (
@@ -60,6 +60,7 @@ type Cluster struct {
 	Identity *kube.Identity
 	Proxy    Proxy
 	Images   *images.Store
+	Volumes  Volumes
 	// Changed is called when a node's report or link has changed. It must not block.
 	Changed func()
 }
@@ -130,18 +131,20 @@ func (h *Hub) open(ctx context.Context) (*link.Node, error) {
 	}
 	control, errControl := node.Listen(wire.ControlService)
 	apiserver, errAPIServer := node.Listen(wire.APIServerService)
-	if err := errors.Join(errControl, errAPIServer); err != nil {
+	volumes, errVolumes := node.Listen(wire.VolumeService)
+	if err := errors.Join(errControl, errAPIServer, errVolumes); err != nil {
 		return nil, err
 	}
 	h.mu.Lock()
 	h.node = node
 	h.mu.Unlock()
 	h.server = h.newServer()
-	// Both end with the link.
+	// All end with the link.
 	go func() {
 		_ = h.server.Serve(&limitedListener{Listener: control, hub: h, inUse: make(chan struct{}, maxUnknownStreams)})
 	}()
 	go accept.Each(apiserver, h.forwardToProxy)
+	go accept.Each(volumes, h.forwardToVolumes)
 	return node, nil
 }
 

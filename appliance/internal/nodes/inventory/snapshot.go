@@ -6,16 +6,12 @@ package inventory
 
 import (
 	"cmp"
-	"context"
-	"fmt"
 	"math"
 	"slices"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/kubernetes"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
@@ -25,6 +21,7 @@ import (
 	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/volume/store"
 )
 
 // Snapshot is one cluster's nodes as one reconcile sees them. The Store's writes keep it current, so each controller sees
@@ -45,6 +42,8 @@ type Snapshot struct {
 	// Records and Reports are by node name.
 	Records map[string]records.Node
 	Reports map[string]Report
+	// Volumes are those on the appliance.
+	Volumes []store.Status
 	// Tenant is nil unless the cluster is awake, and View is nil unless it serves and can be read.
 	Tenant *Tenant
 	View   *view.View
@@ -59,8 +58,8 @@ type Progress struct {
 	Link api.ClusterLinkStatus
 	// NoRequester says why a node that is wanted cannot be rented.
 	NoRequester error
-	// Busy asks for another reconcile soon.
-	Busy bool
+	// Busy asks for another reconcile soon, and Polled for one in a while.
+	Busy, Polled bool
 }
 
 // Report is what a node last said over its link.
@@ -146,27 +145,6 @@ func (s *Snapshot) Lasted(state State, node string) time.Duration {
 	return s.Now.Sub(s.Memory.Timers.Since(state, node, s.Now))
 }
 
-// Tenant is the API of a cluster that is awake.
-type Tenant struct {
-	Client kubernetes.Interface
-	// Store is full when it takes no new object.
-	Store interface{ Full() bool }
-	// Deadline ends all writes of this reconcile, because a tenant's webhook may hang each of them.
-	Deadline time.Time
-}
-
-const writeTimeout = 15 * time.Second
-
-// Write makes one change in the cluster. An object that is gone or exists already counts as success.
-func (t *Tenant) Write(ctx context.Context, step string, do func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(ctx, min(writeTimeout, time.Until(t.Deadline)))
-	defer cancel()
-	if err := do(ctx); client.IgnoreNotFound(client.IgnoreAlreadyExists(err)) != nil {
-		return fmt.Errorf("%s: %w", step, err)
-	}
-	return nil
-}
-
 // SizeOf converts a configured size to that of a claim.
 func SizeOf(size config.NodeSize) api.NodeSize {
 	return api.NodeSize{CPUs: int64(size.CPUs), MemoryMiB: int64(size.Memory) >> 20, DiskMiB: int64(size.Disk) >> 20}
@@ -176,6 +154,8 @@ func SizeOf(size config.NodeSize) api.NodeSize {
 type Memory struct {
 	Timers  Timers
 	Scaling scaling.Memory
+	// Since is when this daemon first reconciled the instance.
+	Since time.Time
 	// Worked has the nodes that this daemon has seen working.
 	Worked map[string]bool
 	// MarketOnline is whether the market answered at MarketProbedAt.
@@ -199,6 +179,10 @@ const (
 	Away
 	// Unclaimed has a record and no claim.
 	Unclaimed
+	// Unreachable is not ready, or has its link down.
+	Unreachable
+	// Unused is the state of an attached volume that no pod on its node uses.
+	Unused
 	Warned
 )
 

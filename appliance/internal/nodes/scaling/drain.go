@@ -46,7 +46,7 @@ func (f Facts) replace(plan *Plan, supply []Node) {
 }
 
 func (f Facts) vacant(n Node) bool {
-	return !slices.ContainsFunc(f.Pods, func(p Pod) bool { return p.Node == n.Name && p.Holds(f.Now) })
+	return !n.Attached && !slices.ContainsFunc(f.Pods, func(p Pod) bool { return p.Node == n.Name && p.Holds(f.Now) })
 }
 
 // spare reports whether a node could go at no loss.

@@ -86,7 +86,9 @@ type Node struct {
 	Capacity Size
 	// Volumes is true while it holds the only copy of a volume.
 	Volumes bool
-	// Outdated is true of a rented node with another Kubernetes version than its cluster.
+	// Attached is true while it has a volume of the appliance's, to which it may still have writes to send.
+	Attached bool
+	// Outdated is true of a rented node with another Kubernetes version than its cluster, or with an agent that cannot mount its volumes.
 	Outdated bool
 	// Expires is the end of its contract, or zero.
 	Expires  time.Time

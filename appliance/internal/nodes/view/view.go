@@ -9,6 +9,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/informer"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
+	"github.com/berth/berth/components/kube"
 )
 
 // View is the cluster at one moment.
@@ -17,9 +18,11 @@ type View struct {
 	Pods      []scaling.Pod
 	Workloads []scaling.Workload
 	// Overhead is what the DaemonSets take on every node.
-	Overhead scaling.Size
-	Volumes  []Volume
-	// Requests are those for Berth's provisioner.
+	Overhead     scaling.Size
+	Volumes      []Volume
+	LocalVolumes []LocalVolume
+	// Users has the pods that use each of Volumes, by its handle.
+	Users    map[string][]scaling.Pod
 	Requests []Request
 	// StaleNodes are those that package inventory has taken out of Nodes, because they must be created again.
 	StaleNodes []Node
@@ -31,7 +34,7 @@ type Watcher struct {
 	pods                            *informer.Cache[pod]
 	deployments, statefulSets, jobs *informer.Cache[workload]
 	daemonSets                      *informer.Cache[scaling.Size]
-	volumes                         *informer.Cache[Volume]
+	volumes                         *informer.Cache[anyVolume]
 	requests                        *informer.Cache[Request]
 }
 
@@ -53,7 +56,7 @@ func Watch(ctx context.Context, client kubernetes.Interface, changed func()) *Wa
 // View returns the cluster as it is now. A list that cannot be read is an error, never an empty one.
 func (w *Watcher) View() (*View, error) {
 	var err error
-	v := &View{Nodes: map[string]Node{}, Volumes: w.volumes.List(&err), Requests: w.requests.List(&err)}
+	v := &View{Nodes: map[string]Node{}, Users: map[string][]scaling.Pod{}, Requests: w.requests.List(&err)}
 	for _, node := range w.nodes.List(&err) {
 		v.Nodes[node.Name] = node
 	}
@@ -62,16 +65,44 @@ func (w *Watcher) View() (*View, error) {
 	}
 	requests := map[string]Request{}
 	for _, request := range v.Requests {
-		requests[request.Namespace+"/"+request.Name] = request
+		if request.Provisioner == kube.LocalProvisioner {
+			requests[request.Namespace+"/"+request.Name] = request
+		}
 	}
+	handles := v.addVolumes(w.volumes.List(&err))
 	for _, each := range slices.Concat(w.deployments.List(&err), w.statefulSets.List(&err), w.jobs.List(&err)) {
 		v.Workloads = append(v.Workloads, each.with(requests))
 	}
 	for _, p := range w.pods.List(&err) {
 		v.Pods = append(v.Pods, p.with(requests))
+		for _, claim := range p.claims {
+			if handle, ours := handles[p.Namespace+"/"+claim]; ours {
+				v.Users[handle] = append(v.Users[handle], p.with(requests))
+			}
+		}
 	}
 	if err != nil {
 		return nil, err
 	}
 	return v, nil
+}
+
+// addVolumes returns the handle of each claim that is bound to a volume on the appliance, by namespace/name.
+func (v *View) addVolumes(all []anyVolume) map[string]string {
+	byName := map[string]string{}
+	for _, each := range all {
+		if each.local != nil {
+			v.LocalVolumes = append(v.LocalVolumes, *each.local)
+		} else {
+			v.Volumes, byName[each.appliance.Name] = append(v.Volumes, *each.appliance), each.appliance.Handle
+		}
+	}
+	handles := map[string]string{}
+	for _, request := range v.Requests {
+		// A claim can name any volume, and has a capacity only once that is bound to it.
+		if handle, ours := byName[request.Volume]; ours && request.Capacity > 0 {
+			handles[request.Namespace+"/"+request.Name] = handle
+		}
+	}
+	return handles
 }

@@ -35,7 +35,7 @@ func (p pod) with(requests map[string]Request) scaling.Pod {
 	for _, name := range p.claims {
 		switch request, ours := requests[p.Namespace+"/"+name]; {
 		case !ours:
-		case request.Bound:
+		case request.Bound():
 			p.Anchored, p.Particular = true, true
 		default:
 			p.DiskMiB += mebibytes(request.Size)
@@ -160,7 +160,7 @@ type workload struct {
 
 // with adds what follows from the workload's volumes, also for pods that do not exist yet.
 func (w workload) with(requests map[string]Request) scaling.Workload {
-	if slices.ContainsFunc(w.claims, func(name string) bool { return requests[w.namespace+"/"+name].Bound }) {
+	if slices.ContainsFunc(w.claims, func(name string) bool { return requests[w.namespace+"/"+name].Bound() }) {
 		w.Anchored = w.Pods
 		return w.Workload
 	}
@@ -168,7 +168,7 @@ func (w workload) with(requests map[string]Request) scaling.Workload {
 	for _, prefix := range w.prefixes {
 		for _, request := range requests {
 			suffix, matches := strings.CutPrefix(request.Name, prefix)
-			if !matches || !request.Bound || request.Namespace != w.namespace {
+			if !matches || !request.Bound() || request.Namespace != w.namespace {
 				continue
 			}
 			if ordinal, err := strconv.Atoi(suffix); err == nil && ordinal >= w.first && ordinal-w.first < w.Pods {

@@ -19,6 +19,10 @@ const (
 	TunnelService = "tunnel"
 	// VisitorService is a link.Bundle from the daemon, each of whose strands is such a tunnel for an Ingress.
 	VisitorService = "visitors"
+	// VolumeService carries one connection of a volume to its server.
+	VolumeService = "volume"
+	// VolumeSyncService is opened by the daemon, and closed by the node once its pods' writes have reached their volumes.
+	VolumeSyncService = "volume-sync"
 )
 
 // The paths of ControlService. A refusal is plain text. 410 says that the node has no place in any cluster,
@@ -37,6 +41,12 @@ const (
 	SyncInterval = 8 * time.Second
 	LinkTimeout  = 20 * time.Second
 )
+
+// VolumeSyncTimeout is how long a node gets to write out what its pods have not synced.
+const VolumeSyncTimeout = 10 * time.Second
+
+// VolumesReady is the Mounter of a node that can mount the volumes on the appliance.
+const VolumesReady = "ready"
 
 // BundleDir is where a rented guest finds its bundle: EnvFile and ClaimFile.
 const (
@@ -94,6 +104,8 @@ type Report struct {
 	Addresses []netip.AddrPort `json:"addresses,omitempty"`
 	// Images maps each archive that was tried to "" or to why it failed.
 	Images map[string]string `json:"images,omitempty"`
+	// Mounter is VolumesReady, or says why not. It is empty if the agent is too old to know such volumes.
+	Mounter string `json:"mounter,omitempty"`
 	// Erased names the volumes that are to be erased and are gone.
 	Erased []string `json:"erased,omitempty"`
 }

@@ -1,6 +1,6 @@
 //go:build linux
 
-package volume
+package localvolume
 
 import (
 	"errors"
@@ -29,40 +29,40 @@ func TestReconcile(t *testing.T) {
 	ending := func(s *inventory.Snapshot, c *api.NodeClaim) { c.Status.ExpiresAt.Time = s.Now.Add(time.Hour) }
 	for name, row := range map[string]struct {
 		request *view.Request
-		volume  *view.Volume
+		volume  *view.LocalVolume
 		edit    edit
 		// want has the writes, and an Event's reason.
 		want string
 	}{
 		"no node is chosen":        {request: &view.Request{}},
 		"a node is chosen":         {request: &view.Request{Node: "a"}, want: "create persistentvolumes"},
-		"its volume exists":        {request: &view.Request{Node: "a"}, volume: &view.Volume{Node: "a"}},
+		"its volume exists":        {request: &view.Request{Node: "a"}, volume: &view.LocalVolume{Node: "a"}},
 		"it is bound":              {request: &view.Request{Node: "a", Bound: true}},
 		"the chosen node has left": {request: &view.Request{Node: "gone"}, want: "patch persistentvolumeclaims"},
 		"a block device":           {request: &view.Request{Node: "a", Unsupported: "volumeMode"}, want: "ProvisioningFailed"},
-		"not erased yet":           {volume: &view.Volume{Node: "a", Released: true, Erase: true}},
-		"erased": {volume: &view.Volume{Node: "a", Released: true, Erase: true}, want: "delete persistentvolumes", edit: func(s *inventory.Snapshot, _ *api.NodeClaim) {
+		"not erased yet":           {volume: &view.LocalVolume{Node: "a", Released: true, Erase: true}},
+		"erased": {volume: &view.LocalVolume{Node: "a", Released: true, Erase: true}, want: "delete persistentvolumes", edit: func(s *inventory.Snapshot, _ *api.NodeClaim) {
 			s.Reports["a"] = inventory.Report{Report: wire.Report{Erased: []string{"pvc-1"}}}
 		}},
-		"released, its node has left": {volume: &view.Volume{Node: "gone", Released: true, Erase: true}, want: "delete persistentvolumes"},
-		"retained, its node has left": {volume: &view.Volume{Node: "gone", Released: true}},
-		"bound, its node has left":    {volume: &view.Volume{Node: "gone"}, want: "VolumeLost"},
-		"another provisioner's":       {volume: &view.Volume{Node: "gone", Foreign: true}},
-		"its node lost its claim":     {volume: &view.Volume{Node: "a"}, edit: func(s *inventory.Snapshot, _ *api.NodeClaim) { s.Claims = nil }},
-		"its node is replaced":        {volume: &view.Volume{Node: "a"}, want: "VolumeUnreachable", edit: func(_ *inventory.Snapshot, c *api.NodeClaim) { c.Status.ReplacedAt = new(metav1.Now()) }},
-		"its contract ends soon":      {volume: &view.Volume{Node: "a"}, want: "VolumeEnding", edit: ending},
+		"released, its node has left": {volume: &view.LocalVolume{Node: "gone", Released: true, Erase: true}, want: "delete persistentvolumes"},
+		"retained, its node has left": {volume: &view.LocalVolume{Node: "gone", Released: true}},
+		"bound, its node has left":    {volume: &view.LocalVolume{Node: "gone"}, want: "VolumeLost"},
+		"another provisioner's":       {volume: &view.LocalVolume{Node: "gone", Foreign: true}},
+		"its node lost its claim":     {volume: &view.LocalVolume{Node: "a"}, edit: func(s *inventory.Snapshot, _ *api.NodeClaim) { s.Claims = nil }},
+		"its node is replaced":        {volume: &view.LocalVolume{Node: "a"}, want: "VolumeUnreachable", edit: func(_ *inventory.Snapshot, c *api.NodeClaim) { c.Status.ReplacedAt = new(metav1.Now()) }},
+		"its contract ends soon":      {volume: &view.LocalVolume{Node: "a"}, want: "VolumeEnding", edit: ending},
 	} {
 		s, _ := nodestest.Snapshot(t)
-		tenant := tenantfake.NewSimpleClientset(&storage.StorageClass{ObjectMeta: metav1.ObjectMeta{Name: kube.VolumeClass}})
+		tenant := tenantfake.NewSimpleClientset(&storage.StorageClass{ObjectMeta: metav1.ObjectMeta{Name: kube.LocalClass}})
 		s.Tenant.Client = tenant
 		claim := nodestest.AddNode(s, "a", false)
 		if r := row.request; r != nil {
-			r.ObjectReference, r.Class = data, kube.VolumeClass
+			r.ObjectReference, r.Class = data, kube.LocalClass
 			s.View.Requests = append(s.View.Requests, *r)
 		}
 		if v := row.volume; v != nil {
 			v.Name, v.Claim = "pvc-1", data
-			s.View.Volumes = append(s.View.Volumes, *v)
+			s.View.LocalVolumes = append(s.View.LocalVolumes, *v)
 		}
 		if row.edit != nil {
 			row.edit(s, claim)
@@ -98,7 +98,7 @@ func TestWarningIsWrittenOnceInAPeriod(t *testing.T) {
 		return first, nil, errors.New("a webhook refuses it")
 	})
 	s.Tenant.Client, s.Now = tenant, s.Now.Truncate(reminderInterval)
-	s.View.Volumes = []view.Volume{{Node: "gone", Claim: core.ObjectReference{Namespace: "default", Name: "data", UID: "1"}}}
+	s.View.LocalVolumes = []view.LocalVolume{{Node: "gone", Claim: core.ObjectReference{Namespace: "default", Name: "data", UID: "1"}}}
 	nodestest.Elapse(s, 2*reminderInterval, func() { _ = Reconcile(t.Context(), s) })
 	if got := len(tenant.Actions()); got != 3 {
 		t.Errorf("there were %d writes, want one that fails and one for each of two periods", got)
