@@ -46,7 +46,7 @@ test: old-kubernetes first-release test-tools reference-pds
 
 # The rig fails a test if any process of this binary reports a race. The binary is linked with the C library, and takes
 # several times the memory, which rules out TestBinaryIsStatic and tests/limits. RACE=./tests/e2e picks one package.
-RACE := $(addprefix ./tests/,e2e faults formats gateway market network nodes)
+RACE := $(addprefix ./tests/,e2e faults formats gateway market network nodes volumes)
 
 test-race: export BERTH_TEST_BUILT := $(CURDIR)/bin/berth-race
 test-race: old-kubernetes first-release test-tools reference-pds
@@ -100,3 +100,4 @@ generate:
 -include tests/gateway/gateway.mk
 -include tests/market/market.mk
 -include tests/nodes/nodes.mk
+-include tests/volumes/volumes.mk

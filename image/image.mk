@@ -45,7 +45,7 @@ vm-tools:
 
 # tests/boot runs in four parts, which the Makefile pairs with other suites.
 test-boot: image vm-tools
-	$(VM_TEST) -parallel 1 -skip '^(TestOneBoot|TestTwoMachines|TestSeededBidder|TestUpdate.*|TestFault.*)$$'
+	$(VM_TEST) -parallel 1 -skip '^(TestOneBoot|TestTwoMachines|TestSeededBidder|TestUpdate.*|TestVolume.*|TestFault.*)$$'
 
 test-two-machines: image vm-tools
 	$(VM_TEST) -parallel 1 -run '^TestTwoMachines$$'

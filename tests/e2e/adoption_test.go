@@ -97,7 +97,7 @@ func TestClustersOfTheFirstReleaseAreAdopted(t *testing.T) {
 	for _, name := range []string{"web", "asleep", "cold", "new"} {
 		instance := d.Object(name).Status.Instance
 		d.Berth("cluster", "delete", name, "--wait")
-		awaitNoMembers(d, instance)
+		d.AwaitNoMembers(instance)
 	}
 	hasOnly(d, 0)
 }

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/components/volume/device"
 )
 
@@ -59,7 +60,7 @@ func NewMachine(h *Host) *Machine {
 	h.Start(m.init)
 	t.Cleanup(func() {
 		m.Kill()
-		for _, name := range []string{"agent.log", "var/log/berth-node/containerd.log", "var/log/berth-node/kube-proxy.log", "var/log/berth-node/kubelet.log"} {
+		for _, name := range []string{"agent.log", "var/log/berth-node/containerd.log", "var/log/berth-node/kube-proxy.log", "var/log/berth-node/kubelet.log", "var/log/berth-node/volumes.log"} {
 			if text, _ := os.ReadFile(filepath.Join(m.Dir, name)); t.Failed() {
 				t.Logf("the end of a machine's %s:\n%s", name, text[max(len(text)-2500, 0):])
 			}
@@ -69,6 +70,13 @@ func NewMachine(h *Host) *Machine {
 		t.Fatal("the machine did not come up")
 	}
 	return m
+}
+
+// CarryKubelet is for a machine whose appliance has no kubelet to give, and no internet to fetch one from.
+func (m *Machine) CarryKubelet() {
+	version := config.Default().Kubernetes.Version
+	from := filepath.Join(cacheDir(), "nodes", strings.TrimSpace(m.Output(m.Command("uname", "-m"))), version)
+	m.Output(m.Command("install", "-D", "--target-directory", filepath.Join(m.Dir, "var/lib/berth-node/programs/kubernetes-"+version), from+"/kubelet", from+"/kube-proxy"))
 }
 
 // Kill ends all the machine's processes with no warning. It can be repeated.

@@ -45,6 +45,12 @@ func main() {
 		for _, err := os.Stat("/done"); err != nil; _, err = os.Stat("/done") {
 			time.Sleep(time.Second)
 		}
+	case "lines":
+		writeLines(args[0], args[1])
+	case "measure":
+		measureDisk(args[0])
+	case "capacity":
+		printCapacity(args[0])
 	case "say":
 		fmt.Println("the probe says", args[0])
 	case "get":
