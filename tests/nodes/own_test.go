@@ -50,7 +50,7 @@ func TestOwnMachines(t *testing.T) {
 	pair, err := ca.Issue(pki.Leaf{Hosts: []string{"server.default.svc"}, NotAfter: pki.Forever()})
 	rig.Check(t, err)
 	c.Kubectl("create", "secret", "generic", "tls", "--from-file=pair.pem="+h.File(string(pair.PEM())))
-	const dataClaim = "{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}"
+	const dataClaim = "{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {storageClassName: local, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}"
 	clientPod := pod("client", "volumeMounts: [{name: data, mountPath: /data}]", on("left")+"securityContext: {runAsUser: 1000}, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]")
 	c.apply(service("server"), dataClaim, clientPod,
 		pod("server", "volumeMounts: [{name: tls, mountPath: /tls}]", on("right")+"volumes: [{name: tls, secret: {secretName: tls}}]"))

@@ -170,7 +170,7 @@ func checkExpiry(c cluster, old api.NodeClaim, m *machine) agent {
 		end := time.Now().Add(after).UTC().Format(time.RFC3339)
 		c.admin("patch", "nodeclaim", old.Name, "--subresource=status", "--type=merge", "-p", `{"status": {"expiresAt": `+strconv.Quote(end)+`}}`)
 	}
-	c.apply("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}",
+	c.apply("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {storageClassName: local, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}",
 		pod("db", "volumeMounts: [{name: data, mountPath: /data}]", "volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]"))
 	c.awaitPod("db", nil)
 	expire(29 * time.Minute)

@@ -33,6 +33,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/volumes"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/link"
 )
@@ -59,6 +60,7 @@ func (surroundings) Jump() time.Duration                               { return 
 func (surroundings) Ticket(context.Context) (link.Ticket, error)       { return link.Ticket{}, nil }
 func (surroundings) RelayError() error                                 { return nil }
 func (surroundings) SetNodes(string, hub.Cluster, []hub.Node)          {}
+func (surroundings) SyncVolumes(context.Context, string, []string)     {}
 func (surroundings) Retain(string, func(string) bool)                  {}
 func (surroundings) Report(string, string) (wire.Report, bool)         { return wire.Report{}, false }
 
@@ -112,6 +114,7 @@ func (w *world) restart() {
 	w.Nodes = assemble(Options{
 		Appliance: "here", Objects: w.steps.Client(w.objects), Records: w.records, Market: around, Clock: around, Dir: w.dir,
 		Config: func() *config.Config { return cfg }, Log: slog.New(slog.DiscardHandler),
+		Volumes: &volumes.Service{Dir: w.dir + "/volumes", Config: config.Default},
 	}, w.objects, around, around)
 }
 

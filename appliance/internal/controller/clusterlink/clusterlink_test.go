@@ -113,7 +113,10 @@ func TestNodeStates(t *testing.T) {
 		nodestest.AddNode(s, name, own)
 		s.Reports[name] = inventory.Report{Report: wire.Report{Addresses: []netip.AddrPort{netip.MustParseAddrPort("192.0.2.1:1")}}}
 	}
-	s.View.LocalVolumes = []view.LocalVolume{{Name: "kept", Node: "desk"}, {Name: "erased", Node: "desk", Erase: true}, {Name: "foreign", Node: "desk", Foreign: true}, {Name: "other", Node: "laptop"}}
+	for name, v := range map[string]view.LocalVolume{"kept": {Node: "desk"}, "erased": {Node: "desk"}, "foreign": {Node: "desk", Foreign: true}, "other": {Node: "laptop"}} {
+		v.Name, v.Erase = name, name == "erased"
+		s.View.LocalVolumes = append(s.View.LocalVolumes, v)
+	}
 	nodes := allowedNodes(s, 0)
 	if desk := nodes[0].State; !slices.Equal(desk.Volumes, []string{"kept"}) || !slices.Equal(desk.Erase, []string{"erased"}) || len(desk.Peers) != 2 {
 		t.Errorf("the state of desk is %+v", desk)

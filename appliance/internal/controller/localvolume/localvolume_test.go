@@ -25,6 +25,7 @@ import (
 
 func TestReconcile(t *testing.T) {
 	data := core.ObjectReference{Namespace: "default", Name: "data", UID: "1"}
+	erase, retain := view.PersistentVolume{Released: true, Erase: true}, view.PersistentVolume{Released: true}
 	type edit func(*inventory.Snapshot, *api.NodeClaim)
 	ending := func(s *inventory.Snapshot, c *api.NodeClaim) { c.Status.ExpiresAt.Time = s.Now.Add(time.Hour) }
 	for name, row := range map[string]struct {
@@ -37,15 +38,15 @@ func TestReconcile(t *testing.T) {
 		"no node is chosen":        {request: &view.Request{}},
 		"a node is chosen":         {request: &view.Request{Node: "a"}, want: "create persistentvolumes"},
 		"its volume exists":        {request: &view.Request{Node: "a"}, volume: &view.LocalVolume{Node: "a"}},
-		"it is bound":              {request: &view.Request{Node: "a", Bound: true}},
+		"it is bound":              {request: &view.Request{Node: "a", Volume: "pvc-1"}},
 		"the chosen node has left": {request: &view.Request{Node: "gone"}, want: "patch persistentvolumeclaims"},
-		"a block device":           {request: &view.Request{Node: "a", Unsupported: "volumeMode"}, want: "ProvisioningFailed"},
-		"not erased yet":           {volume: &view.LocalVolume{Node: "a", Released: true, Erase: true}},
-		"erased": {volume: &view.LocalVolume{Node: "a", Released: true, Erase: true}, want: "delete persistentvolumes", edit: func(s *inventory.Snapshot, _ *api.NodeClaim) {
+		"a block device":           {request: &view.Request{Node: "a", Block: true}, want: "ProvisioningFailed"},
+		"not erased yet":           {volume: &view.LocalVolume{Node: "a", PersistentVolume: erase}},
+		"erased": {volume: &view.LocalVolume{Node: "a", PersistentVolume: erase}, want: "delete persistentvolumes", edit: func(s *inventory.Snapshot, _ *api.NodeClaim) {
 			s.Reports["a"] = inventory.Report{Report: wire.Report{Erased: []string{"pvc-1"}}}
 		}},
-		"released, its node has left": {volume: &view.LocalVolume{Node: "gone", Released: true, Erase: true}, want: "delete persistentvolumes"},
-		"retained, its node has left": {volume: &view.LocalVolume{Node: "gone", Released: true}},
+		"released, its node has left": {volume: &view.LocalVolume{Node: "gone", PersistentVolume: erase}, want: "delete persistentvolumes"},
+		"retained, its node has left": {volume: &view.LocalVolume{Node: "gone", PersistentVolume: retain}},
 		"bound, its node has left":    {volume: &view.LocalVolume{Node: "gone"}, want: "VolumeLost"},
 		"another provisioner's":       {volume: &view.LocalVolume{Node: "gone", Foreign: true}},
 		"its node lost its claim":     {volume: &view.LocalVolume{Node: "a"}, edit: func(s *inventory.Snapshot, _ *api.NodeClaim) { s.Claims = nil }},
@@ -57,7 +58,7 @@ func TestReconcile(t *testing.T) {
 		s.Tenant.Client = tenant
 		claim := nodestest.AddNode(s, "a", false)
 		if r := row.request; r != nil {
-			r.ObjectReference, r.Class = data, kube.LocalClass
+			r.ObjectReference, r.Class, r.Provisioner = data, kube.LocalClass, kube.LocalProvisioner
 			s.View.Requests = append(s.View.Requests, *r)
 		}
 		if v := row.volume; v != nil {
@@ -90,6 +91,7 @@ func writes(tenant *tenantfake.Clientset) string {
 }
 
 func TestWarningIsWrittenOnceInAPeriod(t *testing.T) {
+	const reminderInterval = 30 * time.Minute
 	s, _ := nodestest.Snapshot(t)
 	tenant, refused := tenantfake.NewSimpleClientset(), false
 	tenant.PrependReactor("create", "events", func(clienttest.Action) (bool, runtime.Object, error) {
@@ -98,7 +100,7 @@ func TestWarningIsWrittenOnceInAPeriod(t *testing.T) {
 		return first, nil, errors.New("a webhook refuses it")
 	})
 	s.Tenant.Client, s.Now = tenant, s.Now.Truncate(reminderInterval)
-	s.View.LocalVolumes = []view.LocalVolume{{Node: "gone", Claim: core.ObjectReference{Namespace: "default", Name: "data", UID: "1"}}}
+	s.View.LocalVolumes = []view.LocalVolume{{Node: "gone", PersistentVolume: view.PersistentVolume{Claim: core.ObjectReference{Namespace: "default", Name: "data", UID: "1"}}}}
 	nodestest.Elapse(s, 2*reminderInterval, func() { _ = Reconcile(t.Context(), s) })
 	if got := len(tenant.Actions()); got != 3 {
 		t.Errorf("there were %d writes, want one that fails and one for each of two periods", got)

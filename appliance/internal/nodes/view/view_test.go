@@ -60,7 +60,7 @@ func TestPods(t *testing.T) {
 		fmt.Sprintf(apart, "topology.kubernetes.io/zone", "a"):                                 "",
 	} {
 		reduced, ok := reducePod(parse[core.Pod](t, "{"+text+"}"))
-		p := reduced.with(map[string]Request{"/bound": {Bound: true}})
+		p := reduced.with(map[string]Request{"/bound": {Volume: "a"}})
 		got := p.Workload + p.Spread + strings.TrimPrefix(fmt.Sprint(p.Size), "{0 0 0}")
 		for i, holds := range []bool{!ok, p.Movable, p.Resident, p.Refused, p.Particular, p.Anchored} {
 			if holds {
@@ -91,8 +91,8 @@ func TestWorkloads(t *testing.T) {
 
 func TestPinnedWorkloads(t *testing.T) {
 	requests := map[string]Request{}
-	for name, bound := range map[string]bool{"shared": true, "data-db-0": true, "log-db-0": true, "data-db-1": false, "data-db-2": true, "data-db-7": true} {
-		requests["/"+name] = Request{ObjectReference: core.ObjectReference{Name: name}, Bound: bound}
+	for name, volume := range map[string]string{"shared": "a", "data-db-0": "b", "log-db-0": "c", "data-db-1": "", "data-db-2": "d", "data-db-7": "e"} {
+		requests["/"+name] = Request{ObjectReference: core.ObjectReference{Name: name}, Volume: volume}
 	}
 	const templates = "volumeClaimTemplates: [{metadata: {name: data}}, {metadata: {name: log}}]"
 	for spec, want := range map[string]string{
