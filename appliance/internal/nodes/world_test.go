@@ -20,7 +20,7 @@ import (
 	"k8s.io/client-go/features"
 	featuretest "k8s.io/client-go/features/testing"
 	tenantfake "k8s.io/client-go/kubernetes/fake"
-	volumes "k8s.io/component-helpers/storage/volume"
+	annotations "k8s.io/component-helpers/storage/volume"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
@@ -218,7 +218,7 @@ func (w *world) report(name string, ready core.ConditionStatus) {
 // dataVolume returns one that Berth made for the claim default/data.
 func dataVolume(node string) *core.PersistentVolume {
 	return &core.PersistentVolume{
-		ObjectMeta: metav1.ObjectMeta{Name: "pvc-1", Annotations: map[string]string{volumes.AnnDynamicallyProvisioned: kube.LocalProvisioner, view.VolumeAnnotation: node}},
+		ObjectMeta: metav1.ObjectMeta{Name: "pvc-1", Annotations: map[string]string{annotations.AnnDynamicallyProvisioned: kube.LocalProvisioner, view.VolumeAnnotation: node}},
 		Spec:       core.PersistentVolumeSpec{ClaimRef: &core.ObjectReference{Namespace: "default", Name: "data", UID: "1"}, PersistentVolumeReclaimPolicy: core.PersistentVolumeReclaimDelete},
 	}
 }
