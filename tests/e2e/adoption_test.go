@@ -82,9 +82,11 @@ func TestClustersOfTheFirstReleaseAreAdopted(t *testing.T) {
 		}
 	}
 
-	t.Log("the spare goes to the next cluster")
+	t.Log("the spare goes to the next cluster, and both get the class berth as their default")
 	d.AwaitSpares(1)
-	d.Create("new").Kubectl("get", "namespaces")
+	for _, c := range []*rig.Cluster{d.Create("new"), web.Cluster} {
+		c.AwaitKubectl("berth=true local= ", "get", "storageclasses", "-o", `jsonpath={range .items[*]}{.metadata.name}={.metadata.annotations.storageclass\.kubernetes\.io/is-default-class} {end}`)
+	}
 	if made := d.Object("new"); made.Status.Instance != spare || !slices.Equal(slices.Sorted(slices.Values(rig.PIDs(made))), spareProcesses) {
 		t.Errorf("the spare was %s with %v, and the new cluster is %+v", spare, spareProcesses, made.Status)
 	}
