@@ -106,7 +106,7 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	orphans := gc.Options{Objects: all.objects, Records: stored.Records, Host: c.host, Backups: upgrades, Clock: h.clock, Log: d.Log}
 	if all.group != nil {
 		// An appliance keeps the files of a cluster that has moved to another, until that is deleted.
-		orphans.Dirs = []string{dir, upgrades.Dir(), all.volumes.Dir}
+		orphans.Dirs = []string{dir, upgrades.Dir()}
 	}
 	c.orphans = gc.New(orphans)
 	c.controller = cluster.New(cluster.Options{

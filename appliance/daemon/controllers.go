@@ -3,6 +3,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -185,7 +186,7 @@ func (d *daemon) addMarket(ctx context.Context, mgr manager.Manager) error {
 
 func (d *daemon) addNodes(_ context.Context, mgr manager.Manager) (err error) {
 	c := &d.controllers
-	c.volumes = &volumes.Service{Dir: volumes.DirOf(d.config.Load(), d.StateDir), Shared: c.group != nil, Config: d.config.Load, Clusters: c.cache}
+	c.volumes = &volumes.Service{Dir: cmp.Or(d.config.Load().Volumes.Dir, d.state().Volumes()), Shared: c.group != nil, Config: d.config.Load, Clusters: c.cache}
 	c.nodes, err = nodes.New(mgr, nodes.Options{
 		Appliance: d.host.stamp.Appliance, Objects: c.objects, Records: d.stores.Records, Market: c.market.contracts, Downloads: c.downloads, Link: d.links.Node,
 		Dir: d.state().Clusters(), Volumes: c.volumes, Clock: d.host.clock, Config: d.config.Load, Log: d.Log,

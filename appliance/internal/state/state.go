@@ -58,6 +58,9 @@ func (d Dir) Clusters() string { return d.path("clusters") }
 // Guests holds a directory for each guest.
 func (d Dir) Guests() string { return d.path("guests") }
 
+// Volumes is where the clusters' volumes are, unless the configuration names another place.
+func (d Dir) Volumes() string { return d.path("volumes") }
+
 // StampFile is the path of the Stamp.
 func (d Dir) StampFile() string { return d.path("berth.json") }
 

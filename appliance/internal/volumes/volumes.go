@@ -50,18 +50,6 @@ type Service struct {
 	growing sync.Mutex
 }
 
-// DirOf returns the directory for a configuration. A group has its own below that, since it removes what no cluster of its has.
-func DirOf(cfg *config.Config, stateDir string) string {
-	dir := cfg.Volumes.Dir
-	if dir == "" {
-		dir = filepath.Join(stateDir, "volumes")
-	}
-	if cfg.Group.Name != "" {
-		return filepath.Join(dir, "group-"+cfg.Group.Name)
-	}
-	return dir
-}
-
 // Of returns the server of an instance's volumes, with their store. It touches no file.
 func (s *Service) Of(instance string) *store.Server {
 	s.mu.Lock()

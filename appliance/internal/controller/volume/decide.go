@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	core "k8s.io/api/core/v1"
@@ -188,7 +189,7 @@ func (p *plan) reclaim(s *inventory.Snapshot, v view.Volume) {
 // isKept reports whether nothing in the cluster names a volume, or is about to.
 func isKept(cluster *view.View, name string) bool {
 	return !slices.ContainsFunc(cluster.Volumes, func(v view.Volume) bool { return v.Handle == name }) &&
-		!slices.ContainsFunc(cluster.Requests, func(request view.Request) bool { return nameFor(request) == name })
+		!slices.ContainsFunc(cluster.Requests, func(request view.Request) bool { return !request.Bound() && strings.HasPrefix(name, nameFor(request)) })
 }
 
 // Describe returns what a cluster's status says of its volumes. Without a view, what only that could tell stays as it was.

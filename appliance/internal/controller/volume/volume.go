@@ -114,6 +114,10 @@ func (c *Controller) provision(ctx context.Context, s *inventory.Snapshot, reque
 		}
 	}
 	spec := store.Spec{Name: nameFor(request), Size: sizeFor(request), Block: request.Block, Claim: request.Namespace + "/" + request.Name}
+	if c.Volumes.Shared {
+		// Two appliances may each have begun one for this claim, and the empty one must never stand in for the other.
+		spec.Name += "-" + s.Cluster.Status.Appliance
+	}
 	if !slices.ContainsFunc(s.Volumes, func(v store.Status) bool { return v.Name == spec.Name }) {
 		create := func() error { return c.Volumes.Of(s.Instance).Store.Create(ctx, spec) }
 		if err := c.Volumes.Within(ctx, s.Cluster, s.Quota.Limits.VolumeBytesPerAccount, spec, create); err != nil {
@@ -122,7 +126,7 @@ func (c *Controller) provision(ctx context.Context, s *inventory.Snapshot, reque
 	}
 	pv := &core.PersistentVolume{
 		ObjectMeta: metav1.ObjectMeta{
-			Name: spec.Name, Annotations: map[string]string{annotations.AnnDynamicallyProvisioned: kube.VolumeDriver}, Finalizers: []string{view.VolumeFinalizer},
+			Name: nameFor(request), Annotations: map[string]string{annotations.AnnDynamicallyProvisioned: kube.VolumeDriver}, Finalizers: []string{view.VolumeFinalizer},
 		},
 		Spec: core.PersistentVolumeSpec{
 			PersistentVolumeSource: core.PersistentVolumeSource{CSI: &core.CSIPersistentVolumeSource{Driver: kube.VolumeDriver, VolumeHandle: spec.Name}},
