@@ -35,9 +35,8 @@ func Start(h *rig.Host) *Browser {
 	options := append(chromedp.DefaultExecAllocatorOptions[:],
 		chromedp.ExecPath(program), chromedp.UserDataDir(t.TempDir()), chromedp.StartTimeout(rig.Patience), chromedp.IgnoreCertErrors, chromedp.DisableGPU,
 		chromedp.NoSandbox, // the rig needs root, as which Chromium has none
-		chromedp.ModifyCmdFunc(func(cmd *exec.Cmd) {
-			cmd.Path, cmd.Args = nsenter, append([]string{"nsenter", fmt.Sprintf("--net=/proc/%d/fd/%d", os.Getpid(), h.FD())}, cmd.Args...)
-		}))
+		// Only the network service is on the host. A browser that saw each cluster's or guest's link appear would drop its requests.
+		chromedp.Flag("enable-features", "NetworkService"), chromedp.Flag("utility-cmd-prefix", fmt.Sprintf("%s --net=/proc/%d/fd/%d", nsenter, os.Getpid(), h.FD())))
 	allocated, stop := chromedp.NewExecAllocator(context.Background(), options...)
 	tab, closeTab := chromedp.NewContext(allocated)
 	t.Cleanup(func() {
