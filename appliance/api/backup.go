@@ -15,9 +15,12 @@ import (
 // maxProblem bounds a message that may quote a server.
 const maxProblem = 1000
 
+// CauseVolumesReplaced is the cause of a restore's ReasonVolumesAtRisk that names the volumes which would go back to the backup.
+const CauseVolumesReplaced = "VolumesReplaced"
+
 // BackupStatus says how recent a cluster's backups are.
 type BackupStatus struct {
-	// LastAt is when the last good backup was taken, by a schedule, a command or an upgrade.
+	// LastAt is when the last good backup was taken, by a schedule, a command or an upgrade. One that left volumes out does not count.
 	// +optional
 	LastAt *metav1.Time `json:"lastAt,omitempty"`
 	// Schedules has the outcome of each schedule that covers the cluster, by its name.

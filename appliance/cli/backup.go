@@ -23,14 +23,16 @@ import (
 )
 
 func (c *clusters) backup() *cobra.Command {
-	cmd := c.named("backup NAME --to FILE", "Write a cluster's objects, keys and vault into one file")
+	cmd := c.named("backup NAME --to FILE", "Write a cluster's objects, keys, vault and volumes into one file")
 	cmd.Long = cmd.Short + `.
 
-The cluster goes on serving, and one that is stopped or asleep stays so. Whoever can read the file has the cluster's
-keys and Secrets, so encrypt it with --recipient unless it stays on this machine.`
+The cluster goes on serving, and one that is stopped or asleep stays so. Its volumes are saved as a power cut at one
+instant would leave them. Whoever can read the file has the cluster's keys, Secrets and data, so encrypt it with
+--recipient unless it stays on this machine.`
 	to := cmd.Flags().String("to", "", "the `file` to write, a directory for a file named by the time, or - for standard output")
 	keys := cmd.Flags().StringArray("recipient", nil, "encrypt to this age public `key`; can be repeated")
 	recipientsFile := cmd.Flags().String("recipients-file", "", "encrypt to the age public keys in this `file`")
+	withoutVolumes := cmd.Flags().Bool("without-volumes", false, "leave out the data of the cluster's volumes")
 	return c.onTarget(cmd, func(t target, _ []string) error {
 		recipients, err := backup.Recipients(*keys)
 		if err == nil && cmd.Flags().Changed("recipients-file") {
@@ -41,13 +43,13 @@ keys and Secrets, so encrypt it with --recipient unless it stays on this machine
 		if err != nil {
 			return err
 		}
-		return t.backUp(*to, recipients)
+		return t.backUp(*to, recipients, *withoutVolumes)
 	})
 }
 
-func (t target) backUp(to string, recipients []agekeys.Recipient) error {
+func (t target) backUp(to string, recipients []agekeys.Recipient, withoutVolumes bool) error {
 	began := time.Now()
-	write := backup.Encrypt(recipients, t.download)
+	write := backup.Encrypt(recipients, func(to io.Writer) error { return t.download(to, withoutVolumes) })
 	path, err := destination(to, backup.FileName(t.Name, began, len(recipients) > 0))
 	switch {
 	case err != nil:
@@ -59,7 +61,9 @@ func (t target) backUp(to string, recipients []agekeys.Recipient) error {
 	if err != nil {
 		return err
 	}
-	if err := t.daemon.BackedUp(t.cmd.Context(), t.Cluster, began); err != nil {
+	if withoutVolumes && len(t.Status.Volumes) > 0 {
+		t.cmd.PrintErrln("the backup has no volumes, so the cluster's status does not count it")
+	} else if err := t.daemon.BackedUp(t.cmd.Context(), t.Cluster, began); err != nil {
 		t.cmd.PrintErrln("the backup is good, but the cluster's status does not show it:", err)
 	}
 	if path == "-" {
@@ -91,8 +95,12 @@ func destination(to, name string) (string, error) {
 	return filepath.EvalSymlinks(to)
 }
 
-func (t target) download(to io.Writer) error {
-	body, err := t.daemon.Backup(t.cmd.Context(), t.Cluster)
+func (t target) download(to io.Writer, withoutVolumes bool) error {
+	open := t.daemon.Backup
+	if withoutVolumes {
+		open = t.daemon.BackupWithoutVolumes
+	}
+	body, err := open(t.cmd.Context(), t.Cluster)
 	if err != nil {
 		return err
 	}
@@ -123,7 +131,10 @@ func (c *clusters) restore() *cobra.Command {
 	cmd.Long = cmd.Short + `.
 
 If NAME is the cluster that the backup was taken of, all that was written to it since is lost, and its URL,
-kubeconfigs and nodes go on working. Another cluster of that name is left alone.`
+kubeconfigs and nodes go on working. The volumes that the backup has replace the present ones, and the others are
+kept. Another cluster of that name is left alone.
+
+A schedule's backup of a cluster with volumes needs the folder of chunks that lies beside it.`
 	flags := addWait(cmd, "it is Ready")
 	yes := addConsent(cmd)
 	from := cmd.Flags().String("from", "", "the backup `file`, or - for standard input")
@@ -145,10 +156,15 @@ kubeconfigs and nodes go on working. Another cluster of that name is left alone.
 					return nil, err
 				}
 			}
-			plain, err := backup.Decrypt(file, identities)
+			decrypted, err := backup.Decrypt(file, identities)
 			if err != nil {
 				return nil, err
 			}
+			plain, err := backup.Assemble(decrypted, folderOf(*from), identities)
+			if err != nil {
+				return nil, err
+			}
+			defer plain.Close()
 			if daemon, err = c.connect(cmd); err != nil {
 				return nil, err
 			}
@@ -158,8 +174,8 @@ kubeconfigs and nodes go on working. Another cluster of that name is left alone.
 			return daemon.Restore(cmd.Context(), args[0], c.owner, plain)
 		}
 		cluster, err := send(bool(*yes))
-		if cause, ok := apierrors.StatusCause(err, api.ReasonVolumesAtRisk); ok {
-			if err = yes.ask(cmd, cause.Message); err == nil {
+		if loss := lossOfRestore(err); loss != "" {
+			if err = yes.confirm(cmd, loss); err == nil {
 				cluster, err = send(true)
 			}
 		}
@@ -170,6 +186,27 @@ kubeconfigs and nodes go on working. Another cluster of that name is left alone.
 		}
 		return target{Cluster: cluster, cmd: cmd, daemon: daemon}.finish(flags, "restored", api.ReasonServing)
 	})
+}
+
+// lossOfRestore says what the daemon wants consent for, if that is why it has refused.
+func lossOfRestore(refused error) string {
+	var losses []string
+	if cause, ok := apierrors.StatusCause(refused, api.ReasonVolumesAtRisk); ok {
+		losses = append(losses, "this destroys the only copy of these volumes: "+printable(cause.Message))
+	}
+	if cause, ok := apierrors.StatusCause(refused, api.CauseVolumesReplaced); ok {
+		losses = append(losses, "this replaces these volumes with the backup's, so all that was written to them since is lost: "+
+			printable(cause.Message)+"; the appliance keeps the cluster's other volumes")
+	}
+	return strings.Join(losses, "; ")
+}
+
+// folderOf returns the directory in which a backup lies. Standard input has none.
+func folderOf(from string) string {
+	if path, err := filepath.EvalSymlinks(from); err == nil && from != "-" {
+		return filepath.Dir(path)
+	}
+	return ""
 }
 
 func openBackup(cmd *cobra.Command, from string) (io.ReadCloser, error) {

@@ -31,7 +31,10 @@ func (c consent) get(cmd *cobra.Command, volumes api.RentedVolumes) error {
 }
 
 func (c consent) ask(cmd *cobra.Command, volumes string) error {
-	loss := "this destroys the only copy of these volumes: " + printable(volumes)
+	return c.confirm(cmd, "this destroys the only copy of these volumes: "+printable(volumes))
+}
+
+func (c consent) confirm(cmd *cobra.Command, loss string) error {
 	if c {
 		cmd.PrintErrln(loss)
 		return nil

@@ -96,12 +96,12 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	}
 	exporter := &export.Exporter{
 		Objects: all.objects, Records: stored.Records, Vault: stored.Vault, Postgres: stored.Postgres, StateDir: d.StateDir,
-		Transfers: semaphore.NewWeighted(export.MaxTransfers),
+		Volumes: all.volumes, Nodes: all.nodes.Instances, Appliance: h.stamp.Appliance, Transfers: semaphore.NewWeighted(export.MaxTransfers),
 	}
 	upgrades := &export.UpgradeBackups{Exporter: exporter, ClustersDir: dir, Log: d.Log}
 	restores := &restore.Finisher{
 		Objects: all.objects, Records: stored.Records, Host: c.host, Registry: instances, Placement: c.placement,
-		Nodes: all.nodes.Claims, Accounts: c.credentials, Upgrades: upgrades, Log: d.Log,
+		Nodes: all.nodes.Claims, Accounts: c.credentials, Upgrades: upgrades, Volumes: all.volumes, ClustersDir: dir, Log: d.Log,
 	}
 	orphans := gc.Options{Objects: all.objects, Records: stored.Records, Host: c.host, Backups: upgrades, Clock: h.clock, Log: d.Log}
 	if all.group != nil {
@@ -118,7 +118,7 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	c.backups = backups{exporter, &restore.Restorer{
 		Finisher: restores, Databases: restore.Postgres{Server: stored.Postgres}, Clusters: c.controller, StateDir: d.StateDir, Transfers: exporter.Transfers,
 	}}
-	schedules := &schedule.Scheduler{Appliance: h.stamp.Appliance, State: d.StateDir, Objects: all.objects, Config: d.config.Load, BackUp: exporter.BackUp, Log: d.Log}
+	schedules := &schedule.Scheduler{Appliance: h.stamp.Appliance, State: d.StateDir, Objects: all.objects, Config: d.config.Load, Open: exporter.Open, Log: d.Log}
 
 	d.services.closeOnStop(c.spares.Close)
 	d.services.closeOnStop(c.controller.Close)

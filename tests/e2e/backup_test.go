@@ -121,7 +121,7 @@ func TestBackupMovesACluster(t *testing.T) {
 	changed[len(changed)/2] ^= 1
 	for _, bad := range [][2]string{
 		{plain[:len(plain)-1], "cut or changed"}, {string(changed), "cut or changed"}, {sealed[:len(sealed)-1], "cut or changed"},
-		{strings.Replace(plain, " 1\n", " 2\n", 1), "newer Berth"}, {"kind: List\nitems: []\n", "not a Berth backup"}, {"", "empty"},
+		{strings.Replace(plain, " 1\n", " 3\n", 1), "newer Berth"}, {"kind: List\nitems: []\n", "not a Berth backup"}, {"", "empty"},
 	} {
 		second.Fails(second.Command(rig.Binary(), "cluster", "restore", "moved", "--from", d.File(bad[0]), "--identity", identity), bad[1])
 	}

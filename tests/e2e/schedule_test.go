@@ -85,26 +85,9 @@ func TestBackupSchedules(t *testing.T) {
 	configure := func(schedules ...string) {
 		d.Berth("config", "apply", d.File("backups: ["+strings.Join(schedules, ", ")+"]"))
 	}
-	await := func(schedule string, ok func(api.ScheduleStatus) bool) (found api.ScheduleStatus) {
+	await := func(schedule string, ok func(api.ScheduleStatus) bool) api.ScheduleStatus {
 		t.Helper()
-		rig.Eventually(t, func() error {
-			if found = d.Object("cold").Status.Backups.Schedules[schedule]; !ok(found) {
-				return fmt.Errorf("schedule %s has %+v", schedule, found)
-			}
-			return nil
-		})
-		return found
-	}
-	// awaitRotation returns when the first backup that it sees has been followed by two more.
-	awaitRotation := func(schedule string) (first api.ScheduleStatus) {
-		t.Helper()
-		var seen []api.ScheduleStatus
-		for len(seen) < 3 {
-			seen = append(seen, await(schedule, func(s api.ScheduleStatus) bool {
-				return s.Location != "" && s.Problem == "" && (seen == nil || s.Location != seen[len(seen)-1].Location)
-			}))
-		}
-		return seen[0]
+		return awaitSchedule(d, "cold", schedule, ok)
 	}
 	failing := func(words string) func(api.ScheduleStatus) bool {
 		return func(s api.ScheduleStatus) bool { return strings.Contains(s.Problem, words) }
@@ -121,7 +104,7 @@ func TestBackupSchedules(t *testing.T) {
 		rig.Check(t, os.WriteFile(filepath.Join(folder, name), nil, 0o600))
 	}
 	configure(fmt.Sprintf("{name: local, every: 1s, keep: 2, clusters: [cold], directory: %q}", disk))
-	first := awaitRotation("local")
+	first := awaitBackups(d, "cold", "local", 3)[0]
 
 	t.Log("a full disk fails a backup, shows, and leaves the earlier ones")
 	// Two backups and half of a third fit.
@@ -148,8 +131,9 @@ func TestBackupSchedules(t *testing.T) {
 	}
 
 	t.Log("with the right key, the bucket has the newest backups")
-	configure(fmt.Sprintf(remote, "credentialsFile: "+d.File("\ufeff[default]\r\naws_access_key_id = berth\r\naws_secret_access_key = "+s3Secret+"\r\n")))
-	first = awaitRotation("remote")
+	working := fmt.Sprintf(remote, "credentialsFile: "+d.File("\ufeff[default]\r\naws_access_key_id = berth\r\naws_secret_access_key = "+s3Secret+"\r\n"))
+	configure(working)
+	first = awaitBackups(d, "cold", "remote", 3)[0]
 	configure()
 	await("remote", func(s api.ScheduleStatus) bool { return s == api.ScheduleStatus{} })
 	var keys []string
@@ -165,9 +149,29 @@ func TestBackupSchedules(t *testing.T) {
 		t.Errorf("the cluster has %+v, or one that is not listed was backed up", cold.Status)
 	}
 
-	t.Log("a second appliance gets the vault, and learns that the owner was revoked")
-	fetched, second := filepath.Join(t.TempDir(), "fetched"), rig.NewHost(t).Serve("")
-	rig.Check(t, s3.FGetObject(ctx, "backups", keys[1], fetched, minio.GetObjectOptions{}))
+	t.Log("with a volume, the bucket has the chunks of the newest backups, and no others")
+	volume := diskOf(d, "cold", "data")
+	rig.Check(t, errors.Join(
+		os.MkdirAll(filepath.Dir(volume), 0o700), os.WriteFile(volume, nil, 0o600), os.Truncate(volume, 16<<20),
+		os.WriteFile(filepath.Join(filepath.Dir(volume), "volume.json"), []byte(`{"format": 1, "name": "data", "size": 16777216, "block": true, "used": true}`), 0o600)))
+	scribble(t, volume, 1<<20, 3<<20)
+	configure(working)
+	awaitBackups(d, "cold", "remote", 1)
+	scribble(t, volume, 2<<20, 10)
+	newest := awaitBackups(d, "cold", "remote", 3)[2].Location
+	configure()
+	await("remote", func(s api.ScheduleStatus) bool { return s == api.ScheduleStatus{} })
+	copied := t.TempDir()
+	for object := range s3.ListObjectsIter(ctx, "backups", minio.ListObjectsOptions{Recursive: true}) {
+		rig.Check(t, errors.Join(object.Err, s3.FGetObject(ctx, "backups", object.Key, filepath.Join(copied, object.Key), minio.GetObjectOptions{})))
+	}
+	fetched := filepath.Join(copied, strings.TrimPrefix(newest, "s3://backups/"))
+	if chunks, _ := filepath.Glob(filepath.Join(filepath.Dir(fetched), "remote.chunks", anyChunk)); len(chunks) != 3 {
+		t.Errorf("the bucket has the chunks %q, want 3", chunks)
+	}
+
+	t.Log("a second appliance gets the vault and the volume, and learns that the owner was revoked")
+	second := rig.NewHost(t).Serve("")
 	second.Fails(second.Command(rig.Binary(), "cluster", "restore", "cold", "--from", last.Location, "--owner", "did:web:other.test"), "keeps the owner")
 	second.Berth("cluster", "restore", "cold", "--from", fetched, "--identity", d.File(key.String()))
 	second.BerthFails("cluster kubeconfig cold", "was revoked")
@@ -175,6 +179,9 @@ func TestBackupSchedules(t *testing.T) {
 	const digest = `SELECT sum(hashtext(parent_path || path || key || md5(value))) FROM kv`
 	if got, want := second.Count("cluster_"+restored+"_vault", digest), d.Count("cluster_"+instance+"_vault", digest); got != want {
 		t.Errorf("the vault's rows add up to %d, want %d", got, want)
+	}
+	if sumOf(t, diskOf(second, "cold", "data")) != sumOf(t, volume) {
+		t.Error("the volume differs")
 	}
 	_, secrets = builtinVault(second)
 	if got, err := secrets.Get(ctx, "clusters/"+restored+"/vault"); string(got) != "unseal" {

@@ -17,6 +17,7 @@ const (
 
 	deniedOwner = "did:web:denied.example"
 	imageName   = "example.org/app:1"
+	volumeWord  = "written"
 )
 
 // facts are what a set's maker saw. A later field must be optional, since earlier sets lack it.
@@ -24,6 +25,8 @@ type facts struct {
 	Instance, URL               string
 	Kubeconfig, Revoked, Token  string
 	MarketAuthority, MarketApps string
+	// Volume names one whose disk begins with volumeWord.
+	Volume string
 }
 
 func TestMain(m *testing.M) { rig.Main(m) }
@@ -57,6 +60,10 @@ func withPostgres(d *rig.Daemon, script string, args ...string) {
 	cmd := d.Command("bash", append([]string{"-eo", "pipefail", "-c", `export PGPASSWORD=$(<"$BERTH_STATE_DIR/postgres/password"); ` + script, "bash"}, args...)...)
 	cmd.Env = append(cmd.Env, "PGUSER=postgres", "PGHOST=/run/berth/"+d.Status.Appliance+"/postgres")
 	d.Output(cmd)
+}
+
+func (f facts) disk(d *rig.Daemon) string {
+	return filepath.Join(d.State, "volumes", d.Object("web").Status.Instance, f.Volume, "disk.img")
 }
 
 func market(d *rig.Daemon, field string) string {

@@ -4,6 +4,7 @@ package formats
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
@@ -54,4 +55,18 @@ func (f facts) checkCluster(d *rig.Daemon) {
 	review := d.File(`{"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": "` + f.Token + `"}}`)
 	rig.Contains(d.T, kept.Kubectl(server, "create", "-f", review, "-o", "jsonpath={.status.user.username}"), "system:serviceaccount:default:default")
 	kept.Kubectl(server, "create", "configmap", "new")
+	if f.Volume != "" {
+		rig.Contains(d.T, d.Output(d.Command("head", "--bytes=64", f.disk(d))), volumeWord)
+		awaitVolume(d, f.Volume)
+	}
+}
+
+func awaitVolume(d *rig.Daemon, name string) {
+	d.T.Helper()
+	rig.Eventually(d.T, func() error {
+		if all := d.Object("web").Status.Volumes; len(all) != 1 || all[0].Name != name || all[0].Problem != "" || all[0].Kept {
+			return fmt.Errorf("the volumes are %#v", all)
+		}
+		return nil
+	})
 }

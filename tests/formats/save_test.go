@@ -33,6 +33,10 @@ func save(t *testing.T, set string) {
 	var image bytes.Buffer
 	rig.Check(t, oci.Write(&image, imageName, runtime.GOARCH, []byte("a program")))
 	d.Berth("cluster", "load-image", "web", d.File(image.String()))
+	web.ApplyFlow("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: kept}, spec: {accessModes: [ReadWriteOnce], volumeMode: Block, resources: {requests: {storage: 16Mi}}}}")
+	web.AwaitKubectl("Bound", "get", "pvc", "kept")
+	known.Volume = web.Kubectl("get", "pvc", "kept", "-o", "jsonpath={.spec.volumeName}")
+	d.Output(d.Command("dd", "if="+d.File(volumeWord), "of="+known.disk(d), "conv=notrunc"))
 	d.Berth("cluster", "backup", "web", "--to", filepath.Join(set, backupFile))
 	d.Berth("cluster", "stop", "web", "--wait")
 	status := d.Object("web").Status

@@ -18,18 +18,24 @@ func (c *Client) Backup(ctx context.Context, cluster *api.Cluster) (io.ReadClose
 	return c.open(ctx, http.MethodGet, clusterPath(cluster)+"/backup", nil)
 }
 
+// BackupWithoutVolumes is Backup for all but the data of the cluster's volumes.
+func (c *Client) BackupWithoutVolumes(ctx context.Context, cluster *api.Cluster) (io.ReadCloser, error) {
+	return c.open(ctx, http.MethodGet, clusterPath(cluster)+"/backup?volumes=false", nil)
+}
+
 // BackedUp records in a cluster's status that a backup is safely stored, which only its receiver knows.
 func (c *Client) BackedUp(ctx context.Context, cluster *api.Cluster, at time.Time) error {
 	return c.Status().Patch(ctx, cluster, objects.RawPatch(types.MergePatchType, cluster.BackupPatch(at)))
 }
 
 // Restore makes a cluster from a backup that is not encrypted, or replaces the data of the one with that name.
-// If owner is not empty, it must be the backup's. It fails with api.ReasonVolumesAtRisk rather than destroy a volume.
+// If owner is not empty, it must be the backup's. It fails with api.ReasonVolumesAtRisk rather than destroy a volume's data.
 func (c *Client) Restore(ctx context.Context, name, owner string, backup io.Reader) (*api.Cluster, error) {
 	return call[*api.Cluster](ctx, c, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}}.Encode(), backup)
 }
 
-// RestoreDeletingVolumes is Restore, and also destroys the volumes on rented nodes that the backup does not know.
+// RestoreDeletingVolumes is Restore, and also replaces the volumes that the backup has, and destroys those on rented nodes that it
+// does not know.
 func (c *Client) RestoreDeletingVolumes(ctx context.Context, name, owner string, backup io.Reader) (*api.Cluster, error) {
 	return call[*api.Cluster](ctx, c, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}, "deleteVolumes": {"true"}}.Encode(), backup)
 }

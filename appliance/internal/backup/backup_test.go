@@ -214,6 +214,7 @@ func TestSeries(t *testing.T) {
 	now := time.Now()
 	for name, want := range map[string]bool{
 		FileName("daily", now, false): true, FileName("daily", now, true): true,
+		IndexName("daily", now, false): true, IndexName("daily", now, true): true, "daily.chunks": false,
 		FileName("daily-2", now, false): false, FileName("daily", now, false) + ".keep": false, "daily-notes.berth": false,
 	} {
 		if InSeries("daily", name) != want {

@@ -14,44 +14,48 @@ import (
 
 // A checked reader gives what lies between a file's first line and its checksum, and io.EOF only if that is right.
 type checked struct {
-	from *bufio.Reader
-	sum  hash.Hash
-	size int64
+	from   *bufio.Reader
+	format int
+	sum    hash.Hash
+	size   int64
 	// err is how the file ended, which the unpacker would report in its own words.
 	err error
 }
 
 func newChecked(from io.Reader) (*checked, error) {
 	c := &checked{from: bufio.NewReaderSize(from, bufferSize), sum: sha256.New()}
-	line, err := firstLine(c.from)
-	if err != nil {
+	var err error
+	if c.format, err = formatOf(c.from); err != nil {
 		return nil, err
 	}
-	_, err = io.CopyN(c.sum, c.from, int64(line))
+	_, err = io.CopyN(c.sum, c.from, int64(len(firstLine(c.format))))
 	return c, err
 }
 
-// firstLine returns the length of that line if it names a format that this Berth knows. It consumes nothing.
-func firstLine(from *bufio.Reader) (int, error) {
+func firstLine(format int) string { return magic + strconv.Itoa(format) + "\n" }
+
+// formatOf returns the format that a file's first line names, if this Berth knows it. It consumes nothing.
+func formatOf(from *bufio.Reader) (int, error) {
 	head, err := from.Peek(len(magic) + 10)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return 0, err
 	}
 	rest, ours := strings.CutPrefix(string(head), magic)
 	number, _, whole := strings.Cut(rest, "\n")
-	switch found, _ := strconv.Atoi(number); { // what is no number is no format either
+	found, _ := strconv.Atoi(number) // what is no number is no format either
+	switch {
 	case encrypted(from):
 		return 0, fmt.Errorf("%w: it is encrypted; pass --identity with the file that holds its age key", ErrInvalid)
 	case len(head) == 0:
 		return 0, fmt.Errorf("%w: it is empty", ErrInvalid)
 	case !ours:
 		return 0, errForeign
-	case whole && found > format:
-		return 0, fmt.Errorf("%w: it has format %d and this Berth knows formats up to %d; run the newer Berth that wrote it", ErrInvalid, found, format)
-	case !whole || found != format:
+	case whole && found > archiveFormat:
+		return 0, fmt.Errorf("%w: it has format %d and this Berth knows formats up to %d; run the newer Berth that wrote it", ErrInvalid, found, archiveFormat)
+	case found < plainFormat || !strings.HasPrefix(string(head), firstLine(found)):
 		return 0, errDamaged
 	}
-	return len(magic) + len(number) + 1, nil
+	return found, nil
 }
 
 func (c *checked) Read(into []byte) (int, error) {
@@ -62,7 +66,7 @@ func (c *checked) Read(into []byte) (int, error) {
 	ahead, err := c.from.Peek(min(len(into)+sha256.Size, bufferSize))
 	n := max(len(ahead)-sha256.Size, 0)
 	switch c.size += int64(n); {
-	case c.size > MaxSize:
+	case c.size > MaxSize && c.format == plainFormat:
 		c.err = errTooBig
 	case err != nil && !errors.Is(err, io.EOF):
 		c.err = err
@@ -76,6 +80,38 @@ func (c *checked) Read(into []byte) (int, error) {
 		c.err = errDamaged
 	}
 	return 0, c.err
+}
+
+// cause returns why the file gave less than its reader needed.
+func (c *checked) cause() error {
+	if c.err != nil && !errors.Is(c.err, io.EOF) {
+		return c.err
+	}
+	return errDamaged
+}
+
+// A summed writer ends a file with the checksum of all that was written to it.
+type summed struct {
+	out *bufio.Writer
+	sum hash.Hash
+}
+
+func newSummed(to io.Writer, format int) (*summed, error) {
+	s := &summed{out: bufio.NewWriterSize(to, bufferSize), sum: sha256.New()}
+	_, err := io.WriteString(s, firstLine(format))
+	return s, err
+}
+
+func (s *summed) Write(data []byte) (int, error) {
+	s.sum.Write(data)
+	return s.out.Write(data)
+}
+
+func (s *summed) end() error {
+	if _, err := s.out.Write(s.sum.Sum(nil)); err != nil {
+		return err
+	}
+	return s.out.Flush()
 }
 
 // Copy passes a backup on, and fails unless its checksum is right.

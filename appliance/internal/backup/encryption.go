@@ -103,7 +103,7 @@ func Decrypt(file io.Reader, identities []age.Identity) (io.Reader, error) {
 		}
 		from = bufio.NewReader(decrypted{opened})
 	}
-	_, err := firstLine(from)
+	_, err := formatOf(from)
 	return from, err
 }
 

@@ -15,6 +15,8 @@ import (
 const (
 	timeLayout = "20060102T150405.000Z"
 	extension  = ".berth"
+	// indexMark comes before the extension of a backup that needs its folder of chunks.
+	indexMark = ".index"
 	// Partial ends the name of a file that is being written. A dot and the final name begin it.
 	Partial = ".partial"
 )
@@ -28,11 +30,19 @@ func FileName(series string, at time.Time, encrypted bool) string {
 	return name
 }
 
-// InSeries reports whether FileName gives this name.
+// IndexName is FileName for an index.
+func IndexName(series string, at time.Time, encrypted bool) string {
+	return strings.Replace(FileName(series, at, encrypted), extension, indexMark+extension, 1)
+}
+
+// IsIndex reports whether a name in a series is that of an index.
+func IsIndex(name string) bool { return strings.Contains(name, indexMark+extension) }
+
+// InSeries reports whether FileName or IndexName gives this name.
 func InSeries(series, name string) bool {
 	rest, begins := strings.CutPrefix(name, series+"-")
 	stamp, ends := strings.CutSuffix(strings.TrimSuffix(rest, ".age"), extension)
-	_, err := time.Parse(timeLayout, stamp)
+	_, err := time.Parse(timeLayout, strings.TrimSuffix(stamp, indexMark))
 	return begins && ends && err == nil
 }
 

@@ -13,7 +13,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 )
 
-// A Reader streams a backup. Only the end shows whether the file is whole, so run Verify over it before acting on any part.
+// A Reader streams a file of format 1. Only the end shows whether the file is whole, so run Verify over it before acting on any part.
 type Reader struct {
 	Manifest Manifest
 
@@ -31,6 +31,8 @@ func NewReader(from io.Reader) (*Reader, error) {
 	file, err := newChecked(from)
 	if err != nil {
 		return nil, err
+	} else if file.format != plainFormat {
+		return nil, errDamaged
 	}
 	r := &Reader{file: file}
 	// With no concurrency it starts no goroutine, and so needs no Close.
@@ -53,7 +55,7 @@ func (r *Reader) advance() error {
 		r.next = kindEnd
 		return nil
 	} else if err != nil {
-		return r.cause()
+		return r.file.cause()
 	}
 	length := int64(binary.BigEndian.Uint32(head[1:]))
 	r.next, r.size = kind(head[0]), r.size+int64(len(head))+length
@@ -64,16 +66,9 @@ func (r *Reader) advance() error {
 		return errTooBig
 	}
 	if _, err := io.CopyN(&r.body, r.unpacker, length); err != nil {
-		return r.cause()
+		return r.file.cause()
 	}
 	return nil
-}
-
-func (r *Reader) cause() error {
-	if r.file.err != nil && !errors.Is(r.file.err, io.EOF) {
-		return r.file.err
-	}
-	return errDamaged
 }
 
 // Object returns the next object, or nil after the last.
@@ -105,7 +100,7 @@ func (r *Reader) Entry() (*Entry, error) {
 // storable need not look for invalid UTF-8, which the decoder refuses.
 func storable(key string) bool { return len(key) <= maxKey && !strings.Contains(key, "\x00") }
 
-// Verify reads a whole backup, and returns its manifest and its size when unpacked.
+// Verify reads a whole file of format 1, and returns its manifest and its size when unpacked.
 func Verify(from io.Reader) (*Manifest, int64, error) {
 	r, err := NewReader(from)
 	for err == nil && r.next == kindObject {

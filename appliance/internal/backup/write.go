@@ -1,12 +1,9 @@
 package backup
 
 import (
-	"bufio"
-	"crypto/sha256"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
-	"hash"
 	"io"
 
 	"github.com/fxamacker/cbor/v2"
@@ -15,21 +12,20 @@ import (
 
 const bufferSize = 64 << 10
 
-// A Writer streams a backup. What it wrote is no backup until Close has succeeded.
+// A Writer streams a file of format 1. What it wrote is no backup until Close has succeeded.
 type Writer struct {
-	out    *bufio.Writer
-	sum    hash.Hash
+	file   *summed
 	packer *zstd.Encoder
 	size   int64
 }
 
 // NewWriter begins a backup. The objects must follow in the order of their keys, and then the entries.
 func NewWriter(to io.Writer, manifest *Manifest) (*Writer, error) {
-	w := &Writer{out: bufio.NewWriterSize(to, bufferSize), sum: sha256.New()}
-	summed := io.MultiWriter(w.out, w.sum)
-	if _, err := fmt.Fprintf(summed, "%s%d\n", magic, format); err != nil {
+	file, err := newSummed(to, plainFormat)
+	if err != nil {
 		return nil, err
 	}
+	w := &Writer{file: file}
 	body, err := json.Marshal(manifest)
 	if err != nil {
 		return nil, fmt.Errorf("encode the manifest: %w", err)
@@ -37,11 +33,14 @@ func NewWriter(to io.Writer, manifest *Manifest) (*Writer, error) {
 	if len(body) > maxManifest {
 		return nil, fmt.Errorf("the cluster's spec, labels and credentials take more than %d MiB, which is a backup's limit: remove some labels", maxManifest>>20)
 	}
-	w.packer, err = zstd.NewWriter(summed, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(window))
-	if err != nil {
+	if w.packer, err = newPacker(file); err != nil {
 		return nil, err
 	}
 	return w, w.frame(kindManifest, body)
+}
+
+func newPacker(to io.Writer) (*zstd.Encoder, error) {
+	return zstd.NewWriter(to, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1), zstd.WithWindowSize(window))
 }
 
 // Object adds an object.
@@ -79,8 +78,5 @@ func (w *Writer) Close() error {
 	if err := w.packer.Close(); err != nil {
 		return err
 	}
-	if _, err := w.out.Write(w.sum.Sum(nil)); err != nil {
-		return err
-	}
-	return w.out.Flush()
+	return w.file.end()
 }

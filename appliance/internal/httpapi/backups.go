@@ -21,7 +21,7 @@ const stallLimit = 2 * time.Minute
 
 // Backups writes and restores clusters' backups.
 type Backups interface {
-	BackUp(context.Context, *api.Cluster, io.Writer) error
+	BackUp(ctx context.Context, cluster *api.Cluster, withVolumes bool, to io.Writer) error
 	Restore(ctx context.Context, name, owner string, deleteVolumes bool, from io.Reader) (*api.Cluster, error)
 }
 
@@ -78,7 +78,7 @@ func (b BackupRoutes) getBackup(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	body := &download{to: w}
-	if err = b.Backups.BackUp(r.Context(), cluster, body); err != nil && body.begun {
+	if err = b.Backups.BackUp(r.Context(), cluster, r.URL.Query().Get("volumes") != "false", body); err != nil && body.begun {
 		b.Log.Warn("a backup was interrupted", "cluster", keyOf(r).String(), "err", err)
 		// This is net/http's way to make a client see that an answer is incomplete.
 		panic(http.ErrAbortHandler)
@@ -93,9 +93,12 @@ type download struct {
 }
 
 func (d *download) Write(data []byte) (int, error) {
-	if err := http.NewResponseController(d.to).SetWriteDeadline(time.Now().Add(stallLimit)); err != nil {
+	answer := http.NewResponseController(d.to)
+	if err := answer.SetWriteDeadline(time.Now().Add(stallLimit)); err != nil {
 		return 0, err
 	}
 	d.begun = true
-	return d.to.Write(data)
+	n, err := d.to.Write(data)
+	// HTTP/2 would also end the answer between two writes, while a volume's zeros are passed over.
+	return n, errors.Join(err, answer.SetWriteDeadline(time.Time{}))
 }

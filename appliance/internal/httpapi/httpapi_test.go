@@ -120,7 +120,7 @@ func (p *parts) Credentials(_ context.Context, instance string) ([]api.Credentia
 	return nil, p.call("Credentials", instance)
 }
 
-func (p *parts) BackUp(_ context.Context, c *api.Cluster, to io.Writer) error {
+func (p *parts) BackUp(_ context.Context, c *api.Cluster, _ bool, to io.Writer) error {
 	if p.backup != "" {
 		if _, err := io.WriteString(to, p.backup); err != nil {
 			return err

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package export writes backups of clusters. It reads only the databases and the vault, so it wakes nothing.
+// Package export writes backups of clusters. It reads only the databases, the vault and the volumes, so it wakes nothing.
 package export
 
 import (
@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -24,7 +25,9 @@ import (
 	"github.com/berth/berth/appliance/internal/backup/target"
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/volumes"
 	"github.com/berth/berth/components/kine"
+	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/vault"
 	"github.com/berth/berth/internal/refusal"
@@ -35,6 +38,8 @@ const (
 	MaxTransfers = 2
 	// directLimit is how long a backup's reader may keep its snapshots open when the disk has no room for a copy.
 	directLimit = time.Minute
+	// attempts is how often a backup begins while volumes are being made.
+	attempts = 3
 )
 
 // Exporter is safe for concurrent use.
@@ -44,27 +49,102 @@ type Exporter struct {
 	Records  *records.Records
 	Vault    vault.Vault
 	Postgres *postgres.Server
-	StateDir string
+	Volumes  *volumes.Service
+	Nodes    Nodes
+	// Appliance is this one's id.
+	Appliance string
+	StateDir  string
 	// Transfers has MaxTransfers places, and is shared with restores.
 	Transfers *semaphore.Weighted
 }
 
-// BackUp streams a backup.
-func (e *Exporter) BackUp(ctx context.Context, cluster *api.Cluster, to io.Writer) error {
-	if cluster.DeletionTimestamp != nil {
-		return refusal.New(http.StatusConflict, "cluster %s is being deleted", cluster.Name)
+// BackUp streams a backup that needs no other file.
+func (e *Exporter) BackUp(ctx context.Context, cluster *api.Cluster, withVolumes bool, to io.Writer) error {
+	contents, err := e.Open(ctx, cluster, withVolumes)
+	if err != nil {
+		return err
 	}
-	if err := e.Transfers.Acquire(ctx, 1); err != nil {
-		return fmt.Errorf("wait for other backups and restores: %w", err)
-	}
-	defer e.Transfers.Release(1)
-	return target.Spool{Dir: e.StateDir, DirectLimit: directLimit}.Copy(ctx, to, func(ctx context.Context, to io.Writer) error {
-		return e.write(ctx, cluster, to)
-	})
+	defer contents.Close()
+	return contents.Write(to)
 }
 
-// write keeps snapshots of the cluster's databases open until it returns.
-func (e *Exporter) write(ctx context.Context, cluster *api.Cluster, to io.Writer) error {
+// Open takes a backup, whose contents the caller must close. With volumes, it fails unless each PersistentVolume has its own.
+func (e *Exporter) Open(ctx context.Context, cluster *api.Cluster, withVolumes bool) (*backup.Contents, error) {
+	if cluster.DeletionTimestamp != nil {
+		return nil, refusal.New(http.StatusConflict, "cluster %s is being deleted", cluster.Name)
+	}
+	for attempt := 1; ; attempt++ {
+		if contents, err := e.open(ctx, cluster, withVolumes); !errors.Is(err, errNewVolume) || attempt == attempts {
+			return contents, err
+		}
+	}
+}
+
+func (e *Exporter) open(ctx context.Context, cluster *api.Cluster, withVolumes bool) (contents *backup.Contents, err error) {
+	if err := e.Transfers.Acquire(ctx, 1); err != nil {
+		return nil, fmt.Errorf("wait for other backups and restores: %w", err)
+	}
+	closeSpool, closeVolumes := func() {}, func() {}
+	// The volumes may take hours, and need neither the database nor the state directory.
+	release := sync.OnceFunc(func() { closeSpool(); e.Transfers.Release(1) })
+	closeAll := func() { release(); closeVolumes() }
+	defer func() {
+		if err != nil {
+			closeAll()
+		}
+	}()
+	contents, check := &backup.Contents{Close: closeAll}, func(kine.Object) error { return nil }
+	if withVolumes {
+		snapshot, err := e.snapshotVolumes(ctx, cluster)
+		if err != nil {
+			return nil, err
+		}
+		contents.Disks, check, closeVolumes = snapshot.disks(ctx), snapshot.check, snapshot.close
+	}
+	if len(contents.Disks) > 0 {
+		if contents.Secret, err = e.secret(ctx, cluster.Status.Instance); err != nil {
+			return nil, fmt.Errorf("read the cluster's keys: %w", err)
+		}
+	}
+	spooled, done, err := target.Spool{Dir: e.StateDir, DirectLimit: directLimit}.Open(ctx, func(ctx context.Context, to io.Writer) error {
+		return e.write(ctx, cluster, check, to)
+	})
+	if err != nil {
+		return nil, err
+	}
+	closeSpool, contents.Cluster = done, releasing{spooled, release}
+	return contents, nil
+}
+
+// A releasing reader calls release at its end.
+type releasing struct {
+	from    io.Reader
+	release func()
+}
+
+func (r releasing) Read(into []byte) (int, error) {
+	n, err := r.from.Read(into)
+	if err != nil {
+		r.release()
+	}
+	return n, err
+}
+
+// secret is one that a restore keeps, so that the chunks from before it are still of use.
+func (e *Exporter) secret(ctx context.Context, instance string) ([]byte, error) {
+	bundle, err := e.Vault.Get(ctx, controlplane.IdentityPath(instance))
+	if err != nil {
+		return nil, err
+	}
+	identity, err := kube.ParseIdentity(bundle, instance)
+	if err != nil {
+		return nil, err
+	}
+	return identity.SecretsKey, nil
+}
+
+// write writes all but the volumes, unless check refuses an object. It keeps snapshots of the cluster's databases open until it returns.
+func (e *Exporter) write(ctx context.Context, cluster *api.Cluster, check func(kine.Object) error, to io.Writer) error {
 	// The record is read first, so that each step which it calls done is in the snapshot.
 	record, err := e.Records.Instance(ctx, cluster.Status.Instance)
 	if err != nil {
@@ -104,6 +184,9 @@ func (e *Exporter) write(ctx context.Context, cluster *api.Cluster, to io.Writer
 	file, err := backup.NewWriter(to, manifest)
 	if err == nil && store != nil {
 		err = store.Each(ctx, func(o kine.Object) error {
+			if err := check(o); err != nil {
+				return err
+			}
 			return file.Object(backup.Object{Key: o.Key, Value: o.Value, Lease: o.Lease})
 		})
 	}

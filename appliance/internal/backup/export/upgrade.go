@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"log/slog"
 	"os"
@@ -19,6 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/backup"
 	"github.com/berth/berth/appliance/internal/backup/target"
 )
 
@@ -37,16 +37,17 @@ type UpgradeBackups struct {
 func (b *UpgradeBackups) Dir() string { return filepath.Join(b.Exporter.StateDir, upgradeDir) }
 
 // Take writes a backup that is not encrypted, and returns when that is on disk. It keeps one for each minor version.
+// An upgrade does not touch the volumes, so the backup leaves them out.
 func (b *UpgradeBackups) Take(ctx context.Context, cluster *api.Cluster) (path string, err error) {
 	began, version := time.Now(), cluster.Status.Version
 	dir := filepath.Join(b.Dir(), cluster.HostLabel(), strings.TrimSuffix(version, filepath.Ext(version)))
 	earlier, _ := os.ReadDir(dir) // there may be none
 	series := target.Series{Target: target.Dir{Path: dir, State: b.Exporter.StateDir}, Name: cluster.Name}
-	if path, err = series.Add(ctx, func(to io.Writer) error { return b.Exporter.BackUp(ctx, cluster, to) }); err != nil {
+	if path, err = series.Add(ctx, func(ctx context.Context) (*backup.Contents, error) { return b.Exporter.Open(ctx, cluster, false) }); err != nil {
 		return "", fmt.Errorf("back the cluster up: %w", err)
 	}
-	if err := b.Exporter.Objects.Status().Patch(ctx, cluster.DeepCopy(), client.RawPatch(types.MergePatchType, cluster.BackupPatch(began))); err != nil {
-		b.Log.Warn("cannot record a backup's time in the cluster's status", "cluster", client.ObjectKeyFromObject(cluster).String(), "err", err)
+	if len(cluster.Status.Volumes) == 0 {
+		b.record(ctx, cluster, began)
 	}
 	for _, entry := range earlier {
 		if err == nil && entry.Name() != filepath.Base(path) {
@@ -54,6 +55,12 @@ func (b *UpgradeBackups) Take(ctx context.Context, cluster *api.Cluster) (path s
 		}
 	}
 	return path, err
+}
+
+func (b *UpgradeBackups) record(ctx context.Context, cluster *api.Cluster, at time.Time) {
+	if err := b.Exporter.Objects.Status().Patch(ctx, cluster.DeepCopy(), client.RawPatch(types.MergePatchType, cluster.BackupPatch(at))); err != nil {
+		b.Log.Warn("cannot record a backup's time in the cluster's status", "cluster", client.ObjectKeyFromObject(cluster).String(), "err", err)
+	}
 }
 
 // Keep returns what a cluster's status says of its last upgrade once a backup of version has replaced its instance.

@@ -32,6 +32,8 @@ type plan struct {
 	identity *kube.Identity
 	// wanted is the object as it is created if none is replaced.
 	wanted *api.Cluster
+	// listedVolumes are those in the status of the cluster that is replaced.
+	listedVolumes []api.ClusterVolume
 }
 
 func keyOf(r records.Restore) types.NamespacedName {

@@ -25,6 +25,7 @@ import (
 	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/lifecycle"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/volumes"
 )
 
 const sweepInterval = time.Minute
@@ -45,7 +46,10 @@ type Finisher struct {
 		Deny(ctx context.Context, account string) error
 	}
 	Upgrades *export.UpgradeBackups
-	Log      *slog.Logger
+	Volumes  *volumes.Service
+	// ClustersDir has a directory for each instance.
+	ClustersDir string
+	Log         *slog.Logger
 
 	// filling has the ids of the instances that a Restorer is still at work on.
 	filling sync.Map
@@ -82,7 +86,10 @@ func (f *Finisher) Finish(ctx context.Context, cluster *api.Cluster) error {
 }
 
 func (f *Finisher) switchInstance(ctx context.Context, cluster *api.Cluster, r records.Restore) error {
-	if err := f.stopReplaced(ctx, r); err != nil {
+	if err := f.stopReplaced(r); err != nil {
+		return err
+	}
+	if err := f.keepHere(ctx, r); err != nil {
 		return err
 	}
 	if err := f.Records.Transfer(ctx, r); err != nil {
@@ -94,6 +101,9 @@ func (f *Finisher) switchInstance(ctx context.Context, cluster *api.Cluster, r r
 		}
 	}
 	if err := f.moveNodesAndImages(ctx, r); err != nil {
+		return err
+	}
+	if err := f.moveVolumes(r); err != nil {
 		return err
 	}
 	upgrade, err := f.Upgrades.Keep(cluster, r.Version)
@@ -110,7 +120,7 @@ func (f *Finisher) switchInstance(ctx context.Context, cluster *api.Cluster, r r
 	return nil
 }
 
-func (f *Finisher) stopReplaced(ctx context.Context, r records.Restore) (err error) {
+func (f *Finisher) stopReplaced(r records.Restore) (err error) {
 	if r.Replaces == "" {
 		return nil
 	}
@@ -118,11 +128,27 @@ func (f *Finisher) stopReplaced(ctx context.Context, r records.Restore) (err err
 		err = entry.Release()
 	}
 	// The processes may be a previous daemon's.
-	if err := errors.Join(err, f.Host.Kill(r.Replaces)); err != nil {
-		return err
+	return errors.Join(err, f.Host.Kill(r.Replaces))
+}
+
+// keepHere has this appliance run a cluster of which it has volumes, or loaded images and nodes' links.
+func (f *Finisher) keepHere(ctx context.Context, r records.Restore) error {
+	if r.Replaces == "" {
+		if restored, err := f.Volumes.Of(r.Instance).Store.List(); err != nil || len(restored) == 0 {
+			return err
+		}
 	}
-	// The cluster stays on this appliance, which has its loaded images and its nodes' links.
 	return f.Placement.Take(ctx, r.Instance)
+}
+
+// moveVolumes keeps those that the backup lacks, with their sessions. The others go with the instance that is replaced.
+func (f *Finisher) moveVolumes(r records.Restore) error {
+	if r.Replaces == "" {
+		return nil
+	}
+	replaced := f.Volumes.Of(r.Replaces)
+	replaced.Stop()
+	return replaced.Store.MoveTo(f.Volumes.Of(r.Instance).Store)
 }
 
 // moveNodesAndImages keeps what no backup has.
@@ -133,7 +159,7 @@ func (f *Finisher) moveNodesAndImages(ctx context.Context, r records.Restore) er
 	if err := f.Nodes.HandOver(ctx, keyOf(r), r.Replaces, r.Instance); err != nil {
 		return err
 	}
-	from, to := filepath.Join(f.Upgrades.ClustersDir, r.Replaces, "images"), filepath.Join(f.Upgrades.ClustersDir, r.Instance, "images")
+	from, to := filepath.Join(f.ClustersDir, r.Replaces, "images"), filepath.Join(f.ClustersDir, r.Instance, "images")
 	if _, err := os.Stat(from); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}

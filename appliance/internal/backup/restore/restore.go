@@ -2,7 +2,7 @@
 
 // Package restore makes clusters from backups.
 //
-// A Restorer checks the whole file, and fills a new instance that nothing uses yet. One write of the Cluster then commits it.
+// A Restorer fills a new instance that nothing uses yet. Once it has checked the whole file, one write of the Cluster commits it.
 // Before that write a failure or a crash changes nothing, and after it the cluster's next reconcile has a Finisher do the rest.
 package restore
 
@@ -71,9 +71,9 @@ type Restorer struct {
 }
 
 // Restore makes a cluster from a backup, or replaces the data of the one with that name. If owner is set, it must be the backup's.
-// deleteVolumes allows it to destroy the volumes on rented nodes that the backup does not know.
+// deleteVolumes allows it to replace the volumes that the backup has, and to destroy those on rented nodes that it does not know.
 func (r *Restorer) Restore(ctx context.Context, name, owner string, deleteVolumes bool, from io.Reader) (*api.Cluster, error) {
-	// The copy has no name, so a crash leaves nothing of it.
+	// The copy has all but the volumes. It has no name, so a crash leaves nothing of it.
 	spool, err := os.CreateTemp(r.StateDir, ".restore")
 	if err == nil {
 		defer spool.Close()
@@ -82,18 +82,20 @@ func (r *Restorer) Restore(ctx context.Context, name, owner string, deleteVolume
 	if err != nil {
 		return nil, fmt.Errorf("receive the backup: %w", err)
 	}
-	manifest, size, err := backup.Verify(io.TeeReader(from, target.KeepingRoom(spool, r.StateDir)))
-	if errors.Is(err, backup.ErrInvalid) {
-		return nil, apierrors.NewBadRequest(err.Error())
-	} else if err != nil {
-		return nil, fmt.Errorf("receive the backup: %w", err)
+	archive, err := backup.OpenArchive(from)
+	if err != nil {
+		return nil, notReceived(err)
+	}
+	manifest, size, err := backup.Verify(io.TeeReader(archive.Cluster, target.KeepingRoom(spool, r.StateDir)))
+	if err != nil {
+		return nil, notReceived(err)
 	}
 	reread := func() io.Reader { return io.NewSectionReader(spool, 0, backup.MaxSize+1<<10) }
 
 	f := r.Finisher
 	p, err := r.plan(ctx, name, owner, manifest)
-	if err == nil && p.Replaces != "" && !deleteVolumes {
-		err = checkVolumes(ctx, f.Nodes, keyOf(p.Restore), reread())
+	if err == nil {
+		err = r.checkVolumes(ctx, p, archive.Volumes, deleteVolumes, reread())
 	}
 	if err != nil {
 		return nil, err
@@ -106,7 +108,7 @@ func (r *Restorer) Restore(ctx context.Context, name, owner string, deleteVolume
 	if _, err := f.Host.Programs(ctx, p.Version); err != nil {
 		return nil, fmt.Errorf("get the backup's Kubernetes %s: %w", p.Version, err)
 	}
-	if err := r.fillAndCommit(ctx, p, reread()); err != nil {
+	if err := r.fillAndCommit(ctx, p, archive, reread()); err != nil {
 		return nil, err
 	}
 	if err := r.Clusters.Sync(ctx, keyOf(p.Restore)); err != nil {
@@ -114,6 +116,13 @@ func (r *Restorer) Restore(ctx context.Context, name, owner string, deleteVolume
 	}
 	restored := new(api.Cluster)
 	return restored, f.Objects.Get(ctx, keyOf(p.Restore), restored)
+}
+
+func notReceived(err error) error {
+	if errors.Is(err, backup.ErrInvalid) {
+		return apierrors.NewBadRequest(err.Error())
+	}
+	return fmt.Errorf("receive the backup: %w", err)
 }
 
 // plan makes every refusal that it can foresee, and changes nothing.
@@ -158,20 +167,20 @@ func (r *Restorer) planReplacement(ctx context.Context, p *plan, current *api.Cl
 		return err
 	}
 	record, err := r.Finisher.Records.Instance(ctx, id)
-	p.Replaces, p.Port = id, record.Port
+	p.Replaces, p.Port, p.listedVolumes = id, record.Port, current.Status.Volumes
 	return err
 }
 
-func (r *Restorer) fillAndCommit(ctx context.Context, p *plan, file io.Reader) (err error) {
+func (r *Restorer) fillAndCommit(ctx context.Context, p *plan, archive *backup.Archive, file io.Reader) (err error) {
 	f := r.Finisher
-	if err := r.Transfers.Acquire(ctx, 1); err != nil {
-		return fmt.Errorf("wait for other backups and restores: %w", err)
-	}
-	defer r.Transfers.Release(1)
 	f.filling.Store(p.Instance, true)
 	defer f.filling.Delete(p.Instance)
 	if err = f.Records.BeginRestore(ctx, p.Restore); err == nil {
-		err = cmp.Or(r.fill(ctx, p, file), ctx.Err())
+		if err = importVolumes(f.Volumes.Of(p.Instance).Store, archive); err != nil {
+			err = notReceived(err)
+		} else {
+			err = cmp.Or(r.fill(ctx, p, file), ctx.Err())
+		}
 	}
 	// A client that leaves now must not leave the commit in doubt.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), commitTimeout)
@@ -185,8 +194,12 @@ func (r *Restorer) fillAndCommit(ctx context.Context, p *plan, file io.Reader) (
 	return err
 }
 
-// fill gives the new instance its data, its keys and its record.
+// fill gives the new instance its databases, its keys and its record.
 func (r *Restorer) fill(ctx context.Context, p *plan, from io.Reader) error {
+	if err := r.Transfers.Acquire(ctx, 1); err != nil {
+		return fmt.Errorf("wait for other backups and restores: %w", err)
+	}
+	defer r.Transfers.Release(1)
 	host := r.Finisher.Host
 	file, err := backup.NewReader(from)
 	if err == nil {

@@ -6,13 +6,13 @@ package schedule
 import (
 	"context"
 	"fmt"
-	"io"
 	"log/slog"
 	"reflect"
 	"slices"
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -29,8 +29,10 @@ const (
 	lookInterval   = 30 * time.Second
 	// retryAfter is the longest wait after a failure.
 	retryAfter = 5 * time.Minute
-	// timeLimit ends a backup to a target that has all but stopped.
-	timeLimit = 2 * time.Hour
+	// stallLimit ends a backup to a target that has all but stopped. It counts anew from each chunk of a volume.
+	stallLimit = 2 * time.Hour
+	// parallelWithVolumes is how many clusters with volumes a schedule backs up at once. The others take turns beside them.
+	parallelWithVolumes = 4
 )
 
 // Scheduler runs the schedules over one appliance's clusters.
@@ -40,9 +42,9 @@ type Scheduler struct {
 	State   string
 	Objects client.Client
 	Config  func() *config.Config
-	// BackUp writes one backup.
-	BackUp func(context.Context, *api.Cluster, io.Writer) error
-	Log    *slog.Logger
+	// Open takes one backup.
+	Open func(ctx context.Context, cluster *api.Cluster, withVolumes bool) (*backup.Contents, error)
+	Log  *slog.Logger
 }
 
 // Start follows the configuration until ctx ends. Each schedule runs by itself, so that one which hangs delays no other.
@@ -114,24 +116,33 @@ func (s *Scheduler) forgetOthers(ctx context.Context, schedules []config.Backup)
 }
 
 func (s *Scheduler) run(ctx context.Context, schedule config.Backup) {
-	every := time.Duration(schedule.Every)
-	// tried spaces the attempts, whatever the clock does and whether or not a status could be written.
-	tried := map[types.UID]time.Time{}
-	for ok := true; ok; ok = sleep.For(ctx, min(every, lookInterval)) {
+	var attempts sync.WaitGroup
+	defer attempts.Wait()
+	small, large := semaphore.NewWeighted(1), semaphore.NewWeighted(parallelWithVolumes)
+	// busy has a cluster during its attempt and the pause behind it. That spaces the attempts, whatever the clock does
+	// and whether or not a status could be written.
+	var busy sync.Map
+	for ok := true; ok; ok = sleep.For(ctx, min(time.Duration(schedule.Every), lookInterval)) {
 		clusters, err := s.clusters(ctx)
 		if err != nil && ctx.Err() == nil {
 			s.Log.Warn("cannot run a backup schedule", "schedule", schedule.Name, "err", err)
 		}
-		for uid, at := range tried {
-			if time.Since(at) >= min(every, retryAfter) {
-				delete(tried, uid)
-			}
-		}
 		for _, c := range clusters {
-			if _, recent := tried[c.UID]; !recent && ctx.Err() == nil && covers(schedule, &c) && due(schedule, &c, time.Now()) {
-				s.attempt(ctx, schedule, &c)
-				tried[c.UID] = time.Now()
+			uid, turns := c.UID, small
+			if _, is := busy.Load(uid); is || !covers(schedule, &c) || !due(schedule, &c, time.Now()) {
+				continue
+			} else if len(c.Status.Volumes) > 0 {
+				turns = large
 			}
+			busy.Store(uid, true)
+			attempts.Go(func() {
+				defer busy.Delete(uid)
+				if turns.Acquire(ctx, 1) == nil {
+					pause := s.attempt(ctx, schedule, &c)
+					turns.Release(1)
+					sleep.For(ctx, pause)
+				}
+			})
 		}
 	}
 }
@@ -146,15 +157,16 @@ func due(schedule config.Backup, c *api.Cluster, now time.Time) bool {
 	return age >= time.Duration(schedule.Every) || age < 0 || last.Problem != ""
 }
 
-func (s *Scheduler) attempt(ctx context.Context, schedule config.Backup, c *api.Cluster) {
+// attempt returns how long the next one must wait.
+func (s *Scheduler) attempt(ctx context.Context, schedule config.Backup, c *api.Cluster) (pause time.Duration) {
 	// The backups before this one may have taken long.
-	if s.Objects.Get(ctx, client.ObjectKeyFromObject(c), c) != nil || !s.ours(c) {
-		return
+	if s.Objects.Get(ctx, client.ObjectKeyFromObject(c), c) != nil || !s.ours(c) || !due(schedule, c, time.Now()) {
+		return 0
 	}
 	log, began := s.Log.With("cluster", client.ObjectKeyFromObject(c).String(), "schedule", schedule.Name), time.Now()
 	location, err := s.store(ctx, schedule, c)
 	if ctx.Err() != nil {
-		return
+		return 0
 	}
 	if err != nil {
 		log.Error("a scheduled backup failed", "err", err)
@@ -165,14 +177,26 @@ func (s *Scheduler) attempt(ctx context.Context, schedule config.Backup, c *api.
 	if err := s.Objects.Status().Patch(ctx, c, patch); client.IgnoreNotFound(err) != nil && ctx.Err() == nil {
 		log.Warn("cannot record a backup's result in the cluster's status", "err", err)
 	}
+	if err != nil && location != "" {
+		// Only the removal failed. Each retry would store another backup, and push out one of the earlier days.
+		return time.Duration(schedule.Every)
+	}
+	return min(time.Duration(schedule.Every), retryAfter)
 }
 
 func (s *Scheduler) store(ctx context.Context, schedule config.Backup, c *api.Cluster) (location string, err error) {
-	ctx, cancel := context.WithTimeout(ctx, timeLimit)
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	stalled := time.AfterFunc(stallLimit, cancel)
+	defer func() {
+		if !stalled.Stop() && err != nil {
+			err = fmt.Errorf("the backup made no progress for %s: %w", stallLimit, err)
+		}
+	}()
 	// A new cluster of the same name gets another folder, and so never pushes out the backups of one that was lost.
 	series := target.Series{
 		Target: target.Dir{Path: schedule.Directory, State: s.State}, Folder: c.Name + "-" + c.HostLabel(), Name: schedule.Name, Keep: schedule.Keep,
+		Progress: func() { stalled.Reset(stallLimit) },
 	}
 	if series.Recipients, err = backup.Recipients(schedule.Recipients); err != nil {
 		return "", err
@@ -184,5 +208,5 @@ func (s *Scheduler) store(ctx context.Context, schedule config.Backup, c *api.Cl
 		}
 		defer done()
 	}
-	return series.Add(ctx, func(to io.Writer) error { return s.BackUp(ctx, c, to) })
+	return series.Add(ctx, func(ctx context.Context) (*backup.Contents, error) { return s.Open(ctx, c, true) })
 }

@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -34,7 +33,6 @@ func (d Dir) put(_ context.Context, folder, name string, write func(io.Writer) e
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return "", fmt.Errorf("make the directory for backups: %w", err)
 	}
-	removePartial(dir, name)
 	path := filepath.Join(dir, name)
 	err := backup.WriteFile(path, func(file io.Writer) error {
 		if sameDisk(dir, d.State) {
@@ -48,31 +46,37 @@ func (d Dir) put(_ context.Context, folder, name string, write func(io.Writer) e
 	return path, durable.SyncDir(filepath.Dir(dir))
 }
 
-// removePartial removes what a crash left of the earlier files of a name's series. The next backup tries again.
-func removePartial(dir, name string) {
-	series := name[:strings.LastIndex(name, "-")]
-	entries, _ := os.ReadDir(dir)
-	for _, entry := range entries {
-		rest, partial := strings.CutSuffix(entry.Name(), backup.Partial)
-		if partial && backup.InSeries("."+series, strings.TrimSuffix(rest, filepath.Ext(rest))) {
-			_ = os.Remove(filepath.Join(dir, entry.Name()))
+func (d Dir) get(_ context.Context, folder, name string) (io.ReadCloser, error) {
+	return os.Open(filepath.Join(d.Path, folder, name))
+}
+
+func (d Dir) list(_ context.Context, folder string, visit func(name string)) error {
+	dir, err := os.Open(filepath.Join(d.Path, folder))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	defer dir.Close() // it may be nil
+	for err == nil {
+		var names []string
+		names, err = dir.Readdirnames(1024)
+		for _, name := range names {
+			visit(name)
 		}
 	}
+	if !errors.Is(err, io.EOF) {
+		return fmt.Errorf("list the backups: %w", err)
+	}
+	return nil
 }
 
-func (d Dir) list(_ context.Context, folder string) (names []string, err error) {
-	entries, err := os.ReadDir(filepath.Join(d.Path, folder))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("list the backups: %w", err)
+func (d Dir) remove(_ context.Context, folder string, names []string) error {
+	dir := filepath.Join(d.Path, folder)
+	for _, name := range names {
+		if err := os.Remove(filepath.Join(dir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
 	}
-	for _, entry := range entries {
-		names = append(names, entry.Name())
-	}
-	return names, nil
-}
-
-func (d Dir) remove(_ context.Context, folder, name string) error {
-	return os.Remove(filepath.Join(d.Path, folder, name))
+	return durable.SyncDir(dir)
 }
 
 func sameDisk(a, b string) bool {

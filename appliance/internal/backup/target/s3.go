@@ -14,6 +14,7 @@ import (
 
 	"github.com/minio/minio-go/v7"
 	"github.com/minio/minio-go/v7/pkg/credentials"
+	"golang.org/x/sync/errgroup"
 	"gopkg.in/ini.v1"
 
 	"github.com/berth/berth/appliance/config"
@@ -55,7 +56,7 @@ func openBucket(cfg config.S3, transport *http.Transport) (_ bucket, err error) 
 	}
 	client, err := minio.NewCore(endpoint.Host, &minio.Options{
 		Creds: keys, Secure: secure, Region: cfg.Region, MaxRetries: 3,
-		Transport: bounded.Transport{RoundTripper: transport, Max: bounded.MaxAnswer},
+		Transport: boundedAnswers{transport},
 	})
 	if err != nil {
 		return bucket{}, fmt.Errorf("use s3.endpoint: %w", err)
@@ -95,7 +96,7 @@ func (b bucket) failed(step string, err error) error {
 }
 
 func (b bucket) put(ctx context.Context, folder, name string, write func(io.Writer) error) (string, error) {
-	to := &upload{ctx: ctx, bucket: b, key: b.key(folder, name), pending: make([]byte, 0, partSize)}
+	to := &upload{ctx: ctx, bucket: b, key: b.key(folder, name)}
 	err := write(to)
 	if err == nil {
 		err = to.complete()
@@ -107,20 +108,47 @@ func (b bucket) put(ctx context.Context, folder, name string, write func(io.Writ
 	return "s3://" + b.Bucket + "/" + b.key(folder, name), nil
 }
 
-func (b bucket) list(ctx context.Context, folder string) (names []string, err error) {
+func (b bucket) get(ctx context.Context, folder, name string) (io.ReadCloser, error) {
+	body, _, _, err := b.client.GetObject(ctx, b.Bucket, b.key(folder, name), minio.GetObjectOptions{})
+	if err != nil {
+		return nil, b.failed("read from", err)
+	}
+	return body, nil
+}
+
+func (b bucket) list(ctx context.Context, folder string, visit func(name string)) error {
 	prefix := b.key(folder, "")
 	for object := range b.client.ListObjectsIter(ctx, b.Bucket, minio.ListObjectsOptions{Prefix: prefix}) {
 		if object.Err != nil {
-			return nil, b.failed("list", object.Err)
+			return b.failed("list", object.Err)
 		}
-		names = append(names, strings.TrimPrefix(object.Key, prefix))
+		visit(strings.TrimPrefix(object.Key, prefix))
 	}
-	return names, ctx.Err()
+	return ctx.Err()
 }
 
-func (b bucket) remove(ctx context.Context, folder, name string) error {
-	if err := b.client.RemoveObject(ctx, b.Bucket, b.key(folder, name), minio.RemoveObjectOptions{}); err != nil {
+func (b bucket) remove(ctx context.Context, folder string, names []string) error {
+	// Google Cloud Storage has no request that deletes several.
+	requests, ctx := errgroup.WithContext(ctx)
+	requests.SetLimit(parallelRequests)
+	for _, name := range names {
+		requests.Go(func() error {
+			return b.client.RemoveObject(ctx, b.Bucket, b.key(folder, name), minio.RemoveObjectOptions{})
+		})
+	}
+	if err := requests.Wait(); err != nil {
 		return b.failed("delete from", err)
 	}
 	return nil
+}
+
+// boundedAnswers limits the answers that the library reads whole. A list of chunks may be longer, and is read line by line.
+type boundedAnswers struct{ http.RoundTripper }
+
+func (b boundedAnswers) RoundTrip(r *http.Request) (*http.Response, error) {
+	limit := int64(bounded.MaxAnswer)
+	if r.Method == http.MethodGet && strings.HasSuffix(r.URL.Path, listExtension) {
+		limit = maxList
+	}
+	return bounded.Transport{RoundTripper: b.RoundTripper, Max: limit}.RoundTrip(r)
 }

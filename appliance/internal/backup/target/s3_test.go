@@ -20,11 +20,12 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"testing/iotest"
 
 	"github.com/berth/berth/appliance/config"
 )
 
-// fakeStorage keeps the rules of Google Cloud Storage's XML API for one upload in parts. The end-to-end tests use a real S3 server.
+// fakeStorage keeps the rules of Google Cloud Storage's XML API for one upload. The end-to-end tests use a real S3 server.
 type fakeStorage struct {
 	mu     sync.Mutex
 	parts  map[string][]byte
@@ -49,6 +50,8 @@ func (f *fakeStorage) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case r.Method == http.MethodPut && query.Has("partNumber") && r.Header.Get("Content-Md5") == base64.StdEncoding.EncodeToString(sum[:]):
 		f.parts[fmt.Sprintf("%x", sum)] = body
 		w.Header().Set("ETag", fmt.Sprintf(`"%x"`, sum))
+	case r.Method == http.MethodPut && len(query) == 0 && r.Header.Get("Content-Md5") == base64.StdEncoding.EncodeToString(sum[:]):
+		f.object = body
 	case r.Method == http.MethodPost:
 		var asked struct{ Part []struct{ ETag string } }
 		_ = xml.Unmarshal(body, &asked) // the object is then empty
@@ -89,10 +92,7 @@ func TestUploadToGoogleCloudStorageWithTemporaryKeys(t *testing.T) {
 		content := make([]byte, size)
 		rand.Read(content)
 		storage.object = nil
-		_, err := series.Add(t.Context(), func(to io.Writer) error {
-			_, err := to.Write(content)
-			return err
-		})
+		_, err := series.Add(t.Context(), plain(bytes.NewReader(content)))
 		if must(t, err); !bytes.Equal(storage.object, content) {
 			t.Errorf("%d of %d bytes are stored", len(storage.object), size)
 		}
@@ -102,10 +102,7 @@ func TestUploadToGoogleCloudStorageWithTemporaryKeys(t *testing.T) {
 	}
 
 	storage.object = nil
-	_, err = series.Add(t.Context(), func(to io.Writer) error {
-		_, err := to.Write(make([]byte, partSize+1))
-		return errors.Join(err, io.ErrUnexpectedEOF)
-	})
+	_, err = series.Add(t.Context(), plain(io.MultiReader(bytes.NewReader(make([]byte, partSize+1)), iotest.ErrReader(io.ErrUnexpectedEOF))))
 	if !errors.Is(err, io.ErrUnexpectedEOF) || storage.object != nil || storage.parts != nil {
 		t.Errorf("a backup that fails gives %v, and leaves %d bytes and %d parts", err, len(storage.object), len(storage.parts))
 	}

@@ -26,26 +26,26 @@ type Spool struct {
 	DirectLimit time.Duration
 }
 
-// Copy runs write to its end, and then sends what it wrote. It may run write a second time.
-func (s Spool) Copy(ctx context.Context, to io.Writer, write func(context.Context, io.Writer) error) error {
+// Open runs write to its end, and returns what it wrote. If Dir has no room, it runs write a second time, beside the reader.
+func (s Spool) Open(ctx context.Context, write func(context.Context, io.Writer) error) (_ io.Reader, done func(), err error) {
 	key, err := age.GenerateX25519Identity()
 	if err != nil {
-		return fmt.Errorf("make a key for the backup's temporary file: %w", err)
+		return nil, nil, fmt.Errorf("make a key for the backup's temporary file: %w", err)
 	}
 	file, err := s.fill(backup.Encrypt([]age.Recipient{key.Recipient()}, func(to io.Writer) error { return write(ctx, to) }))
 	if errors.Is(err, unix.ENOSPC) {
 		// A backup is wanted most when the disk is nearly full.
-		return s.copyDirectly(ctx, to, write)
+		direct, done := s.openDirectly(ctx, write)
+		return direct, done, nil
 	} else if err != nil {
-		return err
+		return nil, nil, err
 	}
-	defer file.Close()
 	plain, err := age.Decrypt(&draining{file: file}, key)
 	if err != nil {
-		return fmt.Errorf("read the backup's temporary file: %w", err)
+		file.Close()
+		return nil, nil, fmt.Errorf("read the backup's temporary file: %w", err)
 	}
-	_, err = io.Copy(to, plain)
-	return err
+	return plain, func() { file.Close() }, nil
 }
 
 func (s Spool) fill(write func(io.Writer) error) (*os.File, error) {
@@ -63,15 +63,13 @@ func (s Spool) fill(write func(io.Writer) error) (*os.File, error) {
 	return file, nil
 }
 
-// copyDirectly goes through a pipe, so that write ends at the limit even while the reader takes nothing.
-func (s Spool) copyDirectly(ctx context.Context, to io.Writer, write func(context.Context, io.Writer) error) error {
+// openDirectly goes through a pipe, so that write ends at the limit even while the reader takes nothing.
+func (s Spool) openDirectly(ctx context.Context, write func(context.Context, io.Writer) error) (_ io.Reader, done func()) {
 	ctx, cancel := context.WithTimeoutCause(ctx, s.DirectLimit, fmt.Errorf(
 		"the disk of %s has no room to hold the backup, and it was not read within %s: make room, or send it somewhere faster", s.Dir, s.DirectLimit))
 	reader, writer := io.Pipe()
 	context.AfterFunc(ctx, func() { writer.CloseWithError(context.Cause(ctx)) })
 	var writing sync.WaitGroup
-	defer writing.Wait()
-	defer cancel()
 	writing.Go(func() {
 		err := write(ctx, writer)
 		if err != nil && ctx.Err() != nil {
@@ -79,8 +77,10 @@ func (s Spool) copyDirectly(ctx context.Context, to io.Writer, write func(contex
 		}
 		writer.CloseWithError(err)
 	})
-	_, err := io.Copy(to, reader)
-	return err
+	return reader, func() {
+		cancel()
+		writing.Wait()
+	}
 }
 
 // draining reads a file from its start and frees what it has read, so that a copy to the same disk does not need the room twice.

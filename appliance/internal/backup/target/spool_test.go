@@ -21,6 +21,16 @@ type writerFunc func([]byte) (int, error)
 
 func (f writerFunc) Write(data []byte) (int, error) { return f(data) }
 
+func (s Spool) copy(ctx context.Context, to io.Writer, write func(context.Context, io.Writer) error) error {
+	from, done, err := s.Open(ctx, write)
+	if err != nil {
+		return err
+	}
+	defer done()
+	_, err = io.Copy(to, from)
+	return err
+}
+
 // disk returns a directory with so much room beyond the database's reserve.
 func disk(t *testing.T, room int) string {
 	t.Helper()
@@ -53,7 +63,7 @@ func TestSpoolEndsTheBackupBeforeItsReaderBegins(t *testing.T) {
 	copied, err := os.Create(filepath.Join(dir, "copy"))
 	must(t, err)
 	defer copied.Close()
-	must(t, Spool{Dir: dir}.Copy(t.Context(), io.MultiWriter(writerFunc(func(data []byte) (int, error) {
+	must(t, Spool{Dir: dir}.copy(t.Context(), io.MultiWriter(writerFunc(func(data []byte) (int, error) {
 		if got.Len() == 0 {
 			names, _ := os.ReadDir(dir)
 			if held := openFilesIn(t, dir); !ended || len(names) != 1 || len(held) < len(secret) || bytes.Contains(held, []byte("a secret")) {
@@ -74,7 +84,7 @@ func TestSpoolEndsTheBackupBeforeItsReaderBegins(t *testing.T) {
 	broken := errors.New("broken")
 	got.Reset()
 	must(t, os.Remove(copied.Name()))
-	err = Spool{Dir: dir}.Copy(t.Context(), &got, func(_ context.Context, to io.Writer) error {
+	err = Spool{Dir: dir}.copy(t.Context(), &got, func(_ context.Context, to io.Writer) error {
 		_, err := to.Write(secret[:1<<20])
 		return errors.Join(err, broken)
 	})
@@ -92,7 +102,7 @@ func TestSpoolWithoutRoom(t *testing.T) {
 		return err
 	}
 	var got bytes.Buffer
-	if must(t, Spool{Dir: dir, DirectLimit: time.Minute}.Copy(t.Context(), &got, write)); !bytes.Equal(got.Bytes(), content) {
+	if must(t, Spool{Dir: dir, DirectLimit: time.Minute}.copy(t.Context(), &got, write)); !bytes.Equal(got.Bytes(), content) {
 		t.Errorf("%d of %d bytes arrived", got.Len(), len(content))
 	}
 
@@ -103,7 +113,7 @@ func TestSpoolWithoutRoom(t *testing.T) {
 		}
 		return len(data), nil
 	})
-	if err := (Spool{Dir: dir, DirectLimit: 50 * time.Millisecond}).Copy(t.Context(), stalled, write); !strings.Contains(fmt.Sprint(err), "make room") {
+	if err := (Spool{Dir: dir, DirectLimit: 50 * time.Millisecond}).copy(t.Context(), stalled, write); !strings.Contains(fmt.Sprint(err), "make room") {
 		t.Errorf("got %v", err)
 	}
 }

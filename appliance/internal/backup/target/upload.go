@@ -12,8 +12,10 @@ import (
 	"github.com/minio/minio-go/v7"
 )
 
-// partSize is all of an upload that is in memory. S3's 10,000 parts then hold more than a backup does.
+// partSize is all of an upload that is in memory. S3's 10,000 parts then hold more than a backup does, whose volumes are apart.
 const partSize = 5 << 20
+
+const contentType = "application/octet-stream"
 
 // An upload is a writer that sends an object in parts. The library's PutObject would send one of unknown size to
 // Google Cloud Storage in a single chunked request, without a checksum.
@@ -44,13 +46,13 @@ func (u *upload) Write(data []byte) (int, error) {
 func (u *upload) sendPart() (err error) {
 	b := u.bucket
 	if u.id == "" {
-		if u.id, err = b.client.NewMultipartUpload(u.ctx, b.Bucket, u.key, minio.PutObjectOptions{ContentType: "application/octet-stream"}); err != nil {
+		if u.id, err = b.client.NewMultipartUpload(u.ctx, b.Bucket, u.key, minio.PutObjectOptions{ContentType: contentType}); err != nil {
 			return b.failed("write to", err)
 		}
 	}
-	sum, number := md5.Sum(u.pending), len(u.parts)+1
+	number := len(u.parts) + 1
 	part, err := b.client.PutObjectPart(u.ctx, b.Bucket, u.key, u.id, number, bytes.NewReader(u.pending), int64(len(u.pending)),
-		minio.PutObjectPartOptions{Md5Base64: base64.StdEncoding.EncodeToString(sum[:])})
+		minio.PutObjectPartOptions{Md5Base64: u.checksum()})
 	if err != nil {
 		return b.failed("write to", err)
 	}
@@ -58,7 +60,25 @@ func (u *upload) sendPart() (err error) {
 	return nil
 }
 
+func (u *upload) checksum() string {
+	sum := md5.Sum(u.pending)
+	return base64.StdEncoding.EncodeToString(sum[:])
+}
+
+// sendWhole takes one request where parts would take three.
+func (u *upload) sendWhole() error {
+	b := u.bucket
+	_, err := b.client.PutObject(u.ctx, b.Bucket, u.key, bytes.NewReader(u.pending), int64(len(u.pending)), u.checksum(), "", minio.PutObjectOptions{ContentType: contentType})
+	if err != nil {
+		return b.failed("write to", err)
+	}
+	return nil
+}
+
 func (u *upload) complete() error {
+	if u.id == "" {
+		return u.sendWhole()
+	}
 	if err := u.sendPart(); err != nil {
 		return err
 	}
