@@ -33,6 +33,17 @@ func (v ClusterVolume) String() string {
 	return fmt.Sprintf("%s (%s)", v.Claim, v.Name)
 }
 
+// CheckKept returns nil if the volume may be deleted by its name, and otherwise says how it goes.
+func (v ClusterVolume) CheckKept() error {
+	switch {
+	case !v.Kept:
+		return fmt.Errorf("a PersistentVolume names the volume %s: delete its claim with kubectl, and under the policy Retain also the PersistentVolume", v.Name)
+	case v.Node != "":
+		return fmt.Errorf("a node still has the volume %s: wait until its pods have ended", v.Name)
+	}
+	return nil
+}
+
 // VolumeBytes returns the sum of the sizes of the cluster's volumes, which is what its limit and its account's quota count.
 func (c *Cluster) VolumeBytes() (total int64) {
 	for _, v := range c.Status.Volumes {

@@ -17,6 +17,8 @@ type backend interface {
 	// cluster may leave it to the result's methods to find that there is no such cluster.
 	cluster(name string) (backendCluster, error)
 	revokeOwner(did string, yes *consent) error
+	// volumes lists those of all clusters.
+	volumes() ([]listedVolume, error)
 }
 
 // A backendCluster is one cluster of a backend.
@@ -33,6 +35,8 @@ type backendCluster interface {
 	kubeconfig(ttl time.Duration) (api.Kubeconfig, error)
 	credentials() (object any, rows table, err error)
 	revoke(serial string) (revoked string, err error)
+	volumes() ([]listedVolume, error)
+	deleteVolume(name string) error
 }
 
 // gatewayAnnotation marks the cluster commands that also work at a gateway.

@@ -91,6 +91,38 @@ func run(t *testing.T, answers func() map[string]any, point func(*testing.T, *ht
 	}
 }
 
+func someVolumes() []api.ClusterVolume {
+	return []api.ClusterVolume{
+		{Name: "pvc-1", Claim: "default/data", SizeBytes: 1 << 30, UsedBytes: 40 << 20, Node: "desk"},
+		{Name: "pvc-2", Claim: "default/old", SizeBytes: 16 << 20, Kept: true},
+		{Name: "pvc-3", Problem: "its record\x1b is damaged"},
+	}
+}
+
+// volumeCases hold at both backends. The answers give the cluster web someVolumes.
+func volumeCases(answers map[string]any, deleteCluster, deleteVolume string) []commandCase {
+	cases := []commandCase{
+		{line: "volume list", output: "pvc-1 web default/data 1.0 GiB 40 MiB desk In use pvc-2 web default/old 16 MiB 0 B - Kept"},
+		{line: "volume list web", output: "Failing: its record is damaged"},
+		{line: "volume list web -o json", output: `"cluster": "web", "name": "pvc-1"`},
+		{line: "volume list db", output: "cluster db not found", fails: true},
+		{line: "cluster get web", output: "volume default/data (pvc-1), 40 MiB of 1.0 GiB used, on node desk"},
+		{line: "cluster get web", output: "problem volume pvc-3: its record is damaged"},
+		{line: "cluster delete web", output: "Retain: default/data of cluster web, default/old of cluster web, pvc-3 of cluster web; nothing was changed", fails: true},
+		{line: "cluster delete web --yes", output: "default/data of cluster web", write: deleteCluster},
+		{line: "volume delete web pvc-1 --yes", output: "delete its claim", fails: true},
+		{line: "volume delete web .. --yes", output: "has no volume", fails: true},
+		{line: "volume delete web pvc-2", output: "nothing was changed", fails: true},
+		{line: "volume delete web pvc-2 --yes", output: "volume pvc-2 is deleted", write: deleteVolume},
+		{line: "volume move web data", output: "like default/data", fails: true},
+		{line: "volume move web default/data --size 10", output: "at least 16Mi", fails: true},
+	}
+	for i := range cases {
+		cases[i].answers = answers
+	}
+	return cases
+}
+
 func TestClusterCommandsAtADaemon(t *testing.T) {
 	web := api.NewCluster("web", "")
 	web.TypeMeta, web.UID, web.Status.Phase, web.Status.URL = typeOf("Cluster"), "u1", api.PhaseReady, "https://web.test"
@@ -98,6 +130,13 @@ func TestClusterCommandsAtADaemon(t *testing.T) {
 	var node api.NodeClaim
 	node.Namespace, node.Name, node.Spec.ClusterRef.Name, node.Status.VolumeCount = web.Namespace, "n1", "web", 1
 	withVolume := map[string]any{"GET nodeclaims": api.NodeClaimList{TypeMeta: typeOf("NodeClaimList"), Items: []api.NodeClaim{node}}}
+	storing := web.DeepCopy()
+	storing.Status.Volumes, storing.Spec.Gateway = someVolumes(), api.GatewayRef{Namespace: "local--gateway", Name: "gateway"}
+	market := &api.MarketNetwork{TypeMeta: typeOf("MarketNetwork")}
+	market.Status.Apps = []api.NetworkAppStatus{{Kind: api.KindGateway, Namespace: "local--gateway", Name: "gateway"}}
+	stored := map[string]any{
+		"GET clusters": api.ClusterList{TypeMeta: typeOf("ClusterList"), Items: []api.Cluster{*storing}}, "DELETE volumes": struct{}{}, "GET local": market,
+	}
 	namesake := web.DeepCopy()
 	namesake.UID = "u2"
 	madeAgain := map[string]any{"GET web": namesake, "POST repair": struct{}{}}
@@ -121,7 +160,10 @@ func TestClusterCommandsAtADaemon(t *testing.T) {
 		t.Setenv("BERTH_TOKEN", "not a token")
 		return []string{"--kubeconfig", file}
 	}
+	run(t, answers, point, volumeCases(stored, "DELETE web", "DELETE volumes"))
 	run(t, answers, point, []commandCase{
+		{line: "market down", answers: stored, output: "default/data of cluster web", fails: true},
+		{line: "cluster stop web", answers: stored, output: "cluster web is stopping", write: `"running":false`},
 		{line: "cluster list", output: "URL OWNER AGE web Ready - https://web.test -"},
 		{line: "cluster get web -o yaml", output: "kind: Cluster"},
 		{line: "cluster get db", output: "cluster db not found", fails: true},
@@ -175,7 +217,11 @@ func TestClusterCommandsAtAGateway(t *testing.T) {
 		return nil
 	}
 	withVolume := having(tenant.Cluster{Running: true, RentedVolumes: []string{"default/data"}, RentedVolumeCount: 1})
+	stored := having(tenant.Cluster{Running: true, Volumes: someVolumes()})
+	stored["POST "+tenant.DeleteVolume] = struct{}{}
+	run(t, answers, point, volumeCases(stored, tenant.DeleteCluster, `{"cluster":"web","name":"pvc-2"}`))
 	run(t, answers, point, []commandCase{
+		{line: "cluster stop web", answers: stored, output: "cluster web is stopping", write: `{"name":"web"}`},
 		{line: "cluster list", output: "URL AGE web Ready - https://web.test"},
 		{line: "cluster get web", output: "name web phase Ready url https://web.test"},
 		{line: "cluster get db", output: "cluster db not found", fails: true},

@@ -91,7 +91,7 @@ func (c *clusters) start() *cobra.Command {
 }
 
 func (c *clusters) stop() *cobra.Command {
-	cmd := c.named("stop NAME", "Stop a cluster, keep its objects and release its rented nodes; no request wakes it")
+	cmd := c.named("stop NAME", "Stop a cluster, keep its objects and berth volumes, and release its rented nodes; no request wakes it")
 	flags := addWait(cmd, "its control plane has stopped")
 	yes := addConsent(cmd)
 	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
@@ -126,7 +126,7 @@ func (c *clusters) repair() *cobra.Command {
 }
 
 func (c *clusters) delete() *cobra.Command {
-	cmd := c.named("delete NAME", "Delete a cluster with all its data")
+	cmd := c.named("delete NAME", "Delete a cluster with all its data and all its volumes")
 	flags := addWait(cmd, "it is gone")
 	yes := addConsent(cmd)
 	ignoreNotFound := cmd.Flags().Bool("ignore-not-found", false, "succeed if there is no such cluster")

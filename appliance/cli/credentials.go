@@ -12,6 +12,7 @@ import (
 
 	"github.com/kballard/go-shellquote"
 	"github.com/spf13/cobra"
+	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/berth/berth/appliance/api"
@@ -122,26 +123,36 @@ func (c *clusters) vault() *cobra.Command {
 	})
 }
 
-// writeVaultAccess gives a kubeconfig the form that bao reads.
-func writeVaultAccess(cmd *cobra.Command, dir, kubeconfig string) error {
-	// A gateway wrote it, so no file or program that it names is opened.
-	parsed, err := clientcmd.Load([]byte(kubeconfig))
+// readKubeconfig takes only what is written in a kubeconfig itself. A gateway wrote it, so no file or program that it names is opened.
+func readKubeconfig(text string) (*rest.Config, error) {
+	parsed, err := clientcmd.Load([]byte(text))
 	if err != nil {
-		return fmt.Errorf("read the new kubeconfig: %w", err)
+		return nil, fmt.Errorf("read the new kubeconfig: %w", err)
 	}
 	current := parsed.Contexts[parsed.CurrentContext]
 	if current == nil || parsed.Clusters[current.Cluster] == nil || parsed.AuthInfos[current.AuthInfo] == nil {
-		return errors.New("the new kubeconfig names no cluster and user")
+		return nil, errors.New("the new kubeconfig names no cluster and user")
 	}
 	server, user := parsed.Clusters[current.Cluster], parsed.AuthInfos[current.AuthInfo]
+	return &rest.Config{Host: server.Server, TLSClientConfig: rest.TLSClientConfig{
+		ServerName: server.TLSServerName, CAData: server.CertificateAuthorityData, CertData: user.ClientCertificateData, KeyData: user.ClientKeyData,
+	}}, nil
+}
+
+// writeVaultAccess gives a kubeconfig the form that bao reads.
+func writeVaultAccess(cmd *cobra.Command, dir, kubeconfig string) error {
+	access, err := readKubeconfig(kubeconfig)
+	if err != nil {
+		return err
+	}
 	ca, client := filepath.Join(dir, "vault-ca.crt"), filepath.Join(dir, "vault-client.pem")
-	for path, content := range map[string][]byte{ca: server.CertificateAuthorityData, client: slices.Concat(user.ClientCertificateData, user.ClientKeyData)} {
+	for path, content := range map[string][]byte{ca: access.CAData, client: slices.Concat(access.CertData, access.KeyData)} {
 		if err := writePrivate(path, content); err != nil {
 			return fmt.Errorf("keep the certificate: %w", err)
 		}
 	}
 	return say(cmd, "export BAO_ADDR=%s\nexport BAO_CACERT=%s\nexport BAO_CLIENT_CERT=%s\nexport BAO_CLIENT_KEY=%[3]s",
-		shellquote.Join(server.Server), shellquote.Join(ca), shellquote.Join(client))
+		shellquote.Join(access.Host), shellquote.Join(ca), shellquote.Join(client))
 }
 
 // writePrivate replaces a file, since one that exists would keep its mode.

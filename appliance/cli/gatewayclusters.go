@@ -29,7 +29,7 @@ func (g *gateway) find(ctx context.Context, name string) (tenant.Cluster, error)
 	return tenant.Cluster{}, cmp.Or[error](err, notFound(name))
 }
 
-// askAboutVolumes asks about the volumes on the rented nodes of a cluster, or with "" of all clusters. It reports whether there are any.
+// askAboutVolumes asks about the local volumes on the rented nodes of a cluster, or with "" of all clusters. It reports whether there are any.
 func (g *gateway) askAboutVolumes(yes *consent, name string) (bool, error) {
 	all, err := g.clusters(g.cmd.Context())
 	if err != nil {
@@ -42,6 +42,20 @@ func (g *gateway) askAboutVolumes(yes *consent, name string) (bool, error) {
 		}
 	}
 	return volumes.Count > 0, yes.get(g.cmd, volumes)
+}
+
+func tenantVolumes(clusters ...tenant.Cluster) (all []listedVolume) {
+	for _, c := range clusters {
+		for _, v := range c.Volumes {
+			all = append(all, listedVolume{Cluster: c.Name, ClusterVolume: v})
+		}
+	}
+	return all
+}
+
+func (g *gateway) volumes() ([]listedVolume, error) {
+	all, err := g.clusters(g.cmd.Context())
+	return tenantVolumes(all.Clusters...), err
 }
 
 func phaseShown(c tenant.Cluster) string {
@@ -100,6 +114,12 @@ func (t tenantCluster) describe(format) (any, table, error) {
 		{"nodes", fmt.Sprintf("%d ready, at least %d", c.ReadyNodes, c.MinNodes)}, {"pods wait", c.NodesMessage},
 		{"rented volumes", api.RentedVolumes{Names: c.RentedVolumes, Count: c.RentedVolumeCount}.String()}, {"warning", c.NodesWarning},
 	}
+	describeVolumes(&rows, c.Volumes)
+	for _, v := range c.Volumes {
+		if v.Problem != "" {
+			rows.add("problem", fmt.Sprintf("volume %s: %s", v, v.Problem))
+		}
+	}
 	return c, slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" }), err
 }
 
@@ -126,8 +146,23 @@ func (t tenantCluster) stop(yes *consent) error {
 	return t.change(tenant.ControlPlaneDown, tenant.StopInput{Name: t.name, DeleteVolumes: agreed})
 }
 
+func (t tenantCluster) volumes() ([]listedVolume, error) {
+	c, err := t.find()
+	return tenantVolumes(c), err
+}
+
+func (t tenantCluster) deleteVolume(name string) error {
+	_, err := procedure[struct{}](t.gateway, tenant.DeleteVolume, tenant.VolumeInput{Cluster: t.name, Name: name})
+	return err
+}
+
+// delete leaves it to the gateway to say that there is no such cluster.
 func (t tenantCluster) delete(yes *consent) error {
-	if _, err := t.gateway.askAboutVolumes(yes, t.name); err != nil {
+	c, err := t.find()
+	if err == nil {
+		err = yes.toDelete(t.gateway.cmd, tenantVolumes(c), api.RentedVolumes{Names: c.RentedVolumes, Count: c.RentedVolumeCount})
+	}
+	if err != nil && !errors.As(err, new(notFound)) {
 		return err
 	}
 	return t.change(tenant.DeleteCluster, tenant.Named{Name: t.name})

@@ -72,7 +72,7 @@ func (a *app) marketUp() *cobra.Command {
 }
 
 func (a *app) marketDown() *cobra.Command {
-	cmd := command("down [NAME]", "Remove a private market, with its guests and accounts")
+	cmd := command("down [NAME]", "Remove a private market, with its guests, its accounts and its gateway's clusters")
 	flags := addWait(cmd, "it is gone")
 	yes := addConsent(cmd)
 	return a.onNetwork(cmd, func(daemon *client.Client, network *api.MarketNetwork) error {

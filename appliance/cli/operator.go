@@ -24,18 +24,31 @@ type operator struct {
 	cmd      *cobra.Command
 }
 
-func (o operator) list() (any, table, error) {
+// all returns the clusters that --owner selects.
+func (o operator) all() (all api.ClusterList, err error) {
 	daemon, err := o.clusters.connect(o.cmd)
 	if err != nil {
-		return nil, nil, err
+		return all, err
 	}
-	var all api.ClusterList
 	if err := daemon.List(o.cmd.Context(), &all); err != nil {
-		return nil, nil, fmt.Errorf("list the clusters: %w", err)
+		return all, fmt.Errorf("list the clusters: %w", err)
 	}
 	owner := o.clusters.owner
 	all.TypeMeta = typeOf("ClusterList")
 	all.Items = slices.DeleteFunc(all.Items, func(cluster api.Cluster) bool { return owner != "" && cluster.Spec.Account != owner })
+	return all, nil
+}
+
+func (o operator) volumes() ([]listedVolume, error) {
+	all, err := o.all()
+	return volumesOf(all.Items...), err
+}
+
+func (o operator) list() (any, table, error) {
+	all, err := o.all()
+	if err != nil {
+		return nil, nil, err
+	}
 	rows := table{{"NAME", "PHASE", "VERSION", "URL", "OWNER", "AGE"}}
 	for i := range all.Items {
 		cluster := &all.Items[i]

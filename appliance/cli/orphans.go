@@ -77,7 +77,7 @@ func (c *clusters) recoverOrphan() *cobra.Command {
 }
 
 func (c *clusters) purgeOrphan() *cobra.Command {
-	cmd := command("purge NAME|INSTANCE", "Remove an orphan's data now")
+	cmd := command("purge NAME|INSTANCE", "Remove an orphan's data and volumes now")
 	return c.withDaemon(cmd, func(daemon *client.Client, args []string) error {
 		orphan, err := c.findOrphan(cmd.Context(), daemon, args[0])
 		if err == nil {

@@ -31,6 +31,7 @@ func (t target) describe(output format) (any, table, error) {
 			return nil, nil, err
 		}
 		describeNodes(&rows, t.Cluster, claims.Items)
+		describeVolumes(&rows, t.Status.Volumes)
 	}
 	return t.Cluster, rows, nil
 }
@@ -69,7 +70,11 @@ func (t target) stop(yes *consent) error {
 }
 
 func (t target) delete(yes *consent) error {
-	if _, err := yes.toRelease(t.cmd, t.daemon, t.owns); err != nil {
+	_, local, err := localVolumes(t.cmd, t.daemon, t.owns)
+	if err == nil {
+		err = yes.toDelete(t.cmd, volumesOf(*t.Cluster), local)
+	}
+	if err != nil {
 		return err
 	}
 	return deleteObject(t.cmd.Context(), t.daemon, t.Cluster)
@@ -113,6 +118,12 @@ func (t target) revoke(serial string) (string, error) {
 	}
 	revoked, err := t.daemon.Revoke(t.cmd.Context(), t.Cluster, serial)
 	return revoked.Serial, err
+}
+
+func (t target) volumes() ([]listedVolume, error) { return volumesOf(*t.Cluster), nil }
+
+func (t target) deleteVolume(name string) error {
+	return t.daemon.DeleteVolume(t.cmd.Context(), t.Cluster, name)
 }
 
 func (t target) finish(flags *waitFlags, done, wanted string) error {

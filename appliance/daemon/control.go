@@ -86,6 +86,7 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 	c, records, reporter := &d.controllers, d.stores.Records, d.newReporter(startedAt)
 	clusters := httpapi.ClusterRoutes{
 		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.controller, Logs: c.clusters.logs, Nodes: c.nodes.Tokens, Images: c.nodes.Images,
+		Volumes: c.keptVolumes(),
 	}
 	market := httpapi.MarketRoutes{Objects: c.objects, Vouches: c.market.trust, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH}
 	routes := httpapi.New(clusters, market,

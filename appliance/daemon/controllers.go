@@ -65,6 +65,10 @@ type controllers struct {
 	gateways  *gateway.Servers
 }
 
+func (c *controllers) keptVolumes() volumes.Kept {
+	return volumes.Kept{Volumes: c.volumes, Placement: c.clusters.placement, Instances: c.nodes.Instances}
+}
+
 // market holds the parts of package trade that the routes and other controllers use.
 type market struct {
 	grants     *grants.Store
@@ -205,7 +209,8 @@ func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) error {
 	forTenants := struct {
 		*credentials.Service
 		*capacity.Meter
-	}{c.clusters.credentials, c.clusters.host.Meter}
+		volumes.Kept
+	}{c.clusters.credentials, c.clusters.host.Meter, c.keptVolumes()}
 	queue := new(controller.Queue)
 	c.gateways = &gateway.Servers{Options: gateway.Options{
 		Shared:  &service.Shared{Objects: c.objects, Cache: c.cache, Clusters: forTenants, Config: d.config.Load, HasVersion: hasVersion},

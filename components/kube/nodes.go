@@ -40,6 +40,9 @@ const (
 	IngressController = "socialweb.computer/ingress"
 )
 
+// OwnMachineLabel marks the nodes that are not rented. No node can set or remove it.
+const OwnMachineLabel = "node-restriction.kubernetes.io/own-machine"
+
 // How the apiserver knows a node.
 const (
 	NodeUserPrefix = "system:node:"

@@ -19,8 +19,8 @@ type Worker struct {
 	ResolvConf string
 }
 
-// pauseImage holds each pod's namespaces. The node's runtime carries it.
-const pauseImage = "berth.internal/pause:1"
+// PauseImage holds each pod's namespaces. The node's runtime carries it.
+const PauseImage = "berth.internal/pause:1"
 
 // The files of a worker, under Run. The agent writes the certificates, and Files has the rest.
 const (
@@ -88,7 +88,7 @@ bin_dir = %q
 conf_dir = %q
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = %q
-`, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), pauseImage,
+`, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), PauseImage,
 		w.Path(WorkerPluginsDir), w.Path(WorkerCNIDir), w.Path(WorkerMirrorsDir))
 }
 

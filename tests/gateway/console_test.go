@@ -88,6 +88,21 @@ func TestConsole(t *testing.T) {
 	visit(b, "clusters/"+markup, "You have no cluster "+markup)
 	b.Look("cluster-missing")
 
+	t.Log("volumes show with their quota, and one that is kept can be deleted")
+	for _, name := range []string{"notes", "old"} {
+		second.Apply(fmt.Sprintf("kind: PersistentVolumeClaim\napiVersion: v1\nmetadata: {name: %s}\nspec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}", name))
+	}
+	second.Kubectl("wait", "pvc/old", "--for=jsonpath={.status.phase}=Bound")
+	old := second.Kubectl("get", "pvc/old", "-o", "jsonpath={.spec.volumeName}")
+	second.Kubectl("patch", "pv", old, "-p", `{"spec": {"persistentVolumeReclaimPolicy": "Retain"}}`)
+	second.Kubectl("delete", "pvc/old", "pv/"+old)
+	visit(b, "", "2 GiB of 50 GiB in volumes")
+	visit(b, "clusters/demo", "Kept")
+	b.Look("cluster-volumes")
+	b.Press("Delete volume")
+	b.Press("Delete the volume")
+	visit(b, "", "1 GiB of 50 GiB in volumes")
+
 	checkCrossSite(w, b)
 	checkOperator(w)
 	checkCommands(w, terminal)
@@ -103,9 +118,12 @@ func TestConsole(t *testing.T) {
 	}
 	for _, button := range []string{"Delete", "Stop"} {
 		b.Press(button)
-		b.Await("these volumes is destroyed")
+		b.Await("these local volumes is destroyed")
 		if listed := b.Eval(`document.querySelector("dialog li").innerText`); listed != named {
 			t.Errorf("%s names %q", button, listed)
+		}
+		if asked := b.Eval(`document.querySelector("dialog").innerText`); strings.Contains(asked, "default/notes") != (button == "Delete") {
+			t.Errorf("%s asks %q", button, asked)
 		}
 		b.Look("volumes-" + strings.ToLower(button))
 		// A button ignores a click until its last action is over.
@@ -212,7 +230,7 @@ func checkOperator(w *world) {
 		return nil
 	})
 	b.Look("operator")
-	for page, words := range map[string]string{"clusters": w.alice.DID, "guests": w.alice.DID, "contracts": "Chosen", "logs": "Berth is ready"} {
+	for page, words := range map[string]string{"clusters": "default/notes", "guests": w.alice.DID, "contracts": "Chosen", "logs": "Berth is ready"} {
 		visit(b, page, "#/"+page)
 		b.Await(words)
 		b.Look("operator-" + page)

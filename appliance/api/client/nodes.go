@@ -28,3 +28,8 @@ func (c *Client) Images(ctx context.Context, cluster *api.Cluster) (api.ImageLis
 func (c *Client) UnloadImage(ctx context.Context, cluster *api.Cluster, name string) error {
 	return c.do(ctx, http.MethodDelete, clusterPath(cluster)+"/images?"+url.Values{"name": {name}}.Encode())
 }
+
+// DeleteVolume destroys a volume that is kept without a PersistentVolume.
+func (c *Client) DeleteVolume(ctx context.Context, cluster *api.Cluster, name string) error {
+	return c.do(ctx, http.MethodDelete, clusterPath(cluster)+"/volumes?"+url.Values{"name": {name}}.Encode())
+}

@@ -4,6 +4,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,11 +18,13 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/deps"
+	"github.com/berth/berth/appliance/internal/preflight"
 	"github.com/berth/berth/appliance/internal/settings"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/components/qemu"
+	"github.com/berth/berth/components/volume/store"
 	"github.com/berth/berth/netns"
 )
 
@@ -55,7 +58,7 @@ func (d Doctor) Run(ctx context.Context, configFile string) []api.Check {
 			api.NewCheck("network", "namespaces, veth links and NAT work", netns.CheckKernel()),
 			d.CheckFirewall(), d.checkState())
 	}
-	return append(checks, checkRange(cfg), d.CheckDisk(), d.checkPostgres(ctx, cfg), d.checkKubernetes(cfg), checkOpenBao(cfg), d.CheckKVM(cfg))
+	return append(checks, checkRange(cfg), d.CheckDisk(), checkVolumes(cfg), d.checkPostgres(ctx, cfg), d.checkKubernetes(cfg), checkOpenBao(cfg), d.CheckKVM(cfg))
 }
 
 func checkKernel() api.Check {
@@ -129,6 +132,15 @@ func (d Doctor) CheckDisk() api.Check {
 		err = fmt.Errorf("only %d MiB are free under %s: make room, or delete a cluster", free>>20, dir)
 	}
 	return api.NewCheck("disk", fmt.Sprintf("%.1f GiB free", float64(free)/(1<<30)), err)
+}
+
+// checkVolumes passes on a host without mke2fs if the configuration allows no volume.
+func checkVolumes(cfg *config.Config) api.Check {
+	if cfg.Volumes.Limit == 0 {
+		return api.NewCheck("volumes", "volumes.limit allows none", nil)
+	}
+	path, err := store.FindMke2fs()
+	return api.NewCheck("volumes", path, cmp.Or(err, preflight.CheckVolumesDir(cfg)))
 }
 
 func (d Doctor) checkPostgres(ctx context.Context, cfg *config.Config) api.Check {

@@ -54,6 +54,11 @@ type Images interface {
 	Unload(cluster *api.Cluster, name string) error
 }
 
+// Volumes destroys the volumes that are kept without a PersistentVolume.
+type Volumes interface {
+	DeleteVolume(ctx context.Context, cluster *api.Cluster, name string) error
+}
+
 // ClusterRoutes work only on the appliance that runs the cluster.
 type ClusterRoutes struct {
 	Objects   client.Reader
@@ -62,6 +67,7 @@ type ClusterRoutes struct {
 	Logs      Logs
 	Nodes     Nodes
 	Images    Images
+	Volumes   Volumes
 }
 
 func (c ClusterRoutes) register(mux *http.ServeMux) {
@@ -79,6 +85,9 @@ func (c ClusterRoutes) register(mux *http.ServeMux) {
 	}))
 	mux.Handle("DELETE "+clusterPath+"/images", answerAbout(c.localCluster, func(r *http.Request, cluster *api.Cluster) (struct{}, error) {
 		return struct{}{}, c.Images.Unload(cluster, r.URL.Query().Get("name"))
+	}))
+	mux.Handle("DELETE "+clusterPath+"/volumes", answerAbout(c.localCluster, func(r *http.Request, cluster *api.Cluster) (struct{}, error) {
+		return struct{}{}, c.Volumes.DeleteVolume(r.Context(), cluster, r.URL.Query().Get("name"))
 	}))
 }
 

@@ -114,6 +114,10 @@ func (p *parts) Revoke(_ context.Context, c *api.Cluster, serial string) (api.Cr
 	return api.Credential{}, p.call("Revoke", c.Name, serial)
 }
 
+func (p *parts) DeleteVolume(_ context.Context, c *api.Cluster, name string) error {
+	return p.call("DeleteVolume", c.Name, name)
+}
+
 func (p *parts) Deny(_ context.Context, account string) error { return p.call("Deny", account) }
 
 func (p *parts) Credentials(_ context.Context, instance string) ([]api.Credential, error) {
@@ -221,7 +225,7 @@ func newRoutes(t *testing.T, p *parts, gatewayNames ...string) http.Handler {
 	objects := builder.Build()
 	return httpapi.New(
 		httpapi.ApplianceRoutes{Status: p, Access: p, Config: p, Link: p, InstallKubernetes: p.install},
-		httpapi.ClusterRoutes{Objects: objects, Placement: p, Lifecycle: p, Logs: p, Nodes: nodes{p}, Images: nodes{p}},
+		httpapi.ClusterRoutes{Objects: objects, Placement: p, Lifecycle: p, Logs: p, Nodes: nodes{p}, Images: nodes{p}, Volumes: p},
 		httpapi.CredentialRoutes{Objects: objects, Credentials: p, Records: p},
 		httpapi.BackupRoutes{Objects: objects, Backups: p, Orphans: p, Log: slog.New(slog.DiscardHandler)},
 		httpapi.MarketRoutes{Objects: objects, Vouches: p, Guests: p, Secrets: p, DialSSH: p.dial},
@@ -269,6 +273,8 @@ func TestRoutes(t *testing.T) {
 		{request: "GET " + web + "/images", called: "Images web"},
 		{request: "POST " + web + "/images", body: "tar", called: "LoadImage web tar"},
 		{request: "DELETE " + web + "/images?name=app", called: "UnloadImage web app"},
+		{request: "DELETE " + web + "/volumes?name=pvc-1", called: "DeleteVolume web pvc-1"},
+		{request: "DELETE " + far + "/volumes?name=pvc-1", code: 409},
 		{request: "GET /namespaces/ns/clusters/gone/images", code: 404},
 
 		{request: "POST " + far + "/credentials", body: `{"ttlSeconds":60}`, called: "Issue far 1m0s"},

@@ -71,6 +71,10 @@ func (m *Clusters) Collect(out chan<- prometheus.Metric) {
 		lag     = gauge("berth_cluster_compaction_lag", "Revisions that are compacted and not yet removed.", "namespace", "name")
 		age     = gauge("berth_cluster_backup_age_seconds", "The age of a cluster's last good backup, if it has one.", "namespace", "name")
 		failing = gauge("berth_cluster_backup_failing", "1 if a schedule's last attempt failed.", "namespace", "name", "schedule")
+		volume  = gauge("berth_volume_info", "1 for a volume's claim, and for the node that has it, if any.", "namespace", "name", "volume", "claim", "node")
+		size    = gauge("berth_volume_size_bytes", "How much a volume can hold.", "namespace", "name", "volume")
+		used    = gauge("berth_volume_used_bytes", "How much a volume takes of the appliance's disk.", "namespace", "name", "volume")
+		problem = gauge("berth_volume_problem", "1 if a volume cannot be used, or its I/O waits.", "namespace", "name", "volume")
 	)
 	counts := map[api.Phase]float64{api.PhaseInitializing: 0, api.PhaseReady: 0, api.PhaseSleeping: 0, api.PhaseUnavailable: 0, api.PhaseDraining: 0}
 	for _, c := range clusters.Items {
@@ -85,6 +89,12 @@ func (m *Clusters) Collect(out chan<- prometheus.Metric) {
 		}
 		for name, schedule := range c.Status.Backups.Schedules {
 			failing(oneIfSet(schedule.Problem), c.Namespace, c.Name, name)
+		}
+		for _, v := range c.Status.Volumes {
+			volume(1, c.Namespace, c.Name, v.Name, v.Claim, v.Node)
+			size(float64(v.SizeBytes), c.Namespace, c.Name, v.Name)
+			used(float64(v.UsedBytes), c.Namespace, c.Name, v.Name)
+			problem(oneIfSet(v.Problem), c.Namespace, c.Name, v.Name)
 		}
 	}
 	for phase, count := range counts {

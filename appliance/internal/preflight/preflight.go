@@ -26,7 +26,7 @@ import (
 
 // CheckStart makes the checks that need nothing to be open yet.
 func CheckStart(cfg *config.Config, programs deps.Installer) error {
-	return errors.Join(links.Check(cfg.Links), links.CheckSharedPort(cfg.SharedPort), checkBind(cfg), checkVolumesDir(cfg), programs.CheckDownloads(cfg))
+	return errors.Join(links.Check(cfg.Links), links.CheckSharedPort(cfg.SharedPort), checkBind(cfg), CheckVolumesDir(cfg), programs.CheckDownloads(cfg))
 }
 
 // CheckGroup refuses a change of group, which would leave the clusters behind.
@@ -50,8 +50,8 @@ func checkBind(cfg *config.Config) error {
 	return listener.Close()
 }
 
-// checkVolumesDir does not make a directory that is missing, which may be on a disk that is not mounted.
-func checkVolumesDir(cfg *config.Config) error {
+// CheckVolumesDir does not make a directory that is missing, which may be on a disk that is not mounted.
+func CheckVolumesDir(cfg *config.Config) error {
 	if cfg.Volumes.Dir == "" {
 		return nil
 	}
@@ -88,7 +88,7 @@ type Checker struct {
 
 // Check refuses a configuration that would make the next start fail, while someone is there to read the reason.
 func (c Checker) Check(ctx context.Context, next *config.Config) error {
-	if err := errors.Join(links.Check(next.Links), c.Links.TrySharedPort(next.SharedPort), checkBind(next), checkVolumesDir(next), CheckGroup(next, c.Stamp),
+	if err := errors.Join(links.Check(next.Links), c.Links.TrySharedPort(next.SharedPort), checkBind(next), CheckVolumesDir(next), CheckGroup(next, c.Stamp),
 		c.Programs.CheckDownloads(next), c.checkNetwork(ctx, next), c.checkPostgres(ctx, next), c.checkVault(ctx, next)); err != nil {
 		return err
 	}

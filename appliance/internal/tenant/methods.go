@@ -2,7 +2,11 @@
 // the same. It builds everywhere.
 package tenant
 
-import "encoding/json"
+import (
+	"encoding/json"
+
+	"github.com/berth/berth/appliance/api"
+)
 
 const (
 	clusterPrefix = "com.publicdomainrelay.temp.cluster."
@@ -24,6 +28,7 @@ const (
 	SubscribeClusters = clusterPrefix + "subscribeClusters"
 	Apply             = k8sPrefix + "kubectlApplyServerSide"
 	GetJob            = k8sPrefix + "getJob"
+	DeleteVolume      = k8sPrefix + "deleteVolume"
 )
 
 // Named is the input of a method that takes only a cluster's name.
@@ -34,7 +39,7 @@ type Named struct {
 // StopInput is the input of controlPlaneDown.
 type StopInput struct {
 	Name string `json:"name"`
-	// DeleteVolumes releases also the rented nodes that hold volumes. Otherwise those stay until their contracts end.
+	// DeleteVolumes releases also the rented nodes that hold local volumes. Otherwise those stay until their contracts end.
 	DeleteVolumes bool `json:"deleteVolumes,omitempty"`
 }
 
@@ -84,6 +89,14 @@ type Cluster struct {
 	// RentedVolumes names the first 16 volumes whose only copy is on a rented node, and RentedVolumeCount counts them all.
 	RentedVolumes     []string `json:"rentedVolumes,omitempty"`
 	RentedVolumeCount int32    `json:"rentedVolumeCount,omitempty"`
+	// Volumes are those of the StorageClass berth.
+	Volumes []api.ClusterVolume `json:"volumes,omitempty"`
+}
+
+// VolumeInput is the input of deleteVolume.
+type VolumeInput struct {
+	Cluster string `json:"cluster"`
+	Name    string `json:"name"`
 }
 
 // KubeconfigInput is the input of getKubeconfig.

@@ -16,9 +16,10 @@ type Session struct {
 	Handle    string `json:"handle,omitempty"`
 	Revoked   bool   `json:"revoked"`
 	Suspended bool   `json:"suspended"`
-	// MaxClusters and MaxStoredBytes are -1 if there is no limit.
+	// MaxClusters, MaxStoredBytes and MaxVolumeBytes are -1 if there is no limit.
 	MaxClusters    int64 `json:"maxClusters"`
 	MaxStoredBytes int64 `json:"maxStoredBytes"`
+	MaxVolumeBytes int64 `json:"maxVolumeBytes"`
 	// SSH is the URL of the gateway's SshGateway, if it has one.
 	SSH string `json:"ssh,omitempty"`
 }

@@ -96,10 +96,11 @@ func component(name string, err error) api.GatewayComponent {
 
 // usage returns how much of each quota is used. For a quota per account, cluster or requester, that is the largest use.
 func usage(g *api.Gateway, f facts) []api.QuotaUsage {
-	clusters, stored, claims := map[string]int64{}, map[string]int64{}, int64(0)
+	clusters, stored, volumes, claims := map[string]int64{}, map[string]int64{}, map[string]int64{}, int64(0)
 	for _, c := range f.clusters {
 		clusters[c.Spec.Account]++
 		stored[c.Spec.Account] += c.Status.StoredBytes
+		volumes[c.Spec.Account] += c.VolumeBytes()
 		claims = max(claims, int64(c.Status.Nodes.Claims))
 	}
 	limits := quota.LimitsOf(g.Spec.Quota)
@@ -110,6 +111,7 @@ func usage(g *api.Gateway, f facts) []api.QuotaUsage {
 		row("accounts", int64(len(f.accounts)), limits.Accounts),
 		row("clustersPerAccount", largest(clusters), limits.ClustersPerAccount),
 		row("storedBytesPerAccount", largest(stored), limits.StoredBytesPerAccount),
+		row("volumeBytesPerAccount", largest(volumes), limits.VolumeBytesPerAccount),
 		row("claimsPerCluster", claims, limits.ClaimsPerCluster),
 		row("contracts", f.allContracts, limits.Contracts),
 		row("contractsPerRequester", largest(f.openContracts), limits.ContractsPerRequester),

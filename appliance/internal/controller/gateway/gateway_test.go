@@ -262,7 +262,7 @@ func TestTheClustersOfAReferencedRequesterAreAttachedAndCounted(t *testing.T) {
 	if f.isDeleted(free) || f.isDeleted(taken) || free.Spec.Gateway.Name != "gate" || taken.Spec.Gateway != other {
 		t.Errorf("the clusters name %v and %v", free.Spec.Gateway, taken.Spec.Gateway)
 	}
-	for _, want := range []api.QuotaUsage{{Name: "clustersPerAccount", Used: 1, Limit: 5}, {Name: "contracts", Used: 1, Limit: 1024}} {
+	for _, want := range []api.QuotaUsage{{Name: "clustersPerAccount", Used: 1, Limit: 5}, {Name: "volumeBytesPerAccount", Limit: 50 << 30}, {Name: "contracts", Used: 1, Limit: 1024}} {
 		if !slices.Contains(f.g.Status.Usage, want) {
 			t.Errorf("the usage is %v, and lacks %v", f.g.Status.Usage, want)
 		}

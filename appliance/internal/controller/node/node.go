@@ -24,9 +24,6 @@ import (
 	"github.com/berth/berth/components/link"
 )
 
-// ownMachineLabel has a prefix that no kubelet may set, so pods can rely on it.
-const ownMachineLabel = core.LabelNamespaceNodeRestriction + "/own-machine"
-
 // A plan lists the writes to a cluster's Nodes and pods.
 type plan struct {
 	create []*api.NodeClaim
@@ -124,7 +121,7 @@ func newNode(record records.Node, own bool) *core.Node {
 		}}},
 	}
 	if own {
-		node.Labels[ownMachineLabel] = "true"
+		node.Labels[kube.OwnMachineLabel] = "true"
 	}
 	return node
 }

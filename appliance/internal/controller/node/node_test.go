@@ -71,7 +71,7 @@ func TestReconcile(t *testing.T) {
 func TestOnlyOwnMachinesHaveTheLabel(t *testing.T) {
 	for _, own := range []bool{false, true} {
 		node := newNode(records.Node{Instance: "abc", Name: "a", PodRange: 3, LinkKey: make([]byte, 32)}, own)
-		if (node.Labels[ownMachineLabel] == "true") != own || node.Spec.PodCIDR != kube.NodeRange(3).String() || node.Spec.ProviderID != "socialweb://abc/a" {
+		if (node.Labels[kube.OwnMachineLabel] == "true") != own || node.Spec.PodCIDR != kube.NodeRange(3).String() || node.Spec.ProviderID != "socialweb://abc/a" {
 			t.Errorf("own is %v, and the Node is %+v", own, node)
 		}
 	}

@@ -5,12 +5,14 @@ package service
 import (
 	"context"
 	"fmt"
+	"net/http"
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/internal/refusal"
 )
 
 // CreateCluster makes a cluster unless it exists, and has it run.
@@ -111,6 +113,25 @@ func (s *Service) DeleteCluster(ctx context.Context, caller Caller, in tenant.Na
 		return tenant.Phase{}, fmt.Errorf("delete cluster %s: %w", c.Name, err)
 	}
 	return tenant.Phase{Phase: string(api.PhaseDraining)}, nil
+}
+
+// DeleteVolume destroys a volume that is kept without a PersistentVolume, and so frees its share of the quota.
+func (s *Service) DeleteVolume(ctx context.Context, caller Caller, in tenant.VolumeInput) (none struct{}, err error) {
+	if err := s.CheckDeny(ctx, caller.DID); err != nil {
+		return none, err
+	}
+	c, err := s.find(ctx, caller, in.Cluster)
+	if err != nil {
+		return none, err
+	}
+	err = s.Clusters.DeleteVolume(ctx, c, in.Name)
+	switch refused := refusal.As(err); {
+	case refused == nil:
+		return none, err
+	case refused.Status == http.StatusNotFound:
+		return none, refusal.Named(refused.Status, "VolumeNotFound", "%v", err)
+	}
+	return none, refusal.Named(http.StatusConflict, "VolumeInUse", "%v", err)
 }
 
 // ListClusters returns the caller's.

@@ -37,6 +37,7 @@ type Clusters interface {
 	RevokeAll(ctx context.Context, cluster *api.Cluster) error
 	Deny(ctx context.Context, account string) error
 	AsOwner(cluster *api.Cluster) (*rest.Config, error)
+	DeleteVolume(ctx context.Context, cluster *api.Cluster, name string) error
 	RoomToCreate(clusters int) error
 	RoomToStart(starting int) error
 }

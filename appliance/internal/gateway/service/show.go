@@ -58,7 +58,7 @@ func showCluster(c *api.Cluster) tenant.Cluster {
 		Version:         c.Status.Version, CreatedAt: stamp(c.CreationTimestamp.Time), StoredBytes: c.Status.StoredBytes,
 		PublishInfra: c.Spec.PublishInfra, MinNodes: c.Spec.Nodes.Min, ReadyNodes: c.Status.Nodes.Ready,
 		RentedVolumes: c.Status.Nodes.RentedVolumes.Names, RentedVolumeCount: c.Status.Nodes.RentedVolumes.Count,
-		NodesWarning: cmp.Or(c.Status.Nodes.Warnings...),
+		NodesWarning: cmp.Or(c.Status.Nodes.Warnings...), Volumes: c.Status.Volumes,
 	}
 	if ready.ObservedGeneration == c.Generation {
 		shown.Reason, shown.Message = ready.Reason, ready.Message

@@ -47,6 +47,7 @@ func (s *server) mountMethods() {
 	method(s, procedure, tenant.SetPublishInfra, s.Service.SetPublishInfra)
 	method(s, procedure, tenant.Apply, s.Service.Apply)
 	method(s, query, tenant.GetJob, s.Service.GetJob)
+	method(s, procedure, tenant.DeleteVolume, s.Service.DeleteVolume)
 	s.route("GET /xrpc/"+tenant.SubscribeClusters, s.subscribe(s.bearer(tenant.SubscribeClusters), openSocket))
 	if s.OAuthKey != nil {
 		s.route("GET "+browserPath(tenant.SubscribeClusters), s.subscribe(s.session, openEvents))
@@ -95,6 +96,7 @@ func (s *server) describe(ctx context.Context, caller service.Caller, _ none) (t
 	session := tenant.Session{
 		DID: caller.DID, Handle: caller.Token.Name, Revoked: revoked, Suspended: given.Blocked != nil, SSH: s.SSH(ctx),
 		MaxClusters: quota.ForStatus(given.Limits.ClustersPerAccount), MaxStoredBytes: quota.ForStatus(given.Limits.StoredBytesPerAccount),
+		MaxVolumeBytes: quota.ForStatus(given.Limits.VolumeBytesPerAccount),
 	}
 	if caller.Token.Kind == records.CIToken {
 		session.Handle, session.MaxClusters = "", caller.Token.MaxClusters

@@ -1,5 +1,6 @@
 // The list of an account's clusters, and the form for a new one.
 import { h, live } from "./dom.js";
+import { volumeBytes } from "./volumes.js";
 import { procedure, stateOf } from "./watch.js";
 import { badge, bytes, choice, field, form, link, problem, section, table, when } from "./widgets.js";
 
@@ -18,7 +19,8 @@ export function clustersPage(signal, session, state) {
         Created: (cluster) => when(cluster.createdAt),
       }, "You have no cluster yet. Create one below."),
       clusters.length > 0 && h("small", `${clusters.length}`, session.maxClusters >= 0 && ` of ${session.maxClusters}`, " clusters, ",
-        bytes(stored), session.maxStoredBytes >= 0 && [" of ", bytes(session.maxStoredBytes)], " stored"),
+        bytes(stored), session.maxStoredBytes >= 0 && [" of ", bytes(session.maxStoredBytes)], " stored, ",
+        bytes(volumeBytes(clusters.flatMap((cluster) => cluster.volumes ?? []))), session.maxVolumeBytes >= 0 && [" of ", bytes(session.maxVolumeBytes)], " in volumes"),
     ];
   });
   state.follow(signal, list.update);

@@ -1,7 +1,8 @@
-// The operator's lists: clusters, the guests that are sold, and the contracts that are held.
+// The operator's lists: clusters and their volumes, the guests that are sold, and the contracts that are held.
 import { call, poll } from "./app.js";
 import { h, live } from "./dom.js";
 import { mebibytes } from "./overview.js";
+import { volumeColumns, volumeProblems } from "./volumes.js";
 import { badge, bytes, code, empty, facts, field, link, section, table, when } from "./widgets.js";
 
 const most = 200;
@@ -26,7 +27,13 @@ function listing(signal, title, path, draw) {
   return [h("h1", title), filter, list];
 }
 
-export const clustersPage = (signal) => listing(signal, "Clusters", "api/clusters", (clusters) => h("section", table(clusters, {
+function volumesSection(clusters) {
+  const volumes = clusters.flatMap(({ metadata, spec, status }) => (status.volumes ?? []).map((volume) => ({ ...volume, cluster: metadata.name, account: spec.account })));
+  const columns = { Cluster: (volume) => [volume.cluster, h("small", volume.account ?? "the operator's")], ...volumeColumns };
+  return volumes.length > 0 && section("Volumes", table(volumes, columns), volumeProblems(volumes));
+}
+
+export const clustersPage = (signal) => listing(signal, "Clusters", "api/clusters", (clusters) => [h("section", table(clusters, {
   Name: ({ metadata, spec }) => [metadata.name, h("small", spec.account ?? "the operator's")],
   Phase: ({ status }) => {
     const ready = status.conditions?.find((condition) => condition.type === "Ready");
@@ -36,7 +43,7 @@ export const clustersPage = (signal) => listing(signal, "Clusters", "api/cluster
   Nodes: ({ status }) => status.nodes?.ready ?? 0,
   Stored: ({ status }) => bytes(status.storedBytes),
   "": ({ metadata }) => link("Logs", "logs", "cluster", metadata.namespace, metadata.name, "kube-apiserver"),
-}, "There is no cluster. Run ", code("berth cluster create NAME"), ", or give tenants a gateway.")));
+}, "There is no cluster. Run ", code("berth cluster create NAME"), ", or give tenants a gateway.")), volumesSection(clusters)]);
 
 export const guestsPage = (signal) => listing(signal, "Guests", "api/bidders", (bidders) => [
   section("Running on this machine", table(bidders.flatMap(({ status }) => status.guests ?? []), {

@@ -11,9 +11,9 @@ export const link = (text, ...path) => h("a", { href: "#/" + path.map(encodeURIC
 export const facts = (rows) => h("dl", Object.entries(rows).map(([name, value]) => value && [h("dt", name), h("dd", value)]));
 
 const tones = {
-  good: ["Ready", "Running", "Succeeded", "Held", "Valid", "Chosen", "OK"],
+  good: ["Ready", "Running", "Succeeded", "Held", "Valid", "Chosen", "OK", "In use"],
   busy: ["Starting", "Initializing", "Pending", "Bidding", "Adopting", "Provisioning", "Joining", "Requesting", "Releasing", "Stopping", "Deleting", "Draining"],
-  bad: ["Failed", "Lost", "Unavailable", "Refused"],
+  bad: ["Failed", "Failing", "Lost", "Unavailable", "Refused"],
 };
 
 export const badge = (state) => h("span.badge." + (Object.keys(tones).find((tone) => tones[tone].includes(state)) ?? ""), state);
