@@ -24,7 +24,7 @@ func machineCommands() []*cobra.Command {
 		if err := agent.Leave(cmd.Context(), nodeLog(cmd)); err != nil {
 			return err
 		}
-		return say(cmd, "this machine is no longer a node; `berth node delete` on the cluster's host removes its NodeClaim, and its volumes stay in %s", wire.VolumesDir)
+		return say(cmd, "this machine is no longer a node; `berth node delete` on the cluster's host removes its NodeClaim, and its local volumes stay in %s", wire.VolumesDir)
 	}
 	return []*cobra.Command{joinCommand(), run, leave}
 }

@@ -146,7 +146,7 @@ func (c *clusters) deleteNode() *cobra.Command {
 			return err
 		}
 		if claim.Spec.OwnMachine && claim.Status.VolumeCount > 0 {
-			cmd.PrintErrf("the machine keeps its volumes, and brings them back if it joins again as %s\n", claim.Name)
+			cmd.PrintErrf("the machine keeps its local volumes, and brings them back if it joins again as %s\n", claim.Name)
 		}
 		if !flags.wait {
 			return say(cmd, "node %s is being released", claim.Name)

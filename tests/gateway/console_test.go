@@ -95,6 +95,8 @@ func TestConsole(t *testing.T) {
 	second.Kubectl("wait", "pvc/old", "--for=jsonpath={.status.phase}=Bound")
 	old := second.Kubectl("get", "pvc/old", "-o", "jsonpath={.spec.volumeName}")
 	second.Kubectl("patch", "pv", old, "-p", `{"spec": {"persistentVolumeReclaimPolicy": "Retain"}}`)
+	// No node boots here to use it, and one that was never used is not kept.
+	w.Output(w.Command("sh", "-c", `sed -i 's/^{/{"used": true,/' "$0"/volumes/*/"$1"/volume.json`, w.State, old))
 	second.Kubectl("delete", "pvc/old", "pv/"+old)
 	visit(b, "", "2 GiB of 50 GiB in volumes")
 	visit(b, "clusters/demo", "Kept")

@@ -77,6 +77,7 @@ func aboutWeb() map[string]fields {
 		"controlPlaneUp": named("web"), "controlPlaneDown": named("web"), "deleteCluster": named("web"), "listKubeconfigs": named("web"),
 		"revokeKubeconfig": {"name": "web", "serial": "ab"}, "revokeIdentity": named("web"), "setPublishInfra": {"name": "web", "publish": true},
 		"kubectlApplyServerSide": {"cluster": "web", "manifest": configMap("a", "b")}, "getJob": {"cluster": "web", "namespace": "default", "name": "a"},
+		"deleteVolume": {"cluster": "web", "name": "pvc-1"},
 	}
 }
 
@@ -123,6 +124,7 @@ func (x *xrpc) creation(events *stream) {
 	x.refused(x.alice, "getKubeconfig", named("web"), "429 ClusterInitializing")
 	x.refused(x.alice, "getKubeconfig", named("cold"), "409 ClusterNotRunning")
 	x.refused(x.alice, "getJob", fields{"cluster": "cold", "namespace": "default", "name": "a"}, "409 ClusterNotRunning")
+	x.refused(x.alice, "deleteVolume", fields{"cluster": "cold", "name": ".."}, "404 VolumeNotFound")
 	x.refused(x.alice, "createCluster", named("third"), "403 QuotaExceeded: 2 clusters")
 	events.until(fields{"$type": "#cluster", "name": "web", "phase": "Ready"})
 	events.until(fields{"$type": "#member", "cluster": "web", "phase": "Ready"})
