@@ -10,10 +10,12 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
+	"k8s.io/klog/v2"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
@@ -187,6 +189,8 @@ func withAccess(cmd *cobra.Command, cluster backendCluster, ttl time.Duration, u
 	if err != nil {
 		return err
 	}
+	// The libraries would log each stream that an interrupt or a failure ends.
+	klog.SetLogger(logr.Discard())
 	access.QPS, access.WarningHandler = -1, rest.NoWarnings{}
 	if err := use(access); err != nil && cmd.Context().Err() != nil {
 		return fmt.Errorf("interrupted: run `%s` again to finish", cmd.CommandPath())

@@ -88,7 +88,7 @@ func (f *firstBytes) Write(data []byte) (int, error) {
 	return len(data), nil
 }
 
-// untilMarker passes a stream on without the marker at its end, and closes reached when that has come.
+// untilMarker passes a stream on without the marker at its end, and closes reached when that has come or nothing more can.
 type untilMarker struct {
 	to      io.Writer
 	marker  []byte
@@ -101,7 +101,7 @@ func (u *untilMarker) Write(data []byte) (int, error) {
 	u.held = append(u.held, data...)
 	if safe := len(u.held) - len(u.marker); safe > 0 {
 		if _, err := u.to.Write(u.held[:safe]); err != nil {
-			return 0, err
+			return 0, errors.Join(err, u.reached.Close())
 		}
 		u.held = append(u.held[:0], u.held[safe:]...)
 	}
