@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 
 	core "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -168,7 +169,9 @@ func (w *world) checkMoved(data string, policy core.PersistentVolumeReclaimPolic
 	}
 }
 
-func TestKilledAfterEachWrite(t *testing.T) {
+func TestKilledAfterEachWrite(t *testing.T) { synctest.Test(t, killAfterEachWrite) }
+
+func killAfterEachWrite(t *testing.T) {
 	for _, policy := range []core.PersistentVolumeReclaimPolicy{core.PersistentVolumeReclaimDelete, core.PersistentVolumeReclaimRetain} {
 		for writes, err := 0, errCut; err != nil; writes++ {
 			w := newWorld(t, policy)
