@@ -5,6 +5,7 @@
 package duplex
 
 import (
+	"errors"
 	"io"
 	"sync"
 )
@@ -13,7 +14,7 @@ import (
 func Join(a, b io.ReadWriteCloser) {
 	closeBoth := func() { _, _ = a.Close(), b.Close() }
 	pump := func(to, from io.ReadWriteCloser) {
-		if _, err := io.Copy(to, from); err != nil || closeWrite(to) != nil {
+		if pour(to, from) != nil || closeWrite(to) != nil {
 			closeBoth()
 		}
 	}
@@ -22,6 +23,28 @@ func Join(a, b io.ReadWriteCloser) {
 	pump(b, a)
 	back.Wait()
 	closeBoth()
+}
+
+// pour copies until from ends. Its buffer grows while reads fill it, so a busy stream gets few and large writes,
+// and the many quiet ones take little memory.
+func pour(to io.Writer, from io.Reader) error {
+	const smallest, largest = 16 << 10, 256 << 10
+	for buffer := make([]byte, smallest); ; {
+		n, err := from.Read(buffer)
+		if n > 0 {
+			if _, err := to.Write(buffer[:n]); err != nil {
+				return err
+			}
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if n == len(buffer) && n < largest {
+			buffer = make([]byte, 2*n)
+		}
+	}
 }
 
 // Relay sends a client's input to a server and the server's answer to output. It returns as soon as the answer has ended, so

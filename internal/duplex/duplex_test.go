@@ -1,8 +1,10 @@
 package duplex
 
 import (
+	"bytes"
 	"errors"
 	"io"
+	"math/rand/v2"
 	"net"
 	"strings"
 	"testing"
@@ -48,6 +50,19 @@ func TestJoinPassesOnAHalfCloseFromEitherSide(t *testing.T) {
 				t.Errorf("got %q and %v", answer, err)
 			}
 		})
+	}
+}
+
+func TestPourPassesOnEveryByteWhileItsBufferGrows(t *testing.T) {
+	sent := make([]byte, 1<<20+1)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(sent)
+	var got bytes.Buffer
+	// The last bytes come together with the end.
+	if err := pour(&got, iotest.DataErrReader(bytes.NewReader(sent[:100]))); err != nil {
+		t.Fatal(err)
+	}
+	if err := pour(&got, bytes.NewReader(sent[100:])); err != nil || !bytes.Equal(got.Bytes(), sent) {
+		t.Errorf("%d of %d bytes arrived, or others than were sent: %v", got.Len(), len(sent), err)
 	}
 }
 
