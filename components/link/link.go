@@ -24,6 +24,7 @@ import (
 	"github.com/libp2p/go-libp2p/core/network"
 	"github.com/libp2p/go-libp2p/core/peer"
 	"github.com/libp2p/go-libp2p/core/peerstore"
+	"github.com/libp2p/go-libp2p/p2p/muxer/yamux"
 	"github.com/libp2p/go-libp2p/p2p/net/swarm"
 	libp2ptls "github.com/libp2p/go-libp2p/p2p/security/tls"
 	quic "github.com/libp2p/go-libp2p/p2p/transport/quic"
@@ -93,8 +94,9 @@ func Open(options Options) (n *Node, err error) {
 	n.host, err = libp2p.New(
 		libp2p.Identity(identity), libp2p.NoListenAddrs, libp2p.UserAgent("berth"), limits,
 		// With port reuse, a second program could take the same port unnoticed.
-		libp2p.Transport(tcp.NewTCPTransport, tcp.DisableReuseport()), libp2p.Transport(quic.NewTransport),
-		libp2p.Security(libp2ptls.ID, libp2ptls.New), libp2p.ConnectionGater(gate{n}),
+		libp2p.Transport(tcp.NewTCPTransport, tcp.DisableReuseport(), tcp.WithDialerForAddr(tcpDialer)),
+		libp2p.Transport(quic.NewTransport), libp2p.QUICReuse(newQUICSockets), libp2p.SwarmOpts(swarm.WithDialRanker(rankDials)),
+		libp2p.Security(libp2ptls.ID, newBatchedTLS), libp2p.Muxer(yamux.ID, fairYamux{}), libp2p.ConnectionGater(gate{n}),
 		libp2p.EnableRelay(), libp2p.DisableMetrics(), libp2p.Ping(false),
 		// Failed dials to strangers must not switch a transport off for everyone.
 		libp2p.UDPBlackHoleSuccessCounter(nil), libp2p.IPv6BlackHoleSuccessCounter(nil),

@@ -68,7 +68,7 @@ func serveRelay(n *Node) (r *relay, err error) {
 	r = &relay{node: n, guests: map[Key]sponsorship{}}
 	// All guests of one bidder come from one address.
 	r.service, err = circuit.New(n.host, circuit.WithACL(r), circuit.WithResources(circuit.Resources{
-		ReservationTTL: placeLifetime, MaxCircuits: maxCircuits, BufferSize: 16 << 10,
+		ReservationTTL: placeLifetime, MaxCircuits: maxCircuits, BufferSize: 64 << 10,
 		MaxReservations: maxPlaces, MaxReservationsPerIP: maxPlaces, MaxReservationsPerASN: maxPlaces,
 	}))
 	if err != nil {

@@ -16,9 +16,9 @@ import (
 // Both nodes and the relay share the machine's cores.
 func BenchmarkThroughput(b *testing.B) {
 	const size = 64 << 20
-	for _, p := range []path{pathDirect, pathRelayed} {
-		b.Run(string(p), func(b *testing.B) {
-			links := by(b, p)
+	for _, w := range ways() {
+		b.Run(w.name, func(b *testing.B) {
+			links := w.links(b, w.path)
 			one, other := newNode(b, 1, openLink(b, links), usualPace()), newNode(b, 2, openLink(b, links), usualPace())
 			introduce(b, one, other)
 			client, server := connect(b, one.host, other.host)

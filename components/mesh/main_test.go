@@ -16,8 +16,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/internal/netnstest"
+	"github.com/berth/berth/internal/nft"
 	"github.com/berth/berth/netns"
 )
 
@@ -57,9 +62,32 @@ func openLink(t testing.TB, options link.Options) *link.Node {
 	return node
 }
 
-// by returns the options of links that reach each other by a path.
-func by(t testing.TB, p path) link.Options {
-	options := link.Options{Listen: netip.MustParseAddrPort("127.0.0.1:0"), Private: func(netip.AddrPort) bool { return true }}
+// by returns the options of links that reach each other by a path, with TCP.
+func by(t testing.TB, p path) link.Options { return at(t, netip.MustParseAddr("127.0.0.1"), p) }
+
+// byQUIC is by at an address that takes no TCP, like a hole in a NAT.
+func byQUIC(t testing.TB, p path) link.Options {
+	hole := netip.MustParsePrefix("127.0.0.2/32")
+	must(t, nft.Replace(nft.Table{Name: "hole", Chains: []nft.Chain{{
+		Name: "output", Hook: nftables.ChainHookOutput,
+		Rules: []nft.Rule{nft.Drop(nft.Address(nft.Destination, hole), nft.Meta(expr.MetaKeyL4PROTO, unix.IPPROTO_TCP))},
+	}}}))
+	return at(t, hole.Addr(), p)
+}
+
+// A way is a path with a transport.
+type way struct {
+	name  string
+	path  path
+	links func(testing.TB, path) link.Options
+}
+
+func ways() []way {
+	return []way{{"direct", pathDirect, by}, {"relayed", pathRelayed, by}, {"direct-quic", pathDirect, byQUIC}, {"relayed-quic", pathRelayed, byQUIC}}
+}
+
+func at(t testing.TB, address netip.Addr, p path) link.Options {
+	options := link.Options{Listen: netip.AddrPortFrom(address, 0), Private: func(netip.AddrPort) bool { return true }}
 	if p == pathDirect {
 		return options
 	}

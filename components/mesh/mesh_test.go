@@ -22,10 +22,10 @@ import (
 
 func onEachPath(t *testing.T, test func(*testing.T, path, link.Options)) {
 	t.Parallel()
-	for _, p := range []path{pathDirect, pathRelayed} {
-		t.Run(string(p), func(t *testing.T) {
+	for _, w := range ways() {
+		t.Run(w.name, func(t *testing.T) {
 			t.Parallel()
-			test(t, p, by(t, p))
+			test(t, w.path, w.links(t, w.path))
 		})
 	}
 }
