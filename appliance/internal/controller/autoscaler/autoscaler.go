@@ -70,7 +70,7 @@ func observe(s *inventory.Snapshot) scaling.Facts {
 		status, listed := claim.Status, s.View.Nodes[claim.Name]
 		node := scaling.Node{
 			Name: claim.Name, Created: claim.CreationTimestamp.Time, Own: claim.Spec.OwnMachine, Joining: status.ReadyAt == nil, Draining: status.Draining,
-			Closed: listed.Cordoned || listed.Tainted, Capacity: listed.Capacity, Volumes: status.VolumeCount > 0,
+			Closed: listed.Cordoned || listed.Tainted, Capacity: listed.Capacity, Volumes: status.VolumeCount > 0, CannotMount: !listed.MountsVolumes,
 		}
 		if listed.Ready {
 			node.ReadySince = s.Memory.Timers.Since(inventory.Ready, claim.Name, s.Now)

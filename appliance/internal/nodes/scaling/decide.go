@@ -124,7 +124,7 @@ func (f Facts) forRefused(supply []Node, m *Memory) (wanted int) {
 		case !settled:
 			// A node that is on its way may be for this pod.
 			return len(supply)
-		case !slices.ContainsFunc(empty, func(n Node) bool { return p.Plus(f.Overhead).within(n.Capacity) }):
+		case !slices.ContainsFunc(empty, func(n Node) bool { return p.Plus(f.Overhead).within(n.Capacity) && likeNew(n, p) }):
 			wanted = len(supply) + 1
 		case f.Now.Sub(p.Created) >= settleTime:
 			// If an empty node of its size refuses a pod, another would too.
@@ -137,16 +137,20 @@ func (f Facts) forRefused(supply []Node, m *Memory) (wanted int) {
 	return wanted
 }
 
+// likeNew reports whether a node's refusal of a pod says anything about a new node. One that stays with an older agent says nothing.
+func likeNew(n Node, p Pod) bool { return !p.Mounts || !n.CannotMount || !n.Own && !n.Volumes }
+
 // fitElsewhere reports whether the nodes that take pods have room for some more.
 func (f Facts) fitElsewhere(pods []Pod, nodes []Node) bool {
 	type room struct {
 		free   Size
 		groups map[string]bool
+		mounts bool
 	}
 	rooms, byName := []*room{}, map[string]*room{}
 	for _, n := range nodes {
 		if !n.ReadySince.IsZero() && !n.Closed && n.Draining == "" {
-			byName[n.Name] = &room{free: n.Capacity, groups: map[string]bool{}}
+			byName[n.Name] = &room{free: n.Capacity, groups: map[string]bool{}, mounts: !n.CannotMount}
 			rooms = append(rooms, byName[n.Name])
 		}
 	}
@@ -157,7 +161,7 @@ func (f Facts) fitElsewhere(pods []Pod, nodes []Node) bool {
 		}
 	}
 	for _, p := range slices.SortedFunc(slices.Values(pods), func(a, b Pod) int { return larger(a.Size, b.Size) }) {
-		at := slices.IndexFunc(rooms, func(r *room) bool { return p.within(r.free) && !r.groups[p.Spread] })
+		at := slices.IndexFunc(rooms, func(r *room) bool { return p.within(r.free) && !r.groups[p.Spread] && (r.mounts || !p.Mounts) })
 		if at < 0 {
 			return false
 		}

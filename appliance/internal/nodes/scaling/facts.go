@@ -68,6 +68,8 @@ type Pod struct {
 	Movable bool
 	// Anchored is true if it uses a volume on its node.
 	Anchored bool
+	// Mounts is true if it uses a volume on the appliance.
+	Mounts bool
 	// LeavesBy is zero unless it is being deleted.
 	LeavesBy time.Time
 }
@@ -86,6 +88,8 @@ type Node struct {
 	Capacity Size
 	// Volumes is true while it holds the only copy of a volume.
 	Volumes bool
+	// CannotMount is true if it takes no pod that Mounts.
+	CannotMount bool
 	// Attached is true while it has a volume of the appliance's, to which it may still have writes to send.
 	Attached bool
 	// Outdated is true of a rented node with another Kubernetes version than its cluster, or with an agent that cannot mount its volumes.

@@ -77,6 +77,7 @@ func floor(nodes int) func(*Facts) { return func(f *Facts) { f.Min = nodes } }
 
 func TestDemandAndTarget(t *testing.T) {
 	spread := Needs{Spread: "app=web"}
+	mounting := with(refused(500), func(p *Pod) { p.Mounts = true })
 	full := []any{web(1), node("a"), replica("a", 900)}
 	pinned, desk := Needs{Particular: true}, with(node("desk"), func(n *Node) { n.Own = true })
 	db := func(on string) Pod { return Pod{Needs: pinned, Workload: "db", Node: on, Anchored: true} }
@@ -99,17 +100,19 @@ func TestDemandAndTarget(t *testing.T) {
 		"the cap, with pods that fit":      {facts(web(200)), "demand 200, target 10, missing 10"},
 		"the cap, with pods that wait":     {facts(web(200), refused(0)), "demand 201, target 10, missing 10, capped"},
 
-		"a refused pod":                   {facts(append(full, refused(500))...), "demand 2, target 2, missing 1"},
-		"two refused pods":                {facts(append(full, refused(500), refused(900))...), "demand 3, target 2, missing 1"},
-		"refused while one joins":         {facts(append(full, refused(500), joining("b"))...), "demand 2, target 2, missing 0"},
-		"refused by a node just ready":    {facts(refused(500), with(node("a"), func(n *Node) { n.ReadySince = ago(9 * time.Second) }), bare("a")), "demand 2, target 1, missing 0"},
-		"refused by an empty node":        {facts(append(full, refused(500), node("b"))...), "demand 2, target 1, missing 0"},
-		"too large for the empty node":    {facts(refused(3000), node("a")), "demand 1, target 2, missing 1"},
-		"refused by a cordoned node":      {facts(refused(500), with(node("a"), func(n *Node) { n.Closed = true })), "demand 1, target 2, missing 1"},
-		"refused, and no node would do":   {facts(append(full, with(refused(0), func(p *Pod) { p.Particular = true }))...), "demand 2, target 1, missing 0, unmatched"},
-		"refused at the cap":              {facts(append(full, refused(500), func(f *Facts) { f.Max = 1 })...), "demand 2, target 1, missing 0, capped"},
-		"a node that ends does not count": {facts(web(1), ending(node("a"), 29*time.Minute), replica("a", 0), func(f *Facts) { f.Max = 1 }), "demand 1, target 1, missing 1"},
-		"nor do its pods fit elsewhere":   {facts(web(2), node("a"), replica("a", 900), ending(node("b"), time.Minute), replica("b", 900)), "demand 2, target 2, missing 1"},
+		"a refused pod":                            {facts(append(full, refused(500))...), "demand 2, target 2, missing 1"},
+		"two refused pods":                         {facts(append(full, refused(500), refused(900))...), "demand 3, target 2, missing 1"},
+		"refused while one joins":                  {facts(append(full, refused(500), joining("b"))...), "demand 2, target 2, missing 0"},
+		"refused by a node just ready":             {facts(refused(500), with(node("a"), func(n *Node) { n.ReadySince = ago(9 * time.Second) }), bare("a")), "demand 2, target 1, missing 0"},
+		"refused by an empty node":                 {facts(append(full, refused(500), node("b"))...), "demand 2, target 1, missing 0"},
+		"a volume, and an old own machine":         {facts(mounting, with(node("a"), func(n *Node) { n.Own, n.CannotMount = true, true })), "demand 1, target 2, missing 1"},
+		"a volume, and a rented node without FUSE": {facts(mounting, with(node("a"), func(n *Node) { n.CannotMount = true })), "demand 1, target 1, missing 0"},
+		"too large for the empty node":             {facts(refused(3000), node("a")), "demand 1, target 2, missing 1"},
+		"refused by a cordoned node":               {facts(refused(500), with(node("a"), func(n *Node) { n.Closed = true })), "demand 1, target 2, missing 1"},
+		"refused, and no node would do":            {facts(append(full, with(refused(0), func(p *Pod) { p.Particular = true }))...), "demand 2, target 1, missing 0, unmatched"},
+		"refused at the cap":                       {facts(append(full, refused(500), func(f *Facts) { f.Max = 1 })...), "demand 2, target 1, missing 0, capped"},
+		"a node that ends does not count":          {facts(web(1), ending(node("a"), 29*time.Minute), replica("a", 0), func(f *Facts) { f.Max = 1 }), "demand 1, target 1, missing 1"},
+		"nor do its pods fit elsewhere":            {facts(web(2), node("a"), replica("a", 900), ending(node("b"), time.Minute), replica("b", 900)), "demand 2, target 2, missing 1"},
 
 		"pinned, and its machine is away":   {facts(Pod{Needs: pinned, Refused: true}), "demand 1, target 0, missing 0, unmatched"},
 		"pinned, more than eight":           {facts(Workload{Needs: pinned, ID: "web", Pods: 20}, desk), "demand 20, target 0, missing 0"},

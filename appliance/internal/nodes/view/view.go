@@ -74,12 +74,14 @@ func (w *Watcher) View() (*View, error) {
 		v.Workloads = append(v.Workloads, each.with(requests))
 	}
 	for _, p := range w.pods.List(&err) {
-		v.Pods = append(v.Pods, p.with(requests))
+		pod := p.with(requests)
 		for _, claim := range p.claims {
 			if handle, ours := handles[p.Namespace+"/"+claim]; ours {
-				v.Users[handle] = append(v.Users[handle], p.with(requests))
+				pod.Mounts = true
+				v.Users[handle] = append(v.Users[handle], pod)
 			}
 		}
+		v.Pods = append(v.Pods, pod)
 	}
 	if err != nil {
 		return nil, err
