@@ -133,6 +133,7 @@ func checkKeptVolume(c *rig.Cluster, name string) {
 	c.Kubectl("patch", "pv", name, "-p", `{"spec": {"persistentVolumeReclaimPolicy": "Retain"}}`)
 	c.Kubectl("delete", "pod/user", "pvc/data", "pv/"+name)
 	listed("- Kept", true)
+	listed("default/data", true)
 	c.BerthFails("volume delete web "+name, "nothing was changed")
 	c.Berth("volume", "delete", "web", name, "--yes")
 	listed(name, false)

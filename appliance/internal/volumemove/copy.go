@@ -171,7 +171,7 @@ func (c *tarCopier) stage(ctx context.Context, size int64) (volume string, err e
 		return "the staging claim to get a volume", err
 	})
 	if err != nil {
-		return "", fmt.Errorf("make a volume of %s, for which --size can ask less: %w", sizeText(size), err)
+		return "", fmt.Errorf("make a volume of %s (--size sets another size): %w", sizeText(size), err)
 	}
 	return volume, nil
 }

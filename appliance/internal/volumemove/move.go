@@ -122,7 +122,12 @@ func (m *move) run(ctx context.Context) (Result, error) {
 	if m.journal.Claim != nil {
 		return Result{}, unfinished(err)
 	}
-	return Result{}, errors.Join(err, m.discard(ctx))
+	errDiscard := m.discard(ctx)
+	if errors.Is(errDiscard, errTakenOver) {
+		// That is also why this run has failed.
+		return Result{}, errTakenOver
+	}
+	return Result{}, errors.Join(err, errDiscard)
 }
 
 // copyAndHold leaves the claim closed to pods, and the journal with the name of a verified copy.
@@ -164,9 +169,7 @@ func (m *move) discard(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
 	defer cancel()
-	if err := m.journal.save(ctx); errors.Is(err, errTakenOver) {
-		return nil
-	} else if err != nil {
+	if err := m.journal.save(ctx); err != nil {
 		return err
 	}
 	if err := m.deleteStaging(ctx, m.journal.name); err != nil {

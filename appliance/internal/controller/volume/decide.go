@@ -208,12 +208,13 @@ func Describe(s *inventory.Snapshot) (all []api.ClusterVolume) {
 	find := func(name string) int {
 		return slices.IndexFunc(all, func(v api.ClusterVolume) bool { return v.Name == name })
 	}
-	if s.View == nil {
-		for _, before := range s.Cluster.Status.Volumes {
-			if at := find(before.Name); at >= 0 {
-				all[at].Claim, all[at].Kept = before.Claim, before.Kept
-			}
+	// A volume's record has only its first claim.
+	for _, before := range s.Cluster.Status.Volumes {
+		if at := find(before.Name); at >= 0 {
+			all[at].Claim, all[at].Kept = before.Claim, before.Kept
 		}
+	}
+	if s.View == nil {
 		return all
 	}
 	for i := range all {
