@@ -113,6 +113,8 @@ func TestServeRefusesAndTouchesNothing(t *testing.T) {
 
 	nobody := host.Command(rig.Binary(), "serve")
 	nobody.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+	// A binary with the race detector would stop at the directory for its reports, which is root's.
+	nobody.Env = append(nobody.Env, "GORACE=")
 	host.Fails(nobody, "root", "sudo")
 
 	t.Log("a configured range that the host has is refused, and the default moves away")
