@@ -18,7 +18,7 @@ const headStart = 250 * time.Millisecond
 
 // rankDials says when each of a peer's addresses is dialled. The first connection is kept.
 //
-// Within a private network, processors bound a link, and TCP needs a third of QUIC's time for a byte. Across the internet QUIC
+// Within a private network, processors bound a link, and TCP needs under half of QUIC's time for a byte. Across the internet QUIC
 // stays first: it shows a node the outside of its UDP port, which a hole is punched from, and a lost packet delays only one stream.
 func rankDials(addrs []multiaddr.Multiaddr) (dials []network.AddrDelay) {
 	var others []multiaddr.Multiaddr
