@@ -227,7 +227,8 @@ spec:
                 properties:
                   lastAt:
                     description: LastAt is when the last good backup was taken, by
-                      a schedule, a command or an upgrade.
+                      a schedule, a command or an upgrade. One that left volumes out
+                      does not count.
                     format: date-time
                     type: string
                   schedules:
