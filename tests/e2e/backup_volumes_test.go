@@ -143,7 +143,7 @@ func TestBackupsHaveVolumes(t *testing.T) {
 	d.Berth("cluster", "backup", "web", "--to", partial, "--without-volumes")
 	rig.Check(t, os.Rename(gone+".away", gone))
 
-	t.Log("a second appliance refuses what is not whole or does not fit, and keeps nothing of it")
+	t.Log("a second appliance refuses what is not whole or does not fit, and keeps nothing of it, also after a crash")
 	other := rig.NewHost(t).Serve("volumes: {limit: 1Gi}")
 	refused(other, "moved", whole, "volumes.limit")
 	other.Berth("config", "apply", other.File("volumes: {limit: 30Gi}"))
@@ -151,6 +151,7 @@ func TestBackupsHaveVolumes(t *testing.T) {
 	rig.Check(t, os.Rename(sent[0], sent[0]+".away"))
 	refused(other, "moved", scheduled, sent[0]+" is missing")
 	rig.Check(t, os.Rename(sent[0]+".away", sent[0]))
+	other = crashRestore(other, d.File(plain), "LOCK backed_up")
 	hasOnly(other, 0)
 	if left, _ := os.ReadDir(filepath.Join(other.State, "volumes")); len(left) > 0 {
 		t.Errorf("the restores have left %v", left)
@@ -175,14 +176,13 @@ func TestBackupsHaveVolumes(t *testing.T) {
 		t.Error("the volume is not the backup's")
 	}
 
-	t.Log("a backup without volumes keeps the present ones, also those that it does not know")
+	t.Log("a backup without volumes keeps the present ones, also those that it does not know, and through a crash")
 	scribble(t, diskOf(d, "web", data), 41<<20, 10)
 	third := sumOf(t, diskOf(d, "web", data))
-	for _, file := range []string{partial, early} {
-		d.Berth("cluster", "restore", "web", "--from", file, "--wait")
-		if awaitVolumes(d, "web", 2, file == early); sumOf(t, diskOf(d, "web", data)) != third {
-			t.Errorf("restoring %s has changed the volume", file)
-		}
+	d.Berth("cluster", "restore", "web", "--from", partial, "--wait")
+	d = crashRestore(d, early, "SELECT FROM instances FOR UPDATE")
+	if awaitVolumes(d, "web", 2, true); sumOf(t, diskOf(d, "web", data)) != third {
+		t.Error("the volume has changed")
 	}
 	hasOnly(d, 1)
 	if instances, _ := os.ReadDir(filepath.Join(d.State, "volumes")); len(instances) != 1 {

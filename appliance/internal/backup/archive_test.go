@@ -211,6 +211,17 @@ func TestArchivesThatBerthDoesNotWriteAreRefused(t *testing.T) {
 	}
 }
 
+func TestVolumesDoNotCountTowardsTheLimit(t *testing.T) {
+	for want, file := range map[error][]byte{errTooBig: small(t), nil: archiveOf(t, contentsOf(small(t), marked(1, 0)))} {
+		c, err := newChecked(bytes.NewReader(file))
+		must(t, err)
+		c.size = MaxSize
+		if _, err := io.Copy(io.Discard, c); !errors.Is(err, want) {
+			t.Errorf("format %d gives %v, want %v", c.format, err, want)
+		}
+	}
+}
+
 func TestAFailedVolumeLeavesNoWholeFile(t *testing.T) {
 	c, broken := contentsOf(write(t, []Object{{Key: "/a", Value: noise(200 << 10)}}, nil), marked(1)), errors.New("the disk is broken")
 	c.Disks[0].Each = func(func(int64, []byte) error) error { return broken }
