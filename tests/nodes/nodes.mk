@@ -12,3 +12,4 @@ test-node-restarts: deps guest vm-tools
 bench-nodes: deps guest vm-tools
 	go test -tags vm -timeout 40m -run '^$$' -bench . -benchtime 3x ./tests/nodes
 	go test -run '^$$' -bench . -benchtime 5x ./components/mesh
+	go test -run '^$$' -bench . ./components/link
