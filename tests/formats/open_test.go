@@ -23,7 +23,7 @@ func open(t *testing.T, set string) {
 	d := h.Serve("")
 	d.Berth("cluster", "restore", "web", "--from", filepath.Join(set, backupFile), "--wait")
 	known.checkCluster(d)
-	d.Berth("cluster", "delete", "web", "--wait")
+	d.Berth("cluster", "delete", "web", "--wait", "--yes")
 
 	t.Log("the state directory, with its databases loaded into that appliance's server")
 	withPostgres(d, `zcat "$1" | psql --quiet --no-psqlrc --set ON_ERROR_STOP=1`, filepath.Join(set, dumpFile))
