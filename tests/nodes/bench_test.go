@@ -23,9 +23,9 @@ func BenchmarkApplyToRunning(b *testing.B) {
 	figures := map[string][]float64{}
 	for b.Loop() {
 		began := time.Now()
-		c.apply(job("sum"))
+		c.ApplyFlow(job("sum"))
 		awaitRunning(c)
-		running, claim := time.Now(), c.claims()[0].Status
+		running, claim := time.Now(), c.Claims()[0].Status
 		c.Kubectl("delete", "job", "sum")
 		awaitNothingRented(c)
 

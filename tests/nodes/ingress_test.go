@@ -94,7 +94,7 @@ func TestSharedPortBehindNAT(t *testing.T) {
 	ca, err := pki.NewCA("web")
 	rig.Check(t, err)
 	public, v := net.Connect(rig.NewHost(t)), visitor{net.Connect(rig.NewHost(t)), ca}
-	home, node := net.BehindNAT(), newMachine(net.BehindNAT())
+	home, node := net.BehindNAT(), rig.NewMachine(net.BehindNAT())
 	linkOf := func(h *rig.Host) (shown api.Link) {
 		rig.Check(t, json.Unmarshal([]byte(h.Berth("link", "show", "-o", "json")), &shown))
 		return shown
@@ -142,7 +142,7 @@ func TestSharedPortBehindNAT(t *testing.T) {
 	}
 	c, instance, kubectl := reach(home.Create("web"))
 	home.Berth("cluster", "load-image", "web", home.ProbeImage(image))
-	node.start(strings.TrimSpace(home.Berth("node", "token", "web", "--name", "desk")))
+	node.StartAgent(strings.TrimSpace(home.Berth("node", "token", "web", "--name", "desk")))
 	home.AwaitReason("other", api.ReasonServing)
 	other, otherInstance, _ := reach(home.Reach("other"))
 
@@ -152,12 +152,12 @@ func TestSharedPortBehindNAT(t *testing.T) {
 		_ = http.Serve(trap, http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Error("an endpoint was dialled from the host") }))
 	}()
 	app := "site-default-" + instance + "." + domain
-	c.apply(service("server"), forged("host", "192.168.1.2"), ingress("site", "", map[string]string{"/": "server", "/host": "host"}))
-	c.eventually(app, "get", "ingress", "site", "-o", "jsonpath={.status.loadBalancer.ingress[0].hostname}")
+	c.ApplyFlow(service("server"), forged("host", "192.168.1.2"), ingress("site", "", map[string]string{"/": "server", "/host": "host"}))
+	c.AwaitKubectl(app, "get", "ingress", "site", "-o", "jsonpath={.status.loadBalancer.ingress[0].hostname}")
 	v.await("no ready pod", app, "/")
-	c.awaitReady("desk")
-	c.apply(pod("server", "", ""))
-	server := c.awaitPod("server", nil)
+	c.AwaitNode("desk")
+	c.ApplyFlow(pod("server", "", ""))
+	server := c.AwaitPod("server", nil)
 	v.await("server hears", app, "/")
 	v.await("cannot be reached", app, "/host")
 	got := v.curl(app, "/headers?cookie=a=1%3BDomain="+domain+"&cookie=__Host-berth=1", "--cookie", "__Host-berth=secret; b=2")
@@ -168,11 +168,11 @@ func TestSharedPortBehindNAT(t *testing.T) {
 	}
 
 	t.Log("an Ingress that asks for a password is not served, and no other serves its path")
-	c.apply(ingress("admin", "", map[string]string{"/headers": "server"}))
+	c.ApplyFlow(ingress("admin", "", map[string]string{"/headers": "server"}))
 	admin := "admin-default-" + instance + "." + domain
 	v.await("HTTP/2 200", admin, "/headers")
 	c.Kubectl("annotate", "ingress", "admin", "nginx.ingress.kubernetes.io/auth-type=basic")
-	c.eventually("asks for with nginx.ingress.kubernetes.io/auth-type", "describe", "ingress", "admin")
+	c.AwaitKubectl("asks for with nginx.ingress.kubernetes.io/auth-type", "describe", "ingress", "admin")
 	v.await("No app has this name", admin, "/headers")
 	v.await("HTTP/2 403", app, "/headers")
 
@@ -189,14 +189,14 @@ func TestSharedPortBehindNAT(t *testing.T) {
 	if log := v.Output(kubectl("logs", "server")); !strings.Contains(log, "serving") {
 		t.Errorf("the pod's log is %q", log)
 	}
-	pem := v.File(node.Output(node.shell("cat /run/berth-node/client.pem")))
+	pem := v.File(node.Output(node.Shell("cat /run/berth-node/client.pem")))
 	v.await("no node of that name has joined", instance+"."+domain, "/api/v1/nodes/desk", "--insecure", "--cert", pem)
 
 	t.Log("another cluster can claim neither the name nor the pod")
 	otherApp := "site-default-" + otherInstance + "." + domain
 	toPod := map[string]string{"/": "theirs"}
-	other.apply(forged("theirs", server.Status.PodIP), ingress("claim", app, toPod), ingress("site", "", toPod))
-	other.eventually(app+" is not a name of this cluster", "describe", "ingress", "claim")
+	other.ApplyFlow(forged("theirs", server.Status.PodIP), ingress("claim", app, toPod), ingress("site", "", toPod))
+	other.AwaitKubectl(app+" is not a name of this cluster", "describe", "ingress", "claim")
 	v.await("cannot be reached", otherApp, "/")
 	v.await("HTTP/2 421", otherApp, "/", "--header", "Host: "+app)
 	v.await("server hears", app, "/")
@@ -207,7 +207,7 @@ func TestSharedPortBehindNAT(t *testing.T) {
 	v.await("No app has this name", otherApp, "/")
 
 	t.Log("a name goes with its Ingress, and takes its connections along")
-	c.apply(ingress("www", "www-"+instance+"."+domain, map[string]string{"/": "server"}))
+	c.ApplyFlow(ingress("www", "www-"+instance+"."+domain, map[string]string{"/": "server"}))
 	v.Output(kubectl("delete", "ingress", "site"))
 	v.await("No app has this name", app, "/")
 	if _, err := io.ReadAll(echoes); err != nil {

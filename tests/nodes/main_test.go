@@ -10,9 +10,6 @@ import (
 	"path/filepath"
 	"testing"
 
-	core "k8s.io/api/core/v1"
-
-	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/tests/internal/rig"
 )
 
@@ -27,34 +24,6 @@ func (c cluster) admin(args ...string) string {
 	c.T.Helper()
 	return c.Output(c.Command(rig.Program("kubectl"), append([]string{"--kubeconfig", filepath.Join(c.State, "admin.kubeconfig")}, args...)...))
 }
-
-func (c cluster) claims() []api.NodeClaim { c.T.Helper(); return c.Claims() }
-
-func (c cluster) await(look func() error) { c.T.Helper(); c.Await(look) }
-
-func (c cluster) awaitClaim(what string, look func(api.NodeClaim) bool) api.NodeClaim {
-	c.T.Helper()
-	return c.AwaitClaim(what, look)
-}
-
-func (c cluster) awaitReady(name string) api.NodeClaim { c.T.Helper(); return c.AwaitNode(name) }
-
-func (c cluster) awaitCondition(kind, reason, words string) {
-	c.T.Helper()
-	c.AwaitCondition(kind, reason, words)
-}
-
-func (c cluster) awaitPod(app string, look func(core.Pod) bool) core.Pod {
-	c.T.Helper()
-	return c.AwaitPod(app, look)
-}
-
-func (c cluster) eventually(words string, args ...string) {
-	c.T.Helper()
-	c.AwaitKubectl(words, args...)
-}
-
-func (c cluster) apply(manifests ...string) { c.T.Helper(); c.ApplyFlow(manifests...) }
 
 func inPod(pod string, args ...string) []string {
 	return append([]string{"exec", pod, "--", "/program"}, args...)
@@ -90,5 +59,5 @@ func (c cluster) transfer(from, service string) {
 	c.T.Helper()
 	const size = 10 << 20
 	want := fmt.Sprintf("%d %x", size, sha256.Sum256(bytes.Repeat([]byte("0123456789abcdef"), size/16)))
-	c.eventually(want, inPod(from, "get", fmt.Sprintf("http://%s/bytes/%d", service, size))...)
+	c.AwaitKubectl(want, inPod(from, "get", fmt.Sprintf("http://%s/bytes/%d", service, size))...)
 }

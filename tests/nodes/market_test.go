@@ -25,7 +25,7 @@ func (c cluster) contracts() []api.ComputeContract {
 
 func awaitNothingRented(c cluster) {
 	c.T.Helper()
-	c.await(func() error {
+	c.Await(func() error {
 		if left := c.admin("get", "nodeclaims,computecontracts", "-A", "-o", "name"); left != "" {
 			return fmt.Errorf("these objects are left:\n%s%s", left, c.Berth("node", "list"))
 		}
@@ -37,7 +37,7 @@ func awaitNothingRented(c cluster) {
 // awaitBooting waits for a guest that has the default time to boot.
 func (c cluster) awaitBooting() {
 	c.T.Helper()
-	c.await(func() error {
+	c.Await(func() error {
 		if !slices.ContainsFunc(c.contracts(), func(contract api.ComputeContract) bool {
 			return contract.Spec.VMReadyTimeoutSec == 600 && contract.Status.Contract.Receipt.URI != ""
 		}) {
@@ -56,15 +56,15 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 	c := cluster{h.Create("web")}
 
 	t.Log("without a requester, the cluster says why pods wait")
-	c.apply(deployment("large", 1, "resources: {limits: {memory: 3Gi}}"))
-	c.awaitCondition(api.ConditionNodesProvisioned, api.ReasonNoRequester, "berth market up")
+	c.ApplyFlow(deployment("large", 1, "resources: {limits: {memory: 3Gi}}"))
+	c.AwaitCondition(api.ConditionNodesProvisioned, api.ReasonNoRequester, "berth market up")
 	h.Fails(h.Command(rig.Binary(), "cluster", "scale", "web", "--min-nodes", "1", "--wait"), "no requester")
-	c.apply("{apiVersion: v1, kind: Node, metadata: {name: imagined}}")
-	c.eventually("No resources", "get", "nodes")
+	c.ApplyFlow("{apiVersion: v1, kind: Node, metadata: {name: imagined}}")
+	c.AwaitKubectl("No resources", "get", "nodes")
 
 	t.Log("a guest is sized for the pod")
 	h.Berth("market", "up", "--wait")
-	failed := c.awaitClaim("Failed", func(claim api.NodeClaim) bool { return claim.Phase() == api.ClaimFailed })
+	failed := c.AwaitClaim("Failed", func(claim api.NodeClaim) bool { return claim.Phase() == api.ClaimFailed })
 	contract, bidder := c.contracts()[0], failed.Status.Contract.Winner
 	if spec := contract.Spec; spec.Memory != "3840M" || spec.Policy != "requester-tangled-vouch" || spec.VMName != failed.Name ||
 		!regexp.MustCompile(`^infra-nodes-[0-9a-f]{20}-node-[0-9a-f]{12}$`).MatchString(contract.Name) {
@@ -75,9 +75,9 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 	if !strings.Contains(failed.Status.Message, "did not report") || bidder == "" {
 		t.Errorf("the claim failed at %q with: %s", bidder, failed.Status.Message)
 	}
-	c.awaitCondition(api.ConditionNodeProvisionBackoff, "ClaimFailed", "did not report")
+	c.AwaitCondition(api.ConditionNodeProvisionBackoff, "ClaimFailed", "did not report")
 	h.Berth("config", "apply", h.File("nodes: {bidderPause: 1h}"))
-	c.await(func() error {
+	c.Await(func() error {
 		for _, next := range c.contracts() {
 			if slices.Equal(next.Spec.DenyBidderDIDs, []string{bidder}) && strings.Contains(next.Status.Message, bidder) && next.Status.Contract.Winner == "" {
 				return nil
@@ -92,7 +92,7 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 
 	t.Log("a stop releases the guest, and so does a deletion")
 	h.Berth("cluster", "stop", "web", "--wait")
-	if claims := c.claims(); len(claims) > 0 {
+	if claims := c.Claims(); len(claims) > 0 {
 		t.Errorf("a stopped cluster has claims:\n%s", h.Berth("node", "list"))
 	}
 	awaitNothingRented(c)
@@ -133,18 +133,18 @@ func checkPublicRecord(c cluster, contract api.ComputeContract) {
 	}
 	var userData struct{ Bootcmd [][]string }
 	rig.Check(c.T, errors.Join(json.Unmarshal([]byte(record), &vm), yaml.Unmarshal([]byte(vm.Value.UserData), &userData)))
-	script, origin, m := c.File(userData.Bootcmd[0][3]), userData.Bootcmd[0][4], newMachine(c.Host)
+	script, origin, m := c.File(userData.Bootcmd[0][3]), userData.Bootcmd[0][4], rig.NewMachine(c.Host)
 	settings := c.File(fmt.Sprintf("connect-to = %q\ncacert = %q\n", "::"+address, c.File(access.CABundle)))
 	run := fmt.Sprintf("cp %s /run/.curlrc && CURL_HOME=/run sh %s %s ", settings, script, origin)
-	m.Fails(m.shell(run+strings.Repeat("0", 64)+" none"), "404")
-	m.Fails(m.shell(run+strings.Join(userData.Bootcmd[0][5:], " ")), "has joined no cluster")
+	m.Fails(m.Shell(run+strings.Repeat("0", 64)+" none"), "404")
+	m.Fails(m.Shell(run+strings.Join(userData.Bootcmd[0][5:], " ")), "has joined no cluster")
 }
 
 func TestBadInput(t *testing.T) {
 	t.Parallel()
 	h := rig.NewHost(t)
 	h.Serve("")
-	c, m := cluster{h.Create("web", "--sleep-after", "1h")}, newMachine(h)
+	c, m := cluster{h.Create("web", "--sleep-after", "1h")}, rig.NewMachine(h)
 	for want, args := range map[string][]string{
 		"0 to 32":              {"cluster", "create", "big", "--min-nodes", "33"},
 		"at least --min-nodes": {"cluster", "scale", "web", "--min-nodes", "2", "--max-nodes", "1"},
@@ -159,8 +159,8 @@ func TestBadInput(t *testing.T) {
 	} {
 		h.Fails(h.Command(rig.Binary(), args...), want)
 	}
-	m.Fails(m.shell("berth node run"), "has joined no cluster")
-	m.Fails(m.shell("echo hello | berth node join"), "no join token")
+	m.Fails(m.Shell("berth node run"), "has joined no cluster")
+	m.Fails(m.Shell("echo hello | berth node join"), "no join token")
 
 	t.Log("a token wakes its cluster, and counts only until it expires or is withdrawn")
 	h.Berth("cluster", "sleep", "web")
@@ -168,8 +168,8 @@ func TestBadInput(t *testing.T) {
 	h.Fails(h.Command(rig.Binary(), "node", "token", "web", "--name", "desk"), "already")
 	h.AwaitReason("web", api.ReasonServing)
 	h.Berth("node", "delete", "desk", "--wait")
-	c.awaitClaim("expired", func(claim api.NodeClaim) bool { return strings.Contains(claim.Status.Message, "expired unused") })
+	c.AwaitClaim("expired", func(claim api.NodeClaim) bool { return strings.Contains(claim.Status.Message, "expired unused") })
 	for _, line := range []string{late, withdrawn} {
-		m.Fails(m.shell(line), "expired or was withdrawn")
+		m.Fails(m.Shell(line), "expired or was withdrawn")
 	}
 }

@@ -26,7 +26,7 @@ func TestOwnMachines(t *testing.T) {
 	t.Parallel()
 	net := rig.NewInternet(t)
 	h := net.Connect(rig.NewHost(t))
-	left, right := newMachine(net.BehindNAT()), newMachine(net.BehindNAT())
+	left, right := rig.NewMachine(net.BehindNAT()), rig.NewMachine(net.BehindNAT())
 	const config = `{links: {addresses: [11.0.1.2]}, certificates: {lifetime: 1m}, nodes: {hold: 1s, mirrors: {registry.example.org: ["http://11.0.1.2:5000"]}}}`
 	d := h.Serve(config)
 	c := cluster{h.Create("web")}
@@ -35,15 +35,15 @@ func TestOwnMachines(t *testing.T) {
 	h.Berth("cluster", "backup", "web", "--to", early)
 
 	line := strings.TrimSpace(h.Berth("node", "token", "web", "--name", "left"))
-	leftAgent := left.start(line)
-	c.awaitClaim("joined", func(claim api.NodeClaim) bool { return claim.Phase() != api.ClaimPending })
-	right.Fails(right.shell(line), "another machine has joined with this token")
-	rightAgent := right.start(strings.TrimSpace(h.Berth("node", "token", "web", "--name", "right")))
-	c.awaitReady("left")
-	c.awaitReady("right")
+	leftAgent := left.StartAgent(line)
+	c.AwaitClaim("joined", func(claim api.NodeClaim) bool { return claim.Phase() != api.ClaimPending })
+	right.Fails(right.Shell(line), "another machine has joined with this token")
+	rightAgent := c.Join(right, "right")
+	c.AwaitNode("left")
+	c.AwaitNode("right")
 	first := new(pki.Pair)
-	rig.Check(t, first.UnmarshalText([]byte(right.Output(right.shell("cat /run/berth-node/client.pem")))))
-	left.Fails(left.shell("berth node run"), "running as a node already")
+	rig.Check(t, first.UnmarshalText([]byte(right.Output(right.Shell("cat /run/berth-node/client.pem")))))
+	left.Fails(left.Shell("berth node run"), "running as a node already")
 
 	ca, err := pki.NewCA("probe")
 	rig.Check(t, err)
@@ -52,20 +52,20 @@ func TestOwnMachines(t *testing.T) {
 	c.Kubectl("create", "secret", "generic", "tls", "--from-file=pair.pem="+h.File(string(pair.PEM())))
 	const dataClaim = "{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {storageClassName: local, accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}}"
 	clientPod := pod("client", "volumeMounts: [{name: data, mountPath: /data}]", on("left")+"securityContext: {runAsUser: 1000}, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}]")
-	c.apply(service("server"), dataClaim, clientPod,
+	c.ApplyFlow(service("server"), dataClaim, clientPod,
 		pod("server", "volumeMounts: [{name: tls, mountPath: /tls}]", on("right")+"volumes: [{name: tls, secret: {secretName: tls}}]"))
-	client := c.awaitPod("client", nil)
-	c.awaitPod("server", nil)
+	client := c.AwaitPod("client", nil)
+	c.AwaitPod("server", nil)
 
 	t.Log("pods reach each other and the apiserver")
-	c.eventually("server hears "+client.Status.PodIP, inPod("client", "get", "http://server/")...)
+	c.AwaitKubectl("server hears "+client.Status.PodIP, inPod("client", "get", "http://server/")...)
 	c.transfer("client", "server.default.svc.cluster.local")
-	c.eventually("gitVersion", inPod("client", "get", "https://kubernetes.default/version")...)
+	c.AwaitKubectl("gitVersion", inPod("client", "get", "https://kubernetes.default/version")...)
 
 	t.Log("the apiserver reaches the nodes")
-	c.eventually("serving", "logs", "server")
+	c.AwaitKubectl("serving", "logs", "server")
 	c.Kubectl("cp", h.File("copied"), "server:/copy")
-	c.eventually("copied", inPod("server", "read", "/copy")...)
+	c.AwaitKubectl("copied", inPod("server", "read", "/copy")...)
 	checkPortForward(c)
 	checkExtensions(c, ca)
 	checkPosing(c, left, right)
@@ -73,71 +73,71 @@ func TestOwnMachines(t *testing.T) {
 	t.Log("images reach nodes that are there already, and mirrors are asked")
 	h.Berth("cluster", "load-image", "web", h.ProbeImage("berth.test/late:1"))
 	c.Kubectl("run", "late", "--labels=app=late", "--image=berth.test/late:1", "--image-pull-policy=Never", "--", "serve")
-	c.awaitPod("late", nil)
+	c.AwaitPod("late", nil)
 	checkMirror(c)
 
 	t.Log("a link that is down shows, and the pods outlive their agent")
 	c.Kubectl(inPod("client", "write", "/data/note", "kept")...)
-	leftAgent.signal("KILL")
-	c.awaitCondition(api.ConditionNodeLinksUp, "Down", "left")
+	leftAgent.Signal("KILL")
+	c.AwaitCondition(api.ConditionNodeLinksUp, "Down", "left")
 	h.Fails(c.KubectlCommand("logs", "client"), "the link of node left is down")
-	leftAgent = left.start("berth node run")
-	c.eventually("kept", inPod("client", "read", "/data/note")...)
+	leftAgent = left.StartAgent("berth node run")
+	c.AwaitKubectl("kept", inPod("client", "read", "/data/note")...)
 
 	t.Log("the nodes outlive a crash of the daemon")
 	d.Kill()
 	h.Serve(config)
-	c.eventually("server hears", inPod("client", "get", "http://server/")...)
-	if now := c.awaitPod("client", nil); now.UID != client.UID || now.Status.ContainerStatuses[0].RestartCount != 0 {
+	c.AwaitKubectl("server hears", inPod("client", "get", "http://server/")...)
+	if now := c.AwaitPod("client", nil); now.UID != client.UID || now.Status.ContainerStatuses[0].RestartCount != 0 {
 		t.Errorf("the pod was started again: %+v", now.Status)
 	}
 
 	t.Log("certificates are renewed before they expire")
 	time.Sleep(time.Until(first.Cert.NotAfter.Add(time.Second)))
-	c.eventually("serving", "logs", "server")
-	c.apply(pod("after", "", on("right")))
-	c.awaitPod("after", nil)
+	c.AwaitKubectl("serving", "logs", "server")
+	c.ApplyFlow(pod("after", "", on("right")))
+	c.AwaitPod("after", nil)
 
 	t.Log("a volume's data goes with its claim, and the scaler leaves the machines alone")
-	volumes := filepath.Join(left.dir, "var/lib/berth-node/volumes")
+	volumes := filepath.Join(left.Dir, "var/lib/berth-node/volumes")
 	c.Kubectl("delete", "pod/client", "pod/late", "pvc/data")
-	c.eventually("No resources", "get", "pv")
+	c.AwaitKubectl("No resources", "get", "pv")
 	if left, err := os.ReadDir(volumes); err != nil || len(left) > 0 {
 		t.Errorf("the node still has the volumes %v (%v)", left, err)
 	}
-	c.awaitReady("left")
+	c.AwaitNode("left")
 
 	t.Log("a released machine stops its pods and forgets the cluster")
 	h.Berth("node", "delete", "right", "--wait")
-	rig.Check(t, <-rightAgent.ended)
-	if running := right.Output(right.shell("cat /proc/[0-9]*/comm; ls /var/lib/berth-node")); regexp.MustCompile(`(?m)^(program|node.json)$`).MatchString(running) {
+	rig.Check(t, <-rightAgent.Ended)
+	if running := right.Output(right.Shell("cat /proc/[0-9]*/comm; ls /var/lib/berth-node")); regexp.MustCompile(`(?m)^(program|node.json)$`).MatchString(running) {
 		t.Errorf("the released machine still has:\n%s", running)
 	}
-	c.eventually("!NotFound", "get", "node/right")
-	c.eventually("!NotFound", "get", "pod/server")
+	c.AwaitKubectl("!NotFound", "get", "node/right")
+	c.AwaitKubectl("!NotFound", "get", "pod/server")
 
 	t.Log("a machine stays joined through a restore, also of a backup from before it joined")
-	c.apply(dataClaim, clientPod)
-	c.awaitPod("client", nil)
+	c.ApplyFlow(dataClaim, clientPod)
+	c.AwaitPod("client", nil)
 	c.Kubectl(inPod("client", "write", "/data/note", "restored")...)
 	h.Berth("cluster", "backup", "web", "--to", recent)
 	h.Berth("cluster", "restore", "web", "--from", recent, "--wait")
-	c.awaitReady("left")
-	c.eventually("restored", inPod("client", "read", "/data/note")...)
+	c.AwaitNode("left")
+	c.AwaitKubectl("restored", inPod("client", "read", "/data/note")...)
 	if events := c.Kubectl("get", "events"); strings.Contains(events, "VolumeLost") {
 		t.Errorf("a volume is said to be lost:\n%s", events)
 	}
 	h.Berth("cluster", "restore", "web", "--from", early, "--wait")
-	c.awaitReady("left")
-	c.apply(pod("again", "", on("left")))
-	c.awaitPod("again", nil)
+	c.AwaitNode("left")
+	c.ApplyFlow(pod("again", "", on("left")))
+	c.AwaitPod("again", nil)
 
 	t.Log("a machine waits out a stop, and goes with its cluster")
 	h.Berth("cluster", "stop", "web", "--wait")
 	h.Berth("cluster", "start", "web", "--wait")
-	c.awaitReady("left")
+	c.AwaitNode("left")
 	h.Berth("cluster", "delete", "web", "--wait")
-	rig.Check(t, <-leftAgent.ended)
+	rig.Check(t, <-leftAgent.Ended)
 	if objects := c.admin("get", "nodeclaims,clusterlinks", "-A", "-o", "name"); objects != "" {
 		t.Errorf("these objects are left:\n%s", objects)
 	}
@@ -168,17 +168,17 @@ func checkExtensions(c cluster, ca *pki.Pair) {
 		fmt.Sprintf(`{apiVersion: apiregistration.k8s.io/v1, kind: APIService, metadata: {name: v1.probe.test}, spec: {group: probe.test, version: v1,
 			groupPriorityMinimum: 100, versionPriority: 1, caBundle: %s, service: {namespace: default, name: server}}}`, bundle),
 	}
-	c.apply(extensions...)
-	c.eventually("!the probe says no", "create", "quota", "refused", "--dry-run=server")
-	c.eventually("echoes", "get", "--raw", "/apis/probe.test/v1")
+	c.ApplyFlow(extensions...)
+	c.AwaitKubectl("!the probe says no", "create", "quota", "refused", "--dry-run=server")
+	c.AwaitKubectl("echoes", "get", "--raw", "/apis/probe.test/v1")
 	c.Kubectl("delete", "apiservice/v1.probe.test", "validatingwebhookconfiguration/probe")
 }
 
 // checkPosing tries the left node's certificate in each place where it must not count.
-func checkPosing(c cluster, left, right *machine) {
+func checkPosing(c cluster, left, right *rig.Machine) {
 	port := c.Object(c.Name).Status.Front.Port
 	as := func(from *rig.Host, address string, args ...string) *exec.Cmd {
-		pem := c.File(left.Output(left.shell("cat /run/berth-node/client.pem")))
+		pem := c.File(left.Output(left.Shell("cat /run/berth-node/client.pem")))
 		return from.Command(rig.Program("kubectl"), append([]string{
 			"--server", fmt.Sprintf("https://%s:%d", address, port), "--insecure-skip-tls-verify", "--client-certificate", pem, "--client-key", pem,
 		}, args...)...)

@@ -15,15 +15,15 @@ func TestRentedNodeRejoins(t *testing.T) {
 	h.Berth("market", "up", "--wait")
 	c := cluster{h.Create("web")}
 	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
-	c.apply(deployment("server", 1, ""))
-	node := c.awaitReady(c.awaitBooted("").Name)
-	server := c.awaitPod("server", nil).Name
+	c.ApplyFlow(deployment("server", 1, ""))
+	node := c.AwaitNode(c.awaitBooted("").Name)
+	server := c.AwaitPod("server", nil).Name
 	c.Kubectl(inPod(server, "write", "/note", "written")...)
 
 	t.Log("after a stop and a start, the same container runs")
 	d.Stop()
 	d = h.Serve("")
-	c.eventually("written", inPod(server, "read", "/note")...)
+	c.AwaitKubectl("written", inPod(server, "read", "/note")...)
 
 	t.Log("after every process was killed, the node boots and runs the same pod")
 	d.Kill()
@@ -36,9 +36,9 @@ func TestRentedNodeRejoins(t *testing.T) {
 		}
 	})
 	// Under emulation, the boot and the pod's start may each need a Patience.
-	c.eventually("", "logs", server)
-	c.eventually("", inPod(server, "write", "/note", "again")...)
-	if again := c.awaitReady(node.Name); again.UID != node.UID || len(c.claims()) != 1 {
+	c.AwaitKubectl("", "logs", server)
+	c.AwaitKubectl("", inPod(server, "write", "/note", "again")...)
+	if again := c.AwaitNode(node.Name); again.UID != node.UID || len(c.Claims()) != 1 {
 		t.Errorf("the node was replaced:\n%s", h.Berth("node", "list"))
 	}
 }

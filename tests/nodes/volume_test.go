@@ -43,7 +43,7 @@ func inShell(pod, script string) []string {
 
 func (c cluster) awaitVolume(claim, what string, look func(api.ClusterVolume) bool) (found api.ClusterVolume) {
 	c.T.Helper()
-	c.await(func() error {
+	c.Await(func() error {
 		all := c.Object(c.Name).Status.Volumes
 		at := slices.IndexFunc(all, func(v api.ClusterVolume) bool { return v.Claim == "default/"+claim && look(v) })
 		if at < 0 {
@@ -62,13 +62,13 @@ func TestVolumeFeatures(t *testing.T) {
 	h, dir := net.Connect(rig.NewHost(t)), t.TempDir()
 	rig.Check(t, unix.Mount("volumes", dir, "tmpfs", 0, "size=900m"))
 	t.Cleanup(func() { rig.Check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	m := newMachine(net.BehindNAT())
+	m := rig.NewMachine(net.BehindNAT())
 	h.Serve(fmt.Sprintf(`{links: {addresses: [11.0.1.2]}, volumes: {dir: %q, limit: 1Gi}}`, dir))
 	c := cluster{h.Create("web")}
 	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
-	m.start(strings.TrimSpace(h.Berth("node", "token", "web", "--name", "desk")))
+	c.Join(m, "desk")
 	writer := shellPod("writer", "{name: data, mountPath: /data}, {name: data, mountPath: /part, subPath: part},", "", "securityContext: {runAsUser: 1000, fsGroup: 2000}", "data")
-	c.apply(
+	c.ApplyFlow(
 		"{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: kept}, provisioner: volumes.socialweb.computer, reclaimPolicy: Retain}",
 		volumeClaim("data", "100Mi", ""), volumeClaim("raw", "32Mi", "volumeMode: Block, storageClassName: kept, accessModes: [ReadWriteOncePod],"),
 		volumeClaim("many", "1Mi", "accessModes: [ReadWriteMany],"), volumeClaim("huge", "2Gi", ""), writer,
@@ -76,28 +76,28 @@ func TestVolumeFeatures(t *testing.T) {
 		shellPod("block", "", "volumeDevices: [{name: raw, devicePath: /dev/raw}]", "", "raw"))
 
 	t.Log("a claim that cannot be served says why")
-	c.eventually("ReadWriteMany is not supported", "describe", "pvc", "many")
-	c.eventually("volumes.limit allows a cluster 1.0 GiB", "describe", "pvc", "huge")
+	c.AwaitKubectl("ReadWriteMany is not supported", "describe", "pvc", "many")
+	c.AwaitKubectl("volumes.limit allows a cluster 1.0 GiB", "describe", "pvc", "huge")
 
 	t.Log("fsGroup, subPath, two pods on one node, and block mode")
 	for _, name := range []string{"writer", "reader", "block"} {
-		c.awaitPod(name, nil)
+		c.AwaitPod(name, nil)
 	}
 	rig.Contains(t, c.Kubectl(inShell("writer", "echo kept >/part/note; echo $(ls -A /data) $(stat -c %g /part/note)")...), "part 2000")
-	c.eventually("!Read-only", inShell("reader", "grep -q kept /data/part/note; touch /data/no")...)
+	c.AwaitKubectl("!Read-only", inShell("reader", "grep -q kept /data/part/note; touch /data/no")...)
 	c.Kubectl(inShell("block", "echo on the block device | dd of=/dev/raw conv=fsync")...)
-	c.apply(shellPod("second", "", "volumeDevices: [{name: raw, devicePath: /dev/raw}]", "", "raw"))
-	c.eventually("ReadWriteOncePod", "describe", "pod", "second")
+	c.ApplyFlow(shellPod("second", "", "volumeDevices: [{name: raw, devicePath: /dev/raw}]", "", "raw"))
+	c.AwaitKubectl("ReadWriteOncePod", "describe", "pod", "second")
 	c.Kubectl("delete", "pod", "second", "reader", "--wait=false")
 
 	t.Log("the size is enforced, its use is shown, and a discard gives room back")
-	c.eventually("!No space left", inShell("writer", "dd if=/dev/zero of=/data/big bs=1M count=100 conv=fsync || { sync; exit 1; }")...)
+	c.AwaitKubectl("!No space left", inShell("writer", "dd if=/dev/zero of=/data/big bs=1M count=100 conv=fsync || { sync; exit 1; }")...)
 	c.awaitVolume("data", "full", func(v api.ClusterVolume) bool {
 		return v.UsedBytes > 80<<20 && v.Node == "desk" && v.SizeBytes == 100<<20
 	})
 	c.Kubectl(inShell("writer", "rm /data/big; sync")...)
 	c.awaitVolume("data", "nearly empty", func(v api.ClusterVolume) bool { return v.UsedBytes < 20<<20 })
-	c.eventually(`kubelet_volume_stats_used_bytes{namespace="default",persistentvolumeclaim="data"}`, "get", "--raw", "/api/v1/nodes/desk/proxy/metrics")
+	c.AwaitKubectl(`kubelet_volume_stats_used_bytes{namespace="default",persistentvolumeclaim="data"}`, "get", "--raw", "/api/v1/nodes/desk/proxy/metrics")
 
 	t.Log("a full disk pauses the writer, and alerts")
 	ballast := filepath.Join(dir, "ballast")
@@ -105,31 +105,31 @@ func TestVolumeFeatures(t *testing.T) {
 	c.Kubectl(inShell("writer", "(dd if=/dev/urandom of=/data/late bs=1M count=4 conv=fsync && touch /data/done) >/dev/null 2>&1 &")...)
 	c.awaitVolume("data", "paused", func(v api.ClusterVolume) bool { return strings.Contains(v.Problem, "disk for volumes is full") })
 	rig.Contains(t, h.Run(h.Command(rig.Binary(), "status")).Stdout, "its writes wait")
-	c.eventually("!No such file", inShell("writer", "ls /data/done")...)
+	c.AwaitKubectl("!No such file", inShell("writer", "ls /data/done")...)
 	rig.Check(t, os.Remove(ballast))
-	c.eventually("done", inShell("writer", "ls /data/done")...)
+	c.AwaitKubectl("done", inShell("writer", "ls /data/done")...)
 
 	t.Log("a volume grows, at the latest when its pod starts again")
 	c.Kubectl("patch", "pvc", "data", "-p", `{"spec": {"resources": {"requests": {"storage": "300Mi"}}}}`)
-	c.eventually("NodeResize", "get", "pvc", "data", "-o", "jsonpath={.status.allocatedResourceStatuses}")
+	c.AwaitKubectl("NodeResize", "get", "pvc", "data", "-o", "jsonpath={.status.allocatedResourceStatuses}")
 	c.Kubectl("delete", "pod", "writer")
-	c.apply(writer)
-	c.eventually("kept", inShell("writer", "fallocate -l 200M /data/big; rm /data/big; cat /part/note")...)
-	c.eventually("300Mi", "get", "pvc", "data", "-o", "jsonpath={.status.capacity.storage}")
+	c.ApplyFlow(writer)
+	c.AwaitKubectl("kept", inShell("writer", "fallocate -l 200M /data/big; rm /data/big; cat /part/note")...)
+	c.AwaitKubectl("300Mi", "get", "pvc", "data", "-o", "jsonpath={.status.capacity.storage}")
 
 	t.Log("a pod whose volume was replaced by a restore is deleted, and its successor has the backup's data")
 	backup := filepath.Join(t.TempDir(), "backup")
 	h.Berth("cluster", "backup", "web", "--to", backup)
 	c.Kubectl(inShell("writer", "echo later >/part/note")...)
 	h.Berth("cluster", "restore", "web", "--from", backup, "--wait", "--yes")
-	c.eventually("gives only errors", "get", "events")
-	c.eventually("!NotFound", "get", "pod", "writer")
-	c.eventually("!NotFound", "get", "pod", "block")
-	c.apply(writer)
-	c.eventually("kept", inShell("writer", "cat /part/note")...)
+	c.AwaitKubectl("gives only errors", "get", "events")
+	c.AwaitKubectl("!NotFound", "get", "pod", "writer")
+	c.AwaitKubectl("!NotFound", "get", "pod", "block")
+	c.ApplyFlow(writer)
+	c.AwaitKubectl("kept", inShell("writer", "cat /part/note")...)
 
 	t.Log("a stop keeps what was not synced, and the pod goes on afterwards")
-	before := c.awaitPod("writer", nil)
+	before := c.AwaitPod("writer", nil)
 	c.Kubectl(inShell("writer", "echo not synced before the stop >/part/note")...)
 	h.Berth("cluster", "stop", "web", "--wait")
 	disk := func(v api.ClusterVolume) string {
@@ -138,8 +138,8 @@ func TestVolumeFeatures(t *testing.T) {
 	data := c.awaitVolume("data", "listed", func(api.ClusterVolume) bool { return true })
 	h.Output(h.Command("grep", "--quiet", "not synced before the stop", disk(data)))
 	h.Berth("cluster", "start", "web", "--wait")
-	c.eventually("on", inShell("writer", "echo on | dd of=/data/after conv=fsync; cat /data/after")...)
-	c.awaitPod("writer", func(now core.Pod) bool {
+	c.AwaitKubectl("on", inShell("writer", "echo on | dd of=/data/after conv=fsync; cat /data/after")...)
+	c.AwaitPod("writer", func(now core.Pod) bool {
 		return now.UID == before.UID && now.Status.ContainerStatuses[0].RestartCount == 0
 	})
 
@@ -148,22 +148,22 @@ func TestVolumeFeatures(t *testing.T) {
 	c.awaitVolume("data", "detached", func(v api.ClusterVolume) bool { return v.Node == "" })
 	h.Output(h.Command("e2fsck", "-f", "-n", disk(data)))
 	h.Output(h.Command("fallocate", "--punch-hole", "--length", "4096", disk(data)))
-	c.apply(writer)
-	c.eventually("it was left as it is", "describe", "pod", "writer")
+	c.ApplyFlow(writer)
+	c.AwaitKubectl("it was left as it is", "describe", "pod", "writer")
 	c.awaitVolume("data", "damaged", func(v api.ClusterVolume) bool { return strings.Contains(v.Problem, "no superblock") })
 	h.Output(h.Command("grep", "--quiet", "not synced before the stop", disk(data)))
 
 	t.Log("Delete erases the data, Retain keeps it, and a deleted cluster takes all with it")
 	raw := c.awaitVolume("raw", "listed", func(api.ClusterVolume) bool { return true })
 	c.Kubectl("delete", "pod/writer", "pvc/data", "pvc/raw", "pv/"+raw.Name)
-	c.eventually("No resources", "get", "pv")
+	c.AwaitKubectl("No resources", "get", "pv")
 	c.awaitVolume("raw", "kept", func(v api.ClusterVolume) bool { return v.Kept })
 	h.Output(h.Command("grep", "--quiet", "on the block device", disk(raw)))
 	if _, err := os.Stat(disk(data)); err == nil {
 		t.Error("the deleted volume's disk is still there")
 	}
-	c.await(func() error {
-		if left := m.Output(m.shell("ls /run/berth-node/volumes")); strings.Contains(left, ".") {
+	c.Await(func() error {
+		if left := m.Output(m.Shell("ls /run/berth-node/volumes")); strings.Contains(left, ".") {
 			return fmt.Errorf("the node still has:\n%s", left)
 		}
 		return nil

@@ -30,9 +30,9 @@ func (c cluster) answer(line string, args ...string) rig.Result {
 
 // giveVolume puts a volume on the rented node that is booting, and returns its claim.
 func (c cluster) giveVolume() api.NodeClaim {
-	claim := c.awaitClaim("booting", func(claim api.NodeClaim) bool { return claim.Live() && claim.Status.Contract.Receipt.URI != "" })
+	claim := c.AwaitClaim("booting", func(claim api.NodeClaim) bool { return claim.Live() && claim.Status.Contract.Receipt.URI != "" })
 	c.Apply(rig.LocalVolume(claim.Name))
-	return c.awaitClaim("holding a volume", func(claim api.NodeClaim) bool { return claim.HoldsVolumes() })
+	return c.AwaitClaim("holding a volume", func(claim api.NodeClaim) bool { return claim.HoldsVolumes() })
 }
 
 // checkQuestions is for a cluster with a guest that is booting. It leaves the cluster stopped.
@@ -43,7 +43,7 @@ func checkQuestions(c cluster) {
 	named := "default/data on node " + claim.Name
 	kept := func() {
 		t.Helper()
-		if !slices.ContainsFunc(c.claims(), func(now api.NodeClaim) bool { return now.UID == claim.UID && now.HoldsVolumes() }) {
+		if !slices.ContainsFunc(c.Claims(), func(now api.NodeClaim) bool { return now.UID == claim.UID && now.HoldsVolumes() }) {
 			t.Fatalf("the node was not kept:\n%s", c.Berth("node", "list"))
 		}
 	}
@@ -64,7 +64,7 @@ func checkQuestions(c cluster) {
 	c.admin("patch", "cluster", c.Name, "--type=merge", "-p", `{"spec": {"running": false}}`)
 	c.AwaitReason(c.Name, api.ReasonStopped)
 	kept()
-	c.await(func() error {
+	c.Await(func() error {
 		if shown := c.Berth("cluster", "get", c.Name); !strings.Contains(shown, "stays rented until") {
 			return fmt.Errorf("there is no warning in:\n%s", shown)
 		}
