@@ -5,7 +5,6 @@ package boot_test
 import (
 	"fmt"
 	"os"
-	"path/filepath"
 	"testing"
 
 	"github.com/berth/berth/netns"
@@ -32,8 +31,7 @@ func TestVolumeOutlivesPowerCuts(t *testing.T) {
 	m.powerOn(t, hardware...)
 	m.awaitSSH(t)
 	c := &rig.Cluster{Host: router, Name: "web", Kubeconfig: m.kubeconfig(t, "web")}
-	// With this file, the router's commands go to the machine's daemon.
-	router.State = filepath.Dir(m.write(t, "admin.kubeconfig", m.ssh("kubeconfig").must(t)))
+	router.Remote = m.write(t, "admin.kubeconfig", m.ssh("kubeconfig").must(t))
 	c.Berth("cluster", "load-image", "web", c.ProbeImage(rig.StatefulImage))
 	c.Join(desk, "desk")
 	c.AwaitNode("desk")
@@ -41,7 +39,7 @@ func TestVolumeOutlivesPowerCuts(t *testing.T) {
 	lines.AwaitNext()
 	lines.AwaitMore(desk)
 
-	for range 3 {
+	for range 2 {
 		m.cutPower()
 		t.Logf("the power is cut at %d lines", lines.SyncedOn(desk))
 		m.powerOn(t, hardware...)

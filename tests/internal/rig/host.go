@@ -33,6 +33,8 @@ type Host struct {
 	Env []string
 	// Spares leaves their number to the configuration. Most tests have no use for an apiserver more.
 	Spares bool
+	// Remote is the admin kubeconfig of a daemon elsewhere, which Berth then uses.
+	Remote string
 
 	dir string
 	// berth is the binary that Serve and Berth run.
@@ -135,6 +137,9 @@ func (h *Host) Fails(cmd *exec.Cmd, words ...string) Result {
 // Berth runs a command of Berth's that must succeed.
 func (h *Host) Berth(args ...string) string {
 	h.T.Helper()
+	if h.Remote != "" {
+		args = append([]string{"--kubeconfig", h.Remote}, args...)
+	}
 	return h.Output(h.Command(h.berth, args...))
 }
 
