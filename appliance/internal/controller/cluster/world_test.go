@@ -42,6 +42,7 @@ import (
 	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/appliance/internal/volumes"
 )
 
 const (
@@ -126,6 +127,7 @@ func (w *world) start() {
 	finisher := &restore.Finisher{
 		Objects: objects, Records: w.Records, Host: host, Registry: entries, Placement: placement, Nodes: &w.nodes, Accounts: issuer, Log: log,
 		Upgrades: &export.UpgradeBackups{Exporter: &export.Exporter{StateDir: w.dir}, ClustersDir: w.dir},
+		Volumes:  &volumes.Service{Dir: w.dir + "/volumes", Config: host.Config}, ClustersDir: w.dir,
 	}
 	d := &daemon{orphans: gc.New(gc.Options{Objects: objects, Records: w.Records, Host: host, Backups: fakeBackups{}, Log: log})}
 	d.Controller = New(Options{
