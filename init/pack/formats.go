@@ -21,6 +21,7 @@ func renamed() map[string]string {
 	return map[string]string{
 		"appliance/internal/localmarkets.secretsVersion": "appliance/internal/network.secretsVersion",
 		"appliance/internal/hostalloc.format":            "appliance/internal/claims.format",
+		"appliance/internal/backup.archiveFormat":        "appliance/internal/backup.format",
 		"appliance/internal/links.linkVersion":           "appliance/daemon.linkVersion",
 	}
 }
