@@ -93,7 +93,7 @@ func TestRequesterProfile(t *testing.T) {
 	requester := []string{"marketrequester", "gateway", "-n", "local--gateway"}
 	admin(h, append([]string{"delete", "--timeout=4m"}, requester...)...)
 	admin(h, append([]string{"wait", "--for=create", "--timeout=4m"}, requester...)...)
-	if own := awaitGateway(h, "local--gateway", "gateway", api.GatewayReady, ""); !strings.HasPrefix(own.DID, "did:plc:") || len(own.Usage) != 6 {
+	if own := awaitGateway(h, "local--gateway", "gateway", api.GatewayReady, ""); !strings.HasPrefix(own.DID, "did:plc:") || len(own.Usage) != 7 {
 		t.Errorf("the local market's gateway is %+v", own)
 	}
 }
