@@ -199,9 +199,10 @@ func (p *Plane) apiServerFlags(launch Launch) []string {
 		"--kubelet-client-certificate=" + p.slotFile(kubeletClientFile),
 		"--kubelet-client-key=" + p.slotFile(kubeletClientFile),
 		"--kubelet-certificate-authority=" + p.identityFile(clientCAFile),
-		// The daemon picks a node's link by the range that an address is in. The apiserver's node proxy would look a name up in DNS.
+		// The daemon picks a node's link by the node's name, or by the range that a pod's address is in.
 		"--egress-selector-config-file=" + p.slotFile(egressFile),
-		"--kubelet-preferred-address-types=InternalIP",
+		// A kubelet that is dialled by address gets no server name, and then shows the certificate that it started with.
+		"--kubelet-preferred-address-types=Hostname",
 		"--enable-aggregator-routing=true",
 		"--service-account-issuer=" + issuer,
 		"--api-audiences=" + cmp.Or(strings.Join(launch.Audiences, ","), issuer),

@@ -57,11 +57,11 @@ func NodeRange(index int) netip.Prefix {
 }
 
 // CertifyNode returns a node's certificates as the apiserver's client and as the kubelet's server, in PEM.
-// Neither has any name or address but the node's.
-func (id *Identity) CertifyNode(node string, pods netip.Prefix, key *ecdsa.PublicKey, notAfter time.Time) (client, server []byte, err error) {
+// Neither has any name but the node's.
+func (id *Identity) CertifyNode(node string, key *ecdsa.PublicKey, notAfter time.Time) (client, server []byte, err error) {
 	leaf := pki.Leaf{Name: NodeUserPrefix + node, Groups: []string{NodesGroup}, NotAfter: notAfter}
 	if client, err = id.ClientCA.Certify(leaf, key); err == nil {
-		leaf.Hosts = []string{node, Worker{Range: pods}.Address().String()}
+		leaf.Hosts = []string{node}
 		server, err = id.ClientCA.Certify(leaf, key)
 	}
 	if err != nil {

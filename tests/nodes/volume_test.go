@@ -55,6 +55,19 @@ func (c cluster) awaitVolume(claim, what string, look func(api.ClusterVolume) bo
 	return found
 }
 
+// awaitKubeletMetric scrapes the kubelet of a cluster's only node as Prometheus does.
+func awaitKubeletMetric(c cluster, m *rig.Machine, metric string) {
+	c.Kubectl("create", "clusterrolebinding", "scraper", "--clusterrole=system:kubelet-api-admin", "--serviceaccount=default:default")
+	token, address := c.Kubectl("create", "token", "default"), c.Kubectl("get", "nodes", "-o", `jsonpath={..addresses[?(@.type=="InternalIP")].address}`)
+	c.Await(func() error {
+		got := m.Run(m.Command(rig.Program("kubectl"), "--server=https://"+address+":10250", "--insecure-skip-tls-verify", "--token="+strings.TrimSpace(token), "get", "--raw", "/metrics"))
+		if !strings.Contains(got.Stdout, metric) {
+			return fmt.Errorf("the kubelet's metrics lack %s: %s", metric, got.Stderr)
+		}
+		return nil
+	})
+}
+
 // One machine behind NAT uses volumes as charts do. Their directory is a small disk of its own.
 func TestVolumeFeatures(t *testing.T) {
 	t.Parallel()
@@ -97,7 +110,7 @@ func TestVolumeFeatures(t *testing.T) {
 	})
 	c.Kubectl(inShell("writer", "rm /data/big; sync")...)
 	c.awaitVolume("data", "nearly empty", func(v api.ClusterVolume) bool { return v.UsedBytes < 20<<20 })
-	c.AwaitKubectl(`kubelet_volume_stats_used_bytes{namespace="default",persistentvolumeclaim="data"}`, "get", "--raw", "/api/v1/nodes/desk/proxy/metrics")
+	awaitKubeletMetric(c, m, `kubelet_volume_stats_used_bytes{namespace="default",persistentvolumeclaim="data"}`)
 
 	t.Log("a full disk pauses the writer, and alerts")
 	ballast := filepath.Join(dir, "ballast")

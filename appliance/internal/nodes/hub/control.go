@@ -195,7 +195,7 @@ func (h *Hub) certify(ctx context.Context, c caller, request wire.CredentialsReq
 	id, lifetime := c.cluster.Identity, min(maxLifetime, h.options.Lifetime())
 	until := time.Now().Add(lifetime)
 	issued := wire.Credentials{ServerCA: id.ServerCA.CertPEM(), ClientCA: id.ClientCA.CertPEM(), Pass: node.Pass(c.key, until), Lifetime: lifetime}
-	issued.Client, issued.Server, err = id.CertifyNode(c.node.Name, c.node.Range, key, until)
+	issued.Client, issued.Server, err = id.CertifyNode(c.node.Name, key, until)
 	return issued, err
 }
 
