@@ -129,7 +129,8 @@ func TestOwnMachines(t *testing.T) {
 	}
 	h.Berth("cluster", "restore", "web", "--from", early, "--wait")
 	c.AwaitNode("left")
-	c.ApplyFlow(pod("again", "", on("left")))
+	// A kubelet that has yet to see its new Node's capacity rejects a pod, which only a controller replaces.
+	c.ApplyFlow(deployment("again", 1, ""))
 	c.AwaitPod("again", nil)
 
 	t.Log("a machine waits out a stop, and goes with its cluster")
