@@ -135,6 +135,11 @@ type MarketAccess struct {
 	// +listType=atomic
 	// +optional
 	Relays []string `json:"relays,omitempty"`
+	// Streams are followed for peers' records.
+	// +kubebuilder:validation:MaxItems=8
+	// +listType=atomic
+	// +optional
+	Streams []string `json:"streams,omitempty"`
 	// IngressHost is the name under which a local market's dispatcher gives each app a subdomain.
 	// +optional
 	IngressHost string `json:"ingressHost,omitempty"`

@@ -1,6 +1,6 @@
 package api
 
-// MarketEndpoint says how an app gets its public https origin: at a URL of this machine, or from a dispatcher.
+// MarketEndpoint says how peers reach an app: at an https origin of this machine or of a dispatcher, or by iroh.
 //
 // +kubebuilder:validation:XValidation:rule="!(has(self.url) && has(self.dispatcher) && self.dispatcher)",message="give either url or dispatcher"
 type MarketEndpoint struct {
@@ -29,4 +29,8 @@ type MarketEndpoint struct {
 	// SharedPort replaces all of those with the origin of the appliance's shared port. One app can have it.
 	// +optional
 	SharedPort bool `json:"sharedPort,omitempty"`
+
+	// Iroh replaces all of those with an iroh endpoint, which needs no name, certificate or open port.
+	// +optional
+	Iroh bool `json:"iroh,omitempty"`
 }

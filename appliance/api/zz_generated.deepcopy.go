@@ -902,6 +902,11 @@ func (in *MarketAccess) DeepCopyInto(out *MarketAccess) {
 		*out = make([]string, len(*in))
 		copy(*out, *in)
 	}
+	if in.Streams != nil {
+		in, out := &in.Streams, &out.Streams
+		*out = make([]string, len(*in))
+		copy(*out, *in)
+	}
 	if in.Hosts != nil {
 		in, out := &in.Hosts, &out.Hosts
 		*out = make(map[string]string, len(*in))

@@ -28,6 +28,8 @@ type Market struct {
 	// Relays are up to 8 origins whose firehose is followed, and where offerings are listed. A PDS serves as the firehose of its own
 	// accounts.
 	Relays []string `json:"relays,omitempty"`
+	// Streams are followed for peers' records.
+	Streams []string `json:"streams,omitempty"`
 	// CAFile holds certificates that the parties and the guests trust beside the public ones.
 	CAFile string `json:"caFile,omitempty"`
 	// Hosts maps up to 64 names with their subdomains, or `name:port`, to `address:port`, for a private market. Guests may reach those
@@ -118,7 +120,7 @@ func (m Market) Redacted() Market {
 
 // Access returns where the market is, as objects have it.
 func (m Market) Access(caBundle string) api.MarketAccess {
-	return api.MarketAccess{PLCURL: m.PLCURL, Relays: m.Relays, CABundle: caBundle, Hosts: m.Hosts}
+	return api.MarketAccess{PLCURL: m.PLCURL, Relays: m.Relays, Streams: m.Streams, CABundle: caBundle, Hosts: m.Hosts}
 }
 
 // Spec returns a party's settings as its object has them.
@@ -163,7 +165,7 @@ func (c *checker) market(m *Market, links Links) {
 	}
 	if b := m.Bidder; b != nil {
 		c.party("market.bidder", &b.Party, m, links)
-		c.require(b.Endpoint != api.MarketEndpoint{}, "market.bidder", "requesters need an endpoint: give endpoint.url, or endpoint.dispatcher behind NAT")
+		c.require(b.Endpoint != api.MarketEndpoint{}, "market.bidder", "requesters need an endpoint: give endpoint.url, or set endpoint.iroh, which needs no name or open port")
 		c.sale("market.bidder.sell.", &b.Sell)
 	}
 }
@@ -200,6 +202,8 @@ func (c *checker) party(at string, p *Party, m *Market, links Links) {
 		c.require(links.Relay != "", at+".endpoint.dispatcher", "set links.relay to the ticket that `berth link show` prints on the public Berth")
 	case e.SharedPort:
 		c.require(*e == api.MarketEndpoint{SharedPort: true}, at+".endpoint", "sharedPort replaces the other settings: remove them")
+	case e.Iroh:
+		c.require(*e == api.MarketEndpoint{Iroh: true}, at+".endpoint", "iroh replaces the other settings: remove them")
 	case *e != api.MarketEndpoint{}:
 		c.ownEndpoint(at+".endpoint", e)
 	}

@@ -113,6 +113,10 @@ spec:
                       the public Berth that links.relay names, for a machine behind
                       NAT.
                     type: boolean
+                  iroh:
+                    description: Iroh replaces all of those with an iroh endpoint,
+                      which needs no name, certificate or open port.
+                    type: boolean
                   keyFile:
                     description: KeyFile holds its key.
                     type: string
@@ -164,6 +168,13 @@ spec:
                       and where offerings are listed. There is no default.
                     items:
                       pattern: ^https?://
+                      type: string
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-type: atomic
+                  streams:
+                    description: Streams are followed for peers' records.
+                    items:
                       type: string
                     maxItems: 8
                     type: array
