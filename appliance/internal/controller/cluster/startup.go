@@ -85,11 +85,10 @@ func (u *startup) check(ctx context.Context, s *scope) {
 	if s.cluster.IsRunning() && !s.status.isTrue(api.ConditionIdentityVerificationFailed) && len(s.instance.State().Down) == 0 {
 		u.attempts.Cause = cmp.Or(s.instance.Health.Check(ctx, s.spec(), s.proxy.Traffic().Open), u.attempts.Cause)
 	}
-	// While the fault is the host's, the cluster keeps trying, and with short delays if its database takes no writes.
-	if s.unwritable = unwritable(s); s.unwritable != nil {
+	// While the fault is the host's, the cluster keeps trying. Its delays stay short, or they would use up its time to start
+	// once the fault is over.
+	if s.unwritable = unwritable(s); s.unwritable != nil || s.options.Disk.Full() {
 		u.attempts.Count = min(u.attempts.Count, 2)
-	}
-	if s.unwritable != nil || s.options.Disk.Full() {
 		u.attempts.ResetDeadline()
 	}
 }
