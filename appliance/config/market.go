@@ -35,6 +35,9 @@ type Market struct {
 	// Hosts maps up to 64 names with their subdomains, or `name:port`, to `address:port`, for a private market. Guests may reach those
 	// too.
 	Hosts map[string]string `json:"hosts,omitempty"`
+	// Dumbpipe is the absolute path of n0's dumbpipe, which speaks iroh. Unset, it is the image's, the cache's or the one on the PATH, and
+	// otherwise release 0.39.0 is fetched.
+	Dumbpipe string `json:"dumbpipe,omitempty"`
 }
 
 // Party is an account and how it trades.
@@ -155,6 +158,7 @@ func (c *checker) market(m *Market, links Links) {
 		c.origin(fmt.Sprintf("market.relays[%d]", i), &m.Relays[i])
 	}
 	c.absolute("market.caFile", m.CAFile)
+	c.absolute("market.dumbpipe", m.Dumbpipe)
 	c.require(len(m.Hosts) <= 64, "market.hosts", "at most 64 names are mapped")
 	for _, name := range slices.Sorted(maps.Keys(m.Hosts)) {
 		_, err := netip.ParseAddrPort(m.Hosts[name])

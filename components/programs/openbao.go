@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"os/exec"
-	"path/filepath"
 )
 
 // ErrNoOpenBao reports that no path is configured and the PATH has no bao. Berth has no source to fetch it from.
@@ -18,10 +17,7 @@ func FindOpenBao(configured string) (path string, err error) {
 			return "", ErrNoOpenBao
 		}
 	}
-	if path, err = filepath.EvalSymlinks(path); err == nil {
-		err = checkPrograms(filepath.Split(path))
-	}
-	if err != nil {
+	if path, err = realProgram(path); err != nil {
 		return "", fmt.Errorf("the `bao` program cannot be used (%w): set vault.program in the configuration to its path", err)
 	}
 	return path, nil

@@ -1,7 +1,7 @@
 // Package programs finds the programs that Berth runs, and fetches those that the host lacks into a cache.
 //
 // The first source that has a program wins: a path in the configuration, the image's own copy, the cache,
-// the host's PostgreSQL, conda-forge when micromamba is on the PATH, and Kubernetes' official release.
+// the host's own, conda-forge when micromamba is on the PATH, and its maker's release.
 package programs
 
 import (
@@ -105,6 +105,18 @@ func treeSize(dir string) (size int64) {
 		return nil
 	})
 	return size
+}
+
+// realProgram follows links, which lead nowhere in a confined process's root, and checks the program at their end.
+func realProgram(path string) (string, error) {
+	path, err := filepath.EvalSymlinks(path)
+	if err == nil {
+		err = checkPrograms(filepath.Split(path))
+	}
+	if err != nil {
+		return "", err
+	}
+	return path, nil
 }
 
 // checkPrograms returns an error unless dir holds each name as a file that any user may run.
