@@ -1,6 +1,7 @@
 //go:build linux
 
-// Package peer runs Bluesky's own PDS and PLC directory on a test host. The script install beside it fetches them.
+// Package peer runs Bluesky's own PDS and PLC directory on a test host, with the PDS's rate limits on.
+// The script install beside it fetches them.
 package peer
 
 import (
@@ -68,6 +69,8 @@ func start(h *rig.Host, hostname string) *Peer {
 
 func (p *Peer) client(token string) *atclient.APIClient {
 	client := atclient.NewAPIClient(PDS)
+	// The PDS believes a proxy on loopback, so a test's own calls do not count against Berth's address.
+	client.Headers.Set("X-Forwarded-For", "192.0.2.1")
 	if client.Client = p.http; token != "" {
 		client.Headers.Set("Authorization", "Bearer "+token)
 	}

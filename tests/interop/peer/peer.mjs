@@ -16,6 +16,7 @@ const settings = {
   serviceHandleDomains: ['.test'],
   devMode: true,
   inviteRequired: false,
+  rateLimitsEnabled: true,
   // An OAuth client's metadata is on the same test host.
   disableSsrfProtection: true,
 }
