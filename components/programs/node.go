@@ -24,8 +24,8 @@ type Nodes struct {
 
 func nodePrograms() []string { return []string{"kubelet", "kube-proxy"} }
 
-// Runtime returns the archive of containerd, runc, nft, the CNI plugins and the pause image. The number in its name is
-// the version of its layout.
+// Runtime returns the archive of containerd, runc, nft, iptables, the CNI plugins and the pause image. The number in its
+// name is the version of its layout, which a new file does not change.
 func (n Nodes) Runtime(arch string) (NodeFile, error) {
 	return n.findOne(arch, "runtime-1.tar.zst", "install the package berth-guests, or run `make node-runtime ARCH="+arch+"` in Berth's source")
 }

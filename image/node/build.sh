@@ -16,15 +16,20 @@ debian=$work/debian root=$work/root
 # The node agent makes /run/berth-node/runtime a link to wherever it unpacked the archive.
 libraries=/run/berth-node/runtime/lib
 
-programs=(bin/containerd bin/containerd-shim-runc-v2 bin/ctr sbin/runc sbin/nft)
-packages=(containerd runc nftables
+programs=(bin/containerd bin/containerd-shim-runc-v2 bin/ctr sbin/runc sbin/nft sbin/xtables-nft-multi)
+packages=(containerd runc nftables iptables
 	libbsd0 libc6 libedit2 libgmp10 libjansson4 libmd0 libmnl0 libnftables1 libnftnl11 libseccomp2 libtinfo6 libxtables12)
 
 # debian_programs takes Debian's programs, and binds them to the archive's own loader and libraries.
 debian_programs() {
-	local package
+	local package name from=$debian/usr/lib/$machine-linux-gnu
 	image/build.sh unpack "$debian" $arch base-files "${packages[@]}"
-	go run ./image/node/bundle "$debian/usr/lib/$machine-linux-gnu" "$root" $libraries "${programs[@]/#/$debian/usr/}"
+	# kube-proxy uses no labels, and their extension alone needs two more libraries.
+	rm "$from/xtables/libxt_connlabel.so"
+	go run ./image/node/bundle "$from" "$root" $libraries "${programs[@]/#/$debian/usr/}" "$from"/xtables/lib{xt,ipt}_*.so
+	for name in iptables iptables-save iptables-restore; do
+		install -D image/node/iptables.sh "$root/iptables/$name"
+	done
 	for package in "${packages[@]}"; do
 		install -D --mode 644 "$debian/usr/share/doc/$package/copyright" "$root/licenses/$package/copyright"
 	done
@@ -57,7 +62,7 @@ pause_image
 
 # The same inputs give the same archive, so a rebuild does not change the sum that nodes are told. The window of
 # 64 MiB lets the programs share the code that they have in common.
-tar --create --directory "$root" --sort name --mtime @0 --owner 0 --group 0 --numeric-owner bin cni lib licenses pause.tar |
+tar --create --directory "$root" --sort name --mtime @0 --owner 0 --group 0 --numeric-owner bin cni iptables lib licenses pause.tar |
 	zstd -q -9 --long=26 --force -o "$work/runtime.new"
 rm -rf "$debian" "$root" "$work/pause"
 mv "$work/runtime.new" "$work/runtime-1.tar.zst"

@@ -1,4 +1,4 @@
-# The runtime that nodes download: containerd, runc, nft, the CNI plugins and the pause image. It needs root and apt.
+# The runtime that nodes download: containerd, runc, nft, iptables, the CNI plugins and the pause image. It needs root and apt.
 
 # `make node-runtime ARCH=aarch64` assembles it for the other architecture.
 HOST_ARCH := $(shell uname -m)

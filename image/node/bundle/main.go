@@ -1,6 +1,8 @@
 // Bundle copies programs to ROOT/bin and all that they load to ROOT/lib, and binds them to those copies, which they
 // will look for in the directory HOME: bundle LIBRARIES ROOT HOME PROGRAM...
 //
+// A PROGRAM that ends in .so is an extension that a program opens by itself. It keeps its path below LIBRARIES.
+//
 // patchelf is made for this, but 0.14 breaks a note that Linux checks on aarch64, and 0.18 gives containerd
 // overlapping segments on x86_64.
 package main
@@ -22,7 +24,11 @@ func main() {
 	}
 	b := bundle{libraries: os.Args[1], root: os.Args[2], home: os.Args[3]}
 	for _, program := range os.Args[4:] {
-		if err := b.addProgram(program); err != nil {
+		add := b.addProgram
+		if filepath.Ext(program) == ".so" {
+			add = b.addExtension
+		}
+		if err := add(program); err != nil {
 			log.Fatalf("bundle %s: %v", program, err)
 		}
 	}
@@ -43,6 +49,17 @@ func (b bundle) addProgram(path string) error {
 		return err
 	}
 	return errors.Join(b.addLibrary(loader), os.WriteFile(filepath.Join(b.root, "bin", filepath.Base(path)), program, 0o755))
+}
+
+func (b bundle) addExtension(path string) error {
+	name, err := filepath.Rel(b.libraries, path)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Join(b.root, "lib", filepath.Dir(name)), 0o755); err != nil {
+		return err
+	}
+	return b.addLibrary(name)
 }
 
 func (b bundle) addLibrary(name string) error {
