@@ -42,12 +42,14 @@ type Fabric struct {
 	tenants    map[*Tenant]struct{}
 	guests     map[*Guest]struct{}
 	rules      GuestRules
+	inbound    map[uint16]netip.AddrPort
 	repairedAt time.Time
 }
 
 // OpenFabric puts up the appliance's fence and has the host route for its tenants.
 func OpenFabric(appliance string, subnets netip.Prefix, allow []netip.Prefix, log *slog.Logger) (*Fabric, error) {
 	f := &Fabric{appliance: appliance, log: log, fence: fence{tenants: subnets}, tenants: map[*Tenant]struct{}{}, guests: map[*Guest]struct{}{}}
+	f.inbound = map[uint16]netip.AddrPort{}
 	f.forwarding = Forwarding{Range: subnets, Owns: isTenantLink}
 	f.docker = DockerException{Name: f.table(), Range: subnets, Links: linkPrefix + appliance}
 	f.upstream = resolver.NewUpstream("/etc/resolv.conf")
@@ -78,8 +80,8 @@ func CheckKernel() error {
 			return fmt.Errorf("add a veth link: %w; run `modprobe veth`", err)
 		}
 		trial := newFence(netip.MustParsePrefix("10.100.0.0/16"), nil, Host{})
-		if err := nft.Replace(nft.Table{Name: tenantTable, Chains: trial.hostChains(linkPrefix)}); err != nil {
-			return fmt.Errorf("%w; run `modprobe -a nf_tables nft_ct nft_masq nft_chain_nat nft_reject_inet`", err)
+		if err := nft.Replace(nft.Table{Name: tenantTable, Chains: trial.hostChains(linkPrefix)}, nft.Table{Name: "guest", Chains: trial.guestChains(netip.Addr{})}); err != nil {
+			return fmt.Errorf("%w; run `modprobe -a nf_tables nft_ct nft_masq nft_nat nft_chain_nat nft_reject_inet`", err)
 		}
 		return nil
 	})
@@ -132,6 +134,7 @@ func (f *Fabric) refresh() error {
 	f.host = host
 	next := newFence(f.fence.tenants, f.allow, host)
 	next.openings, next.mail = f.rules.Openings, f.rules.Mail
+	next.admit(f.inbound, host)
 	chains := next.hostChains(linkPrefix + f.appliance)
 	if next.equal(f.fence) {
 		if tableIntact(f.table(), chains) {

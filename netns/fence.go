@@ -25,17 +25,14 @@ type fence struct {
 	// These are for guests alone.
 	openings []netip.AddrPort
 	mail     bool
+
+	// inbound are the ports of the public addresses that lead in.
+	inbound []inbound
+	public  []netip.Addr
 }
 
 func newFence(tenants netip.Prefix, allowed []netip.Prefix, host Host) fence {
-	f := fence{tenants: tenants, allowed: allowed}
-	for _, cidr := range []string{
-		"0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12",
-		"192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3",
-		"168.63.129.16/32", // Azure's platform services, which have a public address
-	} {
-		f.denied = append(f.denied, netip.MustParsePrefix(cidr))
-	}
+	f := fence{tenants: tenants, allowed: allowed, denied: notPublic()}
 	// A host's own network may well have public addresses.
 	for _, network := range host.Networks {
 		covers := func(p netip.Prefix) bool { return p.Bits() <= network.Prefix.Bits() && p.Overlaps(network.Prefix) }
@@ -48,7 +45,8 @@ func newFence(tenants netip.Prefix, allowed []netip.Prefix, host Host) fence {
 
 func (f fence) equal(other fence) bool {
 	return slices.Equal(f.allowed, other.allowed) && slices.Equal(f.denied, other.denied) &&
-		slices.Equal(f.openings, other.openings) && f.mail == other.mail
+		slices.Equal(f.openings, other.openings) && f.mail == other.mail &&
+		slices.Equal(f.inbound, other.inbound) && slices.Equal(f.public, other.public)
 }
 
 // reaches reports whether a cluster, or a guest, can reach an address on any port.
@@ -76,30 +74,38 @@ func (f fence) outbound(toPublic nft.Rule) []nft.Rule {
 // hostChains fence in the links whose names start with links, and leave all other traffic alone.
 func (f fence) hostChains(links string) []nft.Chain {
 	from, to := nft.Meta(nft.In, []byte(links)...), nft.Meta(nft.Out, []byte(links)...)
+	redirect, pass := f.inboundOnHost()
 	return []nft.Chain{
+		destinationNAT(redirect),
 		{Name: "to-host", Rules: slices.Concat([]nft.Rule{nft.Accept(nft.Established())}, f.fromGuests(), f.outbound(reject()))},
 		{Name: "to-world", Rules: slices.Concat(f.fromGuests(), f.outbound(nft.Accept()))},
 		{Name: "input", Hook: nftables.ChainHookInput, Rules: []nft.Rule{nft.Jump("to-host", from)}},
-		{Name: "forward", Hook: nftables.ChainHookForward, Rules: []nft.Rule{
+		{Name: "forward", Hook: nftables.ChainHookForward, Rules: slices.Concat([]nft.Rule{
 			clampMSS(from),
 			clampMSS(to),
 			nft.Jump("to-world", from),
 			nft.Accept(to, nft.Established()),
-			nft.Drop(to),
-		}},
+		}, pass, []nft.Rule{nft.Drop(to)})},
 		{Name: "postrouting", Hook: nftables.ChainHookPostrouting, Rules: []nft.Rule{nft.Masquerade(from)}},
 	}
 }
 
+func destinationNAT(rules []nft.Rule) nft.Chain {
+	return nft.Chain{Name: "prerouting", Hook: nftables.ChainHookPrerouting, Type: nftables.ChainTypeNAT, Priority: nftables.ChainPriorityNATDest, Rules: rules}
+}
+
 // tenantChains repeat the fence inside a namespace, so that a flush on the host opens nothing.
-func (f fence) tenantChains(gateway netip.Addr) []nft.Chain {
+func (f fence) tenantChains(address, gateway netip.Addr) []nft.Chain {
+	input := []nft.Rule{
+		nft.Accept(nft.Link(nft.In, "lo")),
+		nft.Accept(nft.Established()),
+		nft.Accept(nft.Address(nft.Source, netip.PrefixFrom(gateway, 32))),
+	}
+	for _, open := range f.inboundPorts(address) {
+		input = append(input, nft.Accept(port(unix.IPPROTO_UDP, open)))
+	}
 	return []nft.Chain{
-		{Name: "input", Hook: nftables.ChainHookInput, Rules: []nft.Rule{
-			nft.Accept(nft.Link(nft.In, "lo")),
-			nft.Accept(nft.Established()),
-			nft.Accept(nft.Address(nft.Source, netip.PrefixFrom(gateway, 32))),
-			nft.Drop(),
-		}},
+		{Name: "input", Hook: nftables.ChainHookInput, Rules: append(input, nft.Drop())},
 		{Name: "output", Hook: nftables.ChainHookOutput, Rules: append([]nft.Rule{
 			nft.Accept(nft.Link(nft.Out, "lo")),
 			nft.Accept(nft.Established()),
@@ -116,8 +122,7 @@ func (f fence) guestExceptions() (rules []nft.Rule) {
 			continue
 		}
 		for _, protocol := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
-			to := nft.Address(nft.Destination, netip.PrefixFrom(opening.Addr(), 32))
-			rules = append(rules, nft.Accept(to, port(protocol, opening.Port())))
+			rules = append(rules, nft.Accept(destination(protocol, opening)))
 		}
 	}
 	if !f.mail {
@@ -141,11 +146,23 @@ func (f fence) fromGuests() (rules []nft.Rule) {
 }
 
 // guestChains make a namespace the fenced router of one guest. The emulator itself reaches nothing but that guest.
-func (f fence) guestChains() []nft.Chain {
+func (f fence) guestChains(address netip.Addr) []nft.Chain {
 	fromTap := nft.Link(nft.In, GuestLink)
 	guest := nft.Address(nft.Source, netip.MustParsePrefix(GuestAddress+"/32"))
 	gateway := nft.Address(nft.Destination, netip.MustParsePrefix(GuestGateway+"/32"))
+	var redirect []nft.Rule
+	for _, protocol := range []byte{unix.IPPROTO_TCP, unix.IPPROTO_UDP} {
+		asked := destination(protocol, netip.MustParseAddrPort(marketResolver+":53"))
+		redirect = append(redirect, nft.DestinationNAT(netip.MustParseAddrPort(GuestGateway+":53"), fromTap, asked))
+	}
+	forward := []nft.Rule{nft.Jump("from-guest", fromTap, guest), nft.Accept(nft.Established())}
+	for _, open := range f.inboundPorts(address) {
+		to := netip.AddrPortFrom(netip.MustParseAddr(GuestAddress), open)
+		redirect = append(redirect, nft.DestinationNAT(to, nft.Link(nft.In, tenantLink), port(unix.IPPROTO_UDP, open)))
+		forward = append(forward, nft.Accept(destination(unix.IPPROTO_UDP, to)))
+	}
 	return []nft.Chain{
+		destinationNAT(redirect),
 		{Name: "from-guest", Rules: slices.Concat(f.guestExceptions(), f.outbound(nft.Accept()))},
 		{Name: "input", Hook: nftables.ChainHookInput, Rules: []nft.Rule{
 			nft.Accept(fromTap, gateway),
@@ -158,11 +175,7 @@ func (f fence) guestChains() []nft.Chain {
 			nft.Accept(nft.Established()),
 			nft.Drop(),
 		}},
-		{Name: "forward", Hook: nftables.ChainHookForward, Rules: []nft.Rule{
-			nft.Jump("from-guest", fromTap, guest),
-			nft.Accept(nft.Established()),
-			nft.Drop(),
-		}},
+		{Name: "forward", Hook: nftables.ChainHookForward, Rules: append(forward, nft.Drop())},
 		{Name: "postrouting", Hook: nftables.ChainHookPostrouting, Rules: []nft.Rule{nft.Masquerade(fromTap)}},
 	}
 }

@@ -30,6 +30,9 @@ const (
 	GuestAddress = "192.0.0.2"
 )
 
+// marketResolver is the name server that the user data of the market's other requesters writes into /etc/resolv.conf.
+const marketResolver = "172.30.0.1"
+
 // GuestRules are what guests may reach besides the public internet, and how fast.
 type GuestRules struct {
 	// Openings are reachable by TCP and UDP although they are behind the fence. One on the host's loopback

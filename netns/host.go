@@ -89,6 +89,11 @@ func readHost() (Host, error) {
 	return host, nil
 }
 
+// Public returns those of the addresses that are on the public internet.
+func (h Host) Public() []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(h.Addresses), func(address netip.Addr) bool { return !IsPublic(address) })
+}
+
 // Overlap returns a network of the host's that shares an address with prefix.
 func (h Host) Overlap(prefix netip.Prefix) (HostNetwork, bool) {
 	for _, network := range h.Networks {

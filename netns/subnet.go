@@ -26,7 +26,8 @@ func Subnet(within netip.Prefix, index int) (netip.Prefix, error) {
 const guestShare = 3
 
 // GuestSubnets returns the subnets that are kept for guests: the last eighth of a range. Clusters have those before first.
+// If that eighth has several, its last one is left out for Fabric.AttachPublic.
 func GuestSubnets(within netip.Prefix) (first, count int) {
-	count = Subnets(within) >> guestShare
-	return Subnets(within) - count, count
+	eighth := Subnets(within) >> guestShare
+	return Subnets(within) - eighth, max(eighth-1, min(eighth, 1))
 }

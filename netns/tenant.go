@@ -5,8 +5,10 @@ package netns
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
+	"slices"
 	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
@@ -31,6 +33,8 @@ type Tenant struct {
 	gateway  netip.Addr
 	resolver *resolver.Resolver
 	guest    bool
+	// publicOnly leaves the operator's openings out of the fence.
+	publicOnly bool
 	// The resolver reads these without the fabric's lock. Only a guest has hosts.
 	fence atomic.Pointer[fence]
 	hosts atomic.Pointer[map[string]netip.Addr]
@@ -43,6 +47,25 @@ func (f *Fabric) Attach(index int) (*Tenant, error) {
 		return nil, err
 	}
 	return f.join(index, &Tenant{Namespace: ns}, (*Tenant).connect)
+}
+
+// AttachPublic makes the one namespace for programs that dial where strangers tell them to. It reaches the public internet,
+// and none of the operator's openings.
+func (f *Fabric) AttachPublic() (*Tenant, error) {
+	f.mu.Lock()
+	within := f.fence.tenants
+	first, count := GuestSubnets(within)
+	index := first + count
+	taken := slices.ContainsFunc(slices.Collect(maps.Keys(f.tenants)), func(t *Tenant) bool { return t.link == linkName(f.appliance, index) })
+	f.mu.Unlock()
+	if index == Subnets(within) || taken {
+		return nil, fmt.Errorf("the range %s has no subnet left: widen network.range", within)
+	}
+	ns, err := New()
+	if err != nil {
+		return nil, err
+	}
+	return f.join(index, &Tenant{Namespace: ns, publicOnly: true}, (*Tenant).connect)
 }
 
 // Adopt takes over the namespace that a surviving process is in. It fails if that is not on the index-th subnet.
@@ -99,10 +122,13 @@ func (f *Fabric) enrol(t *Tenant, index int) error {
 }
 
 func (t *Tenant) enclose(with fence) error {
+	if t.publicOnly {
+		with.allowed = nil
+	}
 	t.fence.Store(&with)
-	chains := with.tenantChains(t.gateway)
+	chains := with.tenantChains(t.Address, t.gateway)
 	if t.guest {
-		chains = with.guestChains()
+		chains = with.guestChains(t.Address)
 	}
 	return t.Do(func() error { return nft.Replace(nft.Table{Name: tenantTable, Chains: chains}) })
 }
@@ -155,7 +181,7 @@ func (t *Tenant) Detach() error {
 		t.resolver.Close()
 	}
 	defer t.Close()
-	return RemoveLink(t.link)
+	return errors.Join(t.closeInbound(func(uint16) bool { return true }), RemoveLink(t.link))
 }
 
 func raise(name string, address netip.Addr) error {

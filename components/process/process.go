@@ -38,6 +38,8 @@ type Spec struct {
 	Stdin []byte
 	// Log is the file that standard output and standard error are appended to.
 	Log string
+	// Files, if set, are standard input, output and error in place of Stdin and Log. They stay the caller's to close.
+	Files *[3]*os.File
 }
 
 // Process is a program that was started or adopted. It is held by a pidfd, so a reused id is never signalled.
@@ -51,6 +53,36 @@ type Process struct {
 
 // Start runs a program.
 func Start(spec Spec) (*Process, error) {
+	if spec.Files == nil {
+		return startLogged(spec)
+	}
+	var pid int
+	// A child inherits namespaces and limits from the thread that forks it, so that thread takes them on first.
+	err := spec.Network.Do(func() error {
+		attributes := &syscall.SysProcAttr{
+			Setsid:     true,
+			Credential: &syscall.Credential{Uid: uint32(spec.User), Gid: uint32(spec.User)},
+		}
+		release, err := spec.Group.admit(attributes)
+		if err != nil {
+			return err
+		}
+		defer release()
+		if err := confineThread(spec); err != nil {
+			return err
+		}
+		pid, err = syscall.ForkExec(spec.Args[0], spec.Args, &syscall.ProcAttr{
+			Dir: "/", Env: spec.Env, Files: []uintptr{spec.Files[0].Fd(), spec.Files[1].Fd(), spec.Files[2].Fd()}, Sys: attributes,
+		})
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("start %s as user %d: %w", spec.Args[0], spec.User, err)
+	}
+	return watch(pid)
+}
+
+func startLogged(spec Spec) (*Process, error) {
 	log, err := os.OpenFile(spec.Log, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, fmt.Errorf("open the log: %w", err)
@@ -65,31 +97,8 @@ func Start(spec Spec) (*Process, error) {
 	if err := errors.Join(err, feed.Close()); err != nil {
 		return nil, fmt.Errorf("write standard input: %w", err)
 	}
-
-	var pid int
-	// A child inherits namespaces and limits from the thread that forks it, so that thread takes them on first.
-	err = spec.Network.Do(func() error {
-		attributes := &syscall.SysProcAttr{
-			Setsid:     true,
-			Credential: &syscall.Credential{Uid: uint32(spec.User), Gid: uint32(spec.User)},
-		}
-		release, err := spec.Group.admit(attributes)
-		if err != nil {
-			return err
-		}
-		defer release()
-		if err := confineThread(spec); err != nil {
-			return err
-		}
-		pid, err = syscall.ForkExec(spec.Args[0], spec.Args, &syscall.ProcAttr{
-			Dir: "/", Env: spec.Env, Files: []uintptr{stdin.Fd(), log.Fd(), log.Fd()}, Sys: attributes,
-		})
-		return err
-	})
-	if err != nil {
-		return nil, fmt.Errorf("start %s as user %d: %w", spec.Args[0], spec.User, err)
-	}
-	return watch(pid)
+	spec.Files = &[3]*os.File{stdin, log, log}
+	return Start(spec)
 }
 
 // Adopt returns the process in the group that runs as user and whose arguments match, or nil if there is none.

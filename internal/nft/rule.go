@@ -40,6 +40,14 @@ func Drop(matches ...Rule) Rule {
 // Masquerade gives the packets that match the address of the link that they leave by.
 func Masquerade(matches ...Rule) Rule { return append(slices.Concat(matches...), &expr.Masq{}) }
 
+// DestinationNAT sends the packets that match to an IPv4 address and a port.
+func DestinationNAT(to netip.AddrPort, matches ...Rule) Rule {
+	return append(slices.Concat(matches...),
+		&expr.Immediate{Register: 1, Data: to.Addr().AsSlice()},
+		&expr.Immediate{Register: 2, Data: binaryutil.BigEndian.PutUint16(to.Port())},
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1, RegProtoMin: 2})
+}
+
 // Jump has another chain look at the packets that match.
 func Jump(chain string, matches ...Rule) Rule {
 	return append(slices.Concat(matches...), &expr.Verdict{Kind: expr.VerdictJump, Chain: chain})
