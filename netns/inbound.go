@@ -4,6 +4,7 @@ package netns
 
 import (
 	"cmp"
+	"errors"
 	"net/netip"
 	"slices"
 
@@ -26,6 +27,9 @@ func (t *Tenant) OpenUDP(port, inside uint16) error {
 	f := t.fabric
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if _, attached := f.tenants[t]; !attached {
+		return errors.New("open a UDP port: the namespace is gone")
+	}
 	f.inbound[port] = netip.AddrPortFrom(t.Address, inside)
 	return f.refresh()
 }

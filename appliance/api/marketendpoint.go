@@ -3,6 +3,7 @@ package api
 // MarketEndpoint says how peers reach an app: at an https origin of this machine or of a dispatcher, or by iroh.
 //
 // +kubebuilder:validation:XValidation:rule="!(has(self.url) && has(self.dispatcher) && self.dispatcher)",message="give either url or dispatcher"
+// +kubebuilder:validation:XValidation:rule="!(has(self.iroh) && self.iroh && (has(self.url) || has(self.dispatcher) && self.dispatcher || has(self.sharedPort) && self.sharedPort))",message="iroh replaces the other settings"
 type MarketEndpoint struct {
 	// URL is the origin that peers dial. It has a DNS name.
 	// +kubebuilder:validation:MaxLength=300

@@ -127,7 +127,7 @@ func (d *daemon) startControllers(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("connect the controllers: %w", err)
 	}
-	c.cache, c.guests = mgr.GetCache(), links.GuestDialer{Links: d.links, Objects: c.objects}
+	c.cache, c.guests = mgr.GetCache(), links.GuestDialer{Links: d.links, Iroh: d.iroh, Objects: c.objects}
 	c.downloads = downloads.New(func() (programs.Nodes, config.Downloads) {
 		cfg := d.config.Load()
 		return d.Programs().Nodes(cfg), cfg.Nodes.Downloads
@@ -150,7 +150,7 @@ func (d *daemon) addLocalMarkets(ctx context.Context, mgr manager.Manager) error
 	if err := networks.Register(mgr); err != nil {
 		return err
 	}
-	c.endpoints = endpoint.Sources{Fronts: d.links.Fronts, Link: d.links.Node, Local: services.Site, Shared: d.links.SharedSite, Log: d.Log}
+	c.endpoints = endpoint.Sources{Fronts: d.links.Fronts, Link: d.links.Node, Local: services.Site, Shared: d.links.SharedSite, Iroh: d.iroh, Log: d.Log}
 	return networks.Resume(ctx)
 }
 
@@ -165,9 +165,10 @@ func (d *daemon) addMarket(ctx context.Context, mgr manager.Manager) error {
 		return err
 	}
 	c, m, h, apps := &d.controllers, &d.controllers.market, &d.host, new(trade.Registry)
+	_, guestPorts := h.udpPorts()
 	m.guests, err = trade.OpenGuests(apps, qemu.Options{
 		Dir: d.state().Guests(), Cache: programs.Cache(d.CacheDir), Group: h.cgroup.Child("guests"), Fabric: h.fabric,
-		Range: h.allocation.Range, FirstUser: h.allocation.FirstUser + firstClusterUser, Program: program, Log: d.Log,
+		Range: h.allocation.Range, FirstUser: h.allocation.FirstUser + firstClusterUser, Ports: guestPorts, Program: program, Log: d.Log,
 	}, api.Capacity{CPUs: int64(runtime.NumCPU()), MemoryMiB: int64(system.Totalram) * int64(system.Unit) >> 20})
 	if err != nil {
 		return err

@@ -27,6 +27,7 @@ import (
 	"github.com/berth/berth/appliance/internal/stores"
 	"github.com/berth/berth/components/controlapi"
 	"github.com/berth/berth/components/ingress"
+	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/programs"
 )
 
@@ -62,6 +63,7 @@ type daemon struct {
 	host        host
 	stores      *stores.Stores
 	links       *links.Links
+	iroh        *iroh.Host
 	access      *access.Access
 	control     *controlapi.Server
 	controllers controllers
@@ -128,7 +130,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.openStores(ctx, installed.Postgres); err != nil {
 		return err
 	}
-	for _, step := range []func(context.Context) error{d.openLinks, d.startControlAPI, d.joinGroup, d.startControllers} {
+	for _, step := range []func(context.Context) error{d.openLinks, d.openIroh, d.startControlAPI, d.joinGroup, d.startControllers} {
 		if err := step(ctx); err != nil {
 			return err
 		}
@@ -163,6 +165,22 @@ func (d *daemon) openLinks(ctx context.Context) error {
 	}
 	d.services.onStop(d.links.Close)
 	return d.links.Open(ctx)
+}
+
+func (d *daemon) openIroh(context.Context) (err error) {
+	h := &d.host
+	ports, _ := h.udpPorts()
+	d.iroh, err = iroh.Open(iroh.Options{
+		Program: func(ctx context.Context) (string, error) {
+			return programs.Cache(d.CacheDir).Dumbpipe(ctx, d.config.Load().Market.Dumbpipe, nil)
+		},
+		Fabric: h.fabric, Group: h.cgroup.Child("iroh"), Ports: ports, Log: d.Log,
+		DialUser: h.allocation.FirstUser + irohDialUser, ListenUser: h.allocation.FirstUser + irohListenUser,
+	})
+	if err == nil {
+		d.services.onStop(d.iroh.Close)
+	}
+	return err
 }
 
 func (d *daemon) newApplier() *settings.Applier {

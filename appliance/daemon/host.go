@@ -32,7 +32,8 @@ const (
 	// runDir holds the sockets. Their paths must be short, whatever the state directory's is.
 	runDir = "/run/berth"
 	// firstClusterUser is where clusters start in the appliance's block of user ids. PostgreSQL has the block's first.
-	firstClusterUser = 1024
+	firstClusterUser             = 1024
+	irohDialUser, irohListenUser = 1, 2
 )
 
 // host is what the appliance has of its machine.
@@ -103,6 +104,12 @@ func (h *host) open(o Options, cfg *config.Config, services *services) (err erro
 	}
 	services.onStop(h.fabric.Close)
 	return nil
+}
+
+// udpPorts halves the appliance's ports, of which clusters use only the TCP ones.
+func (h *host) udpPorts() (endpoints, guests netns.Ports) {
+	first, count := h.allocation.Ports.First, h.allocation.Ports.Last-h.allocation.Ports.First+1
+	return netns.Ports{First: first, Count: count - count/2}, netns.Ports{First: first + count - count/2, Count: count / 2}
 }
 
 func cgroupName(appliance string) string { return "berth-" + appliance }

@@ -110,3 +110,8 @@ func newTransport(access Access) (*http.Transport, error) {
 		MaxIdleConns: 64, MaxIdleConnsPerHost: 8, IdleConnTimeout: 90 * time.Second,
 	}, nil
 }
+
+// CallThrough sends the requests for a URL scheme through another transport. It must come before the first request.
+func (n *Network) CallThrough(scheme string, transport http.RoundTripper) {
+	n.transport.RegisterProtocol(scheme, transport)
+}

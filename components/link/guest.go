@@ -27,11 +27,12 @@ const (
 	guestProgram = "/usr/local/bin/berth"
 	// GuestRelayHost is the name under which a bidder that is its guests' relay lets them reach its link's port by TCP.
 	GuestRelayHost = "link.berth.internal"
-	// GuestConfig is the cloud-config by which a requester has a link put in front of the guest's sshd, at each boot.
-	GuestConfig = `#cloud-config
-bootcmd:
-  - [systemd-run, --no-block, --unit=berth-link, --property=Restart=always, --property=RestartSec=1, ` + guestProgram + `, link, guest]
-`
+	// PrivateFile is in a guest whose bidder expects that other machines cannot reach its link.
+	PrivateFile = "/etc/berth/link.private"
+	// GuestHasLink is a shell condition. It holds in a guest whose sshd a requester can reach through a link.
+	GuestHasLink = "[ -e " + GrantFile + " ] && [ -x " + guestProgram + " ] && [ ! -e " + PrivateFile + " ]"
+	// GuestCommand is the shell command that then puts the link in front of sshd, until the guest stops.
+	GuestCommand = "systemd-run --no-block --unit=berth-link -p Restart=always -p RestartSec=1 " + guestProgram + " link guest"
 
 	grantVersion = 1
 )

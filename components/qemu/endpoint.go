@@ -4,6 +4,7 @@ package qemu
 
 import (
 	"crypto/subtle"
+	"errors"
 	"io"
 	"log/slog"
 	"net/http"
@@ -13,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/berth/berth/components/qemu/internal/report"
+	"github.com/berth/berth/netns"
 )
 
 // The limits of a guest's endpoint, which only that guest can use up.
@@ -30,16 +32,17 @@ func (g *guest) serve() error {
 		return err
 	}
 	g.server = &http.Server{
-		Handler: g.endpoint(), ReadTimeout: time.Minute, WriteTimeout: time.Minute, MaxHeaderBytes: maxBody,
+		Handler: g.endpoint(g.network), ReadTimeout: time.Minute, WriteTimeout: time.Minute, MaxHeaderBytes: maxBody,
 		ErrorLog: slog.NewLogLogger(g.host.options.Log.Handler(), slog.LevelDebug),
 	}
 	go g.server.Serve(netutil.LimitListener(listener, maxConnections)) //nolint:errcheck // it returns only when it is closed
 	return nil
 }
 
-func (g *guest) endpoint() http.Handler {
+func (g *guest) endpoint(network *netns.Guest) http.Handler {
+	readAddress := func(text []byte) (string, error) { return g.readAddress(network, text) }
 	routes := http.NewServeMux()
-	routes.Handle("POST /v1/address", receive(g, g.readAddress, func(s *Status) *string { return &s.Address }))
+	routes.Handle("POST /v1/address", receive(g, readAddress, func(s *Status) *string { return &s.Address }))
 	routes.Handle("POST /v1/host-keys", receive(g, report.HostKeys, func(s *Status) *[]HostKey { return &s.HostKeys }))
 	routes.HandleFunc("GET "+TokenPath, func(w http.ResponseWriter, r *http.Request) { g.host.options.Handler(g.id).ServeHTTP(w, r) })
 
@@ -59,17 +62,17 @@ func (g *guest) endpoint() http.Handler {
 
 // readAddress ends a guest that Berth has booted again and that comes up under another address. The market has no way
 // to change an address, so its requester would hold a contract for a guest that it cannot reach.
-func (g *guest) readAddress(text []byte) (string, error) {
+func (g *guest) readAddress(network *netns.Guest, text []byte) (string, error) {
 	address, err := report.Address(text)
-	r := g.snapshot()
-	switch {
-	case err != nil || !r.Rebooted:
-		return address, err
-	case r.Status.Address == "" || report.SameEndpoint(address, r.Status.Address):
-		return address, g.update(func(r *record) { r.Rebooted = false })
+	switch r := g.snapshot(); {
+	case err != nil:
+		return "", err
+	case r.Status.Address == "" || r.Rebooted && report.SameEndpoint(address, r.Status.Address):
+		err = errors.Join(g.openDirectPort(network, address), g.update(func(r *record) { r.Rebooted, r.Reported = false, address }))
+	case r.Rebooted:
+		go g.giveUp("it came up under another address when it was booted again, so its requester cannot reach it")
 	}
-	go g.giveUp("it came up under another address when it was booted again, so its requester cannot reach it")
-	return address, nil
+	return g.publicAddress(address), err
 }
 
 // receive fills a field of the status with the first good report. Later ones change nothing.

@@ -16,7 +16,7 @@ func TestEndpoint(t *testing.T) {
 	g := newSite(t).open(t).newGuest("a")
 	must(t, os.Mkdir(g.file(""), 0o700))
 	g.record.Secret = "secret"
-	endpoint := g.endpoint()
+	endpoint := g.endpoint(nil)
 	call := func(method, target, secret, body string) *httptest.ResponseRecorder {
 		request, answer := httptest.NewRequest(method, target, strings.NewReader(body)), httptest.NewRecorder()
 		request.Header.Set("Authorization", "Bearer "+secret)

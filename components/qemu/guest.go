@@ -227,7 +227,7 @@ func (g *guest) attend() error {
 			return err
 		}
 	}
-	if err := g.serve(); err != nil {
+	if err := errors.Join(g.openDirectPort(g.network, g.snapshot().Reported), g.serve()); err != nil {
 		return err
 	}
 	g.setState(Running)

@@ -34,6 +34,8 @@ type Options struct {
 	// Range and FirstUser are the same as the clusters'. Guests take the last subnets, and the user ids that go with them.
 	Range     netip.Prefix
 	FirstUser int
+	// Ports are the UDP ports of the host that may lead to guests, one for each.
+	Ports netns.Ports
 	// Program is the file that guests see as /usr/local/bin/berth: the running binary.
 	Program string
 	// Handler returns what answers a guest's requests for TokenPath. Only root in that guest reaches it.

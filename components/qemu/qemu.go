@@ -84,6 +84,7 @@ type Status struct {
 	ExpiresAt time.Time `json:"expiresAt,omitzero"`
 	State     State     `json:"-"`
 	// Address is the first line of the guest's /run/guest-fqdn: printable ASCII, and otherwise unchecked.
+	// An iroh ticket without a relay has the host's public address in place of the guest's own.
 	Address string `json:"address,omitempty"`
 	// HostKeys has one key of each type, at most 8, with ssh-ed25519 among them.
 	HostKeys []HostKey `json:"hostKeys,omitempty"`

@@ -49,6 +49,8 @@ type record struct {
 	Stopping bool `json:"stopping,omitempty"`
 	// Rebooted is set when Berth boots the guest again, and until the guest has reported its address again.
 	Rebooted bool `json:"rebooted,omitempty"`
+	// Reported is the guest's address as it gave it after Berth last booted it.
+	Reported string `json:"reported,omitempty"`
 }
 
 type savedNetwork struct {

@@ -187,7 +187,7 @@ func TestAnotherAddressAfterABootEndsTheGuest(t *testing.T) {
 		g := d.find("a")
 		request := httptest.NewRequest(http.MethodPost, "/v1/address", strings.NewReader(address))
 		request.Header.Set("Authorization", "Bearer "+g.snapshot().Secret)
-		g.endpoint().ServeHTTP(httptest.NewRecorder(), request)
+		g.endpoint(nil).ServeHTTP(httptest.NewRecorder(), request)
 	}
 	report(key + "relay")
 	reboot()

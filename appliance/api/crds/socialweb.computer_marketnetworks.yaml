@@ -103,6 +103,10 @@ spec:
                       x-kubernetes-validations:
                       - message: give either url or dispatcher
                         rule: '!(has(self.url) && has(self.dispatcher) && self.dispatcher)'
+                      - message: iroh replaces the other settings
+                        rule: '!(has(self.iroh) && self.iroh && (has(self.url) ||
+                          has(self.dispatcher) && self.dispatcher || has(self.sharedPort)
+                          && self.sharedPort))'
                     kind:
                       description: AppKind is the kind of object that a local market
                         makes for an app.

@@ -141,6 +141,9 @@ spec:
                 x-kubernetes-validations:
                 - message: give either url or dispatcher
                   rule: '!(has(self.url) && has(self.dispatcher) && self.dispatcher)'
+                - message: iroh replaces the other settings
+                  rule: '!(has(self.iroh) && self.iroh && (has(self.url) || has(self.dispatcher)
+                    && self.dispatcher || has(self.sharedPort) && self.sharedPort))'
               network:
                 description: Network says where the market is.
                 properties:

@@ -1,8 +1,11 @@
-// Package endpoint gives each market app its https origin, from the source that the app's spec chooses, and its way to its peers.
+//go:build linux
+
+// Package endpoint gives each market app its origin, from the source that the app's spec chooses, and its way to its peers.
 package endpoint
 
 import (
 	"context"
+	"crypto/ed25519"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -10,11 +13,12 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/ingress"
+	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/link"
 )
 
 // ErrNone reports that a spec asks for no endpoint. A requester can do without one.
-var ErrNone = errors.New("no endpoint is set: give endpoint.url, or endpoint.dispatcher on a machine behind NAT")
+var ErrNone = errors.New("no endpoint is set: give endpoint.url, or set endpoint.iroh, which needs no name or open port")
 
 // Sources are where a machine gets origins.
 type Sources struct {
@@ -25,6 +29,7 @@ type Sources struct {
 	Local func(ctx context.Context, ingressHost, app string) (*ingress.Site, error)
 	// Shared returns the site of the shared port's own name.
 	Shared func(context.Context) (*ingress.Site, error)
+	Iroh   *iroh.Host
 	Log    *slog.Logger
 }
 
@@ -37,6 +42,8 @@ func Dial(access api.MarketAccess, configured ...string) (*atproto.Network, erro
 // and closes it when the app stops. Any error but ErrNone is worth trying again.
 func (s Sources) Open(ctx context.Context, app string, spec api.MarketAppSpec) (*ingress.Site, error) {
 	switch wanted := spec.Endpoint; {
+	case wanted.Iroh:
+		return nil, errors.New("endpoint.iroh is for bidders and requesters: browsers need an https origin, so give endpoint.url")
 	case wanted.SharedPort:
 		return s.Shared(ctx)
 	case wanted.Dispatcher:
@@ -61,4 +68,13 @@ func (s Sources) Open(ctx context.Context, app string, spec api.MarketAppSpec) (
 		return s.Local(ctx, spec.Network.IngressHost, app)
 	}
 	return nil, ErrNone
+}
+
+// OpenIroh is Open for a bidder or a requester with endpoint.iroh. The key is that of its endpoint.
+func (s Sources) OpenIroh(ctx context.Context, key ed25519.PrivateKey) (*ingress.Site, error) {
+	listener, err := s.Iroh.Listen(ctx, key)
+	if err != nil {
+		return nil, fmt.Errorf("endpoint: %w", err)
+	}
+	return ingress.Plain(listener.Ticket.Origin(), listener, s.Log), nil
 }

@@ -15,6 +15,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/link"
 )
 
@@ -31,14 +32,24 @@ func (s guestStream) Close() error { return s.close() }
 // GuestDialer reaches the guests that this appliance rents.
 type GuestDialer struct {
 	Links   *Links
+	Iroh    *iroh.Host
 	Objects client.Reader
 }
 
 // DialSSH returns a stream to the sshd of a guest whose contract is Held. The stream has a CloseWrite method.
 func (d GuestDialer) DialSSH(ctx context.Context, c *api.ComputeContract) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, guestDialTimeout)
+	defer cancel()
+	if ticket, err := iroh.ParseTicket(c.Status.Contract.VMAddress); err == nil {
+		conn, err := d.Iroh.DialSession(ctx, ticket)
+		if err != nil {
+			return nil, apierrors.NewServiceUnavailable("reach the guest: " + err.Error())
+		}
+		return conn, nil
+	}
 	ticket, err := link.ParseTicket(c.Status.Contract.VMAddress)
 	if err != nil {
-		return nil, apierrors.NewBadRequest("the guest's address is an iroh ticket, which Berth cannot dial: give it to dumbpipe")
+		return nil, apierrors.NewBadRequest("the guest's address cannot be dialled: " + err.Error())
 	}
 	var owner api.MarketRequester
 	if err := d.Objects.Get(ctx, client.ObjectKey{Namespace: c.Namespace, Name: c.Spec.Requester}, &owner); err != nil {
@@ -48,8 +59,6 @@ func (d GuestDialer) DialSSH(ctx context.Context, c *api.ComputeContract) (net.C
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, guestDialTimeout)
-	defer cancel()
 	conn, err := node.Dial(ctx, ticket, link.SSHService)
 	if err != nil {
 		_ = node.Close() // it has carried nothing

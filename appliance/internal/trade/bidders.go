@@ -70,7 +70,7 @@ func (b *Bidders) Start(ctx context.Context, object *api.MarketBidder) (err erro
 	options, keys, err := b.join(ctx, in, spec, &object.Status.MarketAppStatus, b.Queue)
 	if err == nil {
 		in.bidder, err = bidder.Start(ctx, bidder.Options{
-			Options: options, Sale: object.Spec.Sell, Machine: b.Guests.machine, WorkloadKey: keys.workload, Sponsor: node.Sponsor,
+			Options: options, Sale: object.Spec.Sell, Machine: b.Guests.machine, WorkloadKey: keys.workload, Sponsor: sponsor(spec, node),
 		})
 	}
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -21,6 +22,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/bidder"
 	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/qemu"
+	"github.com/berth/berth/netns"
 )
 
 // Guests are the VMs that the bidders of this machine have sold.
@@ -141,6 +143,20 @@ func guestSettings(spec api.MarketBidderSpec, node *link.Node) qemu.Settings {
 		network.Openings, network.Hosts[link.GuestRelayHost] = append(network.Openings, own), own.Addr()
 	}
 	return qemu.Settings{ImageURL: spec.Sell.Image.URL, ImageSHA256: spec.Sell.Image.SHA256, Network: network}
+}
+
+// sponsor returns what gives each of a bidder's guests a link. Without a relay, that link ends at this machine's own port.
+// If requesters cannot be expected to reach that, their user data is told to use iroh.
+func sponsor(spec api.MarketAppSpec, node *link.Node) func(time.Time) ([]qemu.File, error) {
+	return func(until time.Time) ([]qemu.File, error) {
+		grant, err := node.Sponsor(until)
+		files, own := []qemu.File{{Path: link.GrantFile, Mode: 0o600, Content: grant}}, node.Ticket()
+		public := slices.ContainsFunc(own.Addrs, func(addr netip.AddrPort) bool { return netns.IsPublic(addr.Addr()) })
+		if own.Relay == nil && (spec.Endpoint.Iroh || !public && len(spec.Network.Hosts) == 0) {
+			files = append(files, qemu.File{Path: link.PrivateFile, Mode: 0o644})
+		}
+		return files, err
+	}
 }
 
 // mergeSettings gives every opening, and the strictest caps.

@@ -9,8 +9,11 @@ package trade
 import (
 	"context"
 	"crypto/ecdsa"
+	"crypto/ed25519"
 	"crypto/elliptic"
+	"crypto/hkdf"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -35,6 +38,7 @@ import (
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/trust"
 	"github.com/berth/berth/components/ingress"
+	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/qemu"
 	"github.com/berth/berth/components/vault"
 	"github.com/berth/berth/internal/refusal"
@@ -115,6 +119,8 @@ func (l *Launcher) erase(ctx context.Context, uid types.UID) error {
 type keys struct {
 	signing  atcrypto.PrivateKey
 	workload *ecdsa.PrivateKey
+	// endpoint is derived from the signing key, and does not give it away.
+	endpoint ed25519.PrivateKey
 }
 
 func keysPath(uid types.UID) string { return "market/apps/" + string(uid) }
@@ -140,7 +146,9 @@ func (l *Launcher) keys(ctx context.Context, uid types.UID) (k keys, err error) 
 	if json.Unmarshal(text, &stored) == nil && stored.Version <= keysVersion {
 		if k.signing, err = atcrypto.ParsePrivateBytesK256(stored.Signing); err == nil {
 			if k.workload, err = ecdsa.ParseRawPrivateKey(elliptic.P256(), stored.Workload); err == nil {
-				return k, nil
+				seed, err := hkdf.Key(sha256.New, stored.Signing, nil, "berth iroh endpoint", ed25519.SeedSize)
+				k.endpoint = ed25519.NewKeyFromSeed(seed)
+				return k, err
 			}
 		}
 	}
@@ -181,17 +189,33 @@ func (l *Launcher) logIn(ctx context.Context, in *instance, network *atproto.Net
 	})
 }
 
+// openEndpoint returns the app's origin. A requester can do without one, unless its guests have secrets.
+func (l *Launcher) openEndpoint(ctx context.Context, in *instance, spec api.MarketAppSpec, k keys) (origin string, err error) {
+	switch {
+	case spec.SharedOrigin != "" && in.key.kind != api.KindBidder:
+		return spec.SharedOrigin, nil
+	case spec.Endpoint.Iroh:
+		in.site, err = l.Endpoints.OpenIroh(ctx, k.endpoint)
+	default:
+		in.site, err = l.Endpoints.Open(ctx, in.key.Name, spec)
+	}
+	if err == nil {
+		return in.site.Origin, nil
+	} else if errors.Is(err, endpoint.ErrNone) && in.key.kind != api.KindBidder {
+		return "", nil
+	}
+	return "", err
+}
+
 // join opens the app's endpoint, logs in, and sets the DID in status. The endpoint comes first, because a failed start is
 // retried and a PDS limits logins. The caller closes the instance if anything fails.
 func (l *Launcher) join(ctx context.Context, in *instance, spec api.MarketAppSpec, status *api.MarketAppStatus, queue Queue) (options app.Options, k keys, err error) {
-	origin := spec.SharedOrigin
-	// A requester on the firehose alone needs an endpoint only for its guests' secrets.
-	if origin == "" || in.key.kind == api.KindBidder {
-		if in.site, err = l.Endpoints.Open(ctx, in.key.Name, spec); err == nil {
-			origin = in.site.Origin
-		} else if !errors.Is(err, endpoint.ErrNone) || in.key.kind == api.KindBidder {
-			return options, k, err
-		}
+	if k, err = l.keys(ctx, in.uid); err != nil {
+		return options, k, err
+	}
+	origin, err := l.openEndpoint(ctx, in, spec, k)
+	if err != nil {
+		return options, k, err
 	}
 	if spec.Comms == api.CommsFirehose && len(spec.Network.Relays) == 0 {
 		return options, k, errors.New("comms is Firehose and no relay is named: add one to relays")
@@ -200,9 +224,7 @@ func (l *Launcher) join(ctx context.Context, in *instance, spec api.MarketAppSpe
 	if err != nil {
 		return options, k, err
 	}
-	if k, err = l.keys(ctx, in.uid); err != nil {
-		return options, k, err
-	}
+	network.CallThrough(iroh.Scheme, l.Endpoints.Iroh)
 	session, err := l.logIn(ctx, in, network, spec.Account)
 	if err != nil {
 		return options, k, err

@@ -64,7 +64,7 @@ func (s *seller) restart() {
 	}
 	s.running = must(bidder.Start(context.Background(), bidder.Options{
 		Options: s.options(), Sale: s.sale, Machine: bidder.NewMachine(s.guests, api.Capacity{CPUs: 9, MemoryMiB: 16 << 10}),
-		WorkloadKey: s.workload, Sponsor: func(time.Time) ([]byte, error) { return []byte("grant"), nil },
+		WorkloadKey: s.workload, Sponsor: func(time.Time) ([]qemu.File, error) { return nil, nil },
 	}))
 	s.serve(s.running.Handler)
 }

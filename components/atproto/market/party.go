@@ -96,7 +96,7 @@ type Party struct {
 // Join binds a signing key to the account. service is bidder_attestation or market_requester.
 func Join(ctx context.Context, session *atproto.Session, key atcrypto.PrivateKey, service, origin string) (p *Party, err error) {
 	p = &Party{Session: session, Origin: origin, key: key}
-	if origin != "" {
+	if origin != "" && !IsIroh(origin) {
 		if p.host, err = atproto.ParseOrigin(origin); err != nil {
 			return nil, err
 		}
@@ -205,8 +205,8 @@ func (p *Party) Submit(ctx context.Context, service, audience, method string, re
 		}
 		service = peer.GetServiceEndpoint(fragment)
 	}
-	if _, err := atproto.ParseOrigin(service); err != nil {
-		return atproto.Invalid("the peer's address: %w", err)
+	if EndpointAt(service).Origin() == "" {
+		return atproto.Invalid("the peer's address %.100q is neither an origin like https://example.org nor an iroh ticket", service)
 	}
 	return p.Call(ctx, service, audience, method, RecordInput{URI: record.URI, CID: record.CID, Record: record.Value}, nil)
 }

@@ -58,12 +58,6 @@ type Offering struct {
 	WithdrawnAt string `json:"withdrawnAt,omitempty"`
 }
 
-// Endpoint is one way to reach a bidder.
-type Endpoint struct {
-	Kind    string `json:"kind"`
-	Address string `json:"address"`
-}
-
 // Heartbeat shows that a bidder is alive.
 type Heartbeat struct {
 	Offering  atproto.URI `json:"offering"`
@@ -91,6 +85,8 @@ type RFP struct {
 	SubmitBid string        `json:"submitBid,omitempty"`
 	Policies  []atproto.Ref `json:"policies,omitempty"`
 	CreatedAt string        `json:"createdAt,omitempty"`
+	// Endpoints stand in for a service that is no URL, which other bidders could not parse. Only Berth reads them.
+	Endpoints []Endpoint `json:"endpoints,omitempty"`
 }
 
 // Policy is a check that a requester attaches to its RFP. The workflow that comes with it is never run.
@@ -133,6 +129,8 @@ type Accept struct {
 	Bid         atproto.Ref `json:"bid"`
 	SubmitEvent string      `json:"submitEvent,omitempty"`
 	CreatedAt   string      `json:"createdAt,omitempty"`
+	// Endpoints are like those of an RFP.
+	Endpoints []Endpoint `json:"endpoints,omitempty"`
 }
 
 // Receipt closes the deal.

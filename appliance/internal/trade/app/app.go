@@ -183,12 +183,20 @@ func (a *App) Listen(ctx context.Context, collections []string, keep func(atprot
 // Brief bounds a text that may quote a stranger.
 func Brief(text string) string { return strings.ToValidUTF8(text[:min(len(text), 600)], "") }
 
-// Service is where peers call, or "" if they cannot.
+// Service is the URL at which peers call, or "" if there is none.
 func (a *App) Service() string {
-	if a.Calls() {
+	if a.Calls() && !market.IsIroh(a.Origin) {
 		return a.Origin
 	}
 	return ""
+}
+
+// Endpoints are where peers call if that is no URL.
+func (a *App) Endpoints() []market.Endpoint {
+	if a.Calls() && market.IsIroh(a.Origin) {
+		return []market.Endpoint{market.EndpointAt(a.Origin)}
+	}
+	return nil
 }
 
 // TurnedDown reports whether a peer has refused a call for good. A 404 is its front's answer while the peer restarts.

@@ -36,7 +36,7 @@ func (b *Bidder) submitAccept(ctx context.Context, caller string, input market.A
 		}
 	}
 	d, _ = b.deal(d.ID)
-	return market.AcceptOutput{OK: true, ID: d.ID, AcceptInput: input, ReceiptURI: d.Receipt.URI, ReceiptCID: d.Receipt.CID, SubmitEvent: b.Origin}, nil
+	return market.AcceptOutput{OK: true, ID: d.ID, AcceptInput: input, ReceiptURI: d.Receipt.URI, ReceiptCID: d.Receipt.CID, SubmitEvent: b.Service()}, nil
 }
 
 // admit turns an accept into a deal. A refusal is stored like a deal: the requester acts on it, so the same accept,
@@ -88,7 +88,7 @@ func (b *Bidder) verifyAccept(ctx context.Context, d *deal) (r request, err erro
 		return r, err
 	}
 	r, err = b.fetchRequest(ctx, accept.RFP)
-	d.RFP, d.Bid, d.SubmitEvent, d.Papers.VM = accept.RFP, accept.Bid, accept.SubmitEvent, r.record
+	d.RFP, d.Bid, d.SubmitEvent, d.Papers.VM = accept.RFP, accept.Bid, accept.Callback(), r.record
 	return r, err
 }
 

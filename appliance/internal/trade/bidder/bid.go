@@ -10,9 +10,11 @@ import (
 	"time"
 
 	"github.com/berth/berth/appliance/internal/trade/app"
+	"github.com/berth/berth/appliance/internal/trade/workload"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/trust"
+	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/qemu"
 	"github.com/berth/berth/internal/refusal"
 	"github.com/berth/berth/internal/retry"
@@ -63,6 +65,9 @@ func (b *Bidder) judge(ctx context.Context, r request) (order, *market.Declined,
 		return order{}, nil, err
 	}
 	o, err := b.terms.read(r.vm, b.Now())
+	if err == nil && market.IsIroh(b.Origin) && workload.NeedsPublicIssuer(r.vm.UserData) {
+		err = errors.New("user_data fetches secrets, and its requester could not check the guest's token: this bidder serves its keys over iroh alone")
+	}
 	if err != nil {
 		return o, &market.Declined{Kind: market.DeclinedUnservable, Reason: err.Error()}, nil //nolint:nilerr // that is the answer
 	}
@@ -153,7 +158,7 @@ func (b *Bidder) bid(ctx context.Context, ref atproto.Ref, key string) (*market.
 	}
 	bid, err := b.publishBid(ctx, ref, key)
 	if err == nil {
-		b.Go(func(ctx context.Context) { b.deliver(ctx, r.SubmitBid, ref.URI.Repo(), market.SubmitBid, bid) })
+		b.Go(func(ctx context.Context) { b.deliver(ctx, r.Callback(), ref.URI.Repo(), market.SubmitBid, bid) })
 	}
 	return nil, err
 }
@@ -185,7 +190,7 @@ func (b *Bidder) deliver(ctx context.Context, service, requester, method string,
 		return
 	}
 	final := func(err error) bool {
-		return app.TurnedDown(err) || atproto.Settled(err) || errors.Is(err, atproto.ErrNotPublic)
+		return app.TurnedDown(err) || atproto.Settled(err) || errors.Is(err, atproto.ErrNotPublic) || errors.Is(err, iroh.ErrNotPublic)
 	}
 	err := deliveryRetry().Do(ctx, 10*time.Minute, final, func() error { return b.Submit(ctx, service, requester, method, record) })
 	if err != nil && ctx.Err() == nil {

@@ -26,6 +26,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/workload"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/qemu"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -42,8 +43,8 @@ type Options struct {
 	Machine *Machine
 	// WorkloadKey signs the guests' tokens.
 	WorkloadKey *ecdsa.PrivateKey
-	// Sponsor returns a new guest's grant for a link.
-	Sponsor func(until time.Time) ([]byte, error)
+	// Sponsor returns the files that a new guest needs for a link.
+	Sponsor func(until time.Time) ([]qemu.File, error)
 }
 
 // Bidder is a running bidder.
@@ -55,7 +56,7 @@ type Bidder struct {
 	terms   terms
 	machine *Machine
 	issuer  *workload.Issuer
-	sponsor func(until time.Time) ([]byte, error)
+	sponsor func(until time.Time) ([]qemu.File, error)
 	bidding singleflight.Group
 
 	// mu is held across a write to the ledger, so that what is below never runs ahead of it.
@@ -172,7 +173,7 @@ func (b *Bidder) offer(ctx context.Context, withdrawn bool) error {
 		MaxCPUs: b.terms.largest.CPUs, MaxMem: fmt.Sprint(b.terms.largest.MemoryMiB, "M"),
 	}
 	if b.Calls() {
-		offering.Endpoints, offering.EndpointURL = []market.Endpoint{{Kind: "https", Address: b.Origin}}, b.Origin
+		offering.Endpoints, offering.EndpointURL = []market.Endpoint{market.EndpointAt(b.Origin)}, b.Service()
 	}
 	if withdrawn {
 		offering.AppliesTo, offering.WithdrawnAt = []string{}, now

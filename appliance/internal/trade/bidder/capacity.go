@@ -179,6 +179,8 @@ func (t terms) read(vm market.VM, now time.Time) (o order, err error) {
 		err = fmt.Errorf("user_data must have 1 to %d bytes", qemu.MaxUserData)
 	case strings.Contains(vm.UserData, "/etc/socialweb-guest-agent/") || strings.Contains(vm.UserData, "guest-tunnel-"):
 		err = errors.New("user_data needs the socialweb guest agent, which is not offered")
+	case strings.Contains(vm.UserData, "/etc/socialweb-computer/guest-tools/"):
+		err = errors.New("user_data asks for guest-tools, which are not offered")
 	case o.CPUs < 1 || o.CPUs > t.largest.CPUs:
 		err = fmt.Errorf("a guest has 1 to %d CPUs, not %d", t.largest.CPUs, o.CPUs)
 	case o.MemoryMiB < qemu.MinMemory>>20 || o.MemoryMiB > t.largest.MemoryMiB:

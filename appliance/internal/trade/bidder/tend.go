@@ -15,7 +15,6 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
-	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/qemu"
 	"github.com/berth/berth/internal/retry"
 )
@@ -179,14 +178,14 @@ func (b *Bidder) boot(ctx context.Context, d deal) error {
 	if err != nil {
 		return err
 	}
-	grant, err := b.sponsor(d.lastMoment())
+	files, err := b.sponsor(d.lastMoment())
 	if err != nil {
 		return err
 	}
 	err = b.machine.Start(ctx, qemu.Spec{
 		ID: d.ID, Hostname: d.Order.Role, CPUs: int(d.Order.CPUs), Memory: d.Order.MemoryMiB << 20, Disk: d.Order.DiskMiB << 20,
 		UserData: []byte(vm.UserData), CA: []byte(b.Spec.Network.CABundle), ExpiresAt: d.lastMoment(),
-		Files: []qemu.File{{Path: qemu.AcceptPath, Mode: 0o600, Content: contract}, {Path: link.GrantFile, Mode: 0o600, Content: grant}},
+		Files: append(files, qemu.File{Path: qemu.AcceptPath, Mode: 0o600, Content: contract}),
 	})
 	if errors.Is(err, qemu.ErrInvalid) {
 		b.decline(d.Accept.URI, market.DeclinedUnservable, err.Error())

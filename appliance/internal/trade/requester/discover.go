@@ -96,10 +96,8 @@ func (r *Requester) offering(ctx context.Context, did string) (offering market.O
 
 // endpoint returns the origin at which a bidder takes calls, or "" if it lists none that Berth can dial.
 func endpoint(offering market.Offering) string {
-	for _, listed := range append(offering.Endpoints, market.Endpoint{Kind: "https", Address: offering.EndpointURL}) {
-		if _, err := atproto.ParseOrigin(listed.Address); listed.Kind == "https" && err == nil {
-			return listed.Address
-		}
+	if origins := offering.Origins(); len(origins) > 0 {
+		return origins[0]
 	}
 	return ""
 }

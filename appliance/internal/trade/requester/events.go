@@ -5,7 +5,6 @@ package requester
 import (
 	"context"
 	"encoding/base64"
-	"regexp"
 	"slices"
 	"time"
 
@@ -16,13 +15,11 @@ import (
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/xrpc"
+	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/link"
 )
 
 const maxHostKeys = 8
-
-// irohTicket is the address of a guest whose user data runs dumbpipe.
-var irohTicket = regexp.MustCompile(`^(iroh://)?endpoint[a-z2-7]{52,1000}$`)
 
 // news is a checked event. It goes into the ledger before its sender is answered, and from there into the status.
 type news struct {
@@ -39,7 +36,8 @@ func checkPayload(nsid string, payload market.Payload, now time.Time) (news, err
 	n := news{At: now}
 	switch nsid {
 	case market.OnNetworkNSID:
-		if _, err := link.ParseTicket(payload.Address); payload.Tag != "" || err != nil && !irohTicket.MatchString(payload.Address) {
+		_, notLink := link.ParseTicket(payload.Address)
+		if _, notIroh := iroh.ParseTicket(payload.Address); payload.Tag != "" || notLink != nil && notIroh != nil {
 			return n, atproto.Invalid("the guest's address is tagged, or is not a ticket")
 		}
 		n.Address = payload.Address

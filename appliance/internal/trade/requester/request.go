@@ -51,6 +51,7 @@ func (p *progress) openRound(context.Context) error {
 
 func (p *progress) publish(ctx context.Context) error {
 	spec, now := p.c.Spec, atproto.Timestamp(p.r.Now())
+	origin, boot := originInGuest(p.r.Origin)
 	var secretsURL string
 	if spec.Secrets {
 		if p.r.Origin == "" {
@@ -61,13 +62,17 @@ func (p *progress) publish(ctx context.Context) error {
 		} else if err != nil {
 			return err
 		}
-		secretsURL = p.r.Origin + "/xrpc/" + market.GetSecrets + "/" + p.c.Name
+		secretsURL = origin + "/xrpc/" + market.GetSecrets + "/" + p.c.Name
 	}
-	var node []string
-	if spec.NodeJoin != nil {
-		node = nodeCommand(spec.NodeJoin.NodeAgent, p.r.Origin)
+	switch {
+	case spec.NodeJoin != nil:
+		boot = append(boot, nodeCommand(spec.NodeJoin.NodeAgent, origin))
+	case spec.Secrets:
+		boot = append(boot, sshCommand())
+	default:
+		boot = [][]string{sshCommand()}
 	}
-	userData, err := composeUserData(spec.UserData, spec.SSHAuthorizedKeys, secretsURL, p.r.audience(), node...)
+	userData, err := composeUserData(spec.UserData, spec.SSHAuthorizedKeys, secretsURL, p.r.audience(), boot...)
 	if err != nil {
 		return p.fail("", "%v", err)
 	}
@@ -79,7 +84,9 @@ func (p *progress) publish(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	rfp, err := p.r.PublishSigned(ctx, market.RFPNSID, p.status.Round.Key, market.RFP{Payload: vm.Ref(), Domain: "compute", SubmitBid: p.r.Service(), CreatedAt: now})
+	rfp, err := p.r.PublishSigned(ctx, market.RFPNSID, p.status.Round.Key, market.RFP{
+		Payload: vm.Ref(), Domain: "compute", SubmitBid: p.r.Service(), Endpoints: p.r.Endpoints(), CreatedAt: now,
+	})
 	p.contract.RFP, p.status.Bids = stored(rfp.Ref()), nil
 	return err
 }
@@ -144,7 +151,7 @@ func (p *progress) accept(ctx context.Context) error {
 			return err
 		}
 		record, err = p.r.PublishSigned(ctx, market.AcceptNSID, p.acceptKey(), market.Accept{
-			RFP: ref(p.contract.RFP), Bid: ref(p.contract.Bid), SubmitEvent: p.r.Service(), CreatedAt: atproto.Timestamp(p.r.Now()),
+			RFP: ref(p.contract.RFP), Bid: ref(p.contract.Bid), SubmitEvent: p.r.Service(), Endpoints: p.r.Endpoints(), CreatedAt: atproto.Timestamp(p.r.Now()),
 		})
 	}
 	p.contract.Accept, p.contract.AcceptedAt = stored(record.Ref()), p.stamp()

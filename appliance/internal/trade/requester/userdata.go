@@ -14,11 +14,10 @@ import (
 	"golang.org/x/crypto/ssh"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/appliance/internal/trade/workload"
 )
 
 const (
-	fetchSecretsPath = "/usr/local/sbin/berth-fetch-secrets"
 	// refetchSecrets runs at each boot, since runcmd runs once and a boot loses the secrets under /run.
 	// At the first boot the script is not there yet, and runcmd does the fetch.
 	refetchSecrets = `test ! -x "$0" || exec systemd-run --no-block --unit=berth-secrets -p Type=oneshot -p RemainAfterExit=yes -p Restart=on-failure "$0" "$@"`
@@ -55,21 +54,15 @@ type additions struct {
 	Run   [][]string    `yaml:"runcmd,omitempty"`
 }
 
-// composeUserData returns the user's cloud-config with the link, the keys and the fetch of the secrets ahead of its
+// composeUserData returns the user's cloud-config with some commands, the keys and the fetch of the secrets ahead of its
 // own entries. It edits the YAML tree, so every other scalar reaches cloud-init as it was written.
-// node is a command that takes the place of the link.
-func composeUserData(own string, keys []string, secretsURL, audience string, node ...string) (string, error) {
+// boot are the commands of each boot.
+func composeUserData(own string, keys []string, secretsURL, audience string, boot ...[]string) (string, error) {
 	root, err := parseCloudConfig(own)
 	if err != nil {
 		return "", fmt.Errorf("the user data: %w", err)
 	}
-	var extra additions
-	if err := yaml.Unmarshal([]byte(link.GuestConfig), &extra); err != nil {
-		return "", err
-	}
-	if node != nil {
-		extra.Boot = [][]string{node}
-	}
+	extra := additions{Boot: boot}
 	var authorized strings.Builder
 	for i, line := range keys {
 		key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(line))
@@ -83,9 +76,9 @@ func composeUserData(own string, keys []string, secretsURL, audience string, nod
 		extra.Files = append(extra.Files, writtenFile{Path: "/root/.ssh/authorized_keys", Permissions: "0600", Append: true, Content: authorized.String()})
 	}
 	if secretsURL != "" {
-		extra.Files = append(extra.Files, writtenFile{Path: fetchSecretsPath, Permissions: "0700", Content: fetchSecrets})
-		extra.Run = [][]string{{fetchSecretsPath, secretsURL, audience}}
-		extra.Boot = append(extra.Boot, []string{"sh", "-c", refetchSecrets, fetchSecretsPath, secretsURL, audience})
+		extra.Files = append(extra.Files, writtenFile{Path: workload.FetchScript, Permissions: "0700", Content: fetchSecrets})
+		extra.Run = [][]string{{workload.FetchScript, secretsURL, audience}}
+		extra.Boot = append(extra.Boot, []string{"sh", "-c", refetchSecrets, workload.FetchScript, secretsURL, audience})
 	}
 	var lists yaml.Node
 	if err := lists.Encode(extra); err != nil {

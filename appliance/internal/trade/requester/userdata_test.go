@@ -13,7 +13,7 @@ const publicKey = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIAEBAQEBAQEBAQEBAQEBAQEBA
 
 func TestUserDataKeepsItsMeaning(t *testing.T) {
 	const own = "#cloud-config\npackage_update: yes\nmode: 0644\nquoted: 'no'\nruncmd:\n  - echo mine\nbootcmd:\n"
-	want, err := composeUserData(own, []string{publicKey + " ann@home"}, "https://r.example/s", "api://x")
+	want, err := composeUserData(own, []string{publicKey + " ann@home"}, "https://r.example/s", "api://x", sshCommand())
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -26,7 +26,7 @@ func TestUserDataKeepsItsMeaning(t *testing.T) {
 		t.Errorf("the key's comment is published, or the secrets come after the user's commands:\n%s", want)
 	}
 	for _, saved := range []string{"\ufeff" + own, strings.ReplaceAll(own, "\n", "\r\n"), "\n" + strings.Replace(own, "cloud-config", "Cloud-Config ", 1)} {
-		if got, err := composeUserData(saved, []string{publicKey}, "https://r.example/s", "api://x"); got != want {
+		if got, err := composeUserData(saved, []string{publicKey}, "https://r.example/s", "api://x", sshCommand()); got != want {
 			t.Errorf("%q gives %v:\n%s", saved, err, got)
 		}
 	}
@@ -48,7 +48,7 @@ func FuzzComposeUserData(f *testing.F) {
 		f.Add(body)
 	}
 	f.Fuzz(func(t *testing.T, body string) {
-		if text, err := composeUserData("#cloud-config\n"+body, nil, "", ""); err == nil {
+		if text, err := composeUserData("#cloud-config\n"+body, nil, "", "", sshCommand()); err == nil {
 			var read struct{ Bootcmd []yaml.Node }
 			if err := yaml.Unmarshal([]byte(text), &read); err != nil || len(read.Bootcmd) == 0 {
 				t.Errorf("%q gives %v:\n%s", body, err, text)

@@ -19,6 +19,8 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/iroh"
 )
 
 const (
@@ -47,8 +49,21 @@ type Issuer struct {
 	signer jose.Signer
 }
 
+// FetchScript is in the user data of a Berth requester's guest that has secrets.
+const FetchScript = "/usr/local/sbin/berth-fetch-secrets"
+
+// NeedsPublicIssuer reports whether user data fetches secrets from another implementation's requester. Those ask an issuer
+// for its keys by https alone.
+func NeedsPublicIssuer(userData string) bool {
+	return strings.Contains(userData, market.GetSecrets) && !strings.Contains(userData, FetchScript)
+}
+
 // NewIssuer returns the issuer below a bidder's origin. The key is on P-256.
 func NewIssuer(origin string, key *ecdsa.PrivateKey) (*Issuer, error) {
+	// An issuer's name must outlast its guests, and a ticket's relay may change at any start.
+	if ticket, err := iroh.ParseTicket(origin); err == nil {
+		origin = iroh.Ticket{Key: ticket.Key}.Origin()
+	}
 	private := jose.JSONWebKey{Key: key, Algorithm: string(jose.ES256), Use: "sig"}
 	thumbprint, err := private.Thumbprint(crypto.SHA256)
 	if err != nil {
@@ -86,8 +101,11 @@ func (i *Issuer) Publish(server *atproto.Server) {
 	})
 }
 
+// KeySource returns an issuer's keys.
+type KeySource func(ctx context.Context, issuer string) (jose.JSONWebKeySet, error)
+
 // Verify returns nil if a token is the granted one. It asks the issuer for its keys only if the claims are right.
-func Verify(ctx context.Context, client *http.Client, token string, grant api.Grant, accept string, now time.Time) error {
+func Verify(ctx context.Context, keysOf KeySource, token string, grant api.Grant, accept string, now time.Time) error {
 	parsed, err := jwt.ParseSigned(token, []jose.SignatureAlgorithm{jose.RS256, jose.PS256, jose.ES256})
 	var got claims
 	if err != nil || parsed.UnsafeClaimsWithoutVerification(&got) != nil {
@@ -102,7 +120,7 @@ func Verify(ctx context.Context, client *http.Client, token string, grant api.Gr
 	if err := got.ValidateWithLeeway(jwt.Expected{Issuer: grant.Issuer, AnyAudience: jwt.Audience{grant.Audience}, Time: now}, 30*time.Second); err != nil {
 		return fmt.Errorf("%w: %w", ErrToken, err)
 	}
-	keys, err := fetchKeys(ctx, client, grant.Issuer)
+	keys, err := keysOf(ctx, grant.Issuer)
 	if err != nil {
 		return fmt.Errorf("fetch the keys of %s: %w", grant.Issuer, err)
 	}
@@ -114,7 +132,8 @@ func Verify(ctx context.Context, client *http.Client, token string, grant api.Gr
 	return fmt.Errorf("%w: no key of its issuer has signed it", ErrToken)
 }
 
-func fetchKeys(ctx context.Context, client *http.Client, issuer string) (keys jose.JSONWebKeySet, err error) {
+// FetchKeys asks an issuer for its keys.
+func FetchKeys(ctx context.Context, client *http.Client, issuer string) (keys jose.JSONWebKeySet, err error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, strings.TrimSuffix(issuer, "/")+keysPath, nil)
 	if err != nil {
 		return keys, err
