@@ -184,7 +184,7 @@ type ComputeContractStatus struct {
 	// Round is the request that is open.
 	// +optional
 	Round Round `json:"round,omitzero"`
-	// Bids are the first 20 answers to that request.
+	// Bids say what came of that request at each bidder. They are at most 20, and those that got furthest come first.
 	// +listType=atomic
 	// +optional
 	Bids []Bid `json:"bids,omitempty"`
@@ -209,17 +209,41 @@ type Round struct {
 	Refusals int32 `json:"refusals,omitempty"`
 }
 
-// Bid is a bidder's answer.
+// Bid is what came of a request at one bidder.
 type Bid struct {
 	Bidder string `json:"bidder"`
 	// +optional
 	Ref RecordRef `json:"ref,omitzero"`
 	// +optional
 	Cost int64 `json:"cost,omitempty"`
-	// Refused says why the bidder declined, or why its bid was not taken.
+	// Reason is empty for a bid that can be taken. The market reference lists the others.
+	// +optional
+	Reason BidReason `json:"reason,omitempty"`
+	// Refused says in words why there is no bid, or why it was not taken.
 	// +optional
 	Refused string `json:"refused,omitempty"`
 }
+
+// BidReason names why a request has led to no deal with a bidder.
+type BidReason string
+
+// The reasons, from the first step of a trade to the last.
+const (
+	BidNoOffering  BidReason = "NoOffering"
+	BidExcluded    BidReason = "Excluded"
+	BidWithdrawn   BidReason = "Withdrawn"
+	BidNoHeartbeat BidReason = "NoHeartbeat"
+	BidUnreadable  BidReason = "Unreadable"
+	BidTooSmall    BidReason = "TooSmall"
+	BidAsking      BidReason = "Asking"
+	BidNoEndpoint  BidReason = "NoEndpoint"
+	BidUnreachable BidReason = "Unreachable"
+	BidDeclined    BidReason = "Declined"
+	BidSilent      BidReason = "Silent"
+	BidUnusable    BidReason = "Unusable"
+	BidDenied      BidReason = "Denied"
+	BidNoReceipt   BidReason = "NoReceipt"
+)
 
 // RecordRef names one version of a record.
 type RecordRef struct {

@@ -82,10 +82,11 @@ type MarketAppSpec struct {
 	// +kubebuilder:validation:MaxProperties=8
 	// +optional
 	PolicyArgs map[string]string `json:"policyArgs,omitempty"`
-	// Trust lists DIDs that the app vouches for when it starts. One that is no longer listed keeps its vouch.
+	// Trust lists DIDs, and handles in lowercase, that the app vouches for when it starts. One that is no longer listed keeps its vouch.
+	// A handle goes on meaning the account that had it first.
 	// +kubebuilder:validation:MaxItems=256
-	// +kubebuilder:validation:items:MaxLength=155
-	// +kubebuilder:validation:items:Pattern=`^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$`
+	// +kubebuilder:validation:items:MaxLength=253
+	// +kubebuilder:validation:items:Pattern=`^(did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]|([a-z0-9][-a-z0-9]*\.)+[a-z][-a-z0-9]*)$`
 	// +listType=atomic
 	// +optional
 	Trust []string `json:"trust,omitempty"`

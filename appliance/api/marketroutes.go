@@ -6,6 +6,7 @@ import (
 	"path"
 	"regexp"
 	"strings"
+	"time"
 	"unicode"
 )
 
@@ -67,6 +68,10 @@ type Vouch struct {
 	App     string `json:"app"`
 	Account string `json:"account"`
 	Subject string `json:"subject"`
+	// Handle is the subject's, if it has one that leads back to it.
+	Handle string `json:"handle,omitempty"`
+	// Former is the account that the handle meant to this app until now. Its vouch stays.
+	Former string `json:"former,omitempty"`
 	// Listed is true if the app's spec names the subject, and so vouches for it at each start.
 	Listed bool `json:"listed,omitempty"`
 }
@@ -76,6 +81,78 @@ type Vouch struct {
 // +kubebuilder:object:generate=false
 type VouchList struct {
 	Items []Vouch `json:"items"`
+}
+
+// Offer is a bidder as one requester finds it. Its texts are bounded, and have no control characters.
+//
+// +kubebuilder:object:generate=false
+type Offer struct {
+	Bidder string `json:"bidder"`
+	// Handle is absent unless it leads back to the bidder.
+	Handle string `json:"handle,omitempty"`
+	// Operators are the accounts on whose behalf it acts. A vouch for or by one of them counts as the bidder's.
+	Operators []string `json:"operators,omitempty"`
+	// MaxCPUs and MaxMemoryMiB are the size of its largest VM, where it states them.
+	MaxCPUs      int64           `json:"maxCpus,omitempty"`
+	MaxMemoryMiB int64           `json:"maxMemoryMiB,omitempty"`
+	Endpoints    []OfferEndpoint `json:"endpoints,omitempty"`
+	HeartbeatAt  time.Time       `json:"heartbeatAt,omitzero"`
+	// Fresh is true while that heartbeat counts.
+	Fresh bool `json:"fresh"`
+	// OurVouch is the requester's for the bidder, and TheirVouch the bidder's for the requester.
+	OurVouch   VouchState `json:"ourVouch"`
+	TheirVouch VouchState `json:"theirVouch"`
+	// Problem says what stands in the way of a deal, apart from vouches.
+	Problem string `json:"problem,omitempty"`
+}
+
+// OfferEndpoint is one way to reach a bidder.
+//
+// +kubebuilder:object:generate=false
+type OfferEndpoint struct {
+	Kind    string `json:"kind"`
+	Address string `json:"address"`
+}
+
+// VouchState says whether a deal has the vouch of one of its sides.
+type VouchState string
+
+// The states of a vouch. One is not needed under a policy that goes by something else.
+const (
+	VouchPresent   VouchState = "Present"
+	VouchMissing   VouchState = "Missing"
+	VouchNotNeeded VouchState = "NotNeeded"
+	VouchUnknown   VouchState = "Unknown"
+)
+
+// OfferList has the bidders that a requester finds, the most promising first.
+//
+// +kubebuilder:object:generate=false
+type OfferList struct {
+	// Account is the requester's DID, which a bidder must vouch for.
+	Account string  `json:"account"`
+	Items   []Offer `json:"items"`
+	// Warning says why bidders may be missing from the list.
+	Warning string `json:"warning,omitempty"`
+}
+
+// AppCheck is the result of testing a bidder or a requester.
+//
+// +kubebuilder:object:generate=false
+type AppCheck struct {
+	// App is a namespace and a name.
+	App    string  `json:"app"`
+	Kind   AppKind `json:"kind"`
+	Checks []Check `json:"checks"`
+	// Notes say what the app cannot do as it is set up, and what would change that. They are no failures.
+	Notes []string `json:"notes,omitempty"`
+}
+
+// AppCheckList has a result for each app.
+//
+// +kubebuilder:object:generate=false
+type AppCheckList struct {
+	Items []AppCheck `json:"items"`
 }
 
 // EndedGuests is the answer to a request to end all guests.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"regexp"
 	"strings"
+	"unicode"
 
 	"k8s.io/apimachinery/pkg/util/validation"
 )
@@ -45,6 +46,23 @@ func CheckDID(did string) error {
 		return fmt.Errorf("%.80q is not a DID of at most %d characters: write it like did:web:example.org", did, maxDID)
 	}
 	return nil
+}
+
+// IsHandle reports whether an account that ParseAccount returned is named by its handle.
+func IsHandle(account string) bool { return !strings.HasPrefix(account, "did:") }
+
+// ParseAccount returns a DID, or a handle in the form that objects carry: in lowercase, and without an @.
+func ParseAccount(text string) (string, error) {
+	// A handle that is copied from a profile page comes with invisible marks of its direction.
+	account := strings.TrimFunc(text, func(r rune) bool { return r == '@' || unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) })
+	if !IsHandle(account) {
+		return account, CheckDID(account)
+	}
+	account = strings.ToLower(account)
+	if ok, _ := regexp.MatchString(`^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?\.)+[a-z]([-a-z0-9]{0,61}[a-z0-9])?$`, account); !ok || len(account) > 253 {
+		return "", fmt.Errorf("%.80q is neither a handle nor a DID: write it like name.bsky.social or did:web:example.org", text)
+	}
+	return account, nil
 }
 
 // IsPolicy reports whether name is that of a built-in policy.

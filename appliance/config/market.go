@@ -17,8 +17,14 @@ import (
 // InVault stands where a password was, and means that the vault has it.
 const InVault = "xxxxx"
 
+// PublicNetwork is the market.network of the live market.
+const PublicNetwork = "public"
+
 // Market makes this machine a bidder, a requester or both. Each needs an account of its own.
 type Market struct {
+	// Network is `public` for the live market. It supplies `relays` and `streams` where they are unset, and gives the bidder and the
+	// requester an iroh endpoint unless they name another. See docs/market-reference.md#the-public-network.
+	Network string `json:"network,omitempty"`
 	// Bidder is the account that sells this machine's VMs.
 	Bidder *Bidder `json:"bidder,omitempty"`
 	// Requester is the account that rents VMs.
@@ -48,7 +54,7 @@ type Party struct {
 	Password string `json:"password"`
 	// PDS is the origin of the account's server. It is needed if the handle does not resolve or the PDS is not public.
 	PDS string `json:"pds,omitempty"`
-	// Trust lists up to 256 DIDs to vouch for at each start.
+	// Trust lists up to 256 handles or DIDs to vouch for at each start. A handle goes on meaning the account that had it first.
 	Trust []string `json:"trust,omitempty"`
 	// Policy says whom it trades with. The default is `tangled-vouch`. See docs/market-reference.md#trust.
 	Policy string `json:"policy,omitempty"`
@@ -56,7 +62,8 @@ type Party struct {
 	PolicyArgs map[string]string `json:"policyArgs,omitempty"`
 	// Comms is `XRPC`, `Firehose` or `Both`, which is the default. With `Firehose` the party neither makes nor takes the protocol's calls.
 	Comms string `json:"comms,omitempty"`
-	// Endpoint is where peers call. A bidder needs one, and a requester only for secrets and nodes.
+	// Endpoint is where peers call. A bidder needs one, and a requester only for secrets and nodes. On the public network it is `iroh`
+	// by default.
 	Endpoint api.MarketEndpoint `json:"endpoint,omitzero"`
 	// Suspend stops new contracts, and those that exist go on. A bidder withdraws its offering.
 	Suspend bool `json:"suspend,omitempty"`
@@ -121,9 +128,29 @@ func (m Market) Redacted() Market {
 	return m
 }
 
-// Access returns where the market is, as objects have it.
+// Access returns where the market is, as objects have it. The public network's addresses are never written into the
+// configuration, so that a release can change them.
 func (m Market) Access(caBundle string) api.MarketAccess {
-	return api.MarketAccess{PLCURL: m.PLCURL, Relays: m.Relays, Streams: m.Streams, CABundle: caBundle, Hosts: m.Hosts}
+	access := api.MarketAccess{PLCURL: m.PLCURL, Relays: m.Relays, Streams: m.Streams, CABundle: caBundle, Hosts: m.Hosts}
+	if m.Network == PublicNetwork && len(m.Relays) == 0 {
+		access.Relays = []string{"https://relay1.us-east.bsky.network", "https://relay.mini-cloud-0002.chadig.com"}
+	}
+	if m.Network == PublicNetwork && len(m.Streams) == 0 {
+		access.Streams = []string{
+			"wss://jetstream.us-east.bsky.network/xrpc/network.bsky.jetstream.subscribeEvents",
+			"wss://jetstream.us-west.bsky.network/xrpc/network.bsky.jetstream.subscribeEvents",
+			"wss://relay.mini-cloud-0002.chadig.com/xrpc/com.atproto.sync.subscribeRepos",
+		}
+	}
+	return access
+}
+
+// EndpointOf returns the endpoint that a party names, or else its network's default.
+func (m Market) EndpointOf(p Party) api.MarketEndpoint {
+	if m.Network == PublicNetwork && p.Endpoint == (api.MarketEndpoint{}) {
+		return api.MarketEndpoint{Iroh: true}
+	}
+	return p.Endpoint
 }
 
 // Spec returns a party's settings as its object has them.
@@ -131,7 +158,7 @@ func (m Market) Spec(p Party, passwordRef, caBundle string) api.MarketAppSpec {
 	return *(&api.MarketAppSpec{
 		Account: api.MarketAccount{Handle: p.Handle, PDS: p.PDS, PasswordRef: passwordRef},
 		Network: m.Access(caBundle),
-		Comms:   api.Comms(p.Comms), Endpoint: p.Endpoint, Policy: p.Policy, PolicyArgs: p.PolicyArgs, Trust: p.Trust, Suspend: p.Suspend,
+		Comms:   api.Comms(p.Comms), Endpoint: m.EndpointOf(p), Policy: p.Policy, PolicyArgs: p.PolicyArgs, Trust: p.Trust, Suspend: p.Suspend,
 	}).DeepCopy()
 }
 
@@ -150,6 +177,8 @@ func (s Sale) Spec() api.Sale {
 }
 
 func (c *checker) market(m *Market, links Links) {
+	m.Network = strings.ToLower(strings.TrimSpace(m.Network))
+	c.require(m.Network == "" || m.Network == PublicNetwork, "market.network", "choose public, or remove it and name your market's relays")
 	if m.PLCURL != "" {
 		c.origin("market.plcUrl", &m.PLCURL)
 	}
@@ -169,7 +198,8 @@ func (c *checker) market(m *Market, links Links) {
 	}
 	if b := m.Bidder; b != nil {
 		c.party("market.bidder", &b.Party, m, links)
-		c.require(b.Endpoint != api.MarketEndpoint{}, "market.bidder", "requesters need an endpoint: give endpoint.url, or set endpoint.iroh, which needs no name or open port")
+		c.require(m.EndpointOf(b.Party) != api.MarketEndpoint{}, "market.bidder",
+			"requesters need an endpoint: give endpoint.url, or set endpoint.iroh, which needs no name or open port")
 		c.sale("market.bidder.sell.", &b.Sell)
 	}
 }
@@ -181,25 +211,27 @@ func (c *checker) origin(setting string, value *string) {
 	}
 }
 
+func (c *checker) account(setting string, value *string) {
+	var err error
+	*value, err = api.ParseAccount(*value)
+	c.add(setting, err)
+}
+
 func (c *checker) party(at string, p *Party, m *Market, links Links) {
-	if p.Handle = strings.TrimPrefix(strings.TrimSpace(p.Handle), "@"); api.CheckDID(p.Handle) != nil {
-		p.Handle = strings.ToLower(p.Handle)
-		c.require(regexp.MustCompile(`^[a-z0-9-]+(\.[a-z0-9-]+)+$`).MatchString(p.Handle) && len(p.Handle) <= 253,
-			at+".handle", "expected the account's handle, like rack7.example.org, or its DID")
-	}
+	c.account(at+".handle", &p.Handle)
 	c.require(p.Password != "", at+".password", "give an app password of the account")
 	if p.PDS != "" {
 		c.origin(at+".pds", &p.PDS)
 	}
 	c.require(len(p.Trust) <= 256, at+".trust", "list at most 256, and add more with `berth market trust add`")
-	for i, did := range p.Trust {
-		c.add(fmt.Sprintf("%s.trust[%d]", at, i), api.CheckDID(did))
+	for i := range p.Trust {
+		c.account(fmt.Sprintf("%s.trust[%d]", at, i), &p.Trust[i])
 	}
 	c.policy(at, &p.Policy, p.PolicyArgs)
 	mode, ok := map[string]api.Comms{"": "", "xrpc": api.CommsXRPC, "firehose": api.CommsFirehose, "both": api.CommsBoth}[strings.ToLower(p.Comms)]
 	p.Comms = string(mode)
 	c.require(ok, at+".comms", "choose XRPC, Firehose or Both")
-	c.require(mode != api.CommsFirehose || len(m.Relays) > 0, at+".comms", "the firehose needs a relay: add one to market.relays")
+	c.require(mode != api.CommsFirehose || len(m.Access("").Relays) > 0, at+".comms", "the firehose needs a relay: add one to market.relays")
 	switch e := &p.Endpoint; {
 	case e.Dispatcher:
 		c.require(*e == api.MarketEndpoint{Dispatcher: true}, at+".endpoint", "dispatcher replaces the other settings: remove them")

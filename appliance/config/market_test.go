@@ -2,6 +2,7 @@ package config_test
 
 import (
 	"encoding/json"
+	"slices"
 	"strings"
 	"testing"
 
@@ -42,12 +43,48 @@ func TestSeedMakesABidder(t *testing.T) {
 
 func TestFaultsInAMarketAreNamed(t *testing.T) {
 	for _, test := range [][3]string{
-		{"@Rack7.example.org", "rack7", "market.bidder.handle"}, {"abcd-efgh-ijkl-mnop", "", "app password"}, {"did:web:ann", "ann", "trust[0]"},
+		{"@Rack7.example.org", "rack7", "market.bidder.handle"}, {"abcd-efgh-ijkl-mnop", "", "app password"}, {"did:web:ann.example.org", "ann", "trust[0]"},
 		{"xrpc", "firehose", "needs a relay"}, {"24Gi", "24", "with its unit"}, {"1.15", "0.5", "from 1 to 64"}, {"https://rack7", "http://rack7", "endpoint.url"},
 		{"      endpoint:", "      #", "need an endpoint"}, {"{url:", "{dispatcher: true, url:", "replaces"},
 	} {
 		if _, err := config.Parse([]byte(strings.Replace(bidderSeed, test[0], test[1], 1))); err == nil || !strings.Contains(err.Error(), test[2]) {
 			t.Errorf("with %q: got %v, want %s", test[1], err, test[2])
 		}
+	}
+}
+
+const publicSeed = `market:
+  network: Public
+  bidder: {handle: seller.bsky.social, password: x, comms: firehose}
+  requester: {handle: buyer.bsky.social, password: x, trust: ["@Seller.bsky.social", " did:web:Example.org"]}
+`
+
+func TestThePublicNetworkSuppliesWhatIsUnset(t *testing.T) {
+	cfg, err := config.Parse([]byte(publicSeed))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, party := range []config.Party{cfg.Market.Bidder.Party, *cfg.Market.Requester} {
+		spec := cfg.Market.Spec(party, "path", "")
+		if spec.Endpoint != (api.MarketEndpoint{Iroh: true}) || len(spec.Network.Relays) != 2 || len(spec.Network.Streams) != 3 {
+			t.Errorf("%s got %+v", party.Handle, spec)
+		}
+	}
+	if got := cfg.Market.Requester.Trust; !slices.Equal(got, []string{"seller.bsky.social", "did:web:Example.org"}) {
+		t.Errorf("the requester trusts %q", got)
+	}
+	if saved, _ := json.Marshal(cfg); strings.Contains(string(saved), "bsky.network") || strings.Contains(string(saved), "iroh") {
+		t.Errorf("the network's defaults would be saved: %s", saved)
+	}
+
+	own := strings.Replace(publicSeed, "comms: firehose", "endpoint: {sharedPort: true}", 1) + "  relays: [https://relay.example.org]\n"
+	if cfg, err = config.Parse([]byte(own + "sharedPort: {url: 'https://example.org', acmeDirectory: 'https://example.org/acme'}")); err != nil {
+		t.Fatal(err)
+	}
+	if spec := cfg.Market.Spec(cfg.Market.Bidder.Party, "path", ""); spec.Endpoint.Iroh || len(spec.Network.Relays) != 1 || len(spec.Network.Streams) != 3 {
+		t.Errorf("with its own endpoint and relay, the bidder got %+v", spec)
+	}
+	if _, err := config.Parse([]byte("market: {network: live}")); err == nil || !strings.Contains(err.Error(), "choose public") {
+		t.Errorf("an unknown network: got %v", err)
 	}
 }

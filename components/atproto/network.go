@@ -39,6 +39,7 @@ type Network struct {
 
 	transport *http.Transport
 	directory identity.Directory
+	hosts     map[string]string
 }
 
 // NewNetwork dials nothing.
@@ -48,6 +49,7 @@ func NewNetwork(access Access) (*Network, error) {
 		return nil, err
 	}
 	n := &Network{HTTP: &http.Client{Transport: bounded.Transport{RoundTripper: transport, Max: MaxBody}, Timeout: callTimeout}, transport: transport}
+	n.hosts = access.Hosts
 	// The market goes by DIDs, so a peer's handle is never looked up.
 	base := &identity.BaseDirectory{PLCURL: strings.TrimSuffix(access.PLCURL, "/"), HTTPClient: *n.HTTP, SkipHandleVerification: true}
 	base.HTTPClient.Transport = tombstones{base.HTTPClient.Transport}

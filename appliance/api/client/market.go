@@ -58,3 +58,13 @@ func (c *Client) SetVouch(ctx context.Context, app, subject string, vouch bool) 
 	}
 	return call[api.VouchList](ctx, c, method, "/vouches?"+url.Values{"app": {app}, "subject": {subject}}.Encode(), nil)
 }
+
+// Offers lists the bidders that a requester finds. It is named as namespace/name.
+func (c *Client) Offers(ctx context.Context, requester string) (api.OfferList, error) {
+	return call[api.OfferList](ctx, c, http.MethodGet, "/offers?"+url.Values{"requester": {requester}}.Encode(), nil)
+}
+
+// CheckMarket tests the apps of a name, or all apps for "". Each writes one record to its repo.
+func (c *Client) CheckMarket(ctx context.Context, app string) (api.AppCheckList, error) {
+	return call[api.AppCheckList](ctx, c, http.MethodPost, "/market-checks?"+url.Values{"app": {app}}.Encode(), nil)
+}

@@ -210,15 +210,20 @@ spec:
               on after a restart.
             properties:
               bids:
-                description: Bids are the first 20 answers to that request.
+                description: Bids say what came of that request at each bidder. They
+                  are at most 20, and those that got furthest come first.
                 items:
-                  description: Bid is a bidder's answer.
+                  description: Bid is what came of a request at one bidder.
                   properties:
                     bidder:
                       type: string
                     cost:
                       format: int64
                       type: integer
+                    reason:
+                      description: Reason is empty for a bid that can be taken. The
+                        market reference lists the others.
+                      type: string
                     ref:
                       description: RecordRef names one version of a record.
                       properties:
@@ -231,8 +236,8 @@ spec:
                       - uri
                       type: object
                     refused:
-                      description: Refused says why the bidder declined, or why its
-                        bid was not taken.
+                      description: Refused says in words why there is no bid, or why
+                        it was not taken.
                       type: string
                   required:
                   - bidder

@@ -303,11 +303,12 @@ spec:
                   they end.
                 type: boolean
               trust:
-                description: Trust lists DIDs that the app vouches for when it starts.
-                  One that is no longer listed keeps its vouch.
+                description: |-
+                  Trust lists DIDs, and handles in lowercase, that the app vouches for when it starts. One that is no longer listed keeps its vouch.
+                  A handle goes on meaning the account that had it first.
                 items:
-                  maxLength: 155
-                  pattern: ^did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]$
+                  maxLength: 253
+                  pattern: ^(did:[a-z]+:[a-zA-Z0-9._:%-]*[a-zA-Z0-9._-]|([a-z0-9][-a-z0-9]*\.)+[a-z][-a-z0-9]*)$
                   type: string
                 maxItems: 256
                 type: array
