@@ -19,6 +19,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/netns"
 )
 
@@ -225,13 +226,17 @@ func TestHostTable(t *testing.T) {
 	first, _ := netns.GuestSubnets(options.Range)
 	_, guest := plugIn(t, options.Fabric, first)
 	for name, want := range map[string]string{"market.test.": netns.GuestGateway, "App.Market.test.": netns.GuestGateway, "a.pds.market.test.": hostIP} {
-		var answer *dns.Msg
-		must(t, guest(func() (err error) {
-			answer, _, err = (&dns.Client{Timeout: time.Minute}).Exchange(new(dns.Msg).SetQuestion(name, dns.TypeA), netns.GuestGateway+":53")
-			return err
-		}))
-		if len(answer.Answer) != 1 || answer.Answer[0].(*dns.A).A.String() != want {
-			t.Errorf("%s is %v, want %s", name, answer.Answer, want)
+		// Other requesters' user data names 172.30.0.1.
+		for _, server := range []string{"udp " + netns.GuestGateway, "udp 172.30.0.1", "tcp 172.30.0.1"} {
+			protocol, address, _ := strings.Cut(server, " ")
+			var answer *dns.Msg
+			must(t, guest(func() (err error) {
+				answer, _, err = (&dns.Client{Net: protocol, Timeout: time.Minute}).Exchange(new(dns.Msg).SetQuestion(name, dns.TypeA), address+":53")
+				return err
+			}))
+			if len(answer.Answer) != 1 || answer.Answer[0].(*dns.A).A.String() != want {
+				t.Errorf("at %s, %s is %v, want %s", server, name, answer.Answer, want)
+			}
 		}
 	}
 }
@@ -274,4 +279,34 @@ func TestBandwidthCap(t *testing.T) {
 		}
 		return err
 	}))
+}
+
+func TestGuestWithoutARelayGetsAPublicPort(t *testing.T) {
+	world := newWorld(t)
+	must(t, world(func() error {
+		return netlink.RouteAdd(&netlink.Route{Dst: netlink.NewIPNet(net.ParseIP(hostIP)), Gw: net.ParseIP(hostIP), Src: net.ParseIP(publicIP)})
+	}))
+	h := newSite(t).open(t)
+	h.options.Ports = netns.Ports{First: 22000, Count: 2}
+	first, _ := netns.GuestSubnets(h.options.Range)
+	g := h.newGuest("direct")
+	g.record.Subnet = first + 1
+	network, guest := plugIn(t, h.options.Fabric, g.record.Subnet)
+	inside := echo(t, guest, netns.GuestAddress+":1022")
+	outside := netip.MustParseAddrPort(hostIP + ":22001")
+
+	relayed := iroh.Ticket{Relays: []string{"https://relay.example.org/"}, Addrs: []netip.AddrPort{inside}}.Origin()
+	must(t, g.openDirectPort(network, relayed))
+	if got := g.publicAddress(relayed); got != relayed {
+		t.Errorf("a ticket with a relay has become %s", got)
+	}
+	world.expect(t, false, udp(outside))
+
+	alone := iroh.Ticket{Addrs: []netip.AddrPort{inside}}.Origin()
+	must(t, g.openDirectPort(network, alone))
+	if got, want := g.publicAddress(alone), (iroh.Ticket{Addrs: []netip.AddrPort{outside}}).Origin(); got != want {
+		t.Errorf("the ticket is %s, want %s", got, want)
+	}
+	world.expect(t, true, udp(outside))
+	world.expect(t, false, tcp(outside), "udp "+hostIP+":22000")
 }

@@ -108,6 +108,9 @@ func TestBadRequestsBootNothing(t *testing.T) {
 		"the agent": func(vm *market.VM, _ *market.RFP) {
 			vm.UserData += "write_files: [{path: /etc/socialweb-guest-agent/x}]"
 		},
+		"guest-tools": func(vm *market.VM, _ *market.RFP) {
+			vm.UserData += "write_files: [{path: /etc/socialweb-computer/guest-tools/socialweb-computer}]"
+		},
 		"no CPUs":    func(vm *market.VM, _ *market.RFP) { vm.CPUs = new(int64(-1)) },
 		"all memory": func(vm *market.VM, _ *market.RFP) { vm.Mem = "16G" },
 		"an image":   func(vm *market.VM, _ *market.RFP) { vm.Image = &struct{}{} },
