@@ -19,6 +19,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/daemon"
+	"github.com/berth/berth/appliance/internal/deps"
 	"github.com/berth/berth/appliance/internal/doctor"
 	"github.com/berth/berth/appliance/internal/settings"
 	"github.com/berth/berth/appliance/internal/state"
@@ -121,6 +122,7 @@ func (a *app) installCommand() *cobra.Command {
 	var version string
 	cmd := command("install", "Fetch what serve otherwise fetches at its first start")
 	nodes := cmd.Flags().Bool("nodes", false, "also fetch kubelet and kube-proxy, which serve fetches when a node first needs them")
+	iroh := cmd.Flags().Bool("iroh", false, "also fetch dumbpipe, which serve fetches when it first needs iroh")
 	cmd.Flags().StringVar(&version, "kubernetes", "", "the Kubernetes `version`, if not the configured one")
 	return a.onHost(cmd, func(options daemon.Options) (err error) {
 		if cmd.Flags().Changed("kubernetes") {
@@ -146,6 +148,13 @@ func (a *app) installCommand() *cobra.Command {
 				return err
 			}
 			t.add("nodes", dir)
+		}
+		if *iroh || deps.NeedsDumbpipe(doc.Config) {
+			path, err := options.Programs().Cache.Dumbpipe(cmd.Context(), doc.Config.Market.Dumbpipe, options.Progress)
+			if err != nil {
+				return err
+			}
+			t.add("dumbpipe", path)
 		}
 		return t.print(cmd.OutOrStdout())
 	})

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package deps finds or fetches the programs that a configuration needs: PostgreSQL, Kubernetes and the nodes' programs.
+// Package deps finds or fetches the programs that a configuration needs: PostgreSQL, Kubernetes, dumbpipe and the nodes' programs.
 package deps
 
 import (
@@ -50,6 +50,12 @@ func (i Installer) InstallNodes(ctx context.Context, cfg *config.Config, version
 		return "", err
 	}
 	return filepath.Dir(files[0].Path), nil
+}
+
+// NeedsDumbpipe reports whether a configuration has an iroh endpoint. Without one, dumbpipe is needed only to call a peer that has.
+func NeedsDumbpipe(cfg *config.Config) bool {
+	m := cfg.Market
+	return m.Bidder != nil && m.Bidder.Endpoint.Iroh || m.Requester != nil && m.Requester.Endpoint.Iroh
 }
 
 // FindPostgres returns the installation that Install would use, and fetches nothing.

@@ -58,7 +58,8 @@ func (d Doctor) Run(ctx context.Context, configFile string) []api.Check {
 			api.NewCheck("network", "namespaces, veth links and NAT work", netns.CheckKernel()),
 			d.CheckFirewall(), d.checkState())
 	}
-	return append(checks, checkRange(cfg), d.CheckDisk(), checkVolumes(cfg), d.checkPostgres(ctx, cfg), d.checkKubernetes(cfg), checkOpenBao(cfg), d.CheckKVM(cfg))
+	return append(checks, checkRange(cfg), d.CheckDisk(), checkVolumes(cfg), d.checkPostgres(ctx, cfg), d.checkKubernetes(cfg),
+		d.checkDumbpipe(cfg), checkOpenBao(cfg), d.CheckKVM(cfg))
 }
 
 func checkKernel() api.Check {
@@ -183,6 +184,19 @@ func (d Doctor) checkKubernetes(cfg *config.Config) api.Check {
 		detail += ", checksums match"
 	}
 	return api.NewCheck("kubernetes", detail, err)
+}
+
+// checkDumbpipe passes on a host without the program, unless the configuration has an iroh endpoint.
+func (d Doctor) checkDumbpipe(cfg *config.Config) api.Check {
+	path, err := d.Programs.Cache.FindDumbpipe(cfg.Market.Dumbpipe)
+	if errors.Is(err, programs.ErrMissing) && !deps.NeedsDumbpipe(cfg) {
+		return api.NewCheck("dumbpipe", "only a trade over iroh needs it, and fetches it; "+err.Error(), nil)
+	}
+	// Checksums beside a program that Berth did not fetch are somebody else's.
+	if err == nil && strings.HasPrefix(path, string(d.Programs.Cache)) {
+		_, err = programs.VerifySums(filepath.Dir(path))
+	}
+	return api.NewCheck("dumbpipe", path, err)
 }
 
 // checkOpenBao passes on a host without the program, unless the configuration names one.
