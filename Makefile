@@ -41,22 +41,22 @@ test-unit:
 # so it takes six to keep two cores busy. Vetting is left to lint.
 END_TO_END := go test -count=1 -vet=off -timeout 40m
 
-test: old-kubernetes first-release test-tools reference-pds
+test: old-kubernetes first-release test-tools reference-pds iroh-tools
 	$(END_TO_END) -p 2 -parallel 3 ./...
 
 # The rig fails a test if any process of this binary reports a race. The binary is linked with the C library, and takes
 # several times the memory, which rules out TestBinaryIsStatic and tests/limits. RACE=./tests/e2e picks one package.
-RACE := $(addprefix ./tests/,e2e faults formats gateway market network nodes volumes)
+RACE := $(addprefix ./tests/,e2e faults formats gateway iroh market network nodes volumes)
 
 test-race: export BERTH_TEST_BUILT := $(CURDIR)/bin/berth-race
-test-race: old-kubernetes first-release test-tools reference-pds
+test-race: old-kubernetes first-release test-tools reference-pds iroh-tools
 	CGO_ENABLED=1 go build -race -ldflags '-s -w -X main.version=$(VERSION)' -o $(BERTH_TEST_BUILT) .
 	$(END_TO_END) -p 1 -parallel 2 -skip '^TestBinaryIsStatic$$' $(RACE)
 
 # Each paired suite keeps about one core busy, so two run at a time. The longest go first, so that both cores finish
 # together. A suite that needs every core makes itself a prerequisite of test-vm instead, and runs alone afterwards.
-PAIRED := test-boot test-two-machines test-update test-market test-node-restarts test-gateway test-seeded-bidder test-guest
-TEST_SETUP := deps old-kubernetes first-release test-tools vm-tools image guest reference-pds
+PAIRED := test-boot test-two-machines test-update test-market test-iroh test-node-restarts test-gateway test-seeded-bidder test-guest
+TEST_SETUP := deps old-kubernetes first-release test-tools vm-tools image guest reference-pds iroh-tools
 CORES := 2
 
 test-setup: $(TEST_SETUP)
@@ -95,9 +95,11 @@ generate:
 -include image/image.mk
 -include image/node/node.mk
 -include image/guest/guest.mk
+-include image/iroh/iroh.mk
 -include release/release.mk
 -include tests/faults/faults.mk
 -include tests/gateway/gateway.mk
+-include tests/iroh/iroh.mk
 -include tests/market/market.mk
 -include tests/nodes/nodes.mk
 -include tests/volumes/volumes.mk

@@ -90,7 +90,7 @@ default_version() {
 
 packer() { go build -ldflags '-s -w' -o "$work/pack" ./init/pack; }
 
-# disk adds Berth, Kubernetes, the guest image and the node runtime, and has mkosi lay out the disk.
+# disk adds Berth, Kubernetes, dumbpipe, the guest image and the node runtime, and has mkosi lay out the disk.
 disk() {
 	local version kubernetes programs=$work/programs
 	version=$(default_version)
@@ -99,6 +99,7 @@ disk() {
 	install -D "$berth" "$programs/usr/bin/berth"
 	install -D --target-directory "$programs/usr/lib/berth/kubernetes/$version" \
 		"$kubernetes"/kube-{apiserver,controller-manager,scheduler}
+	image/iroh/build.sh add_to "$programs"
 	install -D --mode 644 .tools/guest/guest.qcow2 "$programs/usr/lib/berth/guest/guest.qcow2"
 	install -D --mode 644 --target-directory "$programs/usr/lib/berth/nodes/x86_64" .tools/node/x86_64/runtime-1.tar.zst
 	echo "${SOURCE_DATE_EPOCH:-$(date +%s)}" >"$programs/usr/lib/berth/build-time"

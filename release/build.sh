@@ -45,11 +45,12 @@ documents() {
 	tar --create --gzip --file "$dist/berth-docs.tar.gz" --directory "$work" --sort name --mtime "@$SOURCE_DATE_EPOCH" --owner 0 --group 0 share
 }
 
-# program ARCH builds the binary and its package.
+# program ARCH builds the binary and its package. The host's package has dumbpipe, and on the other architecture Berth fetches it.
 program() {
 	local tree=$work/berth-$1
 	if [ "$1" = "$(go env GOHOSTARCH)" ]; then
 		cp bin/berth "$dist/berth-linux-$1"
+		image/iroh/build.sh add_to "$tree"
 	else
 		GOARCH=$1 go build -ldflags "-s -w -X main.version=$VERSION" -o "$dist/berth-linux-$1" .
 	fi
@@ -80,7 +81,7 @@ appliance() {
 	install --mode 644 "${key%.pub}.pub" "$dist/berth.update.pub"
 }
 
-# sbom lists the Go modules of the programs, Kubernetes, and the Debian packages that the image, the guest and the nodes have files from.
+# sbom lists the Go modules of the programs, Kubernetes, dumbpipe's crates, and the Debian packages that the image, the guest and the nodes have files from.
 sbom() {
 	local parts=$work/parts kubernetes
 	mkdir -p "$parts"/{image,guest}/var/lib/dpkg "$parts/nodes"
@@ -89,6 +90,8 @@ sbom() {
 	kubernetes=v$(ls .tools/image/programs/usr/lib/berth/kubernetes)
 	printf '{"bomFormat": "CycloneDX", "specVersion": "1.5", "components": [{"type": "application", "name": "k8s.io/kubernetes", "version": "%s", "purl": "%s"}]}' \
 		"$kubernetes" "pkg:golang/k8s.io/kubernetes@$kubernetes" >"$parts/kubernetes.cdx.json"
+	awk '{ sub(/^v/, "", $2); printf "%s{\"type\": \"library\", \"name\": \"%s\", \"version\": \"%s\", \"purl\": \"pkg:cargo/%s@%s\"}", comma, $1, $2, $1, $2; comma = "," }
+		BEGIN { printf "{\"bomFormat\": \"CycloneDX\", \"specVersion\": \"1.5\", \"components\": [" } END { print "]}" }' .tools/iroh/crates >"$parts/dumbpipe.cdx.json"
 	cut -f1 .tools/image/picked/root/usr/share/doc/packages |
 		xargs dpkg-query --admindir=.tools/image/debian/var/lib/dpkg --status >"$parts/image/var/lib/dpkg/status"
 	cp .tools/guest/root/var/lib/dpkg/status "$parts/guest/var/lib/dpkg"

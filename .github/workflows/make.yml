@@ -1,4 +1,4 @@
-# Runs one command as root, on a machine that has Go and nothing of Berth's.
+# Runs one command as root, on a machine that has Go, Rust and nothing of Berth's.
 name: make
 
 on:
@@ -32,6 +32,8 @@ jobs:
       - uses: actions/setup-go@v5
         with:
           go-version-file: go.mod
+      # dumbpipe and the tests' relay are built from their crates.
+      - uses: dtolnay/rust-toolchain@1.95.0
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: /usr/local/bin/micromamba

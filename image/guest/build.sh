@@ -20,7 +20,7 @@ kubernetes() {
 	cmp --silent - "$work/kubernetes.version" <<<"$version" || echo "$version" >"$work/kubernetes.version"
 }
 
-# gather DIR lays out the root file system: the tree without what the boot partition holds, and a node's programs.
+# gather DIR lays out the root file system: the tree without what the boot partition holds, a node's programs and dumbpipe.
 gather() {
 	local node=$1/usr/lib/berth/node version
 	version=$(<"$work/kubernetes.version")
@@ -30,6 +30,9 @@ gather() {
 	mkdir -p "$node/runtime-1"
 	tar --extract --file .tools/node/x86_64/runtime-1.tar.zst --directory "$node/runtime-1"
 	install -D --target-directory "$node/kubernetes-$version" "$node_programs/$version"/{kubelet,kube-proxy}
+	image/iroh/build.sh add_to "$1" /usr/local/bin
+	# Other requesters' user data downloads its own unless it finds this.
+	image/iroh/build.sh release >"$1/usr/local/bin/dumbpipe.version"
 }
 
 # disk makes what any cloud image is: a qcow2 file that a BIOS can boot. It mounts nothing.

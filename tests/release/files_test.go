@@ -46,5 +46,5 @@ func TestSBOMCoversEachPart(t *testing.T) {
 	text, err := os.ReadFile(released(t, "berth.spdx.json")[0])
 	rig.Check(t, err)
 	rig.Contains(t, string(text), "SPDX-2", "pkg:golang/github.com/k3s-io/kine@", "pkg:golang/k8s.io/kubernetes", "pkg:deb/debian/postgresql-17@",
-		"pkg:deb/debian/cloud-init@", "pkg:golang/github.com/containernetworking/plugins@")
+		"pkg:deb/debian/cloud-init@", "pkg:golang/github.com/containernetworking/plugins@", "pkg:cargo/dumbpipe@")
 }

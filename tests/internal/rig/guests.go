@@ -46,13 +46,15 @@ func (h *Host) WithFailingImage() *Host {
 	return h
 }
 
-// useOwnCache gives a host a cache with nothing but Kubernetes, and returns the path that its guest image would have.
+// useOwnCache gives a host a cache with nothing but Kubernetes and dumbpipe, and returns the path that its guest image would have.
 func (h *Host) useOwnCache() (image string) {
 	cache, err := os.MkdirTemp("", "cache")
 	Check(h.T, err)
 	Check(h.T, os.Chmod(cache, 0o755))
 	Check(h.T, os.Mkdir(filepath.Join(cache, "guest"), 0o755))
-	Check(h.T, os.Symlink(filepath.Join(cacheDir(), "kubernetes"), filepath.Join(cache, "kubernetes")))
+	for _, shared := range []string{"kubernetes", "dumbpipe"} {
+		Check(h.T, os.Symlink(filepath.Join(cacheDir(), shared), filepath.Join(cache, shared)))
+	}
 	h.Env = append(h.Env, "BERTH_CACHE_DIR="+cache)
 	return filepath.Join(cache, "guest", "guest.qcow2")
 }
