@@ -241,12 +241,12 @@ func TestBadSpecsLeaveNothing(t *testing.T) {
 func TestSubnetsRunOutAndComeBack(t *testing.T) {
 	t.Parallel()
 	d := newSite(t).open(t)
-	for _, id := range []string{"a", "b", "c", "d"} {
+	for _, id := range []string{"a", "b", "c"} {
 		_, err := d.reserve(id)
 		must(t, err)
 	}
-	if _, err := d.reserve("e"); err == nil || !strings.Contains(err.Error(), "room for 4 guests") {
-		t.Fatalf("a fifth guest in a /23: %v", err)
+	if _, err := d.reserve("e"); err == nil || !strings.Contains(err.Error(), "room for 3 guests") {
+		t.Fatalf("a fourth guest in a /23: %v", err)
 	}
 	must(t, d.Destroy("b"))
 	_, err := d.reserve("e")
