@@ -128,7 +128,7 @@ func (d *daemon) startControllers(ctx context.Context) error {
 		return fmt.Errorf("connect the controllers: %w", err)
 	}
 	c.cache, c.guests = mgr.GetCache(), links.GuestDialer{Links: d.links, Iroh: d.iroh, Objects: c.objects}
-	c.downloads = downloads.New(func() (programs.Nodes, config.Downloads) {
+	c.downloads = downloads.New(d.StateDir, func() (programs.Nodes, config.Downloads) {
 		cfg := d.config.Load()
 		return d.Programs().Nodes(cfg), cfg.Nodes.Downloads
 	})

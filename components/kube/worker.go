@@ -17,7 +17,17 @@ type Worker struct {
 	Run, Data string
 	// ResolvConf is the machine's own, for pods that ask for it.
 	ResolvConf string
+	ProxyMode  ProxyMode
 }
+
+// ProxyMode is how kube-proxy writes the rules of Services.
+type ProxyMode string
+
+// The nftables mode needs a kernel with NFT_NUMGEN.
+const (
+	ProxyNFTables ProxyMode = "nftables"
+	ProxyIPTables ProxyMode = "iptables"
+)
 
 // PauseImage holds each pod's namespaces. The node's runtime carries it.
 const PauseImage = "berth.internal/pause:1"
@@ -118,18 +128,20 @@ serializeImagePulls: false
 		nodeReserve, filepath.Join(w.Data, "flexvolume"))
 }
 
-// proxy leaves the size of the conntrack table alone: it belongs to the whole machine.
+// proxy leaves the size of the conntrack table alone: it belongs to the whole machine. So does route_localnet, which the
+// iptables mode would turn on for node ports on 127.0.0.1.
 func (w Worker) proxy() []byte {
 	return fmt.Appendf(nil, `apiVersion: kubeproxy.config.k8s.io/v1alpha1
 kind: KubeProxyConfiguration
 clientConnection: {kubeconfig: %q}
 hostnameOverride: %q
-mode: nftables
+mode: %s
 clusterCIDR: %q
 nodePortAddresses: [0.0.0.0/0]
 healthzBindAddress: %q
 conntrack: {maxPerCore: 0}
-`, w.Path(WorkerKubeconfigFile), w.Name, PodRange, ProxyHealthAddress)
+iptables: {localhostNodePorts: false}
+`, w.Path(WorkerKubeconfigFile), w.Name, w.ProxyMode, PodRange, ProxyHealthAddress)
 }
 
 // MirrorFile returns the name, under WorkerMirrorsDir, and the contents of the file that sends containerd to a registry's mirrors.

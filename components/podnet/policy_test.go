@@ -206,6 +206,28 @@ func TestPolicySemantics(t *testing.T) {
 	}
 }
 
+// The packets are raw ones, so that the kernel needs no SCTP.
+func TestPolicyKnowsSCTP(t *testing.T) {
+	store, web := plugPod(t, 2), plugPod(t, 3)
+	prepare(t)
+	policy := networkPolicy(t, "signalling", "policyTypes: [Ingress], ingress: [{ports: [{protocol: SCTP, port: 80, endPort: 81}, {port: 90}]}]")
+	enforce(t, fake.NewSimpleClientset(policy, pod("shop", "store", "here", "10.42.1.2"), pod("shop", "web", "here", "10.42.1.3")), t.TempDir())
+	var sender, receiver net.PacketConn
+	must(t, store(func() (err error) { receiver, err = net.ListenPacket("ip4:132", "10.42.1.2"); return err }))
+	defer receiver.Close()
+	must(t, web(func() (err error) { sender, err = net.ListenPacket("ip4:132", "10.42.1.3"); return err }))
+	defer sender.Close()
+	for _, port := range []byte{79, 82, 90, 81} {
+		_, err := sender.WriteTo([]byte{1: 1, 3: port, 31: 0}, receiver.LocalAddr())
+		must(t, err)
+	}
+	must(t, receiver.SetReadDeadline(time.Now().Add(patience)))
+	packet := make([]byte, 100)
+	if _, _, err := receiver.ReadFrom(packet); err != nil || packet[3] != 81 {
+		t.Errorf("the first packet to arrive is for port %d (%v)", packet[3], err)
+	}
+}
+
 func TestNewPodHasNoOpenMoment(t *testing.T) {
 	h := hosts{"job": {plugPod(t, 2), "10.42.1.2"}, "web": {plugPod(t, 3), "10.42.1.3"}}
 	prepare(t)

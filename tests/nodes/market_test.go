@@ -137,6 +137,13 @@ func checkPublicRecord(c cluster, contract api.ComputeContract) {
 	settings := c.File(fmt.Sprintf("connect-to = %q\ncacert = %q\n", "::"+address, c.File(access.CABundle)))
 	run := fmt.Sprintf("cp %s /run/.curlrc && CURL_HOME=/run sh %s %s ", settings, script, origin)
 	m.Fails(m.Shell(run+strings.Repeat("0", 64)+" none"), "404")
+	if address := m.Output(m.Shell("cat /run/guest-fqdn")); !strings.HasPrefix(address, "iroh://endpoint") {
+		c.T.Errorf("without an agent, the guest's address is %q", address)
+	}
+	// It has the start of the compressed agent from an attempt that broke off.
+	part := "/var/lib/berth-node/programs/" + pin + "/berth.part"
+	m.Output(m.Shell(fmt.Sprintf("CURL_HOME=/run curl -fsS -H 'Accept-Encoding: gzip' --range 0-99999 --create-dirs -o %s %s/downloads/%s/berth", part, origin, pin)))
+	m.Fails(m.Shell("gzip --test <"+part), "unexpected end")
 	m.Fails(m.Shell(run+strings.Join(userData.Bootcmd[0][5:], " ")), "has joined no cluster")
 }
 

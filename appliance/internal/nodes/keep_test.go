@@ -22,6 +22,7 @@ func TestNodes(t *testing.T) {
 	for name, test := range map[string]func(*world){
 		"a silent node with a volume is replaced and kept": testReplacement,
 		"the daemon's downtime does not count":             testDowntime,
+		"a download does not count, up to a limit":         testDownloadTime,
 		"a stop keeps only what holds a volume":            testStop,
 		"a recovered cluster has its nodes":                testRecovery,
 		"a restore keeps the nodes":                        testRestore,
@@ -171,6 +172,19 @@ func testDowntime(w *world) {
 	w.wantReleased("a", false)
 	w.elapse(time.Minute)
 	w.wantReleased("a", true)
+}
+
+func testDownloadTime(w *world) {
+	w.change(func(c *api.Cluster) { c.Spec.Nodes.Min = 1 })
+	w.elapse(time.Second)
+	contract := w.onlyContract()
+	w.award(contract)
+	w.downloading = true
+	w.elapse(29 * time.Minute)
+	w.wantReleased(contract.Name, false)
+	w.elapse(time.Minute)
+	w.elapse(4 * time.Minute)
+	w.wantReleased(contract.Name, true)
 }
 
 func testRecovery(w *world) {

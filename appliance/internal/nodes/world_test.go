@@ -51,10 +51,13 @@ type surroundings struct {
 	steps *controllertest.Steps
 	// errVerify is what the market says of every workload token.
 	errVerify error
+	// downloading is the world's.
+	downloading *bool
 }
 
 func (surroundings) Online(context.Context, *api.ComputeContract) bool { return true }
 func (surroundings) AgentIn(string) (api.Download, error)              { return api.Download{}, nil }
+func (s surroundings) Busy() bool                                      { return *s.downloading }
 func (surroundings) Now() time.Time                                    { return time.Now() }
 func (surroundings) Jump() time.Duration                               { return 0 }
 func (surroundings) Ticket(context.Context) (link.Ticket, error)       { return link.Ticket{}, nil }
@@ -85,9 +88,10 @@ type world struct {
 	key     types.NamespacedName
 	tenant  *tenantfake.Clientset
 	// attachment is the daemon's connection to tenant, which it has only while serving is true.
-	attachment *attachment
-	serving    bool
-	serial     int
+	attachment  *attachment
+	serving     bool
+	serial      int
+	downloading bool
 }
 
 func inWorld(t *testing.T, steps *controllertest.Steps, test func(*world)) {
@@ -110,7 +114,7 @@ func inWorld(t *testing.T, steps *controllertest.Steps, test func(*world)) {
 
 // restart replaces the daemon with one that remembers nothing.
 func (w *world) restart() {
-	around, cfg := surroundings{steps: w.steps}, config.Default()
+	around, cfg := surroundings{steps: w.steps, downloading: &w.downloading}, config.Default()
 	w.Nodes = assemble(Options{
 		Appliance: "here", Objects: w.steps.Client(w.objects), Records: w.records, Market: around, Clock: around, Dir: w.dir,
 		Config: func() *config.Config { return cfg }, Log: slog.New(slog.DiscardHandler),
@@ -188,6 +192,7 @@ func (w *world) join(name string, own bool) {
 // award does what the market does with a request: a bidder wins it, and the guest fetches its bundle.
 func (w *world) award(contract *api.ComputeContract) {
 	contract.Status = api.ComputeContractStatus{Phase: api.ContractHeld, SecretsFetchedAt: new(metav1.Now()), Contract: api.Contract{Winner: "did:plc:bidder"}}
+	contract.Status.Contract.HeldAt = new(metav1.NowMicro())
 	contract.Status.Grant.Issuer, contract.Status.Contract.Receipt.URI = "https://bidder.test", "at://receipt/"+contract.Name
 	check(w.t, w.objects.Status().Update(w.t.Context(), contract))
 }

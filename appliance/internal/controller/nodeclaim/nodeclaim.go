@@ -33,6 +33,8 @@ type Market interface {
 // Downloads says where a guest gets the node agent.
 type Downloads interface {
 	AgentIn(dir string) (api.Download, error)
+	// Busy reports whether the appliance is sending programs to some machine.
+	Busy() bool
 }
 
 // Clusters is the appliance's clusters.

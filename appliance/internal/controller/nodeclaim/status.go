@@ -26,6 +26,8 @@ const (
 	// maxListedVolumes bounds a claim's status, since a tenant can create any number.
 	maxListedVolumes = 100
 	probeInterval    = 10 * time.Second
+	// downloadLimit bounds the wait for downloads, since anyone can keep one going.
+	downloadLimit = 30 * time.Minute
 )
 
 // observeNode adds to a live claim's status what its link and the cluster say about the node.
@@ -56,7 +58,8 @@ func (c *Controller) observeNode(ctx context.Context, s *inventory.Snapshot, cla
 			s.Memory.Worked[claim.Name] = true
 		}
 		status.Message, node.Returning = message(s, claim), !s.Memory.Worked[claim.Name]
-		if !node.Ready && s.Link.Phase == api.LinkListening && (report.LinkUp || contract == nil || c.online(ctx, s, contract)) {
+		downloading := c.Downloads.Busy() && mayBeDownloading(s, claim)
+		if !node.Ready && !downloading && s.Link.Phase == api.LinkListening && (report.LinkUp || contract == nil || c.online(ctx, s, contract)) {
 			node.Waited = s.Lasted(inventory.NotReady, claim.Name)
 		}
 	}
@@ -69,6 +72,13 @@ func (c *Controller) observeNode(ctx context.Context, s *inventory.Snapshot, cla
 		status.Warning = warning(s, claim.Name)
 	}
 	return err
+}
+
+// mayBeDownloading reports whether a claim's node may still be fetching its programs. The appliance's own uplink sets the
+// pace of that, and all new nodes share it.
+func mayBeDownloading(s *inventory.Snapshot, claim *api.NodeClaim) bool {
+	held := claim.Status.Contract.HeldAt
+	return claim.Status.ReadyAt == nil && held != nil && s.Now.Sub(held.Time) < downloadLimit
 }
 
 // online reports whether this machine reaches the market. While it does not, its own uplink may be why a node is silent.

@@ -28,6 +28,7 @@ const (
 	runDir = "/run/berth-node"
 	// runtimeDir is where the runtime's programs look for their libraries.
 	runtimeDir = runDir + "/runtime"
+	containerd = runtimeDir + "/bin/containerd"
 	logDir     = "/var/log/berth-node"
 )
 
@@ -71,7 +72,7 @@ func Run(ctx context.Context, log *slog.Logger) error {
 	if id.Place == nil {
 		d, err = joinAsGuest(ctx, id, log)
 	} else {
-		d, err = connect(ctx, id, log)
+		d, err = rejoin(ctx, id, log)
 	}
 	if err != nil {
 		return err
@@ -124,8 +125,11 @@ func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
 	}
 	state := a.state.Load().State
 	var kubernetes string
+	programs := &installer{daemon: a.daemon, log: a.log}
 	if err := a.retry(ctx, "getting its programs", func() (err error) {
-		kubernetes, err = a.install(ctx, state.Version)
+		if a.worker.ProxyMode, err = programs.installRuntime(ctx); err == nil {
+			kubernetes, err = programs.find(ctx, "kubernetes-"+state.Version, "kubernetes")
+		}
 		return err
 	}); err != nil {
 		return err
@@ -139,11 +143,11 @@ func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
 	if err := dropDamagedCNIResults(); err != nil {
 		a.log.Warn("pods from before a power cut may not start again", "err", err)
 	}
-	a.goroutines.Go(func() { a.supervise(ctx, runtimeDir+"/bin/containerd", a.worker.ContainerdArgs()) })
+	a.goroutines.Go(func() { a.supervise(ctx, program{path: containerd, args: a.worker.ContainerdArgs()}) })
 	if err := a.retry(ctx, "starting containerd", func() error { return containerdAnswers(ctx) }); err != nil {
 		return err
 	}
-	a.goroutines.Go(func() { a.supervise(ctx, kubernetes+"/kubelet", a.worker.KubeletArgs()) })
+	a.goroutines.Go(func() { a.supervise(ctx, program{path: kubernetes + "/kubelet", args: a.worker.KubeletArgs()}) })
 	a.goroutines.Go(func() { a.superviseProxy(ctx, kubernetes+"/kube-proxy") })
 
 	var policies *podnet.Policies

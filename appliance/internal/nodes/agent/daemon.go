@@ -25,7 +25,11 @@ import (
 	"github.com/berth/berth/internal/refusal"
 )
 
-const dialTimeout = 15 * time.Second
+const (
+	dialTimeout = 15 * time.Second
+	// clusterOrigin stands in each request's URL. The link decides where the request goes.
+	clusterOrigin = "http://cluster"
+)
 
 // A daemon is the node's way to its cluster.
 type daemon struct {
@@ -100,20 +104,29 @@ func (d *daemon) open(ctx context.Context, path string, input any) (io.ReadClose
 		method = http.MethodPost
 		body, _ = json.Marshal(input) // nothing in package wire can fail
 	}
-	request, err := http.NewRequestWithContext(ctx, method, "http://cluster"+path, bytes.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, method, clusterOrigin+path, bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
+	response, err := d.send(request)
+	if err != nil {
+		return nil, err
+	}
+	return response.Body, nil
+}
+
+// send returns any answer but a success as a refusal.
+func (d *daemon) send(request *http.Request) (*http.Response, error) {
 	response, err := d.http.Do(request)
 	if err != nil {
 		return nil, fmt.Errorf("reach the cluster: %w", errors.Unwrap(err))
 	}
-	if response.StatusCode != http.StatusOK {
+	if response.StatusCode/100 != 2 {
 		defer response.Body.Close()
 		message, _ := io.ReadAll(io.LimitReader(response.Body, 4<<10))
 		return nil, refusal.New(response.StatusCode, "%s", strings.TrimSpace(string(message)))
 	}
-	return response.Body, nil
+	return response, nil
 }
 
 func call[T any](ctx context.Context, d *daemon, timeout time.Duration, path string, input any) (output T, err error) {

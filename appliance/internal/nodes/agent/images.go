@@ -31,7 +31,7 @@ const (
 // ctr runs containerd's client on the kubelet's part of it.
 func ctr(ctx context.Context, input io.Reader, args ...string) (string, error) {
 	own := []string{"--address", filepath.Join(runDir, kube.WorkerSocket), "--namespace", "k8s.io"}
-	cmd := command(ctx, runtimeDir+"/bin/ctr", append(own, args...)...)
+	cmd := program{path: runtimeDir + "/bin/ctr", args: append(own, args...)}.command(ctx)
 	cmd.Stdin = input
 	output, err := cmd.Output()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {

@@ -24,6 +24,7 @@ import (
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/internal/fsutil"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -157,14 +158,34 @@ func (d *daemon) join(ctx context.Context, id *identity, log *slog.Logger, reque
 	return cmp.Or(last, ctx.Err())
 }
 
+// reportAddress writes a rented guest's address for its bidder, unless the user data has.
+func reportAddress() error {
+	if fsutil.Exists(link.TicketFile) {
+		return nil
+	}
+	if err := writeFile(link.TicketFile, []byte(wire.GuestAddress+"\n")); err != nil {
+		return fmt.Errorf("report the guest's address: %w", err)
+	}
+	return nil
+}
+
+// rejoin opens the link of a machine that has joined before.
+func rejoin(ctx context.Context, id *identity, log *slog.Logger) (*daemon, error) {
+	if !id.Own {
+		if err := reportAddress(); err != nil {
+			return nil, err
+		}
+	}
+	return connect(ctx, id, log)
+}
+
 // joinAsGuest tells the bidder that the guest is up, waits for the bundle, and joins with a workload token.
 func joinAsGuest(ctx context.Context, id *identity, log *slog.Logger) (*daemon, error) {
 	if _, err := os.Stat(guestLogin); err != nil {
 		return nil, errors.New("this machine has joined no cluster: run `berth node join` with the line that `berth node token CLUSTER` prints")
 	}
-	own := link.Ticket{Peer: link.Peer{Key: link.Key(id.key().Public().(ed25519.PublicKey))}}
-	if err := errors.Join(id.save(), link.Announce(link.TicketFile, own)); err != nil {
-		return nil, fmt.Errorf("report the guest's address: %w", err)
+	if err := reportAddress(); err != nil {
+		return nil, err
 	}
 	log.Info("waiting for the bundle")
 	claim, err := readBundle(id)

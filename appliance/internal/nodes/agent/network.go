@@ -196,22 +196,6 @@ func (a *agent) keepNetwork(ctx context.Context) {
 	}
 }
 
-// superviseProxy starts kube-proxy again after a flush, since it writes only what has changed and would leave Services dead.
-func (a *agent) superviseProxy(ctx context.Context, program string) {
-	for ctx.Err() == nil {
-		running, stop := context.WithCancel(ctx)
-		go func() {
-			defer stop()
-			select {
-			case <-ctx.Done():
-			case <-a.network.Flushed:
-				a.log.Warn("another program flushed the nftables rules; starting kube-proxy again")
-			}
-		}()
-		a.supervise(running, program, a.worker.ProxyArgs())
-	}
-}
-
 // podsDir has the pods' addresses, and the socket on which the CNI plugin asks the agent.
 func (a *agent) podsDir() string { return a.worker.Path("addresses") }
 

@@ -5,19 +5,21 @@ package agent
 import (
 	"archive/tar"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
+	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 const (
@@ -29,67 +31,89 @@ const (
 	fetchTimeout = 15 * time.Minute
 )
 
-// install finds or downloads the node's programs, and returns the directory of the kubelet and kube-proxy.
-func (a *agent) install(ctx context.Context, version string) (string, error) {
-	runtime, err := a.find(ctx, runtimeName, "runtime")
-	if err != nil {
-		return "", err
-	}
-	_ = os.Remove(runtimeDir) // the link may not exist
-	if err := os.Symlink(runtime, runtimeDir); err != nil {
-		return "", err
-	}
-	return a.find(ctx, "kubernetes-"+version, "kubernetes")
+// An installer finds or downloads the node's programs.
+type installer struct {
+	daemon *daemon
+	log    *slog.Logger
+	// installed are the pins that it last put in place.
+	installed []wire.Program
 }
 
-// find returns a directory of programs. One that is downloaded gets its name only when it is whole and checked.
-func (a *agent) find(ctx context.Context, name, kind string) (string, error) {
-	carried, dir := filepath.Join(carriedDir, name), filepath.Join(programsDir, name)
-	for _, dir := range []string{carried, dir} {
-		if _, err := os.Stat(dir); err == nil {
+// installRuntime puts the runtime at runtimeDir, and returns the mode that kube-proxy can use with it on this kernel.
+func (in *installer) installRuntime(ctx context.Context) (kube.ProxyMode, error) {
+	if err := in.linkRuntime(ctx); err != nil {
+		return "", err
+	}
+	mode, err := chooseProxyMode(ctx)
+	if err != nil || mode == kube.ProxyNFTables {
+		return mode, err
+	}
+	// The runtime of an earlier release has no iptables, and is replaced.
+	if err := in.linkRuntime(ctx, iptablesDir); err != nil {
+		return "", fmt.Errorf("the kernel lacks NFT_NUMGEN, so Services need iptables: %w", err)
+	}
+	in.log.Info("the kernel lacks NFT_NUMGEN, so kube-proxy uses its iptables mode")
+	return mode, nil
+}
+
+func (in *installer) linkRuntime(ctx context.Context, needs ...string) error {
+	dir, err := in.find(ctx, runtimeName, "runtime", needs...)
+	if err != nil {
+		return err
+	}
+	_ = os.Remove(runtimeDir) // the link may not exist
+	return os.Symlink(dir, runtimeDir)
+}
+
+// find returns a directory of programs that has the files which needs names.
+func (in *installer) find(ctx context.Context, name, kind string, needs ...string) (string, error) {
+	suits := func(dir string) bool {
+		return fsutil.Exists(dir) && !slices.ContainsFunc(needs, func(file string) bool { return !fsutil.Exists(filepath.Join(dir, file)) })
+	}
+	dir := filepath.Join(programsDir, name)
+	for _, dir := range []string{filepath.Join(carriedDir, name), dir} {
+		if suits(dir) {
 			return dir, nil
 		}
 	}
-	pins, err := call[[]wire.Program](ctx, a.daemon, fetchTimeout, wire.ProgramsPath+downloads.Arch()+"/"+kind, nil)
+	pins, err := call[[]wire.Program](ctx, in.daemon, fetchTimeout, wire.ProgramsPath+downloads.Arch()+"/"+kind, nil)
 	if err != nil {
 		return "", err
 	}
-	staging := filepath.Join(programsDir, "partial")
-	if err := errors.Join(os.RemoveAll(staging), os.MkdirAll(staging, 0o755)); err != nil {
-		return "", err
+	if !slices.Equal(pins, in.installed) {
+		if err := in.install(ctx, dir, kind, pins); err != nil {
+			return "", err
+		}
+		in.installed = pins
+	}
+	if !suits(dir) {
+		return "", fmt.Errorf("the appliance's %s is from an earlier release: update berth-guests there, or run `make node-runtime`", name)
+	}
+	return dir, nil
+}
+
+// install gives a directory its name only when it is whole and checked. Until then it keeps what it has downloaded.
+func (in *installer) install(ctx context.Context, dir, kind string, pins []wire.Program) error {
+	staging, parts := filepath.Join(programsDir, "partial"), filepath.Join(programsDir, "downloads")
+	if err := errors.Join(os.RemoveAll(staging), os.MkdirAll(staging, 0o755), os.MkdirAll(parts, 0o700)); err != nil {
+		return err
 	}
 	root, err := os.OpenRoot(staging)
 	if err != nil {
-		return "", err
+		return err
 	}
 	defer root.Close()
 	for _, pin := range pins {
-		if err := a.download(ctx, root, pin); err != nil {
-			return "", fmt.Errorf("download %s: %w", pin.Name, err)
+		if err := in.daemon.download(ctx, pin, parts, root); err != nil {
+			return fmt.Errorf("download %s: %w", pin.Name, err)
 		}
 		if kind == "runtime" {
 			if err := unpack(root, pin.Name); err != nil {
-				return "", fmt.Errorf("unpack %s: %w", pin.Name, err)
+				return fmt.Errorf("unpack %s: %w", pin.Name, err)
 			}
 		}
 	}
-	return dir, os.Rename(staging, dir)
-}
-
-func (a *agent) download(ctx context.Context, root *os.Root, pin wire.Program) error {
-	body, err := a.open(ctx, wire.DownloadsPath+pin.SHA256+"/"+pin.Name, nil)
-	if err != nil {
-		return err
-	}
-	defer body.Close()
-	hash := sha256.New()
-	if err := store(root, pin.Name, 0o755, io.TeeReader(body, hash)); err != nil {
-		return err
-	}
-	if got := hex.EncodeToString(hash.Sum(nil)); got != pin.SHA256 {
-		return fmt.Errorf("it has sha256 %s, not %s", got, pin.SHA256)
-	}
-	return nil
+	return errors.Join(os.RemoveAll(dir), os.Rename(staging, dir), os.RemoveAll(parts))
 }
 
 func store(root *os.Root, name string, mode os.FileMode, content io.Reader) error {

@@ -110,7 +110,7 @@ func stopPods(ctx context.Context) error {
 	ended := make(chan error, 1)
 	go func() {
 		defer cancel()
-		ended <- runLogged(ctx, runtimeDir+"/bin/containerd", worker.ContainerdArgs(), logDir+"/containerd.log")
+		ended <- program{path: containerd, args: worker.ContainerdArgs()}.runLogged(ctx, logDir+"/containerd.log")
 	}()
 	defer func() {
 		cancel()

@@ -9,11 +9,12 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -26,10 +27,18 @@ import (
 // steadyAfter is how long a program must run for its last end to be forgotten.
 const steadyAfter = 15 * time.Second
 
-// command returns one of the node's programs, which finds the runtime's before the machine's own.
-func command(ctx context.Context, program string, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Env = append(os.Environ(), "PATH="+runtimeDir+"/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+// A program is one of the node's. It finds the runtime's other programs before the machine's own.
+type program struct {
+	path string
+	args []string
+	// tools are directories that it searches before all others.
+	tools []string
+}
+
+func (p program) command(ctx context.Context) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, p.path, p.args...)
+	search := append(slices.Clone(p.tools), runtimeDir+"/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+	cmd.Env = append(os.Environ(), "PATH="+strings.Join(search, ":"))
 	// These programs start with small heaps, which they would otherwise collect again and again as they grow.
 	cmd.Env = append(cmd.Env, "GOGC=200")
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, 10*time.Second
@@ -37,13 +46,13 @@ func command(ctx context.Context, program string, args ...string) *exec.Cmd {
 }
 
 // supervise keeps a program running until ctx ends.
-func (a *agent) supervise(ctx context.Context, program string, args []string) {
-	name := filepath.Base(program)
+func (a *agent) supervise(ctx context.Context, p program) {
+	name := filepath.Base(p.path)
 	log := filepath.Join(logDir, name+".log")
 	delays := retry.Policy{First: time.Second, Max: 30 * time.Second}.Backoff()
 	for {
 		ended := make(chan error, 1)
-		go func() { ended <- runLogged(ctx, program, args, log) }()
+		go func() { ended <- p.runLogged(ctx, log) }()
 		var err error
 		for tick := time.Tick(steadyAfter); err == nil; {
 			select {
@@ -65,13 +74,13 @@ func (a *agent) supervise(ctx context.Context, program string, args []string) {
 }
 
 // runLogged never returns nil, since none of these programs should end.
-func runLogged(ctx context.Context, program string, args []string, path string) error {
+func (p program) runLogged(ctx context.Context, path string) error {
 	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return err
 	}
 	defer log.Close()
-	cmd := command(ctx, program, args...)
+	cmd := p.command(ctx)
 	// The program ends with the thread that started it, so an agent that is killed leaves none behind.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -100,22 +109,4 @@ func containerdAnswers(ctx context.Context) error {
 		return errNotYet
 	}
 	return conn.Close()
-}
-
-// proxyHealthy returns nil once kube-proxy has written its rules. It calls itself healthy before that too.
-func proxyHealthy(ctx context.Context) error {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+kube.ProxyHealthAddress+"/livez", nil)
-	if err != nil {
-		return err
-	}
-	response, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
-	if err != nil {
-		return errNotYet
-	}
-	defer response.Body.Close()
-	var health struct{ LastUpdated time.Time }
-	if json.NewDecoder(response.Body).Decode(&health) != nil || health.LastUpdated.IsZero() {
-		return errNotYet
-	}
-	return nil
 }

@@ -13,8 +13,10 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/berth/berth/appliance/api"
@@ -41,6 +43,10 @@ type Downloads struct {
 	ownSum func() (string, error)
 	// recall pins the agent for a guest that was promised it before this daemon started.
 	recall func()
+	// scratch is the directory for compressed copies.
+	scratch string
+	// sending counts the downloads that are under way.
+	sending atomic.Int64
 
 	mu    sync.Mutex
 	files map[wire.Program]pinned
@@ -49,7 +55,8 @@ type Downloads struct {
 // A pinned file stays open, so that it outlasts being replaced, and so that a download costs no descriptor.
 type pinned struct {
 	*os.File
-	as os.FileInfo
+	as     os.FileInfo
+	packed *packedCopy
 }
 
 // intact is false if there is no file, or it was written to since it was pinned.
@@ -58,9 +65,10 @@ func (p pinned) intact() bool {
 	return err == nil && now.ModTime().Equal(p.as.ModTime())
 }
 
-// New returns downloads from the source that is configured at each moment.
-func New(source func() (programs.Nodes, config.Downloads)) *Downloads {
-	d := &Downloads{source: source, files: map[wire.Program]pinned{}}
+// New returns downloads from the source that is configured at each moment. It keeps their compressed copies in scratch,
+// as files without names.
+func New(scratch string, source func() (programs.Nodes, config.Downloads)) *Downloads {
+	d := &Downloads{source: source, scratch: scratch, files: map[wire.Program]pinned{}}
 	d.recall = sync.OnceFunc(func() { _, _ = d.Agent() })
 	d.ownSum = sync.OnceValues(func() (string, error) { return programs.SumOf(ownBinary) })
 	return d
@@ -180,7 +188,7 @@ func (d *Downloads) pin(files ...programs.NodeFile) (pins []wire.Program, err er
 		if err != nil {
 			return nil, errors.Join(err, opened.Close())
 		}
-		d.files[pin] = pinned{opened, info}
+		d.files[pin] = pinned{File: opened, as: info, packed: new(packedCopy)}
 	}
 	return pins, nil
 }
@@ -202,9 +210,24 @@ func (d *Downloads) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Cache-Control", "public, max-age=31536000, immutable")
-	w.Header().Set("ETag", `"`+sum+`"`)
-	http.ServeContent(deadlineWriter{w}, r, name, time.Time{}, io.NewSectionReader(file, 0, file.as.Size()))
+	w.Header().Set("Vary", "Accept-Encoding")
+	d.sending.Add(1)
+	defer d.sending.Add(-1)
+	content, tag := io.NewSectionReader(file, 0, file.as.Size()), sum
+	if acceptsGzip(r) && filepath.Ext(name) != ".zst" {
+		if packed := file.packed.open(d.scratch, content); packed != nil {
+			content, tag = packed, sum+"-gzip"
+			w.Header().Set("Content-Encoding", "gzip")
+			// ServeContent leaves the length of encoded content out, except that of a range.
+			w.Header().Set("Content-Length", strconv.FormatInt(content.Size(), 10))
+		}
+	}
+	w.Header().Set("ETag", `"`+tag+`"`)
+	http.ServeContent(deadlineWriter{w}, r, name, time.Time{}, content)
 }
+
+// Busy reports whether a download is under way.
+func (d *Downloads) Busy() bool { return d.sending.Load() > 0 }
 
 type deadlineWriter struct{ http.ResponseWriter }
 

@@ -48,6 +48,10 @@ const VolumeSyncTimeout = 10 * time.Second
 // VolumesReady is the Mounter of a node that can mount the volumes on the appliance.
 const VolumesReady = "ready"
 
+// GuestAddress is what every rented node reports to its bidder, since a contract needs an address. It is an iroh ticket
+// that leads nowhere: its key is the sha256 of "berth node".
+const GuestAddress = "iroh://endpointac2g7wikhbnlyttn4mbyr6rhkxyhe6giuqutocwjuidzrnrtttasoaa"
+
 // BundleDir is where a rented guest finds its bundle: EnvFile and ClaimFile.
 const (
 	BundleDir = "/etc/socialweb/node"

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"crypto/tls"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -16,6 +17,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 )
@@ -55,6 +58,11 @@ func main() {
 		fmt.Println("the probe says", args[0])
 	case "get":
 		get(args[0])
+	case "gets":
+		getMany(args[0])
+	case "chroot":
+		check(errors.Join(syscall.Chroot(args[0]), os.Chdir("/")))
+		check(syscall.Exec(args[1], args[1:], os.Environ()))
 	case "write":
 		check(os.WriteFile(args[0], []byte(args[1]), 0o644))
 	case "read":
@@ -75,6 +83,24 @@ func get(url string) {
 		body = fmt.Appendf(nil, "%d %x", len(body), sha256.Sum256(body))
 	}
 	fmt.Print(string(body))
+}
+
+// getMany asks over so many connections at once that each backend of a Service gets one. It fails if none is answered.
+func getMany(url string) {
+	client := http.Client{Timeout: 2 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
+	var requests sync.WaitGroup
+	var answered atomic.Bool
+	for range 16 {
+		requests.Go(func() {
+			if response, err := client.Get(url); err == nil {
+				answered.Store(true)
+				fmt.Println(string(must(io.ReadAll(response.Body))))
+			}
+		})
+	}
+	if requests.Wait(); !answered.Load() {
+		log.Fatal("no answer")
+	}
 }
 
 // untar is as much of tar as `kubectl cp` needs to copy a file in.
