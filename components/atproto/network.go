@@ -270,6 +270,9 @@ func (n *Network) List(ctx context.Context, did, collection string, limit int) (
 	return all, nil
 }
 
+// KeepsNoList reports whether an error of ReposWith says that the server does not list accounts by collection, as a PDS does not.
+func KeepsNoList(err error) bool { return Refused(err) || Status(err) == http.StatusNotImplemented }
+
 // ReposWith asks a relay for up to 1,000 accounts that have records in a collection.
 func (n *Network) ReposWith(ctx context.Context, relay, collection string) (dids []string, err error) {
 	var page struct{ Repos []struct{ DID string } }

@@ -233,7 +233,7 @@ func TestFailuresHaveOutcomes(t *testing.T) {
 		"a script":      {func(_ *seller, b *buyer) { b.contract.Spec.UserData = "#!/bin/sh" }, "never", "", "must be #cloud-config"},
 		"the requester's policy": {func(_ *seller, b *buyer) { b.contract.Spec.Policy = "only-me" },
 			"denied", api.OutcomeBidsDenied, "another operator"},
-		"the bidder's policy": {func(s *seller, _ *buyer) { s.spec.Policy = "mutuals"; s.restart() }, "silent", api.OutcomeNoBids, "stays silent"},
+		"the bidder's policy": {func(s *seller, _ *buyer) { s.spec.Policy = "mutuals"; s.restart() }, "silent", api.OutcomeNoBids, "stays silent, although it vouches"},
 		"a drained bidder":    {func(s *seller, _ *buyer) { s.spec.Suspend = true; s.restart() }, "no bidder", api.OutcomeNoBids, "no bidder was found"},
 		"a full disk":         {func(s *seller, _ *buyer) { s.guests.full.Store(true) }, "is full", api.OutcomeNoBids, "capacity: the disk is full"},
 		"a silent guest":      {func(s *seller, _ *buyer) { s.guests.silent = true }, "booting", api.OutcomeNetworkTimeout, "did not report"},

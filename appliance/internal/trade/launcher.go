@@ -36,7 +36,6 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/requester"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
-	"github.com/berth/berth/components/atproto/trust"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/qemu"
@@ -241,11 +240,6 @@ func (l *Launcher) join(ctx context.Context, in *instance, spec api.MarketAppSpe
 	party, err := market.Join(ctx, session, k.signing, service, origin)
 	if err != nil {
 		return options, k, err
-	}
-	for _, did := range spec.Trust {
-		if err := trust.Vouch(ctx, session, did); err != nil {
-			return options, k, fmt.Errorf("vouch for %s: %w", did, err)
-		}
 	}
 	return app.Options{
 		Party: party, Spec: spec, Ledger: l.Ledgers.Of(string(in.uid)), Now: time.Now, SafeNow: l.Clock.Now,

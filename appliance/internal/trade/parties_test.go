@@ -112,7 +112,7 @@ func (b *buyer) restart() {
 		b.running.Close()
 	}
 	b.running = must(requester.Start(context.Background(), requester.Options{
-		Options: b.options(), Contracts: []api.ComputeContract{*b.contract}, Wake: func(string) { b.woken.Store(true) },
+		Options: b.options(), Name: "default/requester", Contracts: []api.ComputeContract{*b.contract}, Wake: func(string) { b.woken.Store(true) },
 		Bundle: func(context.Context, string) ([]byte, error) { return []byte(bundle), nil },
 	}))
 	b.serve(b.running.Handler)

@@ -55,6 +55,7 @@ func (r *Requesters) Start(ctx context.Context, object *api.MarketRequester) err
 	spec.Suspend = spec.Suspend || object.DeletionTimestamp != nil
 	contractKey := func(name string) types.NamespacedName { return types.NamespacedName{Namespace: namespace, Name: name} }
 	options := requester.Options{
+		Name:    namespace + "/" + object.Name,
 		Bidders: object.Spec.BidderDIDs,
 		Wake:    func(name string) { r.Contracts.Enqueue(contractKey(name)) },
 		Bundle: func(ctx context.Context, name string) ([]byte, error) {

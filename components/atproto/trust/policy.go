@@ -34,9 +34,16 @@ type Deal struct {
 	InPerson bool
 }
 
+func (p Policy) name() string {
+	return strings.TrimPrefix(strings.TrimPrefix(cmp.Or(p.Name, "tangled-vouch"), "bidder-"), "requester-")
+}
+
+// GoesByVouches reports whether a vouch is what the policy asks for.
+func (p Policy) GoesByVouches() bool { return p.name() == "tangled-vouch" }
+
 // Check returns nil if the policy allows a deal.
 func (p Policy) Check(ctx context.Context, network *atproto.Network, deal Deal) error {
-	name := strings.TrimPrefix(strings.TrimPrefix(cmp.Or(p.Name, "tangled-vouch"), "bidder-"), "requester-")
+	name := p.name()
 	why, err := p.objection(ctx, &graph{Network: network}, name, deal)
 	switch {
 	case err != nil && (atproto.Settled(err) || errors.Is(err, errTooLarge)):

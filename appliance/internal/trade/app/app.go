@@ -15,6 +15,7 @@ import (
 	"strings"
 	"sync"
 	"time"
+	"unicode"
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -180,8 +181,17 @@ func (a *App) Listen(ctx context.Context, collections []string, keep func(atprot
 	return ctx.Err()
 }
 
-// Brief bounds a text that may quote a stranger.
-func Brief(text string) string { return strings.ToValidUTF8(text[:min(len(text), 600)], "") }
+// Brief bounds a text that may quote a stranger, and makes it one line that cannot control a terminal.
+func Brief(text string) string {
+	text = strings.ReplaceAll(text, "\n", "; ")
+	text = strings.ToValidUTF8(text[:min(len(text), 600)], "")
+	return strings.Map(func(r rune) rune {
+		if !unicode.IsPrint(r) {
+			return ' '
+		}
+		return r
+	}, text)
+}
 
 // Service is the URL at which peers call, or "" if there is none.
 func (a *App) Service() string {

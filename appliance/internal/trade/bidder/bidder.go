@@ -96,6 +96,9 @@ func Start(ctx context.Context, o Options) (_ *Bidder, err error) {
 	if b.usage, err = app.Load[int64](ctx, b.Ledger, usagePrefix); err != nil {
 		return nil, err
 	}
+	if err := b.VouchForListed(ctx); err != nil {
+		return nil, err
+	}
 	server := b.NewServer(b.Log)
 	b.Handler = server
 	b.issuer.Publish(server)

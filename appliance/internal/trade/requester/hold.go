@@ -186,12 +186,13 @@ func (p *progress) release(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	origin, err := p.r.origin(ctx, p.contract.Winner)
-	if origin != "" {
-		if err = p.r.Submit(ctx, origin, p.contract.Winner+market.Fragment, market.SubmitEvent, p.deleteEvent); err == nil {
-			p.toldAt = p.r.Now()
-			return nil
-		}
+	bidder, event := p.contract.Winner, p.deleteEvent
+	called, err := p.r.tell(ctx, bidder, func(ctx context.Context, origin string) error {
+		return p.r.Submit(ctx, origin, bidder+market.Fragment, market.SubmitEvent, event)
+	})
+	if called && err == nil {
+		p.toldAt = p.r.Now()
+		return nil
 	}
 	if p.expired(p.contract.ReceiptAt, market.Grace) {
 		_ = p.fail(p.contract.Outcome, "%s never confirmed the release, and the contract has expired", p.contract.Winner)

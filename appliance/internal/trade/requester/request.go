@@ -23,7 +23,6 @@ import (
 const (
 	// firstWindow is how long the first RFP collects bids. It doubles twice for later ones.
 	firstWindow = 30 * time.Second
-	maxBids     = 20
 	maxRefusals = 3
 	// withdrawalGrace is how long a receipt is still looked for after its accept was withdrawn:
 	// the bidder may have read the accept just before.
@@ -87,7 +86,11 @@ func (p *progress) publish(ctx context.Context) error {
 	rfp, err := p.r.PublishSigned(ctx, market.RFPNSID, p.status.Round.Key, market.RFP{
 		Payload: vm.Ref(), Domain: "compute", SubmitBid: p.r.Service(), Endpoints: p.r.Endpoints(), CreatedAt: now,
 	})
-	p.contract.RFP, p.status.Bids = stored(rfp.Ref()), nil
+	p.contract.RFP = stored(rfp.Ref())
+	// The last round's bids are void, and its reasons stay until there are new ones.
+	for i := range p.status.Bids {
+		p.status.Bids[i].Ref = api.RecordRef{}
+	}
 	return err
 }
 
@@ -104,10 +107,7 @@ func (p *progress) withdraw(ctx context.Context) error {
 
 func (p *progress) collect(ctx context.Context) error {
 	t := p.r.auction(p.c.Name).count(p.status.Bids)
-	p.status.Bids = nil
-	for _, answer := range t.answers[:min(len(t.answers), maxBids)] {
-		p.status.Bids = append(p.status.Bids, answer.Bid)
-	}
+	p.status.Bids = t.bids()
 	patience := p.left(p.contract.StartedAt, seconds(p.c.Spec.BidTimeoutSec))
 	window := min(p.left(p.contract.RequestedAt, firstWindow<<min(p.status.Round.Number-1, 2)), patience)
 	if winner, ok := t.winner(window <= 0); ok {
@@ -115,11 +115,11 @@ func (p *progress) collect(ctx context.Context) error {
 		p.say("accepting the bid of %s", winner.Bidder)
 		return nil
 	}
-	why := t.why(p.r.DID, p.c.Spec.DenyBidderDIDs)
+	why := t.why()
 	switch {
 	case t.hopeless():
 		return p.fail(api.OutcomeNoBids, "no bidder can serve this VM: %s", why)
-	case patience <= 0 && slices.ContainsFunc(t.answers, func(a answer) bool { return a.denied }):
+	case patience <= 0 && t.has(func(a answer) bool { return a.denied }):
 		return p.fail(api.OutcomeBidsDenied, "no bid was allowed: %s", why)
 	case patience <= 0:
 		return p.fail(api.OutcomeNoBids, "no bid came within %s: %s", seconds(p.c.Spec.BidTimeoutSec), why)
@@ -170,7 +170,10 @@ func (p *progress) vet(ctx context.Context) error {
 
 // passOver gives up the chosen bid, so that the next one is tried.
 func (p *progress) passOver(outcome string, cause error) error {
-	bid := api.Bid{Bidder: p.contract.Winner, Ref: p.contract.Bid, Refused: app.Brief(cause.Error())}
+	bid := api.Bid{Bidder: p.contract.Winner, Ref: p.contract.Bid, Reason: api.BidNoReceipt, Refused: app.Brief(cause.Error())}
+	if outcome == api.OutcomePolicyRejected {
+		bid.Reason = api.BidDenied
+	}
 	others := slices.DeleteFunc(p.status.Bids, func(known api.Bid) bool { return known.Bidder == bid.Bidder })
 	p.status.Bids = append(others[:min(len(others), maxBids-1)], bid)
 	p.contract.Bid, p.contract.Accept, p.contract.Winner, p.contract.AcceptedAt = api.RecordRef{}, api.RecordRef{}, "", nil
@@ -190,10 +193,14 @@ func (p *progress) awaitReceipt(ctx context.Context) error {
 	case ending(p.c):
 		p.refusal = errors.New("the contract is being released")
 	case p.left(p.contract.AcceptedAt, market.ReceiptWithin) <= 0:
-		p.refusal = fmt.Errorf("no receipt came within %s", market.ReceiptWithin)
+		p.refusal = fmt.Errorf("its bid was accepted, and no receipt came within %s", market.ReceiptWithin)
+		if p.undelivered != nil {
+			p.refusal = fmt.Errorf("%w: %s", p.refusal, p.undelivered.Error())
+		}
 	default:
-		if pending = p.submitAccept(ctx); app.TurnedDown(pending) {
-			p.refusal = pending
+		pending = p.submitAccept(ctx)
+		if p.undelivered = pending; app.TurnedDown(pending) {
+			p.refusal = fmt.Errorf("it refused the accept: %w", pending)
 		}
 	}
 	graceOver := !p.withdrawnAt.IsZero() && p.r.Now().Sub(p.withdrawnAt) >= withdrawalGrace
@@ -221,19 +228,16 @@ func (p *progress) awaitReceipt(ctx context.Context) error {
 		return nil
 	}
 	cause := p.refusal
-	p.refusal, p.withdrawnAt = nil, time.Time{}
+	p.refusal, p.undelivered, p.withdrawnAt = nil, nil, time.Time{}
 	return p.passOver(api.OutcomeReturned, cause)
 }
 
 func (p *progress) submitAccept(ctx context.Context) error {
-	origin, err := p.r.origin(ctx, p.contract.Winner)
-	if err != nil {
-		// The cause is not wrapped: a status of the bidder's PDS must not pass for the bidder's refusal.
-		return errors.New(err.Error())
-	} else if origin == "" {
-		return nil
-	}
-	return p.r.Call(ctx, origin, p.contract.Winner+market.Fragment, market.SubmitAccept, market.AcceptInput(ref(p.contract.Accept)), nil)
+	bidder, input := p.contract.Winner, market.AcceptInput(ref(p.contract.Accept))
+	_, err := p.r.tell(ctx, bidder, func(ctx context.Context, origin string) error {
+		return p.r.Call(ctx, origin, bidder+market.Fragment, market.SubmitAccept, input, nil)
+	})
+	return err
 }
 
 // takeReceipt keeps even a receipt that is not valid: a guest may run under it, and must be released.

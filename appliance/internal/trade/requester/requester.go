@@ -22,6 +22,8 @@ import (
 // Options are what a requester is made from.
 type Options struct {
 	app.Options
+	// Name is the namespace and the name of its object.
+	Name string
 	// Bidders are asked for every contract.
 	Bidders []string
 	// Contracts are the requester's as they are stored now.
@@ -38,6 +40,7 @@ type Requester struct {
 	// Handler serves its origin.
 	Handler http.Handler
 
+	name      string
 	bidders   []string
 	bundle    func(ctx context.Context, contract string) ([]byte, error)
 	wake      func(contract string)
@@ -49,8 +52,7 @@ type Requester struct {
 	noting sync.Mutex
 
 	discovering sync.Mutex
-	found       []string
-	foundAt     time.Time
+	search      *search
 }
 
 // A watch is what is known of an open contract beyond its status. A restart loses it, and that only costs time.
@@ -60,7 +62,7 @@ type watch struct {
 	auction  *auction
 
 	// The rest belongs to Advance.
-	refusal                       error
+	refusal, undelivered          error
 	withdrawnAt, polledAt, toldAt time.Time
 	releaseTries                  int
 	deleteEvent                   atproto.Record
@@ -68,7 +70,7 @@ type watch struct {
 
 // Start listens for the peers of the open contracts.
 func Start(ctx context.Context, o Options) (*Requester, error) {
-	r := &Requester{App: app.New(o.Options), bidders: o.Bidders, bundle: o.Bundle, wake: o.Wake, watches: map[string]*watch{}}
+	r := &Requester{App: app.New(o.Options), name: o.Name, bidders: o.Bidders, bundle: o.Bundle, wake: o.Wake, watches: map[string]*watch{}}
 	r.startedAt = r.SafeNow()
 	for i := range o.Contracts {
 		r.track(&o.Contracts[i])
@@ -79,6 +81,10 @@ func Start(ctx context.Context, o Options) (*Requester, error) {
 	if r.Calls() {
 		atproto.Procedure(server, market.SubmitBid, http.StatusOK, r.Submissions(r.takeBid))
 		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, r.Submissions(r.takeEvent))
+	}
+	if err := r.VouchForListed(ctx); err != nil {
+		r.Close()
+		return nil, err
 	}
 	if err := r.Listen(ctx, []string{market.BidNSID, market.ReceiptNSID, market.EventNSID}, r.concerns, r.hear); err != nil {
 		r.Close()
