@@ -3,8 +3,8 @@
 
 test-vm: test-nodes
 
-test-nodes: old-kubernetes guest vm-tools
-	go test -tags vm -count=1 -timeout 40m -v -run VM ./tests/nodes
+test-nodes: old-kubernetes guest vm-tools iroh-tools
+	go test -tags vm -count=1 -timeout 60m -v -run VM ./tests/nodes
 
 test-node-restarts: deps guest vm-tools
 	go test -tags vm -count=1 -timeout 30m -v -run RentedNodeRejoins ./tests/nodes

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 
 	"github.com/berth/berth/components/oci"
 )
@@ -43,6 +44,23 @@ func (h *Host) WithFailingImage() *Host {
 	image := h.useOwnCache()
 	h.Output(h.Command("qemu-img", "create", "-f", "qcow2", image, "1M"))
 	Check(h.T, os.Truncate(image, 32))
+	return h
+}
+
+// WithChangedImage gives a host a copy of the guest image, whose root file system debugfs has changed by some commands.
+func (h *Host) WithChangedImage(edits string) *Host {
+	h.T.Helper()
+	const rootOffset = 32 << 20
+	image := h.useOwnCache()
+	raw := image + ".raw"
+	defer os.Remove(raw)
+	Check(h.T, os.Symlink(filepath.Join(cacheDir(), "nodes"), filepath.Join(image, "../../nodes")))
+	h.Output(h.Command("qemu-img", "convert", "-O", "raw", filepath.Join(cacheDir(), "guest", "guest.qcow2"), raw))
+	// debugfs exits with 0 whatever happens, and writes nothing but its version to standard error if all is well.
+	if result := h.Run(h.Command("debugfs", "-w", "-f", h.File(edits), fmt.Sprint(raw, "?offset=", rootOffset))); strings.Count(result.Stderr, "\n") != 1 {
+		h.T.Fatalf("cannot change the guest image, so run make guest: %s", result.Stderr)
+	}
+	h.Output(h.Command("qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, image))
 	return h
 }
 

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/berth/berth/components/programs"
 )
@@ -63,16 +62,10 @@ func (i *Internet) StartIrohRelay() {
 // WithStandInGuests gives a host a copy of the guest image in which the stand-in has taken dumbpipe's place.
 func (h *Host) WithStandInGuests() *Host {
 	h.T.Helper()
-	const program, rootOffset = "/usr/local/bin/dumbpipe", 32 << 20
-	image := h.useOwnCache()
-	raw := image + ".raw"
-	defer os.Remove(raw)
-	h.Output(h.Command("qemu-img", "convert", "-O", "raw", filepath.Join(cacheDir(), "guest", "guest.qcow2"), raw))
-	edits := h.File(fmt.Sprintf("cd %s\nrm %s\nwrite %q %[2]s\n", filepath.Dir(program), filepath.Base(program), h.StandIn()))
-	// debugfs exits with 0 whatever happens, and writes nothing but its version to standard error if all is well.
-	if result := h.Run(h.Command("debugfs", "-w", "-f", edits, fmt.Sprint(raw, "?offset=", rootOffset))); strings.Count(result.Stderr, "\n") != 1 {
-		h.T.Fatalf("cannot replace the guest image's dumbpipe, so run make guest: %s", result.Stderr)
-	}
-	h.Output(h.Command("qemu-img", "convert", "-f", "raw", "-O", "qcow2", raw, image))
-	return h
+	return h.WithChangedImage(h.StandInEdits())
+}
+
+// StandInEdits are the commands for WithChangedImage that put the stand-in in dumbpipe's place.
+func (h *Host) StandInEdits() string {
+	return fmt.Sprintf("cd /usr/local/bin\nrm dumbpipe\nwrite %q dumbpipe\n", h.StandIn())
 }
