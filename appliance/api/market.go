@@ -130,13 +130,15 @@ type MarketAccess struct {
 	// +kubebuilder:validation:Pattern=`^https?://`
 	// +optional
 	PLCURL string `json:"plcUrl,omitempty"`
-	// Relays are the origins whose firehose is followed, and where offerings are listed. There is no default.
+	// Relays are the origins where offerings are listed. There is no default.
 	// +kubebuilder:validation:MaxItems=8
 	// +kubebuilder:validation:items:Pattern=`^https?://`
 	// +listType=atomic
 	// +optional
 	Relays []string `json:"relays,omitempty"`
-	// Streams are followed for peers' records.
+	// Streams are the WebSocket URLs that are followed for peers' records. Each ends in /xrpc/network.bsky.jetstream.subscribeEvents or
+	// /xrpc/com.atproto.sync.subscribeRepos. Without any, the firehose of each relay but Bluesky's is followed.
+	// +kubebuilder:validation:items:Pattern=`^wss?://`
 	// +kubebuilder:validation:MaxItems=8
 	// +listType=atomic
 	// +optional

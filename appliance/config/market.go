@@ -31,10 +31,11 @@ type Market struct {
 	Requester *Party `json:"requester,omitempty"`
 	// PLCURL is the directory of `did:plc`. Unset, it is `https://plc.directory`.
 	PLCURL string `json:"plcUrl,omitempty"`
-	// Relays are up to 8 origins whose firehose is followed, and where offerings are listed. A PDS serves as the firehose of its own
-	// accounts.
+	// Relays are up to 8 origins where offerings are listed.
 	Relays []string `json:"relays,omitempty"`
-	// Streams are followed for peers' records.
+	// Streams are up to 8 WebSocket URLs that are followed for peers' records: `wss://HOST/xrpc/network.bsky.jetstream.subscribeEvents`
+	// or `wss://HOST/xrpc/com.atproto.sync.subscribeRepos`. Unset, the firehose of each relay but Bluesky's is followed, and a PDS can
+	// be such a relay. See docs/market-reference.md#streams.
 	Streams []string `json:"streams,omitempty"`
 	// CAFile holds certificates that the parties and the guests trust beside the public ones.
 	CAFile string `json:"caFile,omitempty"`
@@ -182,9 +183,13 @@ func (c *checker) market(m *Market, links Links) {
 	if m.PLCURL != "" {
 		c.origin("market.plcUrl", &m.PLCURL)
 	}
-	c.require(len(m.Relays) <= 8, "market.relays", "at most 8 relays are followed")
+	c.require(len(m.Relays) <= 8, "market.relays", "list at most 8")
 	for i := range m.Relays {
 		c.origin(fmt.Sprintf("market.relays[%d]", i), &m.Relays[i])
+	}
+	c.require(len(m.Streams) <= 8, "market.streams", "list at most 8")
+	for i, stream := range m.Streams {
+		c.add(fmt.Sprintf("market.streams[%d]", i), api.CheckStream(stream))
 	}
 	c.absolute("market.caFile", m.CAFile)
 	c.absolute("market.dumbpipe", m.Dumbpipe)
@@ -231,7 +236,7 @@ func (c *checker) party(at string, p *Party, m *Market, links Links) {
 	mode, ok := map[string]api.Comms{"": "", "xrpc": api.CommsXRPC, "firehose": api.CommsFirehose, "both": api.CommsBoth}[strings.ToLower(p.Comms)]
 	p.Comms = string(mode)
 	c.require(ok, at+".comms", "choose XRPC, Firehose or Both")
-	c.require(mode != api.CommsFirehose || len(m.Access("").Relays) > 0, at+".comms", "the firehose needs a relay: add one to market.relays")
+	c.require(mode != api.CommsFirehose || len(m.Access("").Relays)+len(m.Streams) > 0, at+".comms", "the firehose needs a relay or a stream: add one to market.streams")
 	switch e := &p.Endpoint; {
 	case e.Dispatcher:
 		c.require(*e == api.MarketEndpoint{Dispatcher: true}, at+".endpoint", "dispatcher replaces the other settings: remove them")

@@ -118,7 +118,7 @@ func (d *daemon) newReporter(startedAt time.Time) *status.Reporter {
 		},
 		Objects: c.objects, Cache: c.cache, Config: d.config.Load, Stores: d.stores, Spares: c.clusters.host.Meter, CheckKVM: checks.CheckKVM,
 		Checkers: []status.Checker{host, d.links},
-		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market.guests},
+		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market.guests, c.market.streams},
 	}
 	if c.group != nil {
 		reporter.Group = c.group

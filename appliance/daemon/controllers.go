@@ -44,6 +44,8 @@ import (
 	"github.com/berth/berth/appliance/internal/trade"
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/appliance/internal/volumes"
+	"github.com/berth/berth/components/atproto"
+	"github.com/berth/berth/components/atproto/stream"
 	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/components/qemu"
 )
@@ -76,6 +78,7 @@ type market struct {
 	guests     *trade.Guests
 	requesters *trade.Requesters
 	contracts  *trade.Contracts
+	streams    *stream.Hub
 
 	bidderQueue, requesterQueue controller.Queue
 }
@@ -151,6 +154,7 @@ func (d *daemon) addLocalMarkets(ctx context.Context, mgr manager.Manager) error
 		return err
 	}
 	c.endpoints = endpoint.Sources{Fronts: d.links.Fronts, Link: d.links.Node, Local: services.Site, Shared: d.links.SharedSite, Iroh: d.iroh, Log: d.Log}
+	c.endpoints.Limits = atproto.NewLimits()
 	return networks.Resume(ctx)
 }
 
@@ -179,6 +183,8 @@ func (d *daemon) addMarket(ctx context.Context, mgr manager.Manager) error {
 	contractQueue := new(controller.Queue)
 	m.grants, m.trust = &grants.Store{Vault: d.stores.Vault}, trade.Trust{Registry: apps}
 	launcher := &trade.Launcher{Registry: apps, Ledgers: ledgers, Vault: d.stores.Vault, Grants: m.grants, Endpoints: c.endpoints, Clock: h.clock, Log: d.Log}
+	m.streams = app.NewStreams()
+	launcher.Streams = m.streams
 	bidders := &trade.Bidders{Launcher: launcher, Objects: c.objects, Guests: m.guests, Queue: &m.bidderQueue}
 	m.requesters = &trade.Requesters{Launcher: launcher, Objects: c.objects, Downloads: c.downloads, Queue: &m.requesterQueue, Contracts: contractQueue}
 	m.contracts = &trade.Contracts{Objects: c.objects, Registry: apps, Ledgers: ledgers, Vault: d.stores.Vault}

@@ -136,9 +136,14 @@ func (n *Network) Verify(ctx context.Context, record Record) error {
 		}
 	}
 	for _, key := range keys {
+		uri := KeyBindingURI(repo, key)
+		if _, known := n.bindings.Get(uri); known {
+			return nil
+		}
 		var binding KeyBinding
-		_, err := n.Read(ctx, KeyBindingURI(repo, key), &binding)
+		_, err := n.Read(ctx, uri, &binding)
 		if err == nil && binding.KeyID == key && binding.Challenge == repo {
+			n.bindings.Add(uri, nil, identityTTL)
 			return nil
 		} else if !Settled(err) {
 			return err

@@ -61,16 +61,3 @@ func TestHostTableMatchesWholeLabels(t *testing.T) {
 		}
 	}
 }
-
-func FuzzParseFrame(f *testing.F) {
-	f.Add([]byte("\xa2atg#commitbop\x01\xa3cseq\x07drepoidid:web:acops\x81\xa2dpathga.b.c/dccid\xd8\x2a\x41\x00"))
-	f.Add([]byte("\xa1bop\x20\xa1eerrorlFutureCursor"))
-	f.Fuzz(func(t *testing.T, frame []byte) {
-		_, records, _ := parseFrame(frame, []string{"a.b.c"})
-		for _, record := range records {
-			if record.URI.Check() != nil || record.URI.Collection() != "a.b.c" {
-				t.Errorf("got %s", record.URI)
-			}
-		}
-	})
-}

@@ -39,7 +39,10 @@ type Network struct {
 
 	transport *http.Transport
 	directory identity.Directory
-	hosts     map[string]string
+	limits    *Limits
+	// bindings has the URIs of the key bindings that were found. They are kept as long as DID documents are.
+	bindings *cache.LRUExpireCache
+	hosts    map[string]string
 }
 
 // NewNetwork dials nothing.
@@ -48,7 +51,8 @@ func NewNetwork(access Access) (*Network, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Network{HTTP: &http.Client{Transport: bounded.Transport{RoundTripper: transport, Max: MaxBody}, Timeout: callTimeout}, transport: transport}
+	n := &Network{transport: transport, limits: NewLimits(), bindings: cache.NewLRUExpireCache(1024)}
+	n.HTTP = &http.Client{Transport: withinLimits{bounded.Transport{RoundTripper: transport, Max: MaxBody}, n}, Timeout: callTimeout}
 	n.hosts = access.Hosts
 	// The market goes by DIDs, so a peer's handle is never looked up.
 	base := &identity.BaseDirectory{PLCURL: strings.TrimSuffix(access.PLCURL, "/"), HTTPClient: *n.HTTP, SkipHandleVerification: true}
@@ -74,6 +78,8 @@ func answerIn(err error) (status int, name string) {
 		return own.Status, own.Name
 	} else if answer, ok := errors.AsType[*atclient.APIError](err); ok {
 		return answer.StatusCode, answer.Name
+	} else if HeldBack(err) != nil {
+		return http.StatusTooManyRequests, "RateLimitExceeded"
 	}
 	return 0, ""
 }

@@ -1,5 +1,5 @@
 // Package atproto is Berth's client of the AT Protocol, on indigo: records and their attestations, identities,
-// sessions, service tokens and the firehose. All that it reads is a stranger's, so each read is bounded, and an
+// sessions, service tokens and rate limits. All that it reads is a stranger's, so each read is bounded, and an
 // address from a record or a DID document is dialled only if it is public or belongs to the configured market.
 package atproto
 

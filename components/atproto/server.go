@@ -46,6 +46,8 @@ func (s *Server) Route(pattern string, status int, route func(*http.Request) (an
 		// A record that is missing or invalid is the caller's fault.
 		if Settled(err) && refusal.As(err) == nil {
 			err = xrpc.Invalid("%v", err)
+		} else if HeldBack(err) != nil {
+			err = refusal.Named(http.StatusTooManyRequests, "RateLimitExceeded", "too little is left of a PDS's rate limit: try again later")
 		}
 		w.Header().Set("Cache-Control", "no-store")
 		s.mux.Fail(w, r, err)

@@ -14,8 +14,12 @@ import (
 	"k8s.io/apimachinery/pkg/util/cache"
 )
 
-// tokenLifetime is how long a service token lasts. It is used for half of that.
-const tokenLifetime = 5 * time.Minute
+const (
+	// tokenLifetime is how long a service token lasts. It is used for half of that.
+	tokenLifetime = 5 * time.Minute
+	// loginKept is how long a login's tokens serve the next Login of the same account and password.
+	loginKept = time.Hour
+)
 
 // Account is what logs in to a PDS.
 type Account struct {
@@ -36,7 +40,7 @@ type Session struct {
 	tokens  *cache.LRUExpireCache
 }
 
-// Login opens a session, which renews itself.
+// Login opens a session, which renews itself. A PDS allows few logins, so it takes up a recent one that still works.
 func (n *Network) Login(ctx context.Context, account Account) (*Session, error) {
 	account.Handle = strings.TrimPrefix(account.Handle, "@")
 	s := &Session{Network: n, account: account, tokens: cache.NewLRUExpireCache(256)}
@@ -47,17 +51,46 @@ func (n *Network) Login(ctx context.Context, account Account) (*Session, error) 
 		}
 		s.account.PDS = found.PDSEndpoint()
 	}
-	if err := s.login(ctx); err != nil {
+	if err := s.reuseLogin(ctx); err != nil {
 		return nil, err
 	}
 	s.DID = s.client.Load().AccountDID.String()
 	return s, nil
 }
 
+func (s *Session) reuseLogin(ctx context.Context) error {
+	earlier, ok := s.limits.sessions.Get(s.account)
+	if !ok {
+		return s.login(ctx)
+	}
+	s.use(earlier.(login))
+	err := s.client.Load().Get(ctx, "com.atproto.server.getSession", nil, nil)
+	if Refused(err) {
+		s.limits.sessions.Remove(s.account)
+		return s.login(ctx)
+	} else if err != nil {
+		return fmt.Errorf("log in as %s at %s: %w", s.account.Handle, s.account.PDS, err)
+	}
+	return nil
+}
+
+// A login is the tokens of an account, which several sessions may use at once.
+type login struct {
+	did  syntax.DID
+	auth *atclient.PasswordAuth
+}
+
+func (s *Session) use(l login) {
+	client := s.Server(s.account.PDS)
+	client.AccountDID, client.Auth = &l.did, l.auth
+	s.client.Store(client)
+}
+
 func (s *Session) login(ctx context.Context) error {
 	var answer struct{ AccessJwt, RefreshJwt, DID string }
 	// indigo's own login would go through the default client, which has no guard.
 	client := s.Server(s.account.PDS)
+	ctx = asAccount(ctx, s.account.Handle)
 	err := client.Post(ctx, "com.atproto.server.createSession", map[string]string{"identifier": s.account.Handle, "password": s.account.Password}, &answer)
 	if err != nil {
 		return fmt.Errorf("log in as %s at %s: %w", s.account.Handle, s.account.PDS, err)
@@ -66,11 +99,11 @@ func (s *Session) login(ctx context.Context) error {
 	if err != nil || s.DID != "" && s.DID != answer.DID {
 		return fmt.Errorf("log in as %s: the PDS answered for the account %.100q", s.account.Handle, answer.DID)
 	}
-	client.AccountDID = &did
-	client.Auth = &atclient.PasswordAuth{Session: atclient.PasswordSessionData{
+	made := login{did, &atclient.PasswordAuth{Session: atclient.PasswordSessionData{
 		AccessToken: answer.AccessJwt, RefreshToken: answer.RefreshJwt, AccountDID: did, Host: client.Host,
-	}}
-	s.client.Store(client)
+	}}}
+	s.limits.sessions.Add(s.account, made, loginKept)
+	s.use(made)
 	return nil
 }
 
@@ -102,6 +135,7 @@ type write struct {
 }
 
 func (s *Session) put(ctx context.Context, key string, value Value, body any) (Record, error) {
+	ctx = asAccount(ctx, s.DID)
 	var stored struct{ CID string }
 	err := s.do(ctx, func(pds *atclient.APIClient) error { return pds.Post(ctx, "com.atproto.repo.putRecord", body, &stored) })
 	if err != nil {
@@ -133,6 +167,7 @@ func (s *Session) Create(ctx context.Context, key string, value Value) (Record, 
 
 // Delete removes a record. One that does not exist is no error.
 func (s *Session) Delete(ctx context.Context, collection, key string) error {
+	ctx = asAccount(ctx, s.DID)
 	err := s.do(ctx, func(pds *atclient.APIClient) error {
 		return pds.Post(ctx, "com.atproto.repo.deleteRecord", write{Repo: s.DID, Collection: collection, Key: key}, nil)
 	})

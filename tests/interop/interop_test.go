@@ -1,6 +1,5 @@
 //go:build linux && vm
 
-// Package interop trades real guests between accounts on Bluesky's own PDS.
 package interop
 
 import (
@@ -16,8 +15,6 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 	"github.com/berth/berth/tests/interop/peer"
 )
-
-func TestMain(m *testing.M) { rig.Main(m) }
 
 func TestVMOnTheReferencePDS(t *testing.T) {
 	h := rig.NewHost(t)

@@ -167,8 +167,8 @@ spec:
                     pattern: ^https?://
                     type: string
                   relays:
-                    description: Relays are the origins whose firehose is followed,
-                      and where offerings are listed. There is no default.
+                    description: Relays are the origins where offerings are listed.
+                      There is no default.
                     items:
                       pattern: ^https?://
                       type: string
@@ -176,8 +176,11 @@ spec:
                     type: array
                     x-kubernetes-list-type: atomic
                   streams:
-                    description: Streams are followed for peers' records.
+                    description: |-
+                      Streams are the WebSocket URLs that are followed for peers' records. Each ends in /xrpc/network.bsky.jetstream.subscribeEvents or
+                      /xrpc/com.atproto.sync.subscribeRepos. Without any, the firehose of each relay but Bluesky's is followed.
                     items:
+                      pattern: ^wss?://
                       type: string
                     maxItems: 8
                     type: array

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/atproto"
@@ -30,11 +31,16 @@ type Sources struct {
 	// Shared returns the site of the shared port's own name.
 	Shared func(context.Context) (*ingress.Site, error)
 	Iroh   *iroh.Host
+	// Limits are those of the PDSes, which all apps and gateways on the machine share.
+	Limits *atproto.Limits
 	Log    *slog.Logger
 }
 
 // Dial returns a way to the peers of a market. The configured origins are dialled even if they are not public.
 func Dial(access api.MarketAccess, configured ...string) (*atproto.Network, error) {
+	for _, stream := range access.Streams {
+		configured = append(configured, "http"+strings.TrimPrefix(stream, "ws"))
+	}
 	return atproto.NewNetwork(atproto.Access{PLCURL: access.PLCURL, Origins: append(configured, access.Relays...), Hosts: access.Hosts, CABundle: access.CABundle})
 }
 

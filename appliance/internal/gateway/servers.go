@@ -78,6 +78,7 @@ func (s *Servers) Open(ctx context.Context, g *api.Gateway, access api.MarketAcc
 	if err != nil {
 		return "", quota.Invalid(fmt.Errorf("network: %w", err))
 	}
+	network.Share(s.Options.Endpoints.Limits)
 	s.Stop(key)
 	opened, err := openServer(ctx, s.Options, g, wanted, network)
 	if err != nil {

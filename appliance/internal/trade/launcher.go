@@ -36,6 +36,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/requester"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/atproto/stream"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/qemu"
@@ -90,6 +91,7 @@ type Launcher struct {
 	Vault     vault.Vault
 	Grants    *grants.Store
 	Endpoints endpoint.Sources
+	Streams   *stream.Hub
 	Clock     *safeclock.Clock
 	Log       *slog.Logger
 }
@@ -100,7 +102,7 @@ func (l *Launcher) observe(ctx context.Context, key appKey, object client.Object
 	if in == nil {
 		return app.State{}
 	}
-	state := app.State{Running: true, Origin: in.Origin, Suspended: in.Spec.Suspend, Problems: strings.Trim(in.notice+"; "+in.Problems(), "; ")}
+	state := app.State{Running: true, Origin: in.Origin, Suspended: in.Spec.Suspend, Deaf: in.Deaf(), Problems: strings.Trim(in.notice+"; "+in.Problems(), "; ")}
 	if in.uid == object.GetUID() && in.generation == object.GetGeneration() {
 		// An app keeps running while the vault cannot be read.
 		credential, err := l.credential(ctx, account)
@@ -216,14 +218,17 @@ func (l *Launcher) join(ctx context.Context, in *instance, spec api.MarketAppSpe
 	if err != nil {
 		return options, k, err
 	}
-	if spec.Comms == api.CommsFirehose && len(spec.Network.Relays) == 0 {
-		return options, k, errors.New("comms is Firehose and no relay is named: add one to relays")
+	if err := app.CheckStreams(spec); err != nil {
+		return options, k, err
 	}
 	network, err := endpoint.Dial(spec.Network, spec.Account.PDS)
 	if err != nil {
 		return options, k, err
 	}
 	network.CallThrough(iroh.Scheme, l.Endpoints.Iroh)
+	network.Share(l.Endpoints.Limits)
+	// An app that does not start keeps none of its promises.
+	ctx = atproto.Essential(ctx)
 	session, err := l.logIn(ctx, in, network, spec.Account)
 	if err != nil {
 		return options, k, err
@@ -243,7 +248,7 @@ func (l *Launcher) join(ctx context.Context, in *instance, spec api.MarketAppSpe
 	}
 	return app.Options{
 		Party: party, Spec: spec, Ledger: l.Ledgers.Of(string(in.uid)), Now: time.Now, SafeNow: l.Clock.Now,
-		Log: l.Log.With("app", in.key.String()),
+		Streams: l.Streams, Log: l.Log.With("app", in.key.String()),
 		// Only a registered app is enqueued. Otherwise a failed start would be retried without a delay.
 		Changed: func() {
 			if l.Registry.Get(in.key) == in {

@@ -92,6 +92,9 @@ func (t Trust) SetVouch(ctx context.Context, name, subject string, vouch bool) (
 		if err != nil {
 			return list, fmt.Errorf("%s: %w", in.key, err)
 		}
+		if vouch {
+			in.Peers.Welcome(changed.Subject)
+		}
 		if list.Items = append(list.Items, changed); in.requester != nil {
 			in.requester.Rediscover()
 		}

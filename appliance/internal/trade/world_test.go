@@ -28,6 +28,7 @@ import (
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/atproto/stream"
 	"github.com/berth/berth/components/atproto/trust"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/link"
@@ -90,14 +91,16 @@ func sharedPostgres(t testing.TB) *postgres.Server {
 // A world is a local market on real PostgreSQL, with bidders and requesters in this process.
 type world struct {
 	*localmarket.Market
-	ledgers  app.Ledgers
+	ledgers app.Ledgers
+	// streams are shared by the apps, as those of one machine are.
+	streams  *stream.Hub
 	accounts atomic.Int64
 }
 
 func newWorld(t testing.TB) *world {
 	options := markettest.OptionsOn(t, sharedPostgres(t))
 	options.Log = slog.New(slog.DiscardHandler)
-	return &world{Market: markettest.Start(t, options), ledgers: must(app.OpenLedgers(t.Context(), options.DB))}
+	return &world{streams: app.NewStreams(), Market: markettest.Start(t, options), ledgers: must(app.OpenLedgers(t.Context(), options.DB))}
 }
 
 var errDead = errors.New("the process is dead")
@@ -164,8 +167,12 @@ type party struct {
 	key     atcrypto.PrivateKey
 	site    *ingress.Site
 	fuse    fuse
+	// origins are servers beside the local market that it may dial.
+	origins []string
 	// ahead is how far the party's clock is ahead.
 	ahead atomic.Int64
+	// requests counts those of its app to a PDS.
+	requests atomic.Int64
 }
 
 func (w *world) party(t testing.TB, pds string, comms api.Comms) *party {
@@ -180,10 +187,12 @@ func (w *world) party(t testing.TB, pds string, comms api.Comms) *party {
 }
 
 func (p *party) join(f *fuse) *market.Party {
-	network := must(atproto.NewNetwork(atproto.Access{PLCURL: p.world.URL(localmarket.PLC), Hosts: p.world.Hosts(), CABundle: p.world.CABundle()}))
+	network := must(atproto.NewNetwork(atproto.Access{
+		PLCURL: p.world.URL(localmarket.PLC), Origins: p.origins, Hosts: p.world.Hosts(), CABundle: p.world.CABundle(),
+	}))
 	p.t.Cleanup(network.Close)
 	if f != nil {
-		network.HTTP.Transport = fusedTransport{network.HTTP.Transport, f}
+		network.HTTP.Transport = fusedTransport{countedTransport{network.HTTP.Transport, &p.requests}, f}
 	}
 	session := must(network.Login(context.Background(), atproto.Account{Handle: p.account.Handle, PDS: p.account.PDS, Password: p.account.Password}))
 	return must(market.Join(context.Background(), session, p.key, "test", p.site.Origin))
@@ -195,7 +204,7 @@ func (p *party) options() app.Options {
 	p.fuse.blown.Store(false)
 	return app.Options{
 		Party: p.join(&p.fuse), Spec: p.spec, Ledger: fusedLedger{p.world.ledgers.Of(p.DID), &p.fuse},
-		Now: p.now, Changed: func() {}, Log: slog.New(slog.DiscardHandler),
+		Streams: p.world.streams, Now: p.now, Changed: func() {}, Log: slog.New(slog.DiscardHandler),
 	}
 }
 

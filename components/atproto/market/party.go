@@ -105,8 +105,14 @@ func Join(ctx context.Context, session *atproto.Session, key atcrypto.PrivateKey
 		return nil, fmt.Errorf("load the signing key: %w", err)
 	}
 	name := p.public.DIDKey()
-	binding := atproto.KeyBinding{KeyID: name, Challenge: p.DID, Service: service, CreatedAt: atproto.Now()}
-	_, err = p.Put(ctx, atproto.KeyBindingNSID, atproto.KeyBindingURI(p.DID, name).Key(), binding)
+	// A start that fails later is tried again and again, and must not use up the account's writes.
+	var found atproto.KeyBinding
+	recordKey := atproto.KeyBindingURI(p.DID, name).Key()
+	_, err = p.Own(ctx, atproto.KeyBindingNSID, recordKey, &found)
+	if err == nil && found.KeyID == name && found.Challenge == p.DID && found.Service == service || !atproto.Settled(err) {
+		return p, err
+	}
+	_, err = p.Put(ctx, atproto.KeyBindingNSID, recordKey, atproto.KeyBinding{KeyID: name, Challenge: p.DID, Service: service, CreatedAt: atproto.Now()})
 	return p, err
 }
 

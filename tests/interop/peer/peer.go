@@ -67,11 +67,28 @@ func start(h *rig.Host, hostname string) *Peer {
 	return p
 }
 
+// Transport reaches the PDS from an address of its own or, for "", from the one that Berth has. The PDS counts requests by address.
+func (p *Peer) Transport(address string) http.RoundTripper {
+	return forwarded{p.http.Transport, address}
+}
+
+// forwarded names a client's address, as a proxy does. The PDS believes one on loopback.
+type forwarded struct {
+	http.RoundTripper
+	address string
+}
+
+func (f forwarded) RoundTrip(r *http.Request) (*http.Response, error) {
+	if r = r.Clone(r.Context()); f.address != "" {
+		r.Header.Set("X-Forwarded-For", f.address)
+	}
+	return f.RoundTripper.RoundTrip(r)
+}
+
+// client makes a test's own calls, which do not count against Berth's address.
 func (p *Peer) client(token string) *atclient.APIClient {
 	client := atclient.NewAPIClient(PDS)
-	// The PDS believes a proxy on loopback, so a test's own calls do not count against Berth's address.
-	client.Headers.Set("X-Forwarded-For", "192.0.2.1")
-	if client.Client = p.http; token != "" {
+	if client.Client = (&http.Client{Transport: p.Transport("192.0.2.1")}); token != "" {
 		client.Headers.Set("Authorization", "Bearer "+token)
 	}
 	return client

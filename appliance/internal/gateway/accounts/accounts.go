@@ -81,7 +81,7 @@ func (a *Accounts) Admit(ctx context.Context, did string) error {
 		return err
 	}
 	// An account can have any number of agents, and each would have a quota of its own.
-	err := trust.Policy{Name: g.Spec.Admission.Policy}.Check(ctx, a.Network, trust.Deal{Self: Operator(g), Peer: did, InPerson: true})
+	err := trust.Policy{Name: g.Spec.Admission.Policy}.Check(atproto.Optional(ctx), a.Network, trust.Deal{Self: Operator(g), Peer: did, InPerson: true})
 	if errors.Is(err, trust.ErrDenied) {
 		return xrpc.Forbidden("this gateway has not admitted %s: ask its operator, %s, to vouch for it", did, Operator(g))
 	}

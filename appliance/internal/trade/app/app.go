@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package app is what a running bidder and a running requester have in common: an account, a ledger,
-// the relays that they follow, and duties that end with them.
+// the streams that they follow, and duties that end with them.
 package app
 
 import (
@@ -22,8 +22,8 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
-	"github.com/berth/berth/components/atproto/xrpc"
-	"github.com/berth/berth/internal/retry"
+	"github.com/berth/berth/components/atproto/stream"
+	"github.com/berth/berth/components/atproto/trust"
 )
 
 // Options are what an app is made from.
@@ -31,6 +31,8 @@ type Options struct {
 	*market.Party
 	Spec   api.MarketAppSpec
 	Ledger Ledger
+	// Streams are shared by the apps of a machine.
+	Streams *stream.Hub
 	// Now is the clock of the protocol's windows, and SafeNow the one by which a guest is given up. Unset, that is Now.
 	Now, SafeNow func() time.Time
 	// Changed is called when the app's status has changed. It must not block.
@@ -41,6 +43,7 @@ type Options struct {
 // App is a party to the market for as long as its spec stays the same.
 type App struct {
 	Options
+	Peers *Peers
 
 	life   context.Context
 	cancel context.CancelFunc
@@ -52,7 +55,7 @@ type App struct {
 
 // New returns an app with no duties.
 func New(options Options) *App {
-	a := &App{Options: options, problems: map[string]string{}}
+	a := &App{Options: options, Peers: newPeers(), problems: map[string]string{}}
 	if a.SafeNow == nil {
 		a.SafeNow = a.Now
 	}
@@ -111,8 +114,10 @@ func (a *App) Close() {
 // Calls reports whether the app calls its peers, or leaves all to the firehose.
 func (a *App) Calls() bool { return a.Spec.Comms != api.CommsFirehose }
 
-// Follows reports whether the app hears a firehose.
-func (a *App) Follows() bool { return a.Spec.Comms != api.CommsXRPC && len(a.Spec.Network.Relays) > 0 }
+// Follows reports whether the app listens to a stream.
+func (a *App) Follows() bool {
+	return a.Spec.Comms != api.CommsXRPC && len(a.Spec.Network.FollowedStreams()) > 0
+}
 
 // Report notes that something lasting is wrong with a part of the app or, with nil, no longer is.
 func (a *App) Report(part string, err error) {
@@ -137,48 +142,15 @@ func (a *App) Problems() string {
 	return strings.Join(slices.Sorted(maps.Values(a.problems)), "; ")
 }
 
-// Listen follows the relays from their saved cursors, and returns once each has been tried.
-// keep picks the records that matter, without asking anyone. handle is tried again while it fails for a passing cause.
-func (a *App) Listen(ctx context.Context, collections []string, keep func(atproto.Record) bool, handle func(context.Context, atproto.Record) error) error {
-	if !a.Follows() {
-		return nil
+// WelcomeVouched makes familiar those whom the account vouches for, so that a flood from strangers does not keep them out.
+func (a *App) WelcomeVouched(ctx context.Context) {
+	vouched, err := trust.Vouched(atproto.Optional(ctx), a.Network, a.DID)
+	if err != nil && ctx.Err() == nil {
+		a.Log.Debug("cannot list the account's vouches", "err", err)
 	}
-	cursors, err := Load[int64](ctx, a.Ledger, "cursor/")
-	if err != nil {
-		return err
+	for _, did := range vouched {
+		a.Peers.Welcome(did)
 	}
-	authors := xrpc.NewLimiter(5, 100)
-	for _, relay := range a.Spec.Network.Relays {
-		tried, try := context.WithCancel(ctx)
-		firehose := &atproto.Firehose{
-			Origin: relay, Collections: collections, Cursor: cursors[relay], Log: a.Log,
-			Save: func(ctx context.Context, cursor int64) error {
-				return a.Ledger.Write(ctx, map[string]any{"cursor/" + relay: cursor})
-			},
-			Connected: func(err error) {
-				a.Report(relay, err)
-				try()
-			},
-			Handle: func(ctx context.Context, record atproto.Record) {
-				// Each collection has its own rate, so that a burst of requests costs no event.
-				if !keep(record) || authors.Admit(record.URI.Repo()+" "+record.URI.Collection()) != nil {
-					return
-				}
-				// Anyone may write these two, and a stranger's broken PDS must not hold a place among the handlers for long.
-				timeout := market.ReceiptWithin
-				if kind := record.URI.Collection(); kind == market.RFPNSID || kind == market.BidNSID {
-					timeout = 2 * time.Second
-				}
-				delays := retry.Policy{First: 500 * time.Millisecond, Max: 30 * time.Second, Jitter: 0.2}
-				if err := delays.Do(ctx, timeout, atproto.Final, func() error { return handle(ctx, record) }); err != nil {
-					a.Log.Debug("dropped a record from the firehose", "uri", record.URI, "err", err)
-				}
-			},
-		}
-		a.Go(func(ctx context.Context) { a.Follow(ctx, firehose) })
-		<-tried.Done()
-	}
-	return ctx.Err()
 }
 
 // Brief bounds a text that may quote a stranger, and makes it one line that cannot control a terminal.
@@ -222,7 +194,9 @@ type State struct {
 	// UpToDate is true if the app was started with its object's current spec and credential.
 	Running, UpToDate bool
 	// Suspended is true if the app makes no new contracts, for whatever reason.
-	Suspended        bool
+	Suspended bool
+	// Deaf is true if the app takes no calls, and none of its streams can be read.
+	Deaf             bool
 	Origin, Problems string
 }
 

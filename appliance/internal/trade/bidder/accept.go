@@ -4,12 +4,14 @@ package bidder
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"time"
 
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
+	"github.com/berth/berth/components/atproto/trust"
 	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/internal/refusal"
 )
@@ -47,14 +49,18 @@ func (b *Bidder) admit(ctx context.Context, ref atproto.Ref) (deal, error) {
 		return d, d.refusal()
 	}
 	d := deal{ID: id, Accept: ref, AcceptedAt: b.Now()}
-	r, err := b.verifyAccept(ctx, &d)
+	if !b.mayAccept(d.requester()) {
+		if err := b.screen(ctx, d.requester()); errors.Is(err, trust.ErrDenied) {
+			return deal{}, errPolicy()
+		} else if err != nil {
+			return deal{}, err
+		}
+	}
+	err := b.Peers.Serve(ctx, d.requester(), func(ctx context.Context) (_ bool, err error) {
+		d, err = b.decideOn(ctx, d)
+		return true, err
+	})
 	if err != nil {
-		return deal{}, err
-	}
-	if d.Order, d.Declined, err = b.judge(ctx, r); err != nil {
-		return deal{}, err
-	}
-	if d, err = b.reserve(ctx, d); err != nil {
 		return deal{}, err
 	}
 	if d.Declined != nil {
@@ -62,6 +68,24 @@ func (b *Bidder) admit(ctx context.Context, ref atproto.Ref) (deal, error) {
 	}
 	return d, d.refusal()
 }
+
+// decideOn returns the deal as it is stored.
+func (b *Bidder) decideOn(ctx context.Context, d deal) (deal, error) {
+	r, err := b.verifyAccept(ctx, &d)
+	if err != nil {
+		return d, err
+	}
+	if d.Order, d.Declined, err = b.judge(ctx, r); err != nil {
+		return d, err
+	}
+	// The last of the write points are for the contracts that exist.
+	if held := b.CheckPoints(atproto.Ordinary(ctx)); held != nil && d.Declined == nil {
+		d.Declined = &market.Declined{Kind: market.DeclinedCapacity, Reason: held.Error()}
+	}
+	return b.reserve(ctx, d)
+}
+
+func errPolicy() error { return xrpc.Forbidden("the bidder's policy does not allow this contract") }
 
 // verifyAccept checks the chain from the accept to the VM, and copies it into the deal.
 func (b *Bidder) verifyAccept(ctx context.Context, d *deal) (r request, err error) {
@@ -130,7 +154,7 @@ func (d deal) refusal() error {
 	case d.Declined == nil:
 		return nil
 	case d.Declined.Kind == declinedPolicy:
-		return xrpc.Forbidden("the bidder's policy does not allow this contract")
+		return errPolicy()
 	case d.Declined.Kind == market.DeclinedUnservable:
 		return atproto.Invalid("%s", d.Declined.Reason)
 	}
@@ -147,23 +171,32 @@ func (b *Bidder) takeEvent(ctx context.Context, record atproto.Record) error {
 			return nil
 		}
 	}
-	event = market.Event{}
-	if _, err := b.FetchSigned(ctx, record.Ref(), market.EventNSID, &event); err != nil {
-		return err
+	if !b.hasDeal(func(d deal) bool { return d.requester() == author }) {
+		return xrpc.Forbidden("%s is no party to a contract of this bidder's", author)
 	}
+	return b.Peers.Serve(ctx, author, func(ctx context.Context) (bool, error) { return b.takeRelease(ctx, record.Ref()) })
+}
+
+// takeRelease reports whether an event has ended a deal.
+func (b *Bidder) takeRelease(ctx context.Context, ref atproto.Ref) (bool, error) {
+	var event market.Event
+	if _, err := b.FetchSigned(ctx, ref, market.EventNSID, &event); err != nil {
+		return false, err
+	}
+	author := ref.URI.Repo()
 	d, ok := b.deal(dealID(event.Receipt.URI))
 	switch {
 	case !ok || d.Declined != nil || event.Receipt.URI != market.ReceiptURI(b.DID, d.Accept):
-		return atproto.Invalid("the event names no receipt of this bidder's")
+		return false, atproto.Invalid("the event names no receipt of this bidder's")
 	case d.requester() != author:
-		return xrpc.Forbidden("%s is no party to this contract", author)
+		return false, xrpc.Forbidden("%s is no party to this contract", author)
 	case d.Receipt.CID != "" && d.Receipt.CID != event.Receipt.CID:
-		return atproto.Invalid("the event names another version of the receipt")
-	case event.Payload.URI.Collection() != market.DeleteNSID:
-		return nil
+		return false, atproto.Invalid("the event names another version of the receipt")
+	case event.Payload.URI.Collection() != market.DeleteNSID || d.End != nil:
+		return false, nil
 	}
 	if _, err := b.FetchPayload(ctx, author, event); err != nil {
-		return err
+		return false, err
 	}
-	return b.end(ctx, d.ID, ending{Reason: market.ReasonDeleted, Request: event.Payload})
+	return true, b.end(ctx, d.ID, ending{Reason: market.ReasonDeleted, Request: event.Payload})
 }

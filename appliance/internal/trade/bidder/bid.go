@@ -3,6 +3,7 @@
 package bidder
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,7 +19,6 @@ import (
 	"github.com/berth/berth/components/qemu"
 	"github.com/berth/berth/internal/refusal"
 	"github.com/berth/berth/internal/retry"
-	"github.com/berth/berth/internal/sleep"
 )
 
 // The kinds of a decline that the protocol does not tell a requester.
@@ -74,13 +74,26 @@ func (b *Bidder) judge(ctx context.Context, r request) (order, *market.Declined,
 	return o, nil, nil
 }
 
+// checkOwnPolicy decides on a requester that asks for so many CPUs.
+func (b *Bidder) checkOwnPolicy(ctx context.Context, requester string, cpus int64) error {
+	deal := trust.Deal{Self: b.DID, Peer: requester, CPUs: cpus, Payload: market.FreeNSID}
+	return trust.Policy{Name: b.Spec.Policy, Args: b.Spec.PolicyArgs}.Check(ctx, b.Network, deal)
+}
+
+// screen runs the policy on a stranger, before any of its records is read.
+func (b *Bidder) screen(ctx context.Context, requester string) error {
+	return b.Peers.Screen(ctx, requester, func(ctx context.Context) error { return b.checkOwnPolicy(ctx, requester, 0) })
+}
+
 // checkPolicies runs the bidder's own, and then each that the RFP names, from the requester's side.
 func (b *Bidder) checkPolicies(ctx context.Context, r request) error {
-	deal := trust.Deal{Self: b.DID, Peer: r.ref.URI.Repo(), CPUs: cpusOf(r.vm), Payload: market.FreeNSID}
-	if err := (trust.Policy{Name: b.Spec.Policy, Args: b.Spec.PolicyArgs}).Check(ctx, b.Network, deal); err != nil {
+	deal := trust.Deal{Self: r.ref.URI.Repo(), Peer: b.DID, CPUs: cpusOf(r.vm), Payload: market.FreeNSID}
+	if err := b.checkOwnPolicy(ctx, deal.Self, deal.CPUs); err != nil {
+		if errors.Is(err, trust.ErrDenied) {
+			b.Peers.Forget(deal.Self)
+		}
 		return err
 	}
-	deal.Self, deal.Peer = deal.Peer, deal.Self
 	var attached []market.Policy
 	for _, ref := range r.Policies {
 		var policy market.Policy
@@ -121,7 +134,11 @@ func (b *Bidder) submitRFP(ctx context.Context, caller string, input market.RFPI
 func (b *Bidder) consider(ctx context.Context, ref atproto.Ref) (*market.Declined, error) {
 	key := market.BidURI(b.DID, ref).Key()
 	result, err, _ := b.bidding.Do(key, func() (any, error) {
-		declined, err := b.bid(ctx, ref, key)
+		declined, err := b.bid(atproto.Optional(ctx), ref, key)
+		if held := atproto.HeldBack(err); held != nil {
+			declined, err = &market.Declined{Kind: market.DeclinedCapacity, Reason: held.Error()}, nil
+			b.checkLimits(ctx)
+		}
 		if declined != nil {
 			b.decline(ref.URI, declined.Kind, declined.Reason)
 		}
@@ -131,8 +148,17 @@ func (b *Bidder) consider(ctx context.Context, ref atproto.Ref) (*market.Decline
 }
 
 func (b *Bidder) bid(ctx context.Context, ref atproto.Ref, key string) (*market.Declined, error) {
-	if _, err := b.Own(ctx, market.BidNSID, key, nil); !errors.Is(err, atproto.ErrNotFound) {
+	if err := b.screen(ctx, ref.URI.Repo()); errors.Is(err, trust.ErrDenied) {
+		return &market.Declined{Kind: declinedPolicy, Reason: err.Error()}, nil
+	} else if err != nil {
+		b.decline(ref.URI, declinedPolicy, err.Error())
 		return nil, err
+	}
+	if done, err := b.hasBid(ctx, key); done || err != nil {
+		return nil, err
+	}
+	if held := b.checkLimits(ctx); held != nil {
+		return nil, held
 	}
 	r, err := b.fetchRequest(ctx, ref)
 	if err != nil {
@@ -158,9 +184,24 @@ func (b *Bidder) bid(ctx context.Context, ref atproto.Ref, key string) (*market.
 	}
 	bid, err := b.publishBid(ctx, ref, key)
 	if err == nil {
-		b.Go(func(ctx context.Context) { b.deliver(ctx, r.Callback(), ref.URI.Repo(), market.SubmitBid, bid) })
+		b.notePublished(key)
+		b.Go(func(ctx context.Context) {
+			b.deliver(atproto.Optional(ctx), r.Callback(), ref.URI.Repo(), market.SubmitBid, bid)
+		})
 	}
 	return nil, err
+}
+
+// checkLimits returns the limit of the bidder's PDS that holds bids back, or nil, and shows it in the status.
+func (b *Bidder) checkLimits(ctx context.Context) *atproto.LimitError {
+	ctx = atproto.Optional(ctx)
+	held := cmp.Or(b.CheckPoints(ctx), b.CheckRequests(ctx))
+	if held == nil {
+		b.Report("limits", nil)
+	} else {
+		b.Report("limits", fmt.Errorf("it holds back bids, to keep a reserve for its contracts: %w", held))
+	}
+	return held
 }
 
 func (b *Bidder) publishBid(ctx context.Context, rfp atproto.Ref, key string) (atproto.Record, error) {
@@ -196,83 +237,4 @@ func (b *Bidder) deliver(ctx context.Context, service, requester, method string,
 	if err != nil && ctx.Err() == nil {
 		b.Log.Debug("cannot deliver a record to a requester", "uri", record.URI, "err", err)
 	}
-}
-
-const (
-	// bidKept leaves time for an accept that came at the last moment.
-	bidKept = market.BidOpen + time.Hour
-	// sweptAMinute keeps up with the default number of bids a day, and leaves a PDS's rate limit room for trade.
-	sweptAMinute = 15
-	// bidShares keeps one requester from using up the bids of all.
-	bidShares = 4
-)
-
-var errTooManyBids = errors.New("too many bids of the last day were not accepted")
-
-// An openBid is one that has led to no deal. It is in the ledger before its records are in the repo, and until they are gone.
-type openBid struct {
-	Requester string    `json:"requester"`
-	MadeAt    time.Time `json:"madeAt"`
-}
-
-// countBid notes a bid that is about to be published, or returns errTooManyBids.
-func (b *Bidder) countBid(ctx context.Context, key, requester string) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	var all, own int64
-	for other, bid := range b.bids {
-		if other == key {
-			continue
-		}
-		if all++; bid.Requester == requester {
-			own++
-		}
-	}
-	if all >= b.terms.maxBids {
-		return fmt.Errorf("%w: sell.maxBids is %d", errTooManyBids, b.terms.maxBids)
-	}
-	if own*bidShares >= b.terms.maxBids {
-		return fmt.Errorf("%w: this requester has had %d, its share of sell.maxBids", errTooManyBids, own)
-	}
-	bid := openBid{Requester: requester, MadeAt: b.SafeNow()}
-	if err := b.Ledger.Write(ctx, map[string]any{bidPrefix + key: bid}); err != nil {
-		return err
-	}
-	b.bids[key] = bid
-	return nil
-}
-
-func (b *Bidder) keepSweeping(ctx context.Context) {
-	for alive := true; alive; alive = sleep.For(ctx, time.Minute) {
-		b.Report("bids", b.sweep(ctx))
-	}
-}
-
-// sweep deletes some of the bids that can no longer be accepted.
-func (b *Bidder) sweep(ctx context.Context) error {
-	for _, key := range b.lapsedBids() {
-		err := errors.Join(b.Delete(ctx, market.BidNSID, key), b.Delete(ctx, market.FreeNSID, key+priceSuffix), b.Delete(ctx, market.ConfigNSID, key+configSuffix))
-		if err == nil {
-			err = b.Ledger.Write(ctx, map[string]any{bidPrefix + key: nil})
-		}
-		if err != nil {
-			return fmt.Errorf("delete an expired bid: %w", err)
-		}
-		b.mu.Lock()
-		delete(b.bids, key)
-		b.mu.Unlock()
-	}
-	return nil
-}
-
-func (b *Bidder) lapsedBids() (keys []string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	now := b.SafeNow()
-	for key, bid := range b.bids {
-		if len(keys) < sweptAMinute && now.Sub(bid.MadeAt) > bidKept {
-			keys = append(keys, key)
-		}
-	}
-	return keys
 }

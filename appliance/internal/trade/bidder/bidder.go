@@ -58,6 +58,8 @@ type Bidder struct {
 	issuer  *workload.Issuer
 	sponsor func(until time.Time) ([]qemu.File, error)
 	bidding singleflight.Group
+	// gaps receives when a release may have been missed.
+	gaps chan struct{}
 
 	// mu is held across a write to the ledger, so that what is below never runs ahead of it.
 	mu       sync.Mutex
@@ -75,7 +77,8 @@ type decline struct {
 
 // Start takes up the deals in the ledger, and publishes the offering.
 func Start(ctx context.Context, o Options) (_ *Bidder, err error) {
-	b := &Bidder{App: app.New(o.Options), machine: o.Machine, sponsor: o.Sponsor, tenders: map[string]*tender{}}
+	b := &Bidder{App: app.New(o.Options), machine: o.Machine, sponsor: o.Sponsor, tenders: map[string]*tender{}, gaps: make(chan struct{}, 1)}
+	ctx = atproto.Essential(ctx)
 	defer func() {
 		if err != nil {
 			b.Close()
@@ -108,8 +111,9 @@ func Start(ctx context.Context, o Options) (_ *Bidder, err error) {
 		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, b.Submissions(b.takeEvent))
 	}
 	b.Report("ledger", b.prune(ctx))
+	b.recallBids()
 	b.resume()
-	if err := b.Listen(ctx, []string{market.RFPNSID, market.AcceptNSID, market.EventNSID}, b.concerns, b.hear); err != nil {
+	if err := b.Listen(ctx, app.Listener{Concerns: b.concerns, Hear: b.hear, Missed: b.missed}); err != nil {
 		return nil, err
 	}
 	if err := errors.Join(b.offer(ctx, b.Spec.Suspend), b.beat(ctx)); err != nil {
@@ -117,6 +121,8 @@ func Start(ctx context.Context, o Options) (_ *Bidder, err error) {
 	}
 	b.Go(b.keepBeating)
 	b.Go(b.keepSweeping)
+	b.Go(b.keepCatchingUp)
+	b.Go(b.WelcomeVouched)
 	return b, nil
 }
 
@@ -129,40 +135,6 @@ func (b *Bidder) resume() {
 		}
 		b.tend(d)
 	}
-}
-
-// concerns keeps every RFP, and of other records those that refer to this bidder's.
-func (b *Bidder) concerns(record atproto.Record) bool {
-	var refs struct{ RFP, Bid, Receipt atproto.Ref }
-	switch {
-	case record.URI.Collection() == market.RFPNSID:
-		return !b.Spec.Suspend
-	case record.Value.Decode(&refs) != nil:
-		return false
-	case record.URI.Collection() == market.AcceptNSID:
-		return refs.RFP.URI.Repo() == record.URI.Repo() && refs.Bid.URI == market.BidURI(b.DID, refs.RFP)
-	}
-	d, ok := b.deal(dealID(refs.Receipt.URI))
-	return ok && d.requester() == record.URI.Repo()
-}
-
-func (b *Bidder) hear(ctx context.Context, record atproto.Record) (err error) {
-	switch record.URI.Collection() {
-	case market.RFPNSID:
-		_, err = b.consider(ctx, record.Ref())
-	case market.AcceptNSID:
-		// Only someone who got a bid is worth the retries that a broken PDS causes.
-		var accept market.Accept
-		if err = record.Value.Decode(&accept); err == nil {
-			_, err = b.Own(ctx, market.BidNSID, accept.Bid.URI.Key(), nil)
-		}
-		if err == nil {
-			_, err = b.admit(ctx, record.Ref())
-		}
-	default:
-		err = b.takeEvent(ctx, record)
-	}
-	return err
 }
 
 func (b *Bidder) offer(ctx context.Context, withdrawn bool) error {
@@ -196,8 +168,9 @@ func (b *Bidder) beat(ctx context.Context) error {
 
 func (b *Bidder) keepBeating(ctx context.Context) {
 	for sleep.For(ctx, market.HeartbeatEvery) {
-		b.Report("heartbeat", b.beat(ctx))
+		b.Report("heartbeat", b.beat(atproto.Essential(ctx)))
 		b.Report("ledger", b.prune(ctx))
+		b.checkLimits(ctx)
 	}
 }
 

@@ -142,6 +142,22 @@ func (b *Bidder) deal(id string) (deal, bool) {
 	return d, ok
 }
 
+func (b *Bidder) hasDeal(match func(deal) bool) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.anyDeal(match)
+}
+
+// anyDeal needs mu.
+func (b *Bidder) anyDeal(match func(deal) bool) bool {
+	for _, d := range b.deals {
+		if match(d) {
+			return true
+		}
+	}
+	return false
+}
+
 // room returns why a requester's order does not fit now. It needs mu.
 func (b *Bidder) room(wanted api.Capacity, all load, requester string) error {
 	var own api.Capacity

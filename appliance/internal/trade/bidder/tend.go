@@ -48,7 +48,7 @@ func (b *Bidder) Wake(id string) {
 func (b *Bidder) tend(d deal) {
 	for nsid, delivered := range d.Events {
 		if !delivered {
-			b.deliverEvent(d, nsid)
+			b.deliverEvent(d, nsid, atproto.Record{})
 		}
 	}
 	if d.Closed {
@@ -57,7 +57,7 @@ func (b *Bidder) tend(d deal) {
 	t := &tender{wake: make(chan struct{}, 1), receipted: make(chan struct{})}
 	b.tenders[d.ID] = t
 	b.Go(func(ctx context.Context) {
-		b.run(ctx, d.ID, t)
+		b.run(atproto.Essential(ctx), d.ID, t)
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		delete(b.tenders, d.ID)
@@ -234,27 +234,30 @@ func ReviveAll(ctx context.Context, ledger app.Ledger, machine *Machine, now tim
 }
 
 func (b *Bidder) report(ctx context.Context, d deal, nsid string, payload market.Payload) error {
-	if _, err := b.PublishEvent(ctx, d.Receipt, nsid, payload); err != nil {
+	event, err := b.PublishEvent(ctx, d.Receipt, nsid, payload)
+	if err != nil {
 		return err
 	}
-	err := b.update(ctx, d.ID, func(d *deal) {
+	err = b.update(ctx, d.ID, func(d *deal) {
 		if d.Events[nsid] = false; nsid == market.TerminatedNSID {
 			d.close()
 		}
 	})
 	if err == nil {
-		b.deliverEvent(d, nsid)
+		b.deliverEvent(d, nsid, event)
 	}
 	return err
 }
 
-// deliverEvent runs aside, so that a requester which is away delays nothing else.
-func (b *Bidder) deliverEvent(d deal, nsid string) {
+// deliverEvent runs aside, so that a requester which is away delays nothing else. It reads an event that it is not given.
+func (b *Bidder) deliverEvent(d deal, nsid string, event atproto.Record) {
 	b.Go(func(ctx context.Context) {
+		ctx = atproto.Essential(ctx)
 		_, key := market.EventKeys(nsid, d.Receipt.URI)
-		var event atproto.Record
 		err := deliveryRetry().Do(ctx, 0, atproto.Settled, func() (err error) {
-			event, err = b.Own(ctx, market.EventNSID, key, nil)
+			if event.URI == "" {
+				event, err = b.Own(ctx, market.EventNSID, key, nil)
+			}
 			return err
 		})
 		if err == nil {

@@ -12,10 +12,11 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/trade/app"
+	"github.com/berth/berth/components/atproto"
 )
 
-// retryAfter is the pause after a step that failed, and between looks at a peer's repo.
-const retryAfter = 2 * time.Second
+// retryAfter is the pause after a step that failed, and between looks for a receipt. It grows to maxRetryAfter while that lasts.
+const retryAfter, maxRetryAfter = 2 * time.Second, 15 * time.Second
 
 // progress is the state of one call of Advance. Each step changes the status, or sets rest, the time to the next call.
 type progress struct {
@@ -87,12 +88,15 @@ func (r *Requester) Advance(ctx context.Context, c *api.ComputeContract, save fu
 			c.Status.Phase = api.ContractReleasing
 		}
 		p.rest = 0
-		if err := p.perform(ctx, next(c, r.Spec.Suspend)); ctx.Err() != nil {
+		step := next(c, r.Spec.Suspend)
+		err := p.perform(ctx, step)
+		if ctx.Err() != nil {
 			return retryAfter, ctx.Err()
 		} else if err != nil {
 			c.Status = *before
 			p.wait(retryAfter, "trying again: %v", err)
 		}
+		p.slowDown(step, err != nil || step == awaitReceipt && p.rest > 0)
 		if !equality.Semantic.DeepEqual(*before, c.Status) {
 			if err := save(ctx); err != nil {
 				return retryAfter, err
@@ -106,7 +110,22 @@ func (r *Requester) Advance(ctx context.Context, c *api.ComputeContract, save fu
 	return 0, nil
 }
 
+// slowDown lengthens the pause of a step that is stuck, since each try costs requests of a PDS's limit.
+func (p *progress) slowDown(step step, stuck bool) {
+	if now := p.r.Now(); !stuck {
+		p.stuckSince = time.Time{}
+	} else if p.stuckSince.IsZero() || p.stuckAt != step {
+		p.stuckAt, p.stuckSince = step, now
+	} else {
+		p.rest = max(p.rest, min(now.Sub(p.stuckSince)/4, maxRetryAfter))
+	}
+}
+
 func (p *progress) perform(ctx context.Context, step step) error {
+	// From the choice of a bid on, a guest may depend on each step. That of a held contract only looks for its end.
+	if step >= accept && (step != follow || p.status.Phase != api.ContractHeld) {
+		ctx = atproto.Essential(ctx)
+	}
 	return [...]func(context.Context) error{
 		adopt: p.adopt, standBy: p.standBy, openRound: p.openRound, publish: p.publish, collect: p.collect, accept: p.accept,
 		awaitReceipt: p.awaitReceipt, follow: p.follow, release: p.release, finish: p.finish,

@@ -63,25 +63,50 @@ func checkPayload(nsid string, payload market.Payload, now time.Time) (news, err
 	return n, nil
 }
 
+// takeEvent reads nothing for a stranger, or for an event that says what is known already. The record's value is not verified.
 func (r *Requester) takeEvent(ctx context.Context, record atproto.Record) error {
+	author := record.URI.Repo()
+	if r.find(func(c *api.ComputeContract) bool { return c.Status.Contract.Winner == author }) == nil {
+		return xrpc.Forbidden("%s is no party to an open contract", author)
+	}
+	var hint market.Event
+	if record.Value.Decode(&hint) == nil {
+		if c := r.withReceipt(hint.Receipt.URI); c != nil && c.Status.Contract.Winner == author && r.knows(ctx, c, hint.Payload.URI.Collection()) {
+			return nil
+		}
+	}
+	return r.Peers.Serve(ctx, author, func(ctx context.Context) (bool, error) { return r.fetchEvent(ctx, record) })
+}
+
+// fetchEvent reports whether the event is new.
+func (r *Requester) fetchEvent(ctx context.Context, record atproto.Record) (bool, error) {
 	var event market.Event
 	if _, err := r.FetchSigned(ctx, record.Ref(), market.EventNSID, &event); err != nil {
-		return err
+		return false, err
 	}
 	c, nsid := r.withReceipt(event.Receipt.URI), event.Payload.URI.Collection()
 	switch {
 	case c == nil || c.Status.Contract.Receipt.CID != "" && c.Status.Contract.Receipt.CID != event.Receipt.CID:
-		return atproto.Invalid("the event names no receipt of an open contract")
+		return false, atproto.Invalid("the event names no receipt of an open contract")
 	case record.URI.Repo() != c.Status.Contract.Winner:
-		return xrpc.Forbidden("%s is no party to this contract", record.URI.Repo())
+		return false, xrpc.Forbidden("%s is no party to this contract", record.URI.Repo())
 	case nsid != market.OnNetworkNSID && nsid != market.HostKeysNSID && nsid != market.TerminatedNSID:
-		return atproto.Invalid("events of the kind %.100q are not supported", nsid)
+		return false, atproto.Invalid("events of the kind %.100q are not supported", nsid)
+	case r.knows(ctx, c, nsid):
+		return false, nil
 	}
 	heard, err := r.fetchNews(ctx, event)
 	if err != nil {
-		return err
+		return false, err
 	}
-	return r.remember(ctx, c, nsid, heard)
+	return true, r.remember(ctx, c, nsid, heard)
+}
+
+// knows reports whether news of a kind is in the ledger.
+func (r *Requester) knows(ctx context.Context, c *api.ComputeContract, kind string) bool {
+	key := newsPrefix(receiptURI(c)) + kind
+	known, _ := r.Ledger.Read(ctx, key) // the news is then read again, and storing it reports the fault
+	return known[key] != nil
 }
 
 func (r *Requester) fetchNews(ctx context.Context, event market.Event) (news, error) {

@@ -18,8 +18,6 @@ import (
 )
 
 const (
-	// heldPoll is how often the bidder's repo is looked at for the end of a guest that is held.
-	heldPoll = time.Minute
 	// terminationTimeout is how long vm.terminated is waited for once the bidder has taken vm.delete.
 	terminationTimeout = 30 * time.Second
 )
@@ -76,12 +74,8 @@ func (p *progress) inspect(ctx context.Context, uri atproto.URI) (found api.Cont
 	return found, nil
 }
 
-// absorb copies what was heard into the status. Every so often it first looks in the bidder's repo.
-func (p *progress) absorb(ctx context.Context, every time.Duration, kinds ...string) error {
-	if p.r.Now().Sub(p.polledAt) >= every {
-		p.polledAt = p.r.Now()
-		p.poll(ctx, kinds)
-	}
+// absorb copies what was heard into the status.
+func (p *progress) absorb(ctx context.Context) error {
 	heard, err := app.Load[news](ctx, p.r.Ledger, newsPrefix(receiptURI(p.c)))
 	if err != nil {
 		return err
@@ -101,34 +95,17 @@ func (p *progress) absorb(ctx context.Context, every time.Duration, kinds ...str
 	return nil
 }
 
-func (p *progress) poll(ctx context.Context, kinds []string) {
-	for _, nsid := range kinds {
-		_, key := market.EventKeys(nsid, receiptURI(p.c))
-		event, err := p.r.Read(ctx, atproto.NewURI(p.contract.Winner, market.EventNSID, key), nil)
-		if err == nil {
-			err = p.r.takeEvent(ctx, event)
-		}
-		if err != nil && !errors.Is(err, atproto.ErrNotFound) {
-			p.r.Log.Debug("cannot read a bidder's repo", "contract", p.c.Name, "err", err)
-		}
-	}
-}
-
 func (p *progress) follow(ctx context.Context) error {
-	every, kinds := heldPoll, []string{market.TerminatedNSID}
-	if p.status.Phase != api.ContractHeld {
-		every = retryAfter
+	timeout := seconds(p.c.Spec.VMReadyTimeoutSec)
+	if p.status.Phase == api.ContractHeld {
+		p.pollEnd(ctx, heldPoll)
+	} else {
+		p.pollReports(ctx, p.overdue(p.contract.ReceiptAt, timeout))
+		p.pollEnd(ctx, bootingEndPoll)
 	}
-	if p.contract.VMAddress == "" {
-		kinds = append(kinds, market.OnNetworkNSID)
-	}
-	if p.contract.HostKeys == nil {
-		kinds = append(kinds, market.HostKeysNSID)
-	}
-	if err := p.absorb(ctx, every, kinds...); err != nil || p.contract.Termination != nil {
+	if err := p.absorb(ctx); err != nil || p.contract.Termination != nil {
 		return err
 	}
-	timeout := seconds(p.c.Spec.VMReadyTimeoutSec)
 	if p.contract.VMAddress == "" || p.contract.HostKeys == nil {
 		if p.overdue(p.contract.ReceiptAt, timeout) {
 			return p.fail(api.OutcomeNetworkTimeout, "the guest did not report its address and host keys within %s of the receipt", timeout)
@@ -171,7 +148,8 @@ func (p *progress) expired(began *metav1.MicroTime, grace time.Duration) bool {
 
 // release never gives up while the guest may run, since only the bidder's word or the contract's expiry ends it.
 func (p *progress) release(ctx context.Context) (err error) {
-	if err := p.absorb(ctx, time.Second, market.TerminatedNSID); err != nil || p.contract.Termination != nil {
+	p.pollEnd(ctx, retryAfter)
+	if err := p.absorb(ctx); err != nil || p.contract.Termination != nil {
 		return err
 	}
 	if !p.toldAt.IsZero() {

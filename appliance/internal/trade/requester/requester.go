@@ -62,10 +62,15 @@ type watch struct {
 	auction  *auction
 
 	// The rest belongs to Advance.
-	refusal, undelivered          error
-	withdrawnAt, polledAt, toldAt time.Time
-	releaseTries                  int
-	deleteEvent                   atproto.Record
+	refusal, undelivered error
+	withdrawnAt, toldAt  time.Time
+	// polledAt and endPolledAt are the last looks for a guest's report and for its end.
+	polledAt, endPolledAt time.Time
+	// stuckAt is a step that has waited or failed since stuckSince.
+	stuckAt      step
+	stuckSince   time.Time
+	releaseTries int
+	deleteEvent  atproto.Record
 }
 
 // Start listens for the peers of the open contracts.
@@ -79,14 +84,16 @@ func Start(ctx context.Context, o Options) (*Requester, error) {
 	r.Handler = server
 	server.Route("GET /xrpc/"+market.GetSecrets+"/{contract}", http.StatusOK, r.getSecrets)
 	if r.Calls() {
-		atproto.Procedure(server, market.SubmitBid, http.StatusOK, r.Submissions(r.takeBid))
+		atproto.Procedure(server, market.SubmitBid, http.StatusOK, r.Submissions(r.hearBid))
 		atproto.Procedure(server, market.SubmitEvent, http.StatusOK, r.Submissions(r.takeEvent))
 	}
-	if err := r.VouchForListed(ctx); err != nil {
+	if err := r.VouchForListed(atproto.Essential(ctx)); err != nil {
 		r.Close()
 		return nil, err
 	}
-	if err := r.Listen(ctx, []string{market.BidNSID, market.ReceiptNSID, market.EventNSID}, r.concerns, r.hear); err != nil {
+	r.Go(r.WelcomeVouched)
+	// Polls find whatever the streams miss.
+	if err := r.Listen(ctx, app.Listener{Concerns: r.concerns, Hear: r.hear, Missed: func() {}}); err != nil {
 		r.Close()
 		return nil, err
 	}
@@ -159,32 +166,3 @@ func receiptURI(c *api.ComputeContract) atproto.URI {
 func ref(r api.RecordRef) atproto.Ref { return atproto.Ref{URI: atproto.URI(r.URI), CID: r.CID} }
 
 func stored(r atproto.Ref) api.RecordRef { return api.RecordRef{URI: string(r.URI), CID: r.CID} }
-
-// concerned returns the contract that a record of the firehose is about, or nil.
-func (r *Requester) concerned(record atproto.Record) *api.ComputeContract {
-	var refs struct{ RFP, Receipt atproto.Ref }
-	switch {
-	case record.Value.Decode(&refs) != nil:
-		return nil
-	case record.URI.Collection() != market.EventNSID:
-		return r.withRFP(refs.RFP.URI)
-	case record.URI.Repo() != refs.Receipt.URI.Repo():
-		return nil
-	}
-	return r.withReceipt(refs.Receipt.URI)
-}
-
-func (r *Requester) concerns(record atproto.Record) bool { return r.concerned(record) != nil }
-
-func (r *Requester) hear(ctx context.Context, record atproto.Record) error {
-	switch record.URI.Collection() {
-	case market.BidNSID:
-		return r.takeBid(ctx, record)
-	case market.EventNSID:
-		return r.takeEvent(ctx, record)
-	}
-	if c := r.concerned(record); c != nil {
-		r.wake(c.Name)
-	}
-	return nil
-}
