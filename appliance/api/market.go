@@ -146,6 +146,15 @@ type MarketAccess struct {
 	// IngressHost is the name under which a local market's dispatcher gives each app a subdomain.
 	// +optional
 	IngressHost string `json:"ingressHost,omitempty"`
+	// Dispatcher is the origin of that dispatcher, for an app on another machine than the market's. The app keeps a tunnel open to it.
+	// +kubebuilder:validation:MaxLength=300
+	// +kubebuilder:validation:Pattern=`^https://`
+	// +optional
+	Dispatcher string `json:"dispatcher,omitempty"`
+	// LinkRelay is the link ticket of the market's machine, which relays for the guests that such an app sells.
+	// +kubebuilder:validation:MaxLength=1024
+	// +optional
+	LinkRelay string `json:"linkRelay,omitempty"`
 	// CABundle holds certificates in PEM that are trusted beside the system's.
 	// +kubebuilder:validation:MaxLength=65536
 	// +optional
@@ -261,7 +270,7 @@ type Capacity struct {
 
 // AppPhase sums up the state of a bidder or a requester.
 //
-// +kubebuilder:validation:Enum=Pending;Ready;Suspended;Deleting
+// +kubebuilder:validation:Enum=Pending;Ready;Suspended;Deleting;Failed
 type AppPhase string
 
 // The phases of an app. One that cannot start stays Pending, says why, and keeps trying.
@@ -270,6 +279,8 @@ const (
 	AppReady     AppPhase = "Ready"
 	AppSuspended AppPhase = "Suspended"
 	AppDeleting  AppPhase = "Deleting"
+	// AppFailed is only in a local market's list of apps, for one whose settings must change.
+	AppFailed AppPhase = "Failed"
 )
 
 // MarketAppStatus is what was observed of a bidder or a requester.

@@ -91,6 +91,7 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 	market := httpapi.MarketRoutes{Objects: c.objects, Vouches: c.market.trust, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH}
 	routes := httpapi.New(clusters, market,
 		httpapi.ApplianceRoutes{Status: reporter, Access: d.access, Config: applier, Link: d.links, InstallKubernetes: d.installKubernetes},
+		httpapi.InvitationRoutes{Objects: c.objects, Markets: d.markets, Vault: d.stores.Vault, Apps: &c.market},
 		httpapi.CredentialRoutes{Objects: c.objects, Credentials: c.clusters.credentials, Records: records},
 		httpapi.BackupRoutes{Objects: c.objects, Backups: c.clusters.backups, Orphans: c.clusters.orphans, Log: d.Log},
 		httpapi.GatewayRoutes{

@@ -37,7 +37,6 @@ import (
 	"github.com/berth/berth/appliance/internal/ha"
 	"github.com/berth/berth/appliance/internal/httpapi"
 	"github.com/berth/berth/appliance/internal/links"
-	"github.com/berth/berth/appliance/internal/localmarkets"
 	"github.com/berth/berth/appliance/internal/nodes"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/sshgateway"
@@ -80,7 +79,7 @@ type market struct {
 	contracts  *trade.Contracts
 	streams    *stream.Hub
 
-	bidderQueue, requesterQueue controller.Queue
+	bidderQueue, requesterQueue, networkQueue controller.Queue
 }
 
 // Retry enqueues the bidder and the requester of a name, whose password may have changed.
@@ -146,15 +145,16 @@ func (d *daemon) startControllers(ctx context.Context) error {
 }
 
 func (d *daemon) addLocalMarkets(ctx context.Context, mgr manager.Manager) error {
-	c := &d.controllers
-	services := &localmarkets.Services{Appliance: d.host.stamp.Appliance, Vault: d.stores.Vault, Postgres: d.stores.Postgres, Log: d.Log}
+	c, services := &d.controllers, d.markets
 	d.services.closeOnStop(services.Close)
 	networks := &marketnetwork.Reconciler{Objects: c.objects, Services: services, Vault: d.stores.Vault, Log: d.Log}
-	if err := networks.Register(mgr); err != nil {
+	if err := networks.Register(mgr, &c.market.networkQueue); err != nil {
 		return err
 	}
-	c.endpoints = endpoint.Sources{Fronts: d.links.Fronts, Link: d.links.Node, Local: services.Site, Shared: d.links.SharedSite, Iroh: d.iroh, Log: d.Log}
-	c.endpoints.Limits = atproto.NewLimits()
+	c.endpoints = endpoint.Sources{
+		Fronts: d.links.Fronts, Link: d.links.Node, Local: services.Site, Shared: d.links.SharedSite, Iroh: d.iroh, Limits: atproto.NewLimits(),
+		Vault: d.stores.Vault, Log: d.Log,
+	}
 	return networks.Resume(ctx)
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/deps"
 	"github.com/berth/berth/appliance/internal/links"
+	"github.com/berth/berth/appliance/internal/localmarkets"
 	"github.com/berth/berth/appliance/internal/logtail"
 	"github.com/berth/berth/appliance/internal/preflight"
 	"github.com/berth/berth/appliance/internal/settings"
@@ -63,6 +64,7 @@ type daemon struct {
 	host        host
 	stores      *stores.Stores
 	links       *links.Links
+	markets     *localmarkets.Services
 	iroh        *iroh.Host
 	access      *access.Access
 	control     *controlapi.Server
@@ -163,6 +165,12 @@ func (d *daemon) openLinks(ctx context.Context) error {
 		Appliance: d.host.stamp.Appliance, Config: d.config.Load, Vault: d.stores.Vault, Network: d.host.fabric,
 		Fronts: ingress.NewFronts(d.stores.Vault, d.Log), Log: d.Log,
 	}
+	// Each needs the other: the link relays for the markets' other machines, whose invitations name the link.
+	d.markets = &localmarkets.Services{
+		Appliance: d.host.stamp.Appliance, Vault: d.stores.Vault, Postgres: d.stores.Postgres, Fronts: d.links.Fronts, Link: d.links.Node,
+		Changed: d.controllers.market.networkQueue.Enqueue, Log: d.Log,
+	}
+	d.links.Invited = d.markets.HasMember
 	d.services.onStop(d.links.Close)
 	return d.links.Open(ctx)
 }

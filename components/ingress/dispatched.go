@@ -8,7 +8,6 @@ import (
 	"io"
 	"log/slog"
 	"math/rand/v2"
-	"net"
 	"net/http"
 	"sync"
 	"time"
@@ -35,9 +34,7 @@ func Dispatched(ctx context.Context, node link.Link, dispatcher link.Peer, app s
 			refuse(w, http.StatusForbidden, "Forbidden", "only the dispatcher may send requests here")
 			return
 		}
-		// Limits per caller need the caller's address.
-		r.RemoteAddr = net.JoinHostPort(r.Header.Get("X-Forwarded-For"), "0")
-		site.serveHTTP(w, r)
+		site.serveForwarded(w, r)
 	}, log)
 	ctx, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var running sync.WaitGroup

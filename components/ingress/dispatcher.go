@@ -8,7 +8,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/http/httputil"
 	"regexp"
 	"sync"
 	"time"
@@ -131,12 +130,9 @@ func (d *Dispatcher) hold(ctx context.Context, conn *link.Conn, public Public) e
 	}
 	defer site.Close()
 	tardy.Stop()
-	down := &http.Transport{
-		MaxIdleConnsPerHost: 16, MaxConnsPerHost: 64, IdleConnTimeout: time.Minute, ResponseHeaderTimeout: time.Minute,
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return d.Link.Dial(ctx, link.Ticket{Peer: link.Peer{Key: peer}}, siteService+request.App)
-		},
-	}
+	down := newTransport(func(ctx context.Context) (net.Conn, error) {
+		return d.Link.Dial(ctx, link.Ticket{Peer: link.Peer{Key: peer}}, siteService+request.App)
+	})
 	defer down.CloseIdleConnections()
 	site.Serve(d.proxy(peer, down, end))
 	if err := json.NewEncoder(conn).Encode(leaseAnswer{Origin: site.Origin}); err != nil {
@@ -174,17 +170,11 @@ func (d *Dispatcher) take(peer link.Key, app string, end context.CancelFunc) (re
 }
 
 func (d *Dispatcher) proxy(peer link.Key, down http.RoundTripper, end func()) http.Handler {
-	away := func(w http.ResponseWriter, _ *http.Request, _ error) {
-		refuse(w, http.StatusServiceUnavailable, "Unavailable", "the machine behind this name does not answer")
-	}
-	proxy := &httputil.ReverseProxy{Transport: down, ErrorHandler: away, Rewrite: func(r *httputil.ProxyRequest) {
-		r.Out.URL.Scheme, r.Out.URL.Host = "http", "link"
-		r.SetXForwarded()
-	}}
+	proxy := newProxy(down)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !d.Serves(peer) {
 			end()
-			away(w, r, nil)
+			refuseAway(w)
 			return
 		}
 		proxy.ServeHTTP(w, r)

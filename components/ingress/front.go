@@ -132,14 +132,20 @@ func (f *Front) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error
 	return nil, nil
 }
 
-func (f *Front) route(w http.ResponseWriter, r *http.Request) {
-	switch site := f.find(r.Host); {
-	// A browser reuses a connection for every name in a wildcard certificate. This answer makes it open another.
-	case r.TLS == nil || site != f.find(r.TLS.ServerName):
-		refuse(w, http.StatusMisdirectedRequest, "Misdirected", "this connection was opened for another name")
-	case site == nil:
-		refuse(w, http.StatusNotFound, "NotFound", "no app has this name now")
-	default:
+// ServeAs passes a request that came in elsewhere to the site of a host name.
+func (f *Front) ServeAs(host string, w http.ResponseWriter, r *http.Request) {
+	if site := f.find(host); site != nil {
 		site.serveHTTP(w, r)
+		return
 	}
+	refuse(w, http.StatusNotFound, "NotFound", "no app has this name now")
+}
+
+func (f *Front) route(w http.ResponseWriter, r *http.Request) {
+	// A browser reuses a connection for every name in a wildcard certificate. This answer makes it open another.
+	if r.TLS == nil || f.find(r.Host) != f.find(r.TLS.ServerName) {
+		refuse(w, http.StatusMisdirectedRequest, "Misdirected", "this connection was opened for another name")
+		return
+	}
+	f.ServeAs(r.Host, w, r)
 }

@@ -100,6 +100,12 @@ func (s *Site) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	refuse(w, http.StatusServiceUnavailable, "Unavailable", "this app is starting")
 }
 
+// serveForwarded serves a request that a dispatcher has passed on. Limits per caller need the caller's address.
+func (s *Site) serveForwarded(w http.ResponseWriter, r *http.Request) {
+	r.RemoteAddr = net.JoinHostPort(r.Header.Get("X-Forwarded-For"), "0")
+	s.serveHTTP(w, r)
+}
+
 // refuse answers in XRPC's form, since the market's peers are the callers.
 func refuse(w http.ResponseWriter, status int, name, message string) {
 	w.Header().Set("Content-Type", "application/json")

@@ -80,8 +80,29 @@ func NewFronts(secrets vault.Vault, log *slog.Logger) *Fronts {
 // Open returns the site of an origin once it has a good certificate.
 func (f *Fronts) Open(ctx context.Context, p Public) (*Site, error) { return f.openBelow(ctx, p, "") }
 
+// Hold is Open that does not wait for the certificate, and keeps trying for one. If p names no source, own is the site's.
+func (f *Fronts) Hold(p Public, own Certificate) (*Site, error) {
+	host, _, err := p.hostPort()
+	site := &Site{certificate: own}
+	if p != (Public{URL: p.URL, Listen: p.Listen}) {
+		site, err = f.certified(p, host, nil), p.Check()
+	}
+	if err == nil {
+		err = f.hold(p, "", site)
+	}
+	if err != nil {
+		return nil, err
+	} else if site.source != nil {
+		f.start(site)
+	}
+	return site, nil
+}
+
 // openBelow opens the name that is prefix and then p's.
 func (f *Fronts) openBelow(ctx context.Context, p Public, prefix string) (*Site, error) {
+	if err := p.Check(); err != nil {
+		return nil, err
+	}
 	host, _, _ := p.hostPort()
 	site := f.certified(p, prefix+host, nil)
 	if err := f.hold(p, prefix, site); err != nil {
@@ -92,9 +113,6 @@ func (f *Fronts) openBelow(ctx context.Context, p Public, prefix string) (*Site,
 
 // hold gives a site the name that is prefix and then p's, on p's listener.
 func (f *Fronts) hold(p Public, prefix string, site *Site) error {
-	if err := p.Check(); err != nil {
-		return err
-	}
 	front, leave, err := f.use(p)
 	if err != nil {
 		return err

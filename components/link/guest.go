@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"crypto/ed25519"
 	"encoding/json"
@@ -50,10 +51,13 @@ type grant struct {
 // Sponsor returns the contents of a new guest's GrantFile, which are secret and good until a time.
 // The guest gets a place at this node's relay. If this node has none, it is the guest's relay itself: then the guest's
 // fence must be open to Port on the host's loopback, and its DNS must answer GuestRelayHost.
-func (n *Node) Sponsor(until time.Time) ([]byte, error) {
+func (n *Node) Sponsor(until time.Time) ([]byte, error) { return n.SponsorAt(nil, until) }
+
+// SponsorAt is Sponsor for a place at another relay that serves this node, unless that is nil.
+func (n *Node) SponsorAt(relay *Peer, until time.Time) ([]byte, error) {
 	_, key, _ := ed25519.GenerateKey(nil) // the default source never fails
 	g := grant{Version: grantVersion, Seed: key.Seed(), Pass: n.Pass(keyOf(key), until)}
-	g.Ticket = Ticket{Peer: Peer{Key: keyOf(key)}, Relay: n.options.Relay}
+	g.Ticket = Ticket{Peer: Peer{Key: keyOf(key)}, Relay: cmp.Or(relay, n.options.Relay)}
 	if g.Ticket.Relay == nil {
 		if n.relay == nil || n.Port() == 0 {
 			return nil, errors.New("give a guest access to a relay: this appliance neither uses a relay nor runs one")

@@ -2,10 +2,11 @@
 
 // Package localmarket runs the services of a private market in process: a PLC directory, a relay, two PDSes and a
 // dispatcher that gives each app a host name. All are behind one TLS port, under a certificate authority of the
-// market's own. Their state is one database and one secret.
+// market's own. Their state is one database and one secret. Apps on other machines join by an invitation.
 package localmarket
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/tls"
@@ -15,6 +16,8 @@ import (
 	"net/http"
 	"net/netip"
 	"strconv"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/bluesky-social/indigo/atproto/identity"
@@ -37,6 +40,9 @@ const (
 	Bob        = "bob"
 	Dispatcher = "dispatcher"
 )
+
+// Services returns the names of all.
+func Services() []string { return []string{PLC, Relay, Alice, Bob, Dispatcher} }
 
 const certificateLifetime = 30 * 24 * time.Hour
 
@@ -63,58 +69,83 @@ type Options struct {
 	Listener net.Listener
 	DB       *postgres.Pool
 	Secrets  Secrets
-	Log      *slog.Logger
+	// Changed, unless nil, is called when a member's tunnel has opened or ended. It must not block.
+	Changed func()
+	Log     *slog.Logger
 }
 
-// Market is a running market.
+// Market is a running market. It is safe for concurrent use.
 type Market struct {
-	domain  string
-	address netip.AddrPort
-	ca      *pki.Pair
-	serving *pki.Serving
-	front   *ingress.Front
-	pdses   map[string]*pds.Server
-	stop    context.CancelFunc
+	own       Origin
+	published atomic.Pointer[Origin]
+	address   netip.AddrPort
+	ca        *pki.Pair
+	serving   *pki.Serving
+	front     *ingress.Front
+	store     *repos.Store
+	pdses     map[string]*pds.Server
+	limiters  map[string]*limiter
+	members   members
+	stop      context.CancelFunc
 }
 
 // Start returns once the services answer.
 func Start(ctx context.Context, o Options) (*Market, error) {
-	directory, err := plc.Open(ctx, o.DB)
-	var store *repos.Store
-	if err == nil {
-		store, err = repos.Open(ctx, o.DB)
-	}
-	if err != nil {
+	directory, errDirectory := plc.Open(ctx, o.DB)
+	store, errStore := repos.Open(ctx, o.DB)
+	invitations, errInvitations := pds.OpenInvitations(ctx, o.DB)
+	if err := cmp.Or(errDirectory, errStore, errInvitations); err != nil {
 		_ = o.Listener.Close()
 		return nil, err
 	}
 	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
-	m := &Market{domain: o.Domain, address: netip.MustParseAddrPort(o.Listener.Addr().String()), ca: o.Secrets.CA, stop: stop, pdses: map[string]*pds.Server{}}
+	address := netip.MustParseAddrPort(o.Listener.Addr().String())
+	m := &Market{
+		own: Origin{o.Domain, strconv.Itoa(int(address.Port()))}, address: address, ca: o.Secrets.CA, store: store, stop: stop,
+		pdses: map[string]*pds.Server{}, limiters: map[string]*limiter{},
+		members: members{invitations: invitations, changed: func() {}, tunnels: map[string]*ingress.Tunnel{}},
+	}
+	if m.Publish(m.own); o.Changed != nil {
+		m.members.changed = o.Changed
+	}
 	m.serving = &pki.Serving{CA: m.ca, Name: "local market", Wanted: func() ([]string, time.Duration) {
-		return []string{"*." + m.domain, "*." + handles(Alice), "*." + handles(Bob)}, certificateLifetime
+		return []string{m.host("*"), "*." + handles(Alice), "*." + handles(Bob)}, certificateLifetime
 	}}
 
 	relay := xrpc.NewMux(o.Log)
 	store.Mount(serving, relay, "")
-	dispatcher := xrpc.NewMux(o.Log)
-	dispatcher.Route("GET /.well-known/did.json", func(*http.Request) (any, error) {
-		return identity.DIDDocument{DID: syntax.DID("did:web:" + m.host(Dispatcher) + "%3A" + m.port())}, nil
-	})
-	// An app that is down gets a 404 from the front, which callers try again, and not a failed handshake.
-	sites := map[string]http.Handler{
-		m.host(PLC): directory.Handler(o.Log), m.host(Relay): relay, m.host(Dispatcher): dispatcher, m.host("*"): http.NotFoundHandler(),
-	}
+	services := map[string]http.Handler{PLC: directory.Handler(o.Log), Relay: relay, Dispatcher: m.dispatcher(serving, o.Log)}
 	for _, name := range []string{Alice, Bob} {
-		m.pdses[name] = &pds.Server{Name: name, Origin: m.URL(name), Seed: o.Secrets.Seed, Store: store, Directory: directory}
-		sites[m.host(name)] = m.pdses[name].Handler(serving, o.Log)
-		sites["*."+handles(name)] = sites[m.host(name)]
+		m.pdses[name] = &pds.Server{Name: name, Origin: m.own.URL(name), Seed: o.Secrets.Seed, Store: store, Directory: directory, Invitations: invitations}
+		services[name] = m.pdses[name].Handler(serving, o.Log)
 	}
+	sites := map[string]http.Handler{}
+	for name, handler := range services {
+		m.limiters[name] = newLimiter()
+		if sites[m.host(name)] = m.limiters[name].guard(handler); m.pdses[name] != nil {
+			sites["*."+handles(name)] = sites[m.host(name)]
+		}
+	}
+	sites[m.host("*")] = m.limiters[Dispatcher].guard(&m.members)
 	m.front = ingress.NewFront(o.Listener, o.Log)
 	for host, handler := range sites {
-		site, _ := m.front.Add(host, m.port(), m.serving.GetCertificate) // the names differ
+		site, _ := m.front.Add(host, m.own.Port, m.serving.GetCertificate) // the names differ
 		site.Serve(handler)
 	}
 	return m, nil
+}
+
+func (m *Market) dispatcher(serving context.Context, log *slog.Logger) http.Handler {
+	mux := xrpc.NewMux(log)
+	mux.Route("GET /.well-known/did.json", func(r *http.Request) (any, error) {
+		return identity.DIDDocument{DID: syntax.DID("did:web:" + strings.ReplaceAll(strings.ToLower(r.Host), ":", "%3A"))}, nil
+	})
+	mux.HandleFunc("GET "+tunnelPath, func(w http.ResponseWriter, r *http.Request) {
+		if err := m.serveTunnel(serving, w, r); err != nil {
+			mux.Fail(w, r, err)
+		}
+	})
+	return mux
 }
 
 // Close stops the services and every app's site.
@@ -124,22 +155,24 @@ func (m *Market) Close() {
 }
 
 func handles(pds string) string           { return pds + ".test" }
-func (m *Market) host(name string) string { return name + "." + m.domain }
-func (m *Market) port() string            { return strconv.Itoa(int(m.address.Port())) }
+func (m *Market) host(name string) string { return name + "." + m.own.Domain }
 
-// URL returns the origin of a service or an app.
-func (m *Market) URL(name string) string { return "https://" + m.host(name) + ":" + m.port() }
+// Handle returns that of an app's account. pds is Alice or Bob.
+func Handle(pds, app string) string { return app + "." + handles(pds) }
 
-// Domain returns the name that the services and apps are below.
-func (m *Market) Domain() string { return m.domain }
+// URL returns the published origin of a service or an app.
+func (m *Market) URL(name string) string { return m.Published().URL(name) }
+
+// Domain returns the published name that the services and apps are below.
+func (m *Market) Domain() string { return m.Published().Domain }
 
 // CABundle returns the certificate that peers must trust, in PEM.
 func (m *Market) CABundle() string { return string(m.ca.CertPEM()) }
 
-// Hosts maps the names that the market serves, with all their subdomains, to its address and port.
+// Hosts maps the names that the market serves on its own port, with all their subdomains, to its address and port.
 func (m *Market) Hosts() map[string]string {
 	address := m.address.String()
-	return map[string]string{m.domain: address, handles(Alice): address, handles(Bob): address}
+	return map[string]string{m.own.Domain: address, handles(Alice): address, handles(Bob): address}
 }
 
 // Client returns a client that reaches this market and nothing else.
@@ -152,9 +185,13 @@ func (m *Market) Client() *http.Client {
 	}}
 }
 
-// Site holds the origin https://<app>.<domain> for an app.
+// Site holds the published origin of an app on this machine.
 func (m *Market) Site(app string) (*ingress.Site, error) {
-	return m.front.Add(m.host(app), m.port(), m.serving.GetCertificate)
+	site, err := m.front.Add(m.host(app), m.own.Port, m.serving.GetCertificate)
+	if err == nil {
+		site.Origin = m.URL(app)
+	}
+	return site, err
 }
 
 // Account is what an app logs in with.
@@ -165,16 +202,17 @@ type Account struct {
 }
 
 // Account returns the account <name>.alice.test or <name>.bob.test, and makes it at the first call. pds is Alice or Bob.
+// From then on its DID document names the published origin.
 func (m *Market) Account(ctx context.Context, pds, name string) (Account, error) {
-	server := m.pdses[pds]
-	handle, err := syntax.ParseHandle(name + "." + handles(pds))
+	server, origin := m.pdses[pds], m.URL(pds)
+	handle, err := syntax.ParseHandle(Handle(pds, name))
 	if err != nil {
 		return Account{}, fmt.Errorf("%.80q cannot be part of a handle: %w", name, err)
 	}
 	handle = handle.Normalize()
-	did, err := server.Account(ctx, handle)
+	did, err := server.Account(ctx, handle, origin)
 	if err != nil {
 		return Account{}, fmt.Errorf("make the account %s: %w", handle, err)
 	}
-	return Account{DID: did.String(), Handle: handle.String(), Password: server.Password(handle), PDS: server.Origin}, nil
+	return Account{DID: did.String(), Handle: handle.String(), Password: server.Password(handle), PDS: origin}, nil
 }

@@ -34,6 +34,7 @@ func TestBerthsOwnFormatsKeepTheirNames(t *testing.T) {
 	found, err := formats(os.DirFS("../.."))
 	configtest.Must(t, err)
 	known := []string{
+		"appliance/api.InvitationFormat",
 		"appliance/cli.loginVersion",
 		"appliance/daemon.linkVersion",
 		"appliance/internal/backup.format",
@@ -63,6 +64,7 @@ func TestBerthsOwnFormatsKeepTheirNames(t *testing.T) {
 		"init/internal/update.recordFormat",
 		"init/internal/updatefile.format",
 		"tables.definitions",
+		"tables.invitations",
 		"tables.kine",
 		"tables.peers",
 		"tables.plc",

@@ -28,7 +28,7 @@ spec:
     schema:
       openAPIV3Schema:
         description: |-
-          MarketNetwork is a whole private market on this machine, with its apps. It must be in the operator's namespace.
+          MarketNetwork is a whole private market on this machine, with its apps. Other machines can be invited to it. It must be in the operator's namespace.
           Deleting it ends its contracts and erases its accounts.
         properties:
           apiVersion:
@@ -56,8 +56,8 @@ spec:
                 description: Apps are the market's parties, each with an account.
                   Their settings are those of their kinds.
                 items:
-                  description: NetworkApp is a bidder, a requester or a gateway of
-                    a local market. Its settings are those of its kind.
+                  description: NetworkApp is a bidder, a requester, a gateway or an
+                    SSH gateway of a local market. Its settings are those of its kind.
                   properties:
                     endpoint:
                       description: Endpoint replaces the origin that the market gives
@@ -114,6 +114,7 @@ spec:
                       - MarketBidder
                       - MarketRequester
                       - Gateway
+                      - SshGateway
                       type: string
                     name:
                       description: Name is up to 30 lowercase letters, digits and
@@ -183,6 +184,11 @@ spec:
                           minimum: -1
                           type: integer
                       type: object
+                    remote:
+                      description: Remote makes it an account for an app on another
+                        machine, which `berth market invite` gives a password. No
+                        object is made here.
+                      type: boolean
                     sell:
                       description: Sale says what a bidder sells.
                       properties:
@@ -280,6 +286,33 @@ spec:
                               type: integer
                           type: object
                       type: object
+                    ssh:
+                      description: NetworkSSH has the settings of an SshGateway that
+                        is a local market's app.
+                      properties:
+                        authorizedKeys:
+                          description: AuthorizedKeys may log in as the app's own
+                            account, APP.alice.test.
+                          items:
+                            maxLength: 4096
+                            type: string
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-list-type: atomic
+                        gateway:
+                          description: Gateway is the name of the app, a Gateway,
+                            whose account rents the VMs.
+                          maxLength: 30
+                          pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                          type: string
+                        listen:
+                          description: Listen is a HOST:PORT. Empty means port 2222
+                            of the market's bindAddress.
+                          maxLength: 64
+                          type: string
+                      required:
+                      - gateway
+                      type: object
                     stopped:
                       type: boolean
                     suspend:
@@ -298,6 +331,18 @@ spec:
                       ''Gateway'''
                   - message: only a MarketBidder has sell
                     rule: '!has(self.sell) || self.kind == ''MarketBidder'''
+                  - message: an SshGateway, and no other kind, has ssh, with the name
+                      of its gateway
+                    rule: has(self.ssh) == (self.kind == 'SshGateway')
+                  - message: an SshGateway has its gateway's policy, and no endpoint
+                    rule: self.kind != 'SshGateway' || !has(self.policy) && !has(self.policyArgs)
+                      && !has(self.endpoint)
+                  - message: a remote app is a MarketBidder or a MarketRequester,
+                      whose settings are on its own machine
+                    rule: '!has(self.remote) || !self.remote || self.kind in [''MarketBidder'',
+                      ''MarketRequester''] && !has(self.policy) && !has(self.policyArgs)
+                      && !has(self.endpoint) && !has(self.sell) && !has(self.suspend)
+                      && !has(self.stopped)'
                 maxItems: 32
                 type: array
                 x-kubernetes-list-map-keys:
@@ -305,8 +350,8 @@ spec:
                 x-kubernetes-list-type: map
               bindAddress:
                 default: 127.0.0.1
-                description: BindAddress is the one IPv4 address of this machine that
-                  the market listens on. It cannot change.
+                description: BindAddress is the IPv4 address at which this machine's
+                  own apps reach the market. It cannot change.
                 maxLength: 15
                 type: string
                 x-kubernetes-validations:
@@ -321,6 +366,96 @@ spec:
                 - Firehose
                 - Both
                 type: string
+              ingress:
+                description: Ingress lets other machines reach the market. It can
+                  be set, changed and removed at any time, and every account keeps
+                  its DID.
+                properties:
+                  acmeDirectory:
+                    description: ACMEDirectory is the certificate authority to ask
+                      for each name. Naming one accepts its terms of service.
+                    type: string
+                  address:
+                    description: Address is the IPv4 address of this machine that
+                      the others dial, so that they need no DNS. Without a URL, the
+                      market keeps its names and its port.
+                    maxLength: 15
+                    type: string
+                    x-kubernetes-validations:
+                    - message: expected an IPv4 address of this machine that other
+                        machines reach
+                      rule: isIP(self) && ip(self).family() == 4 && !ip(self).isUnspecified()
+                        && !ip(self).isLoopback()
+                  caFile:
+                    description: CAFile holds the authority of those certificates,
+                      if systems do not trust it already. Apps, guests and invitations
+                      get it.
+                    type: string
+                  certFile:
+                    description: CertFile holds a certificate for the names below
+                      the URL, in PEM. Without it or ACMEDirectory, the market's own
+                      authority gives one.
+                    type: string
+                  keyFile:
+                    description: KeyFile holds its key.
+                    type: string
+                  url:
+                    description: |-
+                      URL is an origin such as https://market.example.org. Each service and app is then one label below it, as in alice.market.example.org.
+                      The market listens on the URL's port, at Address or else at every address.
+                    maxLength: 200
+                    pattern: ^https://([a-z0-9-]{1,63}\.)+[a-z][a-z0-9-]*(:[1-9][0-9]{0,4})?/?$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - message: 'certificates are for a url: give one'
+                  rule: has(self.url) || !has(self.certFile) && !has(self.keyFile)
+                    && !has(self.acmeDirectory) && !has(self.caFile)
+              listeners:
+                description: Listeners are further ports that serve some or all of
+                  the market's names, with certificates from its own authority.
+                items:
+                  description: NetworkListener is a port of a local market.
+                  properties:
+                    components:
+                      description: Components are the services and apps that it serves.
+                        Empty means all.
+                      items:
+                        type: string
+                      maxItems: 40
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    listen:
+                      description: Listen is a HOST:PORT. Without the host, it means
+                        every address.
+                      maxLength: 64
+                      type: string
+                    name:
+                      maxLength: 30
+                      pattern: ^[a-z0-9]+(-[a-z0-9]+)*$
+                      type: string
+                  required:
+                  - listen
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: 'market and ingress are the names of the built-in listeners:
+                      choose another'
+                    rule: '!(self.name in [''market'', ''ingress''])'
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              overrides:
+                additionalProperties:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                description: |-
+                  Overrides are JSON merge patches by the name of a component. That of an app patches the spec of its object. That of plc, relay, alice,
+                  bob or dispatcher sets callsPerSecond, loginsPerMinute and openCalls, which bound each address of another machine.
+                maxProperties: 40
+                type: object
               profile:
                 default: market-network
                 description: Profile must be market-network.
@@ -348,6 +483,7 @@ spec:
                       - MarketBidder
                       - MarketRequester
                       - Gateway
+                      - SshGateway
                       type: string
                     message:
                       type: string
@@ -355,7 +491,7 @@ spec:
                       type: string
                     namespace:
                       description: Namespace holds the app's object, and a requester's
-                        contracts.
+                        contracts. An SshGateway is in that of its gateway.
                       type: string
                     phase:
                       description: AppPhase sums up the state of a bidder or a requester.
@@ -364,7 +500,12 @@ spec:
                       - Ready
                       - Suspended
                       - Deleting
+                      - Failed
                       type: string
+                    remote:
+                      description: Remote is true for an app on another machine. It
+                        is Ready while that machine is connected.
+                      type: boolean
                   required:
                   - kind
                   - name
@@ -454,6 +595,26 @@ spec:
                 description: InstanceID names the market's database and secrets.
                 pattern: ^[0-9a-f]{16}$
                 type: string
+              listeners:
+                description: Listeners are the market's own port, that of its ingress,
+                  and those of the spec.
+                items:
+                  description: NetworkListenerStatus is what was observed of one port.
+                  properties:
+                    listen:
+                      type: string
+                    name:
+                      type: string
+                    problem:
+                      description: Problem says why it is not open, or why one of
+                        its names has no certificate.
+                      type: string
+                  required:
+                  - listen
+                  - name
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
               message:
                 type: string
               network:
@@ -464,6 +625,13 @@ spec:
                     description: CABundle holds certificates in PEM that are trusted
                       beside the system's.
                     maxLength: 65536
+                    type: string
+                  dispatcher:
+                    description: Dispatcher is the origin of that dispatcher, for
+                      an app on another machine than the market's. The app keeps a
+                      tunnel open to it.
+                    maxLength: 300
+                    pattern: ^https://
                     type: string
                   hosts:
                     additionalProperties:
@@ -476,6 +644,11 @@ spec:
                   ingressHost:
                     description: IngressHost is the name under which a local market's
                       dispatcher gives each app a subdomain.
+                    type: string
+                  linkRelay:
+                    description: LinkRelay is the link ticket of the market's machine,
+                      which relays for the guests that such an app sells.
+                    maxLength: 1024
                     type: string
                   plcUrl:
                     description: PLCURL is the directory of did:plc identities. Empty

@@ -152,6 +152,13 @@ spec:
                       beside the system's.
                     maxLength: 65536
                     type: string
+                  dispatcher:
+                    description: Dispatcher is the origin of that dispatcher, for
+                      an app on another machine than the market's. The app keeps a
+                      tunnel open to it.
+                    maxLength: 300
+                    pattern: ^https://
+                    type: string
                   hosts:
                     additionalProperties:
                       type: string
@@ -163,6 +170,11 @@ spec:
                   ingressHost:
                     description: IngressHost is the name under which a local market's
                       dispatcher gives each app a subdomain.
+                    type: string
+                  linkRelay:
+                    description: LinkRelay is the link ticket of the market's machine,
+                      which relays for the guests that such an app sells.
+                    maxLength: 1024
                     type: string
                   plcUrl:
                     description: PLCURL is the directory of did:plc identities. Empty
@@ -251,6 +263,7 @@ spec:
                 - Ready
                 - Suspended
                 - Deleting
+                - Failed
                 type: string
             type: object
         required:

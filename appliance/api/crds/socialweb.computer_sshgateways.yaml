@@ -102,6 +102,10 @@ spec:
                     minimum: 512
                     type: integer
                 type: object
+              stopped:
+                description: Stopped closes the port and ends the connections. The
+                  host key and named sessions are kept. It shows Pending.
+                type: boolean
               suspend:
                 description: Suspend rents no new VM. Sessions that exist go on.
                 type: boolean

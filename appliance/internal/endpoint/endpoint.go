@@ -16,6 +16,8 @@ import (
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/iroh"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/components/localmarket"
+	"github.com/berth/berth/components/vault"
 )
 
 // ErrNone reports that a spec asks for no endpoint. A requester can do without one.
@@ -33,7 +35,9 @@ type Sources struct {
 	Iroh   *iroh.Host
 	// Limits are those of the PDSes, which all apps and gateways on the machine share.
 	Limits *atproto.Limits
-	Log    *slog.Logger
+	// Vault has the passwords with which apps open their tunnels.
+	Vault vault.Vault
+	Log   *slog.Logger
 }
 
 // Dial returns a way to the peers of a market. The configured origins are dialled even if they are not public.
@@ -70,10 +74,29 @@ func (s Sources) Open(ctx context.Context, app string, spec api.MarketAppSpec) (
 			return nil, fmt.Errorf("endpoint: %w", err)
 		}
 		return site, nil
+	case spec.Network.Dispatcher != "":
+		return s.join(ctx, spec)
 	case spec.Network.IngressHost != "":
 		return s.Local(ctx, spec.Network.IngressHost, app)
 	}
 	return nil, ErrNone
+}
+
+// join returns the site that another machine's private market gives an invited app.
+func (s Sources) join(ctx context.Context, spec api.MarketAppSpec) (*ingress.Site, error) {
+	password, err := s.Vault.Get(ctx, spec.Account.PasswordRef)
+	if err != nil {
+		return nil, fmt.Errorf("read the invitation's password from the vault: %w; run `berth market join` again", err)
+	}
+	node, err := s.Link(ctx)
+	if err != nil {
+		return nil, err
+	}
+	access := spec.Network
+	return localmarket.Join(ctx, localmarket.Membership{
+		Dispatcher: access.Dispatcher, Address: access.Hosts[access.IngressHost], CABundle: access.CABundle,
+		Handle: spec.Account.Handle, Password: string(password), LinkKey: node.Ticket().Key,
+	}, s.Log)
 }
 
 // OpenIroh is Open for a bidder or a requester with endpoint.iroh. The key is that of its endpoint.

@@ -46,6 +46,9 @@ type Links struct {
 	// Shared is the shared port. Open sets it, if the configuration has one.
 	Shared *ingress.Domain
 
+	// Invited reports whether a key is that of a machine in one of the local markets. The node relays for those too.
+	Invited func(link.Key) bool
+
 	mu             sync.Mutex
 	node           *link.Node
 	stopDispatcher func()
@@ -112,7 +115,7 @@ func (l *Links) Node(ctx context.Context) (*link.Node, error) {
 		return l.node, nil
 	}
 	serves := func(key link.Key) bool { return slices.Contains(l.Config().Links.Peers, key.String()) }
-	options := link.Options{Serves: serves, Announce: l.addresses, Log: l.Log}
+	options := link.Options{Serves: func(key link.Key) bool { return serves(key) || l.Invited(key) }, Announce: l.addresses, Log: l.Log}
 	if relay, err := link.ParseTicket(l.Config().Links.Relay); err == nil {
 		options.Relay = &relay.Peer
 	}

@@ -9,32 +9,34 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/http"
-	"sync"
-	"time"
+
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/running"
 	"github.com/berth/berth/components/ingress"
+	"github.com/berth/berth/components/link"
 	"github.com/berth/berth/components/localmarket"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/vault"
 )
 
-const (
-	probeTimeout   = 5 * time.Second
-	secretsVersion = 1
-)
+const secretsVersion = 1
 
 // Services has the running local markets of one appliance. Calls that change one market must not overlap.
 type Services struct {
 	Appliance string
 	Vault     vault.Vault
 	Postgres  *postgres.Server
-	Log       *slog.Logger
+	Fronts    *ingress.Fronts
+	// Link returns the machine's node, and opens it at the first call.
+	Link func(context.Context) (*link.Node, error)
+	// Changed is told of a market to which another machine has connected, or no longer is. It must not block.
+	Changed func(types.NamespacedName)
+	Log     *slog.Logger
 
 	// markets has them by their domain.
 	markets running.Set[string, *market]
@@ -45,9 +47,15 @@ type market struct {
 	instance string
 	db       *postgres.Pool
 	client   *http.Client
+	routes   map[route]openRoute
+	// authority has the certificates of ingress.caFile.
+	authority string
 }
 
+func (m *market) caBundle() string { return m.CABundle() + m.authority }
+
 func (m *market) Close() {
+	m.closeRoutes(nil)
 	m.client.CloseIdleConnections()
 	m.Market.Close()
 	m.db.Close()
@@ -71,7 +79,8 @@ func (s *Services) Running(network *api.MarketNetwork) bool {
 
 // Start serves a market on a listener, which it closes if it fails. Only with create does it make a missing database or secrets.
 func (s *Services) Start(ctx context.Context, network *api.MarketNetwork, listener net.Listener, create bool) (err error) {
-	options := localmarket.Options{Domain: domainOf(network.Name), Listener: listener, Log: s.Log.With("market", network.Name)}
+	key := types.NamespacedName{Namespace: network.Namespace, Name: network.Name}
+	options := localmarket.Options{Domain: domainOf(network.Name), Listener: listener, Changed: func() { s.Changed(key) }, Log: s.Log.With("market", network.Name)}
 	if options.Secrets, err = s.loadSecrets(ctx, network, create); err == nil {
 		options.DB, err = s.Postgres.Open(ctx, postgres.Database{Name: s.database(network), Create: create, Connections: 4})
 	}
@@ -87,7 +96,10 @@ func (s *Services) Start(ctx context.Context, network *api.MarketNetwork, listen
 		options.DB.Close()
 		return err
 	}
-	s.markets.Add(options.Domain, &market{Market: started, instance: network.Status.InstanceID, db: options.DB, client: started.Client()})
+	m := &market{Market: started, instance: network.Status.InstanceID, db: options.DB, client: started.Client(), routes: map[route]openRoute{}}
+	// Its apps may need the ingress as soon as they find the market. Expose reports what has failed.
+	s.apply(ctx, m, network)
+	s.markets.Add(options.Domain, m)
 	return nil
 }
 
@@ -107,40 +119,46 @@ func (s *Services) Erase(ctx context.Context, network *api.MarketNetwork) error 
 
 // Site returns an app's site on the market that has an ingress host.
 func (s *Services) Site(_ context.Context, ingressHost, app string) (*ingress.Site, error) {
-	if m := s.markets.Get(ingressHost); m != nil {
-		return m.Site(app)
+	for _, m := range s.markets.List() {
+		if m.Domain() == ingressHost {
+			return m.Site(app)
+		}
 	}
 	return nil, fmt.Errorf("no local market of this machine serves %s now: look at its status, or give the app an endpoint", ingressHost)
 }
 
-// Access says how peers reach a running market.
+// Access says how this machine's apps reach a running market. They need neither DNS nor a router for a public URL.
 func (s *Services) Access(network *api.MarketNetwork) (access api.MarketAccess, bidderPDS string) {
 	m := s.markets.Get(domainOf(network.Name))
-	return api.MarketAccess{
-		PLCURL: m.URL(localmarket.PLC), Relays: []string{m.URL(localmarket.Relay)}, IngressHost: m.Domain(), CABundle: m.CABundle(), Hosts: m.Hosts(),
-	}, m.URL(localmarket.Bob)
+	access = api.MarketAccess{
+		PLCURL: m.URL(localmarket.PLC), Relays: []string{m.URL(localmarket.Relay)}, IngressHost: m.Domain(), CABundle: m.caBundle(), Hosts: m.Hosts(),
+	}
+	if published := m.Published(); published != m.Own() {
+		access.Hosts[published.Domain] = ingressAddress(network.Spec.Ingress, published)
+	}
+	return access, m.URL(localmarket.Bob)
 }
 
-func pdsOf(app api.NetworkAppStatus) string {
-	if app.Kind == api.KindBidder {
+func pdsOf(kind api.AppKind) string {
+	if kind == api.KindBidder {
 		return localmarket.Bob
 	}
 	return localmarket.Alice
 }
 
 func passwordPath(network *api.MarketNetwork, app api.NetworkAppStatus) string {
-	return vaultPath(network, pdsOf(app)+"/"+app.Name)
+	return vaultPath(network, pdsOf(app.Kind)+"/"+app.Name)
 }
 
 // Account returns an app's account on a running market, and creates it at the first call.
 func (s *Services) Account(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus) (_ api.MarketAccount, did string, err error) {
-	account, err := s.markets.Get(domainOf(network.Name)).Account(ctx, pdsOf(app), app.Name)
+	account, err := s.markets.Get(domainOf(network.Name)).Account(ctx, pdsOf(app.Kind), app.Name)
 	return api.MarketAccount{Handle: account.Handle, PDS: account.PDS, PasswordRef: passwordPath(network, app)}, account.DID, err
 }
 
 // StorePassword puts the password of an app's account where its PasswordRef points, unless one is there.
 func (s *Services) StorePassword(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus) error {
-	account, err := s.markets.Get(domainOf(network.Name)).Account(ctx, pdsOf(app), app.Name)
+	account, err := s.markets.Get(domainOf(network.Name)).Account(ctx, pdsOf(app.Kind), app.Name)
 	if err == nil {
 		err = s.Vault.Create(ctx, passwordPath(network, app), []byte(account.Password))
 	}
@@ -153,46 +171,6 @@ func (s *Services) StorePassword(ctx context.Context, network *api.MarketNetwork
 // DeletePassword leaves the account, so an app that is listed again has the same DID.
 func (s *Services) DeletePassword(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus) error {
 	return s.Vault.Delete(ctx, passwordPath(network, app))
-}
-
-// Probe asks each service of a running market, the way that a peer reaches it.
-func (s *Services) Probe(ctx context.Context, network *api.MarketNetwork) []api.NetworkComponent {
-	m := s.markets.Get(domainOf(network.Name))
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	const health = "/xrpc/_health"
-	checks := [][2]string{
-		{localmarket.PLC, "/health"}, {localmarket.Relay, health}, {localmarket.Alice, health}, {localmarket.Bob, health},
-		{localmarket.Dispatcher, "/.well-known/did.json"},
-	}
-	components := make([]api.NetworkComponent, len(checks))
-	var probes sync.WaitGroup
-	for i, check := range checks {
-		probes.Go(func() {
-			components[i] = api.NetworkComponent{Name: check[0], URL: m.URL(check[0])}
-			if err := m.check(ctx, components[i].URL+check[1]); err != nil {
-				components[i].Problem = err.Error()
-			}
-		})
-	}
-	probes.Wait()
-	return components
-}
-
-func (m *market) check(ctx context.Context, url string) error {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	if err != nil {
-		return err
-	}
-	response, err := m.client.Do(request)
-	if err != nil {
-		return err
-	}
-	defer response.Body.Close()
-	if _, err = io.Copy(io.Discard, response.Body); response.StatusCode/100 != 2 {
-		return errors.New("it answers " + response.Status)
-	}
-	return err
 }
 
 func (s *Services) loadSecrets(ctx context.Context, network *api.MarketNetwork, create bool) (localmarket.Secrets, error) {

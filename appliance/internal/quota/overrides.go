@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	jsonpatch "github.com/evanphx/json-patch/v5"
+	"k8s.io/apimachinery/pkg/runtime"
 	"sigs.k8s.io/yaml"
 
 	"github.com/berth/berth/appliance/api"
@@ -22,7 +23,12 @@ const (
 
 // Override applies a gateway's patch for a component to that component's spec.
 func Override[T any](g *api.Gateway, component string, spec *T) error {
-	patch, ok := g.Spec.Overrides[component]
+	return Patch(g.Spec.Overrides, component, spec)
+}
+
+// Patch applies a component's JSON merge patch, if it has one. It refuses a field that the spec lacks.
+func Patch[T any](overrides map[string]runtime.RawExtension, component string, spec *T) error {
+	patch, ok := overrides[component]
 	if !ok {
 		return nil
 	}

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/crypto/ssh"
 
+	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/appliance/internal/guestssh"
 	"github.com/berth/berth/appliance/internal/tenant"
@@ -60,6 +61,9 @@ func (l *login) claims(ctx context.Context, user string, key ssh.PublicKey) erro
 	}
 	if slices.ContainsFunc(l.keys.Items, func(claimed tenant.SSHKey) bool { return claimed.Key == guestssh.Line(key) }) {
 		return nil
+	}
+	if l.via.Gateway().Spec.Profile == api.NetworkProfile {
+		return fmt.Errorf("this account does not list the key %s: the market's operator adds it to ssh.authorizedKeys", ssh.FingerprintSHA256(key))
 	}
 	return fmt.Errorf("your account does not list the key %s: add it under Account at %s", ssh.FingerprintSHA256(key), l.via.Way.URL)
 }

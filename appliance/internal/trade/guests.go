@@ -136,7 +136,7 @@ func guestSettings(spec api.MarketBidderSpec, node *link.Node) qemu.Settings {
 			network.Openings, network.Hosts[name] = append(network.Openings, address), address.Addr()
 		}
 	}
-	if relay := node.Ticket().Relay; relay != nil {
+	if relay := cmp.Or(marketRelay(spec.Network), node.Ticket().Relay); relay != nil {
 		network.Openings = append(network.Openings, relay.Addrs...)
 	} else {
 		own := netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), node.Port())
@@ -145,14 +145,24 @@ func guestSettings(spec api.MarketBidderSpec, node *link.Node) qemu.Settings {
 	return qemu.Settings{ImageURL: spec.Sell.Image.URL, ImageSHA256: spec.Sell.Image.SHA256, Network: network}
 }
 
+// marketRelay returns the machine of the private market that a bidder has joined, or nil.
+func marketRelay(access api.MarketAccess) *link.Peer {
+	ticket, err := link.ParseTicket(access.LinkRelay)
+	if err != nil {
+		return nil
+	}
+	return &ticket.Peer
+}
+
 // sponsor returns what gives each of a bidder's guests a link. Without a relay, that link ends at this machine's own port.
 // If requesters cannot be expected to reach that, their user data is told to use iroh.
 func sponsor(spec api.MarketAppSpec, node *link.Node) func(time.Time) ([]qemu.File, error) {
 	return func(until time.Time) ([]qemu.File, error) {
-		grant, err := node.Sponsor(until)
+		relay := marketRelay(spec.Network)
+		grant, err := node.SponsorAt(relay, until)
 		files, own := []qemu.File{{Path: link.GrantFile, Mode: 0o600, Content: grant}}, node.Ticket()
 		public := slices.ContainsFunc(own.Addrs, func(addr netip.AddrPort) bool { return netns.IsPublic(addr.Addr()) })
-		if own.Relay == nil && (spec.Endpoint.Iroh || !public && len(spec.Network.Hosts) == 0) {
+		if cmp.Or(relay, own.Relay) == nil && (spec.Endpoint.Iroh || !public && len(spec.Network.Hosts) == 0) {
 			files = append(files, qemu.File{Path: link.PrivateFile, Mode: 0o644})
 		}
 		return files, err

@@ -1,3 +1,5 @@
+//go:build linux
+
 package marketnetwork
 
 import (
@@ -12,6 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/quota"
 )
 
 var (
@@ -28,16 +31,21 @@ func objectOf(app api.NetworkAppStatus) (client.Object, func() api.MarketAppStat
 		return bidder, func() api.MarketAppStatus { return bidder.Status.MarketAppStatus }
 	case api.KindGateway:
 		gateway := &api.Gateway{ObjectMeta: name}
-		return gateway, func() api.MarketAppStatus {
-			status := api.MarketAppStatus{Phase: api.AppPhase(gateway.Status.Phase), Message: gateway.Status.Message, ObservedGeneration: gateway.Status.ObservedGeneration}
-			if phase := gateway.Status.Phase; phase == api.GatewayProvisioning || phase == api.GatewayFailed {
-				status.Phase = api.AppPending
-			}
-			return status
-		}
+		return gateway, func() api.MarketAppStatus { return asApp(gateway.Status) }
+	case api.KindSSHGateway:
+		ssh := &api.SshGateway{ObjectMeta: name}
+		return ssh, func() api.MarketAppStatus { return asApp(ssh.Status) }
 	}
 	requester := &api.MarketRequester{ObjectMeta: name}
 	return requester, func() api.MarketAppStatus { return requester.Status }
+}
+
+func asApp(gateway api.GatewayStatus) api.MarketAppStatus {
+	status := api.MarketAppStatus{Phase: api.AppPhase(gateway.Phase), Message: gateway.Message, ObservedGeneration: gateway.ObservedGeneration}
+	if gateway.Phase == api.GatewayProvisioning {
+		status.Phase = api.AppPending
+	}
+	return status
 }
 
 func owns(network *api.MarketNetwork, object client.Object) bool {
@@ -65,8 +73,14 @@ func (r *Reconciler) applyApps(ctx context.Context, network *api.MarketNetwork) 
 			err = r.applyApp(ctx, network, i, object, accounts[i])
 		}
 		switch {
+		case quota.IsInvalid(err):
+			app.Phase, app.Message = api.AppFailed, err.Error()
 		case err != nil:
 			app.Phase, app.Message = api.AppPending, err.Error()
+		case app.Remote && r.Services.Connected(network, *app):
+			app.Phase, app.Message = api.AppReady, ""
+		case app.Remote:
+			app.Phase, app.Message = api.AppPending, "its machine is not connected"
 		case observed().ObservedGeneration < object.GetGeneration():
 			app.Phase, app.Message = api.AppPending, notObserved
 		default:
@@ -77,74 +91,49 @@ func (r *Reconciler) applyApps(ctx context.Context, network *api.MarketNetwork) 
 	return found
 }
 
-// applyApp writes the object of the i-th app. For a new one it first stores the password.
+// applyApp writes the object of the i-th app. For a new one it first stores the password. A remote app has only its vouches.
 func (r *Reconciler) applyApp(ctx context.Context, network *api.MarketNetwork, i int, object client.Object, account api.MarketAccount) error {
+	app := network.Status.Apps[i]
+	if app.Remote {
+		return r.Services.Introduce(ctx, network, app, peersOf(network, app))
+	}
 	_, err := controllerutil.CreateOrPatch(ctx, r.Objects, object, func() error {
 		switch exists := object.GetUID() != ""; {
 		case exists && !owns(network, object):
 			return errForeign
 		case !exists && network.Spec.Suspend:
 			return errSuspended
-		case !exists:
-			if err := r.Services.StorePassword(ctx, network, network.Status.Apps[i]); err != nil {
+		case !exists && hasPassword(app):
+			if err := r.Services.StorePassword(ctx, network, app); err != nil {
 				return err
 			}
+			fallthrough
+		case !exists:
 			object.SetLabels(map[string]string{api.NetworkLabel: network.Name})
 		}
-		setSpec(object, network, i, account)
-		return nil
+		return setSpec(object, network, i, account)
 	})
+	if _, patched := network.Spec.Overrides[app.Name]; patched && apierrors.IsInvalid(err) {
+		err = quota.Invalid(err)
+	}
+	if app.Kind == api.KindSSHGateway {
+		// A key that is taken off the list stops counting, whatever else is wrong.
+		err = errors.Join(err, r.Services.SetSSHKeys(ctx, network, app, network.Spec.Apps[i].SSH.AuthorizedKeys))
+	}
 	return err
 }
 
-// setSpec gives the object of the i-th app the spec that it should have.
-func setSpec(object client.Object, network *api.MarketNetwork, i int, account api.MarketAccount) {
-	wanted, app := network.Spec.Apps[i], network.Status.Apps[i]
-	// Bidders and those who rent trust each other. A gateway admits the other accounts that rent.
-	var peers, sameSide []string
-	for _, other := range network.Status.Apps[:len(network.Spec.Apps)] {
-		switch {
-		case other.DID == "":
-		case (other.Kind == api.KindBidder) != (app.Kind == api.KindBidder):
-			peers = append(peers, other.DID)
-		default:
-			sameSide = append(sameSide, other.DID)
-		}
-	}
-	spec := api.MarketAppSpec{
-		Account: account,
-		Network: network.Status.Network, Comms: network.Spec.Comms, Endpoint: wanted.Endpoint, Trust: peers,
-		Policy: wanted.Policy, PolicyArgs: wanted.PolicyArgs, Suspend: wanted.Suspend || network.Spec.Suspend, Stopped: wanted.Stopped,
-	}
-	// The client decodes its answer into the object, which must share nothing with the market's.
-	switch object := object.(type) {
-	case *api.MarketBidder:
-		(&api.MarketBidderSpec{MarketAppSpec: spec, Sell: wanted.Sell}).DeepCopyInto(&object.Spec)
-	case *api.MarketRequester:
-		(&api.MarketRequesterSpec{MarketAppSpec: spec, BidderDIDs: peers}).DeepCopyInto(&object.Spec)
-	case *api.Gateway:
-		(&api.GatewaySpec{
-			Profile: api.NetworkProfile, Suspend: spec.Suspend, Stopped: spec.Stopped, Network: spec.Network, Identity: &spec.Account, Comms: spec.Comms,
-			Ingress: spec.Endpoint, Admission: api.Admission{Policy: wanted.Policy, Accounts: sameSide}, BidderDIDs: peers, Options: wanted.Options, Quota: wanted.Quota,
-		}).DeepCopyInto(&object.Spec)
-	}
-}
-
-// deleteApp deletes an app's object and, once that is gone, its password and its entry in the status.
+// deleteApp deletes an app's object and, once that is gone, what else it has and its entry in the status.
 func (r *Reconciler) deleteApp(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus) {
 	status := &network.Status
-	i := slices.IndexFunc(status.Apps, func(other api.NetworkAppStatus) bool { return other.Name == app.Name && other.Kind == app.Kind })
+	i := slices.IndexFunc(status.Apps, func(other api.NetworkAppStatus) bool { return isSameApp(app, other) })
 	object, observed := objectOf(app)
-	err := r.Objects.Get(ctx, client.ObjectKeyFromObject(object), object)
+	var err error
+	if !app.Remote {
+		err = r.Objects.Get(ctx, client.ObjectKeyFromObject(object), object)
+	}
 	if apierrors.IsNotFound(err) || err == nil && !owns(network, object) {
-		// A requester that became a gateway, or the reverse, still needs the password.
-		sameAccount := func(other api.NetworkAppStatus) bool {
-			return other.Name == app.Name && other.Kind != app.Kind && other.Kind != api.KindBidder && app.Kind != api.KindBidder
-		}
-		if err = nil; !slices.ContainsFunc(status.Apps, sameAccount) {
-			err = r.Services.DeletePassword(ctx, network, app)
-		}
-		if err == nil {
+		if err = r.releaseAccount(ctx, network, app); err == nil {
 			status.Apps = slices.Delete(status.Apps, i, i+1)
 			return
 		}
@@ -155,3 +144,27 @@ func (r *Reconciler) deleteApp(ctx context.Context, network *api.MarketNetwork, 
 		status.Apps[i].Message = err.Error()
 	}
 }
+
+// releaseAccount undoes what was done with the account of an app that has gone, unless its successor needs the same.
+// A requester that became a gateway, for one, has the same account and password.
+func (r *Reconciler) releaseAccount(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus) error {
+	successor := func(needs func(api.NetworkAppStatus) bool) bool {
+		return slices.ContainsFunc(network.Status.Apps, func(other api.NetworkAppStatus) bool {
+			return other.Name == app.Name && !isSameApp(app, other) && (other.Kind == api.KindBidder) == (app.Kind == api.KindBidder) && needs(other)
+		})
+	}
+	switch {
+	case hasPassword(app) && !successor(hasPassword):
+		return r.Services.DeletePassword(ctx, network, app)
+	case network.DeletionTimestamp != nil || app.DID == "":
+		// The accounts go with the database.
+	case app.Remote && !successor(hasPassword):
+		return r.Services.Dismiss(ctx, network, app)
+	case app.Kind == api.KindSSHGateway && !successor(func(other api.NetworkAppStatus) bool { return other.Kind == app.Kind }):
+		return r.Services.SetSSHKeys(ctx, network, app, nil)
+	}
+	return nil
+}
+
+// hasPassword reports whether an app logs in from this machine.
+func hasPassword(app api.NetworkAppStatus) bool { return !app.Remote && app.Kind != api.KindSSHGateway }

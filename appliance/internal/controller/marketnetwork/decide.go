@@ -1,7 +1,10 @@
+//go:build linux
+
 package marketnetwork
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -10,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/localmarket"
 )
 
 // releaseTimeout is how long requesters get to release their contracts before the bidders are removed all the same.
@@ -32,10 +36,13 @@ func shouldRun(network *api.MarketNetwork) (run bool, invalid error) {
 // facts are what one reconcile found.
 type facts struct {
 	spec api.MarketNetworkSpec
-	// failure is why the services cannot start, and running is true if they have.
-	failure    error
-	running    bool
-	components []api.NetworkComponent
+	// failure is why the services cannot start, awaited what they wait for, and running is true if they have.
+	failure, awaited error
+	running          bool
+	// misconfigured is what is wrong with the ingress, a listener or an override of a market that runs.
+	misconfigured error
+	// components are the probes on the market's own port, and outside those through its ingress.
+	components, outside []api.NetworkComponent
 	// apps are those of the spec, in its order.
 	apps []appFacts
 }
@@ -54,44 +61,42 @@ type summary struct {
 }
 
 func summarize(f facts) summary {
-	var unavailable, foreign, unapplied, unready []string
-	for _, component := range f.components {
-		if component.Problem != "" {
-			unavailable = append(unavailable, component.Name+": "+component.Problem)
-		}
-	}
+	var foreign, unapplied, unready []string
+	failure := cmp.Or(f.failure, f.misconfigured)
 	for i, app := range f.apps {
 		line := fmt.Sprintf("%s is %s", app.Name, app.Phase)
 		if app.Message != "" {
 			line += ": " + app.Message
+		}
+		if app.Phase == api.AppFailed && !app.applied && f.running {
+			failure = cmp.Or(failure, errors.New(line))
 		}
 		switch wanted := f.spec.Apps[i]; {
 		case app.foreign:
 			foreign, unapplied = append(foreign, line), append(unapplied, line)
 		case !app.applied:
 			unapplied = append(unapplied, line)
-		case app.Phase != api.AppReady && !wanted.Suspend && !wanted.Stopped:
+		case app.Phase != api.AppReady && !wanted.Suspend && !wanted.Stopped && !wanted.Remote:
 			unready = append(unready, line)
 		}
 	}
-	if f.failure != nil {
-		unavailable = []string{f.failure.Error()}
-	} else if !f.running {
-		unavailable = []string{"no service has been started"}
-	}
+	reason, unavailable := judgeServices(f)
 	verifier := condition(api.ConditionVerifierPassed, "Probe", slices.Concat(unavailable, unapplied, unready))
 	if f.spec.Suspend {
 		verifier = condition(api.ConditionVerifierPassed, "Suspended", []string{"the market is suspended"})
 	}
 	v := summary{phase: api.NetworkReady, conditions: []metav1.Condition{
-		condition(api.ConditionServicesReady, "Waiting", unavailable), condition(api.ConditionOneStore, "Apart", foreign),
+		condition(api.ConditionServicesReady, reason, unavailable), condition(api.ConditionOneStore, "Apart", foreign),
 		condition(api.ConditionChildrenApplied, "RootNotServed", unapplied), verifier,
 	}}
+	if f.spec.Ingress != (api.NetworkIngress{}) {
+		v.conditions = append(v.conditions, judgeIngress(f, api.ConditionAliceIngressReady, localmarket.Alice), judgeIngress(f, api.ConditionBobIngressReady, localmarket.Bob))
+	}
 	// A market says that it is suspended only when no app can still make a contract.
 	trading := slices.ContainsFunc(f.apps, func(app appFacts) bool { return app.applied && app.Message == notObserved })
 	switch {
-	case f.failure != nil:
-		v.phase, v.message = api.NetworkFailed, f.failure.Error()
+	case failure != nil:
+		v.phase, v.message = api.NetworkFailed, fmt.Sprintf("%.2000s", failure)
 	case f.spec.Suspend && trading:
 		v.phase, v.message = api.NetworkPending, "waiting for the apps to suspend"
 	case f.spec.Suspend:
@@ -100,6 +105,42 @@ func summarize(f facts) summary {
 		v.phase, v.message = api.NetworkPending, verifier.Message
 	}
 	return v
+}
+
+func problems(components []api.NetworkComponent) (lines []string) {
+	for _, component := range components {
+		if component.Problem != "" {
+			lines = append(lines, component.Name+": "+component.Problem)
+		}
+	}
+	return lines
+}
+
+// judgeServices returns why the services are not ready, if they are not.
+func judgeServices(f facts) (reason string, faults []string) {
+	switch err := cmp.Or(f.failure, f.awaited); {
+	case err != nil:
+		return "Waiting", []string{err.Error()}
+	case !f.running:
+		return "Waiting", []string{"no service has been started"}
+	case problems(f.components) != nil:
+		return "Waiting", problems(f.components)
+	}
+	return "Endpoints", problems(f.outside)
+}
+
+// judgeIngress returns a PDS's condition. Its message is the PDS's origin at the ingress, or why it does not answer there.
+func judgeIngress(f facts, name, pds string) metav1.Condition {
+	i := slices.IndexFunc(f.outside, func(component api.NetworkComponent) bool { return component.Name == pds })
+	switch {
+	case i < 0:
+		return condition(name, "Waiting", []string{"the PDS does not run"})
+	case f.outside[i].Problem != "":
+		return condition(name, "Probe", []string{f.outside[i].Problem})
+	}
+	passed := condition(name, "", nil)
+	passed.Message = f.outside[i].URL
+	return passed
 }
 
 // notObserved is the message of an app whose status is about an earlier spec.
@@ -122,14 +163,18 @@ func nextToDelete(remaining []api.NetworkAppStatus, waited time.Duration) []api.
 	return remaining
 }
 
+// isSameApp is false for an app whose object must be made anew.
+func isSameApp(a, b api.NetworkAppStatus) bool {
+	return a.Name == b.Name && a.Kind == b.Kind && a.Remote == b.Remote && a.Namespace == b.Namespace
+}
+
 // listApps returns the apps that the status lists: those of the spec in its order, and then those still to be removed.
 func listApps(network *api.MarketNetwork) []api.NetworkAppStatus {
 	left := slices.Clone(network.Status.Apps)
 	var listed []api.NetworkAppStatus
 	for _, wanted := range network.Spec.Apps {
-		// No name has two dashes in a row, so no two apps of any markets share a namespace.
-		app := api.NetworkAppStatus{Name: wanted.Name, Kind: wanted.Kind, Namespace: network.Name + "--" + wanted.Name}
-		if i := slices.IndexFunc(left, func(known api.NetworkAppStatus) bool { return known.Name == app.Name && known.Kind == app.Kind }); i >= 0 {
+		app := api.NetworkAppStatus{Name: wanted.Name, Kind: wanted.Kind, Remote: wanted.Remote, Namespace: api.AppNamespace(network.Name, cmp.Or(wanted.SSH.Gateway, wanted.Name))}
+		if i := slices.IndexFunc(left, func(known api.NetworkAppStatus) bool { return isSameApp(app, known) }); i >= 0 {
 			app = left[i]
 			left = slices.Delete(left, i, i+1)
 		}

@@ -1,3 +1,5 @@
+//go:build linux
+
 package marketnetwork
 
 import (
@@ -24,9 +26,16 @@ func TestSummarize(t *testing.T) {
 		"an app is suspended":   {func(f *facts) { f.apps[0].Phase, f.spec.Apps[0].Suspend = api.AppSuspended, true }, "Ready []"},
 		"an app is not applied": {func(f *facts) { f.apps[0].applied = false }, "Pending [RootNotServed Probe]"},
 		"a stranger's object":   {func(f *facts) { f.apps[0].applied, f.apps[0].foreign = false, true }, "Pending [Apart RootNotServed Probe]"},
-		"suspending":            {func(f *facts) { f.spec.Suspend, f.apps[0].Message = true, notObserved }, "Pending [Suspended]"},
-		"suspended":             {func(f *facts) { f.spec.Suspend, f.apps[0].Phase = true, api.AppSuspended }, "Suspended [Suspended]"},
-		"never started":         {func(f *facts) { f.spec.Suspend, f.running = true, false }, "Suspended [Waiting Suspended]"},
+		"a sealed vault":        {func(f *facts) { f.awaited, f.running = errors.New("sealed"), false }, "Pending [Waiting Probe]"},
+		"a machine is away":     {func(f *facts) { f.apps[0].Phase, f.spec.Apps[0].Remote = api.AppPending, true }, "Ready []"},
+		"a gateway has failed":  {func(f *facts) { f.apps[0].Phase = api.AppFailed }, "Pending [Probe]"},
+		"a bad listener":        {func(f *facts) { f.misconfigured = errors.New("taken") }, "Failed []"},
+		"one PDS is not reached": {func(f *facts) {
+			f.spec.Ingress.Address, f.outside = "192.0.2.1", []api.NetworkComponent{{Name: "alice"}, {Name: "bob", Problem: "no certificate"}}
+		}, "Pending [Endpoints Probe Probe]"},
+		"suspending":    {func(f *facts) { f.spec.Suspend, f.apps[0].Message = true, notObserved }, "Pending [Suspended]"},
+		"suspended":     {func(f *facts) { f.spec.Suspend, f.apps[0].Phase = true, api.AppSuspended }, "Suspended [Suspended]"},
+		"never started": {func(f *facts) { f.spec.Suspend, f.running = true, false }, "Suspended [Waiting Suspended]"},
 	} {
 		f := facts{
 			spec: api.MarketNetworkSpec{Apps: []api.NetworkApp{{Name: "a"}}}, running: true, components: []api.NetworkComponent{{Name: "plc"}},
@@ -64,5 +73,18 @@ func TestAnAppThatChangesKindIsAnother(t *testing.T) {
 	network.Status.Apps = []api.NetworkAppStatus{{Name: "b", Kind: api.KindBidder, DID: "kept"}, {Name: "a", Kind: api.KindRequester, DID: "old"}}
 	if apps := listApps(network); len(apps) != 3 || apps[0].DID != "" || apps[1].DID != "kept" || apps[2].DID != "old" {
 		t.Errorf("the status lists %v", apps)
+	}
+}
+
+func TestAGatewayAdmitsNoInvitedMachine(t *testing.T) {
+	network := &api.MarketNetwork{Spec: api.MarketNetworkSpec{Apps: []api.NetworkApp{
+		{Name: "gateway", Kind: api.KindGateway}, {Name: "seller", Kind: api.KindBidder}, {Name: "far", Kind: api.KindRequester, Remote: true},
+	}}}
+	network.Status.Apps = listApps(network)
+	for i, app := range network.Status.Apps {
+		network.Status.Apps[i].DID = app.Name
+	}
+	if got := fmt.Sprint(admissionOf(network, network.Spec.Apps[0])); got != "{ only-me [gateway seller]}" {
+		t.Errorf("the gateway admits %s", got)
 	}
 }

@@ -1,3 +1,5 @@
+//go:build linux
+
 // Package marketnetwork reconciles MarketNetwork objects, which are local markets. It keeps each one's services running,
 // and an object for each of its apps.
 //
@@ -23,6 +25,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -33,6 +36,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/controller"
+	"github.com/berth/berth/appliance/internal/localmarkets"
 	"github.com/berth/berth/internal/tcpmss"
 )
 
@@ -49,6 +53,11 @@ type Services interface {
 	Running(*api.MarketNetwork) bool
 	Access(*api.MarketNetwork) (access api.MarketAccess, bidderPDS string)
 	Probe(context.Context, *api.MarketNetwork) []api.NetworkComponent
+	Expose(context.Context, *api.MarketNetwork) localmarkets.Exposure
+	Connected(*api.MarketNetwork, api.NetworkAppStatus) bool
+	Introduce(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus, peers []string) error
+	Dismiss(context.Context, *api.MarketNetwork, api.NetworkAppStatus) error
+	SetSSHKeys(ctx context.Context, network *api.MarketNetwork, app api.NetworkAppStatus, lines []string) error
 	Start(ctx context.Context, network *api.MarketNetwork, listener net.Listener, create bool) error
 	Stop(name string)
 	Erase(context.Context, *api.MarketNetwork) error
@@ -69,8 +78,8 @@ type Reconciler struct {
 	allocating sync.Mutex
 }
 
-// Register has mgr run the reconciler.
-func (r *Reconciler) Register(mgr manager.Manager) error {
+// Register has mgr run the reconciler. The services add to queue a market whose remote apps have come or gone.
+func (r *Reconciler) Register(mgr manager.Manager, queue *controller.Queue) error {
 	owner := handler.EnqueueRequestsFromMapFunc(func(_ context.Context, app client.Object) []reconcile.Request {
 		if name := app.GetLabels()[api.NetworkLabel]; name != "" {
 			return []reconcile.Request{{NamespacedName: types.NamespacedName{Namespace: api.OperatorNamespace, Name: name}}}
@@ -78,7 +87,8 @@ func (r *Reconciler) Register(mgr manager.Manager) error {
 		return nil
 	})
 	return builder.ControllerManagedBy(mgr).For(&api.MarketNetwork{}).Watches(&api.MarketBidder{}, owner).Watches(&api.MarketRequester{}, owner).
-		Watches(&api.Gateway{}, owner).WithOptions(runtime.Options{MaxConcurrentReconciles: 8}).Complete(r)
+		Watches(&api.Gateway{}, owner).Watches(&api.SshGateway{}, owner).WatchesRawSource(queue).
+		WithOptions(runtime.Options{MaxConcurrentReconciles: 8}).Complete(r)
 }
 
 // Resume starts the services of the markets that have run before, so that their apps find them. The manager
@@ -99,6 +109,9 @@ func (r *Reconciler) Resume(ctx context.Context) error {
 		network.Status.Phase, network.Status.Message = api.NetworkPending, "starting again"
 		err := r.Objects.Status().Update(ctx, &network)
 		for _, app := range network.Status.Apps {
+			if app.Remote {
+				continue
+			}
 			object, _ := objectOf(app)
 			patch := client.RawPatch(types.MergePatchType, []byte(`{"status":{"observedGeneration":0}}`))
 			err = errors.Join(err, client.IgnoreNotFound(r.Objects.Status().Patch(ctx, object, patch)))
@@ -148,10 +161,14 @@ func (r *Reconciler) sync(ctx context.Context, network *api.MarketNetwork) error
 		if f.failure = r.start(ctx, network); apierrors.IsConflict(f.failure) {
 			return f.failure
 		}
-		f.running = f.failure == nil
+		if f.running = f.failure == nil; errors.Is(f.failure, errVault) {
+			f.failure, f.awaited = nil, f.failure
+		}
 	}
 	status.Apps = listApps(network)
 	if f.running {
+		exposed := r.Services.Expose(ctx, network)
+		status.Listeners, f.outside, f.misconfigured = exposed.Listeners, exposed.Outside, errors.Join(exposed.Failure, checkOverrides(network.Spec))
 		status.Network, status.BidderPDSURL = r.Services.Access(network)
 		// The market's addresses and each app's name are stored before any app is created.
 		if err := r.updateStatus(ctx, network, stored); err != nil {
@@ -164,12 +181,14 @@ func (r *Reconciler) sync(ctx context.Context, network *api.MarketNetwork) error
 		status.Components = r.Services.Probe(ctx, network)
 		f.components = status.Components
 	} else {
+		status.Listeners = nil
 		for _, app := range status.Apps[:len(network.Spec.Apps)] {
 			f.apps = append(f.apps, appFacts{NetworkAppStatus: app})
 		}
 	}
 	next := summarize(f)
 	status.Phase, status.Message, status.ObservedGeneration = next.phase, next.message, network.Generation
+	status.Conditions = slices.DeleteFunc(status.Conditions, func(c metav1.Condition) bool { return meta.FindStatusCondition(next.conditions, c.Type) == nil })
 	for _, condition := range next.conditions {
 		condition.ObservedGeneration = network.Generation
 		meta.SetStatusCondition(&status.Conditions, condition)
@@ -183,6 +202,8 @@ const (
 	portCount = 1000
 )
 
+var errVault = errors.New("the vault is not ready")
+
 // start starts a market's services unless they run.
 func (r *Reconciler) start(ctx context.Context, network *api.MarketNetwork) (err error) {
 	if r.Services.Running(network) {
@@ -190,7 +211,7 @@ func (r *Reconciler) start(ctx context.Context, network *api.MarketNetwork) (err
 	}
 	r.Services.Stop(network.Name) // an earlier market of this name
 	if err := r.Vault.Check(ctx); err != nil {
-		return fmt.Errorf("the vault is not ready: %w", err)
+		return fmt.Errorf("%w: %w", errVault, err)
 	}
 	var listener net.Listener
 	if network.Status.InstanceID == "" {

@@ -1,3 +1,5 @@
+//go:build linux
+
 package marketnetwork
 
 import (
@@ -10,11 +12,13 @@ import (
 	"testing"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/controller/controllertest"
+	"github.com/berth/berth/appliance/internal/localmarkets"
 )
 
 // fakeServices runs one market. A crash loses only running, which is its instance id.
@@ -22,7 +26,9 @@ type fakeServices struct {
 	steps   *controllertest.Steps
 	running string
 	// stored has each instance's database under its id, and each password under the id and the app's name.
-	stored             map[string]bool
+	stored map[string]bool
+	// written has the peers of each remote app, and the keys of each SSH gateway.
+	written            map[string][]string
 	vaultErr, eraseErr error
 }
 
@@ -38,6 +44,24 @@ func (f *fakeServices) Access(*api.MarketNetwork) (api.MarketAccess, string) {
 
 func (f *fakeServices) Probe(context.Context, *api.MarketNetwork) []api.NetworkComponent {
 	return []api.NetworkComponent{{Name: "plc"}}
+}
+
+func (f *fakeServices) Expose(context.Context, *api.MarketNetwork) localmarkets.Exposure {
+	return localmarkets.Exposure{}
+}
+
+func (f *fakeServices) Connected(*api.MarketNetwork, api.NetworkAppStatus) bool { return false }
+
+func (f *fakeServices) Introduce(_ context.Context, _ *api.MarketNetwork, app api.NetworkAppStatus, peers []string) error {
+	return f.steps.Do(func() error { f.written[app.Name] = peers; return nil })
+}
+
+func (f *fakeServices) Dismiss(ctx context.Context, n *api.MarketNetwork, app api.NetworkAppStatus) error {
+	return f.Introduce(ctx, n, app, nil)
+}
+
+func (f *fakeServices) SetSSHKeys(ctx context.Context, n *api.MarketNetwork, app api.NetworkAppStatus, lines []string) error {
+	return f.Introduce(ctx, n, app, lines)
 }
 
 func (f *fakeServices) Start(_ context.Context, n *api.MarketNetwork, listener net.Listener, create bool) error {
@@ -77,7 +101,7 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T, steps *controllertest.Steps, change func(fixture)) fixture {
-	f := fixture{t, controllertest.NewAPI().Build(), &fakeServices{steps: steps, stored: map[string]bool{}}, &api.MarketNetwork{
+	f := fixture{t, controllertest.NewAPI().Build(), &fakeServices{steps: steps, stored: map[string]bool{}, written: map[string][]string{}}, &api.MarketNetwork{
 		ObjectMeta: metav1.ObjectMeta{Namespace: api.OperatorNamespace, Name: "local"},
 		Spec: api.MarketNetworkSpec{Profile: api.NetworkProfile, BindAddress: "127.0.0.1", Apps: []api.NetworkApp{
 			{Name: "seller", Kind: api.KindBidder}, {Name: "buyer", Kind: api.KindRequester},
@@ -150,7 +174,7 @@ func TestWhichMarketsRun(t *testing.T) {
 		"another namespace":        {func(f fixture) { f.network.Namespace = "other" }, "Failed: a local market must be in the namespace", 0},
 		"another profile":          {func(f fixture) { f.network.Spec.Profile = "other" }, "Failed: there is no profile", 0},
 		"suspended from the start": {func(f fixture) { f.network.Spec.Suspend = true }, "Suspended", 0},
-		"a sealed vault":           {func(f fixture) { f.services.vaultErr = errors.New("sealed") }, "Failed: the vault is not ready", 0},
+		"a sealed vault":           {func(f fixture) { f.services.vaultErr = errors.New("sealed") }, "Pending: the vault is not ready", 0},
 		"an app's name is taken":   {foreign, "Pending: seller is Pending: an object that this market did not make", 2},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -237,4 +261,42 @@ func TestResumeMarksTheStatusesAsOutOfDate(t *testing.T) {
 		t.Errorf("the market is %s, the bidder %+v, and the services %+v", f.network.Status.Phase, bidders[0].Status, f.services)
 	}
 	f.settle("Ready")
+}
+
+func TestARemoteAppHasVouchesAndNoObject(t *testing.T) {
+	controllertest.CrashAfterEachStep(t, func(t *testing.T, steps *controllertest.Steps) {
+		f := newFixture(t, steps, func(f fixture) {
+			f.network.Spec.Apps = append(f.network.Spec.Apps, api.NetworkApp{Name: "far", Kind: api.KindBidder, Remote: true})
+		})
+		f.settle("Ready")
+		bidders, requesters := f.apps()
+		if asked := requesters[0].Spec.BidderDIDs; len(bidders) != 1 || len(f.services.stored) != 3 || !slices.Contains(asked, "did:web:far") ||
+			!slices.Equal(f.services.written["far"], []string{"did:web:buyer"}) {
+			t.Fatalf("there are %d bidders, the requester asks %v, and the services are %+v", len(bidders), asked, f.services)
+		}
+		f.network.Spec.Apps = f.network.Spec.Apps[:2]
+		f.must(f.objects.Update(t.Context(), f.network))
+		f.settle("Ready")
+		if _, requesters = f.apps(); f.services.written["far"] != nil || len(requesters[0].Spec.Trust) != 1 || len(f.network.Status.Apps) != 2 {
+			t.Errorf("after its removal the requester trusts %v, and the services are %+v", requesters[0].Spec.Trust, f.services)
+		}
+	})
+}
+
+func TestOverrides(t *testing.T) {
+	for _, test := range []struct{ component, patch, want string }{
+		{"seller", `{"sell": {"maxGuests": 3}}`, "Ready"},
+		{"seller", `{"sale": {}}`, "Failed: seller is Failed: overrides.seller"},
+		{"seller", `{"suspend": false}`, "Failed: seller is Failed: overrides.seller: the market sets suspend"},
+		{"nobody", `{}`, `Failed: overrides: the market has no service or app "nobody"`},
+	} {
+		f := newFixture(t, new(controllertest.Steps), unchanged)
+		f.settle("Ready")
+		f.network.Spec.Overrides = map[string]runtime.RawExtension{test.component: {Raw: []byte(test.patch)}}
+		f.must(f.objects.Update(t.Context(), f.network))
+		f.settle(test.want)
+		if bidders, _ := f.apps(); (bidders[0].Spec.Sell.MaxGuests == 3) != (test.want == "Ready") || len(bidders[0].Spec.Trust) != 1 {
+			t.Errorf("%s leaves the bidder with %+v", test.patch, bidders[0].Spec)
+		}
+	}
 }

@@ -96,6 +96,11 @@ func (r *Reconciler) reconcile(ctx context.Context, g *api.SshGateway) error {
 func (r *Reconciler) sync(ctx context.Context, g *api.SshGateway) (api.GatewayPhase, string) {
 	key, gateway := client.ObjectKeyFromObject(g), r.Servers.Gateway(g)
 	next := decide(g.Spec, gateway)
+	if g.Spec.Stopped {
+		// The next server releases what this one leaves, as after a restart of the daemon.
+		r.Servers.Stop(key)
+		return api.GatewayPending, "stopped"
+	}
 	if err := r.Servers.Start(ctx, g); err != nil {
 		return api.GatewayProvisioning, "waiting for the vault: " + err.Error()
 	}
@@ -110,11 +115,20 @@ func (r *Reconciler) sync(ctx context.Context, g *api.SshGateway) (api.GatewayPh
 		if err := errors.Join(err, errRelease); err != nil {
 			return api.GatewayProvisioning, err.Error()
 		}
-		origin, _ := url.Parse(gateway.Status.Endpoint) // the gateway serves under it
 		g.Status.DID = gateway.Status.DID
-		g.Status.Listeners = []api.Listener{{Name: "ssh", URL: "ssh://" + net.JoinHostPort(origin.Hostname(), strconv.Itoa(port)), HostKey: hostKey}}
+		g.Status.Listeners = []api.Listener{{Name: "ssh", URL: "ssh://" + net.JoinHostPort(hostOf(g.Spec, gateway), strconv.Itoa(port)), HostKey: hostKey}}
 	}
 	return next.phase, next.message
+}
+
+// hostOf returns what users dial. That is the gateway's name, unless it is a local market's, which no DNS may know.
+func hostOf(spec api.SSHGatewaySpec, gateway *api.Gateway) string {
+	host, _, _ := net.SplitHostPort(spec.Listen)
+	if address := net.ParseIP(host); gateway.Spec.Profile == api.NetworkProfile && address != nil && !address.IsUnspecified() {
+		return host
+	}
+	origin, _ := url.Parse(gateway.Status.Endpoint) // the gateway serves under it
+	return origin.Hostname()
 }
 
 // tearDown returns what it is waiting for, or nil when it is done.

@@ -19,8 +19,10 @@ import (
 )
 
 const (
-	// sshService marks a key binding whose key may log in as the account.
-	sshService = "requester_associate"
+	// SSHService marks a key binding whose key may log in as the account.
+	SSHService = "requester_associate"
+	// SSHKeyPrefix starts the record key of each such binding that Berth writes.
+	SSHKeyPrefix = "ssh-"
 	// maxBindings is how many of a repo's newest key bindings are looked at.
 	maxBindings = 500
 )
@@ -36,7 +38,7 @@ func (a *Accounts) SSHKeys(ctx context.Context, did string) (tenant.SSHKeys, err
 	found, err := a.Network.List(ctx, did, atproto.KeyBindingNSID, maxBindings)
 	for _, record := range found {
 		var binding atproto.KeyBinding
-		if record.Value.Decode(&binding) != nil || binding.Service != sshService || binding.Challenge != did {
+		if record.Value.Decode(&binding) != nil || binding.Service != SSHService || binding.Challenge != did {
 			continue
 		}
 		if key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(binding.KeyID)); err == nil {
@@ -46,19 +48,27 @@ func (a *Accounts) SSHKeys(ctx context.Context, did string) (tenant.SSHKeys, err
 	return keys, err
 }
 
-// AddSSHKey makes an account's repo claim a key.
-func (a *Accounts) AddSSHKey(ctx context.Context, did, line string) (tenant.SSHKey, error) {
+// ParseSSHKey reads a line of authorized_keys. The result's ID is the record key under which Berth claims it.
+func ParseSSHKey(line string) (tenant.SSHKey, error) {
 	key, _, _, _, err := ssh.ParseAuthorizedKey([]byte(strings.TrimPrefix(line, "\ufeff")))
 	if err != nil {
 		return tenant.SSHKey{}, xrpc.Invalid("this is not a public SSH key: paste the contents of a .pub file")
+	}
+	sum := sha256.Sum256(key.Marshal())
+	return describeKey(SSHKeyPrefix+hex.EncodeToString(sum[:12]), key), nil
+}
+
+// AddSSHKey makes an account's repo claim a key.
+func (a *Accounts) AddSSHKey(ctx context.Context, did, line string) (tenant.SSHKey, error) {
+	added, err := ParseSSHKey(line)
+	if err != nil {
+		return tenant.SSHKey{}, err
 	}
 	repo, err := a.Repo(ctx, did)
 	if err != nil {
 		return tenant.SSHKey{}, err
 	}
-	sum := sha256.Sum256(key.Marshal())
-	added := describeKey("ssh-"+hex.EncodeToString(sum[:12]), key)
-	_, err = repo.Put(ctx, atproto.KeyBindingNSID, added.ID, atproto.KeyBinding{KeyID: added.Key, Challenge: did, Service: sshService, CreatedAt: atproto.Now()})
+	_, err = repo.Put(ctx, atproto.KeyBindingNSID, added.ID, atproto.KeyBinding{KeyID: added.Key, Challenge: did, Service: SSHService, CreatedAt: atproto.Now()})
 	return added, err
 }
 

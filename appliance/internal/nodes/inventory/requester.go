@@ -39,7 +39,7 @@ func chooseRequester(cluster *api.Cluster, settings quota.Settings, all []api.Ma
 			return suspended
 		case ref == named || r.Labels[api.NetworkLabel] != "":
 			return preferred
-		case r.Namespace == api.OperatorNamespace:
+		case r.Namespace == api.OperatorNamespace || r.Labels[api.JoinedLabel] != "":
 			return configured
 		}
 		return unusable
@@ -73,7 +73,7 @@ func (st *Store) BootTimeout(ctx context.Context, s *Snapshot, requester api.Req
 		if err := st.Cache.Get(ctx, client.ObjectKey(requester), app); client.IgnoreNotFound(err) != nil {
 			return 0, fmt.Errorf("read the requester: %w", err)
 		}
-		if app.GetLabels()[api.NetworkLabel] != "" {
+		if labels := app.GetLabels(); labels[api.NetworkLabel] != "" || labels[api.JoinedLabel] != "" {
 			return 10 * time.Minute, nil
 		}
 	}

@@ -9,8 +9,10 @@ import (
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net/http"
 	"strings"
 	"sync"
@@ -26,12 +28,14 @@ import (
 // Server is one PDS. Its fields must not change after the first use.
 type Server struct {
 	// Name sets its repositories apart in the store.
-	Name   string
+	Name string
+	// Origin is in each account's first operation, from which its DID follows.
 	Origin string
 	// Seed is the secret that every key and password follows from, so that the database holds none.
-	Seed      []byte
-	Store     *repos.Store
-	Directory *plc.Directory
+	Seed        []byte
+	Store       *repos.Store
+	Directory   *plc.Directory
+	Invitations *Invitations
 
 	creating sync.Mutex
 }
@@ -46,18 +50,63 @@ func (s *Server) key(purpose string, handle syntax.Handle) (atcrypto.PrivateKey,
 	return atcrypto.ParsePrivateBytesK256(s.derive(purpose, handle))
 }
 
-// Password returns an account's password.
-func (s *Server) Password(handle syntax.Handle) string {
-	return hex.EncodeToString(s.derive("password", handle)[:16])
+// Password returns an account's own password, which never leaves this machine.
+func (s *Server) Password(handle syntax.Handle) string { return s.password(handle, "") }
+
+func (s *Server) password(handle syntax.Handle, invitation string) string {
+	return hex.EncodeToString(s.derive("password"+invitation, handle)[:16])
 }
 
-// Account returns the DID of a handle's account, and makes the account if need be.
-func (s *Server) Account(ctx context.Context, handle syntax.Handle) (syntax.DID, error) {
+// Invite returns a new password for another machine, which replaces the last such one.
+func (s *Server) Invite(ctx context.Context, handle syntax.Handle) (string, error) {
+	id, err := s.Invitations.renew(ctx, handle)
+	if err != nil {
+		return "", err
+	}
+	return s.password(handle, id), nil
+}
+
+// Account returns the DID of a handle's account, whose document then names origin as its PDS. It makes the account if need be.
+func (s *Server) Account(ctx context.Context, handle syntax.Handle, origin string) (syntax.DID, error) {
 	s.creating.Lock()
 	defer s.creating.Unlock()
-	if account, err := s.Store.Find(ctx, s.Name, handle.AtIdentifier()); !repos.Missing(err) {
-		return account.DID, err
+	account, err := s.Store.Find(ctx, s.Name, handle.AtIdentifier())
+	if repos.Missing(err) {
+		account = repos.Account{Handle: handle, PDS: s.Name}
+		account.DID, err = s.create(ctx, handle)
 	}
+	if err != nil {
+		return "", err
+	}
+	return account.DID, s.move(ctx, account, origin)
+}
+
+func services(origin string) map[string]plc.Service {
+	return map[string]plc.Service{"atproto_pds": {Type: "AtprotoPersonalDataServer", Endpoint: origin}}
+}
+
+// move gives an account's DID an operation with another origin, unless it has that one.
+func (s *Server) move(ctx context.Context, account repos.Account, origin string) error {
+	op, err := s.Directory.Last(ctx, account.DID)
+	if err != nil || maps.Equal(op.Services, services(origin)) {
+		return err
+	}
+	prev, errPrev := op.CID()
+	rotation, errKey := s.key("rotation", account.Handle)
+	if err := errors.Join(errPrev, errKey); err != nil {
+		return err
+	}
+	op.Prev, op.Services = &prev, services(origin)
+	if err := op.Sign(rotation); err != nil {
+		return fmt.Errorf("sign the move to %s: %w", origin, err)
+	}
+	if err := s.Directory.Submit(ctx, account.DID, op); err != nil {
+		return err
+	}
+	return s.Store.AnnounceIdentity(ctx, account)
+}
+
+func (s *Server) create(ctx context.Context, handle syntax.Handle) (syntax.DID, error) {
 	signing, signingName, err := s.namedKey("signing", handle)
 	if err != nil {
 		return "", err
@@ -69,7 +118,7 @@ func (s *Server) Account(ctx context.Context, handle syntax.Handle) (syntax.DID,
 	genesis := plc.Operation{
 		Type: plc.OperationType, RotationKeys: []string{rotationName}, VerificationMethods: map[string]string{"atproto": signingName},
 		AlsoKnownAs: []string{"at://" + handle.String()},
-		Services:    map[string]plc.Service{"atproto_pds": {Type: "AtprotoPersonalDataServer", Endpoint: s.Origin}},
+		Services:    services(s.Origin),
 	}
 	if err := genesis.Sign(rotation); err != nil {
 		return "", fmt.Errorf("sign the first operation: %w", err)
@@ -104,12 +153,12 @@ func (s *Server) Handler(serving context.Context, log *slog.Logger) http.Handler
 	mux := xrpc.NewMux(log)
 	s.Store.Mount(serving, mux, s.Name)
 	mux.Procedure("server.createSession", s.createSession)
-	mux.Procedure("server.refreshSession", s.as(refreshScope, func(_ *http.Request, a repos.Account) (any, error) { return s.newSession(a) }))
-	mux.Query("server.getSession", s.as(accessScope, func(_ *http.Request, a repos.Account) (any, error) { return describe(a), nil }))
-	mux.Query("server.getServiceAuth", s.as(accessScope, s.getServiceAuth))
-	mux.Procedure("repo.createRecord", s.as(accessScope, s.write(create)))
-	mux.Procedure("repo.putRecord", s.as(accessScope, s.write(put)))
-	mux.Procedure("repo.deleteRecord", s.as(accessScope, s.write(remove)))
+	mux.Procedure("server.refreshSession", s.refreshSession)
+	mux.Query("server.getSession", s.as(func(_ *http.Request, a repos.Account) (any, error) { return describe(a), nil }))
+	mux.Query("server.getServiceAuth", s.as(s.getServiceAuth))
+	mux.Procedure("repo.createRecord", s.as(s.write(create)))
+	mux.Procedure("repo.putRecord", s.as(s.write(put)))
+	mux.Procedure("repo.deleteRecord", s.as(s.write(remove)))
 	mux.Query("repo.getRecord", s.of(s.getRecord))
 	mux.Query("repo.listRecords", s.of(s.listRecords))
 	mux.Query("repo.describeRepo", s.of(s.describeRepo))

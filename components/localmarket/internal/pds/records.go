@@ -3,6 +3,7 @@
 package pds
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -89,10 +90,6 @@ func (s *Server) write(how verb) method {
 		if err != nil {
 			return nil, xrpc.Invalid("%.300s", err)
 		}
-		key, err := s.key("signing", account.Handle)
-		if err != nil {
-			return nil, err
-		}
 		var output struct {
 			URI    string       `json:"uri,omitempty"`
 			CID    string       `json:"cid,omitempty"`
@@ -101,9 +98,18 @@ func (s *Server) write(how verb) method {
 		if how != remove {
 			output.URI, output.CID = uri(account.DID, change.Collection, change.Key), change.CID()
 		}
-		output.Commit, err = s.Store.Write(r.Context(), account, key, input.SwapCommit, change)
+		output.Commit, err = s.Write(r.Context(), account, input.SwapCommit, change)
 		return output, err
 	}
+}
+
+// Write signs a change of an account's repo, as repos.Store.Write does.
+func (s *Server) Write(ctx context.Context, account repos.Account, swapCommit string, change repos.Change) (repos.Commit, error) {
+	key, err := s.key("signing", account.Handle)
+	if err != nil {
+		return repos.Commit{}, err
+	}
+	return s.Store.Write(ctx, account, key, swapCommit, change)
 }
 
 // of runs a public method for the account that the parameter repo names.

@@ -3,6 +3,7 @@
 package pds
 
 import (
+	"context"
 	"crypto/subtle"
 	"errors"
 	"net/http"
@@ -38,62 +39,94 @@ func describe(account repos.Account) session {
 	return session{DID: account.DID, Handle: account.Handle, Active: true}
 }
 
-// createSession needs no limit on attempts, since a password has 128 random bits.
+// Login is an account that has proved itself.
+type Login struct {
+	repos.Account
+	// Invitation is the id of the one whose password was used, or is empty for the account's own.
+	Invitation string
+}
+
+// LogIn checks a password. Each has 128 random bits, so the limits on attempts only spare the database.
+func (s *Server) LogIn(ctx context.Context, identifier, password string) (Login, error) {
+	wrong := refusal.Named(http.StatusUnauthorized, "AuthenticationRequired", "the identifier or the password is wrong")
+	id, err := syntax.ParseAtIdentifier(identifier)
+	if err != nil {
+		return Login{}, wrong
+	}
+	account, err := s.Store.Find(ctx, s.Name, id)
+	if repos.Missing(err) {
+		return Login{}, wrong
+	} else if err != nil {
+		return Login{}, err
+	}
+	for _, invitation := range []string{"", s.Invitations.get(account.Handle).ID} {
+		if subtle.ConstantTimeCompare([]byte(password), []byte(s.password(account.Handle, invitation))) == 1 {
+			return Login{account, invitation}, nil
+		}
+	}
+	return Login{}, wrong
+}
+
 func (s *Server) createSession(r *http.Request) (any, error) {
 	input, err := xrpc.Input[struct{ Identifier, Password string }](r)
 	if err != nil {
 		return nil, err
 	}
-	wrong := refusal.Named(http.StatusUnauthorized, "AuthenticationRequired", "the identifier or the password is wrong")
-	id, err := syntax.ParseAtIdentifier(input.Identifier)
-	if err != nil {
-		return nil, wrong
-	}
-	account, err := s.Store.Find(r.Context(), s.Name, id)
-	if err != nil && !repos.Missing(err) {
-		return nil, err
-	}
-	if err != nil || subtle.ConstantTimeCompare([]byte(input.Password), []byte(s.Password(account.Handle))) != 1 {
-		return nil, wrong
-	}
-	return s.newSession(account)
+	return s.newSession(s.LogIn(r.Context(), input.Identifier, input.Password))
 }
 
-func (s *Server) newSession(account repos.Account) (session, error) {
+func (s *Server) refreshSession(r *http.Request) (any, error) {
+	return s.newSession(s.authenticate(r, refreshScope))
+}
+
+// newSession takes the result of a login.
+func (s *Server) newSession(login Login, err error) (session, error) {
+	if err != nil {
+		return session{}, err
+	}
 	sign := func(scope string, lifetime time.Duration) (string, error) {
-		claims := jwt.RegisteredClaims{Subject: account.DID.String(), ExpiresAt: jwt.NewNumericDate(time.Now().Add(lifetime))}
+		claims := jwt.RegisteredClaims{Subject: login.DID.String(), ID: login.Invitation, ExpiresAt: jwt.NewNumericDate(time.Now().Add(lifetime))}
 		return jwt.NewWithClaims(jwt.SigningMethodHS256, claims).SignedString(s.derive(scope, ""))
 	}
-	answer := describe(account)
+	answer := describe(login.Account)
 	var errAccess, errRefresh error
 	answer.Access, errAccess = sign(accessScope, accessLifetime)
 	answer.Refresh, errRefresh = sign(refreshScope, refreshLifetime)
 	return answer, errors.Join(errAccess, errRefresh)
 }
 
+// authenticate returns the login whose token the request carries.
+func (s *Server) authenticate(r *http.Request, scope string) (Login, error) {
+	token, ok := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
+	if !ok {
+		return Login{}, refusal.Named(http.StatusUnauthorized, "AuthMissing", "this method needs a session's token")
+	}
+	var claims jwt.RegisteredClaims
+	_, err := jwt.ParseWithClaims(token, &claims, func(*jwt.Token) (any, error) { return s.derive(scope, ""), nil },
+		jwt.WithValidMethods([]string{jwt.SigningMethodHS256.Name}), jwt.WithExpirationRequired())
+	if errors.Is(err, jwt.ErrTokenExpired) {
+		return Login{}, xrpc.Refuse("ExpiredToken", "the token has expired")
+	} else if err != nil {
+		return Login{}, xrpc.Refuse("InvalidToken", "this is no %s token of this server", scope)
+	}
+	account, err := s.Store.Find(r.Context(), s.Name, syntax.DID(claims.Subject).AtIdentifier())
+	if err == nil && claims.ID != "" && !s.Invitations.Current(account.Handle, claims.ID) {
+		err = xrpc.Refuse("InvalidToken", "the session's invitation was replaced or withdrawn")
+	}
+	return Login{account, claims.ID}, err
+}
+
 // A method answers a request that concerns one account.
 type method func(*http.Request, repos.Account) (any, error)
 
-// as runs a method for the account whose token the request carries.
-func (s *Server) as(scope string, answer method) func(*http.Request) (any, error) {
+// as runs a method for the account whose access token the request carries.
+func (s *Server) as(answer method) func(*http.Request) (any, error) {
 	return func(r *http.Request) (any, error) {
-		token, ok := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
-		if !ok {
-			return nil, refusal.Named(http.StatusUnauthorized, "AuthMissing", "this method needs a session's token")
-		}
-		var claims jwt.RegisteredClaims
-		_, err := jwt.ParseWithClaims(token, &claims, func(*jwt.Token) (any, error) { return s.derive(scope, ""), nil },
-			jwt.WithValidMethods([]string{jwt.SigningMethodHS256.Name}), jwt.WithExpirationRequired())
-		if errors.Is(err, jwt.ErrTokenExpired) {
-			return nil, xrpc.Refuse("ExpiredToken", "the token has expired")
-		} else if err != nil {
-			return nil, xrpc.Refuse("InvalidToken", "this is no %s token of this server", scope)
-		}
-		account, err := s.Store.Find(r.Context(), s.Name, syntax.DID(claims.Subject).AtIdentifier())
+		login, err := s.authenticate(r, accessScope)
 		if err != nil {
 			return nil, err
 		}
-		return answer(r, account)
+		return answer(r, login.Account)
 	}
 }
 

@@ -56,9 +56,7 @@ func (d *Directory) Submit(ctx context.Context, did syntax.DID, op Operation) er
 		return err
 	}
 	var last *Operation
-	if len(history) >= maxHistory {
-		return xrpc.Invalid("a DID has at most %d operations here", maxHistory)
-	} else if len(history) > 0 {
+	if len(history) > 0 {
 		last = &history[len(history)-1]
 	}
 	if err := op.follows(did, last); err != nil {
@@ -78,13 +76,19 @@ func (d *Directory) registered(ctx context.Context, did syntax.DID) ([]Operation
 	return history, err
 }
 
-// Document returns a DID's document.
-func (d *Directory) Document(ctx context.Context, did syntax.DID) (identity.DIDDocument, error) {
+// Last returns a DID's newest operation.
+func (d *Directory) Last(ctx context.Context, did syntax.DID) (Operation, error) {
 	history, err := d.registered(ctx, did)
 	if err != nil {
-		return identity.DIDDocument{}, err
+		return Operation{}, err
 	}
-	return history[len(history)-1].document(did), nil
+	return history[len(history)-1], nil
+}
+
+// Document returns a DID's document.
+func (d *Directory) Document(ctx context.Context, did syntax.DID) (identity.DIDDocument, error) {
+	last, err := d.Last(ctx, did)
+	return last.document(did), err
 }
 
 // Handler serves the directory.
@@ -115,12 +119,14 @@ func (d *Directory) post(r *http.Request, did syntax.DID) (any, error) {
 	if err != nil {
 		return nil, xrpc.Invalid("the body is not an operation: %.200s", err)
 	}
-	var count int
-	if err := d.db.QueryRow(r.Context(), `SELECT count(*) FROM plc_operations`).Scan(&count); err != nil {
+	var count, own int
+	if err := d.db.QueryRow(r.Context(), `SELECT count(*), count(*) FILTER (WHERE did = $1) FROM plc_operations`, did).Scan(&count, &own); err != nil {
 		return nil, fmt.Errorf("count the operations: %w", err)
 	}
 	if count >= maxOperations {
 		return nil, xrpc.Invalid("this directory is full at %d operations", maxOperations)
+	} else if own >= maxHistory {
+		return nil, xrpc.Invalid("a DID has at most %d operations here", maxHistory)
 	}
 	return struct{}{}, d.Submit(r.Context(), did, op)
 }

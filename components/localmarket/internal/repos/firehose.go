@@ -48,8 +48,8 @@ func (s *Store) nextNews() <-chan struct{} {
 	return s.news
 }
 
-// subscribe sends events until the subscriber leaves or serving ends. Each subscriber reads the table at its own pace,
-// so a slow one holds up nobody.
+// subscribe sends events until the subscriber leaves, or serving or the request ends. Each subscriber reads the table at its
+// own pace, so a slow one holds up nobody.
 func (s *Store) subscribe(serving context.Context, w http.ResponseWriter, r *http.Request, pds string) error {
 	first, last, err := s.window(r.Context())
 	if err != nil {
@@ -66,6 +66,7 @@ func (s *Store) subscribe(serving context.Context, w http.ResponseWriter, r *htt
 	}
 	ctx, cancel := context.WithCancel(serving)
 	defer cancel()
+	defer context.AfterFunc(r.Context(), cancel)()
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	conn.SetReadLimit(1 << 10)
 	go func() {

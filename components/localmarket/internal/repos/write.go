@@ -75,11 +75,26 @@ func (s *Store) Create(ctx context.Context, account Account, key atcrypto.Privat
 	batch.Queue(`INSERT INTO repos VALUES ($1, $2, $3, $4, $5, $6)`, did, account.Handle, account.PDS, h.block, h.name().CID, h.commit.Rev)
 	return s.save(ctx, account.PDS, &batch, func(seq int64) []stream.XRPCStreamEvent {
 		return []stream.XRPCStreamEvent{
-			{RepoIdentity: &atproto.SyncSubscribeRepos_Identity{Seq: seq, Did: did, Time: now, Handle: new(account.Handle.String())}},
+			identityEvent(seq, account),
 			{RepoAccount: &atproto.SyncSubscribeRepos_Account{Seq: seq + 1, Did: did, Time: now, Active: true}},
 			{RepoSync: &atproto.SyncSubscribeRepos_Sync{Seq: seq + 2, Did: did, Time: now, Rev: h.commit.Rev, Blocks: []byte(new(archive).file(h.block))}},
 		}
 	})
+}
+
+// AnnounceIdentity tells the firehose that an account's DID document has changed.
+func (s *Store) AnnounceIdentity(ctx context.Context, account Account) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.save(ctx, account.PDS, new(pgx.Batch), func(seq int64) []stream.XRPCStreamEvent {
+		return []stream.XRPCStreamEvent{identityEvent(seq, account)}
+	})
+}
+
+func identityEvent(seq int64, account Account) stream.XRPCStreamEvent {
+	return stream.XRPCStreamEvent{RepoIdentity: &atproto.SyncSubscribeRepos_Identity{
+		Seq: seq, Did: account.DID.String(), Time: syntax.DatetimeNow().String(), Handle: new(account.Handle.String()),
+	}}
 }
 
 // Write makes a change in a commit of its own. One that changes nothing makes no commit.
