@@ -188,8 +188,14 @@ type ComputeContractStatus struct {
 	// +listType=atomic
 	// +optional
 	Bids []Bid `json:"bids,omitempty"`
+	// Chosen is the bid that was taken.
+	// +optional
+	Chosen Chosen `json:"chosen,omitzero"`
 	// +optional
 	Contract Contract `json:"contract,omitzero"`
+	// Release is set once vm.delete is published.
+	// +optional
+	Release *Release `json:"release,omitempty"`
 	// Grant is the workload identity that may fetch the secrets.
 	// +optional
 	Grant Grant `json:"grant,omitzero"`
@@ -244,6 +250,26 @@ const (
 	BidDenied      BidReason = "Denied"
 	BidNoReceipt   BidReason = "NoReceipt"
 )
+
+// Chosen says which bid won, and why.
+type Chosen struct {
+	URI string `json:"uri"`
+	DID string `json:"did"`
+	// Reason is firstFree, or bestWithinWindow for the cheapest.
+	Reason string `json:"reason"`
+	// Considered counts the answers that had come by then.
+	Considered int32 `json:"considered"`
+}
+
+// Release is how far the bidder has been told that a contract ends.
+type Release struct {
+	StartedAt metav1.Time `json:"startedAt"`
+	// Attempts counts the tries to tell it.
+	Attempts int32 `json:"attempts"`
+	// LastError says why the last try failed, if it did.
+	// +optional
+	LastError string `json:"lastError,omitempty"`
+}
 
 // RecordRef names one version of a record.
 type RecordRef struct {

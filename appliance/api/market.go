@@ -298,6 +298,11 @@ type MarketAppStatus struct {
 	// Endpoint is the origin at which peers reach the app.
 	// +optional
 	Endpoint string `json:"endpoint,omitempty"`
+	// Conditions has Ready. When that is false, its reason is Provisioning, Failed, Stopped, Suspended or Deleting.
+	// +listType=map
+	// +listMapKey=type
+	// +optional
+	Conditions []metav1.Condition `json:"conditions,omitempty"`
 }
 
 // MarketBidderStatus is what was observed of a bidder.
@@ -323,6 +328,10 @@ type MarketBidderStatus struct {
 	// +listType=atomic
 	// +optional
 	Usage []Usage `json:"usage,omitempty"`
+	// Quotas says how much is taken of sell.maxGuests and sell.maxBids.
+	// +listType=atomic
+	// +optional
+	Quotas []QuotaUsage `json:"quotas,omitempty"`
 }
 
 // SoldGuest is a guest that takes up some of a bidder's capacity.

@@ -44,7 +44,7 @@ type SSHGatewaySpec struct {
 	// Suspend rents no new VM. Sessions that exist go on.
 	// +optional
 	Suspend bool `json:"suspend,omitempty"`
-	// Stopped closes the port and ends the connections. The host key and named sessions are kept. It shows Pending.
+	// Stopped closes the port and ends the connections. Its VMs are kept until it runs again or their hour ends. It shows Pending.
 	// +optional
 	Stopped bool `json:"stopped,omitempty"`
 	// Size is the size of each VM. What is left out is a ComputeContract's default.

@@ -64,6 +64,7 @@ func (a *app) marketInvite() *cobra.Command {
 	cmd.Flags().StringVar(&in.Address, "address", "", "open the market at this IPv4 `address` of this machine, as on a LAN")
 	cmd.Flags().StringVar(&in.URL, "url", "", "open the market below this `origin`, such as https://market.example.org")
 	requester := cmd.Flags().Bool("requester", false, "invite a machine that rents VMs, and not one that sells them")
+	file := cmd.Flags().String("file", "", "write the invitation to this `path`, which only you can read, and not to standard output")
 	return a.onRemoteApp(cmd, func(daemon *client.Client, network *api.MarketNetwork, name string) error {
 		wanted := api.NetworkApp{Name: name, Kind: api.KindBidder, Remote: true}
 		if *requester {
@@ -83,10 +84,17 @@ func (a *app) marketInvite() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		cmd.PrintErrf("%s is invited as %s: on its machine, give this output to `berth market join`\n", name, invitation.DID)
-		out := json.NewEncoder(cmd.OutOrStdout())
-		out.SetIndent("", "  ")
-		return out.Encode(invitation)
+		text, _ := json.MarshalIndent(invitation, "", "  ") // nothing in it can fail
+		if text = append(text, '\n'); *file == "" {
+			_, err = cmd.OutOrStdout().Write(text)
+		} else {
+			err = writePrivate(*file, text)
+		}
+		if err != nil {
+			return fmt.Errorf("write the invitation: %w", err)
+		}
+		cmd.PrintErrf("%s is invited as %s: on its machine, give the invitation to `berth market join`\n", name, invitation.DID)
+		return nil
 	})
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -149,6 +150,15 @@ func checkBeside(invitation api.Invitation, key objects.ObjectKey, other marketA
 			other.object.GetNamespace(), other.object.GetName(), network.IngressHost)
 	}
 	return nil
+}
+
+// checkNotJoined returns an error if a new local market would have the names of one that this machine has joined.
+func checkNotJoined(cmd *cobra.Command, daemon *client.Client, market string) error {
+	apps, err := listMarketApps(cmd, daemon)
+	if slices.ContainsFunc(apps, func(app marketApp) bool { return app.object.GetLabels()[api.JoinedLabel] == market }) {
+		return errors.New("this machine has joined a market of that name: give its own another, as in `berth market up mine`")
+	}
+	return err
 }
 
 func awaitJoined(cmd *cobra.Command, daemon *client.Client, flags *waitFlags, joined marketApp) error {

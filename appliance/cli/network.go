@@ -37,6 +37,9 @@ func (a *app) marketUp() *cobra.Command {
 				return fmt.Errorf("market %s is being removed: wait for that with `berth market down %[1]s --wait`", network.Name)
 			}
 			if network.Spec.Suspend = false; network.UID == "" {
+				if err := checkNotJoined(cmd, daemon, network.Name); err != nil {
+					return err
+				}
 				network.Spec.Apps = []api.NetworkApp{{Name: "bidder", Kind: api.KindBidder}, {Name: "requester", Kind: api.KindRequester}, {Name: "gateway", Kind: api.KindGateway}}
 			}
 			return nil

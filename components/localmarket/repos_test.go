@@ -59,7 +59,10 @@ type user struct {
 }
 
 func login(t *testing.T, m *localmarket.Market, pds, name string) user {
-	account := must(m.Account(t.Context(), pds, name))
+	return loginAs(t, m, pds, must(m.Account(t.Context(), pds, name)))
+}
+
+func loginAs(t *testing.T, m *localmarket.Market, pds string, account localmarket.Account) user {
 	session := must(atproto.ServerCreateSession(t.Context(), client(m, pds), &atproto.ServerCreateSession_Input{Identifier: account.Handle, Password: account.Password}))
 	c := atclient.ResumePasswordSession(atclient.PasswordSessionData{
 		AccessToken: session.AccessJwt, RefreshToken: session.RefreshJwt, AccountDID: syntax.DID(session.Did), Host: account.PDS,

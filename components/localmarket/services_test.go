@@ -37,6 +37,7 @@ func TestServices(t *testing.T) {
 	m := markettest.Start(t, markettest.Options(t))
 	for name, test := range map[string]func(*testing.T, *localmarket.Market){
 		"sessions": sessions, "bad writes": badWrites, "directory": plcDirectory, "dispatcher": dispatcher,
+		"invitations": invitations, "moves": moves, "strangers": strangers,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, m) })
 	}

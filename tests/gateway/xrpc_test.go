@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -324,14 +325,19 @@ func (x *xrpc) renting(events *stream) {
 	if waiting.Phase != "Pending" || len(waiting.Pods) != 1 || waiting.Pods[0].Containers[0].State != "Waiting" {
 		x.T.Errorf("a Job without a node is %+v", waiting)
 	}
-	rig.Eventually(x.T, func() error {
-		var page struct{ Records []struct{ Value fields } }
-		err := x.alice.API.Get(x.T.Context(), "com.atproto.repo.listRecords", fields{"repo": x.alice.DID, "collection": "computer.socialweb.infra"}, &page)
-		if text := fmt.Sprint(page); err != nil || !strings.Contains(text, "vmName:"+node) || !strings.Contains(text, "winner:"+x.operator.DID) {
-			return fmt.Errorf("the published nodes are %s: %v", text, err) //nolint:errorlint // it may be nil
-		}
-		return nil
-	})
+	awaitPublished := func(words ...string) {
+		rig.Eventually(x.T, func() error {
+			var page struct{ Records []struct{ Value fields } }
+			err := x.alice.API.Get(x.T.Context(), "com.atproto.repo.listRecords", fields{"repo": x.alice.DID, "collection": "computer.socialweb.infra"}, &page)
+			if text := fmt.Sprint(page); err != nil || slices.ContainsFunc(words, func(word string) bool { return !strings.Contains(text, word) }) {
+				return fmt.Errorf("the published nodes are %s, want %q: %v", text, words, err) //nolint:errorlint // it may be nil
+			}
+			return nil
+		})
+	}
+	awaitPublished("vmName:"+node, "winner:"+x.operator.DID)
+	call[fields](x, x.alice, "setPublishInfra", fields{"name": "web", "publish": false})
+	awaitPublished("{[]}")
 	if got := x.Berth("market", "trust", "list"); strings.Contains(got, api.Namespace(x.alice.DID)) {
 		x.T.Errorf("the operator's commands reach a tenant's grant:\n%s", got)
 	}

@@ -244,6 +244,27 @@ spec:
                   type: object
                 type: array
                 x-kubernetes-list-type: atomic
+              chosen:
+                description: Chosen is the bid that was taken.
+                properties:
+                  considered:
+                    description: Considered counts the answers that had come by then.
+                    format: int32
+                    type: integer
+                  did:
+                    type: string
+                  reason:
+                    description: Reason is firstFree, or bestWithinWindow for the
+                      cheapest.
+                    type: string
+                  uri:
+                    type: string
+                required:
+                - considered
+                - did
+                - reason
+                - uri
+                type: object
               contract:
                 description: Contract is what the two parties have published.
                 properties:
@@ -383,6 +404,23 @@ spec:
                 - Released
                 - Failed
                 type: string
+              release:
+                description: Release is set once vm.delete is published.
+                properties:
+                  attempts:
+                    description: Attempts counts the tries to tell it.
+                    format: int32
+                    type: integer
+                  lastError:
+                    description: LastError says why the last try failed, if it did.
+                    type: string
+                  startedAt:
+                    format: date-time
+                    type: string
+                required:
+                - attempts
+                - startedAt
+                type: object
               round:
                 description: Round is the request that is open.
                 properties:

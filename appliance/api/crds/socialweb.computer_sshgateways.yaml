@@ -103,8 +103,8 @@ spec:
                     type: integer
                 type: object
               stopped:
-                description: Stopped closes the port and ends the connections. The
-                  host key and named sessions are kept. It shows Pending.
+                description: Stopped closes the port and ends the connections. Its
+                  VMs are kept until it runs again or their hour ends. It shows Pending.
                 type: boolean
               suspend:
                 description: Suspend rents no new VM. Sessions that exist go on.

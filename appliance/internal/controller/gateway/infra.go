@@ -127,15 +127,32 @@ func (p *publisher) Reconcile(ctx context.Context, request reconcile.Request) (r
 	ctx, cancel := context.WithTimeout(ctx, publishTimeout)
 	defer cancel()
 	c := new(api.Cluster)
-	if err := p.cache.Get(ctx, request.NamespacedName, c); err != nil || !c.Spec.PublishInfra || c.Status.Instance == "" {
+	_, wasPublished := p.published.Load(request.NamespacedName)
+	if err := p.cache.Get(ctx, request.NamespacedName, c); err != nil || !c.Spec.PublishInfra && !wasPublished || c.Status.Instance == "" {
 		p.published.Delete(request.NamespacedName)
 		return reconcile.Result{}, client.IgnoreNotFound(err)
 	}
-	if err := p.publish(ctx, request.NamespacedName, c); err != nil {
+	step := p.publish
+	if !c.Spec.PublishInfra {
+		step = p.withdraw
+	}
+	if err := step(ctx, request.NamespacedName, c); err != nil {
 		p.log.Debug("cannot publish a cluster's nodes", "cluster", request.String(), "err", err)
 		return reconcile.Result{RequeueAfter: publishTimeout}, nil
 	}
 	return reconcile.Result{RequeueAfter: republishInterval}, nil
+}
+
+// withdraw deletes a record that would otherwise go on showing nodes that are gone.
+func (p *publisher) withdraw(ctx context.Context, key types.NamespacedName, c *api.Cluster) error {
+	repo, err := p.servers.Repo(ctx, c)
+	if err == nil {
+		err = repo.Delete(ctx, accounts.InfraNSID, claimstate.Group(c.Namespace, c.Status.Instance))
+	}
+	if err == nil {
+		p.published.Delete(key)
+	}
+	return err
 }
 
 func (p *publisher) publish(ctx context.Context, key types.NamespacedName, c *api.Cluster) error {

@@ -88,3 +88,18 @@ func decide(f facts) outcome {
 	}
 	return outcome{phase: api.AppReady, message: f.Problems, requeueAfter: resyncPeriod}
 }
+
+const reasonProvisioning = "Provisioning"
+
+// reasonOf tells the Pending apps apart, for the condition Ready. Failed means that waiting will not help.
+func reasonOf(f facts, phase api.AppPhase) string {
+	switch {
+	case phase != api.AppPending:
+		return string(phase)
+	case atproto.Refused(f.startErr):
+		return string(api.AppFailed)
+	case f.stopped:
+		return "Stopped"
+	}
+	return reasonProvisioning
+}

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/util/workqueue"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -105,7 +107,7 @@ func (r *Reconciler[T]) Reconcile(ctx context.Context, request reconcile.Request
 	if _, status := commonFields(object); f.Running && !f.deleting {
 		status.Endpoint = f.Origin
 	}
-	return reconcile.Result{RequeueAfter: next.requeueAfter}, errors.Join(f.endErr, r.report(ctx, object, &stored, next.phase, next.message))
+	return reconcile.Result{RequeueAfter: next.requeueAfter}, errors.Join(f.endErr, r.report(ctx, object, &stored, next.phase, reasonOf(f, next.phase), next.message))
 }
 
 // commonFields returns the parts of the spec and the status that both kinds have.
@@ -132,7 +134,7 @@ func (r *Reconciler[T]) start(ctx context.Context, object T, stored *T) error {
 	_, status := commonFields(object)
 	retrying := status.Phase == api.AppPending && status.ObservedGeneration == object.GetGeneration()
 	if err == nil && progress != "" && !retrying && object.GetDeletionTimestamp() == nil {
-		err = r.report(ctx, object, stored, api.AppPending, progress)
+		err = r.report(ctx, object, stored, api.AppPending, reasonProvisioning, progress)
 	}
 	if err != nil {
 		return err
@@ -141,12 +143,17 @@ func (r *Reconciler[T]) start(ctx context.Context, object T, stored *T) error {
 }
 
 // report writes the status, and updates stored to match.
-func (r *Reconciler[T]) report(ctx context.Context, object T, stored *T, phase api.AppPhase, message string) error {
+func (r *Reconciler[T]) report(ctx context.Context, object T, stored *T, phase api.AppPhase, reason, message string) error {
 	_, status := commonFields(object)
 	if phase != status.Phase || phase == api.AppPending && app.Brief(message) != status.Message {
 		r.Log.Info("a market app changed", "app", client.ObjectKeyFromObject(object).String(), "phase", phase, "message", message)
 	}
 	status.Phase, status.Message, status.ObservedGeneration = phase, app.Brief(message), object.GetGeneration()
+	ready := metav1.Condition{Type: api.ConditionReady, Status: metav1.ConditionFalse, Reason: reason, Message: status.Message, ObservedGeneration: status.ObservedGeneration}
+	if phase == api.AppReady {
+		ready.Status = metav1.ConditionTrue
+	}
+	meta.SetStatusCondition(&status.Conditions, ready)
 	err := controller.PatchStatus(ctx, r.Objects, object, *stored)
 	*stored = object.DeepCopyObject().(T)
 	return client.IgnoreNotFound(err)

@@ -22,6 +22,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/trade/app"
 	"github.com/berth/berth/appliance/internal/trade/workload"
 	"github.com/berth/berth/components/atproto"
@@ -194,6 +195,10 @@ func (b *Bidder) Describe(status *api.MarketBidderStatus) {
 	defer b.mu.Unlock()
 	status.Capacity, status.Free = b.terms.capacity, new(subtract(b.terms.capacity, b.machine.inUse().Capacity))
 	status.Guests, status.Declines, status.Usage = nil, nil, nil
+	status.Quotas = []api.QuotaUsage{
+		{Name: "maxGuests", Used: b.machine.inUse().guests, Limit: quota.ForStatus(b.terms.maxGuests)},
+		{Name: "maxBids", Used: int64(len(b.bids)), Limit: quota.ForStatus(b.terms.maxBids)},
+	}
 	usage := maps.Clone(b.usage)
 	for _, id := range slices.Sorted(maps.Keys(b.deals)) {
 		d := b.deals[id]

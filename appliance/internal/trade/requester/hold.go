@@ -3,6 +3,7 @@
 package requester
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -168,6 +169,7 @@ func (p *progress) release(ctx context.Context) (err error) {
 	called, err := p.r.tell(ctx, bidder, func(ctx context.Context, origin string) error {
 		return p.r.Submit(ctx, origin, bidder+market.Fragment, market.SubmitEvent, event)
 	})
+	p.noteAttempt(err)
 	if called && err == nil {
 		p.toldAt = p.r.Now()
 		return nil
@@ -184,6 +186,14 @@ func (p *progress) release(ctx context.Context) (err error) {
 		p.wait(pause, "vm.delete is published: waiting for the bidder to read it")
 	}
 	return nil
+}
+
+func (p *progress) noteAttempt(err error) {
+	last := cmp.Or(p.status.Release, &api.Release{StartedAt: metav1.NewTime(p.r.Now())})
+	p.status.Release = &api.Release{StartedAt: last.StartedAt, Attempts: last.Attempts + 1}
+	if err != nil {
+		p.status.Release.LastError = app.Brief(err.Error())
+	}
 }
 
 // finish keeps the records of a deal that was closed, and withdraws those of one that was not.

@@ -33,7 +33,7 @@ func (p *progress) role() string { return cmp.Or(p.c.Spec.VMName, p.c.Name) }
 
 // standBy takes back a request while the requester is suspended. Its time for bids starts anew afterwards.
 func (p *progress) standBy(ctx context.Context) error {
-	p.status.Phase, p.status.Bids = api.ContractPending, nil
+	p.status.Phase, p.status.Bids, p.status.Chosen = api.ContractPending, nil, api.Chosen{}
 	p.contract.Bid, p.contract.Winner, p.contract.StartedAt = api.RecordRef{}, "", nil
 	p.wait(time.Minute, "the requester is suspended")
 	return p.withdraw(ctx)
@@ -112,6 +112,10 @@ func (p *progress) collect(ctx context.Context) error {
 	window := min(p.left(p.contract.RequestedAt, firstWindow<<min(p.status.Round.Number-1, 2)), patience)
 	if winner, ok := t.winner(window <= 0); ok {
 		p.contract.Bid, p.contract.Winner = winner.Ref, winner.Bidder
+		p.status.Chosen = api.Chosen{URI: winner.Ref.URI, DID: winner.Bidder, Reason: "bestWithinWindow", Considered: int32(len(t.answers))}
+		if winner.free {
+			p.status.Chosen.Reason = "firstFree"
+		}
 		p.say("accepting the bid of %s", winner.Bidder)
 		return nil
 	}
@@ -175,7 +179,7 @@ func (p *progress) passOver(outcome string, cause error) error {
 		bid.Reason = api.BidDenied
 	}
 	others := slices.DeleteFunc(p.status.Bids, func(known api.Bid) bool { return known.Bidder == bid.Bidder })
-	p.status.Bids = append(others[:min(len(others), maxBids-1)], bid)
+	p.status.Bids, p.status.Chosen = append(others[:min(len(others), maxBids-1)], bid), api.Chosen{}
 	p.contract.Bid, p.contract.Accept, p.contract.Winner, p.contract.AcceptedAt = api.RecordRef{}, api.RecordRef{}, "", nil
 	if ending(p.c) {
 		return nil
