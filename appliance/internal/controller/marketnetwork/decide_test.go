@@ -70,7 +70,9 @@ func TestRequestersLeaveFirst(t *testing.T) {
 
 func TestAnAppThatChangesKindIsAnother(t *testing.T) {
 	network := &api.MarketNetwork{Spec: api.MarketNetworkSpec{Apps: []api.NetworkApp{{Name: "a", Kind: api.KindBidder}, {Name: "b", Kind: api.KindBidder}}}}
-	network.Status.Apps = []api.NetworkAppStatus{{Name: "b", Kind: api.KindBidder, DID: "kept"}, {Name: "a", Kind: api.KindRequester, DID: "old"}}
+	network.Status.Apps = []api.NetworkAppStatus{
+		{Name: "b", Kind: api.KindBidder, Namespace: "--b", DID: "kept"}, {Name: "a", Kind: api.KindRequester, Namespace: "--a", DID: "old"},
+	}
 	if apps := listApps(network); len(apps) != 3 || apps[0].DID != "" || apps[1].DID != "kept" || apps[2].DID != "old" {
 		t.Errorf("the status lists %v", apps)
 	}
