@@ -92,6 +92,7 @@ func (h *Host) DialSession(ctx context.Context, ticket Ticket) (*Conn, error) {
 }
 
 func unreachable(ticket Ticket, cause error) error {
+	ticket.Addrs = publicOnly(ticket.Addrs)
 	return fmt.Errorf("no answer from the iroh endpoint %x %s: %w", ticket.Key[:5], ticket.route(), cause)
 }
 
@@ -132,7 +133,7 @@ func (h *Host) dialable(ticket Ticket) (Ticket, error) {
 			return ticket, ErrNotPublic
 		}
 	}
-	ticket.Addrs = slices.DeleteFunc(slices.Clone(ticket.Addrs), func(addr netip.AddrPort) bool { return !netns.IsPublic(addr.Addr()) })
+	ticket.Addrs = publicOnly(ticket.Addrs)
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	// The fence hides the host's own addresses, and a listener of this host is in the same namespace.
@@ -142,6 +143,10 @@ func (h *Host) dialable(ticket Ticket) (Ticket, error) {
 		}
 	}
 	return ticket, nil
+}
+
+func publicOnly(addrs []netip.AddrPort) []netip.AddrPort {
+	return slices.DeleteFunc(slices.Clone(addrs), func(addr netip.AddrPort) bool { return !netns.IsPublic(addr.Addr()) })
 }
 
 // socketPair returns our end, and the one for a process.
