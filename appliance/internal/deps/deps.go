@@ -55,7 +55,7 @@ func (i Installer) InstallNodes(ctx context.Context, cfg *config.Config, version
 // NeedsDumbpipe reports whether a configuration has an iroh endpoint. Without one, dumbpipe is needed only to call a peer that has.
 func NeedsDumbpipe(cfg *config.Config) bool {
 	m := cfg.Market
-	return m.Bidder != nil && m.Bidder.Endpoint.Iroh || m.Requester != nil && m.Requester.Endpoint.Iroh
+	return m.Bidder != nil && m.EndpointOf(m.Bidder.Party).Iroh || m.Requester != nil && m.EndpointOf(*m.Requester).Iroh
 }
 
 // FindPostgres returns the installation that Install would use, and fetches nothing.
