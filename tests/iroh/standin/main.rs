@@ -1,4 +1,4 @@
-//! A stand-in for dumbpipe's listeners, which cannot be told to wait at a test's relay. Every other command runs stock dumbpipe.
+//! A stand-in for `dumbpipe listen-tcp`, which cannot be told to wait at a test's relay. Every other command runs stock dumbpipe.
 //!
 //! It is one file with no settings, so that it works in a guest, and as a daemon's confined process.
 
@@ -7,17 +7,16 @@ use std::{
     error::Error,
     fs::File,
     io::{self, Write},
-    net::{SocketAddr, SocketAddrV4, SocketAddrV6},
+    net::{SocketAddr, SocketAddrV4},
     os::{
         fd::{AsRawFd, FromRawFd},
         unix::process::CommandExt,
     },
-    path::PathBuf,
     process::Command,
     time::Duration,
 };
 
-use clap::{Args, Parser};
+use clap::Parser;
 use dumbpipe::{ALPN, EndpointTicket, HANDSHAKE};
 use iroh::{
     Endpoint, RelayMode, RelayUrl, SecretKey,
@@ -25,7 +24,7 @@ use iroh::{
 };
 use tokio::{
     io::{copy_bidirectional, join},
-    net::{TcpStream, UnixStream},
+    net::TcpStream,
 };
 
 /// Where tests/internal/rig/iroh.go runs the relay.
@@ -34,33 +33,18 @@ const STOCK: &[u8] = include_bytes!(env!("STOCK_DUMBPIPE"));
 
 type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
 
-#[derive(Parser, Clone)]
-enum Listener {
-    ListenTcp {
-        #[arg(long)]
-        host: SocketAddr,
-        #[command(flatten)]
-        bind: Bind,
-    },
-    ListenUnix {
-        #[arg(long)]
-        socket_path: PathBuf,
-        #[command(flatten)]
-        bind: Bind,
-    },
-}
-
-#[derive(Args, Clone)]
-struct Bind {
+/// The flags of `listen-tcp` that Berth uses.
+#[derive(Parser)]
+struct Listener {
     #[arg(long)]
-    ipv4_addr: Option<SocketAddrV4>,
+    host: SocketAddr,
     #[arg(long)]
-    ipv6_addr: Option<SocketAddrV6>,
+    ipv4_addr: SocketAddrV4,
 }
 
 fn main() -> Outcome {
     match env::args().nth(1).as_deref() {
-        Some("listen-tcp" | "listen-unix") => listen(Listener::parse()),
+        Some("listen-tcp") => listen(Listener::parse_from(env::args().skip(1))),
         _ => become_stock(),
     }
 }
@@ -90,21 +74,13 @@ async fn listen(listener: Listener) -> Outcome {
         Err(_) => SecretKey::generate(),
     };
     let relay = RelayMode::Custom(RELAY.parse::<RelayUrl>()?.into());
-    let mut builder = Endpoint::builder(presets::Minimal)
+    let endpoint = Endpoint::builder(presets::Minimal)
         .relay_mode(relay)
         .secret_key(key)
-        .alpns(vec![ALPN.to_vec()]);
-    let (Listener::ListenTcp { bind, .. } | Listener::ListenUnix { bind, .. }) = &listener;
-    for address in [
-        bind.ipv4_addr.map(SocketAddr::V4),
-        bind.ipv6_addr.map(SocketAddr::V6),
-    ]
-    .into_iter()
-    .flatten()
-    {
-        builder = builder.bind_addr(address)?;
-    }
-    let endpoint = builder.bind().await?;
+        .alpns(vec![ALPN.to_vec()])
+        .bind_addr(listener.ipv4_addr)?
+        .bind()
+        .await?;
 
     // The wait and the lines are dumbpipe's, since Berth reads them.
     if tokio::time::timeout(Duration::from_secs(5), endpoint.online())
@@ -115,18 +91,11 @@ async fn listen(listener: Listener) -> Outcome {
     }
     let ticket = EndpointTicket::new(endpoint.addr());
     eprintln!("To connect, use e.g.:");
-    match listener {
-        Listener::ListenTcp { .. } => eprintln!("dumbpipe connect-tcp {ticket}"),
-        Listener::ListenUnix { .. } => {
-            eprintln!("dumbpipe connect-unix --socket-path /path/to/client.sock {ticket}");
-            eprintln!("dumbpipe connect-tcp --addr 127.0.0.1:8080 {ticket}");
-        }
-    }
+    eprintln!("dumbpipe connect-tcp {ticket}");
 
     while let Some(incoming) = endpoint.accept().await {
-        let listener = listener.clone();
         tokio::spawn(async move {
-            if let Err(cause) = forward(incoming, listener).await {
+            if let Err(cause) = forward(incoming, listener.host).await {
                 println!("a connection ended: {cause}");
             }
         });
@@ -134,7 +103,7 @@ async fn listen(listener: Listener) -> Outcome {
     Ok(())
 }
 
-async fn forward(incoming: Incoming, to: Listener) -> Outcome {
+async fn forward(incoming: Incoming, to: SocketAddr) -> Outcome {
     let connection = incoming.await?;
     let (send, mut receive) = connection.accept_bi().await?;
     let mut greeting = [0; HANDSHAKE.len()];
@@ -142,14 +111,6 @@ async fn forward(incoming: Incoming, to: Listener) -> Outcome {
     if greeting != HANDSHAKE {
         return Err("the dialler did not say hello".into());
     }
-    let mut peer = join(receive, send);
-    match to {
-        Listener::ListenTcp { host, .. } => {
-            copy_bidirectional(&mut peer, &mut TcpStream::connect(host).await?).await?
-        }
-        Listener::ListenUnix { socket_path, .. } => {
-            copy_bidirectional(&mut peer, &mut UnixStream::connect(socket_path).await?).await?
-        }
-    };
+    copy_bidirectional(&mut join(receive, send), &mut TcpStream::connect(to).await?).await?;
     Ok(())
 }
