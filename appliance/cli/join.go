@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	objects "sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
@@ -162,12 +163,19 @@ func checkNotJoined(cmd *cobra.Command, daemon *client.Client, market string) er
 }
 
 func awaitJoined(cmd *cobra.Command, daemon *client.Client, flags *waitFlags, joined marketApp) error {
+	refused := func(app marketApp) bool {
+		ready := meta.FindStatusCondition(app.status.Conditions, api.ConditionReady)
+		return ready != nil && ready.Reason == string(api.AppFailed)
+	}
 	return followApp(cmd, daemon, flags, joined, func(now *marketApp) (bool, error) {
 		switch {
 		case now == nil:
 			return false, fmt.Errorf("%s was deleted", joined.object.GetName())
 		case now.status.ObservedGeneration < now.object.GetGeneration():
 			return false, nil
+		// A refusal from before is about the last password.
+		case refused(*now) && !refused(joined):
+			return false, fmt.Errorf("%s cannot join: %s", now.object.GetName(), printable(now.status.Message))
 		case now.status.Phase == api.AppSuspended:
 			return false, fmt.Errorf("%s has joined, and is Suspended: %s", now.object.GetName(), printable(now.status.Message))
 		}

@@ -89,6 +89,7 @@ type TunnelRequest struct {
 }
 
 // Tunnelled returns a site whose requests come down a connection that this machine opens, and opens again whenever it breaks.
+// Its error is a refusal only if the credentials are wrong.
 func Tunnelled(ctx context.Context, to TunnelRequest, log *slog.Logger) (*Site, error) {
 	session, origin, err := to.open(ctx)
 	if err != nil {
@@ -163,6 +164,9 @@ func (to TunnelRequest) upgrade(ctx context.Context, conn net.Conn, buffer *bufi
 	if response.StatusCode != http.StatusSwitchingProtocols {
 		var answer struct{ Message string }
 		_ = json.NewDecoder(response.Body).Decode(&answer) // the status is shown anyway
+		if response.StatusCode == http.StatusUnauthorized {
+			return "", refusal.New(response.StatusCode, "it answers 401: %.300s", answer.Message)
+		}
 		return "", fmt.Errorf("it answers %d: %.300s", response.StatusCode, answer.Message)
 	}
 	origin = response.Header.Get(originHeader)

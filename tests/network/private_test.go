@@ -117,6 +117,8 @@ func TestASecondMachineSellsToAPrivateMarket(t *testing.T) {
 	mustKubectl(second, "patch", "marketbidder/rack", "-n", "local--rack", "--type=merge", "-p", `{"spec": {"sell": {"maxGuests": 2}}}`)
 	second.AwaitMarket(func(m rig.Market) bool { return strings.Contains(m.Bidders[0].Status.Message, "replaced or withdrawn") })
 	second.Berth("market", "leave")
+	second.Fails(second.Command(rig.Binary(), "market", "join", file, "--wait"), "rack cannot join", "replaced or withdrawn")
+	second.Berth("market", "leave", "rack")
 	if left := other.Count("berth_"+other.Status.Appliance, `SELECT count(*) FROM secrets WHERE path LIKE 'market/%'`); left != 0 {
 		t.Errorf("%d secrets are left", left)
 	}
