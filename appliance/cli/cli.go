@@ -28,8 +28,8 @@ func rootCommand(version string, extra ...*cobra.Command) *cobra.Command {
 	a := &app{version: version}
 	root := group("berth", "Host many Kubernetes control planes on one machine",
 		a.clusterCommand(), a.nodeCommand(), a.volumeCommand(), a.statusCommand(), a.configCommand(), a.versionCommand())
-	root.AddCommand(group("market", "Sell and rent VMs on the compute market", a.marketUp(), a.marketDown(), a.marketStatus(), a.marketLogs(), a.marketTrust(), verifyRecord(),
-		a.marketInvite(), a.marketRemove(), a.marketJoin(), a.marketLeave()),
+	root.AddCommand(group("market", "Sell and rent VMs on the compute market", a.marketUp(), a.marketDown(), a.marketStatus(), a.marketCheck(), a.marketOffers(),
+		a.marketLogs(), a.marketTrust(), verifyRecord(), a.marketInvite(), a.marketRemove(), a.marketJoin(), a.marketLeave()),
 		a.vmCommand(), a.linkCommand(), a.consoleCommand(), a.tokenCommand(), loginCommand(), logoutCommand())
 	root.AddCommand(append(a.hostCommands(), extra...)...)
 	root.Version, root.SilenceUsage, root.SilenceErrors = version, true, true

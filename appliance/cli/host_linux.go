@@ -177,9 +177,6 @@ func (a *app) doctorCommand() *cobra.Command {
 		if err := output.print(cmd, checks, t); err != nil {
 			return err
 		}
-		if failed := len(slices.DeleteFunc(checks, func(check api.Check) bool { return check.OK })); failed > 0 {
-			return fmt.Errorf("%d of the checks failed", failed)
-		}
-		return nil
+		return failedChecks(checks)
 	})
 }

@@ -59,15 +59,49 @@ func (t *table) addBidder(b *api.MarketBidder) {
 	}
 }
 
+func (a *app) marketCheck() *cobra.Command {
+	cmd := command("check", "Test each bidder and requester as its peers would; fail if a test does")
+	output := addOutput(cmd)
+	name := cmd.Flags().String("app", "", "the `name` of one bidder or requester; without it, all of them")
+	return a.withDaemon(cmd, func(daemon *client.Client, _ []string) error {
+		results, err := daemon.CheckMarket(cmd.Context(), *name)
+		if err != nil {
+			return err
+		}
+		var t table
+		var checks []api.Check
+		for _, result := range results.Items {
+			t.add(strings.ToLower(strings.TrimPrefix(string(result.Kind), "Market")), result.App)
+			first := len(t)
+			t.addChecks(result.Checks)
+			for _, note := range result.Notes {
+				t.add("note", note)
+			}
+			for _, row := range t[first:] {
+				row[0] = "  " + row[0]
+			}
+			checks = append(checks, result.Checks...)
+		}
+		return cmp.Or(output.print(cmd, results, t), failedChecks(checks))
+	})
+}
+
 func (a *app) marketTrust() *cobra.Command {
 	var name string
 	set := func(use, short, done string, vouch bool) *cobra.Command {
 		cmd := command(use+" DID|HANDLE", short)
 		return a.withDaemon(cmd, func(daemon *client.Client, args []string) error {
-			changed, err := daemon.SetVouch(cmd.Context(), name, strings.TrimSpace(args[0]), vouch)
+			changed, err := daemon.SetVouch(cmd.Context(), name, args[0], vouch)
 			for _, v := range changed.Items {
-				if err = errors.Join(err, say(cmd, "%s %s %s", v.App, done, v.Subject)); v.Listed && !vouch {
+				account := v.Subject
+				if v.Handle != "" {
+					account = v.Handle + ", which is " + v.Subject
+				}
+				if err = errors.Join(err, say(cmd, "%s %s %s", v.App, done, account)); v.Listed && !vouch {
 					cmd.PrintErrf("%s lists it under trust, and vouches for it again when it next starts\n", v.App)
+				}
+				if v.Former != "" {
+					cmd.PrintErrf("that handle was %s before, whose vouch stays until `berth market trust remove %[1]s --app %s`\n", v.Former, v.App)
 				}
 			}
 			return err
@@ -80,9 +114,9 @@ func (a *app) marketTrust() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		t := table{{"APP", "ACCOUNT", "VOUCHES FOR"}}
+		t := table{{"APP", "ACCOUNT", "VOUCHES FOR", "HANDLE"}}
 		for _, v := range vouches.Items {
-			t.add(v.App, v.Account, v.Subject)
+			t.add(v.App, v.Account, v.Subject, v.Handle)
 		}
 		return output.print(list, vouches, t)
 	})

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -59,6 +60,14 @@ func (t *table) addChecks(checks []api.Check) {
 			t.add(check.Name, "FAILED: "+check.Detail)
 		}
 	}
+}
+
+// failedChecks returns an error if any check failed.
+func failedChecks(checks []api.Check) error {
+	if failed := len(slices.DeleteFunc(slices.Clone(checks), func(check api.Check) bool { return check.OK })); failed > 0 {
+		return fmt.Errorf("%d of the checks failed", failed)
+	}
+	return nil
 }
 
 // format is the value of --output.

@@ -215,7 +215,7 @@ func held(name string, now *api.ComputeContract) (bool, error) {
 
 // followContract shows a contract's steps until done says so. done gets nil once the contract is gone.
 func followContract(cmd *cobra.Command, daemon *client.Client, flags *waitFlags, c *api.ComputeContract, done func(string, *api.ComputeContract) (bool, error)) error {
-	shown := map[string]bool{"": true}
+	shown, reasons := map[string]bool{"": true}, map[string]string{}
 	return follow(cmd, daemon, flags, c, func(now *api.ComputeContract) (string, bool, error) {
 		over, err := done(c.Name, now)
 		if now == nil {
@@ -223,14 +223,35 @@ func followContract(cmd *cobra.Command, daemon *client.Client, flags *waitFlags,
 		}
 		// Steps may pass between two looks, and their records still show them.
 		deal := now.Status.Contract
+		step := cmp.Or(now.Status.Message, "waiting for the daemon to act")
+		if now.DeletionTimestamp != nil || now.Spec.Release {
+			return step, over, err
+		}
 		for _, record := range [][2]string{{"request", deal.RFP.URI}, {"bid", deal.Bid.URI}, {"accept", deal.Accept.URI}, {"receipt", deal.Receipt.URI}} {
-			if !shown[record[1]] && now.DeletionTimestamp == nil && !now.Spec.Release {
+			if !shown[record[1]] {
 				shown[record[1]] = true
 				cmd.PrintErrf("%-8s %s\n", record[0], printable(record[1]))
 			}
 		}
-		return cmp.Or(now.Status.Message, "waiting for the daemon to act"), over, err
+		if bids := now.Status.Bids; len(bids) > 0 && deal.Bid.URI == "" {
+			showReasons(cmd, bids, reasons)
+			// The rest of the message repeats those lines.
+			if strings.Contains(step, bids[0].Bidder+": ") {
+				step, _, _ = strings.Cut(step, ": ")
+			}
+		}
+		return step, over, err
 	})
+}
+
+// showReasons prints what stands in the way of each bidder, unless shown has that already.
+func showReasons(cmd *cobra.Command, bids []api.Bid, shown map[string]string) {
+	for _, bid := range bids {
+		if bid.Refused != shown[bid.Bidder] && bid.Refused != "" && bid.Reason != api.BidAsking {
+			shown[bid.Bidder] = bid.Refused
+			cmd.PrintErrf("%-8s %s\n", "bidder", printable(bid.Bidder+": "+bid.Refused))
+		}
+	}
 }
 
 func (v *vms) list() *cobra.Command {

@@ -204,7 +204,7 @@ func (c *checker) market(m *Market, links Links) {
 	if b := m.Bidder; b != nil {
 		c.party("market.bidder", &b.Party, m, links)
 		c.require(m.EndpointOf(b.Party) != api.MarketEndpoint{}, "market.bidder",
-			"requesters need an endpoint: give endpoint.url, or set endpoint.iroh, which needs no name or open port")
+			"requesters need an endpoint: give endpoint.url, or set market.network or endpoint.iroh, which need no name or open port")
 		c.sale("market.bidder.sell.", &b.Sell)
 	}
 }

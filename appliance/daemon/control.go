@@ -88,7 +88,9 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.controller, Logs: c.clusters.logs, Nodes: c.nodes.Tokens, Images: c.nodes.Images,
 		Volumes: c.keptVolumes(),
 	}
-	market := httpapi.MarketRoutes{Objects: c.objects, Vouches: c.market.trust, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH}
+	market := httpapi.MarketRoutes{
+		Objects: c.objects, Vouches: c.market.trust, Inspector: c.market.inspector, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH,
+	}
 	routes := httpapi.New(clusters, market,
 		httpapi.ApplianceRoutes{Status: reporter, Access: d.access, Config: applier, Link: d.links, InstallKubernetes: d.installKubernetes},
 		httpapi.InvitationRoutes{Objects: c.objects, Markets: d.markets, Vault: d.stores.Vault, Apps: &c.market},

@@ -74,6 +74,7 @@ func (c *controllers) keptVolumes() volumes.Kept {
 type market struct {
 	grants     *grants.Store
 	trust      trade.Trust
+	inspector  trade.Inspector
 	guests     *trade.Guests
 	requesters *trade.Requesters
 	contracts  *trade.Contracts
@@ -185,6 +186,7 @@ func (d *daemon) addMarket(ctx context.Context, mgr manager.Manager) error {
 	launcher := &trade.Launcher{Registry: apps, Ledgers: ledgers, Vault: d.stores.Vault, Grants: m.grants, Endpoints: c.endpoints, Clock: h.clock, Log: d.Log}
 	m.streams = app.NewStreams()
 	launcher.Streams = m.streams
+	m.inspector = trade.Inspector{Launcher: launcher, Objects: c.objects, Config: d.config.Load, Network: h.fabric}
 	bidders := &trade.Bidders{Launcher: launcher, Objects: c.objects, Guests: m.guests, Queue: &m.bidderQueue}
 	m.requesters = &trade.Requesters{Launcher: launcher, Objects: c.objects, Downloads: c.downloads, Queue: &m.requesterQueue, Contracts: contractQueue}
 	m.contracts = &trade.Contracts{Objects: c.objects, Registry: apps, Ledgers: ledgers, Vault: d.stores.Vault}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -276,6 +277,14 @@ func (n *Network) List(ctx context.Context, did, collection string, limit int) (
 	return all, nil
 }
 
+// WithoutURL returns why a request failed, for a message in which its query or its ticket would crowd that out.
+func WithoutURL(err error) error {
+	if request, ok := errors.AsType[*url.Error](err); ok {
+		return request.Err
+	}
+	return err
+}
+
 // KeepsNoList reports whether an error of ReposWith says that the server does not list accounts by collection, as a PDS does not.
 func KeepsNoList(err error) bool { return Refused(err) || Status(err) == http.StatusNotImplemented }
 
@@ -283,7 +292,7 @@ func KeepsNoList(err error) bool { return Refused(err) || Status(err) == http.St
 func (n *Network) ReposWith(ctx context.Context, relay, collection string) (dids []string, err error) {
 	var page struct{ Repos []struct{ DID string } }
 	if err := n.Server(relay).Get(ctx, "com.atproto.sync.listReposByCollection", map[string]any{"collection": collection, "limit": 1000}, &page); err != nil {
-		return nil, fmt.Errorf("ask %s for accounts: %w", relay, err)
+		return nil, fmt.Errorf("ask %s for accounts: %w", relay, WithoutURL(err))
 	}
 	for _, found := range page.Repos {
 		dids = append(dids, found.DID)

@@ -29,6 +29,7 @@ func TestBidderWithoutKVM(t *testing.T) {
 	patch(`{"metadata": {"labels": null}, "spec": {"sell": {"cpus": 1}}}`)
 	h.AwaitMarket(func(m rig.Market) bool { return m.Bidders[0].Status.Phase == api.AppSuspended })
 	rig.Contains(t, h.Berth("status"), "sells nothing", "sell.allowEmulation")
+	rig.Contains(t, h.Fails(h.Command(rig.Binary(), "market", "check", "--app", "bidder"), "1 of the checks failed").Stdout, "FAILED: KVM does not work")
 	h.Fails(h.Command(rig.Binary(), "vm", "rent", "unsold", "--bid-timeout", "2s"), "offers no VMs")
 
 	patch(`{"spec": {"sell": {"allowEmulation": true}}}`)

@@ -154,6 +154,14 @@ func (p *parts) SetVouch(_ context.Context, app, subject string, vouch bool) (ap
 	return api.VouchList{}, p.call("SetVouch", app, subject, vouch)
 }
 
+func (p *parts) Offers(_ context.Context, requester string) (api.OfferList, error) {
+	return api.OfferList{}, p.call("Offers", requester)
+}
+
+func (p *parts) Check(_ context.Context, app string) (api.AppCheckList, error) {
+	return api.AppCheckList{}, p.call("Check", app)
+}
+
 func (p *parts) EndGuests() (int, error) { return 3, p.call("EndGuests") }
 
 func (p *parts) GuestLog(prefix string) (string, bool) {
@@ -228,7 +236,7 @@ func newRoutes(t *testing.T, p *parts, gatewayNames ...string) http.Handler {
 		httpapi.ClusterRoutes{Objects: objects, Placement: p, Lifecycle: p, Logs: p, Nodes: nodes{p}, Images: nodes{p}, Volumes: p},
 		httpapi.CredentialRoutes{Objects: objects, Credentials: p, Records: p},
 		httpapi.BackupRoutes{Objects: objects, Backups: p, Orphans: p, Log: slog.New(slog.DiscardHandler)},
-		httpapi.MarketRoutes{Objects: objects, Vouches: p, Guests: p, Secrets: p, DialSSH: p.dial},
+		httpapi.MarketRoutes{Objects: objects, Vouches: p, Inspector: p, Guests: p, Secrets: p, DialSSH: p.dial},
 		httpapi.GatewayRoutes{Objects: objects, Gateways: gateways{p}, Access: p, NewConsoleLink: func(_ context.Context, origin string) (api.ConsoleLink, error) {
 			return api.ConsoleLink{}, p.call("NewConsoleLink", origin)
 		}})
@@ -302,6 +310,8 @@ func TestRoutes(t *testing.T) {
 		{request: "GET /vouches?app=bidder", called: "Vouches bidder"},
 		{request: "PUT /vouches?app=bidder&subject=alice", called: "SetVouch bidder alice true"},
 		{request: "DELETE /vouches?app=bidder&subject=alice", called: "SetVouch bidder alice false"},
+		{request: "GET /offers?requester=default/requester", called: "Offers default/requester"},
+		{request: "POST /market-checks?app=bidder", called: "Check bidder"},
 		{request: "DELETE /guests", called: "EndGuests", answer: `{"count":3}`},
 		{request: "GET /guests/ab/log", answer: "first\nlast\n"},
 		{request: "GET /guests/cd/log", code: 404},

@@ -22,6 +22,12 @@ type Vouches interface {
 	SetVouch(ctx context.Context, app, subject string, vouch bool) (api.VouchList, error)
 }
 
+// Inspector looks at the market through this appliance's apps.
+type Inspector interface {
+	Offers(ctx context.Context, requester string) (api.OfferList, error)
+	Check(ctx context.Context, app string) (api.AppCheckList, error)
+}
+
 // Guests are those that this appliance's bidders run.
 type Guests interface {
 	EndGuests() (count int, err error)
@@ -35,12 +41,13 @@ type Secrets interface {
 	SSHKey(context.Context, *api.ComputeContract) (api.SSHKey, error)
 }
 
-// MarketRoutes are about vouches, the guests that are sold, and those that are rented.
+// MarketRoutes are about vouches, offers, the guests that are sold, and those that are rented.
 type MarketRoutes struct {
-	Objects client.Reader
-	Vouches Vouches
-	Guests  Guests
-	Secrets Secrets
+	Objects   client.Reader
+	Vouches   Vouches
+	Inspector Inspector
+	Guests    Guests
+	Secrets   Secrets
 	// DialSSH returns a stream to the sshd of a rented guest.
 	DialSSH func(context.Context, *api.ComputeContract) (net.Conn, error)
 }
@@ -55,6 +62,12 @@ func (m MarketRoutes) register(mux *http.ServeMux) {
 	})
 	mux.Handle("PUT /vouches", setVouch)
 	mux.Handle("DELETE /vouches", setVouch)
+	mux.Handle("GET /offers", answer(func(r *http.Request) (api.OfferList, error) {
+		return m.Inspector.Offers(r.Context(), r.URL.Query().Get("requester"))
+	}))
+	mux.Handle("POST /market-checks", answer(func(r *http.Request) (api.AppCheckList, error) {
+		return m.Inspector.Check(r.Context(), r.URL.Query().Get("app"))
+	}))
 	mux.Handle("DELETE /guests", answer(func(*http.Request) (api.EndedGuests, error) {
 		count, err := m.Guests.EndGuests()
 		return api.EndedGuests{Count: count}, err

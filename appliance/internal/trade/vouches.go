@@ -27,12 +27,14 @@ const (
 // Trust reads and writes the vouches of the running apps, for `berth market trust`.
 type Trust struct{ Registry *Registry }
 
+// operatorsOwn reports whether an app has a name, as named takes it, and an account of the operator's. A tenant's grant is only for renting.
+func operatorsOwn(key appKey, spec api.MarketAppSpec, name string) bool {
+	return spec.Account.GrantRef == "" && (name == "" || key.Name == name || key.String() == name)
+}
+
 // named returns the running apps that have a name or a namespace/name, or all of them for "".
 func (t Trust) named(name string) ([]*instance, error) {
-	apps := slices.DeleteFunc(t.Registry.List(), func(in *instance) bool {
-		// A tenant's grant is for renting, and not for the operator to vouch with.
-		return in.Spec.Account.GrantRef != "" || name != "" && in.key.Name != name && in.key.String() != name
-	})
+	apps := slices.DeleteFunc(t.Registry.List(), func(in *instance) bool { return !operatorsOwn(in.key, in.Spec, name) })
 	if len(apps) == 0 {
 		return nil, apierrors.NewBadRequest("no such bidder or requester is running: `berth market status` lists them")
 	}

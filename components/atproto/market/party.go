@@ -91,11 +91,13 @@ type Party struct {
 	key    atcrypto.PrivateKey
 	public atcrypto.PublicKey
 	host   *url.URL
+	// service is the role that the key is bound for.
+	service string
 }
 
 // Join binds a signing key to the account. service is bidder_attestation or market_requester.
 func Join(ctx context.Context, session *atproto.Session, key atcrypto.PrivateKey, service, origin string) (p *Party, err error) {
-	p = &Party{Session: session, Origin: origin, key: key}
+	p = &Party{Session: session, Origin: origin, key: key, service: service}
 	if origin != "" && !IsIroh(origin) {
 		if p.host, err = atproto.ParseOrigin(origin); err != nil {
 			return nil, err
@@ -136,6 +138,13 @@ func (p *Party) NewServer(log *slog.Logger) *atproto.Server {
 		})
 	}
 	return server
+}
+
+// RenewBinding writes the binding of the signing key again, which shows that the account can write and leaves nothing behind.
+func (p *Party) RenewBinding(ctx context.Context) error {
+	binding := atproto.KeyBinding{KeyID: p.public.DIDKey(), Challenge: p.DID, Service: p.service, CreatedAt: atproto.Now()}
+	_, err := p.Put(ctx, atproto.KeyBindingNSID, atproto.KeyBindingURI(p.DID, binding.KeyID).Key(), binding)
+	return err
 }
 
 // Publish stores a struct as a record without a signature, or returns the record that has the key already.

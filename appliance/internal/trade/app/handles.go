@@ -142,5 +142,6 @@ func (a *App) reviewHandle(ctx context.Context, handle string) error {
 	if err := trust.Vouch(ctx, a.Session, did); err != nil {
 		return fmt.Errorf("vouch for %s: %w", handle, err)
 	}
+	a.Peers.Welcome(did)
 	return a.BindHandle(ctx, handle, did)
 }

@@ -154,7 +154,7 @@ func (r *Requester) weighBid(ctx context.Context, record atproto.Record) error {
 	if err := r.allows(ctx, c, bid); errors.Is(err, trust.ErrDenied) {
 		result.Reason, result.Refused, result.denied = api.BidDenied, "it bid, and was "+err.Error(), true
 		if r.policy(c).GoesByVouches() && !slices.Contains(c.Spec.DenyBidderDIDs, result.Bidder) {
-			result.Refused += ", so " + r.howToVouch(result.Bidder)
+			result.Refused += "; if you trust it, " + r.howToVouch(result.Bidder)
 		}
 	} else if err != nil {
 		return err

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/url"
 	"time"
 
 	"github.com/berth/berth/appliance/internal/trade/app"
@@ -49,17 +48,13 @@ func firstAnswer[T any](ctx context.Context, origins []string, call func(ctx con
 			if ended++; answered(o.err) {
 				return o.value, o.err
 			}
-			failures = errors.Join(failures, failureAt(o.origin, o.err))
+			failures = errors.Join(failures, failureAt(o.origin, atproto.WithoutURL(o.err)))
 		}
 	}
 	return none, failures
 }
 
-// failureAt leaves out a request's URL, in which a ticket would crowd out the cause.
 func failureAt(origin string, err error) error {
-	if request, ok := errors.AsType[*url.Error](err); ok {
-		err = request.Err
-	}
 	if market.IsIroh(origin) {
 		return fmt.Errorf("by iroh: %w", err)
 	}

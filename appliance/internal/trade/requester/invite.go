@@ -91,13 +91,21 @@ func (i invitation) ask(ctx context.Context) bool {
 // qualify returns the bidder's offering, unless there is no point in asking it.
 func (i invitation) qualify(ctx context.Context) (offering market.Offering, ok bool) {
 	if slices.Contains(i.c.Spec.DenyBidderDIDs, i.did) {
-		i.note(ctx, answer{absent: true}, api.BidExcluded, "the contract excludes it")
+		text := "the contract excludes it"
+		if i.c.Spec.NodeJoin != nil {
+			text = "it is excluded, since a node from it has failed lately or the NodeClaim says so"
+		}
+		i.note(ctx, answer{absent: true}, api.BidExcluded, text)
 		return offering, false
 	}
 	defer i.a.reading.take()()
+	named := slices.Contains(i.a.named, i.did)
+	if !named && !i.a.search.trusts(i.did) {
+		// Anyone can have a relay list many accounts on this account's own PDS.
+		ctx = atproto.ForStranger(ctx)
+	}
 	offering, beat, err := i.r.offering(ctx, i.did)
 	// A bidder that was named is asked even without a heartbeat.
-	named := slices.Contains(i.a.named, i.did)
 	if reason, text := i.r.absence(offering, beat, err); reason != "" && (reason != api.BidNoHeartbeat || !named) {
 		i.note(ctx, answer{absent: !named}, reason, text)
 		return offering, false
@@ -137,14 +145,14 @@ func (i invitation) awaitBid(ctx context.Context, how string) bool {
 		return false
 	}
 	defer i.a.reading.take()()
-	ours, theirs := i.r.vouches(ctx, i.r.policy(i.c), i.did)
+	ours, theirs := i.r.vouches(atproto.Optional(ctx), i.r.policy(i.c), i.did)
 	text := how + " stays silent" + map[api.VouchState]string{
 		api.VouchMissing: ": it has no vouch for " + i.r.DID + ", so ask its operator for one",
 		api.VouchPresent: ", although it vouches for this account",
 		api.VouchUnknown: ", and its vouches cannot be read",
 	}[theirs]
 	if ours == api.VouchMissing {
-		text += "; this account has no vouch for it, so " + i.r.howToVouch(i.did)
+		text += "; this account has no vouch for it: if you trust it, " + i.r.howToVouch(i.did)
 	}
 	i.note(ctx, answer{}, api.BidSilent, text)
 	return true
