@@ -79,6 +79,7 @@ func (b *Bidders) Start(ctx context.Context, object *api.MarketBidder) (err erro
 	}
 	in.App = in.bidder.App
 	in.site.Serve(in.bidder.Handler)
+	in.Go(in.WatchEndpoint)
 	b.Registry.Add(in.key, in)
 	return nil
 }

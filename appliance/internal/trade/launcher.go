@@ -102,7 +102,10 @@ func (l *Launcher) observe(ctx context.Context, key appKey, object client.Object
 	if in == nil {
 		return app.State{}
 	}
-	state := app.State{Running: true, Origin: in.Origin, Suspended: in.Spec.Suspend, Deaf: in.Deaf(), Problems: strings.Trim(in.notice+"; "+in.Problems(), "; ")}
+	state := app.State{
+		Running: true, Origin: in.Origin, Suspended: in.Spec.Suspend, Deaf: in.Deaf(), Unreachable: in.Unreachable(),
+		Problems: strings.Trim(in.notice+"; "+in.Problems(), "; "),
+	}
 	if in.uid == object.GetUID() && in.generation == object.GetGeneration() {
 		// An app keeps running while the vault cannot be read.
 		credential, err := l.credential(ctx, account)

@@ -83,6 +83,7 @@ func (r *Requesters) Start(ctx context.Context, object *api.MarketRequester) err
 		mux.Handle("/", in.requester.Handler)
 		mux.Handle("/downloads/", r.Downloads)
 		in.site.Serve(mux)
+		in.Go(in.WatchEndpoint)
 	}
 	r.Registry.Add(in.key, in)
 	for _, c := range options.Contracts {

@@ -83,6 +83,8 @@ func decide(f facts) outcome {
 		return outcome{phase: api.AppPending, message: "stopped"}
 	case f.Suspended:
 		return outcome{phase: api.AppSuspended, message: cmp.Or(f.Problems, "it makes no new contracts"), requeueAfter: resyncPeriod}
+	case f.Unreachable:
+		return outcome{phase: api.AppPending, message: f.Problems, requeueAfter: resyncPeriod}
 	case f.Deaf:
 		return outcome{phase: api.AppPending, message: "it hears nothing: " + f.Problems, requeueAfter: resyncPeriod}
 	}

@@ -60,6 +60,7 @@ func TestDecide(t *testing.T) {
 		"suspended":               {facts{State: app.State{Running: true, Suspended: true}}, status(api.AppSuspended, "it makes no new contracts", resyncPeriod)},
 		"suspended for a reason":  {facts{State: app.State{Running: true, Suspended: true, Problems: "no KVM"}}, status(api.AppSuspended, "no KVM", resyncPeriod)},
 		"stopped":                 {facts{stopped: true}, status(api.AppPending, "stopped", 0)},
+		"unreachable":             {facts{State: app.State{Running: true, Unreachable: true, Problems: "no relay"}}, status(api.AppPending, "no relay", resyncPeriod)},
 		"deaf":                    {facts{State: app.State{Running: true, Deaf: true, Problems: "no stream"}}, status(api.AppPending, "it hears nothing: no stream", resyncPeriod)},
 		"its PDS is down":         {facts{startErr: down}, status(api.AppPending, "down", startRetry)},
 		"a wrong password":        {facts{startErr: wrongPassword}, status(api.AppPending, wrongPassword.Error(), refusedRetry)},

@@ -195,9 +195,9 @@ type State struct {
 	Running, UpToDate bool
 	// Suspended is true if the app makes no new contracts, for whatever reason.
 	Suspended bool
-	// Deaf is true if the app takes no calls, and none of its streams can be read.
-	Deaf             bool
-	Origin, Problems string
+	// Deaf is true if the app takes no calls, and none of its streams can be read. Unreachable is true if calls do not arrive.
+	Deaf, Unreachable bool
+	Origin, Problems  string
 }
 
 // ContractsOf lists the contracts that name a requester.
