@@ -137,7 +137,7 @@ func (b *Bidder) consider(ctx context.Context, ref atproto.Ref) (*market.Decline
 		declined, err := b.bid(atproto.Optional(ctx), ref, key)
 		if held := atproto.HeldBack(err); held != nil {
 			declined, err = &market.Declined{Kind: market.DeclinedCapacity, Reason: held.Error()}, nil
-			b.checkLimits(ctx)
+			_ = b.checkLimits(ctx) // this updates the status
 		}
 		if declined != nil {
 			b.decline(ref.URI, declined.Kind, declined.Reason)

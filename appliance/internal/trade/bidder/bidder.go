@@ -171,7 +171,7 @@ func (b *Bidder) keepBeating(ctx context.Context) {
 	for sleep.For(ctx, market.HeartbeatEvery) {
 		b.Report("heartbeat", b.beat(atproto.Essential(ctx)))
 		b.Report("ledger", b.prune(ctx))
-		b.checkLimits(ctx)
+		_ = b.checkLimits(ctx) // this updates the status
 	}
 }
 
