@@ -86,6 +86,7 @@ func TestASecondMachineSellsToAPrivateMarket(t *testing.T) {
 			t.Errorf("%s is not vouched for:\n%s", peer, got)
 		}
 	}
+	second.Berth("market", "check")
 	rentToReceipt(first, invitation.DID)
 
 	t.Log("the other machine comes back by itself, and a new invitation ends the old one")
@@ -130,7 +131,7 @@ func TestAMarketMovesToAPublicNameAndBack(t *testing.T) {
 	public, home := net.Connect(rig.NewHost(t).WithBlankImage()), net.BehindNAT()
 	daemon := public.Serve("")
 	home.Serve("")
-	mustKubectl(public, "create", "-f", manifest(public, "local", `{apps: [{name: seller, kind: MarketBidder}]}`))
+	mustKubectl(public, "create", "-f", manifest(public, "local", `{apps: [{name: seller, kind: MarketBidder}, {name: gateway, kind: Gateway}]}`))
 	before := await(public, "local", api.NetworkReady, "")
 	seller := before.Apps[0].DID
 	// servedAt checks, as a peer on a host does, where the seller's DID leads.
@@ -165,6 +166,9 @@ func TestAMarketMovesToAPublicNameAndBack(t *testing.T) {
 	}
 	home.Berth("market", "join", file, "--wait")
 	await(public, "local", api.NetworkReady, "")
+	if got, _, err := home.Get("11.0.1.2:443", invitation.Network.CABundle, "https://gateway.market.example.org/xrpc/com.publicdomainrelay.temp.cluster.listClusters"); got != http.StatusUnauthorized {
+		t.Errorf("the gateway answers a stranger %d, %v", got, err)
+	}
 	rentToReceipt(home, seller)
 	home.Berth("market", "leave", "--yes")
 	public.AwaitMarket(rig.Market.Idle)

@@ -21,4 +21,9 @@ func TestVMIsSoldToAPrivateMarket(t *testing.T) {
 	first.InGuest("far", "cat /root/token", "across")
 	first.Berth("vm", "release", "far")
 	second.AwaitMarket(rig.Market.Idle)
+
+	t.Log("a node on the second machine reaches its cluster on the first")
+	c := first.Create("web", "--min-nodes", "1")
+	claim := c.AwaitClaim("joining", func(claim api.NodeClaim) bool { return claim.Phase() == api.ClaimJoining || claim.Phase() == api.ClaimRunning })
+	c.AwaitNode(claim.Name)
 }
