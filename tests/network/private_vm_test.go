@@ -24,6 +24,8 @@ func TestVMIsSoldToAPrivateMarket(t *testing.T) {
 
 	t.Log("a node on the second machine reaches its cluster on the first")
 	c := first.Create("web", "--min-nodes", "1")
-	claim := c.AwaitClaim("joining", func(claim api.NodeClaim) bool { return claim.Phase() == api.ClaimJoining || claim.Phase() == api.ClaimRunning })
+	claim := c.AwaitClaim("joining", func(claim api.NodeClaim) bool {
+		return claim.Phase() == api.ClaimJoining || claim.Phase() == api.ClaimRunning
+	})
 	c.AwaitNode(claim.Name)
 }

@@ -150,7 +150,8 @@ func (i Inspector) limitations(in *instance) (notes []string) {
 		notes = append(notes, "other implementations call a requester only by https, so this one hears from their bidders by its streams and by polling, which is slower")
 	}
 	// The guests of a private market reach its machines at their private addresses.
-	if in.Spec.Network.IngressHost == "" && !i.linkIsPublic() {
+	// Only on a private market's own machine is the guests' fence open to the link.
+	if access := in.Spec.Network; (access.IngressHost == "" || access.Dispatcher != "") && !i.linkIsPublic() {
 		notes = append(notes, "it can rent VMs, but a rented node could not join its cluster, since this machine's link has no public address: "+
 			"set links.relay, or forward links.port to this machine and put the router's address in links.addresses")
 	}
