@@ -27,7 +27,8 @@ grep -E '^CONFIG_(NFT_NUMGEN|NETFILTER_NETLINK_QUEUE|NF_CT_NETLINK|NETFILTER_XT_
 grep -E '^(nft_numgen|nfnetlink_queue|nf_conntrack_netlink|xt_sctp|nbd|wireguard) ' /proc/modules
 ls /boot/config-* >/dev/null && grep -q 1 /proc/sys/kernel/modules_disabled && echo foreign`
 
-// serveForeignMarket starts a local market whose guests are like those of other implementations' bidders.
+// serveForeignMarket starts a local market whose guests are like those of other implementations' bidders. Its requester has only
+// an iroh endpoint, so a guest gets its secrets and its programs through dumbpipe.
 func serveForeignMarket(t *testing.T) *rig.Host {
 	net := rig.NewInternet(t)
 	h := net.Connect(rig.NewHost(t))
@@ -44,8 +45,10 @@ write %q foreign
 set_inode_field foreign mode 0100755
 `, h.File(modules), h.File(makeForeign)))
 	// Without a grant, a guest knows the appliance only by its public address, which the fence of its own bidder would close.
-	h.Serve("{links: {addresses: [11.0.1.2]}, network: {allow: [11.0.1.2/32]}, nodes: {smallest: {cpus: 2}}}")
+	h.Serve(fmt.Sprintf("{links: {addresses: [11.0.1.2]}, network: {allow: [11.0.1.2/32]}, nodes: {smallest: {cpus: 2}}, market: {dumbpipe: %q}}", h.StandIn()))
 	h.ShowGuests()
+	h.Admin().Kubectl("create", "-f", h.File(`{apiVersion: socialweb.computer/v1alpha1, kind: MarketNetwork, metadata: {name: local},
+		spec: {apps: [{name: bidder, kind: MarketBidder}, {name: requester, kind: MarketRequester, endpoint: {iroh: true}}]}}`))
 	h.Berth("market", "up", "--wait")
 	return h
 }
