@@ -16,8 +16,10 @@ import (
 )
 
 const (
-	// PutPoints and DeletePoints are what Bluesky's PDS charges an account for a write.
-	PutPoints, DeletePoints = 2, 1
+	// PutPoints is what Bluesky's PDS charges an account for writing a record.
+	PutPoints = 2
+	// DeletePoints is what it charges for deleting one.
+	DeletePoints = 1
 	// hostKept is how long a host counts as known after its last answer.
 	hostKept = 5 * time.Minute
 )
