@@ -19,7 +19,10 @@ import (
 	"github.com/berth/berth/internal/tcpmss"
 )
 
-const callTimeout = 15 * time.Second
+const (
+	callTimeout  = 15 * time.Second
+	maxRedirects = 10
+)
 
 // ErrNotPublic reports an address that a stranger named and that is not dialled.
 var ErrNotPublic = errors.New("it is neither a public address nor one of the configured market")
@@ -89,6 +92,14 @@ func (d dialer) dial(ctx context.Context, network, address string) (net.Conn, er
 		}
 	}
 	return plain.DialContext(ctx, network, target)
+}
+
+// checkRedirect keeps a stranger's server from starting a dumbpipe, which only a peer's listed endpoint may do.
+func checkRedirect(next *http.Request, before []*http.Request) error {
+	if len(before) >= maxRedirects || next.URL.Scheme != "https" && next.URL.Scheme != "http" {
+		return fmt.Errorf("only %d redirects are followed, and only to http and https", maxRedirects)
+	}
+	return nil
 }
 
 func newTransport(access Access) (*http.Transport, error) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/url"
 	"strings"
@@ -100,7 +101,12 @@ func chargeOf(r *http.Request) charge {
 }
 
 func hostOf(u *url.URL) string {
-	return strings.TrimSuffix(strings.TrimSuffix(strings.ToLower(u.Host), ":443"), ":80")
+	// Each other spelling of a host would get a budget of its own.
+	name, port := strings.TrimSuffix(strings.ToLower(u.Hostname()), "."), strings.TrimLeft(u.Port(), "0")
+	if port == "" || port == "443" || port == "80" {
+		return name
+	}
+	return net.JoinHostPort(name, port)
 }
 
 // address returns the budget of a host's requests, and whether the host has answered lately. It needs mu.
@@ -148,7 +154,7 @@ func (l *Limits) admit(c charge, p priority) error {
 	return nil
 }
 
-func (l *Limits) observe(c charge, r *http.Request, response *http.Response) {
+func (l *Limits) observe(c charge, p priority, r *http.Request, response *http.Response) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now, account := l.now(), l.account(c)
@@ -162,8 +168,8 @@ func (l *Limits) observe(c charge, r *http.Request, response *http.Response) {
 	if ok {
 		subject.learn(stated, now)
 	}
-	// A peer's own methods have limits for each caller, which say nothing about other requests.
-	if response.StatusCode == http.StatusTooManyRequests && strings.HasPrefix(r.URL.Path, "/xrpc/com.atproto.") {
+	// A peer's own methods have limits for each caller, which say nothing about other requests. Nor may a stranger cause a pause.
+	if response.StatusCode == http.StatusTooManyRequests && p != stranger && strings.HasPrefix(r.URL.Path, "/xrpc/com.atproto.") {
 		subject.pause(response.Header, now)
 	}
 	if ok && c.points > 0 {
@@ -179,8 +185,12 @@ type withinLimits struct {
 }
 
 func (t withinLimits) RoundTrip(r *http.Request) (*http.Response, error) {
-	c := chargeOf(r)
-	if err := t.network.limits.admit(c, priorityOf(r.Context())); err != nil {
+	c, p := chargeOf(r), priorityOf(r.Context())
+	// Anyone's server can redirect a request to our own PDS.
+	if r.Response != nil && hostOf(r.Response.Request.URL) != c.host {
+		p = stranger
+	}
+	if err := t.network.limits.admit(c, p); err != nil {
 		if r.Body != nil {
 			_ = r.Body.Close() // a transport must, and nothing was read
 		}
@@ -188,7 +198,7 @@ func (t withinLimits) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	response, err := t.RoundTripper.RoundTrip(r)
 	if err == nil {
-		t.network.limits.observe(c, r, response)
+		t.network.limits.observe(c, p, r, response)
 	}
 	return response, err
 }

@@ -159,3 +159,31 @@ func FuzzParseWindow(f *testing.F) {
 		}
 	})
 }
+
+// A detour is a stranger's server that redirects to the PDS.
+type detour struct {
+	pds *meteredPDS
+	to  string
+}
+
+func (d detour) RoundTrip(r *http.Request) (*http.Response, error) {
+	if r.URL.Host != "stranger.invalid" {
+		return d.pds.RoundTrip(r)
+	}
+	return &http.Response{StatusCode: http.StatusFound, Header: http.Header{"Location": {d.to}}, Body: http.NoBody, Request: r}, nil
+}
+
+func TestAStrangersRedirectGetsAStrangersShare(t *testing.T) {
+	pds, limits := newMeteredPDS()
+	s := pds.session(limits, "did:web:app")
+	s.HTTP.CheckRedirect = checkRedirect
+	for _, to := range []string{"https://pds.invalid/", "https://pds.invalid:0443/", "https://PDS.invalid./", "iroh://endpoint/"} {
+		s.HTTP.Transport = withinLimits{detour{pds, to}, s.Network}
+		for get(Essential(t.Context()), s, "https://stranger.invalid") == nil {
+			continue
+		}
+		if pds.address.left != 1500 {
+			t.Errorf("after redirects to %s, %d requests are left, want 1500", to, pds.address.left)
+		}
+	}
+}

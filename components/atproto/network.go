@@ -53,7 +53,7 @@ func NewNetwork(access Access) (*Network, error) {
 		return nil, err
 	}
 	n := &Network{transport: transport, limits: NewLimits(), bindings: cache.NewLRUExpireCache(1024)}
-	n.HTTP = &http.Client{Transport: withinLimits{bounded.Transport{RoundTripper: transport, Max: MaxBody}, n}, Timeout: callTimeout}
+	n.HTTP = &http.Client{Transport: withinLimits{bounded.Transport{RoundTripper: transport, Max: MaxBody}, n}, Timeout: callTimeout, CheckRedirect: checkRedirect}
 	n.hosts = access.Hosts
 	// The market goes by DIDs, so a peer's handle is never looked up.
 	base := &identity.BaseDirectory{PLCURL: strings.TrimSuffix(access.PLCURL, "/"), HTTPClient: *n.HTTP, SkipHandleVerification: true}

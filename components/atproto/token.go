@@ -61,10 +61,15 @@ func (n *Network) Authenticate(r *http.Request, method string, rules TokenRules)
 	case rules.MaxLifetime != 0 && outlasts(claims, rules.MaxLifetime):
 		return refuse("the token lasts longer than %s: ask for a shorter one", rules.MaxLifetime)
 	}
+	// Nothing is proved yet, and a did:web names any host, such as our own PDS.
+	ctx := r.Context()
+	if strings.HasPrefix(claims.Issuer, "did:web:") {
+		ctx = ForStranger(ctx)
+	}
 	resolve := func() (string, error) {
-		_, err := n.Identity(r.Context(), claims.Issuer)
+		_, err := n.Identity(ctx, claims.Issuer)
 		web := rules.AwaitWeb && strings.HasPrefix(claims.Issuer, "did:web:") && !errors.Is(err, ErrNotPublic)
-		if err == nil || !Settled(err) && (web || strings.HasPrefix(claims.Issuer, "did:plc:")) {
+		if err == nil || HeldBack(err) != nil || !Settled(err) && (web || strings.HasPrefix(claims.Issuer, "did:plc:")) {
 			return "", err
 		}
 		return refuse("the token's issuer cannot be resolved")
@@ -76,7 +81,7 @@ func (n *Network) Authenticate(r *http.Request, method string, rules TokenRules)
 		return "", err
 	}
 	validator := auth.ServiceAuthValidator{Audience: claims.Audience[ours], Dir: n.directory, TimestampLeeway: issueSlack}
-	caller, err := validator.Validate(r.Context(), Bearer(r), new(syntax.NSID(method)))
+	caller, err := validator.Validate(ctx, Bearer(r), new(syntax.NSID(method)))
 	if err == nil {
 		return caller.String(), nil
 	}

@@ -168,8 +168,12 @@ func (b *Bidder) beat(ctx context.Context) error {
 }
 
 func (b *Bidder) keepBeating(ctx context.Context) {
-	for sleep.For(ctx, market.HeartbeatEvery) {
-		b.Report("heartbeat", b.beat(atproto.Essential(ctx)))
+	for pause := market.HeartbeatEvery; sleep.For(ctx, pause); {
+		err := b.beat(atproto.Essential(ctx))
+		if pause = market.HeartbeatEvery; err != nil {
+			pause /= 4
+		}
+		b.Report("heartbeat", err)
 		b.Report("ledger", b.prune(ctx))
 		_ = b.checkLimits(ctx) // this updates the status
 	}

@@ -31,6 +31,12 @@ func (b *Bidder) concerns(record atproto.Record) bool {
 }
 
 func (b *Bidder) hear(ctx context.Context, record atproto.Record) (err error) {
+	// A hint without a value is mostly about another bidder, and that is no mistake of its author's.
+	if record.Value == nil && record.URI.Collection() != market.RFPNSID {
+		if record, err = b.Read(atproto.Ordinary(ctx), record.URI, nil); err != nil || !b.concerns(record) {
+			return err
+		}
+	}
 	switch record.URI.Collection() {
 	case market.RFPNSID:
 		_, err = b.consider(ctx, record.Ref())
