@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 )
 
 // InvitationFormat is the newest format of an invitation.
@@ -18,6 +19,8 @@ type Invitation struct {
 	Market string  `json:"market"`
 	App    string  `json:"app"`
 	Kind   AppKind `json:"kind"`
+	// IssuedAt tells an invitation from those that it has replaced.
+	IssuedAt time.Time `json:"issuedAt"`
 
 	DID      string       `json:"did"`
 	Handle   string       `json:"handle"`

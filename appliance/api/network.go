@@ -41,6 +41,9 @@ const NetworkLabel = Group + "/market-network"
 // JoinedLabel carries, on the object that `berth market join` made, the name of the other machine's market.
 const JoinedLabel = Group + "/joined-market"
 
+// InvitedAnnotation carries, on that object, when its invitation was issued.
+const InvitedAnnotation = Group + "/invited-at"
+
 // NetworkProfile is the one profile that a MarketNetwork can have.
 const NetworkProfile = "market-network"
 

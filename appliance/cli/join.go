@@ -5,8 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/api/meta"
@@ -127,6 +129,10 @@ func join(cmd *cobra.Command, daemon *client.Client, invitation api.Invitation, 
 		if joined.object.GetUID() == "" {
 			joined.object.SetLabels(map[string]string{api.JoinedLabel: invitation.Market})
 		}
+		annotations := map[string]string{}
+		maps.Copy(annotations, joined.object.GetAnnotations())
+		annotations[api.InvitedAnnotation] = invitation.IssuedAt.Format(time.RFC3339Nano)
+		joined.object.SetAnnotations(annotations)
 		joined.spec.Account = api.MarketAccount{Handle: invitation.Handle, PDS: invitation.PDS, PasswordRef: api.JoinedPasswordRef(key.Namespace, key.Name)}
 		joined.spec.Network = invitation.Network
 		setSale()
@@ -138,6 +144,8 @@ func join(cmd *cobra.Command, daemon *client.Client, invitation api.Invitation, 
 // checkBeside returns an error if an invitation's app cannot be on the same machine as another.
 func checkBeside(invitation api.Invitation, key objects.ObjectKey, other marketApp) error {
 	theirs, network := other.spec.Network, invitation.Network
+	invitedAt, _ := time.Parse(time.RFC3339Nano, other.object.GetAnnotations()[api.InvitedAnnotation]) // the zero time is before all
+	sameMarket := theirs.Dispatcher != "" && (theirs.PLCURL == network.PLCURL || theirs.CABundle == network.CABundle)
 	switch same := objects.ObjectKeyFromObject(other.object) == key; {
 	case same && other.object.GetLabels()[api.JoinedLabel] == "":
 		return fmt.Errorf("this machine has an app %s of its own: ask for an invitation under another name", key)
@@ -145,8 +153,10 @@ func checkBeside(invitation api.Invitation, key objects.ObjectKey, other marketA
 		return fmt.Errorf("%s is leaving: wait for that with `berth market leave %[1]s`", key.Name)
 	case same && (other.spec.Account.Handle != invitation.Handle || other.status.DID != "" && other.status.DID != invitation.DID):
 		return fmt.Errorf("%s has joined with another account: first run `berth market leave %[1]s`", key.Name)
+	case same && invitation.IssuedAt.Before(invitedAt):
+		return fmt.Errorf("%s has joined with a later invitation, which has replaced this one: use that, or ask for a new one", key.Name)
 	// All guests of a machine share one table of hosts.
-	case !same && theirs.IngressHost == network.IngressHost && (theirs.PLCURL != network.PLCURL || theirs.Dispatcher == ""):
+	case !same && theirs.IngressHost == network.IngressHost && !sameMarket:
 		return fmt.Errorf("%s/%s is in another market with the names of %s: remove one of the two, or ask for a market with another name",
 			other.object.GetNamespace(), other.object.GetName(), network.IngressHost)
 	}

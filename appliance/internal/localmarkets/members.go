@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/netip"
 	"slices"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 
@@ -110,7 +111,7 @@ func (s *Services) Invite(ctx context.Context, network *api.MarketNetwork, name 
 	}
 	account, err := m.Invite(ctx, pdsOf(kind), name)
 	return api.Invitation{
-		Format: api.InvitationFormat, Market: network.Name, App: name, Kind: kind,
+		Format: api.InvitationFormat, Market: network.Name, App: name, Kind: kind, IssuedAt: time.Now().UTC(),
 		DID: account.DID, Handle: account.Handle, PDS: account.PDS, Password: account.Password, Network: access,
 	}, err
 }

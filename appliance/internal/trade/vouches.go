@@ -130,6 +130,10 @@ func (in *instance) setVouch(ctx context.Context, subject string, vouch bool) (c
 	if changed.Handle = subject; former != did {
 		changed.Former = former
 	}
+	// A removal must not bind the handle, or the next start would vouch for its account.
+	if !vouch && former == "" {
+		return changed, nil
+	}
 	// A handle that stays under trust must not come to mean another account at the next start.
 	if !vouch && !slices.Contains(in.Spec.Trust, subject) {
 		did = ""
