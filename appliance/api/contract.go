@@ -129,6 +129,10 @@ type ComputeContractSpec struct {
 type NodeJoin struct {
 	ClusterRef ClusterRef `json:"clusterRef"`
 	NodeAgent  Download   `json:"nodeAgent"`
+	// Audience is that of the token with which the guest joins.
+	// +kubebuilder:validation:MaxLength=1024
+	// +optional
+	Audience string `json:"audience,omitempty"`
 }
 
 // Download pins a program, which is at BASE/downloads/SHA256/NAME.
@@ -338,6 +342,9 @@ type Grant struct {
 	Subject  string `json:"subject"`
 	Audience string `json:"audience"`
 	Role     string `json:"role"`
+	// Record is the URI of the record that lists the guest's audiences, for a bidder that may need one.
+	// +optional
+	Record string `json:"record,omitempty"`
 }
 
 // SecretFile is one entry of a contract's secrets bundle.

@@ -34,6 +34,8 @@ type Site struct {
 	// limit is nil for a site whose connections count against the front's own.
 	limit   *Limit
 	handler atomic.Pointer[http.Handler]
+	// broken is set while a site's tunnel cannot be opened again.
+	broken  atomic.Pointer[error]
 	release func()
 }
 
@@ -59,6 +61,14 @@ func (s *Site) Serve(handler http.Handler) { s.handler.Store(&handler) }
 
 // Close gives the origin up. It may be called again.
 func (s *Site) Close() { s.release() }
+
+// Broken says why requests cannot come down the site's tunnel. It is nil for a site without one.
+func (s *Site) Broken() error {
+	if err := s.broken.Load(); err != nil {
+		return *err
+	}
+	return nil
+}
 
 // Err says why the site has no certificate. It is nil while the first is on its way.
 func (s *Site) Err() error {

@@ -27,6 +27,8 @@ const (
 	tunnelProtocol = "berth-tunnel/1"
 	originHeader   = "Berth-Origin"
 	tunnelTimeout  = 15 * time.Second
+	// maxTunnelled is several times the calls that a market lets one address have open.
+	maxTunnelled = 256
 )
 
 // readAhead is a connection whose first bytes may be in a buffer.
@@ -70,7 +72,9 @@ func AcceptTunnel(w http.ResponseWriter, r *http.Request, origin string) (*Tunne
 		_ = conn.Close()
 		return nil, fmt.Errorf("start the tunnel: %w", err)
 	}
-	return &Tunnel{session: session, Handler: newProxy(newTransport(session.Open))}, nil
+	down := newTransport(session.Open)
+	down.MaxConnsPerHost = maxTunnelled
+	return &Tunnel{session: session, Handler: newProxy(down)}, nil
 }
 
 // Done is closed when the tunnel has ended.
@@ -102,7 +106,7 @@ func Tunnelled(ctx context.Context, to TunnelRequest, log *slog.Logger) (*Site, 
 	running.Go(func() {
 		for session != nil {
 			_ = server.Serve(session) // it closes the session, whatever ends it
-			session = to.reopen(ctx, log)
+			session = to.reopen(ctx, site, log)
 		}
 	})
 	site.release = sync.OnceFunc(func() {
@@ -114,13 +118,15 @@ func Tunnelled(ctx context.Context, to TunnelRequest, log *slog.Logger) (*Site, 
 }
 
 // reopen returns nil when ctx ends.
-func (to TunnelRequest) reopen(ctx context.Context, log *slog.Logger) *yamux.Session {
+func (to TunnelRequest) reopen(ctx context.Context, site *Site, log *slog.Logger) *yamux.Session {
 	delays := retry.Policy{First: time.Second / 2, Max: 15 * time.Second, Jitter: 0.2}
 	for try := 1; sleep.For(ctx, delays.Delay(try)); try++ {
 		session, _, err := to.open(ctx)
 		if err == nil {
+			site.broken.Store(nil)
 			return session
-		} else if try == 1 && ctx.Err() == nil {
+		}
+		if site.broken.Store(&err); try == 1 && ctx.Err() == nil {
 			log.Warn("the app's tunnel has broken; retrying", "err", err)
 		}
 	}
@@ -140,7 +146,7 @@ func (to TunnelRequest) open(ctx context.Context) (session *yamux.Session, origi
 	buffer := bufio.NewReader(bounded)
 	if origin, err = to.upgrade(ctx, conn, buffer); err == nil {
 		bounded.N = math.MaxInt64
-		session, err = yamux.Server(readAhead{conn, buffer}, tunnelConfig(2*maxProxied), nil)
+		session, err = yamux.Server(readAhead{conn, buffer}, tunnelConfig(2*maxTunnelled), nil)
 	}
 	if err != nil {
 		_ = conn.Close()

@@ -71,10 +71,11 @@ func (c *Conn) Close() error {
 
 // DialSession connects to a service that speaks first, as sshd does, and returns once it has. ctx needs a deadline.
 func (h *Host) DialSession(ctx context.Context, ticket Ticket) (*Conn, error) {
-	if !h.sessions.TryAcquire(1) {
-		return nil, fmt.Errorf("%d sessions over iroh are open, which is the limit: end one first", maxSessions)
+	done, err := h.admitSession(ticket.Key)
+	if err != nil {
+		return nil, err
 	}
-	conn, err := h.dial(ctx, ticket, func() { h.sessions.Release(1) })
+	conn, err := h.dial(ctx, ticket, done)
 	if err != nil {
 		return nil, unreachable(ticket, err)
 	}
@@ -89,6 +90,22 @@ func (h *Host) DialSession(ctx context.Context, ticket Ticket) (*Conn, error) {
 		return nil, unreachable(ticket, err)
 	}
 	return conn, nil
+}
+
+func (h *Host) admitSession(peer Key) (done func(), err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	same := slices.DeleteFunc(slices.Clone(h.sessions), func(other Key) bool { return other != peer })
+	if len(h.sessions) >= maxSessions || len(same) >= maxPeerSessions {
+		return nil, fmt.Errorf("at most %d sessions over iroh can be open, and %d to one guest: end one first", maxSessions, maxPeerSessions)
+	}
+	h.sessions = append(h.sessions, peer)
+	return func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		at := slices.Index(h.sessions, peer)
+		h.sessions = slices.Delete(h.sessions, at, at+1)
+	}, nil
 }
 
 func unreachable(ticket Ticket, cause error) error {

@@ -21,7 +21,9 @@ import (
 // Each connection is a process. Calls and sessions have a bound each, so that neither kind can crowd out the other.
 const (
 	maxCalls    = 64
-	maxSessions = 64
+	maxSessions = 128
+	// maxPeerSessions keeps the user of one guest from taking all the sessions.
+	maxPeerSessions = 16
 	// maxListeners is as many as a local market has apps, and then some.
 	maxListeners = 64
 )
@@ -42,14 +44,16 @@ type Options struct {
 
 // Host runs an appliance's dumbpipes. It makes their namespace when the first is needed, and is safe for concurrent use.
 type Host struct {
-	options         Options
-	calls, sessions *semaphore.Weighted
-	transport       *http.Transport
+	options   Options
+	calls     *semaphore.Weighted
+	transport *http.Transport
 
 	mu        sync.Mutex
 	network   *netns.Tenant
 	listeners map[uint16]*Listener
-	closed    bool
+	// sessions has the key of each open session's peer.
+	sessions []Key
+	closed   bool
 }
 
 // Open ends the dumbpipes that a crash has left behind, since their connections led to the daemon that is gone.
@@ -57,7 +61,7 @@ func Open(options Options) (*Host, error) {
 	if err := options.Group.Remove(); err != nil {
 		return nil, fmt.Errorf("end the previous daemon's dumbpipes: %w", err)
 	}
-	h := &Host{options: options, calls: semaphore.NewWeighted(maxCalls), sessions: semaphore.NewWeighted(maxSessions), listeners: map[uint16]*Listener{}}
+	h := &Host{options: options, calls: semaphore.NewWeighted(maxCalls), listeners: map[uint16]*Listener{}}
 	h.transport = newTransport(h)
 	return h, nil
 }

@@ -215,8 +215,16 @@ func TestSessions(t *testing.T) {
 	must(t, conn.CloseWrite())
 	_, _ = io.Copy(io.Discard, conn)
 	must(t, conn.Close())
-	w.await("every session's place to be free", func() bool { return w.host.sessions.TryAcquire(maxSessions) })
-	if _, err := w.host.DialSession(t.Context(), ticket); err == nil || !strings.Contains(err.Error(), "the limit") {
+	for range maxPeerSessions {
+		w.await("the session's place to be free", func() bool {
+			_, err := w.host.admitSession(ticket.Key)
+			return err == nil
+		})
+	}
+	if _, err := w.host.admitSession(Key{1}); err != nil {
+		t.Errorf("one peer's sessions keep another's out: %v", err)
+	}
+	if _, err := w.host.DialSession(t.Context(), ticket); err == nil || !strings.Contains(err.Error(), "end one first") {
 		t.Errorf("a session past the limit gives %v", err)
 	}
 }

@@ -15,18 +15,13 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/net/netutil"
-
 	"github.com/berth/berth/internal/retry"
 	"github.com/berth/berth/internal/sleep"
 	"github.com/berth/berth/netns"
 )
 
-const (
-	// startTimeout leaves room for the five seconds that dumbpipe waits for a relay.
-	startTimeout = time.Minute
-	maxStreams   = 256
-)
+// startTimeout leaves room for the five seconds that dumbpipe waits for a relay.
+const startTimeout = time.Minute
 
 // ErrNoRelay reports that peers would have no way to a listener.
 var ErrNoRelay = errors.New("none of iroh's relays (*.relay.n0.iroh.link, port 443) answers, and this machine has no public address: check its uplink and its DNS")
@@ -40,7 +35,7 @@ type Listener struct {
 	host    *Host
 	network *netns.Tenant
 	seed    []byte
-	key     [ed25519.PublicKeySize]byte
+	key     Key
 	port    uint16
 	// stop ends the process, and running waits for that.
 	stop    context.CancelFunc
@@ -51,7 +46,7 @@ type Listener struct {
 // Listen returns once peers can dial the endpoint that has a key.
 func (h *Host) Listen(ctx context.Context, key ed25519.PrivateKey) (_ *Listener, err error) {
 	life, stop := context.WithCancel(context.Background())
-	l := &Listener{host: h, seed: key.Seed(), key: [ed25519.PublicKeySize]byte(key.Public().(ed25519.PublicKey)), stop: stop}
+	l := &Listener{host: h, seed: key.Seed(), key: Key(key.Public().(ed25519.PublicKey)), stop: stop}
 	if l.network, err = h.namespace(); err == nil {
 		err = h.register(l)
 	}
@@ -81,11 +76,8 @@ func (h *Host) register(l *Listener) error {
 }
 
 func (l *Listener) open(ctx, life context.Context) error {
-	err := l.network.Do(func() error {
-		local, err := net.Listen("tcp4", "127.0.0.1:0")
-		if err == nil {
-			l.Listener = netutil.LimitListener(local, maxStreams)
-		}
+	err := l.network.Do(func() (err error) {
+		l.Listener, err = net.Listen("tcp4", "127.0.0.1:0")
 		return err
 	})
 	if err != nil {

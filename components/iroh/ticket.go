@@ -42,9 +42,12 @@ func alphabet() *base32.Encoding {
 	return base32.NewEncoding("abcdefghijklmnopqrstuvwxyz234567").WithPadding(base32.NoPadding)
 }
 
+// Key is an endpoint's ed25519 public key, which is its identity.
+type Key [ed25519.PublicKeySize]byte
+
 // Ticket is all that is needed to dial an endpoint. It holds no secret. With the key alone, dumbpipe asks n0's DNS for the rest.
 type Ticket struct {
-	Key [ed25519.PublicKeySize]byte
+	Key Key
 	// Relays are http or https URLs.
 	Relays []string
 	Addrs  []netip.AddrPort

@@ -29,7 +29,7 @@ func TestJoining(t *testing.T) {
 
 	checked := h.Berth("market", "check")
 	t.Log(checked)
-	rig.Contains(t, checked, "can write", "fresh heartbeat", "lists this bidder", "is followed", "a call by iroh arrived", "a call to https://buyer.", "token keys only by https")
+	rig.Contains(t, checked, "can write", "fresh heartbeat", "lists this bidder", "is followed", "a call by iroh arrived", "a call to https://buyer.", "token keys are served by iroh alone")
 	var offers api.OfferList
 	rig.Check(t, json.Unmarshal([]byte(h.Berth("market", "offers", "-o", "json")), &offers))
 	if len(offers.Items) != 1 || offers.Items[0].Handle != "seller.bob.test" || offers.Items[0].TheirVouch != api.VouchPresent {

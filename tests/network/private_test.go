@@ -93,9 +93,11 @@ func TestASecondMachineSellsToAPrivateMarket(t *testing.T) {
 	daemon.Kill()
 	daemon = first.Serve("")
 	awaitApp(first, api.AppReady)
+	replaced := file
 	again, file := invite(first, "rack")
 	awaitApp(first, api.AppPending)
 	second.Berth("market", "join", file)
+	second.Fails(second.Command(rig.Binary(), "market", "join", replaced), "a later invitation")
 	awaitApp(first, api.AppReady)
 	shown := mustKubectl(first, "get", "marketnetworks,marketrequesters", "-A", "-o", "yaml") + mustKubectl(second, "get", "marketbidders", "-A", "-o", "yaml") + daemon.Log() + other.Log()
 	if again.DID != invitation.DID || strings.Contains(shown, invitation.Password) || strings.Contains(shown, again.Password) {
@@ -115,8 +117,9 @@ func TestASecondMachineSellsToAPrivateMarket(t *testing.T) {
 	if got := first.Berth("market", "trust", "list"); strings.Contains(got, invitation.DID) {
 		t.Errorf("the removed machine is still vouched for:\n%s", got)
 	}
-	mustKubectl(second, "patch", "marketbidder/rack", "-n", "local--rack", "--type=merge", "-p", `{"spec": {"sell": {"maxGuests": 2}}}`)
-	second.AwaitMarket(func(m rig.Market) bool { return strings.Contains(m.Bidders[0].Status.Message, "replaced or withdrawn") })
+	second.AwaitMarket(func(m rig.Market) bool {
+		return m.Bidders[0].Status.Phase == api.AppPending && strings.Contains(m.Bidders[0].Status.Message, "replaced or withdrawn")
+	})
 	second.Berth("market", "leave")
 	second.Fails(second.Command(rig.Binary(), "market", "join", file, "--wait"), "rack cannot join", "replaced or withdrawn")
 	second.Berth("market", "leave", "rack")

@@ -108,6 +108,11 @@ spec:
                 description: NodeJoin makes the guest a cluster's node. It then runs
                   `berth node` in place of the link to its sshd.
                 properties:
+                  audience:
+                    description: Audience is that of the token with which the guest
+                      joins.
+                    maxLength: 1024
+                    type: string
                   clusterRef:
                     description: ClusterRef names a cluster in the same namespace.
                     properties:
@@ -381,6 +386,10 @@ spec:
                   audience:
                     type: string
                   issuer:
+                    type: string
+                  record:
+                    description: Record is the URI of the record that lists the guest's
+                      audiences, for a bidder that may need one.
                     type: string
                   role:
                     type: string

@@ -256,6 +256,10 @@ spec:
                     type: string
                   issuer:
                     type: string
+                  record:
+                    description: Record is the URI of the record that lists the guest's
+                      audiences, for a bidder that may need one.
+                    type: string
                   role:
                     type: string
                   subject:

@@ -20,6 +20,9 @@ import (
 	"github.com/berth/berth/components/vault"
 )
 
+// maxIrohStreams bounds the connections to one iroh endpoint.
+const maxIrohStreams = 256
+
 // ErrNone reports that a spec asks for no endpoint. A requester can do without one.
 var ErrNone = errors.New("no endpoint is set: give endpoint.url, or set endpoint.iroh, which needs no name or open port")
 
@@ -105,5 +108,5 @@ func (s Sources) OpenIroh(ctx context.Context, key ed25519.PrivateKey) (*ingress
 	if err != nil {
 		return nil, fmt.Errorf("endpoint: %w", err)
 	}
-	return ingress.Plain(listener.Ticket.Origin(), listener, s.Log), nil
+	return ingress.Plain(listener.Ticket.Origin(), listener, maxIrohStreams, s.Log), nil
 }

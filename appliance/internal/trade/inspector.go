@@ -140,8 +140,8 @@ func (in *instance) checkKVM() api.Check {
 func (i Inspector) limitations(in *instance) (notes []string) {
 	switch overIroh := market.IsIroh(in.Origin); {
 	case in.bidder != nil && overIroh:
-		return []string{"other implementations fetch a bidder's token keys only by https, so this one declines their requests for VMs with secrets and for nodes: " +
-			"to serve those, give it endpoint.url or endpoint.dispatcher"}
+		return []string{"its token keys are served by iroh alone, so a requester without dumbpipe cannot check a guest's token, and gives it no secrets: " +
+			"to serve such requesters, give it endpoint.url or endpoint.dispatcher"}
 	case in.bidder != nil:
 		return nil
 	case in.Origin == "":

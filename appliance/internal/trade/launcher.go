@@ -44,7 +44,11 @@ import (
 	"github.com/berth/berth/internal/refusal"
 )
 
-const keysVersion = 1
+const (
+	keysVersion = 1
+	// endpointRetry is how long a requester runs without its endpoint before it is started again.
+	endpointRetry = 2 * time.Minute
+)
 
 // Registry has the running apps. The zero value is empty, and safe for concurrent use.
 type Registry = running.Set[appKey, *instance]
@@ -62,6 +66,9 @@ type instance struct {
 	generation int64
 	credential string
 	site       *ingress.Site
+	// noEndpoint says why a requester runs without the endpoint that it asks for, until retryAt.
+	noEndpoint error
+	retryAt    time.Time
 	// accelerator is a bidder's, and notice is what its status says about the accelerator.
 	accelerator qemu.Accelerator
 	notice      string
@@ -79,6 +86,13 @@ func (in *instance) Close() {
 		in.App.Close()
 		in.Network.Close()
 	}
+}
+
+func (in *instance) endpointError() error {
+	if in.site != nil {
+		return in.site.Broken()
+	}
+	return in.noEndpoint
 }
 
 // Queue asks a controller to reconcile an object. It must not block.
@@ -106,7 +120,10 @@ func (l *Launcher) observe(ctx context.Context, key appKey, object client.Object
 		Running: true, Origin: in.Origin, Suspended: in.Spec.Suspend, Deaf: in.Deaf(), Unreachable: in.Unreachable(),
 		Problems: strings.Trim(in.notice+"; "+in.Problems(), "; "),
 	}
-	if in.uid == object.GetUID() && in.generation == object.GetGeneration() {
+	if err := in.endpointError(); err != nil {
+		state.Unreachable, state.Problems = true, strings.Trim(err.Error()+"; "+state.Problems, "; ")
+	}
+	if in.uid == object.GetUID() && in.generation == object.GetGeneration() && (in.noEndpoint == nil || time.Now().Before(in.retryAt)) {
 		// An app keeps running while the vault cannot be read.
 		credential, err := l.credential(ctx, account)
 		state.UpToDate = err != nil || credential == in.credential
@@ -199,7 +216,11 @@ func (l *Launcher) openEndpoint(ctx context.Context, in *instance, spec api.Mark
 	case spec.SharedOrigin != "" && in.key.kind != api.KindBidder:
 		return spec.SharedOrigin, nil
 	case spec.Endpoint.Iroh:
-		in.site, err = l.Endpoints.OpenIroh(ctx, k.endpoint)
+		// A requester must be able to release its contracts while iroh's relays are away.
+		if in.site, err = l.Endpoints.OpenIroh(ctx, k.endpoint); err != nil && in.key.kind != api.KindBidder && ctx.Err() == nil {
+			in.noEndpoint, in.retryAt = err, time.Now().Add(endpointRetry)
+			return "", nil
+		}
 	default:
 		in.site, err = l.Endpoints.Open(ctx, in.key.Name, spec)
 	}
@@ -233,7 +254,9 @@ func (l *Launcher) join(ctx context.Context, in *instance, spec api.MarketAppSpe
 	// An app that does not start keeps none of its promises.
 	ctx = atproto.Essential(ctx)
 	session, err := l.logIn(ctx, in, network, spec.Account)
-	if err != nil {
+	if err != nil && in.noEndpoint != nil {
+		return options, k, fmt.Errorf("%w; %s", err, in.noEndpoint.Error())
+	} else if err != nil {
 		return options, k, err
 	}
 	if status.DID != "" && status.DID != session.DID {

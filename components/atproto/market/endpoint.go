@@ -14,8 +14,8 @@ const (
 	EndpointIroh  = "iroh"
 )
 
-// maxOrigins bounds how many of a peer's endpoints are tried.
-const maxOrigins = 4
+// maxHTTPS bounds how many of a peer's https endpoints are tried. Of those on iroh only one is, since each costs a process.
+const maxHTTPS = 3
 
 // Endpoint is one way to reach a party.
 type Endpoint struct {
@@ -51,11 +51,14 @@ func (o Offering) Origins() []string {
 }
 
 func origins(endpoints []Endpoint) (found []string) {
-	for _, kind := range []string{EndpointHTTPS, EndpointIroh} {
-		for _, e := range endpoints {
-			if origin := e.Origin(); e.Kind == kind && origin != "" && len(found) < maxOrigins && !slices.Contains(found, origin) {
-				found = append(found, origin)
-			}
+	for _, e := range endpoints {
+		if origin := e.Origin(); e.Kind == EndpointHTTPS && origin != "" && len(found) < maxHTTPS && !slices.Contains(found, origin) {
+			found = append(found, origin)
+		}
+	}
+	for _, e := range endpoints {
+		if origin := e.Origin(); e.Kind == EndpointIroh && origin != "" {
+			return append(found, origin)
 		}
 	}
 	return found

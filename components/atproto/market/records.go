@@ -28,6 +28,7 @@ const (
 	HostKeysNSID   = prefix + "compute.events.vm.hostKeys"
 	TerminatedNSID = prefix + "compute.events.vm.terminated"
 	DeleteNSID     = prefix + "compute.events.vm.delete"
+	RolesNSID      = "com.fedproxy.rbac"
 	PolicyNSID     = "computer.socialweb.temp.policy.ghalite"
 )
 
@@ -103,6 +104,29 @@ type Config struct {
 	Subject    string `json:"subject"`
 	AcceptPath string `json:"accept_path"`
 	CreatedAt  string `json:"createdAt"`
+	// TokenPath is written by the Go implementation, and never by Berth.
+	TokenPath string `json:"token_path,omitempty"`
+}
+
+// Roles lists the tokens that a requester wants one guest to get.
+type Roles struct {
+	Roles     map[string]Role `json:"roles"`
+	Policies  struct{}        `json:"policies"`
+	CreatedAt string          `json:"createdAt"`
+}
+
+// Role is one of those tokens, under a name.
+type Role struct {
+	Name  string    `json:"role_name"`
+	Token RoleToken `json:"definition"`
+}
+
+// RoleToken has a token's claims.
+type RoleToken struct {
+	Issuer   string   `json:"iss"`
+	Audience string   `json:"aud"`
+	Subject  string   `json:"sub"`
+	Policies []string `json:"policies"`
 }
 
 // Price is the payload of a bid. No payment is settled, whatever it says.

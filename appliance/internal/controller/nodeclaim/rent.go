@@ -127,7 +127,8 @@ func describeGuest(spec *api.ComputeContractSpec, s *inventory.Snapshot, claim *
 	agent.Base = cmp.Or(s.Quota.Options.DownloadBase, agent.Base)
 	spec.CPUs = cmp.Or(wanted.CPUs, least.CPUs)
 	spec.Memory, spec.Disk = fmt.Sprint(cmp.Or(wanted.MemoryMiB, least.MemoryMiB), "M"), fmt.Sprint(cmp.Or(wanted.DiskMiB, least.DiskMiB), "M")
-	spec.UserData, spec.Secrets, spec.NodeJoin = s.Config.UserData, true, &api.NodeJoin{ClusterRef: claim.Spec.ClusterRef, NodeAgent: agent}
+	spec.UserData, spec.Secrets = s.Config.UserData, true
+	spec.NodeJoin = &api.NodeJoin{ClusterRef: claim.Spec.ClusterRef, NodeAgent: agent, Audience: claimstate.Audience(s.Instance, claim.Name)}
 	spec.DenyBidderDIDs = deniedBidders(s, claim)
 	spec.BidTimeoutSec, spec.VMReadyTimeoutSec = int64(bidTimeout.Seconds()), int64(bootTimeout.Seconds())
 }

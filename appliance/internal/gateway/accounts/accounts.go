@@ -32,7 +32,8 @@ const InfraNSID = "computer.socialweb.infra"
 func Scopes() []string {
 	scopes := []string{"atproto"}
 	for _, collection := range []string{
-		market.VMNSID, market.RFPNSID, market.AcceptNSID, market.EventNSID, market.DeleteNSID, atproto.KeyBindingNSID, trust.VouchNSID, InfraNSID,
+		market.VMNSID, market.RFPNSID, market.AcceptNSID, market.EventNSID, market.DeleteNSID, market.RolesNSID,
+		atproto.KeyBindingNSID, trust.VouchNSID, InfraNSID,
 	} {
 		scopes = append(scopes, "repo:"+collection)
 	}

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/berth/berth/appliance/internal/trade/app"
-	"github.com/berth/berth/appliance/internal/trade/workload"
 	"github.com/berth/berth/components/atproto"
 	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/atproto/trust"
@@ -65,9 +64,6 @@ func (b *Bidder) judge(ctx context.Context, r request) (order, *market.Declined,
 		return order{}, nil, err
 	}
 	o, err := b.terms.read(r.vm, b.Now())
-	if err == nil && market.IsIroh(b.Origin) && workload.NeedsPublicIssuer(r.vm.UserData) {
-		err = errors.New("user_data fetches secrets, and its requester could not check the guest's token: this bidder serves its keys over iroh alone")
-	}
 	if err != nil {
 		return o, &market.Declined{Kind: market.DeclinedUnservable, Reason: err.Error()}, nil //nolint:nilerr // that is the answer
 	}

@@ -162,7 +162,9 @@ func (p prober) streams() (checks []api.Check) {
 }
 
 func (p prober) endpoint(ctx context.Context) (string, error) {
-	if p.Origin == "" {
+	if p.Origin == "" && p.Spec.Endpoint.Iroh {
+		return "", errors.New("its iroh endpoint could not be opened: `berth market status` says why")
+	} else if p.Origin == "" {
 		return "there is none", nil
 	}
 	err := atproto.WithoutURL(p.callSelf(ctx))

@@ -203,6 +203,9 @@ func (p *progress) finish(ctx context.Context) error {
 			return err
 		}
 	}
+	if err := p.unlistAudiences(ctx); err != nil {
+		return err
+	}
 	switch end := p.contract.Termination; {
 	case p.contract.Failure != "":
 		p.status.Phase, p.status.Message = api.ContractFailed, p.contract.Failure

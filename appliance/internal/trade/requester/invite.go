@@ -88,6 +88,10 @@ func (i invitation) ask(ctx context.Context) bool {
 	return i.awaitBid(ctx, "it was asked and")
 }
 
+func (i invitation) stranger() bool {
+	return !slices.Contains(i.a.named, i.did) && !i.a.search.trusts(i.did)
+}
+
 // qualify returns the bidder's offering, unless there is no point in asking it.
 func (i invitation) qualify(ctx context.Context) (offering market.Offering, ok bool) {
 	if slices.Contains(i.c.Spec.DenyBidderDIDs, i.did) {
@@ -100,7 +104,7 @@ func (i invitation) qualify(ctx context.Context) (offering market.Offering, ok b
 	}
 	defer i.a.reading.take()()
 	named := slices.Contains(i.a.named, i.did)
-	if !named && !i.a.search.trusts(i.did) {
+	if i.stranger() {
 		// Anyone can have a relay list many accounts on this account's own PDS.
 		ctx = atproto.ForStranger(ctx)
 	}
@@ -124,6 +128,9 @@ func (i invitation) call(ctx context.Context, origins []string) (declined *marke
 		return answered(err) || took >= slowFailure || errors.Is(err, atproto.ErrNotPublic) || errors.Is(err, iroh.ErrNotPublic)
 	}
 	err = retry.Policy{First: 500 * time.Millisecond, Max: 4 * time.Second, Jitter: 0.2}.Do(ctx, firstWindow, final, func() error {
+		if i.stranger() && slices.ContainsFunc(origins, market.IsIroh) {
+			defer i.r.strangers.take()()
+		}
 		defer i.a.calling.take()()
 		began := time.Now()
 		output, err := firstAnswer(ctx, origins, func(ctx context.Context, origin string) (output market.RFPOutput, err error) {

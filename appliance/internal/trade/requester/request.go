@@ -53,7 +53,9 @@ func (p *progress) publish(ctx context.Context) error {
 	origin, boot := originInGuest(p.r.Origin)
 	var secretsURL string
 	if spec.Secrets {
-		if p.r.Origin == "" {
+		if p.r.Origin == "" && p.r.Spec.Endpoint.Iroh {
+			return errors.New("the guest could not fetch its secrets until the requester's iroh endpoint is open")
+		} else if p.r.Origin == "" {
 			return p.fail("", "the guest could not fetch its secrets: give the requester an endpoint")
 		}
 		if _, err := p.r.bundle(ctx, p.c.Name); errors.Is(err, ErrNoBundle) {

@@ -45,6 +45,8 @@ type Requester struct {
 	bundle    func(ctx context.Context, contract string) ([]byte, error)
 	wake      func(contract string)
 	startedAt time.Time
+	// strangers bounds the calls by iroh to bidders that nobody vouches for, whose silence would otherwise hold every dumbpipe.
+	strangers turns
 
 	mu      sync.Mutex
 	watches map[string]*watch
@@ -76,7 +78,7 @@ type watch struct {
 // Start listens for the peers of the open contracts.
 func Start(ctx context.Context, o Options) (*Requester, error) {
 	r := &Requester{App: app.New(o.Options), name: o.Name, bidders: o.Bidders, bundle: o.Bundle, wake: o.Wake, watches: map[string]*watch{}}
-	r.startedAt = r.SafeNow()
+	r.startedAt, r.strangers = r.SafeNow(), make(turns, 16)
 	for i := range o.Contracts {
 		r.track(&o.Contracts[i])
 	}

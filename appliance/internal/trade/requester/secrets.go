@@ -40,7 +40,10 @@ func (p *progress) grant(ctx context.Context) error {
 		return atproto.Invalid("the bid names no issuer of workload tokens")
 	}
 	p.status.Grant = api.Grant{Issuer: config.IssuerURI, Subject: market.Subject(p.contract.Winner, p.r.DID, p.role()), Audience: p.r.audience(), Role: p.role()}
-	return nil
+	if config.TokenPath == "" {
+		return nil
+	}
+	return p.listAudiences(ctx)
 }
 
 func (r *Requester) getSecrets(request *http.Request) (any, error) {

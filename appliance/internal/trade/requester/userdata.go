@@ -14,10 +14,10 @@ import (
 	"golang.org/x/crypto/ssh"
 
 	"github.com/berth/berth/appliance/api"
-	"github.com/berth/berth/appliance/internal/trade/workload"
 )
 
 const (
+	fetchSecretsPath = "/usr/local/sbin/berth-fetch-secrets"
 	// refetchSecrets runs at each boot, since runcmd runs once and a boot loses the secrets under /run.
 	// At the first boot the script is not there yet, and runcmd does the fetch.
 	refetchSecrets = `test ! -x "$0" || exec systemd-run --no-block --unit=berth-secrets -p Type=oneshot -p RemainAfterExit=yes -p Restart=on-failure "$0" "$@"`
@@ -76,9 +76,9 @@ func composeUserData(own string, keys []string, secretsURL, audience string, boo
 		extra.Files = append(extra.Files, writtenFile{Path: "/root/.ssh/authorized_keys", Permissions: "0600", Append: true, Content: authorized.String()})
 	}
 	if secretsURL != "" {
-		extra.Files = append(extra.Files, writtenFile{Path: workload.FetchScript, Permissions: "0700", Content: fetchSecrets})
-		extra.Run = [][]string{{workload.FetchScript, secretsURL, audience}}
-		extra.Boot = append(extra.Boot, []string{"sh", "-c", refetchSecrets, workload.FetchScript, secretsURL, audience})
+		extra.Files = append(extra.Files, writtenFile{Path: fetchSecretsPath, Permissions: "0700", Content: fetchSecrets})
+		extra.Run = [][]string{{fetchSecretsPath, secretsURL, audience}}
+		extra.Boot = append(extra.Boot, []string{"sh", "-c", refetchSecrets, fetchSecretsPath, secretsURL, audience})
 	}
 	var lists yaml.Node
 	if err := lists.Encode(extra); err != nil {

@@ -19,7 +19,6 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/components/atproto"
-	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/iroh"
 )
 
@@ -47,15 +46,6 @@ type Issuer struct {
 
 	public jose.JSONWebKey
 	signer jose.Signer
-}
-
-// FetchScript is in the user data of a Berth requester's guest that has secrets.
-const FetchScript = "/usr/local/sbin/berth-fetch-secrets"
-
-// NeedsPublicIssuer reports whether user data fetches secrets from another implementation's requester. Those ask an issuer
-// for its keys by https alone.
-func NeedsPublicIssuer(userData string) bool {
-	return strings.Contains(userData, market.GetSecrets) && !strings.Contains(userData, FetchScript)
 }
 
 // NewIssuer returns the issuer below a bidder's origin. The key is on P-256.

@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"testing"
 
-	"github.com/berth/berth/components/atproto/market"
 	"github.com/berth/berth/components/iroh"
 )
 
@@ -16,15 +15,6 @@ func TestIssuerOutlastsItsRelay(t *testing.T) {
 		issuer, err := NewIssuer(iroh.Ticket{Key: [32]byte{1}, Relays: []string{relay}}.Origin(), key)
 		if want := (iroh.Ticket{Key: [32]byte{1}}).Origin() + issuerPath; err != nil || issuer.URI != want {
 			t.Errorf("got %+v, %v; want %s", issuer, err, want)
-		}
-	}
-}
-
-func TestOnlyOtherRequestersNeedAPublicIssuer(t *testing.T) {
-	const fetch = "https://r.example.org/xrpc/" + market.GetSecrets + "/web"
-	for userData, want := range map[string]bool{"runcmd: [true]": false, "runcmd: [[" + FetchScript + ", " + fetch + "]]": false, "runcmd: [curl " + fetch + "]": true} {
-		if got := NeedsPublicIssuer(userData); got != want {
-			t.Errorf("%s: got %t", userData, got)
 		}
 	}
 }
