@@ -178,7 +178,7 @@ func checkExpiry(c cluster, old api.NodeClaim, m *rig.Machine) rig.Agent {
 		return strings.Contains(claim.Status.Warning, "default/data ends with node")
 	})
 	c.AwaitKubectl("VolumeEnding", "describe", "pvc", "data")
-	if shown := c.Berth("cluster", "get", c.Name); !strings.Contains(shown, "copy its data off") {
+	if shown := c.Berth("cluster", "get", c.Name); !strings.Contains(shown, "takes its data to the appliance") {
 		c.T.Errorf("there is no warning in:\n%s", shown)
 	}
 	c.AwaitClaim("a successor", func(claim api.NodeClaim) bool {
