@@ -119,6 +119,8 @@ clusterDomain: cluster.local
 clusterDNS: [%q]
 resolvConf: %q
 kubeReserved: {memory: %dMi}
+# The kubelet's own 15%% would evict pods from a large disk that has tens of gigabytes free.
+evictionHard: {memory.available: 100Mi, nodefs.available: 5%%, nodefs.inodesFree: 5%%, imagefs.available: 5%%, imagefs.inodesFree: 5%%}
 volumePluginDir: %q
 failSwapOn: false
 failCgroupV1: false
