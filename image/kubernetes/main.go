@@ -32,6 +32,11 @@ func main() { os.Exit(run(filepath.Base(os.Args[0]))) }
 func run(name string) (status int) {
 	switch name {
 	case "kube-apiserver":
+		if err := hostControllers(); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			return 1
+		}
+		go followLoad()
 		return cli.Run(apiserver.NewAPIServerCommand())
 	case "kube-controller-manager":
 		return cli.Run(manager.NewControllerManagerCommand())
