@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"net"
+	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/berth/berth/components/kube/hosting"
 	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/netns"
@@ -133,39 +135,23 @@ func (p *Plane) Adopt(member Member) (*process.Process, error) {
 	return found, err
 }
 
-// Start runs a member. Verify and WriteSlot come first.
+// Start runs a member as a process of its own. Verify and WriteSlot come first.
 func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
-	program, err := filepath.EvalSymlinks(filepath.Join(launch.Programs, string(member)))
+	// A program that is all members in one goes by the name that it is called by.
+	name := filepath.Join(launch.Programs, string(member))
+	program, err := filepath.EvalSymlinks(name)
 	if err != nil {
 		return nil, fmt.Errorf("find %s: %w", member, err)
 	}
-	args := []string{
-		program, p.portFlag(member), "--bind-address=" + p.host(member), fmt.Sprint("--profiling=", member == APIServer),
-		"--tls-cert-file=" + p.slotFile(servingFile), "--tls-private-key-file=" + p.slotFile(servingFile),
-	}
-	mounts := []process.Mount{{Source: program}, {Source: p.identityFile("")}, {Source: p.slotFile("")}}
-	switch member {
-	case APIServer:
+	mounts := []process.Mount{{Source: program, Target: name}, {Source: p.identityFile("")}, {Source: p.slotFile("")}}
+	if member == APIServer {
 		if err := p.writeKubeletClient(); err != nil {
 			return nil, err
 		}
-		if args = append(args, p.apiServerFlags(launch)...); launch.Unguarded {
-			args = append(args, unguardedFlag)
-		}
-		if launch.LowMemory {
-			args = append(args, noCacheFlag)
-		}
 		mounts = append(mounts, process.Mount{Source: filepath.Dir(p.StoreSocket)}, process.Mount{Source: filepath.Dir(p.Log(Audit)), Writable: true})
-	case ControllerManager:
-		args = append(args, p.controllerManagerFlags()...)
-		if launch.LowMemory {
-			args = append(args, oneControllerFlag)
-		}
-	default:
-		args = append(args, "--config="+p.slotFile(schedulerFile))
 	}
 	return process.Start(process.Spec{
-		Args:     args,
+		Args:     append([]string{name}, p.flags(member, launch)...),
 		Env:      launch.runtimeSettings(member),
 		User:     p.User,
 		Hostname: "berth-" + p.Identity.Instance + "-" + p.Slot, // it names the apiserver's lease
@@ -174,6 +160,39 @@ func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
 		Mounts:   mounts,
 		Log:      p.Log(member),
 	})
+}
+
+// StartHosted runs a controller-manager or a scheduler inside the apiserver that has a process id. It returns nil if that cannot.
+func (p *Plane) StartHosted(member Member, apiServer int, launch Launch) (*hosting.Member, error) {
+	log, err := os.OpenFile(p.Log(member), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, fmt.Errorf("open the log: %w", err)
+	}
+	defer log.Close()
+	return hosting.Attach(apiServer, hosting.Request{Member: string(member), Args: p.flags(member, launch)}, log)
+}
+
+func (p *Plane) flags(member Member, launch Launch) []string {
+	flags := []string{
+		p.portFlag(member), "--bind-address=" + p.host(member), fmt.Sprint("--profiling=", member == APIServer),
+		"--tls-cert-file=" + p.slotFile(servingFile), "--tls-private-key-file=" + p.slotFile(servingFile),
+	}
+	switch member {
+	case APIServer:
+		if flags = append(flags, p.apiServerFlags(launch)...); launch.Unguarded {
+			flags = append(flags, unguardedFlag)
+		}
+		if launch.LowMemory {
+			flags = append(flags, noCacheFlag)
+		}
+	case ControllerManager:
+		if flags = append(flags, p.controllerManagerFlags()...); launch.LowMemory {
+			flags = append(flags, oneControllerFlag)
+		}
+	default:
+		flags = append(flags, "--config="+p.slotFile(schedulerFile))
+	}
+	return flags
 }
 
 func (p *Plane) apiServerFlags(launch Launch) []string {

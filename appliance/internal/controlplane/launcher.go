@@ -32,6 +32,8 @@ type launcher struct {
 	launch kube.Launch
 	// waking is true if the cluster was whole when it fell asleep, so that its apiserver is all that a request must wait for.
 	waking bool
+	// apart is true if the controllers must have processes of their own.
+	apart bool
 }
 
 // waitForTurn gets the version's programs, and waits until they may be started. The restart of one process needs no
@@ -78,13 +80,24 @@ func (l *launcher) startMissing(ctx context.Context, members ...kube.Member) err
 		if err := l.getPrograms(ctx); err != nil {
 			return err
 		}
-		started, err := l.slot.Start(member, l.launch)
+		started, err := l.startMember(member)
 		if err != nil {
 			return err
 		}
 		l.slot.watch(member, started, l.in.changed)
 	}
 	return nil
+}
+
+// startMember runs a controller inside the apiserver's process where it can. A controller that fails may end that process, so
+// after a crash each gets its own, and cannot take the apiserver with it again.
+func (l *launcher) startMember(member kube.Member) (Process, error) {
+	if member != kube.APIServer && l.slot.alive(kube.APIServer) && !l.apart {
+		if hosted, err := l.slot.StartHosted(member, l.slot.processes[kube.APIServer], l.launch); hosted != nil || err != nil {
+			return hosted, err
+		}
+	}
+	return l.slot.Start(member, l.launch)
 }
 
 // timed runs a step, which gets a third of the time to start.

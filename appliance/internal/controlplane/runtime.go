@@ -47,6 +47,9 @@ type Slot interface {
 	DetachNetwork() error
 	Start(kube.Member, kube.Launch) (Process, error)
 	Adopt(kube.Member) (Process, error)
+	// StartHosted and AdoptHosted are for a member inside the apiserver's process. They return nil if it does not run there.
+	StartHosted(member kube.Member, apiServer Process, launch kube.Launch) (Process, error)
+	AdoptHosted(member kube.Member, apiServer Process) (Process, error)
 	Connect() (API, error)
 }
 

@@ -52,6 +52,7 @@ func (in *Instance) Start(spec Spec, options StartOptions) {
 		launcher: launcher{in: in, slot: in.active, spec: spec, cfg: in.host.Config(), lowMemory: in.Health.lowMemory, waking: options.Waking},
 		ticket:   in.host.Queue.Join(), afterFailure: options.AfterFailure,
 	}
+	s.apart = options.AfterFailure || in.Health.Crashes.ExitedLately(time.Now())
 	in.start = s
 	s.run("preparing the store", in.changed, s.bringUp)
 }
@@ -169,6 +170,9 @@ func (s *start) joinNetwork(on Slot) error {
 			err = stray.Stop(unix.SIGKILL, stopGrace)
 		}
 		survivor, errSurvivor := on.Adopt(member)
+		if survivor == nil && errSurvivor == nil && adopted.alive(kube.APIServer) {
+			survivor, errSurvivor = on.AdoptHosted(member, adopted.processes[kube.APIServer])
+		}
 		if err := errors.Join(err, errSurvivor); err != nil {
 			return err
 		}

@@ -62,6 +62,12 @@ func (c Crashes) KeepsRunningOutOfMemory(now time.Time) bool {
 	return kills >= killsToRestrict
 }
 
+// ExitedLately reports whether a member has ended by itself, and that still counts.
+func (c Crashes) ExitedLately(now time.Time) bool {
+	exits, _ := c.recent(now, Exited)
+	return exits > 0
+}
+
 // Alerts describes the crashes for the operator. memoryLimit is limits.memory as they would write it.
 func (c Crashes) Alerts(now time.Time, cluster, memoryLimit string) (alerts []string) {
 	lately := func(count int) string {

@@ -129,3 +129,13 @@ func (s *slot) EachKubelet(context.Context, func(string, string)) error { return
 func (s *slot) CheckVersion(context.Context, string) error              { return nil }
 func (s *slot) Warm(context.Context)                                    {}
 func (s *slot) Close()                                                  {}
+
+// StartHosted stands for upstream's programs, which host nothing.
+func (s *slot) StartHosted(kube.Member, controlplane.Process, kube.Launch) (controlplane.Process, error) {
+	return nil, nil
+}
+
+// AdoptHosted is like StartHosted.
+func (s *slot) AdoptHosted(kube.Member, controlplane.Process) (controlplane.Process, error) {
+	return nil, nil
+}

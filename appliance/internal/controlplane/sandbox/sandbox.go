@@ -13,6 +13,7 @@ import (
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/components/kube/hosting"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/netns"
@@ -101,6 +102,21 @@ func (s slot) Start(member kube.Member, launch kube.Launch) (controlplane.Proces
 
 func (s slot) Adopt(member kube.Member) (controlplane.Process, error) {
 	return wrap(s.Plane.Adopt(member))
+}
+
+func (s slot) StartHosted(member kube.Member, apiServer controlplane.Process, launch kube.Launch) (controlplane.Process, error) {
+	return wrapHosted(s.Plane.StartHosted(member, apiServer.ID(), launch))
+}
+
+func (slot) AdoptHosted(member kube.Member, apiServer controlplane.Process) (controlplane.Process, error) {
+	return wrapHosted(hosting.Attach(apiServer.ID(), hosting.Request{Member: string(member)}, nil))
+}
+
+func wrapHosted(m *hosting.Member, err error) (controlplane.Process, error) {
+	if m == nil {
+		return nil, err
+	}
+	return m, err
 }
 
 func (s slot) Connect() (controlplane.API, error) {
