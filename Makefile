@@ -26,6 +26,7 @@ deps: build postgresql
 old-kubernetes: deps
 	bin/berth deps install --kubernetes 1.33.4
 	bin/berth deps install --kubernetes 1.34.0 --nodes
+	bin/berth deps install --kubernetes 1.34.3 --nodes
 
 # Beside the build, it would compile the same dependencies again.
 first-release: build

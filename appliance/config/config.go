@@ -204,7 +204,7 @@ type Certificates struct {
 func Default() *Config {
 	return &Config{
 		Spares:     1,
-		Kubernetes: Kubernetes{Version: "1.34.3", ReleaseURL: "https://dl.k8s.io/release"},
+		Kubernetes: Kubernetes{Version: "1.37.2", ReleaseURL: "https://dl.k8s.io/release"},
 		Postgres:   Postgres{MaxConnections: 200, ClusterConnections: 4},
 		Limits: Limits{
 			Memory: 2 << 30, CPUs: 2, Processes: 512, Storage: 256 << 20, WriteRate: 8 << 20, StartTime: Duration(3 * time.Minute), KeepFree: 64 << 20,
