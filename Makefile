@@ -19,7 +19,9 @@ postgresql:
 test-tools lint-tools:
 	.ci/install $(@:-tools=)
 
+# Kubernetes comes after the build, since half of its packages are Berth's too.
 deps: build postgresql
+	image/kubernetes/build.sh cache $(HOST_ARCH)
 	bin/berth deps install --nodes
 
 # The upgrade tests start from these.
@@ -95,6 +97,7 @@ generate:
 
 -include image/image.mk
 -include image/node/node.mk
+-include image/kubernetes/kubernetes.mk
 -include image/guest/guest.mk
 -include image/iroh/iroh.mk
 -include release/release.mk

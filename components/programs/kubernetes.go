@@ -18,8 +18,10 @@ import (
 
 const (
 	imageDir = "/usr/lib/berth"
-	// sumsFile is in the format of sha256sum. It is written when a version is fetched.
+	// sumsFile is in the format of sha256sum. It is written when a version is fetched or built.
 	sumsFile = "SHA256SUMS"
+	// oneProgram is Berth's own build of Kubernetes. The names of upstream's programs are links to it.
+	oneProgram = "kubernetes"
 )
 
 func members() []string {

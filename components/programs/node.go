@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 )
 
@@ -39,7 +40,7 @@ func (n Nodes) findOne(arch, name, wayOut string) (NodeFile, error) {
 	if _, err := goArch(arch); err != nil {
 		return NodeFile{}, err
 	}
-	files, err := n.find(arch, name)
+	files, err := pinFirst(n.dirs(arch), name)
 	if errors.Is(err, ErrMissing) {
 		return NodeFile{}, fmt.Errorf("%s for %s nodes is %w in %s: %s", name, arch, err, n.cached(arch), wayOut)
 	} else if err != nil {
@@ -48,7 +49,8 @@ func (n Nodes) findOne(arch, name, wayOut string) (NodeFile, error) {
 	return files[0], nil
 }
 
-// Install returns kubelet and kube-proxy, in that order, and fetches them if they are missing. report may be nil.
+// Install returns kubelet and kube-proxy, in that order, and fetches them if they are missing. Where Kubernetes is one
+// program, they are the same file. report may be nil.
 func (n Nodes) Install(ctx context.Context, version, arch string, report Progress) ([]NodeFile, error) {
 	goarch, err := goArch(arch)
 	if err != nil {
@@ -58,7 +60,7 @@ func (n Nodes) Install(ctx context.Context, version, arch string, report Progres
 		return nil, fmt.Errorf("%.40q is not a version of Kubernetes: write it like 1.34.3", version)
 	}
 	sub := filepath.Join(arch, version)
-	find := func() ([]NodeFile, error) { return n.find(sub, nodePrograms()...) }
+	find := func() ([]NodeFile, error) { return pinFirst(n.kubernetesDirs(version, goarch, sub), nodePrograms()...) }
 	return findOrFetch(ctx, n.Kubernetes.Cache, find, func(scratch string, _ error) error {
 		from, err := n.fetch(ctx, scratch, version, goarch, report)
 		if err != nil {
@@ -95,12 +97,27 @@ func (n Nodes) cached(sub string) string {
 	return filepath.Join(string(n.Kubernetes.Cache), "nodes", sub)
 }
 
-// find returns the files of the first source that has them all under sub, or a bare ErrMissing.
-func (n Nodes) find(sub string, names ...string) ([]NodeFile, error) {
+// dirs lists the places that may have the directory sub, the preferred one first.
+func (n Nodes) dirs(sub string) []string {
 	dirs := []string{filepath.Join(imageDir, "nodes", sub), n.cached(sub)}
 	if n.Dir != "" {
 		dirs = append([]string{filepath.Join(n.Dir, sub)}, dirs...)
 	}
+	return dirs
+}
+
+// kubernetesDirs adds the directory of the control planes' program to dirs, if that is all of Kubernetes and suits the
+// nodes. It comes before the cache, which may still hold upstream's programs of the same version.
+func (n Nodes) kubernetesDirs(version, goarch, sub string) []string {
+	dirs := n.dirs(sub)
+	if own, err := n.Kubernetes.Find(version); err == nil && goarch == runtime.GOARCH && checkPrograms(own, oneProgram) == nil {
+		return slices.Insert(dirs, len(dirs)-1, own)
+	}
+	return dirs
+}
+
+// pinFirst returns the files of the first directory that has them all, or a bare ErrMissing.
+func pinFirst(dirs []string, names ...string) ([]NodeFile, error) {
 	for _, dir := range dirs {
 		if files, err := pin(dir, names); !errors.Is(err, fs.ErrNotExist) {
 			return files, err
@@ -116,14 +133,18 @@ func pin(dir string, names []string) (files []NodeFile, err error) {
 		return nil, fmt.Errorf("read the checksums of the nodes' programs: %w", err)
 	}
 	for _, name := range names {
-		file := NodeFile{Name: name, SHA256: sums[name], Path: filepath.Join(dir, name)}
-		if _, err = os.Stat(file.Path); err == nil && file.SHA256 == "" {
-			file.SHA256, err = SumOf(file.Path)
+		stored := name
+		if target, _ := os.Readlink(filepath.Join(dir, name)); target == oneProgram {
+			stored = oneProgram
+		}
+		path := filepath.Join(dir, stored)
+		if _, err = os.Stat(path); err == nil && sums[stored] == "" {
+			sums[stored], err = SumOf(path)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("read the nodes' %s: %w", name, err)
 		}
-		files = append(files, file)
+		files = append(files, NodeFile{Name: name, SHA256: sums[stored], Path: path})
 	}
 	return files, nil
 }

@@ -10,6 +10,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -89,6 +90,44 @@ func TestUnknownNodeKindsAreRefused(t *testing.T) {
 	for _, version := range []string{"", "..", "v1.50.0", "1.50.0/../.."} {
 		if _, err := n.Install(t.Context(), version, "x86_64", nil); !strings.Contains(fmt.Sprint(err), "not a version") {
 			t.Errorf("the version %q gives %v", version, err)
+		}
+	}
+	if requests.Load() != 0 {
+		t.Errorf("%d requests were made", requests.Load())
+	}
+}
+
+// writeOneProgram lays out a version as `make kubernetes` does, apart from its checksums.
+func writeOneProgram(t *testing.T, dir, content string) {
+	t.Helper()
+	err := errors.Join(os.MkdirAll(dir, 0o755), os.WriteFile(filepath.Join(dir, oneProgram), []byte(content), 0o755))
+	for _, name := range append(fetched(), nodePrograms()...) {
+		err = errors.Join(err, os.Symlink(oneProgram, filepath.Join(dir, name)))
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestOneProgramServesControlPlanesAndNodes(t *testing.T) {
+	k, requests := releaseSite(t)
+	n := Nodes{Kubernetes: k}
+	own, other := "x86_64", "aarch64"
+	if runtime.GOARCH == "arm64" {
+		own, other = other, own
+	}
+	dirs := map[string]string{own: k.cached("1.50.0"), other: n.cached(other + "/1.50.0")}
+	for arch, dir := range dirs {
+		writeOneProgram(t, dir, arch)
+	}
+	if dir, err := k.Install(t.Context(), "1.50.0", nil); dir != dirs[own] || err != nil {
+		t.Errorf("control planes get %s, %v", dir, err)
+	}
+	for arch, dir := range dirs {
+		path := filepath.Join(dir, oneProgram)
+		want := []NodeFile{{"kubelet", hexSum(arch), path}, {"kube-proxy", hexSum(arch), path}}
+		if got, err := n.Install(t.Context(), "1.50.0", arch, nil); err != nil || !slices.Equal(got, want) {
+			t.Errorf("%s nodes get %v, %v, want %v", arch, got, err, want)
 		}
 	}
 	if requests.Load() != 0 {
