@@ -70,9 +70,10 @@ test-vm: test-paired
 test-paired: test-setup
 	$(MAKE) --jobs 2 --output-sync=target $(TEST_SETUP:%=--assume-old=%) CORES=1 $(PAIRED)
 
-# PARTS picks among starts, writes, lists, idle and sleepers, as a regular expression.
+# PARTS picks among starts, writes, lists, idle and sleepers, as a regular expression. ROUNDS is 5 unless it is set.
 bench: deps
 	.ci/install bench
+	tests/bench/peers
 	go test -run '^$$' -bench 'SideBySide/$(PARTS)' -benchtime 1x -timeout 90m -v ./tests/bench
 
 bench-moves: old-kubernetes

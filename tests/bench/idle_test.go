@@ -2,10 +2,9 @@ package bench
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 	"time"
-
-	"github.com/prometheus/procfs"
 
 	"github.com/berth/berth/tests/internal/rig"
 )
@@ -13,48 +12,29 @@ import (
 // restTime lets every Go process make one of the collections that it makes every two minutes, and give back what that frees.
 const restTime = 150 * time.Second
 
-func cpuSeconds(t testing.TB, pid int) float64 {
-	process, err := procfs.NewProc(pid)
-	rig.Check(t, err)
-	stat, err := process.Stat()
-	rig.Check(t, err)
-	return stat.CPUTime()
-}
-
 // idle has its rounds rest side by side, since none takes memory from another.
 func idle(b *testing.B, r *report) {
 	const against = "the stock members with their etcd"
-	awake := [2]*row{r.row("An awake, idle cluster", "MiB", against), r.row("The same with saveMemory", "MiB", against)}
-	daemonMemory := r.row("The idle daemon", "MiB", "")
-	daemonCPU := r.row("The idle daemon", "% of a core", "")
-	hosts, empty := [2]*rig.Daemon{rig.NewHost(b).Serve(""), rig.NewHost(b).Serve(saveMemory)}, rig.NewHost(b).Serve("")
-	var stocks []*stock
-	for round := range rounds {
-		for _, d := range hosts {
-			timeCreate(d, fmt.Sprint("idle-", round))
-		}
+	memory, cpu := r.row("An awake, idle cluster", "MiB", against), r.row("An awake, idle cluster's processes", "% of a core", against)
+	daemonMemory, daemonCPU := r.row("The idle daemon", "MiB", ""), r.row("The idle daemon", "% of a core", "")
+	d, empty := rig.NewHost(b).Serve(""), rig.NewHost(b).Serve("")
+	var ours, stocks [][]int
+	for round := range rounds(b) {
+		name := fmt.Sprint("idle-", round)
+		timeCreate(d, name)
 		s := newStock(b).onEtcd()
 		s.start()
 		s.startControllers()
-		stocks = append(stocks, s)
+		ours, stocks = append(ours, processesOf(d.Object(name))), append(stocks, s.pids())
 	}
-	for range rounds {
-		before := cpuSeconds(b, empty.Status.PID)
-		time.Sleep(restTime / rounds)
-		daemonCPU.add(100*(cpuSeconds(b, empty.Status.PID)-before)/(restTime/rounds).Seconds(), 0)
-		daemonMemory.add(rig.AnonymousMiB(b, empty.Status.PID), 0)
-	}
-	for i, d := range hosts {
-		share := (hostMiB(d) - hostMiB(empty)) / rounds
-		for round, s := range stocks {
-			sum := share
-			for _, member := range d.Object(fmt.Sprint("idle-", round)).Status.Members {
-				one := rig.AnonymousMiB(b, int(member.PID))
-				if sum += one; round == 0 {
-					b.Logf("%s: %s has %.0f MiB, and the cluster's share of the host is %.0f", awake[i].Name, member.Name, one, share)
-				}
-			}
-			awake[i].add(sum, s.memoryMiB())
-		}
+	time.Sleep(restTime - cpuTime)
+	percents := cpuPercents(b, slices.Concat(ours, stocks, [][]int{{empty.Status.PID}})...)
+	daemonCPU.add(percents[2*len(ours)], 0)
+	daemonMemory.add(rig.AnonymousMiB(b, empty.Status.PID), 0)
+	share := (hostMiB(d) - hostMiB(empty)) / float64(len(ours))
+	b.Logf("a cluster's share of the daemon and PostgreSQL is %.1f MiB", share)
+	for round := range ours {
+		memory.add(share+livingMiB(b, ours[round]), livingMiB(b, stocks[round]))
+		cpu.add(percents[round], percents[len(ours)+round])
 	}
 }

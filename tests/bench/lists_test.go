@@ -55,7 +55,7 @@ func lists(b *testing.B, r *report) {
 	compare := func(name string, work func(filled), after func(filled)) {
 		times := r.row(name+" of 100,000 objects", "s", "one of 10,000")
 		memory := r.row(name+" of 100,000 objects, the daemon's peak", "MiB", "one of 10,000")
-		for range rounds {
+		for range rounds(b) {
 			var seconds, peak [2]float64
 			for i, f := range []filled{large, small} {
 				seconds[i], peak[i] = f.Measure(func() { work(f) })

@@ -5,7 +5,6 @@ package bench
 import (
 	"context"
 	"crypto/rand"
-	"fmt"
 	"os"
 	"strconv"
 	"strings"
@@ -21,8 +20,21 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// rounds is odd, so that a median is a value that was measured.
-const rounds = 5
+// setting returns the number in an environment variable, or the usual one.
+func setting(b *testing.B, name string, usual int) int {
+	text := os.Getenv(name)
+	if text == "" {
+		return usual
+	}
+	number, err := strconv.Atoi(text)
+	if err != nil || number < 1 {
+		b.Fatalf("%s is %q: give a whole number above zero", name, text)
+	}
+	return number
+}
+
+// rounds is best odd, so that as many values lie above the median as below.
+func rounds(b *testing.B) int { return setting(b, "ROUNDS", 5) }
 
 func TestMain(m *testing.M) { rig.Main(m) }
 
@@ -65,23 +77,4 @@ func newName() string { return strings.ToLower(rand.Text()) }
 func read(ctx context.Context, maps typed.ConfigMapInterface) error {
 	_, err := maps.Get(ctx, "first", metav1.GetOptions{})
 	return err
-}
-
-const saveMemory = "limits: {saveMemory: true}"
-
-// hostMiB returns the anonymous memory of a daemon and its PostgreSQL, whose processes share pages that count once.
-func hostMiB(d *rig.Daemon) float64 {
-	pids, err := d.Group().Child("postgres").Processes()
-	rig.Check(d.T, err)
-	sum := rig.AnonymousMiB(d.T, d.Status.PID)
-	for _, pid := range pids {
-		// One that has ended counts as none.
-		text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", pid))
-		if _, rest, found := strings.Cut(string(text), "Pss_Anon:"); found {
-			kib, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
-			rig.Check(d.T, err)
-			sum += kib / 1024
-		}
-	}
-	return sum
 }

@@ -52,14 +52,14 @@ func sleepers(b *testing.B, r *report) {
 	// These are the daemons that ran the clusters, so whatever they failed to let go of counts.
 	time.Sleep(restTime)
 	disk.add((diskMiB(daemons[0])-diskMiB(daemons[1]))/(many-few), 0)
-	for range rounds {
+	for range rounds(b) {
 		memory.add((hostMiB(daemons[0])-hostMiB(daemons[1]))/(many-few), 0)
 		time.Sleep(time.Second)
 	}
 	if left := daemons[0].Count("postgres", `SELECT count(*) FROM pg_stat_activity WHERE usename LIKE 'cluster%'`); left > 0 {
 		b.Errorf("sleeping clusters hold %d connections", left)
 	}
-	for range rounds {
+	for range rounds(b) {
 		var seconds [4][2]float64
 		for i, d := range daemons {
 			_, seconds[0][i] = timeCreate(d, "timed")

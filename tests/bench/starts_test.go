@@ -34,7 +34,7 @@ func starts(b *testing.B, r *report) {
 	host := rig.NewHost(b)
 	host.Spares = true
 	d, plain := host.Serve(""), rig.NewHost(b).Serve("")
-	for range rounds {
+	for range rounds(b) {
 		d.AwaitSpares(1)
 		time.Sleep(settleTime)
 		bare := newStock(b).onEtcd()

@@ -95,7 +95,7 @@ func await(t testing.TB, ask func(context.Context) error) {
 }
 
 func (s *stock) onEtcd() *stock {
-	s.run("etcd", "--data-dir", filepath.Join(s.T.TempDir(), "etcd"))
+	s.run(rig.StockProgram("etcd"), "--data-dir", filepath.Join(s.T.TempDir(), "etcd"))
 	client := http.Client{Transport: &http.Transport{DialContext: s.Dial}}
 	await(s.T, func(context.Context) error {
 		answer, err := client.Get("http://127.0.0.1:2379/health")
@@ -127,7 +127,7 @@ func (s *stock) onKine(d *rig.Daemon) *stock {
 func (s *stock) start() float64 {
 	client := kubernetes.NewForConfigOrDie(s.admin)
 	seconds := rig.Seconds(func() {
-		s.apiServer = s.run(rig.Program("kube-apiserver"), s.flags...)
+		s.apiServer = s.run(rig.StockProgram("kube-apiserver"), s.flags...)
 		await(s.T, func(ctx context.Context) error {
 			return client.RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error()
 		})
@@ -146,7 +146,7 @@ func (s *stock) restart() float64 {
 	end(s.apiServer)
 	client := kubernetes.NewForConfigOrDie(s.user).CoreV1().RESTClient()
 	return rig.Seconds(func() {
-		s.apiServer = s.run(rig.Program("kube-apiserver"), s.flags...)
+		s.apiServer = s.run(rig.StockProgram("kube-apiserver"), s.flags...)
 		await(s.T, func(ctx context.Context) error {
 			return client.Get().Namespace("default").Resource("configmaps").Name("first").MaxRetries(0).Do(ctx).Error()
 		})
@@ -155,16 +155,13 @@ func (s *stock) restart() float64 {
 
 func (s *stock) startControllers() {
 	flags := []string{s.flags[0], s.flags[1], "--kubeconfig=" + s.kubeconfig("member", "system:masters")}
-	s.run(rig.Program("kube-controller-manager"), append(flags, "--flex-volume-plugin-dir="+s.T.TempDir())...)
-	s.run(rig.Program("kube-scheduler"), flags...)
+	s.run(rig.StockProgram("kube-controller-manager"), append(flags, "--flex-volume-plugin-dir="+s.T.TempDir())...)
+	s.run(rig.StockProgram("kube-scheduler"), flags...)
 }
 
-func (s *stock) memoryMiB() (sum float64) {
+func (s *stock) pids() (all []int) {
 	for _, cmd := range s.running {
-		one := rig.AnonymousMiB(s.T, cmd.Process.Pid)
-		if sum += one; one == 0 {
-			s.T.Fatalf("%s has ended", cmd.Path)
-		}
+		all = append(all, cmd.Process.Pid)
 	}
-	return sum
+	return all
 }

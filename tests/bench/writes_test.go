@@ -69,18 +69,16 @@ func eventDelay(b *testing.B, cfg *rest.Config) float64 {
 func writes(b *testing.B, r *report) {
 	manyToEtcd := r.row("Creates, 64 clients", "/s", "an apiserver on etcd")
 	manyToKine := r.row("Creates, 64 clients", "/s", "an apiserver on stock kine")
-	savingToEtcd := r.row("Creates, 64 clients, with saveMemory", "/s", "an apiserver on etcd")
 	oneToEtcd := r.row("Creates, 1 client", "/s", "an apiserver on etcd")
 	oneToKine := r.row("Creates, 1 client", "/s", "an apiserver on stock kine")
 	delayToKine := r.row("Write to watch event, p99", "ms", "an apiserver on stock kine")
 	d := rig.NewHost(b).Serve("")
 	ours, _ := timeCreate(d, "busy")
-	saving, _ := timeCreate(rig.NewHost(b).Serve(saveMemory), "busy")
 	etcd, kine := newStock(b).onEtcd(), newStock(b).onKine(d)
 	etcd.start()
 	kine.start()
 	planes := [3]*rest.Config{ours.Config(), etcd.user, kine.user}
-	for round := range rounds {
+	for round := range rounds(b) {
 		var many, one, delay [3]float64
 		for turn := range planes {
 			i := (round + turn) % len(planes)
@@ -88,7 +86,6 @@ func writes(b *testing.B, r *report) {
 			delay[i], one[i], many[i] = eventDelay(b, planes[i]), createsPerSecond(b, planes[i], 1), createsPerSecond(b, planes[i], 64)
 		}
 		manyToEtcd.add(many[0], many[1])
-		savingToEtcd.add(createsPerSecond(b, saving.Config(), 64), many[1])
 		manyToKine.add(many[0], many[2])
 		oneToEtcd.add(one[0], one[1])
 		oneToKine.add(one[0], one[2])

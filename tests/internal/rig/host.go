@@ -64,6 +64,11 @@ func ProgramOf(version, name string) string {
 	return filepath.Join(cacheDir(), "kubernetes", version, name)
 }
 
+// StockProgram returns the path of etcd, or of upstream's own build of a member of the default version. tests/bench/peers links them.
+func StockProgram(name string) string {
+	return filepath.Join(cacheDir(), "stock", config.Default().Kubernetes.Version, name)
+}
+
 // File writes a new file and returns its path.
 func (h *Host) File(content string) string {
 	h.T.Helper()
