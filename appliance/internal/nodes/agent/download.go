@@ -22,6 +22,22 @@ import (
 
 const gzipMagic = "\x1f\x8b"
 
+// downloadAll stores programs in root. Those with the same sum become names of one file.
+func (d *daemon) downloadAll(ctx context.Context, pins []wire.Program, parts string, root *os.Root) (err error) {
+	stored := map[string]string{}
+	for _, pin := range pins {
+		if first, ok := stored[pin.SHA256]; ok {
+			err = root.Link(first, pin.Name)
+		} else {
+			stored[pin.SHA256], err = pin.Name, d.download(ctx, pin, parts, root)
+		}
+		if err != nil {
+			return fmt.Errorf("download %s: %w", pin.Name, err)
+		}
+	}
+	return nil
+}
+
 // download stores a program in root, and checks it. What has arrived stays in the directory parts, for the next attempt.
 func (d *daemon) download(ctx context.Context, pin wire.Program, parts string, root *os.Root) error {
 	part, err := os.OpenFile(filepath.Join(parts, filepath.Base(pin.SHA256)), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)

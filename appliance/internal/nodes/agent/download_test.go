@@ -14,9 +14,11 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/config/configtest"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/programs"
@@ -81,5 +83,49 @@ func TestDownloadGoesOnWhereItBrokeOff(t *testing.T) {
 				t.Errorf("the program has %d bytes (%v)", len(got), err)
 			}
 		})
+	}
+}
+
+func TestOneProgramIsDownloadedOnce(t *testing.T) {
+	cache, content := t.TempDir(), strings.Repeat("all of Kubernetes ", 10_000)
+	dir := filepath.Join(cache, "nodes", "aarch64", "1.50.0")
+	configtest.SaveIn(t, dir, "kubernetes", content)
+	for _, name := range []string{"kubelet", "kube-proxy"} {
+		configtest.Must(t, os.Symlink("kubernetes", filepath.Join(dir, name)))
+	}
+	served := downloads.New(t.TempDir(), func() (programs.Nodes, config.Downloads) {
+		return programs.Nodes{Kubernetes: programs.Kubernetes{Cache: programs.Cache(cache)}}, config.Downloads{Agent: map[string]string{}}
+	})
+	pins, err := served.Kubernetes(t.Context(), "1.50.0", "aarch64")
+	configtest.Must(t, err)
+	var requests atomic.Int32
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		requests.Add(1)
+		served.ServeHTTP(w, r)
+	}))
+	defer server.Close()
+	dial := func(context.Context, string, string) (net.Conn, error) {
+		return net.Dial("tcp", server.Listener.Addr().String())
+	}
+	d, parts := &daemon{http: &http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: dial}}}, t.TempDir()
+	root, err := os.OpenRoot(t.TempDir())
+	configtest.Must(t, err)
+	defer root.Close()
+
+	configtest.Must(t, d.downloadAll(t.Context(), pins, parts, root))
+	if sent := len(configtest.Load(t, filepath.Join(parts, pins[0].SHA256))); requests.Load() != 1 || sent > len(content)/10 {
+		t.Errorf("%d requests brought %d bytes", requests.Load(), sent)
+	}
+	for _, name := range []string{"kubelet", "kube-proxy"} {
+		if got, err := root.ReadFile(name); err != nil || string(got) != content {
+			t.Errorf("%s has %d bytes (%v)", name, len(got), err)
+		}
+		// The first release's agent asks for each name, and leaves the encoding to Go.
+		answer, err := d.http.Get(server.URL + wire.DownloadsPath + pins[0].SHA256 + "/" + name)
+		configtest.Must(t, err)
+		if got, err := io.ReadAll(answer.Body); err != nil || string(got) != content {
+			t.Errorf("an earlier agent gets %d bytes of %s (%v)", len(got), name, err)
+		}
+		answer.Body.Close()
 	}
 }

@@ -103,10 +103,10 @@ func (in *installer) install(ctx context.Context, dir, kind string, pins []wire.
 		return err
 	}
 	defer root.Close()
+	if err := in.daemon.downloadAll(ctx, pins, parts, root); err != nil {
+		return err
+	}
 	for _, pin := range pins {
-		if err := in.daemon.download(ctx, pin, parts, root); err != nil {
-			return fmt.Errorf("download %s: %w", pin.Name, err)
-		}
 		if kind == "runtime" {
 			if err := unpack(root, pin.Name); err != nil {
 				return fmt.Errorf("unpack %s: %w", pin.Name, err)

@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -178,6 +179,11 @@ func (d *Downloads) pin(files ...programs.NodeFile) (pins []wire.Program, err er
 	for _, file := range files {
 		pin := wire.Program{Name: file.Name, SHA256: file.SHA256}
 		if pins = append(pins, pin); d.files[pin].intact() {
+			continue
+		}
+		// Kubernetes as one program has two names, and is compressed once.
+		if i := slices.IndexFunc(pins, func(p wire.Program) bool { return p.SHA256 == pin.SHA256 }); pins[i] != pin {
+			d.files[pin] = d.files[pins[i]]
 			continue
 		}
 		opened, err := os.Open(file.Path)
