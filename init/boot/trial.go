@@ -34,6 +34,7 @@ func (m *machine) settle(ctx context.Context, early *time.Timer) error {
 		return errors.New("no update to this root partition is pending, or it has already failed its trial boot")
 	case trial == nil:
 		m.board.update(func(f *facts) { f.update = m.updater.Outcome() })
+		m.updater.KeepNodePrograms()
 		go m.resume(ctx)
 		return nil
 	}
@@ -43,6 +44,7 @@ func (m *machine) settle(ctx context.Context, early *time.Timer) error {
 	if err := trial.Protect(); err != nil {
 		return err
 	}
+	m.updater.KeepNodePrograms()
 	go func() {
 		if err := m.safely(func() error { return m.judge(ctx, trial) }); ctx.Err() == nil && err != nil {
 			m.undo(err)

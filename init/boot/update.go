@@ -26,9 +26,10 @@ import (
 func (m *machine) newUpdater(system string) (u *update.Updater, err error) {
 	u = &update.Updater{
 		System: system, Dir: paths.Update, Stored: paths.Stored, Kubernetes: paths.Kubernetes, KubernetesCache: paths.KubernetesCache,
-		Kubeconfig: paths.AdminKubeconfig, Run: m.reaper.Run, Log: m.log, SecureBoot: efi.SecureBoot(), Signers: efi.Signers(),
-		WithESP: func(work func(esp.Dir) error) error { return withESP(system, work) },
-		Online:  func() bool { return len(m.net.Status().Addresses) > 0 },
+		NodesCache: paths.NodesCache, Kubeconfig: paths.AdminKubeconfig, Run: m.reaper.Run, Log: m.log, SecureBoot: efi.SecureBoot(), Signers: efi.Signers(),
+		WithESP:  func(work func(esp.Dir) error) error { return withESP(system, work) },
+		WithRoot: func(hash verity.RootHash, work func(string) error) error { return withRoot(system, hash, work) },
+		Online:   func() bool { return len(m.net.Status().Addresses) > 0 },
 	}
 	flag, _ := cmdline.Flag("roothash")
 	if u.Root, err = verity.ParseRootHash(flag); err != nil {
@@ -53,6 +54,26 @@ func withESP(system string, work func(esp.Dir) error) error {
 	// Only a flush of the disk then empties its cache.
 	unix.Sync()
 	return errors.Join(err, unix.Unmount(paths.ESP, unix.MNT_DETACH), d.Sync())
+}
+
+// withRoot mounts the root that does not run.
+func withRoot(system string, hash verity.RootHash, work func(dir string) error) (err error) {
+	const name = "other"
+	d, err := disk.OpenReadOnly(system)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	data, tree := hash.Partitions()
+	device, err := verity.Open(name, d.Partition(data), d.Partition(tree), hash)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, verity.Close(name)) }()
+	if err := mounts.Make(mounts.Mount{Source: device, Path: paths.OtherRoot, Type: "erofs", Flags: mounts.Inert | unix.MS_RDONLY}); err != nil {
+		return fmt.Errorf("mount the other root partition: %w", err)
+	}
+	return errors.Join(work(paths.OtherRoot), unix.Unmount(paths.OtherRoot, unix.MNT_DETACH))
 }
 
 // move updates or rolls back, and restarts into the trial.

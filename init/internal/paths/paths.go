@@ -22,6 +22,8 @@ const (
 	ResolvConf = "/run/resolv.conf"
 	// ESP is mounted only while an update reads or changes it.
 	ESP = "/run/berth-esp"
+	// OtherRoot is mounted only while programs are copied from it.
+	OtherRoot = "/run/berth-other"
 )
 
 // On the data partition.
@@ -41,8 +43,9 @@ const (
 	// Stored holds all that has a stored format, and Update what an update needs to put that back.
 	Stored = "/var/lib"
 	Update = "/var/berth-update"
-	// KubernetesCache is where the daemon looks for the versions that the root does not carry.
+	// KubernetesCache is where the daemon looks for the versions that the root does not carry, and NodesCache for their nodes' programs.
 	KubernetesCache = "/var/cache/berth/kubernetes"
+	NodesCache      = "/var/cache/berth/nodes/x86_64"
 
 	Logs      = "/var/log/berth"
 	InitLog   = Logs + "/init.log"

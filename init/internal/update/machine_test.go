@@ -70,7 +70,11 @@ func (m *machine) contents() string {
 func (m *machine) running(r release.Release) *Updater {
 	return &Updater{
 		System: m.path("disk"), Root: rootHash(r), Release: r, Dir: m.path("var/update"), Stored: m.path("var/lib"),
-		Kubernetes: m.path("kubernetes"), KubernetesCache: m.path("var/cache"), Kubeconfig: m.path("none"),
+		Kubernetes: m.path("kubernetes"), KubernetesCache: m.path("var/cache/kubernetes"), Kubeconfig: m.path("none"),
+		NodesCache: m.path("var/cache/nodes/" + ownArch(m.t)),
+		WithRoot: func(hash verity.RootHash, work func(string) error) error {
+			return work(m.path(fmt.Sprintf("%x", hash)))
+		},
 		WithESP: func(work func(esp.Dir) error) error { return work(esp.Dir(m.path("esp"))) },
 		Online:  func() bool { return true },
 		Run: func(args ...string) (string, error) {

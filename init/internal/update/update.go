@@ -38,10 +38,14 @@ type Updater struct {
 	Dir, Stored string
 	// Kubernetes is the root's directory of versions, and KubernetesCache the data partition's.
 	Kubernetes, KubernetesCache string
+	// NodesCache is the data partition's directory of versions for nodes.
+	NodesCache string
 	// Kubeconfig leads to the daemon.
 	Kubeconfig string
 	// WithESP mounts the boot partition for some work.
 	WithESP func(work func(esp.Dir) error) error
+	// WithRoot mounts the root with a hash for some work, through dm-verity.
+	WithRoot func(hash verity.RootHash, work func(dir string) error) error
 	// SecureBoot is set if the firmware starts only signed programs, and Signers is its database of who may sign.
 	SecureBoot bool
 	Signers    []byte
@@ -96,6 +100,8 @@ func (u *Updater) Update(ctx context.Context, from io.Reader, keys []string, o O
 	if err != nil {
 		return "", refused(err)
 	}
+
+	u.KeepNodePrograms() // this is the last chance, if it failed at the boot
 
 	// A file without a name goes away with its last user, and with a power cut.
 	spool, err := os.OpenFile(u.Stored, os.O_RDWR|unix.O_TMPFILE, 0o600)

@@ -32,7 +32,7 @@ func TestUpdateAndRollback(t *testing.T) {
 	if at := bytes.Index(configtest.Load(t, m.path("disk")), []byte("root of two")); at != 4<<20 {
 		t.Errorf("the root is at %d, want it in the idle partition", at)
 	}
-	m.want("var/cache/k-one/kube-apiserver", "a program")
+	m.want("var/cache/kubernetes/k-one/kube-apiserver", "a program")
 	configtest.WantError(t, trial.Check(t.Context()), "the daemon does not answer")
 	configtest.Must(t, trial.Keep())
 	m.write("var/lib/table", "after")

@@ -91,13 +91,28 @@ func Open(name, data, tree string, hash RootHash) (string, error) {
 		return "", fmt.Errorf("create the dm-verity device: %w", err)
 	}
 	if err := load.send(control, unix.DM_TABLE_LOAD); err != nil {
-		return "", fmt.Errorf("load the dm-verity table: %w", err)
+		return "", errors.Join(fmt.Errorf("load the dm-verity table: %w", err), Close(name))
 	}
 	// Without DM_SUSPEND_FLAG this call resumes.
 	if err := resume.send(control, unix.DM_DEV_SUSPEND); err != nil {
-		return "", fmt.Errorf("start the dm-verity device: %w", err)
+		return "", errors.Join(fmt.Errorf("start the dm-verity device: %w", err), Close(name))
 	}
 	return fmt.Sprintf("/dev/dm-%d", unix.Minor(create.header.Dev)), nil
+}
+
+// Close removes a device that Open made, as soon as nothing uses it.
+func Close(name string) error {
+	control, err := os.OpenFile("/dev/mapper/control", os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer control.Close()
+	remove := newRequest(name)
+	remove.header.Flags = unix.DM_DEFERRED_REMOVE
+	if err := remove.send(control, unix.DM_DEV_REMOVE); err != nil {
+		return fmt.Errorf("remove the dm-verity device: %w", err)
+	}
+	return nil
 }
 
 // request is the argument of a device-mapper ioctl, with room for one target.
