@@ -92,13 +92,13 @@ packer() { go build -ldflags '-s -w' -o "$work/pack" ./init/pack; }
 
 # disk adds Berth, Kubernetes, dumbpipe, the guest image and the node runtime, and has mkosi lay out the disk.
 disk() {
-	local version kubernetes programs=$work/programs
-	version=$(default_version)
-	kubernetes=${BERTH_CACHE_DIR:-/var/cache/berth}/kubernetes/$version
+	local version programs=$work/programs
+	version=$(image/kubernetes/build.sh version)
+	# A first boot may have no network to get another from.
+	[ "$version" = "$(default_version)" ] || { echo "Berth's default version of Kubernetes is not go.mod's $version: change it in appliance/config." >&2 && exit 1; }
 	rm -rf "$programs" "$work/initrd"
 	install -D "$berth" "$programs/usr/bin/berth"
-	install -D --target-directory "$programs/usr/lib/berth/kubernetes/$version" \
-		"$kubernetes"/kube-{apiserver,controller-manager,scheduler}
+	image/kubernetes/build.sh add_to "$programs/usr/lib/berth/kubernetes/$version" x86_64
 	image/iroh/build.sh add_to "$programs"
 	install -D --mode 644 .tools/guest/guest.qcow2 "$programs/usr/lib/berth/guest/guest.qcow2"
 	install -D --mode 644 --target-directory "$programs/usr/lib/berth/nodes/x86_64" .tools/node/x86_64/runtime-1.tar.zst

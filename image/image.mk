@@ -7,7 +7,7 @@ VM_TEST := go test -tags vm -count=1 -timeout 60m -v ./tests/boot
 
 .PHONY: image update vm-tools test-boot test-update test-update-long test-one-boot test-two-machines test-seeded-bidder bench-vm
 
-image: out/berth.raw
+image: deps out/berth.raw
 
 $(IMAGE_WORK)/debian.done: image/debian/mkosi.conf
 	image/build.sh debian

@@ -4,7 +4,6 @@ set -euo pipefail
 umask 022
 cd "$(dirname "$0")/../.."
 work=$PWD/.tools/guest
-node_programs=${BERTH_CACHE_DIR:-/var/cache/berth}/nodes/x86_64
 mkdir -p "$work/workspace"
 
 tree() {
@@ -13,23 +12,15 @@ tree() {
 	rm -rf "$work"/root/{boot/loader,efi,init,work} # mkosi's own
 }
 
-# kubernetes notes the default version, and leaves the note's time alone unless that has changed.
-kubernetes() {
-	local version
-	version=$(image/build.sh default_version)
-	cmp --silent - "$work/kubernetes.version" <<<"$version" || echo "$version" >"$work/kubernetes.version"
-}
-
 # gather DIR lays out the root file system: the tree without what the boot partition holds, a node's programs and dumbpipe.
 gather() {
-	local node=$1/usr/lib/berth/node version
-	version=$(<"$work/kubernetes.version")
+	local node=$1/usr/lib/berth/node
 	rm -rf "$1"
 	cp --archive --link "$work/root" "$1"
 	rm -r "$1/boot/bios"
 	mkdir -p "$node/runtime-1"
 	tar --extract --file .tools/node/x86_64/runtime-1.tar.zst --directory "$node/runtime-1"
-	install -D --target-directory "$node/kubernetes-$version" "$node_programs/$version"/{kubelet,kube-proxy}
+	image/kubernetes/build.sh add_to "$node/kubernetes-$(image/kubernetes/build.sh version)" x86_64
 	image/iroh/build.sh add_to "$1" /usr/local/bin
 	# Other requesters' user data downloads its own unless it finds this.
 	image/iroh/build.sh release >"$1/usr/local/bin/dumbpipe.version"

@@ -5,7 +5,7 @@ GUEST_CACHED := $(or $(BERTH_CACHE_DIR),/var/cache/berth)/guest/guest.qcow2
 
 .PHONY: guest test-guest bench-guest
 
-guest: $(GUEST_CACHED)
+guest: deps $(GUEST_CACHED)
 
 # Running guests keep the file that they opened.
 $(GUEST_CACHED): $(GUEST_WORK)/guest.qcow2
@@ -16,10 +16,7 @@ $(GUEST_WORK)/tree.done: $(shell find image/guest -type f ! -name build.sh ! -na
 	image/guest/build.sh tree
 	touch $@
 
-$(GUEST_WORK)/kubernetes.version: deps
-	@image/guest/build.sh kubernetes
-
-$(GUEST_WORK)/guest.qcow2: $(GUEST_WORK)/tree.done $(GUEST_WORK)/kubernetes.version $(NODE_WORK)/x86_64/$(RUNTIME) image/guest/build.sh
+$(GUEST_WORK)/guest.qcow2: $(GUEST_WORK)/tree.done $(KUBERNETES_SUM) $(NODE_WORK)/x86_64/$(RUNTIME) image/guest/build.sh
 	image/guest/build.sh disk
 
 out/berth.raw: $(GUEST_WORK)/guest.qcow2

@@ -57,11 +57,10 @@ place() {
 	done
 }
 
-# cache ARCH builds the program and puts it where Berth looks. That of another architecture is only for nodes.
+# cache ARCH puts the built program where Berth looks. That of another architecture is only for nodes.
 cache() {
 	local dir=${BERTH_CACHE_DIR:-/var/cache/berth}/nodes/$1
 	if [ "$1" = "$(uname -m)" ]; then dir=${BERTH_CACHE_DIR:-/var/cache/berth}/kubernetes; fi
-	build "$1"
 	place "$1" "$dir/$(version)"
 }
 
@@ -75,11 +74,10 @@ licences() {
 		done
 }
 
-# add_to ROOT ARCH [DIR] adds the built program and its licences to the files of an image or a package.
+# add_to DIR ARCH makes DIR of the built program, its links and its licences, for an image or a package.
 add_to() {
-	place "$2" "$1${3:-/usr/lib/berth/kubernetes/$(version)}"
-	mkdir -p "$1/usr/share/doc/berth-kubernetes"
-	licences >"$1/usr/share/doc/berth-kubernetes/copyright"
+	place "$2" "$1"
+	licences >"$1/copyright"
 }
 
 "$@"
