@@ -45,6 +45,16 @@ documents() {
 	tar --create --gzip --file "$dist/berth-docs.tar.gz" --directory "$work" --sort name --mtime "@$SOURCE_DATE_EPOCH" --owner 0 --group 0 share
 }
 
+# kubernetes ARCH builds the program, and packs it for those who have no package.
+kubernetes() {
+	local machine=${1/amd64/x86_64} lib=$work/berth-$1/usr/lib/berth
+	machine=${machine/arm64/aarch64}
+	image/kubernetes/build.sh build "$machine"
+	image/kubernetes/build.sh add_to "$lib/kubernetes/$(image/kubernetes/build.sh version)" "$machine"
+	tar --create --gzip --file "$dist/kubernetes-linux-$1.tar.gz" --directory "$lib/kubernetes" --sort name --mtime "@$SOURCE_DATE_EPOCH" \
+		--owner 0 --group 0 "$(image/kubernetes/build.sh version)"
+}
+
 # program ARCH builds the binary and its package. The host's package has dumbpipe, and on the other architecture Berth fetches it.
 program() {
 	local tree=$work/berth-$1
@@ -54,6 +64,7 @@ program() {
 	else
 		GOARCH=$1 go build -ldflags "-s -w -X main.version=$VERSION" -o "$dist/berth-linux-$1" .
 	fi
+	kubernetes "$1"
 	install -D "$dist/berth-linux-$1" "$tree/usr/bin/berth"
 	cp --recursive "$work/share" "$tree/usr"
 	install -D --mode 644 release/debian/berth.service "$tree/usr/lib/systemd/system/berth.service"
@@ -67,6 +78,8 @@ program() {
 guests() {
 	mkdir -p "$work/berth-guests-all/usr/lib/berth"
 	cp --recursive .tools/image/programs/usr/lib/berth/{guest,nodes} "$work/berth-guests-all/usr/lib/berth"
+	image/kubernetes/build.sh version >"$work/berth-guests-all/usr/lib/berth/guest/kubernetes.version"
+	install -D release/debian/berth-guests.preinst "$work/berth-guests-all/DEBIAN/preinst"
 	pack berth-guests all none
 }
 
@@ -81,15 +94,12 @@ appliance() {
 	install --mode 644 "${key%.pub}.pub" "$dist/berth.update.pub"
 }
 
-# sbom lists the Go modules of the programs, Kubernetes, dumbpipe's crates, and the Debian packages that the image, the guest and the nodes have files from.
+# sbom lists the Go modules of Berth, Kubernetes and the node runtime, dumbpipe's crates, and the Debian packages that the image, the guest and the nodes have files from.
 sbom() {
-	local parts=$work/parts kubernetes
+	local parts=$work/parts
 	mkdir -p "$parts"/{image,guest}/var/lib/dpkg "$parts/nodes"
 	cp --link "$dist"/berth-linux-* "$parts"
-	# Not every build of Kubernetes says what it was made from.
-	kubernetes=v$(ls .tools/image/programs/usr/lib/berth/kubernetes)
-	printf '{"bomFormat": "CycloneDX", "specVersion": "1.5", "components": [{"type": "application", "name": "k8s.io/kubernetes", "version": "%s", "purl": "%s"}]}' \
-		"$kubernetes" "pkg:golang/k8s.io/kubernetes@$kubernetes" >"$parts/kubernetes.cdx.json"
+	cp --link .tools/image/programs/usr/lib/berth/kubernetes/*/kubernetes "$parts"
 	awk '{ sub(/^v/, "", $2); printf "%s{\"type\": \"library\", \"name\": \"%s\", \"version\": \"%s\", \"purl\": \"pkg:cargo/%s@%s\"}", comma, $1, $2, $1, $2; comma = "," }
 		BEGIN { printf "{\"bomFormat\": \"CycloneDX\", \"specVersion\": \"1.5\", \"components\": [" } END { print "]}" }' .tools/iroh/crates >"$parts/dumbpipe.cdx.json"
 	cut -f1 .tools/image/picked/root/usr/share/doc/packages |
