@@ -19,7 +19,6 @@ postgresql:
 test-tools lint-tools:
 	.ci/install $(@:-tools=)
 
-# Kubernetes comes after the build, since half of its packages are Berth's too.
 deps: build postgresql
 	image/kubernetes/build.sh cache $(HOST_ARCH)
 	bin/berth deps install --nodes
@@ -82,11 +81,13 @@ bench-moves: old-kubernetes
 # The linter caches findings with their paths, and would report those of another checkout, with no exclusion applied.
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 
-# Started beside the build, the checks would compile the same packages again.
+# Started beside the builds, the checks would compile the same packages again. The linters that image/kubernetes goes without
+# would analyse all of Kubernetes first.
 lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
-	go vet -tags vm ./...
-	golangci-lint run
+	VET=$$(go tool -n vet) go vet -vettool .ci/vet -tags vm ./...
+	golangci-lint run $$(go list -tags vm -f '{{.Dir}}' ./... | grep -v '/image/kubernetes$$')
+	golangci-lint run --disable bodyclose,govet,nilerr,staticcheck ./image/kubernetes
 	actionlint
 	go run ./internal/docgen -check
 
