@@ -72,7 +72,8 @@ func (w Worker) KubeletArgs() []string {
 // ProxyArgs returns kube-proxy's arguments.
 func (w Worker) ProxyArgs() []string { return []string{"--config=" + w.Path("kube-proxy.yaml")} }
 
-// containerd keeps to directories of its own, so that a machine's Docker is left alone.
+// containerd keeps to directories of its own, so that a machine's Docker is left alone. Version 2 of the configuration
+// suits both containerd 2 and the 1.7 of a runtime from an earlier release, which alone has the plugins that are disabled.
 func (w Worker) containerd() []byte {
 	return fmt.Appendf(nil, `version = 2
 root = %q

@@ -54,8 +54,10 @@ func TestServicesAndPoliciesInBothProxyModes(t *testing.T) {
 	c := cluster{h.Create("web")}
 	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
 
-	// This machine has a runtime without iptables, whose nft answers as on a kernel without NFT_NUMGEN.
-	lean.Output(lean.Shell("install -D " + h.File("#!/bin/sh\ncase $* in *numgen*) exit 1 ;; esac\n") + " /var/lib/berth-node/programs/runtime-1/bin/nft"))
+	// This machine has a runtime without iptables, which passes for the appliance's. Its nft answers as on a kernel without NFT_NUMGEN.
+	const runtime = " /var/lib/berth-node/programs/runtime-1/"
+	lean.Output(lean.Shell("install -D " + h.File("#!/bin/sh\ncase $* in *numgen*) exit 1 ;; esac\n") + runtime + "bin/nft"))
+	lean.Output(lean.Shell("printf %s " + lean.RuntimeSum() + " >" + runtime + "archive.sha256"))
 	c.Join(lean, "lean")
 	c.Join(full, "full")
 	c.AwaitNode("lean")

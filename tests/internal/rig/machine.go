@@ -17,6 +17,7 @@ import (
 	"syscall"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/components/volume/device"
 )
 
@@ -77,6 +78,13 @@ func (m *Machine) CarryKubelet() {
 	version := config.Default().Kubernetes.Version
 	from := filepath.Join(cacheDir(), "nodes", strings.TrimSpace(m.Output(m.Command("uname", "-m"))), version)
 	m.Output(m.Command("install", "-D", "--target-directory", filepath.Join(m.Dir, "var/lib/berth-node/programs/kubernetes-"+version), from+"/kubelet", from+"/kube-proxy"))
+}
+
+// RuntimeSum returns the sha256 of the node runtime that an appliance would give the machine.
+func (m *Machine) RuntimeSum() string {
+	sum, err := programs.SumOf(filepath.Join(cacheDir(), "nodes", strings.TrimSpace(m.Output(m.Command("uname", "-m"))), "runtime-1.tar.zst"))
+	Check(m.T, err)
+	return sum
 }
 
 // Kill ends all the machine's processes with no warning. It can be repeated.

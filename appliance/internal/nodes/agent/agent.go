@@ -143,6 +143,9 @@ func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
 	if err := dropDamagedCNIResults(); err != nil {
 		a.log.Warn("pods from before a power cut may not start again", "err", err)
 	}
+	if err := raiseFileLimit(); err != nil {
+		a.log.Warn("pods keep the machine's limit of open files", "err", err)
+	}
 	a.goroutines.Go(func() { a.supervise(ctx, program{path: containerd, args: a.worker.ContainerdArgs()}) })
 	if err := a.retry(ctx, "starting containerd", func() error { return containerdAnswers(ctx) }); err != nil {
 		return err

@@ -11,14 +11,12 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
-	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/internal/fsutil"
 )
 
@@ -26,7 +24,6 @@ const (
 	// carriedDir is where Berth's own guest image has the programs.
 	carriedDir  = "/usr/lib/berth/node"
 	programsDir = wire.DataDir + "/programs"
-	runtimeName = "runtime-1"
 	// fetchTimeout allows for a daemon that has to fetch the programs itself first.
 	fetchTimeout = 15 * time.Minute
 )
@@ -35,61 +32,28 @@ const (
 type installer struct {
 	daemon *daemon
 	log    *slog.Logger
-	// installed are the pins that it last put in place.
-	installed []wire.Program
+	// lastRuntime is the sha256 of the runtime that it last downloaded.
+	lastRuntime string
 }
 
-// installRuntime puts the runtime at runtimeDir, and returns the mode that kube-proxy can use with it on this kernel.
-func (in *installer) installRuntime(ctx context.Context) (kube.ProxyMode, error) {
-	if err := in.linkRuntime(ctx); err != nil {
-		return "", err
-	}
-	mode, err := chooseProxyMode(ctx)
-	if err != nil || mode == kube.ProxyNFTables {
-		return mode, err
-	}
-	// The runtime of an earlier release has no iptables, and is replaced.
-	if err := in.linkRuntime(ctx, iptablesDir); err != nil {
-		return "", fmt.Errorf("the kernel lacks NFT_NUMGEN, so Services need iptables: %w", err)
-	}
-	in.log.Info("the kernel lacks NFT_NUMGEN, so kube-proxy uses its iptables mode")
-	return mode, nil
-}
-
-func (in *installer) linkRuntime(ctx context.Context, needs ...string) error {
-	dir, err := in.find(ctx, runtimeName, "runtime", needs...)
-	if err != nil {
-		return err
-	}
-	_ = os.Remove(runtimeDir) // the link may not exist
-	return os.Symlink(dir, runtimeDir)
-}
-
-// find returns a directory of programs that has the files which needs names.
-func (in *installer) find(ctx context.Context, name, kind string, needs ...string) (string, error) {
-	suits := func(dir string) bool {
-		return fsutil.Exists(dir) && !slices.ContainsFunc(needs, func(file string) bool { return !fsutil.Exists(filepath.Join(dir, file)) })
-	}
+// find returns a directory of programs.
+func (in *installer) find(ctx context.Context, name, kind string) (string, error) {
 	dir := filepath.Join(programsDir, name)
 	for _, dir := range []string{filepath.Join(carriedDir, name), dir} {
-		if suits(dir) {
+		if fsutil.Exists(dir) {
 			return dir, nil
 		}
 	}
-	pins, err := call[[]wire.Program](ctx, in.daemon, fetchTimeout, wire.ProgramsPath+downloads.Arch()+"/"+kind, nil)
+	pins, err := in.pins(ctx, kind)
 	if err != nil {
 		return "", err
 	}
-	if !slices.Equal(pins, in.installed) {
-		if err := in.install(ctx, dir, kind, pins); err != nil {
-			return "", err
-		}
-		in.installed = pins
-	}
-	if !suits(dir) {
-		return "", fmt.Errorf("the appliance's %s is from an earlier release: update berth-guests there, or run `make node-runtime`", name)
-	}
-	return dir, nil
+	return dir, in.install(ctx, dir, kind, pins)
+}
+
+// pins asks the daemon what it has of a kind of programs.
+func (in *installer) pins(ctx context.Context, kind string) ([]wire.Program, error) {
+	return call[[]wire.Program](ctx, in.daemon, fetchTimeout, wire.ProgramsPath+downloads.Arch()+"/"+kind, nil)
 }
 
 // install gives a directory its name only when it is whole and checked. Until then it keeps what it has downloaded.

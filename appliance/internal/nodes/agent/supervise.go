@@ -88,6 +88,24 @@ func (p program) runLogged(ctx context.Context, path string) error {
 	return cmp.Or(cmd.Run(), errors.New("exit status 0"))
 }
 
+// maxOpenFiles is the most that Linux allows by default. With far more, programs that go through every possible descriptor stall.
+const maxOpenFiles = 1 << 20
+
+// raiseFileLimit sets the limit of open files that the node's programs inherit, and through containerd its pods.
+// Without the right to raise the hard limit, it goes up to that.
+func raiseFileLimit() error {
+	// Unless the limit is set this way, Go hands its children the low one that the agent started with.
+	if syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: maxOpenFiles, Max: maxOpenFiles}) == nil {
+		return nil
+	}
+	var limit syscall.Rlimit
+	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
+		return err
+	}
+	limit.Cur = limit.Max
+	return syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)
+}
+
 // cniResults is where containerd keeps the result of each pod's network set-up. It cannot be configured.
 const cniResults = "/var/lib/cni/results"
 
