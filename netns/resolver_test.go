@@ -133,6 +133,25 @@ func TestResolverKeepsInternalNames(t *testing.T) {
 	}
 }
 
+func TestResolverAnswersWithItsTenantsOwnNames(t *testing.T) {
+	f, other := resolvingCluster(t, "nameserver 127.0.0.2\n")
+	nameServer(t, "127.0.0.2", "www.desk. A 203.0.113.1")
+	tenant, err := f.Attach(1)
+	must(t, err)
+	t.Cleanup(func() { must(t, tenant.Detach()) })
+	tenant.ResolveWith(func(name string) (netip.Addr, bool) { return netip.MustParseAddr("10.42.3.1"), name == "desk" })
+	for question, want := range map[string]string{
+		"desk A": "NOERROR 10.42.3.1", "Desk A": "NOERROR 10.42.3.1", "desk AAAA": "NOERROR", "www.desk A": "NOERROR 203.0.113.1", "shelf A": "NXDOMAIN",
+	} {
+		if got := place(tenant.Do).dig(t, "udp", question); got != want {
+			t.Errorf("%s gives %q, want %q", question, got, want)
+		}
+	}
+	if got := other.dig(t, "udp", "desk A"); got != "NXDOMAIN" {
+		t.Errorf("another tenant gets %q", got)
+	}
+}
+
 func TestResolverPassesSilentServersAndCaches(t *testing.T) {
 	for _, address := range []string{"127.0.0.3:53", "127.0.0.4:53"} {
 		silent, err := net.ListenPacket("udp4", address)

@@ -38,6 +38,7 @@ type Tenant struct {
 	// The resolver reads these without the fabric's lock. Only a guest has hosts.
 	fence atomic.Pointer[fence]
 	hosts atomic.Pointer[map[string]netip.Addr]
+	names atomic.Pointer[func(string) (netip.Addr, bool)]
 }
 
 // Attach makes a new namespace on the index-th subnet.
@@ -103,10 +104,17 @@ func (t *Tenant) startResolver() (err error) {
 		if hosts := t.hosts.Load(); hosts != nil {
 			view.Hosts = *hosts
 		}
+		if names := t.names.Load(); names != nil {
+			view.Names = *names
+		}
 		return view
 	})
 	return err
 }
+
+// ResolveWith has the tenant's name server ask lookup first, with a name in lower case and without the last dot.
+// An answer opens no way to its address.
+func (t *Tenant) ResolveWith(lookup func(name string) (netip.Addr, bool)) { t.names.Store(&lookup) }
 
 // enrol gives a tenant its addresses and its fence, before it has a way out.
 func (f *Fabric) enrol(t *Tenant, index int) error {

@@ -109,7 +109,9 @@ func (i *Instances) InstanceChanged(ctx context.Context, event registry.Event) e
 // attach connects to a cluster that serves. Calling it again replaces the access, and ends a pause.
 func (i *Instances) attach(cluster *registry.Entry) (err error) {
 	in, plane, state := i.get(cluster.Instance.ID), cluster.Instance.Config(), cluster.Instance.State()
-	key, access := cluster.Key, state.API.Transports()
+	id, key, access := cluster.Instance.ID, cluster.Key, state.API.Transports()
+	// For nodes/NAME/proxy, the apiserver checks that the name resolves. It then asks the egress socket for the name all the same.
+	plane.Network.ResolveWith(func(name string) (netip.Addr, bool) { return i.hub.NodeAddress(id, name) })
 	if a := in.attached.Load(); a != nil {
 		a.access.Store(access)
 		if a.paused.Swap(false) {
@@ -123,7 +125,7 @@ func (i *Instances) attach(cluster *registry.Entry) (err error) {
 	if a.client, err = kubernetes.NewForConfigAndClient(cfg, &http.Client{Transport: a}); err != nil {
 		return fmt.Errorf("create a client for the apiserver: %w", err)
 	}
-	if a.stopEgress, err = i.hub.ServeEgress(cluster.Instance.ID, plane.EgressSocket(), plane.User); err != nil {
+	if a.stopEgress, err = i.hub.ServeEgress(id, plane.EgressSocket(), plane.User); err != nil {
 		return err
 	}
 	watching, cancel := context.WithCancel(context.Background())

@@ -70,6 +70,7 @@ type linkHub interface {
 	clusterlink.Hub
 	Report(instance, name string) (report wire.Report, up bool)
 	ServeEgress(instance, socket string, user int) (stop func(), err error)
+	NodeAddress(instance, name string) (netip.Addr, bool)
 	DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error)
 	SyncVolumes(ctx context.Context, instance string, nodes []string)
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/miekg/dns"
@@ -34,6 +35,8 @@ type View struct {
 	Reachable func(netip.Addr) bool
 	// Hosts answers for a name and for all names below it.
 	Hosts map[string]netip.Addr
+	// Names, unless it is nil, is asked first. It gets a name in lower case, without the last dot.
+	Names func(name string) (netip.Addr, bool)
 }
 
 // Resolver serves one tenant.
@@ -144,17 +147,28 @@ func (r *Resolver) ask(servers hostConfig, question dns.Question) answer {
 	return r.cache.add(question, reply, time.Now())
 }
 
-// fromHosts answers from the most specific entry, if there is any.
-func (v View) fromHosts(question dns.Question) (found answer, listed bool) {
+// addressOf goes by Names, and then by the most specific entry of Hosts.
+func (v View) addressOf(asked string) (netip.Addr, bool) {
+	if v.Names != nil {
+		if address, ok := v.Names(strings.TrimSuffix(dns.CanonicalName(asked), ".")); ok {
+			return address, true
+		}
+	}
 	best := ""
 	for name := range v.Hosts {
-		if len(name) > len(best) && dns.IsSubDomain(dns.Fqdn(name), question.Name) {
+		if len(name) > len(best) && dns.IsSubDomain(dns.Fqdn(name), asked) {
 			best = name
 		}
 	}
-	if address := v.Hosts[best]; question.Qtype == dns.TypeA && address.Is4() {
+	return v.Hosts[best], best != ""
+}
+
+// fromHosts answers for a name that the view has an address for.
+func (v View) fromHosts(question dns.Question) (found answer, listed bool) {
+	address, listed := v.addressOf(question.Name)
+	if question.Qtype == dns.TypeA && address.Is4() {
 		header := dns.RR_Header{Name: question.Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: 30}
 		found.records = []dns.RR{&dns.A{Hdr: header, A: address.AsSlice()}}
 	}
-	return found, best != ""
+	return found, listed
 }

@@ -61,6 +61,16 @@ func (h *Hub) ServeEgress(instance, socket string, user int) (stop func(), err e
 	}, nil
 }
 
+// NodeAddress returns the address of the node of a cluster that has a name.
+func (h *Hub) NodeAddress(instance, name string) (netip.Addr, bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if s := h.clusters[instance][name]; s != nil {
+		return s.Range.Addr().Next(), true
+	}
+	return netip.Addr{}, false
+}
+
 // A route is a node, and the address to ask it for.
 type route struct {
 	Node
