@@ -35,7 +35,7 @@ func TestOwnMachines(t *testing.T) {
 	h.Berth("cluster", "backup", "web", "--to", early)
 
 	line := strings.TrimSpace(h.Berth("node", "token", "web", "--name", "left"))
-	leftAgent := left.StartAgent(line)
+	leftAgent := left.StartAgent("ulimit -Sn 1024; " + line)
 	c.AwaitClaim("joined", func(claim api.NodeClaim) bool { return claim.Phase() != api.ClaimPending })
 	right.Fails(right.Shell(line), "another machine has joined with this token")
 	rightAgent := c.Join(right, "right")
@@ -55,7 +55,9 @@ func TestOwnMachines(t *testing.T) {
 	c.ApplyFlow(service("server"), dataClaim, clientPod,
 		pod("server", "volumeMounts: [{name: tls, mountPath: /tls}]", on("right")+"volumes: [{name: tls, secret: {secretName: tls}}]"))
 	client := c.AwaitPod("client", nil)
-	c.AwaitPod("server", nil)
+	server := c.AwaitPod("server", nil)
+	c.awaitContainerd("left", "2.")
+	checkFileLimit(c, "client", left)
 
 	t.Log("pods reach each other and the apiserver")
 	c.AwaitKubectl("server hears "+client.Status.PodIP, inPod("client", "get", "http://server/")...)
@@ -67,6 +69,8 @@ func TestOwnMachines(t *testing.T) {
 	c.Kubectl("cp", h.File("copied"), "server:/copy")
 	c.AwaitKubectl("copied", inPod("server", "read", "/copy")...)
 	checkPortForward(c)
+	checkProxies(c, server)
+	checkProxiesReachOnlyNodes(c)
 	checkExtensions(c, ca)
 	checkPosing(c, left, right)
 

@@ -5,18 +5,26 @@ package rig
 import (
 	"os"
 	"path/filepath"
+	"testing"
 )
 
 // firstRelease is the commit that tests/first-release builds, and the version that it reports.
 const firstRelease = "94cb0bc"
 
+// FirstRelease returns the path of one of the first release's files.
+func FirstRelease(t testing.TB, name string) string {
+	t.Helper()
+	path := filepath.Join(cacheDir(), "releases", firstRelease, name)
+	if _, err := os.Stat(path); err != nil {
+		t.Fatalf("%v: `tests/first-release %s` builds it", err, name)
+	}
+	return path
+}
+
 // ServeFirstRelease installs the first release on the host and starts its daemon. Until Upgrade, Berth runs its commands too.
 func (h *Host) ServeFirstRelease(config string) *Daemon {
 	h.T.Helper()
-	built := filepath.Join(cacheDir(), "releases", firstRelease, "berth")
-	if _, err := os.Stat(built); err != nil {
-		h.T.Fatalf("%v: `make first-release` builds it", err)
-	}
+	built := FirstRelease(h.T, "berth")
 	dir, err := os.MkdirTemp("", "bin")
 	Check(h.T, err)
 	Check(h.T, os.Chmod(dir, 0o755)) // PostgreSQL's user runs the binary too

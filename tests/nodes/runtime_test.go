@@ -1,0 +1,58 @@
+//go:build linux
+
+package nodes
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+
+	core "k8s.io/api/core/v1"
+
+	"github.com/berth/berth/tests/internal/rig"
+)
+
+// awaitContainerd waits until a node reports a version that begins in some way.
+func (c cluster) awaitContainerd(node, version string) {
+	c.T.Helper()
+	c.AwaitKubectl("containerd://"+version, "get", "node", node, "-o", "jsonpath={.status.nodeInfo.containerRuntimeVersion}")
+}
+
+// checkFileLimit needs a pod on a machine whose agent was started with a low limit.
+func checkFileLimit(c cluster, pod string, m *rig.Machine) {
+	// The probe raises a low limit by itself, but to one below the hard limit.
+	want := strings.TrimSpace(m.Output(m.Shell("ulimit -n 1048576 2>/dev/null; ulimit -Hn")))
+	if limits := c.Kubectl(inPod(pod, "read", "/proc/1/limits")...); !regexp.MustCompile(fmt.Sprintf(`open files +%s +%[1]s `, want)).MatchString(limits) {
+		c.T.Errorf("want %s open files, but the pod has:\n%s", want, limits)
+	}
+}
+
+// checkProxies needs a pod on a node, with a Service of the same name.
+func checkProxies(c cluster, server core.Pod) {
+	node := "/api/v1/nodes/" + server.Spec.NodeName
+	for path, want := range map[string]string{
+		node + "/proxy/metrics/cadvisor":                                    "container_cpu_usage_seconds_total",
+		node + ":10250/proxy/pods":                                          string(server.UID),
+		node + "/proxy/logs/berth-node/kubelet.log":                         "Started kubelet",
+		"/api/v1/namespaces/default/pods/" + server.Name + ":8080/proxy/":   "server hears",
+		"/api/v1/namespaces/default/services/" + server.Name + ":80/proxy/": "server hears",
+	} {
+		c.AwaitKubectl(want, "get", "--raw", path)
+	}
+}
+
+// checkProxiesReachOnlyNodes has the cluster's admin give a pod the address of a server on the appliance.
+func checkProxiesReachOnlyNodes(c cluster) {
+	listener := c.Listen("11.0.1.2:5001")
+	defer listener.Close()
+	go func() {
+		if conn, err := listener.Accept(); err == nil {
+			c.T.Error("the apiserver has reached a server that is on no node")
+			_ = conn.Close()
+		}
+	}()
+	c.ApplyFlow(pod("stray", "", "schedulerName: none"))
+	c.Kubectl("patch", "pod", "stray", "--subresource=status", "--type=merge", "-p", `{"status": {"podIP": "11.0.1.2", "podIPs": [{"ip": "11.0.1.2"}]}}`)
+	c.AwaitKubectl("!neither a node of this cluster nor a pod on one", "get", "--raw", "/api/v1/namespaces/default/pods/stray:5001/proxy/")
+	c.Kubectl("delete", "pod", "stray")
+}
