@@ -19,7 +19,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	apply "k8s.io/client-go/applyconfigurations/admissionregistration/v1"
 	coreapply "k8s.io/client-go/applyconfigurations/core/v1"
-	discoveryapply "k8s.io/client-go/applyconfigurations/discovery/v1"
 	rbacapply "k8s.io/client-go/applyconfigurations/rbac/v1"
 )
 
@@ -69,9 +68,7 @@ func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 	for _, r := range rules() {
 		all.Go(func() error { return a.enforce(ctx, r, options) })
 	}
-	all.Go(func() error {
-		return failed("publish the apiserver's endpoint")(a.client.DiscoveryV1().EndpointSlices("default").Apply(ctx, endpoint(tenant.FrontPort), options))
-	})
+	all.Go(func() error { return a.publishEndpoint(ctx, tenant.FrontPort, options) })
 	all.Go(func() error {
 		return failed("apply the nodes' ClusterRole")(a.client.RbacV1().ClusterRoles().Apply(ctx, nodeRole(), options))
 	})
@@ -166,14 +163,6 @@ func (a *Access) offerIngresses(ctx context.Context) error {
 		return fmt.Errorf("make the IngressClass %s: %w", IngressClass, err)
 	}
 	return nil
-}
-
-func endpoint(port int32) *discoveryapply.EndpointSliceApplyConfiguration {
-	return discoveryapply.EndpointSlice("kubernetes", "default").
-		WithLabels(map[string]string{discovery.LabelServiceName: "kubernetes"}).
-		WithAddressType(discovery.AddressTypeIPv4).
-		WithEndpoints(discoveryapply.Endpoint().WithAddresses(AdvertiseAddress).WithConditions(discoveryapply.EndpointConditions().WithReady(true))).
-		WithPorts(discoveryapply.EndpointPort().WithName("https").WithPort(port).WithProtocol("TCP"))
 }
 
 // A rule is an admission policy on core resources.

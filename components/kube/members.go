@@ -224,6 +224,8 @@ func (p *Plane) apiServerFlags(launch Launch) []string {
 		"--kubelet-preferred-address-types=Hostname",
 		"--enable-aggregator-routing=true",
 		"--service-account-issuer=" + issuer,
+		// By default it would name the apiserver's own port, which no pod can reach.
+		"--service-account-jwks-uri=" + defaultIssuer + "/openid/v1/jwks",
 		"--api-audiences=" + cmp.Or(strings.Join(launch.Audiences, ","), issuer),
 		"--service-account-key-file=" + p.identityFile(serviceAccountFile),
 		"--service-account-signing-key-file=" + p.identityFile(serviceAccountFile),

@@ -15,6 +15,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/tests/internal/rig"
 )
 
@@ -24,10 +25,25 @@ func withToken(cluster *rig.Cluster, token string) *kubernetes.Clientset {
 	return kubernetes.NewForConfigOrDie(cfg)
 }
 
+// checkEndpoint wants one Endpoints object and one EndpointSlice, which name the API proxy. It returns their resource versions.
+func checkEndpoint(c *rig.Cluster) string {
+	c.T.Helper()
+	want := fmt.Sprint(kube.AdvertiseAddress, " ", c.Object(c.Name).Status.Front.Port)
+	for kind, path := range map[string]string{
+		"endpoints": "{..addresses[*].ip} {..ports[*].port}", "endpointslices": "{..addresses[*]} {..ports[*].port}",
+	} {
+		if got := c.Kubectl("get", kind, "-o", "jsonpath="+path); got != want {
+			c.T.Errorf("the %s name %q, want %q", kind, got, want)
+		}
+	}
+	return c.Kubectl("get", "endpoints/kubernetes", "endpointslices/kubernetes", "-o", "jsonpath={.items[*].metadata.resourceVersion}")
+}
+
 func TestSleepAndWake(t *testing.T) {
 	d := serve(t, "")
 	demo := d.Create("demo", "--sleep-after", "3s")
 	token := demo.Kubectl("create", "token", "default")
+	published := checkEndpoint(demo)
 	object := d.AwaitReason("demo", api.ReasonSleeping)
 	if object.Status.Phase != api.PhaseSleeping || d.Group().Child(object.Status.Instance).Populated() {
 		t.Fatalf("the cluster is %s and has processes", object.Status.Phase)
@@ -75,6 +91,9 @@ func TestSleepAndWake(t *testing.T) {
 	watch.Stop()
 	checkStaysAwake()
 	d.BerthFails("cluster sleep demo", "pod default/waiting")
+	if now := checkEndpoint(demo); now != published {
+		t.Errorf("the apiserver's endpoint was written again: its resource versions went from %s to %s", published, now)
+	}
 	demo.Kubectl("delete", "pod", "waiting")
 
 	t.Log("a ServiceAccount's token wakes it")

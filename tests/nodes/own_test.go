@@ -5,6 +5,7 @@ package nodes
 import (
 	"bufio"
 	"encoding/base64"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
@@ -63,6 +64,7 @@ func TestOwnMachines(t *testing.T) {
 	c.AwaitKubectl("server hears "+client.Status.PodIP, inPod("client", "get", "http://server/")...)
 	c.transfer("client", "server.default.svc.cluster.local")
 	c.AwaitKubectl("gitVersion", inPod("client", "get", "https://kubernetes.default/version")...)
+	checkIssuer(c)
 
 	t.Log("the apiserver reaches the nodes")
 	c.AwaitKubectl("serving", "logs", "server")
@@ -200,6 +202,16 @@ func checkPosing(c cluster, left, right *rig.Machine) {
 	left.Fails(as(left.Host, overLink, "create", "--validate=false", "-f", mirror), "may not create pods")
 	right.Fails(as(right.Host, overLink, "get", "--raw", "/api/v1/nodes/left"), "no node of that name has joined")
 	c.Fails(as(c.Host, "127.0.0.1", "get", "--raw", "/api/v1/nodes/left"), "no node of that name has joined")
+}
+
+// checkIssuer has a pod find the keys that sign its token, as a verifier would.
+func checkIssuer(c cluster) {
+	var issuer struct {
+		Keys string `json:"jwks_uri"`
+	}
+	document := c.Kubectl(inPod("client", "get", "https://kubernetes.default.svc.cluster.local/.well-known/openid-configuration")...)
+	rig.Check(c.T, json.Unmarshal([]byte(document), &issuer))
+	rig.Contains(c.T, c.Kubectl(inPod("client", "get", issuer.Keys)...), `"use":"sig"`)
 }
 
 func checkMirror(c cluster) {
