@@ -85,8 +85,8 @@ lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 # would analyse all of Kubernetes first.
 lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
-	VET=$$(go tool -n vet) go vet -vettool .ci/vet -tags vm ./...
-	golangci-lint run $$(go list -tags vm -f '{{.Dir}}' ./... | grep -v '/image/kubernetes$$')
+	VET=$$(go tool -n vet) go vet -vettool .ci/vet -tags vm,conformance ./...
+	golangci-lint run $$(go list -tags vm,conformance -f '{{.Dir}}' ./... | grep -v '/image/kubernetes$$')
 	golangci-lint run --disable bodyclose,govet,nilerr,staticcheck ./image/kubernetes
 	actionlint
 	go run ./internal/docgen -check
@@ -103,6 +103,7 @@ generate:
 -include image/guest/guest.mk
 -include image/iroh/iroh.mk
 -include release/release.mk
+-include tests/conformance/conformance.mk
 -include tests/faults/faults.mk
 -include tests/gateway/gateway.mk
 -include tests/iroh/iroh.mk

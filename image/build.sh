@@ -46,7 +46,7 @@ trixie_sources() {
 }
 
 # unpack DIR ARCH PACKAGE... unpacks trixie's packages for a Debian architecture into DIR, and lists them in DIR/packages.
-# It installs nothing, and leaves the host's apt as it is.
+# It installs nothing, and leaves the host's apt as it is. With DEPENDENCIES=1 it adds the packages that they depend on.
 unpack() {
 	local to=$1 arch=$2 state deb
 	shift 2
@@ -60,7 +60,11 @@ unpack() {
 		-o "Dir::State::Lists=$state/lists" -o Dir::State::status=/dev/null -o "Dir::Cache=$state" -o APT::Sandbox::User=root
 		-o "APT::Architecture=$arch" -o "APT::Architectures=$arch" -o Acquire::Languages=none)
 	"${apt[@]}" update
-	(cd "$state" && "${apt[@]}" download "$@")
+	if [ -n "${DEPENDENCIES:-}" ]; then
+		"${apt[@]}" -o "Dir::Cache::Archives=$state" -o Debug::NoLocking=true install --download-only --no-install-recommends "$@"
+	else
+		(cd "$state" && "${apt[@]}" download "$@")
+	fi
 	for deb in "$state"/*.deb; do
 		dpkg-deb --extract "$deb" "$to"
 		dpkg-deb --show "$deb"
