@@ -19,6 +19,7 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/transport"
 
+	"github.com/berth/berth/components/kube/hosting"
 	"github.com/berth/berth/internal/bounded"
 )
 
@@ -29,12 +30,13 @@ const (
 )
 
 const (
-	// adminName is Berth's own identity in a cluster.
-	adminName = "berth:admin"
+	adminName = hosting.DaemonUser
 	// mastersGroup has every right, whatever a tenant does to the roles.
 	mastersGroup = "system:masters"
 	// maxAnswer bounds a list or a watch of Berth's own, which a tenant's aggregated API may answer without end.
 	maxAnswer = 256 << 20
+	// handshakeTimeout is long, since an apiserver accepts connections before it serves them.
+	handshakeTimeout = 30 * time.Second
 )
 
 // Access is the daemon's way to a running apiserver.
@@ -57,7 +59,9 @@ func (p *Plane) Connect() (a *Access, err error) {
 	a = &Access{Address: p.address(APIServer), plane: *p}
 	// The apiserver verifies a certificate anew with each request, which is an eighth of its work for a write.
 	// The authority's own needs no signature checked.
-	a.Trusted, a.Plain = a.roundTripper(*p.Identity.FrontProxyCA.TLS()), a.roundTripper()
+	trusted, plain := a.lanes(*p.Identity.FrontProxyCA.TLS()), a.lanes()
+	trusted.single.DialTLSContext = a.preferSocket(trusted.single.TLSClientConfig)
+	a.Trusted, a.Plain = trusted, plain
 	own := bounded.Transport{RoundTripper: a.Trusted, Max: maxAnswer}
 	a.admin = &http.Client{Transport: transport.NewAuthProxyRoundTripper(adminName, "", []string{mastersGroup}, nil, own)}
 	cfg := &rest.Config{Host: "https://" + a.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
@@ -67,12 +71,23 @@ func (p *Plane) Connect() (a *Access, err error) {
 	return a, nil
 }
 
-func (a *Access) roundTripper(certificates ...tls.Certificate) http.RoundTripper {
+// preferSocket dials the socket of the built-in program, which needs no TLS and no certificate checked for each request.
+// Other programs have only their port.
+func (a *Access) preferSocket(config *tls.Config) func(ctx context.Context, network, address string) (net.Conn, error) {
+	return func(ctx context.Context, network, address string) (net.Conn, error) {
+		if conn, err := hosting.DialFront(a.plane.Network.Namespace, a.plane.port(APIServer), a.plane.User); conn != nil || err != nil {
+			return conn, err
+		}
+		return (&tls.Dialer{NetDialer: &net.Dialer{Timeout: handshakeTimeout}, Config: config}).DialContext(ctx, network, address)
+	}
+}
+
+func (a *Access) lanes(certificates ...tls.Certificate) *lanes {
 	with := func(http2 bool) *http.Transport {
 		t := &http.Transport{
 			DialContext:         (&net.Dialer{Timeout: 5 * time.Second}).DialContext,
 			TLSClientConfig:     &tls.Config{RootCAs: a.plane.Identity.ServerCA.Pool(), Certificates: certificates, MinVersion: tls.VersionTLS13},
-			TLSHandshakeTimeout: 30 * time.Second,
+			TLSHandshakeTimeout: handshakeTimeout,
 			ForceAttemptHTTP2:   http2,
 			HTTP2:               &http.HTTP2Config{SendPingTimeout: 30 * time.Second},
 			DisableCompression:  true,
@@ -95,7 +110,7 @@ const (
 // lanes picks the version of HTTP for each request. HTTP/1.1 is the only one with upgrades, and costs both ends far less
 // for a small write. HTTP/2 has any number of watches and reads share one connection.
 type lanes struct {
-	single, shared http.RoundTripper
+	single, shared *http.Transport
 	taken          atomic.Int32
 }
 

@@ -235,6 +235,8 @@ func schedulerConfig(kubeconfig string) []byte {
 kind: KubeSchedulerConfiguration
 clientConnection: {kubeconfig: %s}
 leaderElection: {leaderElect: false}
+enableProfiling: false
+enableContentionProfiling: false
 podInitialBackoffSeconds: 1
 podMaxBackoffSeconds: 1
 `, quoted)

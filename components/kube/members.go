@@ -257,7 +257,7 @@ func (p *Plane) controllerManagerFlags() []string {
 // runtimeSettings tunes a member's Go runtime, which cannot see its cgroup.
 func (l Launch) runtimeSettings(member Member) []string {
 	// More threads than its quota only get it throttled.
-	settings := []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(l.Limits.CPUs))))), "GODEBUG=memprofilerate=0"}
+	settings := []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(l.Limits.CPUs))))), "GODEBUG=memprofilerate=0", hosting.Variable + "=1"}
 	switch {
 	case l.SaveMemory:
 		// What an apiserver keeps lies scattered among the garbage of its start, so only collecting then makes it small.

@@ -11,44 +11,35 @@ import (
 
 const (
 	// The heap may grow by these percentages between two collections.
-	tightPercent, generousPercent = 25, 300
+	tightPercent, generousPercent = 20, 300
 	// busyRate is how many bytes a second a process must allocate to count as busy.
-	busyRate = 8 << 20
-	// restInterval is how often a process at rest returns its free memory.
-	restInterval = 20 * time.Second
+	busyRate = 4 << 20
+	// calmTime is how long it must have stayed below that rate to count as idle.
+	calmTime = 10 * time.Second
 )
 
 // followLoad collects seldom while the process is busy, and keeps its heap small while it is not. It never returns.
 func followLoad() {
 	collected := make(chan struct{}, 1)
 	afterEachCollection(collected)
-	rest, busy := time.NewTimer(restInterval), true
-	debug.SetGCPercent(generousPercent)
-	for since, before := time.Now(), allocated(); ; since, before = time.Now(), allocated() {
-		timed := false
-		select {
-		case <-collected:
-		case <-rest.C:
-			timed = true
+	for {
+		debug.SetGCPercent(generousPercent)
+		for isBusyUntil(time.After(calmTime)) {
 		}
-		fast := float64(allocated()-before) > busyRate*time.Since(since).Seconds()
-		switch {
-		case fast && !busy:
-			busy = true
-			debug.SetGCPercent(generousPercent)
-		case timed && !fast:
-			busy = false
-			debug.SetGCPercent(tightPercent)
-			began := time.Now()
-			debug.FreeOSMemory()
-			// A large heap takes long, and gets no more than a hundredth of the time.
-			rest.Reset(max(restInterval, 100*time.Since(began)))
-			continue
-		}
-		if fast {
-			rest.Reset(restInterval)
+		debug.SetGCPercent(tightPercent)
+		// It takes two collections to empty the pools of reusable buffers.
+		runtime.GC()
+		debug.FreeOSMemory()
+		for <-collected; !isBusyUntil(collected); {
 		}
 	}
+}
+
+// isBusyUntil waits for an event, and reports whether the process was busy meanwhile.
+func isBusyUntil[T any](event <-chan T) bool {
+	since, before := time.Now(), allocated()
+	<-event
+	return float64(allocated()-before) > busyRate*time.Since(since).Seconds()
 }
 
 // afterEachCollection signals on a channel, so that an idle process needs no timer to notice that it has become busy.

@@ -25,6 +25,8 @@ import (
 	proxy "k8s.io/kubernetes/cmd/kube-proxy/app"
 	scheduler "k8s.io/kubernetes/cmd/kube-scheduler/app"
 	kubelet "k8s.io/kubernetes/cmd/kubelet/app"
+
+	"github.com/berth/berth/components/kube/hosting"
 )
 
 func main() { os.Exit(run(filepath.Base(os.Args[0]))) }
@@ -32,11 +34,9 @@ func main() { os.Exit(run(filepath.Base(os.Args[0]))) }
 func run(name string) (status int) {
 	switch name {
 	case "kube-apiserver":
-		if err := hostControllers(); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-			return 1
+		if os.Getenv(hosting.Variable) != "" {
+			return cli.Run(clusterCommand())
 		}
-		go followLoad()
 		return cli.Run(apiserver.NewAPIServerCommand())
 	case "kube-controller-manager":
 		return cli.Run(manager.NewControllerManagerCommand())

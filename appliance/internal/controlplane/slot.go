@@ -42,6 +42,11 @@ func (s *slot) alive(member kube.Member) bool {
 	return s.processes[member] != nil && s.processes[member].Alive()
 }
 
+// hosted reports whether a controller runs inside the apiserver's process.
+func (s *slot) hosted(member kube.Member) bool {
+	return s.alive(member) && s.alive(kube.APIServer) && s.processes[member].ID() == s.processes[kube.APIServer].ID()
+}
+
 func (s *slot) down() (members []kube.Member) {
 	for _, member := range kube.Members() {
 		if !s.alive(member) && (member == kube.APIServer || !s.controllersMoved) {

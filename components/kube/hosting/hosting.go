@@ -1,6 +1,7 @@
 //go:build linux
 
-// Package hosting lets the daemon run a controller-manager or a scheduler inside its apiserver's process.
+// Package hosting is how the daemon talks to a cluster that runs as one process. It can run a controller-manager or a scheduler
+// inside the apiserver's process, and send it requests without TLS. A process outlives its daemon, so all of this is a stored format.
 //
 // The daemon opens a connection for each member, and sends a Request with the member's log file. The process says whether the
 // member runs, and closes the connection when it has ended. A member outlives its connection, so the next daemon can adopt it.
@@ -8,14 +9,21 @@ package hosting
 
 import (
 	"encoding/json"
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/netns"
 )
+
+// Variable is set in the environment of an apiserver that the daemon starts. Upstream's programs ignore it.
+const Variable = "BERTH_HOSTING"
+
+// DaemonUser is Berth's own identity in a cluster.
+const DaemonUser = "berth:admin"
 
 const (
 	maxMessage = 64 << 10
@@ -41,14 +49,23 @@ func address(pid int) *net.UnixAddr {
 	return &net.UnixAddr{Net: "unixpacket", Name: fmt.Sprint("@berth-kubernetes-", pid)}
 }
 
-// peer returns who is at the other end of a connection.
-func peer(conn *net.UnixConn) (who *unix.Ucred, err error) {
+// belongsTo reports whether a user is at the other end of a connection.
+func belongsTo(conn *net.UnixConn, user int) bool {
 	raw, err := conn.SyscallConn()
 	if err != nil {
-		return nil, err
+		return false
 	}
+	var who *unix.Ucred
 	errControl := raw.Control(func(fd uintptr) { who, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
-	return who, errors.Join(errControl, err)
+	return errControl == nil && err == nil && int(who.Uid) == user
+}
+
+func dialIn(namespace *netns.Namespace, to *net.UnixAddr) (conn *net.UnixConn, err error) {
+	err = namespace.Do(func() error {
+		conn, err = net.DialUnix(to.Net, nil, to)
+		return err
+	})
+	return conn, err
 }
 
 func send(conn *net.UnixConn, request Request, log *os.File) error {

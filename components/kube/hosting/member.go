@@ -55,17 +55,13 @@ func Attach(pid int, request Request, log *os.File) (*Member, error) {
 	return m, nil
 }
 
-func dial(pid int) (conn *net.UnixConn, err error) {
+func dial(pid int) (*net.UnixConn, error) {
 	namespace, err := netns.OfProcess(pid)
 	if err != nil {
 		return nil, err
 	}
 	defer namespace.Close()
-	err = namespace.Do(func() error {
-		conn, err = net.DialUnix("unixpacket", nil, address(pid))
-		return err
-	})
-	return conn, err
+	return dialIn(namespace, address(pid))
 }
 
 // ID returns that of the apiserver's process.

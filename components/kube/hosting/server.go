@@ -38,15 +38,12 @@ func Serve(members map[string]Run) error {
 		return fmt.Errorf("listen for the daemon: %w", err)
 	}
 	s := &server{members: members, started: map[string]*running{}}
-	go accept.Each(listener, func(conn net.Conn) { go s.answer(conn.(*net.UnixConn)) })
+	go accept.Each(rootOnly{listener}, func(conn net.Conn) { go s.answer(conn.(*net.UnixConn)) })
 	return nil
 }
 
 func (s *server) answer(conn *net.UnixConn) {
 	defer conn.Close()
-	if who, err := peer(conn); err != nil || who.Uid != 0 {
-		return
-	}
 	request, log, err := receive(conn)
 	if err != nil {
 		return
