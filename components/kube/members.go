@@ -152,7 +152,7 @@ func (p *Plane) Start(member Member, launch Launch) (*process.Process, error) {
 	}
 	return process.Start(process.Spec{
 		Args:     append([]string{name}, p.flags(member, launch)...),
-		Env:      launch.runtimeSettings(member),
+		Env:      launch.environment(member),
 		User:     p.User,
 		Hostname: "berth-" + p.Identity.Instance + "-" + p.Slot, // it names the apiserver's lease
 		Group:    p.Group,
@@ -254,19 +254,20 @@ func (p *Plane) controllerManagerFlags() []string {
 	}
 }
 
-// runtimeSettings tunes a member's Go runtime, which cannot see its cgroup.
-func (l Launch) runtimeSettings(member Member) []string {
+// environment tunes a member's Go runtime, which cannot see its cgroup. The built-in apiserver sets its own GOGC.
+func (l Launch) environment(member Member) []string {
 	// More threads than its quota only get it throttled.
-	settings := []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(l.Limits.CPUs))))), "GODEBUG=memprofilerate=0", hosting.Variable + "=1"}
-	switch {
-	case l.SaveMemory:
-		// What an apiserver keeps lies scattered among the garbage of its start, so only collecting then makes it small.
-		return append(settings, "GOGC=30")
-	case member != APIServer:
-		return append(settings, "GOGC=50")
+	settings := []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(l.Limits.CPUs))))), "GODEBUG=memprofilerate=0"}
+	growth := 50
+	if member == APIServer {
+		// It trades memory for speed while it is busy, and CollectGarbage takes that back.
+		settings, growth = append(settings, hosting.Variable+"=1", fmt.Sprint("GOMEMLIMIT=", l.Limits.Memory*2/3)), 200
 	}
-	// The apiserver trades memory for speed while it is busy, and CollectGarbage takes that back.
-	return append(settings, "GOGC=200", fmt.Sprint("GOMEMLIMIT=", l.Limits.Memory*2/3))
+	if l.SaveMemory {
+		// What an apiserver keeps lies scattered among the garbage of its start, so only collecting then makes it small.
+		growth = 30
+	}
+	return append(settings, fmt.Sprint("GOGC=", growth))
 }
 
 // CollectGarbage has the apiserver run its collector, which a heap profile is the only way to ask for. The runtime keeps

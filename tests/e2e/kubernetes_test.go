@@ -53,6 +53,10 @@ func TestClustersOfOneDaemon(t *testing.T) {
 		t.Parallel()
 		checkCronJobWakes(t, d.For(t))
 	})
+	t.Run("the built-in program is a whole apiserver", func(t *testing.T) {
+		t.Parallel()
+		checkBuiltIn(t, d.For(t))
+	})
 	t.Run("a tenant cannot lock themselves out", func(t *testing.T) {
 		t.Parallel()
 		checkNoLockout(t, d.For(t))
