@@ -61,7 +61,7 @@ test-update: image vm-tools
 	$(VM_TEST) -run '^TestUpdate$$'
 
 # The rest of updates and encryption takes too long for test-vm.
-test-update-long: image vm-tools
+test-update-long: image vm-tools old-kubernetes
 	$(VM_TEST) -timeout 3h -parallel 1 -run '^TestUpdate.+$$'
 
 bench-vm: image vm-tools

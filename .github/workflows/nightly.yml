@@ -14,7 +14,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-vm, test-race, test-faults, test-volumes, test-update-long, test-release]
+        target: [test-vm, test-race, test-faults, test-volumes, test-update-long, test-release, test-conformance, test-upgrade-path]
     uses: ./.github/workflows/make.yml
     with:
       command: make ${{ matrix.target }}

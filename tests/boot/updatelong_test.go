@@ -78,6 +78,34 @@ func TestUpdateWithACluster(t *testing.T) {
 	})
 }
 
+// The machine first moves to a root that has Kubernetes as the first release had it.
+func TestUpdateKeepsTheFirstKubernetes(t *testing.T) {
+	t.Parallel()
+	m, s := plainMachine(t, 15, "  spares: 0\n"), story{t}
+	moveTo := func(t *testing.T, r release) {
+		m.update(t, m.build(t, r), "--timeout 1h")
+		m.expect(t, "Update +The update to "+r.version+" was kept")
+	}
+	var old string
+	s.step("a cluster runs from the root's programs", func(t *testing.T) {
+		m.awaitDaemon(t)
+		moveTo(t, release{version: "first", describe: func(d *description) { d.Kubernetes = []string{"1.34.3"} },
+			change: "install -D " + rig.FirstGuest(t) + " usr/lib/berth/guest/guest.qcow2; install -Dt usr/lib/berth/kubernetes/1.34.3 " +
+				rig.ProgramOf("1.34.3", "kube-{apiserver,controller-manager,scheduler}")})
+		m.ssh("cluster create old --version 1.34.3").must(t)
+		old = m.kubeconfig(t, "old")
+		m.kubectl(t, old, "create", "configmap", "before")
+	})
+	s.step("an update keeps them, and the nodes' programs", func(t *testing.T) {
+		moveTo(t, release{version: "second", change: "cp -a " + imageAbsolute(t) + "/picked/root/usr/bin/qemu-img usr/bin"})
+		rig.Contains(t, m.bundle(t)["logs/init.log"], `msg="copied the nodes' programs from the other root partition" version=1.34.3`)
+	})
+	s.step("they outlast their root", func(t *testing.T) {
+		moveTo(t, release{version: "third"})
+		rig.Contains(t, m.kubectl(t, old, "get", "configmaps"), "before")
+	})
+}
+
 func TestUpdateThatNeverReachesBerth(t *testing.T) {
 	t.Parallel()
 	m, s := plainMachine(t, 9, ""), story{t}

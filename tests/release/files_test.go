@@ -22,13 +22,17 @@ func TestEveryFileHasItsChecksum(t *testing.T) {
 
 func TestBinariesAreStatic(t *testing.T) {
 	for _, path := range released(t, "berth-linux-*") {
-		binary, err := elf.Open(path)
-		rig.Check(t, err)
-		want := map[string]elf.Machine{"berth-linux-amd64": elf.EM_X86_64, "berth-linux-arm64": elf.EM_AARCH64}[filepath.Base(path)]
-		if binary.Machine != want || slices.ContainsFunc(binary.Progs, func(segment *elf.Prog) bool { return segment.Type == elf.PT_INTERP }) {
-			t.Errorf("%s is for %v, or needs a loader", path, binary.Machine)
+		arch, dir := strings.TrimPrefix(filepath.Base(path), "berth-linux-"), t.TempDir()
+		shell(rig.NewHost(t), `cd "$1"; tar --extract --strip-components 1 --file "$2"; sha256sum --check SHA256SUMS`, dir, released(t, "kubernetes-linux-"+arch+".tar.gz")[0])
+		for _, path := range []string{path, filepath.Join(dir, "kubelet")} {
+			binary, err := elf.Open(path)
+			rig.Check(t, err)
+			want := map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64}[arch]
+			if binary.Machine != want || slices.ContainsFunc(binary.Progs, func(segment *elf.Prog) bool { return segment.Type == elf.PT_INTERP }) {
+				t.Errorf("%s is for %v, or needs a loader", path, binary.Machine)
+			}
+			binary.Close()
 		}
-		binary.Close()
 	}
 }
 

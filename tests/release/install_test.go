@@ -49,6 +49,8 @@ func TestDebianPackage(t *testing.T) {
 	rig.Contains(t, shell(h, `man --local-file /usr/share/man/man1/berth.1.gz`), "BERTH(1)", "berth cluster create NAME", "--sleep-after")
 	rig.Contains(t, shell(h, `. /usr/share/bash-completion/completions/berth; complete -p berth; berth __complete cluster kube`), "__start_berth", "kubeconfig")
 	rig.Contains(t, shell(h, `stat --format '%a %n' /etc/berth/berth.yaml /usr/lib/berth/guest/* /usr/lib/berth/nodes/*/*`), "600 /etc", "guest.qcow2", "runtime-1.tar.zst")
+	rig.Contains(t, shell(h, `berth deps install --nodes; grep -m 1 -A 4 'k8s.io/kubernetes@' /usr/lib/berth/kubernetes/*/copyright`),
+		"/usr/lib/berth/kubernetes/", "Apache License")
 
 	text, err := os.ReadFile(unit)
 	rig.Check(t, err)

@@ -64,8 +64,11 @@ func (u *Updater) keepNodePrograms() error {
 	if err := u.checkSpace(guestSize); err != nil {
 		return err
 	}
-	u.Log.Info("copying the nodes' programs from the other root partition", "version", version)
-	return u.WithRoot(hash, func(root string) error { return u.copyFromGuest(filepath.Join(root, guestImage), version) })
+	if err := u.WithRoot(hash, func(root string) error { return u.copyFromGuest(filepath.Join(root, guestImage), version) }); err != nil {
+		return err
+	}
+	u.Log.Info("copied the nodes' programs from the other root partition", "version", version)
+	return nil
 }
 
 // copyFromGuest puts a version's kubelet and kube-proxy into the cache, both or neither.
