@@ -53,9 +53,10 @@ type ClusterSpec struct {
 	// +kubebuilder:default=true
 	// +optional
 	Running *bool `json:"running,omitempty"`
-	// Version is the wanted Kubernetes version, such as 1.34.3. A change is an upgrade. Empty means the one that it has, which at first is the appliance's default.
+	// Version is the wanted Kubernetes version, such as 1.37.2. A change is an upgrade. With "1.37", a cluster that runs another minor version gets the newest patch, and then keeps it. Empty means the one that it has, which at first is the appliance's default.
 	// +kubebuilder:validation:MaxLength=16
-	// +kubebuilder:validation:Pattern=`^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$`
+	// +kubebuilder:validation:Pattern=`^1\.(3[3-9]|[4-9][0-9])(\.(0|[1-9][0-9]{0,2}))?$`
+	// +kubebuilder:validation:XValidation:rule="self.matches('^1[.]3[3-7]([.]|$)')",message="this Berth's nodes run Kubernetes 1.33 to 1.37: choose a version from `berth cluster versions`, or update Berth"
 	// +optional
 	Version string `json:"version,omitempty"`
 	// PodWait is how long an upgrade waits for the pods outside kube-system to end before it goes ahead. Unset, that is 30 minutes.
@@ -315,7 +316,7 @@ func (c *Cluster) conditionProblem() string {
 	if bootstrapped := c.Condition(ConditionTenantBootstrapped); bootstrapped.Status == metav1.ConditionFalse {
 		return bootstrapped.Message
 	}
-	if upgrade := c.Status.Upgrade; upgrade.Phase.Stuck() && upgrade.To == c.Spec.Version {
+	if upgrade := c.Status.Upgrade; upgrade.Phase.Stuck() && c.Upgrading() && Matches(c.Spec.Version, upgrade.To) {
 		return fmt.Sprintf("it stays at %s: %s", c.Status.Version, upgrade.Message)
 	}
 	if vault := c.Condition(ConditionVaultReady); vault.Reason == ReasonVaultFailed {

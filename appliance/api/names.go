@@ -70,12 +70,3 @@ func IsPolicy(name string) bool {
 	ok, _ := regexp.MatchString(`^((bidder-|requester-)?(tangled-vouch|only-me|mutuals)|open|under-4-cpus|bid-payload)$`, name)
 	return ok
 }
-
-// ParseVersion returns a Kubernetes version in the form that objects carry, without a leading v.
-func ParseVersion(version string) (string, error) {
-	plain := strings.TrimPrefix(strings.ToLower(version), "v")
-	if ok, _ := regexp.MatchString(`^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$`, plain); !ok {
-		return "", fmt.Errorf("%.40q is not a Kubernetes version that Berth runs: give all three numbers of 1.33.0 or later, such as 1.34.3", version)
-	}
-	return plain, nil
-}

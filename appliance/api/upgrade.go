@@ -52,7 +52,7 @@ func (p UpgradePhase) Stuck() bool { return p == UpgradeRefused || p == UpgradeF
 
 // Upgrading reports whether the spec asks for another version than the one that runs.
 func (c *Cluster) Upgrading() bool {
-	return c.Spec.Version != "" && c.Status.Version != "" && c.Spec.Version != c.Status.Version
+	return c.Spec.Version != "" && c.Status.Version != "" && !Matches(c.Spec.Version, c.Status.Version)
 }
 
 // minorOf returns zero for a text that is no version.

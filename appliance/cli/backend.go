@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"fmt"
 	"time"
 
@@ -16,6 +17,7 @@ type backend interface {
 	create(name string, flags createFlags) (backendCluster, error)
 	// cluster may leave it to the result's methods to find that there is no such cluster.
 	cluster(name string) (backendCluster, error)
+	versions(ctx context.Context) (api.KubernetesVersionList, error)
 	revokeOwner(did string, yes *consent) error
 	// volumes lists those of all clusters.
 	volumes() ([]listedVolume, error)

@@ -21,7 +21,7 @@ func (a *app) clusterCommand() *cobra.Command {
 	c := &clusters{app: a}
 	cmd := group("cluster", "Create, reach and manage clusters",
 		c.create(), c.list(), c.get(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(), c.vault(),
-		c.start(), c.stop(), c.sleep(), c.repair(), c.upgrade(), c.rollback(), c.backup(), c.restore(), c.delete(),
+		c.start(), c.stop(), c.sleep(), c.repair(), c.versions(), c.upgrade(), c.rollback(), c.backup(), c.restore(), c.delete(),
 		c.orphans(), c.recoverOrphan(), c.purgeOrphan(),
 		c.scale(), c.loadImage(), c.images(), c.unloadImage())
 	cmd.Aliases = []string{"clusters"}
@@ -66,7 +66,7 @@ func (c *clusters) create() *cobra.Command {
 	cmd := command("create NAME", "Create a cluster")
 	flags := addWait(cmd, "it is Ready, with the nodes of --min-nodes")
 	wanted.nodes.add(cmd)
-	cmd.Flags().StringVar(&wanted.version, "version", "", "the Kubernetes `version`, if not the configured one")
+	cmd.Flags().StringVar(&wanted.version, "version", "", "the Kubernetes `version`, if not the configured one; 1.37 means its newest patch")
 	cmd.Flags().BoolVar(&wanted.vault, "vault", false, "give it an OpenBao server of its own, and sync its ExternalSecrets")
 	cmd.Flags().Var(&wanted.sleepAfter, "sleep-after", "put it to sleep when it has been idle this long")
 	cmd.Flags().Var(&wanted.deleteAfter, "delete-after", "delete it this long after its creation")

@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/appliance/daemon"
 	"github.com/berth/berth/appliance/internal/deps"
 	"github.com/berth/berth/appliance/internal/doctor"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/settings"
 	"github.com/berth/berth/appliance/internal/state"
 )
@@ -126,7 +127,7 @@ func (a *app) installCommand() *cobra.Command {
 	cmd.Flags().StringVar(&version, "kubernetes", "", "the Kubernetes `version`, if not the configured one")
 	return a.onHost(cmd, func(options daemon.Options) (err error) {
 		if cmd.Flags().Changed("kubernetes") {
-			if version, err = api.ParseVersion(version); err != nil {
+			if version, err = api.ParseWantedVersion(version); err != nil {
 				return err
 			}
 		}
@@ -134,7 +135,10 @@ func (a *app) installCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		version = cmp.Or(version, doc.Config.Kubernetes.Version)
+		listed := options.Programs().KubernetesVersions(doc.Config, time.Now())
+		if version, err = kubeversion.Resolve(cmp.Or(version, doc.Config.Kubernetes.Version), listed.Versions()...); err != nil {
+			return err
+		}
 		// The programs run as other users, who must be able to read them.
 		syscall.Umask(0o022)
 		found, err := options.Programs().Install(cmd.Context(), doc.Config, version, options.Progress)

@@ -64,13 +64,16 @@ func (o operator) create(name string, flags createFlags) (backendCluster, error)
 	t.Spec.Vault = flags.vault
 	var errVersion, errSleep, errDelete error
 	if o.cmd.Flags().Changed("version") {
-		t.Spec.Version, errVersion = api.ParseVersion(flags.version)
+		t.Spec.Version, errVersion = api.ParseWantedVersion(flags.version)
 	}
 	t.Spec.SleepAfter, errSleep = timer("--sleep-after", flags.sleepAfter)
 	t.Spec.DeleteAfter, errDelete = timer("--delete-after", flags.deleteAfter)
 	err := cmp.Or(api.CheckName(name), errVersion, errSleep, errDelete, flags.nodes.apply(o.cmd, &t.Spec.Nodes))
 	if err == nil {
 		t.daemon, err = o.clusters.connect(o.cmd)
+	}
+	if err == nil {
+		t.Spec.Version, err = t.resolve(t.Spec.Version)
 	}
 	// The programs come first, so that a version which does not exist leaves no cluster behind.
 	if err == nil && t.Spec.Version != "" {

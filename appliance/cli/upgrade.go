@@ -14,12 +14,16 @@ import (
 
 func (c *clusters) upgrade() *cobra.Command {
 	cmd := c.named("upgrade NAME", "Move a cluster to another Kubernetes version while it serves")
-	version := cmd.Flags().String("version", "", "the Kubernetes `version`: of the same minor version, or the next")
-	return c.rollTo(cmd, func(target) (string, error) {
+	version := cmd.Flags().String("version", "", "the Kubernetes `version`: of the same minor version, or the next; 1.37 means its newest patch")
+	return c.rollTo(cmd, func(t target) (string, error) {
 		if *version == "" {
-			return "", errors.New("say which Kubernetes version with --version, such as 1.34.3")
+			return "", errors.New("say which Kubernetes version with --version, such as 1.37")
 		}
-		return api.ParseVersion(*version)
+		wanted, err := api.ParseWantedVersion(*version)
+		if err != nil {
+			return "", err
+		}
+		return t.resolve(wanted)
 	})
 }
 

@@ -19,6 +19,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config/internal/yamltree"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 )
 
 // A checker keeps the first fault that it is shown, with the place where the decoder read that setting.
@@ -49,9 +50,9 @@ func (c *checker) webURL(setting, value string) {
 		setting, "expected an http or https URL without a user name or password")
 }
 
-func (c *checker) version(setting string, value *string) {
+func (c *checker) version(setting string, value *string, parse func(string) (string, error)) {
 	var err error
-	*value, err = api.ParseVersion(*value)
+	*value, err = parse(*value)
 	c.add(setting, err)
 }
 
@@ -133,7 +134,7 @@ func (c *checker) clusters(clusters []Cluster) {
 		cluster, at := &clusters[i], fmt.Sprintf("clusters[%d].", i)
 		c.add(at+"name", api.CheckName(cluster.Name))
 		if cluster.Version != "" {
-			c.version(at+"version", &cluster.Version)
+			c.version(at+"version", &cluster.Version, api.ParseWantedVersion)
 		}
 		if cluster.Owner != "" {
 			c.add(at+"owner", api.CheckDID(cluster.Owner))
@@ -147,16 +148,19 @@ func (c *checker) clusters(clusters []Cluster) {
 }
 
 func (c *checker) kubernetes(k *Kubernetes) {
-	c.version("kubernetes.version", &k.Version)
+	c.version("kubernetes.version", &k.Version, api.ParseWantedVersion)
 	c.webURL("kubernetes.releaseURL", k.ReleaseURL)
 	for _, written := range slices.Sorted(maps.Keys(k.Paths)) {
 		version, dir := written, k.Paths[written]
-		c.version("kubernetes.paths."+written, &version)
+		c.version("kubernetes.paths."+written, &version, api.ParseVersion)
 		c.require(dir != "", "kubernetes.paths."+written, "expected a directory")
 		c.absolute("kubernetes.paths."+written, dir)
 		delete(k.Paths, written)
 		k.Paths[version] = dir
 	}
+	var err error
+	k.Version, err = kubeversion.Resolve(k.Version, slices.Collect(maps.Keys(k.Paths))...)
+	c.add("kubernetes.version", err)
 }
 
 func (c *checker) postgres(p Postgres) {

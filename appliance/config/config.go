@@ -2,13 +2,15 @@
 //
 // A configuration stands alone in a YAML or JSON file, or under "berth:" in a #cloud-config.
 // The comments on its fields are the reference in docs/configuration.md, which `make generate` writes.
-// The package is a portable leaf: it builds on every platform and imports nothing else of Berth's but api.
+// The package is a portable leaf: it builds on every platform and imports nothing else of Berth's but api and kubeversion.
 package config
 
 import (
 	"net/url"
 	"slices"
 	"time"
+
+	"github.com/berth/berth/appliance/internal/kubeversion"
 )
 
 // Config is a whole configuration. Parse returns one with every default filled in.
@@ -116,7 +118,7 @@ type Cluster struct {
 
 // Kubernetes says which Kubernetes new clusters get, and where its programs come from.
 type Kubernetes struct {
-	// Version is that of new clusters, with all three numbers: 1.33.0 or later.
+	// Version is that of new clusters, from 1.33 to 1.37. A minor version such as `1.37` means its newest patch that this release knows or `paths` names.
 	Version string `json:"version"`
 	// Paths maps a version to a directory with its `kube-apiserver`, `kube-controller-manager` and `kube-scheduler`.
 	Paths map[string]string `json:"paths,omitempty"`
@@ -204,7 +206,7 @@ type Certificates struct {
 func Default() *Config {
 	return &Config{
 		Spares:     1,
-		Kubernetes: Kubernetes{Version: "1.37.2", ReleaseURL: "https://dl.k8s.io/release"},
+		Kubernetes: Kubernetes{Version: kubeversion.Default, ReleaseURL: "https://dl.k8s.io/release"},
 		Postgres:   Postgres{MaxConnections: 200, ClusterConnections: 4},
 		Limits: Limits{
 			Memory: 2 << 30, CPUs: 2, Processes: 512, Storage: 256 << 20, WriteRate: 8 << 20, StartTime: Duration(3 * time.Minute), KeepFree: 64 << 20,

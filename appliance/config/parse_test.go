@@ -16,7 +16,7 @@ import (
 const everySetting = `listen: ":7443"
 publicNames: [Berth.Example.org., 192.0.2.1]
 clusters: [{name: web, version: v1.34.0, owner: "did:web:example.org", sleepAfter: 1h30m}]
-kubernetes: {version: 1.33.4, paths: {v1.33.4: /opt/k}, releaseURL: "https://mirror.example.org/k"}
+kubernetes: {version: 1.33, paths: {v1.33.9: /opt/k}, releaseURL: "https://mirror.example.org/k"}
 postgres: {url: "postgres://u:hunter2@db/berth?sslpassword=hunter2", path: /opt/pg, maxConnections: 50, clusterConnections: 3}
 vault: {openbao: {address: "https://bao:8200", tokenFile: /etc/token, caFile: /etc/ca}}
 network: {range: 10.100.0.0/16, ports: 20000 - 20999, bind: 192.0.2.1, allow: [192.0.2.7]}
@@ -34,7 +34,7 @@ func TestEverySetting(t *testing.T) {
 	for _, want := range []string{
 		`"listen":":7443","publicNames":["berth.example.org","192.0.2.1"]`,
 		`[{"name":"web","version":"1.34.0","owner":"did:web:example.org","sleepAfter":"1h30m0s"}]`,
-		`{"version":"1.33.4","paths":{"1.33.4":"/opt/k"},"releaseURL":"https://mirror.example.org/k"`,
+		`{"version":"1.33.9","paths":{"1.33.9":"/opt/k"},"releaseURL":"https://mirror.example.org/k"`,
 		`"path":"/opt/pg","maxConnections":50,"clusterConnections":3`,
 		`{"address":"https://bao:8200","tokenFile":"/etc/token","caFile":"/etc/ca","mount":"secret"}`,
 		`{"range":"10.100.0.0/16","ports":"20000-20999","bind":"192.0.2.1","allow":["192.0.2.7/32"]`,
@@ -88,7 +88,9 @@ func badInputs() map[string]string {
 		"clusters: [{name: a}, {name: a}]":                                 `clusters[1].name: "a" is listed twice`,
 		"clusters: [{name: a, sleepAfter: 10}]":                            "not a duration",
 		"clusters: [{name: a, owner: ann}]":                                "not a DID",
-		"kubernetes: {version: 1.34}":                                      "all three numbers",
+		"kubernetes: {version: 1.40}":                                      "and not 1.40",
+		"kubernetes: {version: newest}":                                    "write it like 1.37",
+		"kubernetes: {paths: {1.34: /opt/k}}":                              "all three numbers",
 		"kubernetes: {paths: {1.34.3: bin}}":                               "not an absolute path",
 		"kubernetes: {releaseURL: 'https://u:hunter2@a'}":                  "without a user name or password",
 		"postgres: {url: 'postgres://u:hunter2%@db'}":                      "percent-encoded",

@@ -110,7 +110,7 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	}
 	c.orphans = gc.New(orphans)
 	c.controller = cluster.New(cluster.Options{
-		Objects: all.objects, Cache: all.cache, Records: stored.Records, Clock: h.clock, Disk: &h.disk, Log: d.Log,
+		Objects: all.objects, Cache: all.cache, Records: stored.Records, Clock: h.clock, Disk: &h.disk, Log: d.Log, Versions: d.kubernetesVersions,
 		Host: c.host, Spares: c.spares, Registry: instances, Endpoints: c.endpoints, Credentials: c.credentials, Placement: c.placement,
 		Restores: restores, Backups: upgrades, Nodes: all.nodes.Claims, Vaults: vaults, Orphans: c.orphans,
 	})
@@ -149,7 +149,7 @@ func (d *daemon) newControlPlaneHost(c *clusters) {
 		Range: h.allocation.Range, Addresses: records.Pool{Subnets: subnets, Ports: ports, Usable: c.endpoints.PortFree},
 		Meter: meter, Queue: capacity.NewQueue(meter), DiskFull: func() bool { return d.config.Load().Postgres.URL == "" && h.disk.Full() },
 		Programs: func(ctx context.Context, version string) (string, error) {
-			return d.installKubernetes(ctx, version, func(string, int64, int64) {})
+			return d.Programs().Kubernetes(d.config.Load()).Install(ctx, version, func(string, int64, int64) {})
 		},
 	}
 }

@@ -92,7 +92,12 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 		Objects: c.objects, Vouches: c.market.trust, Inspector: c.market.inspector, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH,
 	}
 	routes := httpapi.New(clusters, market,
-		httpapi.ApplianceRoutes{Status: reporter, Access: d.access, Config: applier, Link: d.links, InstallKubernetes: d.installKubernetes},
+		httpapi.ApplianceRoutes{
+			Status: reporter, Access: d.access, Config: applier, Link: d.links, Versions: d.kubernetesVersions,
+			InstallKubernetes: func(ctx context.Context, version string, report programs.Progress) (string, error) {
+				return d.Programs().InstallKubernetes(ctx, d.config.Load(), version, report)
+			},
+		},
 		httpapi.InvitationRoutes{Objects: c.objects, Markets: d.markets, Vault: d.stores.Vault, Apps: &c.market},
 		httpapi.CredentialRoutes{Objects: c.objects, Credentials: c.clusters.credentials, Records: records},
 		httpapi.BackupRoutes{Objects: c.objects, Backups: c.clusters.backups, Orphans: c.clusters.orphans, Log: d.Log},
@@ -142,7 +147,6 @@ func (d *daemon) newMetrics() http.Handler {
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
 }
 
-// installKubernetes returns the directory of a version's programs, and fetches them if need be.
-func (d *daemon) installKubernetes(ctx context.Context, version string, report programs.Progress) (string, error) {
-	return d.Programs().Kubernetes(d.config.Load()).Install(ctx, version, report)
+func (d *daemon) kubernetesVersions() api.KubernetesVersionList {
+	return d.Programs().KubernetesVersions(d.config.Load(), d.host.clock.Now())
 }

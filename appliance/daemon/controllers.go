@@ -211,10 +211,6 @@ func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) error {
 	c, pages := &d.controllers, http.NewServeMux()
 	pages.Handle("/", console.Tenant())
 	pages.Handle(console.OperatorPath, d.onceStarted(&d.handlers.gatewayConsole))
-	hasVersion := func(version string) bool {
-		_, err := d.Programs().Kubernetes(d.config.Load()).Find(version)
-		return err == nil
-	}
 	forTenants := struct {
 		*credentials.Service
 		*capacity.Meter
@@ -222,7 +218,7 @@ func (d *daemon) addGateways(_ context.Context, mgr manager.Manager) error {
 	}{c.clusters.credentials, c.clusters.host.Meter, c.keptVolumes()}
 	queue := new(controller.Queue)
 	c.gateways = &gateway.Servers{Options: gateway.Options{
-		Shared:  &service.Shared{Objects: c.objects, Cache: c.cache, Clusters: forTenants, Config: d.config.Load, HasVersion: hasVersion},
+		Shared:  &service.Shared{Objects: c.objects, Cache: c.cache, Clusters: forTenants, Config: d.config.Load, Versions: d.kubernetesVersions},
 		Records: d.stores.Records, Vault: d.stores.Vault, Grants: c.market.grants, Requesters: c.market.requesters, Endpoints: c.endpoints,
 		GatewayQueue: queue, RequesterQueue: &c.market.requesterQueue, CA: d.access.CA, Console: pages, Log: d.Log,
 	}}

@@ -57,7 +57,7 @@ func (w *world) client() *xrpc {
 
 // nsid returns a method's whole name.
 func nsid(method string) string {
-	if method == "getJob" || method == "deleteVolume" || method == "kubectlApplyServerSide" {
+	if method == "getJob" || method == "deleteVolume" || method == "listVersions" || method == "kubectlApplyServerSide" {
 		return "computer.socialweb.k8s." + method
 	}
 	return "com.publicdomainrelay.temp.cluster." + method

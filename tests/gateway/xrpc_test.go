@@ -104,7 +104,7 @@ func (x *xrpc) admission() {
 		x.refused(x.carol, method, named("web"), "403 Forbidden: vouch")
 	}
 	for _, input := range []fields{
-		{}, named("Web"), named(strings.Repeat("a", 64)), {"name": 7}, {"name": "web", "version": "1.34"}, {"name": "web", "version": "1.99.0"},
+		{}, named("Web"), named(strings.Repeat("a", 64)), {"name": 7}, {"name": "web", "version": "1.32"}, {"name": "web", "version": "1.99.0"},
 		{"name": "web", "minNodes": 11}, {"name": "web", "ttlSeconds": 59},
 	} {
 		x.refused(x.alice, "createCluster", input, "400 InvalidRequest")
@@ -116,8 +116,12 @@ func (x *xrpc) creation(events *stream) {
 	if first := events.next(); first["name"] != "SnapshotComplete" {
 		x.T.Errorf("an empty snapshot starts with %v", first)
 	}
+	offered := call[api.KubernetesVersionList](x, x.alice, "listVersions", nil).Items
+	if len(offered) == 0 || slices.ContainsFunc(offered, func(v api.KubernetesVersion) bool { return v.Source == api.VersionDownloadable }) {
+		x.T.Errorf("the versions are %+v", offered)
+	}
 	for range 2 {
-		if got := call[phase](x, x.alice, "createCluster", fields{"name": "web", "version": "1.34.3", "ttlSeconds": 7200, "minNodes": 0}); got.Phase != "Initializing" {
+		if got := call[phase](x, x.alice, "createCluster", fields{"name": "web", "version": "1.37", "ttlSeconds": 7200, "minNodes": 0}); got.Phase != "Initializing" {
 			x.T.Errorf("a new cluster is %s", got.Phase)
 		}
 	}
@@ -130,7 +134,7 @@ func (x *xrpc) creation(events *stream) {
 	events.until(fields{"$type": "#cluster", "name": "web", "phase": "Ready"})
 	events.until(fields{"$type": "#member", "cluster": "web", "phase": "Ready"})
 	got := x.list(x.alice)
-	if len(got) != 2 || got[0].Phase != "Unavailable" || got[0].Running || !got[1].Running || got[1].Server == "" || got[1].ExpiresAt == "" || got[1].Version != "1.34.3" {
+	if len(got) != 2 || got[0].Phase != "Unavailable" || got[0].Running || !got[1].Running || got[1].Server == "" || got[1].ExpiresAt == "" || got[1].Version != offered[0].Version {
 		x.T.Errorf("the clusters are %+v", got)
 	}
 	one, _ := x.subscribe(x.alice, "?name=cold")

@@ -87,6 +87,11 @@ func (c *Client) Link(ctx context.Context) (api.Link, error) {
 	return call[api.Link](ctx, c, http.MethodPost, "/link", nil)
 }
 
+// KubernetesVersions lists those that a cluster can be given.
+func (c *Client) KubernetesVersions(ctx context.Context) (api.KubernetesVersionList, error) {
+	return call[api.KubernetesVersionList](ctx, c, http.MethodGet, "/kubernetes", nil)
+}
+
 // InstallKubernetes has the daemon find or fetch a Kubernetes version, and reports the progress of a fetch.
 func (c *Client) InstallKubernetes(ctx context.Context, version string, report func(api.Progress)) error {
 	body, err := c.open(ctx, http.MethodPut, "/kubernetes/"+url.PathEscape(version), nil)

@@ -187,12 +187,17 @@ spec:
                   and syncs its ExternalSecrets. Turning it off keeps the data.
                 type: boolean
               version:
-                description: Version is the wanted Kubernetes version, such as 1.34.3.
-                  A change is an upgrade. Empty means the one that it has, which at
-                  first is the appliance's default.
+                description: Version is the wanted Kubernetes version, such as 1.37.2.
+                  A change is an upgrade. With "1.37", a cluster that runs another
+                  minor version gets the newest patch, and then keeps it. Empty means
+                  the one that it has, which at first is the appliance's default.
                 maxLength: 16
-                pattern: ^1\.(3[3-9]|[4-9][0-9])\.(0|[1-9][0-9]{0,2})$
+                pattern: ^1\.(3[3-9]|[4-9][0-9])(\.(0|[1-9][0-9]{0,2}))?$
                 type: string
+                x-kubernetes-validations:
+                - message: 'this Berth''s nodes run Kubernetes 1.33 to 1.37: choose
+                    a version from `berth cluster versions`, or update Berth'
+                  rule: self.matches('^1[.]3[3-7]([.]|$)')
             type: object
             x-kubernetes-validations:
             - message: a cluster's account cannot change

@@ -39,7 +39,7 @@ func (i Installer) Install(ctx context.Context, cfg *config.Config, version stri
 			return found, err
 		}
 	}
-	found.Kubernetes, err = i.Kubernetes(cfg).Install(ctx, version, report)
+	found.Kubernetes, err = i.InstallKubernetes(ctx, cfg, version, report)
 	return found, err
 }
 

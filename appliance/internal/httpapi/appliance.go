@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/components/programs"
 )
 
@@ -43,6 +44,8 @@ type ApplianceRoutes struct {
 	Link interface {
 		Describe(context.Context) (api.Link, error)
 	}
+	// Versions lists those of Kubernetes that can run here.
+	Versions func() api.KubernetesVersionList
 	// InstallKubernetes finds or fetches a version, and returns its directory.
 	InstallKubernetes func(ctx context.Context, version string, report programs.Progress) (string, error)
 }
@@ -52,6 +55,7 @@ func (a ApplianceRoutes) register(mux *http.ServeMux) {
 	mux.Handle("PUT /config", answer(a.putConfig))
 	mux.Handle("POST /kubeconfig", answer(a.postKubeconfig))
 	mux.Handle("POST /link", answer(func(r *http.Request) (api.Link, error) { return a.Link.Describe(r.Context()) }))
+	mux.Handle("GET /kubernetes", answer(func(*http.Request) (api.KubernetesVersionList, error) { return a.Versions(), nil }))
 	mux.Handle("PUT /kubernetes/{version}", stream(a.putKubernetes))
 }
 
@@ -81,7 +85,10 @@ func (a ApplianceRoutes) postKubeconfig(r *http.Request) (api.Kubeconfig, error)
 }
 
 func (a ApplianceRoutes) putKubernetes(w http.ResponseWriter, r *http.Request) error {
-	version, err := api.ParseVersion(r.PathValue("version"))
+	version, err := api.ParseWantedVersion(r.PathValue("version"))
+	if err == nil {
+		version, err = kubeversion.Resolve(version, a.Versions().Versions()...)
+	}
 	if err != nil {
 		return badRequest("%v", err)
 	}

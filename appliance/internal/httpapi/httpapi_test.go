@@ -232,7 +232,9 @@ func newRoutes(t *testing.T, p *parts, gatewayNames ...string) http.Handler {
 	}
 	objects := builder.Build()
 	return httpapi.New(
-		httpapi.ApplianceRoutes{Status: p, Access: p, Config: p, Link: p, InstallKubernetes: p.install},
+		httpapi.ApplianceRoutes{Status: p, Access: p, Config: p, Link: p, InstallKubernetes: p.install, Versions: func() api.KubernetesVersionList {
+			return api.KubernetesVersionList{Items: []api.KubernetesVersion{{Version: "1.34.10"}}}
+		}},
 		httpapi.ClusterRoutes{Objects: objects, Placement: p, Lifecycle: p, Logs: p, Nodes: nodes{p}, Images: nodes{p}, Volumes: p},
 		httpapi.CredentialRoutes{Objects: objects, Credentials: p, Records: p},
 		httpapi.BackupRoutes{Objects: objects, Backups: p, Orphans: p, Log: slog.New(slog.DiscardHandler)},
@@ -264,6 +266,9 @@ func TestRoutes(t *testing.T) {
 		{request: "POST /link", called: "Describe"},
 		{request: "PUT /kubernetes/v1.34.3", called: "install 1.34.3", answer: `"total":2}` + "\n" + `{"finished":true}`},
 		{request: "PUT /kubernetes/1.34.3", err: errors.New("no mirror"), called: "install 1.34.3", answer: `{"finished":true,"error":"no mirror"}`},
+		{request: "GET /kubernetes", answer: `"version":"1.34.10"`},
+		{request: "PUT /kubernetes/1.34", called: "install 1.34.10"},
+		{request: "PUT /kubernetes/1.99", code: 400, answer: "update Berth"},
 		{request: "PUT /kubernetes/newest", code: 400},
 
 		{request: "POST " + web + "/repair", called: "Repair web", answer: "{}"},

@@ -70,9 +70,9 @@ func DecideUpgrade(cluster *api.Cluster, rollout Rollout) UpgradeStep {
 		return UpgradeCancel
 	case !cluster.Upgrading():
 		return UpgradeMonitor
-	case u.To == cluster.Spec.Version && u.Phase.Stuck() && u.Generation == cluster.Generation:
+	case api.Matches(cluster.Spec.Version, u.To) && u.Phase.Stuck() && u.Generation == cluster.Generation:
 		return UpgradeNothing
-	case u.To != cluster.Spec.Version || !UpgradeUnderWay(u):
+	case !api.Matches(cluster.Spec.Version, u.To) || !UpgradeUnderWay(u):
 		return UpgradeBegin
 	}
 	return UpgradeCheck
@@ -86,7 +86,7 @@ func decideRollout(cluster *api.Cluster, r Rollout) UpgradeStep {
 		return UpgradeNothing
 	case cluster.Status.Slot == r.Slot:
 		return UpgradeSwap
-	case cluster.Spec.Version != cluster.Status.Upgrade.To:
+	case !api.Matches(cluster.Spec.Version, cluster.Status.Upgrade.To):
 		return UpgradeCancel
 	case !r.Done:
 		return UpgradeReportProgress

@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/deps"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/links"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/state"
@@ -89,11 +90,25 @@ type Checker struct {
 // Check refuses a configuration that would make the next start fail, while someone is there to read the reason.
 func (c Checker) Check(ctx context.Context, next *config.Config) error {
 	if err := errors.Join(links.Check(next.Links), c.Links.TrySharedPort(next.SharedPort), checkBind(next), CheckVolumesDir(next), CheckGroup(next, c.Stamp),
-		c.Programs.CheckDownloads(next), c.checkNetwork(ctx, next), c.checkPostgres(ctx, next), c.checkVault(ctx, next)); err != nil {
+		c.checkVersions(next), c.Programs.CheckDownloads(next), c.checkNetwork(ctx, next), c.checkPostgres(ctx, next), c.checkVault(ctx, next)); err != nil {
 		return err
 	}
 	_, err := c.Programs.Install(ctx, next, next.Kubernetes.Version, func(string, int64, int64) {})
 	return err
+}
+
+// checkVersions lets pass what is in force already, since an earlier release took any version.
+func (c Checker) checkVersions(next *config.Config) error {
+	running := c.Running()
+	if err := kubeversion.Check(next.Kubernetes.Version); err != nil && next.Kubernetes.Version != running.Kubernetes.Version {
+		return fmt.Errorf("kubernetes.version: %w", err)
+	}
+	for i, listed := range next.Clusters {
+		if err := kubeversion.Check(listed.Version); err != nil && listed.Version != "" && !slices.Contains(running.Clusters, listed) {
+			return fmt.Errorf("clusters[%d].version: %w", i, err)
+		}
+	}
+	return nil
 }
 
 func (c Checker) checkNetwork(ctx context.Context, next *config.Config) error {

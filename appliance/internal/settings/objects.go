@@ -34,6 +34,10 @@ type Objects struct {
 func (o Objects) createClusters(ctx context.Context, cfg *config.Config) error {
 	for _, listed := range cfg.Clusters {
 		cluster := api.NewCluster(listed.Name, listed.Owner)
+		// The control API checks a new object before it sees that the name is taken, and may refuse a version that an earlier release took.
+		if o.Client.Get(ctx, client.ObjectKeyFromObject(cluster), new(api.Cluster)) == nil {
+			continue
+		}
 		cluster.Spec.Version, cluster.Spec.Nodes.Min, cluster.Spec.Vault = listed.Version, int32(listed.MinNodes), listed.Vault
 		if listed.SleepAfter != 0 {
 			cluster.Spec.SleepAfter = &metav1.Duration{Duration: time.Duration(listed.SleepAfter)}

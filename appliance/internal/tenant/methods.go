@@ -29,6 +29,7 @@ const (
 	Apply             = k8sPrefix + "kubectlApplyServerSide"
 	GetJob            = k8sPrefix + "getJob"
 	DeleteVolume      = k8sPrefix + "deleteVolume"
+	ListVersions      = k8sPrefix + "listVersions"
 )
 
 // Named is the input of a method that takes only a cluster's name.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/backup"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/lifecycle"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/components/kube"
@@ -73,7 +74,7 @@ func newPlan(record records.Restore, owner string, m *backup.Manifest) (*plan, e
 	// The original's deleteAfter would count from now, and delete what someone has just asked to have back.
 	p.wanted, c.Spec.Running, c.Spec.DeleteAfter = c, new(true), nil
 	if c.Spec.Version != "" {
-		c.Spec.Version = p.Version
+		c.Spec.Version = kubeversion.ForSpec(p.Version)
 	}
 	return p, nil
 }
@@ -109,7 +110,7 @@ func (p *plan) committed(current *api.Cluster) (*api.Cluster, error) {
 		spec, was := next.Spec, current.Spec
 		spec.Gateway, spec.DeleteAfter, spec.StartRequests, spec.Version = was.Gateway, was.DeleteAfter, was.StartRequests, ""
 		if was.Version != "" {
-			spec.Version = p.Version
+			spec.Version = kubeversion.ForSpec(p.Version)
 		}
 		next = current.DeepCopy()
 		next.Spec = spec

@@ -48,7 +48,7 @@ func (a *assignment) readAndAssign(ctx context.Context, key types.NamespacedName
 }
 
 // chooseInstance prefers the orphan that the cluster asks for, and then a spare.
-func (a *assignment) chooseInstance(ctx context.Context, cluster *api.Cluster) (err error) {
+func (a *assignment) chooseInstance(ctx context.Context, cluster *api.Cluster) error {
 	if recovered, err := a.recoverOrphan(ctx, cluster); recovered || err != nil {
 		return err
 	}
@@ -58,7 +58,11 @@ func (a *assignment) chooseInstance(ctx context.Context, cluster *api.Cluster) (
 		a.spare = nil
 	}
 	spec := cluster.Spec
-	id, version := controlplane.NewID(), cmp.Or(spec.Version, a.Host.Config().Kubernetes.Version)
+	version, err := a.resolveVersion(cmp.Or(spec.Version, a.Host.Config().Kubernetes.Version))
+	if err != nil {
+		return err
+	}
+	id := controlplane.NewID()
 	if cluster.IsRunning() && cluster.DeletionTimestamp == nil && spec.ServiceAccountIssuer == "" && len(spec.APIAudiences) == 0 {
 		if a.spare, err = a.Spares.Take(ctx, version); a.spare != nil {
 			id = a.spare.ID

@@ -32,6 +32,8 @@ type Options struct {
 	Clock *safeclock.Clock
 	Disk  interface{ Full() bool }
 	Log   *slog.Logger
+	// Versions lists those of Kubernetes that can run here.
+	Versions func() api.KubernetesVersionList
 
 	Host        *controlplane.Host
 	Spares      *pool.Pool

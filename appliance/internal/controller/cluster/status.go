@@ -152,6 +152,9 @@ func alerts(s *scope) []string {
 	if s.status.isTrue(api.ConditionWritesLost) {
 		found = append(found, c.Condition(api.ConditionWritesLost).Message)
 	}
+	if alert := versionAlert(s); alert != "" {
+		found = append(found, alert)
+	}
 	return found
 }
 

@@ -16,6 +16,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/controlplane/controlplanetest"
 	"github.com/berth/berth/appliance/internal/controlplane/registry"
 	"github.com/berth/berth/appliance/internal/ha"
@@ -286,6 +287,23 @@ func TestUpgradeWaitsForPodsAndRollsBack(t *testing.T) {
 		awaitUpgrade(api.UpgradeFailed, cancelled)
 		if c, on := w.await(api.ReasonServing), w.onMachine(); c.Status.Members[0] != apiServer || len(on.Processes) != 3 || on.Find("a", kube.Scheduler) == nil {
 			t.Errorf("the processes are %v", c.Status.Members)
+		}
+	})
+}
+
+func TestMinorVersionIsResolvedOnce(t *testing.T) {
+	simulate(t, func(w *world) {
+		c := w.createReady(func(spec *api.ClusterSpec) { spec.Version = "1.33" })
+		w.Configure(func(cfg *config.Config) { cfg.Kubernetes.Version = "1.33.9" })
+		w.edit(func(spec *api.ClusterSpec) { spec.StartRequests++ })
+		time.Sleep(time.Minute)
+		if now := w.cluster(); c.Status.Version != oldVersion || now.Status.Version != oldVersion || now.Status.Upgrade.Phase != "" {
+			t.Errorf("it began at %s, and with a newer patch here its status is %+v", c.Status.Version, now.Status)
+		}
+		w.edit(func(spec *api.ClusterSpec) { spec.Version = "1.34" })
+		w.eventually("the upgrade", func() bool { return w.cluster().Status.Upgrade.Phase == api.UpgradeCompleted })
+		if now := w.cluster(); now.Status.Version != newVersion || now.Spec.Version != "1.34" || now.Upgrading() {
+			t.Errorf("it wants %s, and runs %s", now.Spec.Version, now.Status.Version)
 		}
 	})
 }

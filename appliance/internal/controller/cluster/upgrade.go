@@ -41,7 +41,11 @@ func (u *upgrader) step(ctx context.Context, s *scope) error {
 	state := rollout.State()
 	switch lifecycle.DecideUpgrade(c, state) {
 	case lifecycle.UpgradeBegin:
-		c.Status.Upgrade = api.Upgrade{Phase: api.UpgradeWaiting, From: c.Status.Version, To: c.Spec.Version, StartedAt: metav1.Now()}
+		to, err := s.options.resolveVersion(c.Spec.Version)
+		if err != nil {
+			return err
+		}
+		c.Status.Upgrade = api.Upgrade{Phase: api.UpgradeWaiting, From: c.Status.Version, To: to, StartedAt: metav1.Now()}
 		return checkAndRollOut(ctx, s)
 	case lifecycle.UpgradeCheck:
 		return checkAndRollOut(ctx, s)

@@ -40,6 +40,7 @@ import (
 	"github.com/berth/berth/appliance/internal/controlplane/registry"
 	"github.com/berth/berth/appliance/internal/credentials"
 	"github.com/berth/berth/appliance/internal/ha"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/volumes"
@@ -133,6 +134,9 @@ func (w *world) start() {
 	d.Controller = New(Options{
 		Objects: objects, Cache: objects, Records: w.Records, Disk: w.Fake, Log: log, Host: host, Spares: spares, Registry: entries, Endpoints: endpoints,
 		Credentials: issuer, Placement: placement, Restores: finisher, Backups: fakeBackups{}, Nodes: &w.nodes, Vaults: new(tenantvault.Controller), Orphans: d.orphans,
+		Versions: func() api.KubernetesVersionList {
+			return kubeversion.List(nil, host.Config().Kubernetes.Version, time.Now())
+		},
 	})
 	d.restorer = &restore.Restorer{
 		Finisher: finisher, Databases: w, Clusters: d.Controller, StateDir: w.dir, Transfers: semaphore.NewWeighted(1),

@@ -23,6 +23,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/controlplane"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/safeclock"
 	"github.com/berth/berth/internal/channel"
@@ -34,6 +35,8 @@ const (
 	sweepInterval = time.Minute
 	// debrisAfter outlasts the moments in which a spare or a restore has its record and no Cluster yet.
 	debrisAfter = 5 * time.Minute
+	// firstDefault is the Kubernetes that the first release gave to new clusters.
+	firstDefault = "1.34.3"
 )
 
 // Records is what the collector needs of package records.
@@ -228,7 +231,12 @@ func (c *Collector) markOrphan(ctx context.Context, id string, orphan records.De
 			owner = credentials[0].Subject
 		}
 		orphan = records.Definition{Instance: id, Cluster: *api.NewCluster("lost-"+id, owner)}
-		orphan.Cluster.Status = api.ClusterStatus{Instance: id, Slot: "a", Version: c.Host.Config().Kubernetes.Version}
+		// Only the first release kept no definitions, and a newer default would skip minor versions.
+		version := c.Host.Config().Kubernetes.Version
+		if api.CheckUpgrade(version, firstDefault) != nil {
+			version = firstDefault
+		}
+		orphan.Cluster.Status = api.ClusterStatus{Instance: id, Slot: "a", Version: version}
 		if err := c.Records.Define(ctx, id, &orphan.Cluster); err != nil {
 			return orphan, err
 		}
@@ -295,6 +303,7 @@ func (c *Collector) Recover(ctx context.Context, id, name string) (*api.Cluster,
 	}}
 	// The time to live would count from now, and delete what someone has just asked to have back.
 	cluster.Spec.Running, cluster.Spec.DeleteAfter = new(true), nil
+	cluster.Spec.Version = kubeversion.ForSpec(was.Spec.Version)
 	if err := c.Objects.Create(ctx, cluster); err != nil {
 		return nil, err
 	}

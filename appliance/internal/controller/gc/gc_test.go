@@ -101,7 +101,7 @@ func testAnOrphanIsKeptForAWeek(t *testing.T) {
 	if err := c.Purge(ctx, "web"); !errors.Is(err, records.ErrNoOrphan) {
 		t.Errorf("purging a recovered cluster gives %v", err)
 	}
-	if left, err := c.List(ctx); err != nil || len(left.Items) != 1 || left.Items[0].Owner != owner {
+	if left, err := c.List(ctx); err != nil || len(left.Items) != 1 || left.Items[0].Owner != owner || left.Items[0].Version != "1.34.3" {
 		t.Errorf("the orphans are %+v: %v", left, err)
 	}
 	after(2*time.Second, "web")

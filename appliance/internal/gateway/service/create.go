@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/controlplane/capacity"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/tenant"
 	"github.com/berth/berth/components/atproto/xrpc"
@@ -32,15 +34,27 @@ func overQuota(format string, args ...any) error {
 	return refusal.Named(http.StatusForbidden, "QuotaExceeded", format, args...)
 }
 
+// offeredVersions leaves out those that need a download, with which any tenant could fill the disk.
+func (s *Service) offeredVersions() api.KubernetesVersionList {
+	list := s.Versions()
+	list.Items = slices.DeleteFunc(list.Items, func(v api.KubernetesVersion) bool { return v.Source == api.VersionDownloadable })
+	return list
+}
+
+// ListVersions returns those that createCluster takes.
+func (s *Service) ListVersions(context.Context, Caller, struct{}) (api.KubernetesVersionList, error) {
+	return s.offeredVersions(), nil
+}
+
 // settings checks the optional inputs of createCluster, and returns what applies them.
 func (s *Service) settings(in tenant.CreateInput) (apply func(*api.Cluster) error, err error) {
+	var version string
 	if in.Version != "" {
-		if in.Version, err = api.ParseVersion(in.Version); err != nil {
+		if in.Version, err = api.ParseWantedVersion(in.Version); err != nil {
 			return nil, xrpc.Invalid("%v", err)
 		}
-		// Otherwise any tenant could fill the disk with downloads.
-		if !s.HasVersion(in.Version) {
-			return nil, xrpc.Invalid("Kubernetes %s is not installed here: leave version out, or ask the operator for it", in.Version)
+		if version = kubeversion.Newest(in.Version, s.offeredVersions().Versions()); version == "" {
+			return nil, xrpc.Invalid("Kubernetes %s is not offered here: leave version out, choose one from `berth cluster versions`, or ask the operator for it", in.Version)
 		}
 	}
 	most := *cmp.Or(s.Gateway().Spec.ClusterProvider.ScaleMaxNodes, new(int32(s.Config().Nodes.Max)))
@@ -52,8 +66,8 @@ func (s *Service) settings(in tenant.CreateInput) (apply func(*api.Cluster) erro
 	}
 	return func(c *api.Cluster) error {
 		if c.UID == "" {
-			c.Spec.Version = cmp.Or(in.Version, c.Spec.Version)
-		} else if has := cmp.Or(c.Status.Version, c.Spec.Version, in.Version); in.Version != "" && in.Version != has {
+			c.Spec.Version = cmp.Or(version, c.Spec.Version)
+		} else if has := cmp.Or(c.Status.Version, c.Spec.Version, in.Version); in.Version != "" && !api.Matches(in.Version, has) {
 			return xrpc.Invalid("cluster %s exists with Kubernetes %s, and its version cannot change", c.Name, has)
 		}
 		if in.MinNodes != nil {

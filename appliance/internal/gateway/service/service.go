@@ -50,8 +50,8 @@ type Shared struct {
 	Clusters Clusters
 	Changes  Changes
 	Config   func() *config.Config
-	// HasVersion reports whether a Kubernetes version is installed.
-	HasVersion func(string) bool
+	// Versions lists those of Kubernetes that can run here.
+	Versions func() api.KubernetesVersionList
 
 	// creating makes the count of clusters and the making of one a single step.
 	creating sync.Mutex

@@ -48,6 +48,7 @@ func (s *server) mountMethods() {
 	method(s, procedure, tenant.Apply, s.Service.Apply)
 	method(s, query, tenant.GetJob, s.Service.GetJob)
 	method(s, procedure, tenant.DeleteVolume, s.Service.DeleteVolume)
+	method(s, query, tenant.ListVersions, s.Service.ListVersions)
 	s.route("GET /xrpc/"+tenant.SubscribeClusters, s.subscribe(s.bearer(tenant.SubscribeClusters), openSocket))
 	if s.OAuthKey != nil {
 		s.route("GET "+browserPath(tenant.SubscribeClusters), s.subscribe(s.session, openEvents))
