@@ -202,6 +202,8 @@ func (p *Plane) apiServerFlags(launch Launch) []string {
 		"--encryption-provider-config=" + p.identityFile(encryptionFile),
 		"--advertise-address=" + AdvertiseAddress,
 		"--endpoint-reconciler-type=none",
+		// From 1.36 on, an apiserver would write its address to the store every 10 seconds, for peers that it does not have.
+		"--feature-gates=UnknownVersionInteroperabilityProxy=false",
 		"--service-cluster-ip-range=" + ServiceRange,
 		"--allow-privileged=true",
 		"--enable-admission-plugins=NodeRestriction",

@@ -52,6 +52,8 @@ type Health struct {
 	// oomKills is the cgroup's count as it was last read.
 	oomKills  int
 	lowMemory *LowMemory
+	// retryAt is when controllers that keep failing may next be started.
+	retryAt time.Time
 }
 
 // reset comes before the cgroup is removed, and its count with it.
@@ -84,6 +86,7 @@ func (h *Health) Check(ctx context.Context, spec Spec, twice bool) error {
 	if err == nil {
 		s.probe.passed()
 		h.killHungControllers(ctx)
+		h.retryFailingControllers(ctx, spec)
 		return nil
 	}
 	s.probe.ready, s.probe.silentSince = false, cmp.Or(s.probe.silentSince, began)
@@ -122,6 +125,10 @@ func (h *Health) killHungControllers(ctx context.Context) {
 		return
 	}
 	for i, member := range controllers() {
+		if !s.alive(member) {
+			s.probe.failed[i] = 0
+			continue
+		}
 		ctx, cancel := context.WithTimeout(ctx, probeTimeout/2)
 		err := s.api.Probe(ctx, member)
 		cancel()
@@ -152,6 +159,7 @@ func (h *Health) CollectCrashes() (outOfMemory bool) {
 		for _, member := range h.in.active.takeExited() {
 			h.addCrash(member, lifecycle.Exited)
 		}
+		h.judgeControllers()
 	}
 	before := h.oomKills
 	if h.oomKills = h.in.cgroup.OOMKills(); h.oomKills <= before {

@@ -117,12 +117,12 @@ func (l *launcher) startAPIServer(ctx context.Context) error {
 
 func (l *launcher) startControllers(ctx context.Context) error {
 	// After a wake, Health.Check finds those that fail.
-	if err := l.startMissing(ctx, controllers()...); err != nil || l.waking {
+	if err := l.startMissing(ctx, controllers()...); err != nil || l.waking || l.slot.controllersFailing {
 		return err
 	}
 	for _, member := range controllers() {
 		if err := l.waitUntilReady(ctx, member, l.slot.processes[member]); err != nil {
-			return err
+			return controllerError{err, member}
 		}
 	}
 	return nil

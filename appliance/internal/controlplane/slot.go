@@ -29,8 +29,12 @@ type slot struct {
 	checked bool
 	// controllersMoved is true while the other slot runs the controller-manager and the scheduler.
 	controllersMoved bool
-	bootstrapped     bool
-	probe            probe
+	// controllersFailing is true while the slot serves whether or not they run.
+	controllersFailing bool
+	// apiServerID is that of the last apiserver's process.
+	apiServerID  int
+	bootstrapped bool
+	probe        probe
 	// collectAt is when the apiserver is next asked to collect its garbage, and collectRevision where the store stood the last time.
 	collectAt       time.Time
 	collectRevision int64
@@ -49,7 +53,7 @@ func (s *slot) hosted(member kube.Member) bool {
 
 func (s *slot) down() (members []kube.Member) {
 	for _, member := range kube.Members() {
-		if !s.alive(member) && (member == kube.APIServer || !s.controllersMoved) {
+		if !s.alive(member) && (member == kube.APIServer || !s.controllersMoved && !s.controllersFailing) {
 			members = append(members, member)
 		}
 	}
@@ -68,11 +72,14 @@ func (s *slot) running() (members []api.MemberStatus) {
 	return members
 }
 
-// takeExited returns the processes that have ended by themselves since the last call.
+// takeExited returns the processes that have ended by themselves since the last call. A controller that went with its
+// apiserver's process does not count.
 func (s *slot) takeExited() (exited []kube.Member) {
 	for _, member := range kube.Members() {
 		if s.processes[member] != nil && !s.alive(member) {
-			exited = append(exited, member)
+			if member == kube.APIServer || s.alive(kube.APIServer) || s.processes[member].ID() != s.apiServerID {
+				exited = append(exited, member)
+			}
 			delete(s.processes, member)
 		}
 	}
@@ -81,7 +88,9 @@ func (s *slot) takeExited() (exited []kube.Member) {
 
 // watch adds a process, and calls exited when it ends.
 func (s *slot) watch(member kube.Member, running Process, exited func()) {
-	s.processes[member] = running
+	if s.processes[member] = running; member == kube.APIServer {
+		s.apiServerID = running.ID()
+	}
 	go func() {
 		<-running.Done()
 		exited()

@@ -48,11 +48,12 @@ type start struct {
 // Start begins a start in the background. The instance must be provisioned, and not be starting.
 func (in *Instance) Start(spec Spec, options StartOptions) {
 	in.active.checked = false
+	in.Health.judgeControllers()
 	s := &start{
 		launcher: launcher{in: in, slot: in.active, spec: spec, cfg: in.host.Config(), lowMemory: in.Health.lowMemory, waking: options.Waking},
 		ticket:   in.host.Queue.Join(), afterFailure: options.AfterFailure,
 	}
-	s.apart = options.AfterFailure || in.Health.Crashes.ExitedLately(time.Now())
+	s.apart = options.AfterFailure || in.Health.Crashes.EndedLately(time.Now())
 	in.start = s
 	s.run("preparing the store", in.changed, s.bringUp)
 }
@@ -63,6 +64,7 @@ func (in *Instance) CollectStart() (ended bool, err error) {
 		return false, nil
 	}
 	err, in.start = in.start.err, nil
+	in.Health.noteFailedStart(err)
 	return true, err
 }
 

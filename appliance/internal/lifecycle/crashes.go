@@ -15,6 +15,8 @@ const (
 	exitsToAlert = 3
 	// killsToRestrict is how many kills show that the objects do not fit. A single one may come from a burst of large lists.
 	killsToRestrict = 2
+
+	apiServer = "kube-apiserver"
 )
 
 // CrashCause says why a member ended.
@@ -28,6 +30,8 @@ const (
 	Hung
 	// OutOfMemory is a kill by the kernel at the cgroup's limit. It names no member.
 	OutOfMemory
+	// FailedToStart is a controller that did not become ready beside a working apiserver.
+	FailedToStart
 )
 
 // Crash is one unwanted end of a member.
@@ -62,10 +66,23 @@ func (c Crashes) KeepsRunningOutOfMemory(now time.Time) bool {
 	return kills >= killsToRestrict
 }
 
-// ExitedLately reports whether a member has ended by itself, and that still counts.
-func (c Crashes) ExitedLately(now time.Time) bool {
-	exits, _ := c.recent(now, Exited)
-	return exits > 0
+// EndedLately reports whether any crash still counts.
+func (c Crashes) EndedLately(now time.Time) bool {
+	return len(c) > 0 && now.Sub(c[len(c)-1].At) < crashWindow
+}
+
+// FailingController returns a controller that another restart is unlikely to mend, or "".
+func (c Crashes) FailingController(now time.Time) (member string) {
+	count := 0
+	for _, crash := range c {
+		if crash.Cause == OutOfMemory || crash.Member == apiServer || now.Sub(crash.At) >= crashWindow {
+			continue
+		}
+		if count++; count >= exitsToAlert || crash.Cause == FailedToStart {
+			member = crash.Member
+		}
+	}
+	return member
 }
 
 // Alerts describes the crashes for the operator. memoryLimit is limits.memory as they would write it.
@@ -82,6 +99,10 @@ func (c Crashes) Alerts(now time.Time, cluster, memoryLimit string) (alerts []st
 	}
 	if hangs, member := c.recent(now, Hung); hangs > 0 {
 		alerts = append(alerts, fmt.Sprintf("%s did not answer and was restarted, which happened to a control-plane process %s", member, lately(hangs)))
+	}
+	if member := c.FailingController(now); member != "" && kills == 0 {
+		return append(alerts, fmt.Sprintf("%s keeps failing, or did in the last %.0f minutes, so the cluster serves without waiting for it: `berth cluster logs %s %[1]s` says why",
+			member, crashWindow.Minutes(), cluster))
 	}
 	// A kill is seen as an exit too, and its alert says more.
 	if exits, member := c.recent(now, Exited); exits >= exitsToAlert && kills == 0 {

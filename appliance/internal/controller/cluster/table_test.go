@@ -103,6 +103,27 @@ func TestALostProcessIsRestartedAlone(t *testing.T) {
 	}
 }
 
+func TestAControllerThatKeepsFailingIsNotWaitedFor(t *testing.T) {
+	simulate(t, func(w *world) {
+		apiServer, issued := w.createReady().Status.Members[0], w.issue()
+		for exits := 1; exits <= 8; exits++ {
+			w.eventually("a scheduler", func() bool { return len(w.await(api.ReasonServing).Status.Members) == 3 })
+			w.machine(func(in *controlplanetest.Instance) { in.Find("a", kube.Scheduler).Kill() })
+			if time.Sleep(time.Second); exits > 3 && w.cluster().Phase() != api.PhaseReady {
+				t.Fatalf("after %d exits the cluster is %+v", exits, w.cluster().Status)
+			}
+			w.wantAnswer(issued, http.StatusOK, oldVersion)
+		}
+		if c := w.cluster(); c.Status.Members[0] != apiServer || !strings.Contains(c.Problem(), "kube-scheduler keeps failing") {
+			t.Errorf("the cluster is %+v", c.Status)
+		}
+		time.Sleep(20 * time.Minute)
+		if c := w.await(api.ReasonServing); len(c.Status.Members) != 3 || c.Problem() != "" {
+			t.Errorf("once it lasts the cluster is %+v", c.Status)
+		}
+	})
+}
+
 func TestAProcessThatExitsWhileASpareIsTakenIsReplaced(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.spares.Store(1)
