@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/tests/internal/rig"
 )
 
@@ -36,7 +37,7 @@ func TestClustersOfTheFirstReleaseAreAdopted(t *testing.T) {
 	asleep := d.Create("asleep")
 	asleep.Kubectl("create", "configmap", "kept")
 	d.Berth("cluster", "sleep", "asleep")
-	d.Admin().Apply(coldCluster("cold", ""))
+	d.Admin().Apply(coldCluster("cold", "version: 1.38.0"))
 	web := &vaultUser{Cluster: d.Create("web", "--version", "1.34.0", "--vault", "--owner", "did:web:alice.example"), program: program}
 	d.Berth("cluster", "upgrade", "web", "--version", "1.34.3", "--wait")
 	web.Kubectl("create", "secret", "generic", "kept", "--from-literal", "a=b")
@@ -46,7 +47,7 @@ func TestClustersOfTheFirstReleaseAreAdopted(t *testing.T) {
 	web.follows("before")
 	revoked := d.Reach("web")
 	revokeKubeconfig(revoked)
-	spare, spareProcesses := theSpare(d)
+	spare, _ := theSpare(d)
 	rig.Eventually(t, func() error {
 		// The first slot ends a little after the upgrade.
 		if running, err := d.Group().Child(d.Object("web").Status.Instance).Processes(); len(running) != 4 {
@@ -82,18 +83,24 @@ func TestClustersOfTheFirstReleaseAreAdopted(t *testing.T) {
 		}
 	}
 
-	t.Log("the spare goes to the next cluster, and both get the class berth as their default")
+	t.Log("the next cluster has the new default in place of the old spare, and both get the class berth as their default")
 	d.AwaitSpares(1)
 	for _, c := range []*rig.Cluster{d.Create("new"), web.Cluster} {
 		c.AwaitKubectl("berth=true local= ", "get", "storageclasses", "-o", `jsonpath={range .items[*]}{.metadata.name}={.metadata.annotations.storageclass\.kubernetes\.io/is-default-class} {end}`)
 	}
-	if made := d.Object("new"); made.Status.Instance != spare || !slices.Equal(slices.Sorted(slices.Values(rig.PIDs(made))), spareProcesses) {
-		t.Errorf("the spare was %s with %v, and the new cluster is %+v", spare, spareProcesses, made.Status)
+	if made := d.Object("new"); made.Status.Instance == spare || made.Status.Version != config.Default().Kubernetes.Version {
+		t.Errorf("the spare was %s, and the new cluster is %+v", spare, made.Status)
 	}
+	d.AwaitNoMembers(spare)
+
+	t.Log("a cluster whose version would be refused today can still be changed, and has an alert")
+	d.Admin().Kubectl("patch", "cluster", "cold", "--type", "merge", "-p", `{"spec": {"sleepAfter": "1h"}}`)
+	rig.Contains(t, d.Berth("status"), "cold: it runs Kubernetes 1.38.0", "asleep: Kubernetes 1.34 ended")
 	d.Berth("config", "apply", d.File(fmt.Sprintf("{spares: 0, vault: {program: %q}}", program)))
 
 	t.Log("the new daemon wakes, rolls back and deletes what it has adopted")
 	asleep.Kubectl("get", "configmap", "kept")
+	rig.Contains(t, asleep.Kubectl("get", "--raw", "/version"), `"v1.34.3`)
 	d.Berth("cluster", "rollback", "web", "--wait")
 	rig.Contains(t, d.Reach("web").Kubectl("get", "--raw", "/version"), `"v1.34.0`)
 	for _, name := range []string{"web", "asleep", "cold", "new"} {

@@ -39,8 +39,10 @@ func TestBadCommands(t *testing.T) {
 		"cluster create ../up":                      {"not a cluster name"},
 		"cluster create " + strings.Repeat("x", 64): {"63"},
 		"cluster create taken":                      {"already exists"},
-		"cluster create new --version 1.34":         {"1.34", "all three numbers"},
-		"cluster create new --version 1.99.0":       {"1.99.0", "kubernetes.paths"},
+		"cluster create new --version 1.32":         {"1.32", "from 1.33 on"},
+		"cluster create new --version 1.99":         {"1.99", "berth cluster versions"},
+		"cluster create new --version 1.37.999":     {"1.37.999", "kubernetes.paths"},
+		"cluster create new --version 1.99.0":       {"1.99.0", "nodes run", "update Berth"},
 		"cluster create new --sleep-after 10":       {"--sleep-after", "10m"},
 		"cluster create new --delete-after -1h":     {"--delete-after", "not a duration"},
 		"cluster create new --delete-after 1ms":     {"at least 1s"},
@@ -65,6 +67,7 @@ func TestBadCommands(t *testing.T) {
 	}
 	for config, words := range map[string][]string{
 		"limits:\n  memroy: 1Gi\n":                             {"line 2", "memory"},
+		"clusters: [{name: new, version: 1.99.0}]":             {"clusters[0].version", "nodes run"},
 		"listen: 192.0.2.9:7443":                               {"an address of this host"},
 		"network: {bind: 192.0.2.9}":                           {"network.bind"},
 		"vault: {keyFile: /nowhere/typo.key}":                  {"typo.key", "missing"},
@@ -72,6 +75,7 @@ func TestBadCommands(t *testing.T) {
 	} {
 		d.Fails(d.Command(rig.Binary(), "config", "apply", d.File(config)), words...)
 	}
+	d.Fails(d.Admin().KubectlCommand("create", "-f", d.File(coldCluster("new", "version: 1.99.0"))), "nodes run", "berth cluster versions")
 	if list := d.Berth("cluster", "list"); strings.Count(list, "\n") != 2 {
 		t.Errorf("a refused command left a cluster:\n%s", list)
 	}
@@ -104,7 +108,8 @@ func TestServeRefusesAndTouchesNothing(t *testing.T) {
 	refuses("listen: 127.0.0.1:7443", "7443", "in use", "--listen")
 	refuses("postgres: {path: /nowhere/bin}", "postgres.path", "/nowhere/bin")
 	refuses("kubernetes: {paths: {1.37.2: /nowhere}}", "kubernetes.paths", "kube-apiserver")
-	refuses("kubernetes: {version: 1.99.0}", "1.99.0", "kubernetes.paths")
+	refuses("kubernetes: {version: 1.99.0}", "1.99.0", "nodes run")
+	refuses("kubernetes: {version: 1.37.999}", "1.37.999", "kubernetes.paths")
 	replacing("postgres/server/data/PG_VERSION", "13\n", func() {
 		refuses("{}", "PostgreSQL 13", "pg_upgrade")
 		rig.Contains(t, host.Fails(host.Command(rig.Binary(), "doctor")).Stdout, "FAILED", "PostgreSQL 13")

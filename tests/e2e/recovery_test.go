@@ -38,6 +38,18 @@ func TestWritesSurviveEveryEnd(t *testing.T) {
 	d.Reexecute()
 	checkSameMembers()
 
+	t.Log("a controller may end the members' one process, so after that each has its own")
+	rig.Check(t, syscall.Kill(rig.PIDs(first)[0], syscall.SIGKILL))
+	rig.Eventually(t, func() error {
+		if first = d.AwaitReason("demo", api.ReasonServing); len(processesOf(first)) != 3 {
+			return fmt.Errorf("the members are %v", first.Status.Members)
+		}
+		return nil
+	})
+	if len(first.Status.Alerts) > 0 {
+		t.Errorf("a single exit gives the alerts %q", first.Status.Alerts)
+	}
+
 	t.Log("a member that hangs is ended, and restarted alone")
 	rig.Check(t, syscall.Kill(rig.PIDs(first)[2], syscall.SIGSTOP))
 	rig.Eventually(t, func() error {

@@ -54,7 +54,7 @@ func TestSpares(t *testing.T) {
 	d.Berth("cluster", "create", "first", "--owner", owner)
 	d.Berth("cluster", "create", "second")
 	first, second := d.AwaitReason("first", api.ReasonServing), d.AwaitReason("second", api.ReasonServing)
-	if first.Status.Instance != instance || !slices.Equal(slices.Sorted(slices.Values(rig.PIDs(first))), running) || second.Status.Instance == instance {
+	if first.Status.Instance != instance || !slices.Equal(processesOf(first), running) || second.Status.Instance == instance {
 		t.Fatalf("the spare was %s with %v, and the clusters are %+v and %+v", instance, running, first.Status, second.Status)
 	}
 	claimed := d.Reach("first")

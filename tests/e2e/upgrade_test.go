@@ -3,107 +3,20 @@
 package e2e
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
 	core "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/client-go/kubernetes"
-	typed "k8s.io/client-go/kubernetes/typed/core/v1"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/tests/internal/rig"
 )
-
-// A witness writes one ConfigMap after another and watches them come. It retries nothing, and takes no error.
-type witness struct {
-	t    testing.TB
-	maps typed.ConfigMapInterface
-	// stop ends the writes, and leave the watch too.
-	stop, leave func()
-
-	mu            sync.Mutex
-	written, seen []string
-	slowest       time.Duration
-}
-
-func startWitness(cluster *rig.Cluster) *witness {
-	t, cfg := cluster.T, rig.Strict(cluster.T, cluster.Config())
-	w := &witness{t: t, maps: kubernetes.NewForConfigOrDie(cfg).CoreV1().ConfigMaps("default")}
-	before, err := w.maps.List(t.Context(), metav1.ListOptions{Limit: 1})
-	rig.Check(t, err)
-	writing, stopWriting := context.WithCancel(context.Background())
-	watching, stopWatching := context.WithCancel(context.Background())
-	var writer, watcher sync.WaitGroup
-	writer.Go(func() { w.write(writing) })
-	watcher.Go(func() { w.watch(watching, before.ResourceVersion) })
-	w.stop = func() { stopWriting(); writer.Wait() }
-	w.leave = func() { w.stop(); stopWatching(); watcher.Wait() }
-	t.Cleanup(w.leave)
-	return w
-}
-
-func (w *witness) write(until context.Context) {
-	for ; until.Err() == nil; time.Sleep(20 * time.Millisecond) {
-		began := time.Now()
-		made, err := w.maps.Create(context.WithoutCancel(until), &core.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "write-"}}, metav1.CreateOptions{})
-		if err != nil {
-			w.t.Errorf("a write fails: %v", err)
-			return
-		}
-		w.mu.Lock()
-		w.written, w.slowest = append(w.written, made.Name), max(w.slowest, time.Since(began))
-		w.mu.Unlock()
-	}
-}
-
-// watch goes on from its last event whenever a stream ends in good order, as every client does.
-func (w *witness) watch(ctx context.Context, from string) {
-	for ctx.Err() == nil {
-		events, err := w.maps.Watch(ctx, metav1.ListOptions{ResourceVersion: from})
-		if err != nil {
-			return // the client has said so
-		}
-		for event := range events.ResultChan() {
-			made, ok := event.Object.(*core.ConfigMap)
-			if !ok || event.Type != watch.Added {
-				if ctx.Err() == nil {
-					w.t.Errorf("the watch gives %+v", event)
-				}
-				return
-			}
-			w.mu.Lock()
-			if from = made.ResourceVersion; made.GenerateName != "" {
-				w.seen = append(w.seen, made.Name)
-			}
-			w.mu.Unlock()
-		}
-	}
-}
-
-// finish ends the writing, and waits until the watch has given each write once and in order.
-func (w *witness) finish() (slowest time.Duration) {
-	w.t.Helper()
-	w.stop()
-	defer w.leave()
-	rig.Eventually(w.t, func() error {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		if !w.t.Failed() && (len(w.written) == 0 || !slices.Equal(w.written, w.seen)) {
-			return fmt.Errorf("%d writes are acknowledged, and the watch gave %d", len(w.written), len(w.seen))
-		}
-		return nil
-	})
-	return w.slowest
-}
 
 // awaitSlot waits until a cluster has the three members of one slot and no other process, and answers as a version.
 func awaitSlot(d *rig.Daemon, cluster *rig.Cluster, slot, version string) {
@@ -111,8 +24,8 @@ func awaitSlot(d *rig.Daemon, cluster *rig.Cluster, slot, version string) {
 	rig.Eventually(d.T, func() error {
 		now := d.Object(cluster.Name)
 		running, err := d.Group().Child(now.Status.Instance).Processes()
-		if err != nil || now.Phase() != api.PhaseReady || now.Status.Slot != slot || len(running) != 3 ||
-			!slices.Equal(slices.Sorted(slices.Values(running)), slices.Sorted(slices.Values(rig.PIDs(now)))) {
+		if err != nil || now.Phase() != api.PhaseReady || now.Status.Slot != slot || len(now.Status.Members) != 3 ||
+			!slices.Equal(slices.Sorted(slices.Values(running)), processesOf(now)) {
 			return fmt.Errorf("the processes are %v (%w), and the status is %+v", running, err, now.Status)
 		}
 		return nil
@@ -140,10 +53,19 @@ func TestUpgradeAcrossMinors(t *testing.T) {
 	d := serve(t, fmt.Sprintf("kubernetes: {paths: {1.34.1: %q, 1.34.0: %q}}",
 		brokenKubernetes(t, "1.34.3", "kube-apiserver"), brokenKubernetes(t, "1.34.0", "kube-scheduler")))
 	demo := d.Create("demo", "--version", "1.33.4")
-	before, witness := d.Object("demo"), startWitness(demo)
+	before, witness := d.Object("demo"), demo.StartWitness()
+
+	t.Log("a version that has ended is an alert, and upstream's programs are three processes")
+	const ended = "Kubernetes 1.33 ended on 2026-06-28"
+	rig.Contains(t, d.Berth("status"), "demo: "+ended, "berth cluster upgrade demo --version 1.34")
+	rig.Contains(t, d.Berth("cluster", "get", "demo"), ended)
+	rig.Contains(t, d.Admin().Kubectl("get", "--raw", "/metrics"), `berth_cluster_alert{name="demo",namespace="default"} 1`)
+	if len(processesOf(before)) != 3 {
+		t.Errorf("the members are %v", before.Status.Members)
+	}
 
 	t.Log("what breaks a rule is refused with the rule")
-	d.BerthFails("cluster upgrade demo --version 1.35.0", "skips a minor version", "1.34 first")
+	d.BerthFails("cluster upgrade demo --version 1.35", "skips a minor version", "1.34 first")
 	d.BerthFails("cluster rollback demo", "nothing to roll back to")
 	// Berth deletes a Node that has no claim, which the finalizer holds up.
 	demo.Apply("{apiVersion: v1, kind: Node, metadata: {name: old, finalizers: [example.org/hold]}, status: {nodeInfo: {kubeletVersion: v1.30.0}}}")
@@ -160,9 +82,9 @@ func TestUpgradeAcrossMinors(t *testing.T) {
 	awaitSlot(d, demo, "a", "1.33.4")
 
 	t.Log("an upgrade takes a backup, and no client notices it")
-	d.Berth("cluster", "upgrade", "demo", "--version", "1.34.3", "--wait")
+	d.Berth("cluster", "upgrade", "demo", "--version", "1.34", "--wait")
 	awaitSlot(d, demo, "b", "1.34.3")
-	witness.finish()
+	witness.Finish()
 	after := d.Object("demo")
 	if ready := after.Condition(api.ConditionReady); after.Status.URL != before.Status.URL || ready.LastTransitionTime != before.Condition(api.ConditionReady).LastTransitionTime {
 		t.Errorf("the cluster was %+v, and is %+v", before.Status, after.Status)
@@ -207,7 +129,7 @@ func TestUpgradeOfAFullClusterAndItsWayBack(t *testing.T) {
 	file := d.Object("demo").Status.Upgrade.Backup
 	d.Berth("cluster", "restore", "demo", "--from", file, "--wait")
 	hasOnly(d, 1)
-	if now := d.Object("demo"); now.Status.Version != "1.33.4" || now.Status.Upgrade.Backup != file || len(readAll(t, file)) == 0 || now.Problem() != "" {
+	if now := d.Object("demo"); now.Status.Version != "1.33.4" || now.Status.Upgrade.Backup != file || len(readAll(t, file)) == 0 || !strings.Contains(now.Problem(), "1.33 ended") {
 		t.Errorf("the restored cluster is %+v", now.Status)
 	}
 	d.Berth("cluster", "delete", "demo", "--wait")
@@ -219,7 +141,7 @@ func TestUpgradeOfAFullClusterAndItsWayBack(t *testing.T) {
 func TestRollbackAndCrashes(t *testing.T) {
 	d := serve(t, "")
 	demo := d.Create("demo", "--version", "1.34.0")
-	witness := startWitness(demo)
+	witness := demo.StartWitness()
 
 	t.Log("an upgrade waits for running pods, as long as it is told to")
 	demo.Kubectl("run", "busy", "--image", "none")
@@ -236,7 +158,7 @@ func TestRollbackAndCrashes(t *testing.T) {
 	awaitSlot(d, demo, "b", "1.34.3")
 	d.Berth("cluster", "rollback", "demo", "--wait")
 	awaitSlot(d, demo, "a", "1.34.0")
-	witness.finish()
+	witness.Finish()
 
 	t.Log("a crash before the swap is recorded, or just after, ends on one whole slot")
 	writer, instance := demo.StartWriter(), d.Object("demo").Status.Instance
@@ -264,13 +186,13 @@ func BenchmarkUpgradePause(b *testing.B) {
 	demo := d.Create("demo", "--version", "1.34.0")
 	var rolling, resting time.Duration
 	for slot, version := "b", "1.34.3"; b.Loop(); {
-		witness, began := startWitness(demo), time.Now()
+		witness, began := demo.StartWitness(), time.Now()
 		d.Berth("cluster", "upgrade", "demo", "--version", version, "--wait")
 		awaitSlot(d, demo, slot, version)
-		rolling = max(rolling, witness.finish())
-		witness = startWitness(demo)
+		rolling = max(rolling, witness.Finish())
+		witness = demo.StartWitness()
 		time.Sleep(time.Since(began))
-		resting = max(resting, witness.finish())
+		resting = max(resting, witness.Finish())
 		slot, version = map[string]string{"a": "b", "b": "a"}[slot], d.Object("demo").Status.RetainedVersion
 	}
 	b.ReportMetric(rolling.Seconds()*1000, "ms/slowest-rolling")

@@ -27,6 +27,8 @@ type facts struct {
 	MarketAuthority, MarketApps string
 	// Volume names one whose disk begins with volumeWord.
 	Volume string
+	// Version is the cluster's Kubernetes, which was the default. The first set has 1.34.3.
+	Version string
 }
 
 func TestMain(m *testing.M) { rig.Main(m) }

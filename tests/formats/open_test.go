@@ -3,6 +3,7 @@
 package formats
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -55,6 +56,7 @@ func (f facts) checkCluster(d *rig.Daemon) {
 	review := d.File(`{"apiVersion": "authentication.k8s.io/v1", "kind": "TokenReview", "spec": {"token": "` + f.Token + `"}}`)
 	rig.Contains(d.T, kept.Kubectl(server, "create", "-f", review, "-o", "jsonpath={.status.user.username}"), "system:serviceaccount:default:default")
 	kept.Kubectl(server, "create", "configmap", "new")
+	rig.Contains(d.T, kept.Kubectl(server, "get", "--raw", "/version"), `"v`+cmp.Or(f.Version, "1.34.3"))
 	if f.Volume != "" {
 		rig.Contains(d.T, d.Output(d.Command("head", "--bytes=64", f.disk(d))), volumeWord)
 		awaitVolume(d, f.Volume)

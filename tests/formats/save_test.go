@@ -40,7 +40,7 @@ func save(t *testing.T, set string) {
 	d.Berth("cluster", "backup", "web", "--to", filepath.Join(set, backupFile))
 	d.Berth("cluster", "stop", "web", "--wait")
 	status := d.Object("web").Status
-	known.Instance, known.URL = status.Instance, status.URL
+	known.Instance, known.URL, known.Version = status.Instance, status.URL, status.Version
 
 	d.Berth("market", "up", "--wait")
 	known.MarketAuthority, known.MarketApps = market(d, "network.caBundle"), market(d, "apps[*].did")
