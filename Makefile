@@ -109,4 +109,5 @@ generate:
 -include tests/iroh/iroh.mk
 -include tests/market/market.mk
 -include tests/nodes/nodes.mk
+-include tests/upgradepath/upgradepath.mk
 -include tests/volumes/volumes.mk
