@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/iotest"
 	"testing/synctest"
@@ -119,6 +120,32 @@ func TestRelayDoesNotWaitForASilentClient(t *testing.T) {
 		Relay(conn, client, &answer)
 		if answer.String() != "bye" {
 			t.Errorf("the answer is %q", answer.String())
+		}
+	})
+}
+
+func TestJoinLetsAServerFinishThatTakesNoMorePings(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		client, a := connection()
+		server, b := connection()
+		wrapped := LetFinish(b)
+		go Join(a, wrapped)
+		_ = server.PipeReader.Close()
+		go func() {
+			_, _ = io.WriteString(server, "the answer")
+			_ = server.PipeWriter.CloseWithError(syscall.ECONNRESET)
+		}()
+		for range 2 {
+			_, _ = io.WriteString(client, "ping")
+			synctest.Wait()
+		}
+		if answer, err := io.ReadAll(client); string(answer) != "the answer" || err != nil {
+			t.Errorf("got %q and %v", answer, err)
+		}
+		_ = client.Close()
+		synctest.Wait()
+		if _, err := io.WriteString(wrapped, "ping"); err == nil {
+			t.Error("a closed stream takes more")
 		}
 	})
 }

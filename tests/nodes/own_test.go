@@ -71,6 +71,7 @@ func TestOwnMachines(t *testing.T) {
 	c.Kubectl("cp", h.File("copied"), "server:/copy")
 	c.AwaitKubectl("copied", inPod("server", "read", "/copy")...)
 	checkPortForward(c)
+	checkSlowReader(c, "server")
 	checkProxies(c, server)
 	checkProxiesReachOnlyNodes(c)
 	checkExtensions(c, ca)

@@ -5,7 +5,9 @@ package nodes
 import (
 	"fmt"
 	"regexp"
+	"strconv"
 	"strings"
+	"time"
 
 	core "k8s.io/api/core/v1"
 
@@ -24,6 +26,27 @@ func checkFileLimit(c cluster, pod string, m *rig.Machine) {
 	want := strings.TrimSpace(m.Output(m.Shell("ulimit -n 1048576 2>/dev/null; ulimit -Hn")))
 	if limits := c.Kubectl(inPod(pod, "read", "/proc/1/limits")...); !regexp.MustCompile(fmt.Sprintf(`open files +%s +%[1]s `, want)).MatchString(limits) {
 		c.T.Errorf("want %s open files, but the pod has:\n%s", want, limits)
+	}
+}
+
+// A slowReader counts what it is given, at about 500 kB a second.
+type slowReader struct{ count int }
+
+func (r *slowReader) Write(data []byte) (int, error) {
+	r.count += len(data)
+	time.Sleep(time.Duration(len(data)) * 2 * time.Microsecond)
+	return len(data), nil
+}
+
+// checkSlowReader has a command end long before its output is read, so that kubectl's pings follow the end.
+// The output fits into the buffers behind the kubelet, which would lose the end of more.
+func checkSlowReader(c cluster, pod string) {
+	const size = 4_000_000
+	cmd, output, complaints := c.KubectlCommand(inPod(pod, "zeros", strconv.Itoa(size))...), new(slowReader), new(strings.Builder)
+	cmd.Stdout, cmd.Stderr = output, complaints
+	c.Start(cmd)
+	if err := cmd.Wait(); err != nil || output.count != size {
+		c.T.Errorf("a slow reader gets %d of %d bytes (%v): %s", output.count, size, err, complaints)
 	}
 }
 

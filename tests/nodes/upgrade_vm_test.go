@@ -29,6 +29,8 @@ func TestEarlierMachineGetsContainerd2(t *testing.T) {
 	c := cluster{h.Create("web")}
 	h.Berth("cluster", "load-image", "web", h.ProbeImage(image))
 	joinWithOldAgent := func(m *rig.Machine, name string) rig.Agent {
+		// That agent's kubelet takes no pod on a disk that is 85% full.
+		m.Output(m.Shell("mount -t tmpfs -o size=2g lib /var/lib"))
 		line := strings.TrimSpace(h.Berth("node", "token", "web", "--name", name))
 		return m.StartAgent(strings.Replace(line, "| berth ", "| "+rig.FirstRelease(t, "berth")+" ", 1))
 	}

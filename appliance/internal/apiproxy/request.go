@@ -5,6 +5,7 @@ package apiproxy
 import (
 	"context"
 	"encoding/json"
+	"io"
 	"net/http"
 	"net/http/httputil"
 	"net/url"
@@ -16,6 +17,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/berth/berth/components/kube"
+	"github.com/berth/berth/internal/duplex"
 	"github.com/berth/berth/internal/refusal"
 )
 
@@ -183,6 +185,12 @@ func (p *Proxy) reverseProxy(backend *Backend, who caller) *httputil.ReverseProx
 				header.Del("Authorization")
 				header[kube.UserHeader], header[kube.GroupHeader] = []string{who.user}, who.groups
 			}
+		},
+		ModifyResponse: func(response *http.Response) error {
+			if stream, ok := response.Body.(io.ReadWriteCloser); ok && response.StatusCode == http.StatusSwitchingProtocols {
+				response.Body = duplex.LetFinish(stream)
+			}
+			return nil
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			if r.Context().Err() != nil {

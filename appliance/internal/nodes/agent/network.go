@@ -181,6 +181,11 @@ func (a *agent) tunnel(ctx context.Context, far link.Strand) {
 		return
 	}
 	_, _ = fmt.Fprintln(far) // a stream that is broken ends the join
+	if target.Addr() == a.worker.Address() {
+		// The kubelet hangs up on `kubectl exec` without waiting for its reader.
+		duplex.Join(duplex.LetFinish(near), far)
+		return
+	}
 	duplex.Join(near, far)
 }
 

@@ -3,6 +3,7 @@
 package hub
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -14,8 +15,6 @@ import (
 	"strings"
 	"sync"
 	"time"
-
-	"golang.org/x/net/netutil"
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/link"
@@ -36,29 +35,41 @@ func (h *Hub) ServeEgress(instance, socket string, user int) (stop func(), err e
 	if err != nil {
 		return nil, fmt.Errorf("open the apiserver's egress socket: %w", err)
 	}
-	server := &http.Server{ReadHeaderTimeout: tunnelTimeout, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		near, _, err := http.NewResponseController(w).Hijack()
-		if err != nil {
-			return
+	places := make(chan struct{}, maxTunnels)
+	go accept.Each(listener, func(near net.Conn) {
+		select {
+		case places <- struct{}{}:
+			go func() {
+				h.serveTunnel(instance, near)
+				<-places
+			}()
+		default:
+			_ = near.Close()
 		}
-		defer near.Close()
-		far, err := h.tunnel(instance, r.URL.Host)
-		if err != nil {
-			// The apiserver shows the user the status line, and not the body.
-			_, _ = fmt.Fprintf(near, "HTTP/1.1 502 %s\r\nContent-Length: 0\r\n\r\n", strings.Trim(strconv.QuoteToASCII(err.Error()), `"`))
-			return
-		}
-		defer far.Close()
-		_, _ = io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
-		// Hiding CloseWrite closes the tunnel when the apiserver hangs up, so that a node cannot keep it open.
-		duplex.Relay(struct{ io.ReadWriteCloser }{far}, near, near)
-	})}
-	go func() { _ = server.Serve(netutil.LimitListener(listener, maxTunnels)) }()
-	return func() {
-		// The server may not have the listener yet, and a later close would remove its successor's socket.
-		_ = listener.Close()
-		_ = server.Close()
-	}, nil
+	})
+	return func() { _ = listener.Close() }, nil
+}
+
+// serveTunnel answers one CONNECT request, and carries the connection until the apiserver hangs up.
+func (h *Hub) serveTunnel(instance string, near net.Conn) {
+	defer near.Close()
+	_ = near.SetReadDeadline(time.Now().Add(tunnelTimeout))
+	// The apiserver sends nothing more until it has the answer.
+	request, err := http.ReadRequest(bufio.NewReader(io.LimitReader(near, maxRequest)))
+	if err != nil {
+		return
+	}
+	_ = near.SetReadDeadline(time.Time{})
+	far, err := h.tunnel(instance, request.URL.Host)
+	if err != nil {
+		// The apiserver shows the user the status line, and not the body.
+		_, _ = fmt.Fprintf(near, "HTTP/1.1 502 %s\r\nContent-Length: 0\r\n\r\n", strings.Trim(strconv.QuoteToASCII(err.Error()), `"`))
+		return
+	}
+	_, _ = io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
+	// Hiding CloseWrite closes the tunnel when the apiserver hangs up, so that a node cannot keep it open. When the node
+	// hangs up, the apiserver can still write: if a ping failed, it would drop what it has not yet passed on.
+	duplex.Join(near, duplex.LetFinish(struct{ io.ReadWriteCloser }{far}))
 }
 
 // NodeAddress returns the address of the node of a cluster that has a name.

@@ -54,6 +54,8 @@ func main() {
 		measureDisk(args[0])
 	case "capacity":
 		printCapacity(args[0])
+	case "zeros":
+		must(os.Stdout.Write(make([]byte, must(strconv.Atoi(args[0])))))
 	case "say":
 		fmt.Println("the probe says", args[0])
 	case "get":
