@@ -5,6 +5,8 @@ import (
 	"net/netip"
 	"path/filepath"
 	"strings"
+
+	"k8s.io/apimachinery/pkg/util/version"
 )
 
 // Worker is what the programs of one node are configured from. Its paths and names hold no character that needs escaping
@@ -61,13 +63,21 @@ func (w Worker) Files() map[string][]byte {
 // ContainerdArgs returns containerd's arguments.
 func (w Worker) ContainerdArgs() []string { return []string{"--config=" + w.Path("containerd.toml")} }
 
-// KubeletArgs returns the kubelet's arguments.
-func (w Worker) KubeletArgs() []string {
-	return []string{
+// KubeletArgs returns the arguments for the kubelet of a version.
+func (w Worker) KubeletArgs(release string) []string {
+	args := []string{
 		"--config=" + w.Path("kubelet.yaml"), "--kubeconfig=" + w.Path(WorkerKubeconfigFile),
 		"--hostname-override=" + w.Name, "--node-ip=" + w.Address().String(),
 	}
+	// Without containerd's socket, the metrics of cAdvisor name no pod. Kubernetes 1.37 has dropped this flag.
+	if parsed, err := version.ParseGeneric(release); err == nil && parsed.LessThan(version.MajorMinor(1, 37)) {
+		args = append(args, "--containerd="+w.Path(WorkerSocket))
+	}
+	return args
 }
+
+// KubeletEnv gives containerd's socket to the kubelet that Berth builds, in place of the flag that earlier versions have.
+func (w Worker) KubeletEnv() []string { return []string{"CONTAINERD_ADDRESS=" + w.Path(WorkerSocket)} }
 
 // ProxyArgs returns kube-proxy's arguments.
 func (w Worker) ProxyArgs() []string { return []string{"--config=" + w.Path("kube-proxy.yaml")} }
@@ -97,6 +107,8 @@ image_pull_with_sync_fs = true
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = %q
 conf_dir = %q
+# That saves each pod the start of a plugin.
+use_internal_loopback = true
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = %q
 `, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), PauseImage,

@@ -4,7 +4,6 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -24,7 +23,6 @@ import (
 	manager "k8s.io/kubernetes/cmd/kube-controller-manager/app"
 	proxy "k8s.io/kubernetes/cmd/kube-proxy/app"
 	scheduler "k8s.io/kubernetes/cmd/kube-scheduler/app"
-	kubelet "k8s.io/kubernetes/cmd/kubelet/app"
 
 	"github.com/berth/berth/components/kube/hosting"
 )
@@ -43,7 +41,7 @@ func run(name string) (status int) {
 	case "kube-scheduler":
 		return cli.Run(scheduler.NewSchedulerCommand())
 	case "kubelet":
-		return cli.Run(kubelet.NewKubeletCommand(context.Background()))
+		return runKubelet()
 	case "kube-proxy":
 		return cli.Run(proxy.NewProxyCommand())
 	case "kubectl":

@@ -54,7 +54,7 @@ func checkSlowReader(c cluster, pod string) {
 func checkProxies(c cluster, server core.Pod) {
 	node := "/api/v1/nodes/" + server.Spec.NodeName
 	for path, want := range map[string]string{
-		node + "/proxy/metrics/cadvisor":                                    "container_cpu_usage_seconds_total",
+		node + "/proxy/metrics/cadvisor":                                    `name="` + strings.TrimPrefix(server.Status.ContainerStatuses[0].ContainerID, "containerd://"),
 		node + ":10250/proxy/pods":                                          string(server.UID),
 		node + "/proxy/logs/berth-node/kubelet.log":                         "Started kubelet",
 		"/api/v1/namespaces/default/pods/" + server.Name + ":8080/proxy/":   "server hears",

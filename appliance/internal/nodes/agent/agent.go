@@ -150,7 +150,8 @@ func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
 	if err := a.retry(ctx, "starting containerd", func() error { return containerdAnswers(ctx) }); err != nil {
 		return err
 	}
-	a.goroutines.Go(func() { a.supervise(ctx, program{path: kubernetes + "/kubelet", args: a.worker.KubeletArgs()}) })
+	kubelet := program{path: kubernetes + "/kubelet", args: a.worker.KubeletArgs(state.Version), env: a.worker.KubeletEnv()}
+	a.goroutines.Go(func() { a.supervise(ctx, kubelet) })
 	a.goroutines.Go(func() { a.superviseProxy(ctx, kubernetes+"/kube-proxy") })
 
 	var policies *podnet.Policies

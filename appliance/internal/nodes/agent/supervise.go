@@ -31,6 +31,8 @@ const steadyAfter = 15 * time.Second
 type program struct {
 	path string
 	args []string
+	// env is added to the agent's own.
+	env []string
 	// tools are directories that it searches before all others.
 	tools []string
 }
@@ -38,7 +40,7 @@ type program struct {
 func (p program) command(ctx context.Context) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, p.path, p.args...)
 	search := append(slices.Clone(p.tools), runtimeDir+"/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
-	cmd.Env = append(os.Environ(), "PATH="+strings.Join(search, ":"))
+	cmd.Env = slices.Concat(os.Environ(), p.env, []string{"PATH=" + strings.Join(search, ":")})
 	// These programs start with small heaps, which they would otherwise collect again and again as they grow.
 	cmd.Env = append(cmd.Env, "GOGC=200")
 	cmd.Cancel, cmd.WaitDelay = func() error { return cmd.Process.Signal(syscall.SIGTERM) }, 10*time.Second
