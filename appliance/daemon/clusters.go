@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"runtime"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
@@ -31,6 +32,7 @@ import (
 	"github.com/berth/berth/appliance/internal/metrics"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/reserve"
+	"github.com/berth/berth/components/fairshare"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/internal/tcpmss"
 	"github.com/berth/berth/netns"
@@ -148,6 +150,10 @@ func (d *daemon) newControlPlaneHost(c *clusters) {
 		Runtime: c.logs.machine, Records: d.stores.Records, Vault: d.stores.Vault, Config: d.config.Load, Metrics: counters,
 		Range: h.allocation.Range, Addresses: records.Pool{Subnets: subnets, Ports: ports, Usable: c.endpoints.PortFree},
 		Meter: meter, Queue: capacity.NewQueue(meter), DiskFull: func() bool { return d.config.Load().Postgres.URL == "" && h.disk.Full() },
+		Shares: fairshare.NewHost(fairshare.Options{
+			Processors: runtime.NumCPU(), Limit: func() float64 { return d.config.Load().Limits.CPUs },
+			Waited: func(pause time.Duration) { counters.Waits.Add(pause.Seconds()) },
+		}),
 		Programs: func(ctx context.Context, version string) (string, error) {
 			return d.Programs().Kubernetes(d.config.Load()).Install(ctx, version, func(string, int64, int64) {})
 		},

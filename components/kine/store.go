@@ -23,6 +23,7 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"github.com/berth/berth/components/fairshare"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/internal/accept"
 	"github.com/berth/berth/internal/sleep"
@@ -47,6 +48,8 @@ type Options struct {
 	ManyWriters bool
 	// Watermark, if set, is a file in which the store keeps its newest revision, to notice rows that were lost while it was closed.
 	Watermark string
+	// Account, if set, is charged for the store's work.
+	Account *fairshare.Account
 	// Changed, if set, is called when the store's Health changes, when a compaction is late, and when that has ended.
 	Changed func()
 	Log     *slog.Logger
@@ -92,7 +95,7 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 		grpc.StaticStreamWindowSize(maxRequest), grpc.StaticConnWindowSize(2*maxRequest),
 		grpc.ReadBufferSize(4<<10), grpc.NumStreamWorkers(8),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
-		grpc.ChainUnaryInterceptor(guard{options.Log}.unary, b.boundLists),
+		grpc.ChainUnaryInterceptor(guard{options.Log}.unary, chargeTo(options.Account), b.boundLists),
 		grpc.StreamInterceptor(guard{options.Log}.stream),
 	)}
 	server.New(b, "unix", progressInterval, etcdVersion).Register(s.grpc)

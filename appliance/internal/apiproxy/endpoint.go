@@ -18,6 +18,7 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/components/fairshare"
 	"github.com/berth/berth/components/ingress"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/pki"
@@ -77,6 +78,8 @@ type Options struct {
 	Label, Account string
 	// Wake is called for each authenticated request that has to be queued. It must not block.
 	Wake func()
+	// Share, if set, is charged for the proxy's work.
+	Share *fairshare.Account
 	// Vault, if set, gets the owner's requests for the cluster's own vault.
 	Vault http.Handler
 	Log   *slog.Logger

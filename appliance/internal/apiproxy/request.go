@@ -69,11 +69,14 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 		return
 	}
 	p.count(Forwarded)
+	in = in.WithContext(ctx)
+	w, settle := charge(p.options.Share, w, in, r.longRunning)
+	defer settle()
 	// A small body is read before the apiserver, and so its limit, comes into it.
 	if !r.longRunning && in.ContentLength > 0 && in.ContentLength <= kube.SmallBody {
 		_ = r.response.SetReadDeadline(time.Now().Add(queueTimeout)) // a client that has gone needs none
 	}
-	p.handler(backend, who, in).ServeHTTP(w, in.WithContext(ctx))
+	p.handler(backend, who, in).ServeHTTP(w, in)
 }
 
 func longRunning(r *http.Request) bool {

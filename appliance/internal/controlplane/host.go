@@ -14,6 +14,7 @@ import (
 	"github.com/berth/berth/appliance/internal/controlplane/capacity"
 	"github.com/berth/berth/appliance/internal/metrics"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/fairshare"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/vault"
 )
@@ -42,6 +43,7 @@ type Host struct {
 	Addresses records.Pool
 	Meter     *capacity.Meter
 	Queue     *capacity.Queue
+	Shares    *fairshare.Host
 	Config    func() *config.Config
 	// DiskFull reports whether the stores are on a disk that is full.
 	DiskFull func() bool
@@ -50,7 +52,7 @@ type Host struct {
 
 // Instance returns a handle on an instance, which may be new or may have processes from a previous daemon. It starts nothing.
 func (h *Host) Instance(id string, owner Owner) *Instance {
-	in := &Instance{ID: id, host: h, cgroup: h.Runtime.Cgroup(id), active: new(slot)}
+	in := &Instance{ID: id, Share: h.Shares.NewAccount(), host: h, cgroup: h.Runtime.Cgroup(id), active: new(slot)}
 	// The kills that an earlier daemon saw are of unknown age.
 	in.Health = Health{in: in, oomKills: in.cgroup.OOMKills()}
 	in.SetOwner(owner)

@@ -17,6 +17,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/records"
+	"github.com/berth/berth/components/fairshare"
 	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/process"
@@ -50,6 +51,8 @@ type Instance struct {
 	Port, Number int
 	Identity     *kube.Identity
 	Health       Health
+	// Share is charged for what the daemon and PostgreSQL do for it.
+	Share *fairshare.Account
 
 	host   *Host
 	owner  atomic.Pointer[Owner]

@@ -137,7 +137,7 @@ func (s *start) openStore(ctx context.Context) error {
 	if in.store == nil {
 		store, err := in.host.Runtime.OpenStore(ctx, in.ID, in.Number, kine.Options{
 			Database: postgres.Database{Name: Database(in.ID), Create: !in.record.Provisioned, Connections: s.cfg.Postgres.ClusterConnections},
-			Turn:     in.owner.Load().Turn, Log: in.log(), Changed: in.changed,
+			Turn:     in.owner.Load().Turn, Account: in.Share, Log: in.log(), Changed: in.changed,
 		})
 		if errors.Is(err, postgres.ErrNoDatabase) {
 			return fmt.Errorf("%w: restore it, or delete the cluster", err)

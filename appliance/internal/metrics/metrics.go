@@ -17,6 +17,7 @@ import (
 type Clusters struct {
 	Starts             prometheus.Histogram
 	Restarts, Requests *prometheus.CounterVec
+	Waits              prometheus.Counter
 
 	objects client.Reader
 	spares  func() (all, ready int)
@@ -35,6 +36,9 @@ func New(objects client.Reader, spares func() (all, ready int)) *Clusters {
 		Requests: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "berth_front_requests_total", Help: "Requests to the clusters' API proxies, by outcome.",
 		}, []string{"outcome"}),
+		Waits: prometheus.NewCounter(prometheus.CounterOpts{
+			Name: "berth_share_wait_seconds_total", Help: "How long requests waited because their cluster was over its share of the processors.",
+		}),
 	}
 }
 
@@ -52,6 +56,7 @@ func (m *Clusters) Collect(out chan<- prometheus.Metric) {
 	m.Starts.Collect(out)
 	m.Restarts.Collect(out)
 	m.Requests.Collect(out)
+	m.Waits.Collect(out)
 	_, spares := m.spares()
 	gauge("berth_spares", "Spares that are ready for a new cluster.")(float64(spares))
 

@@ -190,10 +190,6 @@ func (c *Controller) register(cluster *api.Cluster, spare *controlplane.Instance
 		Entry: &registry.Entry{Key: key, Account: cluster.Spec.Account, Instance: spare, Log: o.Log.With("cluster", key.String()), Enqueue: func() { c.Enqueue(key) }},
 		epoch: epoch, limiter: storage.Limiter{Tally: &c.tally, DiskFull: o.Host.DiskFull}, startup: startup{generation: cluster.Generation},
 	}
-	h.Endpoint = o.Endpoints.New(apiproxy.Options{
-		Label: cluster.HostLabel(), Account: cluster.Spec.Account, Wake: func() { h.sleep.wake(h.Enqueue) }, Vault: o.Vaults.Handler(id), Log: h.Log,
-	})
-	h.lease.proxy, h.Held = h.Endpoint.Proxy, h.lease.valid
 	owner := controlplane.Owner{Log: h.Log, Changed: h.Enqueue}
 	if epoch != 0 {
 		owner.Turn = &kine.Turn{Epoch: epoch, Held: h.lease.valid}
@@ -204,6 +200,11 @@ func (c *Controller) register(cluster *api.Cluster, spare *controlplane.Instance
 	} else {
 		h.Instance = o.Host.Instance(id, owner)
 	}
+	h.Endpoint = o.Endpoints.New(apiproxy.Options{
+		Label: cluster.HostLabel(), Account: cluster.Spec.Account, Wake: func() { h.sleep.wake(h.Enqueue) }, Vault: o.Vaults.Handler(id), Log: h.Log,
+		Share: h.Instance.Share,
+	})
+	h.lease.proxy, h.Held = h.Endpoint.Proxy, h.lease.valid
 	if placement.TakeOver {
 		h.Log.Info("taking the cluster over", "from", cluster.Status.Appliance)
 	}
