@@ -28,7 +28,11 @@ func idle(b *testing.B, r *report) {
 		ours, stocks = append(ours, processesOf(d.Object(name))), append(stocks, s.pids())
 	}
 	time.Sleep(restTime - cpuTime)
-	percents := cpuPercents(b, slices.Concat(ours, stocks, [][]int{{empty.Status.PID}})...)
+	var clocks []cpuClock
+	for _, pids := range slices.Concat(ours, stocks, [][]int{{empty.Status.PID}}) {
+		clocks = append(clocks, processes(b, pids...))
+	}
+	percents := cpuPercents(clocks...)
 	daemonCPU.add(percents[2*len(ours)], 0)
 	daemonMemory.add(rig.AnonymousMiB(b, empty.Status.PID), 0)
 	share := (hostMiB(d) - hostMiB(empty)) / float64(len(ours))

@@ -44,7 +44,7 @@ func BenchmarkSideBySide(b *testing.B) {
 	for _, part := range []struct {
 		name string
 		run  func(*testing.B, *report)
-	}{{"starts", starts}, {"writes", writes}, {"lists", lists}, {"idle", idle}, {"sleepers", sleepers}} {
+	}{{"starts", starts}, {"writes", writes}, {"lists", lists}, {"idle", idle}, {"density", density}} {
 		b.Run(part.name, func(b *testing.B) {
 			part.run(b, &figures)
 			b.ReportMetric(0, "ns/op")

@@ -27,6 +27,9 @@ func (s series) String() string {
 		}
 		return fmt.Sprintf("%.3g", value)
 	}
+	if len(s) == 1 {
+		return short(s[0])
+	}
 	return fmt.Sprintf("%s (%s–%s)", short(rig.Median(s)), short(slices.Min(s)), short(slices.Max(s)))
 }
 

@@ -15,36 +15,62 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// cpuTime is how long idle processes are watched. Most of what they do comes round within it.
-const cpuTime = time.Minute
+// cpuTime is how long idle processes are watched. Go's collector comes round once in it.
+const cpuTime = 2 * time.Minute
 
 // processesOf counts each process once, since members may share one.
 func processesOf(cluster *api.Cluster) []int {
 	return slices.Compact(slices.Sorted(slices.Values(rig.PIDs(cluster))))
 }
 
-// cpuSeconds includes the children that have ended, and fails if one of the processes has.
-func cpuSeconds(t testing.TB, pids []int) (sum float64) {
+// A cpuClock returns the processor time that something has taken so far, in seconds.
+type cpuClock func() float64
+
+// cpuSeconds includes the children that have ended.
+func cpuSeconds(pid int) (float64, error) {
 	const ticksPerSecond = 100
-	for _, pid := range pids {
-		process, err := procfs.NewProc(pid)
-		rig.Check(t, err)
-		stat, err := process.Stat()
-		rig.Check(t, err)
-		sum += stat.CPUTime() + float64(stat.CUTime+stat.CSTime)/ticksPerSecond
+	process, err := procfs.NewProc(pid)
+	if err != nil {
+		return 0, err
 	}
-	return sum
+	stat, err := process.Stat()
+	return stat.CPUTime() + float64(stat.CUTime+stat.CSTime)/ticksPerSecond, err
 }
 
-// cpuPercents returns how much of a core each set of processes takes in the next cpuTime.
-func cpuPercents(t testing.TB, sets ...[]int) []float64 {
-	percents := make([]float64, len(sets))
-	for i, pids := range sets {
-		percents[i] = cpuSeconds(t, pids)
+// processes fails once one of them has ended.
+func processes(t testing.TB, pids ...int) cpuClock {
+	return func() (sum float64) {
+		for _, pid := range pids {
+			seconds, err := cpuSeconds(pid)
+			rig.Check(t, err)
+			sum += seconds
+		}
+		return sum
+	}
+}
+
+// postgresOf counts processes that come and go. The time of one that has ended is with its parent.
+func postgresOf(d *rig.Daemon) cpuClock {
+	return func() (sum float64) {
+		pids, err := d.Group().Child("postgres").Processes()
+		rig.Check(d.T, err)
+		for _, pid := range pids {
+			seconds, _ := cpuSeconds(pid)
+			sum += seconds
+		}
+		return sum
+	}
+}
+
+// cpuPercents returns how much of a core each takes in the next cpuTime.
+func cpuPercents(clocks ...cpuClock) []float64 {
+	percents := make([]float64, len(clocks))
+	for i, clock := range clocks {
+		percents[i] = clock()
 	}
 	time.Sleep(cpuTime)
-	for i, pids := range sets {
-		percents[i] = 100 * (cpuSeconds(t, pids) - percents[i]) / cpuTime.Seconds()
+	for i, clock := range clocks {
+		percents[i] = 100 * (clock() - percents[i]) / cpuTime.Seconds()
 	}
 	return percents
 }
