@@ -10,6 +10,7 @@
 package kine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,8 +32,10 @@ import (
 
 const (
 	// etcdVersion tells the apiserver that watches report their progress on request.
-	etcdVersion      = "3.6.11"
-	progressInterval = 5 * time.Second
+	etcdVersion = "3.6.11"
+	// progressInterval is how often a quiet watch is told the revision unasked. An apiserver has some 65 watches, and each report wakes
+	// both ends. It pings a connection that has been quiet for 30 seconds, so a longer interval would save little.
+	progressInterval = 20 * time.Second
 	// maxRequest is etcd's own limit of 1.5 MiB, with room for the envelope.
 	maxRequest = 2 << 20
 )
@@ -48,6 +51,8 @@ type Options struct {
 	ManyWriters bool
 	// Watermark, if set, is a file in which the store keeps its newest revision, to notice rows that were lost while it was closed.
 	Watermark string
+	// ProgressInterval, if set, replaces progressInterval.
+	ProgressInterval time.Duration
 	// Account, if set, is charged for the store's work.
 	Account *fairshare.Account
 	// Changed, if set, is called when the store's Health changes, when a compaction is late, and when that has ended.
@@ -98,7 +103,7 @@ func Open(ctx context.Context, on *postgres.Server, options Options) (*Store, er
 		grpc.ChainUnaryInterceptor(guard{options.Log}.unary, chargeTo(options.Account), b.boundLists),
 		grpc.StreamInterceptor(guard{options.Log}.stream),
 	)}
-	server.New(b, "unix", progressInterval, etcdVersion).Register(s.grpc)
+	server.New(b, "unix", cmp.Or(options.ProgressInterval, progressInterval), etcdVersion).Register(s.grpc)
 	ctx, s.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	s.workers.Go(func() { b.write(ctx) })
 	s.workers.Go(func() {

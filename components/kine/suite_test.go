@@ -26,6 +26,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/value"
 	"k8s.io/utils/clock"
 
+	"github.com/berth/berth/components/kine"
 	"github.com/berth/berth/components/postgres/pgtest"
 )
 
@@ -199,7 +200,7 @@ func TestAPIServerStorageSuite(t *testing.T) {
 			if name != "Get" && !strings.HasPrefix(name, "WatchSemantic") && name != "WatchListMatchSingle" {
 				t.Parallel()
 			}
-			client, closeStore := open(t, server, strings.ToLower(name))
+			client, closeStore := openWith(t, server, strings.ToLower(name), kine.Options{ProgressInterval: 5 * time.Second})
 			t.Cleanup(closeStore)
 			run(t.Context(), t, newPods(t, client))
 		})

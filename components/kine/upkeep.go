@@ -26,7 +26,7 @@ const (
 	keptRevisions = 1000
 	// compactBatch is how many revisions one transaction compacts.
 	compactBatch = 1000
-	// vacuumAfter is how much is removed before PostgreSQL is asked to use the space again. By itself it looks once a minute.
+	// vacuumAfter is how much is removed before PostgreSQL is asked to use the space again. By itself it looks seldom.
 	vacuumAfter = 8 << 20
 	// maxRewritten bounds the table that is written anew to give space back, since requests wait meanwhile.
 	maxRewritten = 64 << 20

@@ -48,10 +48,10 @@ type Access struct {
 	// Plain presents no certificate, for requests that carry a token.
 	Plain http.RoundTripper
 
-	plane      Plane
-	transports []*http.Transport
-	admin      *http.Client
-	client     kubernetes.Interface
+	plane              Plane
+	transports         []*http.Transport
+	admin, controllers *http.Client
+	client             kubernetes.Interface
 }
 
 // Connect dials nothing yet.
@@ -61,7 +61,7 @@ func (p *Plane) Connect() (a *Access, err error) {
 	// The authority's own needs no signature checked.
 	trusted, plain := a.lanes(*p.Identity.FrontProxyCA.TLS()), a.lanes()
 	trusted.single.DialTLSContext = a.preferSocket(trusted.single.TLSClientConfig)
-	a.Trusted, a.Plain = trusted, plain
+	a.Trusted, a.Plain, a.controllers = trusted, plain, &http.Client{Transport: a.insideNamespace()}
 	own := bounded.Transport{RoundTripper: a.Trusted, Max: maxAnswer}
 	a.admin = &http.Client{Transport: transport.NewAuthProxyRoundTripper(adminName, "", []string{mastersGroup}, nil, own)}
 	cfg := &rest.Config{Host: "https://" + a.Address, QPS: -1, UserAgent: "berth", WarningHandler: rest.NoWarnings{}}
@@ -151,7 +151,7 @@ func (a *Access) Probe(ctx context.Context, member Member) error {
 	if member == APIServer {
 		return probe(ctx, a.admin, a.Address, "/readyz")
 	}
-	return probe(ctx, &http.Client{Transport: a.insideNamespace()}, a.plane.address(member), "/healthz")
+	return probe(ctx, a.controllers, a.plane.address(member), "/healthz")
 }
 
 // Serves is Probe for the apiserver of a cluster that has been whole before. It leaves out the two steps that put
@@ -184,10 +184,11 @@ func probe(ctx context.Context, client *http.Client, address, path string, witho
 	return fmt.Errorf("%s answers %s", path, response.Status)
 }
 
+// insideNamespace keeps its connections, since a handshake and a thread cost many times what a probe does.
 func (a *Access) insideNamespace() *http.Transport {
-	return &http.Transport{
-		DisableKeepAlives: true,
-		TLSClientConfig:   &tls.Config{RootCAs: a.plane.Identity.ServerCA.Pool(), MinVersion: tls.VersionTLS13},
+	t := &http.Transport{
+		IdleConnTimeout: time.Minute, TLSHandshakeTimeout: handshakeTimeout,
+		TLSClientConfig: &tls.Config{RootCAs: a.plane.Identity.ServerCA.Pool(), MinVersion: tls.VersionTLS13},
 		DialContext: func(ctx context.Context, network, address string) (conn net.Conn, err error) {
 			err = a.plane.Network.Do(func() error {
 				conn, err = new(net.Dialer).DialContext(ctx, network, address)
@@ -196,4 +197,6 @@ func (a *Access) insideNamespace() *http.Transport {
 			return conn, err
 		},
 	}
+	a.transports = append(a.transports, t)
+	return t
 }

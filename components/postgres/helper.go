@@ -60,6 +60,7 @@ func runOrders() error {
 			"fsync":                    "on",
 			"synchronous_commit":       "on",
 			"max_wal_size":             "256MB", // the default would be a sixth of the smallest disk
+			"autovacuum_naptime":       "15min", // it starts a process for every database in that time, and stores vacuum their own
 			"jit":                      "off",
 			"logging_collector":        "on",
 			"log_directory":            seenHome + "/log",

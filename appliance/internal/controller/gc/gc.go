@@ -31,8 +31,10 @@ import (
 
 const (
 	// keepFor is how long an orphan can be recovered.
-	keepFor       = 7 * 24 * time.Hour
-	sweepInterval = time.Minute
+	keepFor = 7 * 24 * time.Hour
+	// A sweep reads every cluster, so the pause after it is one sweepInterval longer for each clustersPerInterval.
+	sweepInterval       = time.Minute
+	clustersPerInterval = 100
 	// debrisAfter outlasts the moments in which a spare or a restore has its record and no Cluster yet.
 	debrisAfter = 5 * time.Minute
 	// firstDefault is the Kubernetes that the first release gave to new clusters.
@@ -71,6 +73,8 @@ type Collector struct {
 	wake chan struct{}
 	// last is the list that findOrphans last returned.
 	last atomic.Pointer[[]api.Orphan]
+	// clusters is how many findOrphans last saw.
+	clusters atomic.Int64
 
 	// mu keeps a recovery and a destruction of one orphan apart.
 	mu sync.Mutex
@@ -85,14 +89,14 @@ func New(o Options) *Collector { return &Collector{Options: o, wake: make(chan s
 
 // Start sweeps until ctx ends.
 func (c *Collector) Start(ctx context.Context) error {
-	for tick := time.Tick(sweepInterval); ; {
+	for {
 		if err := c.sweep(ctx); err != nil && ctx.Err() == nil {
 			c.Log.Warn("cannot clean up after deleted clusters", "err", err)
 		}
 		select {
 		case <-ctx.Done():
 			return nil
-		case <-tick:
+		case <-time.After(sweepInterval * time.Duration(1+c.clusters.Load()/clustersPerInterval)):
 		case <-c.wake:
 		}
 	}
@@ -154,6 +158,7 @@ func (c *Collector) findOrphans(ctx context.Context) (orphans []records.Definiti
 	if err != nil {
 		return nil, err
 	}
+	c.clusters.Store(int64(len(found.clusters)))
 	ids, debris := found.classify()
 	debrisSince := map[string]time.Time{}
 	for _, id := range debris {
