@@ -69,11 +69,11 @@ test-vm: test-paired
 test-paired: test-setup
 	$(MAKE) --jobs 2 --output-sync=target $(TEST_SETUP:%=--assume-old=%) CORES=1 $(PAIRED)
 
-# PARTS picks among starts, writes, lists, idle and sleepers, as a regular expression. ROUNDS is 5 unless it is set.
+# PARTS picks among starts, writes, lists, idle and density, as a regular expression. ROUNDS is 5, ASLEEP 1000 and AWAKE 100 unless they are set.
 bench: deps
 	.ci/install bench
 	tests/bench/peers
-	go test -run '^$$' -bench 'SideBySide/$(PARTS)' -benchtime 1x -timeout 90m -v ./tests/bench
+	go test -run '^$$' -bench 'SideBySide/$(PARTS)' -benchtime 1x -timeout 3h -v ./tests/bench
 
 bench-moves: old-kubernetes
 	go test -run '^$$' -bench . -benchtime 5x -timeout 40m ./tests/e2e
