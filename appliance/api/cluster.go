@@ -53,7 +53,7 @@ type ClusterSpec struct {
 	// +kubebuilder:default=true
 	// +optional
 	Running *bool `json:"running,omitempty"`
-	// Version is the wanted Kubernetes version, such as 1.37.2. A change is an upgrade. With "1.37", a cluster that runs another minor version gets the newest patch, and then keeps it. Empty means the one that it has, which at first is the appliance's default.
+	// Version is the wanted Kubernetes version, such as 1.37.3. A change is an upgrade. With "1.37", a cluster that runs another minor version gets the newest patch, and then keeps it. Empty means the one that it has, which at first is the appliance's default.
 	// +kubebuilder:validation:MaxLength=16
 	// +kubebuilder:validation:Pattern=`^1\.(3[3-9]|[4-9][0-9])(\.(0|[1-9][0-9]{0,2}))?$`
 	// +kubebuilder:validation:XValidation:rule="self.matches('^1[.]3[3-7]([.]|$)')",message="this Berth's nodes run Kubernetes 1.33 to 1.37: choose a version from `berth cluster versions`, or update Berth"

@@ -49,7 +49,7 @@ const (
 func ParseWantedVersion(version string) (string, error) {
 	plain := strings.TrimPrefix(strings.ToLower(version), "v")
 	if ok, _ := regexp.MatchString(`^1\.(3[3-9]|[4-9][0-9])(\.(0|[1-9][0-9]{0,2}))?$`, plain); !ok {
-		return "", fmt.Errorf("%.40q is not a Kubernetes version that Berth runs: write it like 1.37 or 1.37.2, from 1.33 on; `berth cluster versions` lists them", version)
+		return "", fmt.Errorf("%.40q is not a Kubernetes version that Berth runs: write it like 1.37 or 1.37.3, from 1.33 on; `berth cluster versions` lists them", version)
 	}
 	return plain, nil
 }
@@ -58,7 +58,7 @@ func ParseWantedVersion(version string) (string, error) {
 func ParseVersion(version string) (string, error) {
 	plain, err := ParseWantedVersion(version)
 	if err != nil || IsMinor(plain) {
-		return "", fmt.Errorf("%.40q is not a Kubernetes version that Berth runs: give all three numbers of 1.33.0 or later, such as 1.37.2", version)
+		return "", fmt.Errorf("%.40q is not a Kubernetes version that Berth runs: give all three numbers of 1.33.0 or later, such as 1.37.3", version)
 	}
 	return plain, nil
 }

@@ -28,7 +28,7 @@ func TestControlAPI(t *testing.T) {
 	t.Log("kubectl works on Cluster objects, and the schema refuses bad ones")
 	control.Apply(coldCluster("cold", "sleepAfter: 10m"))
 	d.AwaitReason("cold", api.ReasonStopped)
-	rig.Contains(t, control.Kubectl("get", "clusters"), "PHASE", "cold", "Unavailable", "1.37.2")
+	rig.Contains(t, control.Kubectl("get", "clusters"), "PHASE", "cold", "Unavailable", "1.37.3")
 	rig.Contains(t, control.Kubectl("explain", "cluster.spec.sleepAfter"), "idle")
 	for manifest, word := range map[string]string{
 		coldCluster("a.b", ""):                           "lowercase letters",
@@ -100,7 +100,7 @@ func TestAtMostFourClustersStartAtOnce(t *testing.T) {
 	for _, name := range []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
 		rig.Check(t, os.WriteFile(filepath.Join(programs, name), []byte("#!/bin/sh\nexec sleep 3600\n"), 0o755))
 	}
-	d := host.Serve(fmt.Sprintf("limits: {startTime: 1h}\nkubernetes: {paths: {1.37.2: %q}}\nclusters: [{name: c1}, {name: c2}, {name: c3}, {name: c4}, {name: c5}, {name: c6}]", programs))
+	d := host.Serve(fmt.Sprintf("limits: {startTime: 1h}\nkubernetes: {paths: {1.37.3: %q}}\nclusters: [{name: c1}, {name: c2}, {name: c3}, {name: c4}, {name: c5}, {name: c6}]", programs))
 	awaitQueue := func(starting, waiting int) (names []string) {
 		t.Helper()
 		rig.Eventually(t, func() error {

@@ -107,7 +107,7 @@ func TestServeRefusesAndTouchesNothing(t *testing.T) {
 	host.Listen("127.0.0.1:7443")
 	refuses("listen: 127.0.0.1:7443", "7443", "in use", "--listen")
 	refuses("postgres: {path: /nowhere/bin}", "postgres.path", "/nowhere/bin")
-	refuses("kubernetes: {paths: {1.37.2: /nowhere}}", "kubernetes.paths", "kube-apiserver")
+	refuses("kubernetes: {paths: {1.37.3: /nowhere}}", "kubernetes.paths", "kube-apiserver")
 	refuses("kubernetes: {version: 1.99.0}", "1.99.0", "nodes run")
 	refuses("kubernetes: {version: 1.37.999}", "1.37.999", "kubernetes.paths")
 	replacing("postgres/server/data/PG_VERSION", "13\n", func() {

@@ -157,7 +157,7 @@ func TestStartThatNeverSucceedsIsParked(t *testing.T) {
 	for _, name := range []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
 		rig.Check(t, os.WriteFile(filepath.Join(programs, name), []byte("#!/bin/sh\necho the injected fault >&2\nexit 3\n"), 0o755))
 	}
-	d := host.Serve(fmt.Sprintf("limits: {startTime: 20s}\nkubernetes: {paths: {1.37.2: %q}}", programs))
+	d := host.Serve(fmt.Sprintf("limits: {startTime: 20s}\nkubernetes: {paths: {1.37.3: %q}}", programs))
 	host.BerthFails("cluster create demo --wait", api.ReasonInitTimeout, "exit status 3", "the injected fault", "berth cluster start demo")
 	if starts := strings.Count(d.Berth("cluster", "logs", "demo"), "the injected fault"); starts > 6 {
 		t.Errorf("the apiserver was started %d times, so there is no backoff", starts)

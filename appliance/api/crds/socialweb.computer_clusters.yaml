@@ -187,7 +187,7 @@ spec:
                   and syncs its ExternalSecrets. Turning it off keeps the data.
                 type: boolean
               version:
-                description: Version is the wanted Kubernetes version, such as 1.37.2.
+                description: Version is the wanted Kubernetes version, such as 1.37.3.
                   A change is an upgrade. With "1.37", a cluster that runs another
                   minor version gets the newest patch, and then keeps it. Empty means
                   the one that it has, which at first is the appliance's default.

@@ -13,7 +13,7 @@ import (
 )
 
 // Default is the version that image/kubernetes is built from.
-const Default = "1.37.2"
+const Default = "1.37.3"
 
 // A series is one minor version.
 type series struct {
