@@ -2,6 +2,6 @@
 .PHONY: test-upgrade-path
 
 test-upgrade-path: old-kubernetes test-tools node-runtime
-	tests/upgradepath/build-kubernetes 1.35.4
-	tests/upgradepath/build-kubernetes 1.36.3
+	tests/upgradepath/build-kubernetes 1.35.12
+	tests/upgradepath/build-kubernetes 1.36.8
 	go test -tags vm -count=1 -timeout 40m -v ./tests/upgradepath

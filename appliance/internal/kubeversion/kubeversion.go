@@ -32,8 +32,8 @@ func known() []series {
 	return []series{
 		{"1.33.4", day(2026, time.June, 28)},
 		{"1.34.3", day(2026, time.October, 27)},
-		{"1.35.4", day(2027, time.February, 28)},
-		{"1.36.3", day(2027, time.June, 28)},
+		{"1.35.12", day(2027, time.February, 28)},
+		{"1.36.8", day(2027, time.June, 28)},
 		{Default, day(2027, time.October, 28)},
 	}
 }

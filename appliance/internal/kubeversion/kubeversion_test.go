@@ -13,8 +13,8 @@ import (
 )
 
 func TestResolve(t *testing.T) {
-	had := []string{"1.34.0", "1.35.9", "1.35.10", "1.36.partial", "1.38.0", "v1.33.9", "1.3"}
-	for wanted, want := range map[string]string{"": "", "1.33": "1.33.4", "1.34": "1.34.3", "1.34.1": "1.34.1", "1.35": "1.35.10", "1.36": "1.36.3", "1.37": Default} {
+	had := []string{"1.34.0", "1.35.9", "1.35.100", "1.36.partial", "1.38.0", "v1.33.9", "1.3"}
+	for wanted, want := range map[string]string{"": "", "1.33": "1.33.4", "1.34": "1.34.3", "1.34.1": "1.34.1", "1.35": "1.35.100", "1.36": "1.36.8", "1.37": Default} {
 		if got, err := Resolve(wanted, had...); got != want || err != nil {
 			t.Errorf("%q gives %q, %v; want %q", wanted, got, err, want)
 		}
@@ -30,7 +30,7 @@ func TestList(t *testing.T) {
 	for _, v := range List(had, "1.36.1", Ends("1.34")).Items {
 		got = append(got, fmt.Sprint(v.Version, " ", v.Source, " ", v.Default, v.Ended))
 	}
-	want := Default + " BuiltIn false false, 1.36.3 Downloadable false false, 1.36.1 Downloadable true false, 1.35.4 Downloadable false false, " +
+	want := Default + " BuiltIn false false, 1.36.8 Downloadable false false, 1.36.1 Downloadable true false, 1.35.12 Downloadable false false, " +
 		"1.34.10 Installed false true, 1.34.3 Downloadable false true, 1.33.4 Downloadable false true"
 	if got := strings.Join(got, ", "); got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
