@@ -180,8 +180,8 @@ func (h *Health) RotateLogs() bool {
 	return len(running) > 0
 }
 
-// CollectGarbage has an idle apiserver give back the memory that it took for speed, if that is due. The built-in
-// program sees to that itself.
+// CollectGarbage has an idle apiserver give back the memory that it took for speed, if that is due. One that hosts
+// its controllers is the built-in program, which sees to that itself.
 func (h *Health) CollectGarbage(ctx context.Context) {
 	s := h.in.active
 	if time.Until(s.collectAt) > 0 || s.hosted(kube.ControllerManager) {

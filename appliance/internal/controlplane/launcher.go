@@ -32,8 +32,8 @@ type launcher struct {
 	launch kube.Launch
 	// waking is true if the cluster was whole when it fell asleep, so that its apiserver is all that a request must wait for.
 	waking bool
-	// apart is true if the controllers must have processes of their own.
-	apart bool
+	// mayHost is false if the controllers must have processes of their own, and startedAPIServer is true once it has started one.
+	mayHost, startedAPIServer bool
 }
 
 // waitForTurn gets the version's programs, and waits until they may be started. The restart of one process needs no
@@ -85,14 +85,15 @@ func (l *launcher) startMissing(ctx context.Context, members ...kube.Member) err
 			return err
 		}
 		l.slot.watch(member, started, l.in.changed)
+		l.startedAPIServer = l.startedAPIServer || member == kube.APIServer
 	}
 	return nil
 }
 
 // startMember runs a controller inside the apiserver's process where it can. A controller that fails may end that process, so
-// after a crash each gets its own, and cannot take the apiserver with it again.
+// none joins an apiserver that serves already.
 func (l *launcher) startMember(member kube.Member) (Process, error) {
-	if member != kube.APIServer && l.slot.alive(kube.APIServer) && !l.apart {
+	if member != kube.APIServer && l.mayHost && l.startedAPIServer && l.slot.alive(kube.APIServer) {
 		if hosted, err := l.slot.StartHosted(member, l.slot.processes[kube.APIServer], l.launch); hosted != nil || err != nil {
 			return hosted, err
 		}

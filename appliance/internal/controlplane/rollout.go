@@ -45,7 +45,7 @@ func (in *Instance) BeginRollout(spec Spec, backUp func(context.Context) (file s
 		return err
 	}
 	r, store := &Rollout{launcher: launcher{in: in, slot: newSlot(in.active.Other()), spec: spec, cfg: cfg}, stage: lifecycle.StartingAPIServer}, in.store
-	in.rollout = r
+	in.rollout, r.mayHost = r, in.Health.Crashes.FailingController(time.Now()) == ""
 	r.run("starting", in.changed, func(ctx context.Context) (err error) {
 		// The backup may take long, so it comes before the turn.
 		if backUp != nil {

@@ -3,6 +3,7 @@
 package controlplane
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -73,11 +74,11 @@ func (s *slot) running() (members []api.MemberStatus) {
 }
 
 // takeExited returns the processes that have ended by themselves since the last call. A controller that went with its
-// apiserver's process does not count.
+// apiserver's process does not count. It has no cause of its own, and its end may show a moment before that of the process.
 func (s *slot) takeExited() (exited []kube.Member) {
 	for _, member := range kube.Members() {
-		if s.processes[member] != nil && !s.alive(member) {
-			if member == kube.APIServer || s.alive(kube.APIServer) || s.processes[member].ID() != s.apiServerID {
+		if ended := s.processes[member]; ended != nil && !ended.Alive() {
+			if member == kube.APIServer || ended.ID() != s.apiServerID || ended.Wait(context.Background()) != nil {
 				exited = append(exited, member)
 			}
 			delete(s.processes, member)

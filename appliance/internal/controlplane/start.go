@@ -53,7 +53,8 @@ func (in *Instance) Start(spec Spec, options StartOptions) {
 		launcher: launcher{in: in, slot: in.active, spec: spec, cfg: in.host.Config(), lowMemory: in.Health.lowMemory, waking: options.Waking},
 		ticket:   in.host.Queue.Join(), afterFailure: options.AfterFailure,
 	}
-	s.apart = options.AfterFailure || in.Health.Crashes.EndedLately(time.Now())
+	// Otherwise a controller that has ended the apiserver's process would do so again.
+	s.mayHost = !options.AfterFailure && !in.Health.Crashes.EndedLately(time.Now())
 	in.start = s
 	s.run("preparing the store", in.changed, s.bringUp)
 }
@@ -164,6 +165,8 @@ func (s *start) joinNetwork(on Slot) error {
 	if s.slot.Slot != nil {
 		return nil
 	}
+	failing := s.slot.controllersFailing
+	defer func() { s.slot.controllersFailing = failing }()
 	adopted := newSlot(on)
 	for _, member := range kube.Members() {
 		// An interrupted rollout leaves processes in the slot that is not the recorded one.

@@ -100,7 +100,7 @@ func (c Crashes) Alerts(now time.Time, cluster, memoryLimit string) (alerts []st
 	if hangs, member := c.recent(now, Hung); hangs > 0 {
 		alerts = append(alerts, fmt.Sprintf("%s did not answer and was restarted, which happened to a control-plane process %s", member, lately(hangs)))
 	}
-	if member := c.FailingController(now); member != "" && kills == 0 {
+	if member := c.FailingController(now); member != "" {
 		return append(alerts, fmt.Sprintf("%s keeps failing, or did in the last %.0f minutes, so the cluster serves without waiting for it: `berth cluster logs %s %[1]s` says why",
 			member, crashWindow.Minutes(), cluster))
 	}

@@ -90,7 +90,7 @@ func (m *Member) Wait(ctx context.Context) error {
 	}
 }
 
-// Stop ends the member whatever the signal. One that outlasts the grace period can send no more requests, and is let go.
+// Stop ends the member whatever the signal. One that outlasts the grace period writes nothing more, and is let go.
 func (m *Member) Stop(_ unix.Signal, grace time.Duration) error {
 	_, _ = io.WriteString(m.conn, wordStop) // it fails if the member has ended
 	select {
