@@ -23,7 +23,8 @@ const (
 	burst = 100 * time.Millisecond
 	// maxWait bounds a wait, and a cluster's debt.
 	maxWait = 5 * time.Second
-	// maxUnheld bounds the debt for work that does not wait, so that a cluster's own controllers cannot shut its clients out.
+	// maxUnheld bounds the debt for work that waits little or not at all, so that a cluster's own controllers and watches cannot
+	// shut its clients out.
 	maxUnheld = time.Second
 )
 
@@ -86,7 +87,7 @@ func (a *Account) Wait(ctx context.Context, work, patience time.Duration) {
 	if a == nil {
 		return
 	}
-	if pause := min(a.book(work, maxWait), patience); pause > 0 {
+	if pause := min(a.book(work, max(patience, maxUnheld)), patience); pause > 0 {
 		a.host.options.Waited(pause)
 		sleep.For(ctx, pause)
 	}

@@ -111,7 +111,7 @@ func inDebt(t *testing.T, debt time.Duration) *fairshare.Account {
 	host := newHost(2, 1)
 	account := host.NewAccount()
 	host.NewAccount().Admit(t.Context(), 0)
-	account.Wait(t.Context(), (debt+100*time.Millisecond)/3, 0)
+	account.Admit(t.Context(), (debt+100*time.Millisecond)/3)
 	return account
 }
 
@@ -141,6 +141,11 @@ func TestWaitsAreBounded(t *testing.T) {
 		"after work that could not wait": {func(t *testing.T) func() {
 			account := inDebt(t, 0)
 			account.Charge(time.Hour)
+			return func() { account.Admit(t.Context(), work) }
+		}, time.Second},
+		"after work that waited little": {func(t *testing.T) func() {
+			account := inDebt(t, 0)
+			account.Wait(t.Context(), time.Hour, time.Millisecond)
 			return func() { account.Admit(t.Context(), work) }
 		}, time.Second},
 		"once the others have left": {func(t *testing.T) func() {

@@ -20,15 +20,16 @@ const (
 	stepWork = 500 * time.Microsecond
 	// A watch waits less than other bodies, since the apiserver ends one that falls behind, and its client then lists again.
 	bodyPatience, watchPatience = time.Second, 50 * time.Millisecond
+	// requestPatience bounds the waits of any other request's bodies, since the apiserver gives it a minute in all.
+	requestPatience = 15 * time.Second
 )
 
-// charge waits for a request's turn, and has its bodies keep to the cluster's share. The caller calls settle after the answer.
+// charge has a request's bodies keep to the cluster's share. The caller calls settle after the answer.
 // What passes through an upgraded connection is not charged.
 func charge(account *fairshare.Account, w http.ResponseWriter, in *http.Request, longRunning bool) (_ http.ResponseWriter, settle func()) {
-	account.Admit(in.Context(), requestWork)
-	m := meter{ctx: in.Context(), account: account, patience: bodyPatience}
-	if longRunning {
-		m.patience = watchPatience
+	m := meter{ctx: in.Context(), account: account, patience: watchPatience}
+	if !longRunning {
+		m.patience, m.waitsEnd = bodyPatience, time.Now().Add(requestPatience)
 	}
 	// A large body waits in steps. To wait once would stall every request on its connection, whose window it fills meanwhile.
 	if in.ContentLength < 0 || bytesWork(in.ContentLength) >= stepWork {
@@ -47,14 +48,21 @@ type meter struct {
 	ctx      context.Context
 	account  *fairshare.Account
 	patience time.Duration
+	// waitsEnd is when it stops waiting, or zero for never.
+	waitsEnd time.Time
 	unpaid   time.Duration
 }
 
 func (m *meter) add(work time.Duration) {
-	if m.unpaid += work; m.unpaid >= stepWork {
-		m.account.Wait(m.ctx, m.unpaid, m.patience)
-		m.unpaid = 0
+	if m.unpaid += work; m.unpaid < stepWork {
+		return
 	}
+	if m.waitsEnd.IsZero() || time.Now().Before(m.waitsEnd) {
+		m.account.Wait(m.ctx, m.unpaid, m.patience)
+	} else {
+		m.account.Charge(m.unpaid)
+	}
+	m.unpaid = 0
 }
 
 type meteredBody struct {

@@ -47,3 +47,20 @@ func TestLargeBodiesKeepToTheShareAndSmallOnesPass(t *testing.T) {
 		})
 	}
 }
+
+func TestAListEndsInTimeWhileControllersUseUpTheShare(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		host := fairshare.NewHost(fairshare.Options{Processors: 2, Limit: func() float64 { return 1 }, Waited: func(time.Duration) {}})
+		busy, neighbour, began := host.NewAccount(), host.NewAccount(), time.Now()
+		w, settle := charge(busy, httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil), false)
+		for range 100 {
+			neighbour.Admit(t.Context(), 0)
+			busy.Charge(time.Hour)
+			must(w.Write(make([]byte, 256<<10)))
+		}
+		settle()
+		if took := time.Since(began); took < requestPatience || took > requestPatience+bodyPatience {
+			t.Errorf("it takes %s, want %s", took, requestPatience)
+		}
+	})
+}

@@ -63,6 +63,8 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 		return
 	}
 	defer p.leave(r)
+	// This wait comes before the choice of an apiserver, which an upgrade could stop meanwhile.
+	p.options.Share.Admit(ctx, requestWork)
 	backend, err := p.await(ctx, r)
 	if err != nil {
 		p.refuse(w, err)
