@@ -57,6 +57,12 @@ func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 	var all errgroup.Group
 	all.Go(func() error { return a.harden(ctx, tenant, options) })
 	all.Go(func() error {
+		// An apiserver may be ready before it has made namespace default and that Service. Until then, a controller-manager
+		// that is starting would also delete the Endpoints.
+		if err := a.awaitAPIService(ctx); err != nil {
+			return fmt.Errorf("wait for the apiserver to create the Service default/%s: %w", apiService, err)
+		}
+		all.Go(func() error { return a.publishEndpoint(ctx, tenant.FrontPort, options) })
 		// The controller-manager would make it a moment later, but a first pod needs it at once.
 		return failed("make the default ServiceAccount")(core.ServiceAccounts("default").Apply(ctx, coreapply.ServiceAccount("default", "default"), options))
 	})
@@ -68,7 +74,6 @@ func (a *Access) Bootstrap(ctx context.Context, tenant Tenant) error {
 	for _, r := range rules() {
 		all.Go(func() error { return a.enforce(ctx, r, options) })
 	}
-	all.Go(func() error { return a.publishEndpoint(ctx, tenant.FrontPort, options) })
 	all.Go(func() error {
 		return failed("apply the nodes' ClusterRole")(a.client.RbacV1().ClusterRoles().Apply(ctx, nodeRole(), options))
 	})

@@ -34,10 +34,6 @@ func (a *Access) publishEndpoint(ctx context.Context, port int32, options metav1
 	if _, err := a.client.DiscoveryV1().EndpointSlices(core.NamespaceDefault).Apply(ctx, slice, options); err != nil {
 		return fmt.Errorf("publish the apiserver's EndpointSlice: %w", err)
 	}
-	// A controller-manager that is starting deletes any Endpoints that have no Service.
-	if err := a.awaitAPIService(ctx); err != nil {
-		return fmt.Errorf("wait for the apiserver to create the Service default/%s: %w", apiService, err)
-	}
 	endpoints := coreapply.Endpoints(apiService, core.NamespaceDefault).
 		WithLabels(map[string]string{discovery.LabelSkipMirror: "true"}).
 		WithSubsets(coreapply.EndpointSubset().

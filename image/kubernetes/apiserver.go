@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"k8s.io/apiserver/pkg/server"
+	"k8s.io/apiserver/pkg/server/flagz"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/component-base/compatibility"
@@ -32,7 +33,9 @@ func clusterCommand() *cobra.Command {
 		}
 		return runCluster(ctx, completed)
 	}}
-	for _, set := range flags.Flags().FlagSets {
+	sets := flags.Flags()
+	flags.Flagz = flagz.NamedFlagSetsReader{FlagSets: sets}
+	for _, set := range sets.FlagSets {
 		command.Flags().AddFlagSet(set)
 	}
 	return command

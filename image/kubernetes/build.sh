@@ -35,7 +35,8 @@ stamps() {
 # build ARCH links the program if its source has changed. SHA256SUMS keeps its time unless the program has changed.
 build() {
 	local goarch stamps sum
-	goarch=$(goarch "$1") stamps=$(stamps)
+	goarch=$(goarch "$1")
+	stamps=$(stamps)
 	# With Berth's commit in it, the program would be linked again after each one.
 	GOOS=linux GOARCH=$goarch go build -trimpath -buildvcs=false -ldflags "-s -w $stamps" -o "$work/$1/kubernetes" ./image/kubernetes
 	sum=$(cd "$work/$1" && sha256sum kubernetes)

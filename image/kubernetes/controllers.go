@@ -59,7 +59,8 @@ func runControllerManager(ctx context.Context, args []string, log io.Writer) err
 	return manager.Run(ctx, config.Complete())
 }
 
-// untilStopped keeps a controller that is slow to stop from acting beside the one that replaces it.
+// untilStopped keeps a controller that is slow to stop from acting beside the one that replaces it. Reads go on, since one
+// that is still starting would exit the process without them.
 type untilStopped struct {
 	stopped <-chan struct{}
 	next    http.RoundTripper
@@ -68,10 +69,12 @@ type untilStopped struct {
 func (u untilStopped) RoundTrip(request *http.Request) (*http.Response, error) {
 	select {
 	case <-u.stopped:
-		return nil, errors.New("the controller-manager has been stopped")
+		if request.Method != http.MethodGet {
+			return nil, errors.New("the controller-manager has been stopped")
+		}
 	default:
-		return u.next.RoundTrip(request)
 	}
+	return u.next.RoundTrip(request)
 }
 
 func runScheduler(ctx context.Context, args []string, log io.Writer) (err error) {

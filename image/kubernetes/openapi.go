@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"path"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/emicklei/go-restful/v3"
@@ -69,9 +70,21 @@ type document struct {
 	mu     sync.Mutex
 	built  *mux.PathRecorderMux
 	forget *time.Timer
+	// etag outlasts the document, since the aggregator keeps a copy and asks whether that is current at each client's request.
+	etag atomic.Value
 }
 
-func (d *document) ServeHTTP(w http.ResponseWriter, r *http.Request) { d.handler().ServeHTTP(w, r) }
+func (d *document) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if has := r.Header.Get("If-None-Match"); has == d.etag.Load() {
+		w.Header().Set("Etag", has)
+		w.WriteHeader(http.StatusNotModified)
+		return
+	}
+	d.handler().ServeHTTP(w, r)
+	if etag := w.Header().Get("Etag"); etag != "" {
+		d.etag.Store(etag)
+	}
+}
 
 func (d *document) handler() http.Handler {
 	d.mu.Lock()

@@ -47,6 +47,9 @@ func checkPreparedStore(t *testing.T, cluster *rig.Cluster) {
 		}
 		return lines
 	}
+	if checks := cluster.Kubectl("get", "--raw", "/readyz?verbose"); strings.Contains(checks, "bootstrap-roles") {
+		t.Errorf("upstream's steps have run at the first start:\n%s", checks)
+	}
 	prepared := strings.Join(list(), "")
 	rig.Contains(t, prepared, "system:kube-scheduler ClusterRoleBinding", "extension-apiserver-authentication-reader Role", "system-node-critical PriorityClass")
 	cluster.Berth("cluster", "sleep", cluster.Name)
