@@ -22,6 +22,7 @@ import (
 	"github.com/berth/berth/appliance/internal/links"
 	"github.com/berth/berth/appliance/internal/localmarkets"
 	"github.com/berth/berth/appliance/internal/logtail"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/preflight"
 	"github.com/berth/berth/appliance/internal/settings"
 	"github.com/berth/berth/appliance/internal/state"
@@ -119,9 +120,15 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.host.acquire(ctx, d.Options, cfg, &d.services); err != nil {
 		return err
 	}
-	installed, err := d.Programs().Install(ctx, cfg, cfg.Kubernetes.Version, d.Progress)
+	postgres, err := d.Programs().InstallPostgres(ctx, cfg, d.Progress)
 	if err != nil {
 		return err
+	}
+	// An update may bring another default version. The clusters that exist must not wait for that, so the first that needs it fetches it.
+	if !d.host.stamp.Provisioned || cfg.Kubernetes.Version != kubeversion.Default {
+		if _, err := d.Programs().InstallKubernetes(ctx, cfg, cfg.Kubernetes.Version, d.Progress); err != nil {
+			return err
+		}
 	}
 	routeLibraryLogs(d.Log)
 
@@ -129,7 +136,7 @@ func (d *daemon) start(ctx context.Context) error {
 	if err := d.host.open(d.Options, cfg, &d.services); err != nil {
 		return err
 	}
-	if err := d.openStores(ctx, installed.Postgres); err != nil {
+	if err := d.openStores(ctx, postgres); err != nil {
 		return err
 	}
 	for _, step := range []func(context.Context) error{d.openLinks, d.openIroh, d.startControlAPI, d.joinGroup, d.startControllers} {

@@ -169,3 +169,18 @@ func TestStartThatNeverSucceedsIsParked(t *testing.T) {
 	}
 	d.Berth("cluster", "start", "demo", "--wait")
 }
+
+func TestClustersOutlastADefaultVersionThatCannotBeFetched(t *testing.T) {
+	t.Parallel()
+	const old = "1.34.3"
+	host := rig.NewHost(t)
+	host.Env = append(host.Env, "BERTH_CACHE_DIR="+t.TempDir())
+	paths := fmt.Sprintf("paths: {%s: %q}", old, rig.ProgramOf(old, ""))
+	d := host.Serve("kubernetes: {version: " + old + ", " + paths + "}")
+	demo := d.Create("demo")
+	d.Stop()
+
+	d = host.Serve("kubernetes: {" + paths + "}")
+	d.AwaitReason("demo", api.ReasonServing)
+	rig.Contains(t, demo.Kubectl("get", "namespaces"), "kube-system")
+}

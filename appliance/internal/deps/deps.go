@@ -33,14 +33,18 @@ type Installed struct {
 
 // Install finds or fetches PostgreSQL and one version of Kubernetes.
 func (i Installer) Install(ctx context.Context, cfg *config.Config, version string, report programs.Progress) (found Installed, err error) {
-	if cfg.Postgres.URL == "" {
-		found.Postgres, err = i.postgres(cfg, func(source programs.Postgres) (programs.Installation, error) { return source.Install(ctx, report) })
-		if err != nil {
-			return found, err
-		}
+	if found.Postgres, err = i.InstallPostgres(ctx, cfg, report); err == nil {
+		found.Kubernetes, err = i.InstallKubernetes(ctx, cfg, version, report)
 	}
-	found.Kubernetes, err = i.InstallKubernetes(ctx, cfg, version, report)
 	return found, err
+}
+
+// InstallPostgres finds or fetches nothing if the configuration names an external server.
+func (i Installer) InstallPostgres(ctx context.Context, cfg *config.Config, report programs.Progress) (programs.Installation, error) {
+	if cfg.Postgres.URL != "" {
+		return programs.Installation{}, nil
+	}
+	return i.postgres(cfg, func(source programs.Postgres) (programs.Installation, error) { return source.Install(ctx, report) })
 }
 
 // InstallNodes finds or fetches kubelet and kube-proxy for nodes of this machine's architecture, and returns their directory.
