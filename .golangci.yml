@@ -75,6 +75,8 @@ linters:
             - {pkg: github.com/berth/berth/appliance/internal/httpapi, desc: only daemon serves the routes}
         leaves:
           files: ["**/appliance/api/**", "**/appliance/config/**"]
+          list-mode: lax
+          allow: [github.com/berth/berth/appliance/internal/kubeversion]
           deny:
             - {pkg: github.com/berth/berth/appliance/cli, desc: api and config are portable leaves}
             - {pkg: github.com/berth/berth/appliance/daemon, desc: api and config are portable leaves}

@@ -99,7 +99,7 @@ disk() {
 	local version programs=$work/programs
 	version=$(image/kubernetes/build.sh version)
 	# A first boot may have no network to get another from.
-	[ "$version" = "$(default_version)" ] || { echo "Berth's default version of Kubernetes is not go.mod's $version: change it in appliance/config." >&2 && exit 1; }
+	[ "$version" = "$(default_version)" ] || { echo "Berth's default version of Kubernetes is not go.mod's $version: change it in appliance/internal/kubeversion." >&2 && exit 1; }
 	rm -rf "$programs" "$work/initrd"
 	install -D "$berth" "$programs/usr/bin/berth"
 	image/kubernetes/build.sh add_to "$programs/usr/lib/berth/kubernetes/$version" x86_64

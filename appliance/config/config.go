@@ -192,7 +192,7 @@ type Limits struct {
 	StartTime Duration `json:"startTime"`
 	// KeepFree is how much of the host's memory must stay free when a cluster starts or wakes. See docs/cluster-reference.md#starting.
 	KeepFree Bytes `json:"keepFree"`
-	// SaveMemory has clusters take less memory and write more slowly, from their next start. See docs/performance.md.
+	// SaveMemory has clusters on upstream's programs take less memory and write more slowly, from their next start. It has no effect on the built-in Kubernetes.
 	SaveMemory bool `json:"saveMemory,omitempty"`
 }
 

@@ -18,8 +18,9 @@ $(NODE_ARCHES:%=$(NODE_CACHE)/%/$(RUNTIME)): $(NODE_CACHE)/%: $(NODE_WORK)/%
 	install -D --mode 644 $< $@.new
 	mv $@.new $@
 
+# Beside Berth's build, it would compile the packages that they share again.
 $(NODE_ARCHES:%=$(NODE_WORK)/%/$(RUNTIME)): $(NODE_WORK)/%/$(RUNTIME): \
-		$(shell find image/node -type f ! -name node.mk ! -name '*_test.go') components/oci/write.go
+		$(shell find image/node -type f ! -name node.mk ! -name '*_test.go') components/oci/write.go | build
 	image/node/build.sh $*
 
 out/berth.raw: $(NODE_WORK)/x86_64/$(RUNTIME)

@@ -74,8 +74,9 @@ func (s *status) store(ctx context.Context, objects client.Client, log *slog.Log
 	if err := controller.PatchStatus(ctx, objects, c, s.stored); err != nil {
 		return err
 	}
-	if problem := c.Problem(); problem != "" && problem != s.stored.Problem() {
-		log.Error("the cluster needs attention", "phase", c.Status.Phase, "problem", problem)
+	known := s.stored.Problems()
+	if fresh := slices.DeleteFunc(c.Problems(), func(problem string) bool { return slices.Contains(known, problem) }); len(fresh) > 0 {
+		log.Error("the cluster needs attention", "phase", c.Status.Phase, "problem", fresh[0])
 	} else if reason := c.Condition(api.ConditionReady).Reason; reason != s.stored.Condition(api.ConditionReady).Reason {
 		log.Info("the cluster changed", "phase", c.Status.Phase, "reason", reason)
 	}
