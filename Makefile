@@ -86,8 +86,8 @@ lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 lint: build lint-tools
 	test -z "$$(gofmt -l $$(git ls-files '*.go') | tee /dev/stderr)"
 	VET=$$(go tool -n vet) go vet -vettool .ci/vet -tags vm,conformance ./...
-	golangci-lint run $$(go list -tags vm,conformance -f '{{.Dir}}' ./... | grep -v '/image/kubernetes$$')
-	golangci-lint run --disable bodyclose,govet,nilerr,staticcheck ./image/kubernetes
+	golangci-lint run $$(go list -tags vm,conformance -f '{{.Dir}}' ./... | grep -v '/image/kubernetes')
+	golangci-lint run --disable bodyclose,govet,nilerr,staticcheck ./image/kubernetes/...
 	actionlint
 	go run ./internal/docgen -check
 

@@ -258,8 +258,8 @@ func (p *Plane) controllerManagerFlags() []string {
 
 // environment tunes a member's Go runtime, which cannot see its cgroup. The built-in apiserver sets its own GOGC.
 func (l Launch) environment(member Member) []string {
-	// More threads than its quota only get it throttled.
-	settings := []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(l.Limits.CPUs))))), "GODEBUG=memprofilerate=0"}
+	// More threads than its quota only get it throttled. Huge pages would fill in the memory that its collector has given back.
+	settings := []string{fmt.Sprint("GOMAXPROCS=", min(runtime.NumCPU(), max(2, int(math.Ceil(l.Limits.CPUs))))), "GODEBUG=memprofilerate=0,disablethp=1"}
 	growth := 50
 	if member == APIServer {
 		// It trades memory for speed while it is busy, and CollectGarbage takes that back.

@@ -6,9 +6,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 
 	"github.com/spf13/cobra"
+	extensionsopenapi "k8s.io/apiextensions-apiserver/pkg/generated/openapi"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apiserver/pkg/server"
 	"k8s.io/apiserver/pkg/server/flagz"
 	"k8s.io/client-go/rest"
@@ -18,6 +21,7 @@ import (
 	logsapi "k8s.io/component-base/logs/api/v1"
 	"k8s.io/component-base/version"
 	"k8s.io/klog/v2"
+	aggregatoropenapi "k8s.io/kube-aggregator/pkg/generated/openapi"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
 )
@@ -63,6 +67,7 @@ func complete(ctx context.Context, flags *options.ServerRunOptions) (completed o
 
 func runCluster(ctx context.Context, flags options.CompletedOptions) error {
 	klog.InfoS("Starting", "version", version.Get().GitVersion)
+	setTimerSlack(usualSlack)
 	go followLoad()
 	if err := hostControllers(); err != nil {
 		return err
@@ -84,6 +89,11 @@ func runCluster(ctx context.Context, flags options.CompletedOptions) error {
 		core.DisabledPostStartHooks.Insert(defaultsHooks()...)
 	}
 	core.SkipOpenAPIInstallation = true
+	describeWith(&config.ApiExtensions.GenericConfig.Config, extensionsopenapi.GetOpenAPIDefinitions)
+	describeWith(&config.Aggregator.GenericConfig.Config, aggregatoropenapi.GetOpenAPIDefinitions)
+	if err := limitConnections(core.LoopbackClientConfig); err != nil {
+		return fmt.Errorf("configure the apiserver's own client: %w", err)
+	}
 	authentication := &config.Aggregator.GenericConfig.Authentication
 	trustFront(authentication)
 	authentication.Authenticator = newDozer().watch(authentication.Authenticator)
@@ -107,4 +117,22 @@ func runCluster(ctx context.Context, flags options.CompletedOptions) error {
 		return err
 	}
 	return runnable.Run(ctx)
+}
+
+// limitConnections spares the start a TLS handshake for each of the apiserver's informers, which all dial at once before one
+// connection serves them. Clients with the same configuration share a transport.
+func limitConnections(loopback *rest.Config) error {
+	transport, err := rest.TransportFor(loopback)
+	for err == nil {
+		switch t := transport.(type) {
+		case utilnet.RoundTripperWrapper:
+			transport = t.WrappedRoundTripper()
+		case *http.Transport:
+			t.MaxConnsPerHost = 2 // one that has all the streams it can take no longer counts
+			return nil
+		default:
+			err = fmt.Errorf("its transport is a %T", t)
+		}
+	}
+	return err
 }

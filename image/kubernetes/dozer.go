@@ -19,8 +19,10 @@ import (
 const (
 	// dozeAfter is how long no client must have asked for anything.
 	dozeAfter = 20 * time.Second
-	// dozeSlack is how late a timer may fire meanwhile, and usualSlack is Linux's default.
-	dozeSlack, usualSlack = 200 * time.Millisecond, 50 * time.Microsecond
+	// dozeSlack is how late a timer may fire meanwhile.
+	dozeSlack = 200 * time.Millisecond
+	// usualSlack is ten times Linux's default, at which Go's monitor thread wakes often enough to slow each request by an eighth.
+	usualSlack = 500 * time.Microsecond
 )
 
 // A dozer saves most of the CPU time of a cluster that nobody uses. That goes into waking threads for hundreds of timers, so the

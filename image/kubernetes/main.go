@@ -25,6 +25,7 @@ import (
 	scheduler "k8s.io/kubernetes/cmd/kube-scheduler/app"
 
 	"github.com/berth/berth/components/kube/hosting"
+	_ "github.com/berth/berth/image/kubernetes/untranslated"
 )
 
 func main() { os.Exit(run(filepath.Base(os.Args[0]))) }

@@ -17,6 +17,7 @@ import (
 	"k8s.io/apiserver/pkg/server/mux"
 	"k8s.io/apiserver/pkg/server/routes"
 	"k8s.io/component-base/version"
+	"k8s.io/kube-openapi/pkg/common"
 	"k8s.io/kube-openapi/pkg/handler3"
 )
 
@@ -43,6 +44,12 @@ func serveOpenAPI(on *server.APIServerHandler, config *server.Config, args []str
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = w.Write(encoded) // the aggregator reads it from memory
 	})
+}
+
+// describeWith gives one of the apiserver's smaller parts only its own kinds. It would otherwise make the definitions of all.
+func describeWith(config *server.Config, definitions common.GetOpenAPIDefinitions) {
+	own := *config.OpenAPIConfig
+	own.GetDefinitions, config.OpenAPIConfig = definitions, &own
 }
 
 // cachedBy lets a client keep the answer to a URL that has the present hash, and sends one with another hash there.

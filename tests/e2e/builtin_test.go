@@ -155,7 +155,7 @@ func checkFollowsLoad(t *testing.T, cluster *rig.Cluster, pid int) {
 	t.Log("a cluster that nobody uses dozes with a tight heap, and a client ends both")
 	rig.Eventually(t, func() error { return slackIs("200000000") })
 	rig.Check(t, growthIs("20"))
-	rig.Check(t, slackIs("50000"))
+	rig.Check(t, slackIs("500000"))
 	rig.Eventually(t, func() error {
 		for range 20 {
 			if err := growthIs("300"); err == nil {
