@@ -46,8 +46,8 @@ const (
 	WorkerSocket         = "containerd.sock"
 )
 
-// ProxyHealthAddress is where kube-proxy says whether its rules are in place.
-const ProxyHealthAddress = "127.0.0.1:10256"
+// ProxyMetricsAddress is where kube-proxy says whether its rules are in place.
+const ProxyMetricsAddress = "127.0.0.1:10249"
 
 // Path returns the place of one of the worker's files.
 func (w Worker) Path(name string) string { return filepath.Join(w.Run, name) }
@@ -153,10 +153,11 @@ hostnameOverride: %q
 mode: %s
 clusterCIDR: %q
 nodePortAddresses: [0.0.0.0/0]
-healthzBindAddress: %q
+healthzBindAddress: 127.0.0.1:10256
+metricsBindAddress: %q
 conntrack: {maxPerCore: 0}
 iptables: {localhostNodePorts: false}
-`, w.Path(WorkerKubeconfigFile), w.Name, w.ProxyMode, PodRange, ProxyHealthAddress)
+`, w.Path(WorkerKubeconfigFile), w.Name, w.ProxyMode, PodRange, ProxyMetricsAddress)
 }
 
 // MirrorFile returns the name, under WorkerMirrorsDir, and the contents of the file that sends containerd to a registry's mirrors.

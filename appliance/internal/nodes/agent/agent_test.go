@@ -41,3 +41,17 @@ func TestFollowAppliesEachStateAndRepeatsAFailure(t *testing.T) {
 		}
 	})
 }
+
+func TestProxyIsReadyOnlyWithItsIPv4Rules(t *testing.T) {
+	const metric = "# TYPE\nkubeproxy_sync_proxy_rules_last_"
+	for text, want := range map[string]bool{
+		`timestamp_seconds{ip_family="IPv4"} 1.79e+09`:        true,
+		`timestamp_seconds{ip_family="IPv4"} 0`:               false,
+		`timestamp_seconds{ip_family="IPv6"} 1.79e+09`:        false,
+		`queued_timestamp_seconds{ip_family="IPv4"} 1.79e+09`: false,
+	} {
+		if got := rulesWritten([]byte(metric + text)); got != want {
+			t.Errorf("%s gives %t", text, got)
+		}
+	}
+}

@@ -4,11 +4,11 @@ package agent
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
+	"io"
 	"net/http"
 	"path/filepath"
-	"time"
+	"regexp"
 
 	"github.com/berth/berth/components/kube"
 )
@@ -54,20 +54,23 @@ func (a *agent) superviseProxy(ctx context.Context, path string) {
 	}
 }
 
-// proxyHealthy returns nil once kube-proxy has written its rules. It calls itself healthy before that too.
+// proxyHealthy returns nil once kube-proxy has written its rules. Only its metrics tell, since its health checks pass before that too.
 func proxyHealthy(ctx context.Context) error {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+kube.ProxyHealthAddress+"/livez", nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+kube.ProxyMetricsAddress+"/metrics", nil)
 	if err != nil {
 		return err
 	}
-	response, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
+	response, err := (&http.Transport{DisableKeepAlives: true, DisableCompression: true}).RoundTrip(request)
 	if err != nil {
 		return errNotYet
 	}
 	defer response.Body.Close()
-	var health struct{ LastUpdated time.Time }
-	if json.NewDecoder(response.Body).Decode(&health) != nil || health.LastUpdated.IsZero() {
+	if metrics, _ := io.ReadAll(response.Body); !rulesWritten(metrics) {
 		return errNotYet
 	}
 	return nil
+}
+
+func rulesWritten(metrics []byte) bool {
+	return regexp.MustCompile(`(?m)^kubeproxy_sync_proxy_rules_last_timestamp_seconds\{ip_family="IPv4"\} [1-9]`).Match(metrics)
 }
