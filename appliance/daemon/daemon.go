@@ -19,10 +19,10 @@ import (
 	"github.com/berth/berth/appliance/internal/access"
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/deps"
+	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/links"
 	"github.com/berth/berth/appliance/internal/localmarkets"
 	"github.com/berth/berth/appliance/internal/logtail"
-	"github.com/berth/berth/appliance/internal/kubeversion"
 	"github.com/berth/berth/appliance/internal/preflight"
 	"github.com/berth/berth/appliance/internal/settings"
 	"github.com/berth/berth/appliance/internal/state"
@@ -125,7 +125,7 @@ func (d *daemon) start(ctx context.Context) error {
 		return err
 	}
 	// An update may bring another default version. The clusters that exist must not wait for that, so the first that needs it fetches it.
-	if !d.host.stamp.Provisioned || cfg.Kubernetes.Version != kubeversion.Default {
+	if !d.host.stamp.Provisioned || cfg.Kubernetes.Version != kubeversion.Default || cfg.Kubernetes.Paths[kubeversion.Default] != "" {
 		if _, err := d.Programs().InstallKubernetes(ctx, cfg, cfg.Kubernetes.Version, d.Progress); err != nil {
 			return err
 		}
