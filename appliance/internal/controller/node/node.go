@@ -46,6 +46,8 @@ func decide(s *inventory.Snapshot) plan {
 	for name, node := range s.View.Nodes {
 		claim, report := s.Claim(name), s.Reports[name]
 		switch draining := claim != nil && claim.Status.Draining != ""; {
+		case claim == nil && node.PodRange == "" && !node.Reported:
+			// Neither Berth nor a kubelet has made it, so it is an object of the tenant's like any other.
 		case !s.Allowed(name) || !s.Joined(name):
 			p.deleteNodes = append(p.deleteNodes, node)
 		case draining && !node.Cordoned:

@@ -44,6 +44,7 @@ func TestReconcile(t *testing.T) {
 		"a claim that has ended":   {edit: func(_ *inventory.Snapshot, c *api.NodeClaim) { c.Status.Phase = api.ClaimLost }, want: "delete nodes, delete pods"},
 		"a Node without a machine": {edit: func(s *inventory.Snapshot, _ *api.NodeClaim) { clear(s.Records) }, want: "delete nodes, delete pods"},
 		"a lost claim":             {edit: func(s *inventory.Snapshot, _ *api.NodeClaim) { s.Claims = nil }},
+		"a Node of the tenant's":   {edit: func(s *inventory.Snapshot, _ *api.NodeClaim) { s.View.Nodes["b"] = view.Node{Name: "b"} }},
 		"a drain":                  {func(_ *inventory.Snapshot, c *api.NodeClaim) { c.Status.Draining = api.DrainScaleIn }, "patch nodes", `"unschedulable":true`},
 		"a drain is called off":    {listed(view.Node{Cordoned: true, OurCordon: true}), "patch nodes", `"unschedulable":null`},
 		"the tenant's cordon":      {edit: listed(view.Node{Cordoned: true, Cluster: nodestest.Instance})},
