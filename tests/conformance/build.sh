@@ -11,8 +11,10 @@ suite() { go -C tests/conformance/suite "$@"; }
 
 programs() {
 	suite build -trimpath -ldflags '-s -w' -o "$bin/" tool
+	local stamp=k8s.io/component-base/version version
+	version=$(suite list -m -f '{{.Version}}' k8s.io/kubernetes)
 	suite test -c -vet=off -trimpath -o "$bin/e2e.test" \
-		-ldflags "-s -w -X k8s.io/component-base/version.gitVersion=$(suite list -m -f '{{.Version}}' k8s.io/kubernetes)" k8s.io/kubernetes/test/e2e
+		-ldflags "-s -w -X $stamp.gitVersion=$version -X $stamp.gitMajor=1 -X $stamp.gitMinor=$(cut -d. -f2 <<<"$version")" k8s.io/kubernetes/test/e2e
 	go build -trimpath -ldflags '-s -w' -o "$bin/pause" ./image/node/pause
 }
 
@@ -30,7 +32,8 @@ busybox_tree() {
 	local tree=$trees/busybox name
 	debian busybox bash busybox
 	# Debian's BusyBox drops variables that have a dash in their name, which some tests set.
-	ln -s bash "$tree/usr/bin/sh"
+	mkdir -p "$tree/usr/local/bin"
+	ln -s /usr/bin/bash "$tree/usr/local/bin/sh"
 	for name in $(chroot "$tree" /bin/busybox --list); do
 		[ -e "$tree/usr/bin/$name" ] || ln -s busybox "$tree/usr/bin/$name"
 	done
@@ -77,6 +80,8 @@ ln -s nc.openbsd "$trees/tools/usr/bin/nc"
 for name in kitten nautilus; do
 	install -D --mode 644 --target-directory "$trees/$name" "$sources/$name"/html/*
 done
+# A test of image volumes knows the real image by this name.
+install -D --mode 644 /dev/stdin "$trees/kitten/etc/os-release" <<<'NAME="A stand-in for Alpine Linux"'
 install -D --mode 6755 "$bin/nonewprivs" "$trees/nonewprivs/usr/local/bin/nnp"
 install -D "$bin/pause" "$trees/pause/pause"
 install -D "$bin/sample-apiserver" "$trees/sample-apiserver/sample-apiserver"
