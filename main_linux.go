@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/berth/berth/appliance/cli"
 	"github.com/berth/berth/components/podnet"
 	"github.com/berth/berth/components/postgres"
 	"github.com/berth/berth/components/volume/device"
@@ -15,6 +16,7 @@ func roles() {
 	postgres.RunHelper(os.Args)
 	podnet.RunPlugin(os.Args)
 	device.RunHelper(os.Args)
+	cli.RunLocalNode(os.Args)
 	bootRole()
 }
 

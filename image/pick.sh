@@ -14,7 +14,7 @@ programs=(
 	/usr/bin/kmod # the kernel runs modprobe for file systems, link types and nftables
 	/usr/bin/qemu-img /usr/bin/qemu-system-x86_64
 	/usr/sbin/debugfs # reads the nodes' programs from the guest image of the release before
-	/usr/sbin/cryptsetup /usr/sbin/e2fsck /usr/sbin/mke2fs
+	/usr/bin/mount /usr/bin/umount /usr/sbin/cryptsetup /usr/sbin/e2fsck /usr/sbin/mke2fs
 	"$postgres"/bin/{initdb,pg_ctl,postgres} "$postgres"/lib/{dict_snowball,plpgsql}.so
 )
 files=(

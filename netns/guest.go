@@ -112,7 +112,7 @@ func addTap(owner int) error {
 	if err := netlink.LinkSetHardwareAddr(tap, net.HardwareAddr{0x02, 0x00, 0xc0, 0x00, 0x00, 0x01}); err != nil {
 		return fmt.Errorf("give the tap device its hardware address: %w", err)
 	}
-	if err := raise(GuestLink, netip.MustParseAddr(GuestGateway)); err != nil {
+	if err := raise(GuestLink, netip.MustParseAddr(GuestGateway), subnetBits); err != nil {
 		return err
 	}
 	return sysctl(globalForwarding, forwardingOn)
@@ -192,13 +192,13 @@ func (g *Guest) forward(openings []netip.AddrPort) error {
 			return fmt.Errorf("%w; a guest reaches all of the host's loopback addresses through one gateway address, so %s needs a port number that no other opening uses", err, to)
 		}
 		g.forwards[to] = listener
-		go relay(netutil.LimitListener(listener, maxForwarded), to)
+		go Relay(netutil.LimitListener(listener, maxForwarded), to)
 	}
 	return nil
 }
 
-// relay joins each connection to a new one to the host, until the listener is closed. Then it ends them all.
-func relay(listener net.Listener, to netip.AddrPort) {
+// Relay joins each connection to a new one to the host, until the listener is closed. Then it ends them all.
+func Relay(listener net.Listener, to netip.AddrPort) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	accept.Each(listener, func(near net.Conn) {

@@ -33,6 +33,8 @@ type Tenant struct {
 	gateway  netip.Addr
 	resolver *resolver.Resolver
 	guest    bool
+	// node is the number of a cluster's local node, or zero.
+	node int
 	// publicOnly leaves the operator's openings out of the fence.
 	publicOnly bool
 	// The resolver reads these without the fabric's lock. Only a guest has hosts.
@@ -79,7 +81,8 @@ func (f *Fabric) Adopt(index, pid int) (*Tenant, error) {
 }
 
 func (f *Fabric) join(index int, t *Tenant, connect func(*Tenant) error) (*Tenant, error) {
-	t.fabric, t.link = f, linkName(f.appliance, index)
+	// No range has subnets enough to need the first digit of a link's number.
+	t.fabric, t.link = f, linkName(f.appliance, t.node<<12|index)
 	err := f.enrol(t, index)
 	if err == nil {
 		err = connect(t)
@@ -98,6 +101,8 @@ func (t *Tenant) startResolver() (err error) {
 	address := ResolverAddress
 	if t.guest {
 		address = GuestGateway
+	} else if t.node > 0 {
+		address = t.Address.String() // pods may be given the node's name server
 	}
 	t.resolver, err = resolver.Start(address+":53", t.fabric.upstream, func() resolver.View {
 		view := resolver.View{Reachable: func(to netip.Addr) bool { return t.fence.Load().reaches(to, t.guest) }}
@@ -125,6 +130,9 @@ func (f *Fabric) enrol(t *Tenant, index int) error {
 		return err
 	}
 	t.gateway, t.Address = subnet.Addr().Next(), subnet.Addr().Next().Next()
+	if t.node > 0 {
+		t.gateway, t.Address = nodeAddresses(subnet, t.node)
+	}
 	f.tenants[t] = struct{}{}
 	return t.enclose(f.fence)
 }
@@ -137,6 +145,8 @@ func (t *Tenant) enclose(with fence) error {
 	chains := with.tenantChains(t.Address, t.gateway)
 	if t.guest {
 		chains = with.guestChains(t.Address)
+	} else if t.node > 0 {
+		chains = with.nodeChains()
 	}
 	return t.Do(func() error { return nft.Replace(nft.Table{Name: tenantTable, Chains: chains}) })
 }
@@ -151,11 +161,15 @@ func (t *Tenant) connect() error {
 	if err := netlink.LinkAdd(veth); err != nil {
 		return fmt.Errorf("add veth link %s: %w", t.link, err)
 	}
-	if err := errors.Join(raise(t.link, t.gateway), ForwardFrom(t.link)); err != nil {
+	bits := subnetBits
+	if t.node > 0 {
+		bits = nodeBits
+	}
+	if err := errors.Join(raise(t.link, t.gateway, bits), ForwardFrom(t.link)); err != nil {
 		return err
 	}
 	return t.Do(func() error {
-		if err := raise(tenantLink, t.Address); err != nil {
+		if err := raise(tenantLink, t.Address, bits); err != nil {
 			return err
 		}
 		if err := netlink.RouteAdd(&netlink.Route{Gw: t.gateway.AsSlice()}); err != nil {
@@ -192,7 +206,7 @@ func (t *Tenant) Detach() error {
 	return errors.Join(t.closeInbound(func(uint16) bool { return true }), RemoveLink(t.link))
 }
 
-func raise(name string, address netip.Addr) error {
+func raise(name string, address netip.Addr, bits int) error {
 	link, err := netlink.LinkByName(name)
 	if err != nil {
 		return fmt.Errorf("find link %s: %w", name, err)
@@ -205,7 +219,7 @@ func raise(name string, address netip.Addr) error {
 	if err := sysctl("ipv4/conf/"+name+"/rp_filter", "1"); err != nil {
 		return err
 	}
-	if err := netlink.AddrAdd(link, &netlink.Addr{IPNet: netipx.PrefixIPNet(netip.PrefixFrom(address, subnetBits))}); err != nil {
+	if err := netlink.AddrAdd(link, &netlink.Addr{IPNet: netipx.PrefixIPNet(netip.PrefixFrom(address, bits))}); err != nil {
 		return fmt.Errorf("give link %s its address: %w", name, err)
 	}
 	if err := netlink.LinkSetUp(link); err != nil {

@@ -18,6 +18,9 @@ const maxProblem = 1000
 // CauseVolumesReplaced is the cause of a restore's ReasonVolumesAtRisk that names the volumes which would go back to the backup.
 const CauseVolumesReplaced = "VolumesReplaced"
 
+// CopiedAnnotation is on a cluster that was restored with new keys. It identifies the keys of the backup, whose like may replace it.
+const CopiedAnnotation = Group + "/copied-from"
+
 // BackupStatus says how recent a cluster's backups are.
 type BackupStatus struct {
 	// LastAt is when the last good backup was taken, by a schedule, a command or an upgrade. One that left volumes out does not count.
@@ -75,4 +78,18 @@ func (s BackupStatus) problem() string {
 		}
 	}
 	return ""
+}
+
+// RestoreRequest says what a backup is to become.
+//
+// +kubebuilder:object:generate=false
+type RestoreRequest struct {
+	// Owner, if set, must be the backup's.
+	Name, Owner string
+	// DeleteVolumes allows it to replace the volumes that the backup has, and to destroy those on rented nodes that it does not know.
+	DeleteVolumes bool
+	// KeepKeys gives a new cluster the backup's keys even under another name.
+	KeepKeys bool
+	// LocalNodes is for a new cluster. A backup's own number never counts, since whoever had the file may have changed it.
+	LocalNodes *int32
 }

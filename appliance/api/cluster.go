@@ -2,8 +2,7 @@ package api
 
 import (
 	"cmp"
-	"fmt"
-	"slices"
+	"time"
 
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -43,6 +42,7 @@ type ClusterList struct {
 // ClusterSpec is what is wanted of a cluster.
 //
 // +kubebuilder:validation:XValidation:rule="has(self.account) == has(oldSelf.account) && (!has(self.account) || self.account == oldSelf.account)",message="a cluster's account cannot change"
+// +kubebuilder:validation:XValidation:rule="!has(self.account) || !has(self.nodes) || !has(self.nodes.local) || self.nodes.local == 0",message="only the operator's own clusters can have local nodes, since their admin is root on the host: rent nodes, or join a machine"
 type ClusterSpec struct {
 	// Account is the owner's DID, and cannot change. Without one the cluster is the operator's.
 	// +kubebuilder:validation:MaxLength=155
@@ -71,6 +71,10 @@ type ClusterSpec struct {
 	// +kubebuilder:validation:XValidation:rule="duration(self) >= duration('1s')",message="expected a duration of at least 1s, such as 10m"
 	// +optional
 	SleepAfter *metav1.Duration `json:"sleepAfter,omitempty"`
+	// SleepWorkloads lets the cluster sleep although it has Deployments or StatefulSets. It then ends their pods and gives up its nodes, and a
+	// visitor to an Ingress wakes it. Without sleepAfter, it sleeps after 10 minutes.
+	// +optional
+	SleepWorkloads bool `json:"sleepWorkloads,omitempty"`
 	// DeleteAfter is how long after its creation the cluster is deleted, whatever its phase.
 	// +kubebuilder:validation:Type=string
 	// +kubebuilder:validation:MaxLength=32
@@ -90,6 +94,21 @@ type ClusterSpec struct {
 	// +listType=atomic
 	// +optional
 	APIAudiences []string `json:"apiAudiences,omitempty"`
+	// PublishIssuer serves the OpenID discovery documents of its ServiceAccount tokens to anyone, at status.issuer.
+	// +optional
+	PublishIssuer bool `json:"publishIssuer,omitempty"`
+	// OIDC lets people sign in with an OpenID Connect provider.
+	// +optional
+	OIDC *OIDC `json:"oidc,omitempty"`
+	// Limits replace the appliance's.
+	// +optional
+	Limits ClusterLimits `json:"limits,omitzero"`
+	// Features are its feature gates, API groups and admission plugins.
+	// +optional
+	Features Features `json:"features,omitzero"`
+	// Metrics can be false, and then Berth leaves the Metrics API to a server that you install.
+	// +optional
+	Metrics *bool `json:"metrics,omitempty"`
 	// StartRequests counts requests to start. Raising it wakes a sleeping cluster, and retries a start or an upgrade that failed.
 	// +optional
 	StartRequests int64 `json:"startRequests,omitempty"`
@@ -144,6 +163,15 @@ type ClusterStatus struct {
 	// Upgrade is the last upgrade or rollback.
 	// +optional
 	Upgrade Upgrade `json:"upgrade,omitzero"`
+	// Settings is a digest of the features and the published issuer that the control plane was started with.
+	// +optional
+	Settings string `json:"settings,omitempty"`
+	// Issuer is where the discovery documents of its ServiceAccount tokens are published.
+	// +optional
+	Issuer string `json:"issuer,omitempty"`
+	// WakeBytes is the memory that its local nodes had when they were last put to sleep. A visitor wakes it only if the host has that.
+	// +optional
+	WakeBytes int64 `json:"wakeBytes,omitempty"`
 	// Subnet is the subnet of the cluster's network namespace.
 	// +optional
 	Subnet string `json:"subnet,omitempty"`
@@ -184,6 +212,10 @@ type ClusterStatus struct {
 	// +listType=atomic
 	// +optional
 	Alerts []string `json:"alerts,omitempty"`
+	// AlertReasons has one word for each of alerts.
+	// +listType=atomic
+	// +optional
+	AlertReasons []string `json:"alertReasons,omitempty"`
 	// +listType=map
 	// +listMapKey=type
 	// +optional
@@ -230,7 +262,18 @@ const (
 	ConditionRevocationPending          = "RevocationPending"
 	ConditionIdentityVerificationFailed = "IdentityVerificationFailed"
 	ConditionTenantBootstrapped         = "TenantBootstrapped"
+	ConditionManifestsApplied           = "ManifestsApplied"
 )
+
+// The reasons of the ManifestsApplied condition.
+const (
+	ReasonApplying        = "Applying"
+	ReasonApplied         = "Applied"
+	ReasonManifestRefused = "ManifestRefused"
+)
+
+// ManifestsAnnotation names the manifests that are yet to be applied to a new cluster. They may hold Secrets, so the vault has them.
+const ManifestsAnnotation = Group + "/manifests"
 
 // The reasons of the Ready condition.
 const (
@@ -291,45 +334,13 @@ func (c *Cluster) Condition(conditionType string) metav1.Condition {
 	return metav1.Condition{}
 }
 
-// Problems returns what an operator should look into, the most pressing first.
-func (c *Cluster) Problems() []string {
-	if problem := c.conditionProblem(); problem != "" && !slices.Contains(c.Status.Alerts, problem) {
-		return slices.Concat([]string{problem}, c.Status.Alerts, c.volumeProblems())
+// IdleTime returns how long the cluster may be idle before it sleeps, or zero if it never does.
+func (c *Cluster) IdleTime() time.Duration {
+	switch {
+	case c.Spec.SleepAfter != nil:
+		return c.Spec.SleepAfter.Duration
+	case c.Spec.SleepWorkloads:
+		return 10 * time.Minute
 	}
-	return slices.Concat(c.Status.Alerts, c.volumeProblems())
-}
-
-// Problem returns the first of Problems, or "" if all is well.
-func (c *Cluster) Problem() string { return cmp.Or(c.Problems()...) }
-
-func (c *Cluster) conditionProblem() string {
-	if blocked := c.Condition(ConditionTeardownBlocked); blocked.Status == metav1.ConditionTrue {
-		return blocked.Message
-	}
-	switch ready := c.Condition(ConditionReady); ready.Reason {
-	case ReasonInitTimeout, ReasonIdentityVerificationFailed, ReasonMembersUnhealthy, ReasonOutOfMemory:
-		return ready.Message
-	}
-	if reachable := c.Condition(ConditionReachable); reachable.Reason == ReasonFrontClosed {
-		return reachable.Message
-	}
-	if bootstrapped := c.Condition(ConditionTenantBootstrapped); bootstrapped.Status == metav1.ConditionFalse {
-		return bootstrapped.Message
-	}
-	if upgrade := c.Status.Upgrade; upgrade.Phase.Stuck() && c.Upgrading() && Matches(c.Spec.Version, upgrade.To) {
-		return fmt.Sprintf("it stays at %s: %s", c.Status.Version, upgrade.Message)
-	}
-	if vault := c.Condition(ConditionVaultReady); vault.Reason == ReasonVaultFailed {
-		return vault.Message
-	}
-	if links := c.Condition(ConditionNodeLinksUp); links.Status == metav1.ConditionFalse {
-		return links.Message
-	}
-	if nodes := c.Condition(ConditionNodesProvisioned); nodes.Reason == ReasonBackoff || nodes.Reason == ReasonMaxNodes {
-		return nodes.Message
-	}
-	if len(c.Status.Nodes.Warnings) > 0 {
-		return c.Status.Nodes.Warnings[0]
-	}
-	return c.Status.Backups.problem()
+	return 0
 }

@@ -183,6 +183,9 @@ type GatewayQuota struct {
 	// VolumeBytesPerAccount bounds the sizes of the volumes in all of an account's clusters. The default is 50 GiB.
 	// +optional
 	VolumeBytesPerAccount Cap `json:"volumeBytesPerAccount,omitempty"`
+	// LoadBalancerPortsPerAccount limits the appliance's ports that an account's Services have. The default is none.
+	// +optional
+	LoadBalancerPortsPerAccount Cap `json:"loadBalancerPortsPerAccount,omitempty"`
 	// ClaimsPerCluster limits a cluster's NodeClaims. The default is 64.
 	// +optional
 	ClaimsPerCluster Cap `json:"claimsPerCluster,omitempty"`

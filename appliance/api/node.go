@@ -11,6 +11,9 @@ import (
 // MaxClaims is how many claims one cluster may have.
 const MaxClaims = 64
 
+// MaxLocalNodes is how many nodes one cluster may have on the host. Their addresses come from its subnet.
+const MaxLocalNodes = 5
+
 // NodeClaim asks for one worker node, which gets the claim's name. Deleting it releases the node.
 //
 // +kubebuilder:object:root=true
@@ -72,6 +75,9 @@ type NodeClaimSpec struct {
 	// OwnMachine marks the claim of a machine that joins by token. Nothing is rented, and the autoscaler never releases it.
 	// +optional
 	OwnMachine bool `json:"ownMachine,omitempty"`
+	// Local is the number of a node that the daemon runs on the host, which counts as an own machine. The cluster's spec.nodes.local makes these.
+	// +optional
+	Local int32 `json:"local,omitempty"`
 }
 
 // NodeSize is the size of a node's VM.
@@ -113,7 +119,7 @@ func (p ClaimPhase) Ended() bool { return p == ClaimFailed || p == ClaimLost || 
 
 // Drain says why a node is being emptied.
 //
-// +kubebuilder:validation:Enum=ScaleIn;Expiry;Upgrade
+// +kubebuilder:validation:Enum=ScaleIn;Expiry;Upgrade;Sleep
 type Drain string
 
 // The reasons for a drain.
@@ -121,6 +127,7 @@ const (
 	DrainScaleIn Drain = "ScaleIn"
 	DrainExpiry  Drain = "Expiry"
 	DrainUpgrade Drain = "Upgrade"
+	DrainSleep   Drain = "Sleep"
 )
 
 // NodeClaimStatus is what was observed of a claim.
@@ -279,6 +286,11 @@ type RequesterRef struct {
 
 // NodeSettings say how a cluster gets nodes. What is left out is the appliance's setting.
 type NodeSettings struct {
+	// Local is how many nodes run on the host itself. The cluster's admin is then root on the host.
+	// +kubebuilder:validation:Minimum=0
+	// +kubebuilder:validation:Maximum=5
+	// +optional
+	Local int32 `json:"local,omitempty"`
 	// Min is how many nodes the cluster keeps without demand.
 	// +kubebuilder:validation:Minimum=0
 	// +kubebuilder:validation:Maximum=32
@@ -305,17 +317,26 @@ type NodeSettings struct {
 	Requester RequesterRef `json:"requester,omitzero"`
 }
 
+// Floor returns how many nodes a cluster that is awake has at the least.
+func (n NodeSettings) Floor() int32 { return max(n.Min, n.Local) }
+
 // ClusterNodes sums up a cluster's nodes.
 type ClusterNodes struct {
 	// Demand counts the pods that need a node.
 	// +optional
 	Demand int32 `json:"demand,omitempty"`
+	// Pending counts the pods that have no node yet.
+	// +optional
+	Pending int32 `json:"pending,omitempty"`
 	// Target counts the nodes that are wanted for them.
 	// +optional
 	Target int32 `json:"target,omitempty"`
 	// Claims counts all claims.
 	// +optional
 	Claims int32 `json:"claims,omitempty"`
+	// Joined counts the claims of own machines, without the local nodes.
+	// +optional
+	Joined int32 `json:"joined,omitempty"`
 	// Ready counts the nodes that take pods.
 	// +optional
 	Ready int32 `json:"ready,omitempty"`
@@ -338,12 +359,14 @@ const (
 
 // The reasons of the NodesProvisioned condition.
 const (
-	ReasonEnoughNodes    = "EnoughNodes"
-	ReasonRenting        = "Renting"
-	ReasonNoRequester    = "NoRequester"
-	ReasonBackoff        = "Backoff"
-	ReasonMaxNodes       = "MaxNodes"
-	ReasonNoMatchingNode = "NoMatchingNode"
+	ReasonEnoughNodes       = "EnoughNodes"
+	ReasonRenting           = "Renting"
+	ReasonNoRequester       = "NoRequester"
+	ReasonBackoff           = "Backoff"
+	ReasonMaxNodes          = "MaxNodes"
+	ReasonNoMatchingNode    = "NoMatchingNode"
+	ReasonLocalNodeStarting = "LocalNodeStarting"
+	ReasonLocalNodeFailed   = "LocalNodeFailed"
 )
 
 // ClusterLink says how nodes reach a cluster. The daemon keeps one for each cluster that has had a claim.

@@ -33,6 +33,8 @@ type Image struct {
 	Names    []string  `json:"names"`
 	Size     int64     `json:"size"`
 	LoadedAt time.Time `json:"loadedAt"`
+	// Architectures are those that every image in it can run on, spelled as in GOARCH. It is empty if that is not known.
+	Architectures []string `json:"architectures,omitempty"`
 }
 
 // ImageList is a cluster's archives, oldest first.

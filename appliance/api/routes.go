@@ -1,6 +1,13 @@
 package api
 
-import "time"
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+)
 
 // RoutePrefix starts every route that is not an object. docs/daemon-reference.md lists them.
 const RoutePrefix = "/berth/v1"
@@ -55,6 +62,55 @@ func NewCheck(name, detail string, err error) Check {
 type KubeconfigRequest struct {
 	// TTLSeconds is the credential's lifetime, at least 60. Zero lasts until it is revoked.
 	TTLSeconds int64 `json:"ttlSeconds"`
+	// User is the name under which the cluster knows the holder. Empty means its owner.
+	User string `json:"user,omitempty"`
+	// Role is view, edit or admin. It is required with a user, and otherwise admin.
+	Role Role `json:"role,omitempty"`
+	// OIDC asks for a kubeconfig without a credential, which signs its holder in with the cluster's provider.
+	OIDC bool `json:"oidc,omitempty"`
+}
+
+// Role names the ClusterRole that a kubeconfig's holder has in the whole cluster.
+type Role string
+
+// The roles. RoleAdmin is cluster-admin. RoleCSR marks a certificate from the cluster's own signer, whose rights its bindings decide.
+const (
+	RoleView  Role = "view"
+	RoleEdit  Role = "edit"
+	RoleAdmin Role = "admin"
+	RoleCSR   Role = "csr"
+)
+
+// Check returns an error unless a kubeconfig can be issued for the user and the role.
+func (r KubeconfigRequest) Check() error {
+	reserved := slices.ContainsFunc([]string{"system:", "berth:", "oidc:", "did:"}, func(prefix string) bool { return strings.HasPrefix(r.User, prefix) })
+	switch {
+	case len(r.User) > 64 || strings.TrimSpace(r.User) != r.User || strings.ContainsFunc(r.User, func(r rune) bool { return !unicode.IsPrint(r) }):
+		return errors.New("a user's name is up to 64 bytes of printable text, with no space at either end")
+	case reserved:
+		return fmt.Errorf("names like %q belong to Kubernetes, to Berth or to a provider: choose another", r.User)
+	case r.User != "" && r.Role == "":
+		return errors.New("give the user a role: view, edit or admin")
+	case r.Role != "" && !slices.Contains([]Role{RoleView, RoleEdit, RoleAdmin}, r.Role):
+		return fmt.Errorf("there is no role %.32q: choose view, edit or admin", r.Role)
+	case r.User == "" && r.Role != "" && r.Role != RoleAdmin:
+		return fmt.Errorf("name the user who gets the role %s, since the owner is always admin", r.Role)
+	}
+	return nil
+}
+
+// MaxManifests bounds the manifests of a new cluster, in bytes.
+const MaxManifests = 8 << 20
+
+// ClusterRequest asks for a cluster that begins with more than its spec.
+//
+// +kubebuilder:object:generate=false
+type ClusterRequest struct {
+	Cluster *Cluster `json:"cluster"`
+	// From names a cluster in the same namespace, whose objects, images, volumes and vault the new one gets.
+	From string `json:"from,omitempty"`
+	// Manifests is YAML that is applied once the cluster serves.
+	Manifests string `json:"manifests,omitempty"`
 }
 
 // Kubeconfig is a credential with its private key, which Berth returns once and does not keep.
@@ -76,6 +132,8 @@ type Credential struct {
 	NotAfter  *time.Time `json:"notAfter,omitempty"`
 	Revoked   bool       `json:"revoked"`
 	RevokedAt *time.Time `json:"revokedAt,omitempty"`
+	// Role is empty for a kubeconfig of the owner's.
+	Role Role `json:"role,omitempty"`
 }
 
 // CredentialList is a cluster's credentials, oldest first.

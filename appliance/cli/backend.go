@@ -3,7 +3,8 @@ package cli
 import (
 	"context"
 	"fmt"
-	"time"
+
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/spf13/cobra"
 
@@ -13,7 +14,7 @@ import (
 // A backend is where the cluster commands act: the operator's daemon, or a tenant's gateway.
 type backend interface {
 	// list returns what --output prints, and the table that is printed without it.
-	list() (object any, rows table, err error)
+	list(labels.Selector) (object any, rows table, err error)
 	create(name string, flags createFlags) (backendCluster, error)
 	// cluster may leave it to the result's methods to find that there is no such cluster.
 	cluster(name string) (backendCluster, error)
@@ -34,7 +35,7 @@ type backendCluster interface {
 	// reason or, if that is Draining, until it is gone.
 	finish(flags *waitFlags, done, wanted string) error
 	checkVault() error
-	kubeconfig(ttl time.Duration) (api.Kubeconfig, error)
+	kubeconfig(api.KubeconfigRequest) (api.Kubeconfig, error)
 	credentials() (object any, rows table, err error)
 	revoke(serial string) (revoked string, err error)
 	volumes() ([]listedVolume, error)

@@ -63,6 +63,8 @@ func (t target) backUp(to string, recipients []agekeys.Recipient, withoutVolumes
 	}
 	if withoutVolumes && len(t.Status.Volumes) > 0 {
 		t.cmd.PrintErrln("the backup has no volumes, so the cluster's status does not count it")
+	} else if t.daemon.Scoped() {
+		t.cmd.PrintErrln("the cluster's status counts only the operator's backups")
 	} else if err := t.daemon.BackedUp(t.cmd.Context(), t.Cluster, began); err != nil {
 		t.cmd.PrintErrln("the backup is good, but the cluster's status does not show it:", err)
 	}
@@ -132,12 +134,14 @@ func (c *clusters) restore() *cobra.Command {
 
 If NAME is the cluster that the backup was taken of, all that was written to it since is lost, and its URL,
 kubeconfigs and nodes go on working. The volumes that the backup has replace the present ones, and the others are
-kept. Another cluster of that name is left alone.
+kept. Another cluster of that name is left alone. Under a new name, the cluster gets keys of its own.
 
 A schedule's backup of a cluster with volumes needs the folder of chunks that lies beside it.`
 	flags := addWait(cmd, "it is Ready")
 	yes := addConsent(cmd)
 	from := cmd.Flags().String("from", "", "the backup `file`, or - for standard input")
+	keepKeys := cmd.Flags().Bool("keep-keys", false, "keep the backup's keys and kubeconfigs under a new name, so that the two clusters take each other's tokens")
+	localNodes := cmd.Flags().Int32("local-nodes", 0, "the `number` of local nodes of a new cluster, which must be given if the backup's had any")
 	identityFile := cmd.Flags().String("identity", "", "the `file` with the age secret key of an encrypted backup")
 	return withBody(cmd, func(args []string) error {
 		if err := api.CheckName(args[0]); err != nil {
@@ -168,10 +172,11 @@ A schedule's backup of a cluster with volumes needs the folder of chunks that li
 			if daemon, err = c.connect(cmd); err != nil {
 				return nil, err
 			}
-			if deleteVolumes {
-				return daemon.RestoreDeletingVolumes(cmd.Context(), args[0], c.owner, plain)
+			request := api.RestoreRequest{Name: args[0], Owner: c.owner, DeleteVolumes: deleteVolumes, KeepKeys: *keepKeys}
+			if cmd.Flags().Changed("local-nodes") {
+				request.LocalNodes = localNodes
 			}
-			return daemon.Restore(cmd.Context(), args[0], c.owner, plain)
+			return daemon.Restore(cmd.Context(), request, plain)
 		}
 		cluster, err := send(bool(*yes))
 		if loss := lossOfRestore(err); loss != "" {

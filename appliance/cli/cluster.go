@@ -20,7 +20,7 @@ type clusters struct {
 func (a *app) clusterCommand() *cobra.Command {
 	c := &clusters{app: a}
 	cmd := group("cluster", "Create, reach and manage clusters",
-		c.create(), c.list(), c.get(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(), c.vault(),
+		c.create(), c.list(), c.get(), c.set(), c.logs(), c.kubeconfigCommand(), c.credentials(), c.revoke(), c.revokeOwner(), c.vault(),
 		c.start(), c.stop(), c.sleep(), c.repair(), c.versions(), c.upgrade(), c.rollback(), c.backup(), c.restore(), c.delete(),
 		c.orphans(), c.recoverOrphan(), c.purgeOrphan(),
 		c.scale(), c.loadImage(), c.images(), c.unloadImage())
@@ -45,38 +45,12 @@ func (c *clusters) complete(cmd *cobra.Command, args []string, _ string) (names 
 	ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Second)
 	defer cancel()
 	var all api.ClusterList
-	if daemon, _, _, err := c.dial(ctx); len(args) == 0 && err == nil && daemon.List(ctx, &all) == nil {
+	if daemon, _, _, err := c.dial(ctx, cmd); len(args) == 0 && err == nil && daemon.List(ctx, &all) == nil {
 		for _, cluster := range all.Items {
 			names = append(names, cluster.Name)
 		}
 	}
 	return names, cobra.ShellCompDirectiveNoFileComp
-}
-
-// createFlags describe a new cluster.
-type createFlags struct {
-	version                 string
-	sleepAfter, deleteAfter duration
-	nodes                   nodeFlags
-	vault                   bool
-}
-
-func (c *clusters) create() *cobra.Command {
-	var wanted createFlags
-	cmd := command("create NAME", "Create a cluster")
-	flags := addWait(cmd, "it is Ready, with the nodes of --min-nodes")
-	wanted.nodes.add(cmd)
-	cmd.Flags().StringVar(&wanted.version, "version", "", "the Kubernetes `version`, if not the configured one; 1.37 means its newest patch")
-	cmd.Flags().BoolVar(&wanted.vault, "vault", false, "give it an OpenBao server of its own, and sync its ExternalSecrets")
-	cmd.Flags().Var(&wanted.sleepAfter, "sleep-after", "put it to sleep when it has been idle this long")
-	cmd.Flags().Var(&wanted.deleteAfter, "delete-after", "delete it this long after its creation")
-	return c.withBackend(cmd, func(b backend, args []string) error {
-		cluster, err := b.create(args[0], wanted)
-		if err != nil {
-			return err
-		}
-		return cluster.finish(flags, "created", api.ReasonServing)
-	}, "sleep-after", "max-nodes", "vault")
 }
 
 func (c *clusters) start() *cobra.Command {
@@ -134,6 +108,12 @@ func (c *clusters) delete() *cobra.Command {
 		cluster, err := b.cluster(args[0])
 		if err == nil {
 			err = cluster.delete(yes)
+		}
+		if err == nil || errors.As(err, new(notFound)) {
+			merged, errMerged := c.mergedContext(cmd, args[0])
+			if errMerged = cmp.Or(errMerged, merged.remove()); errMerged != nil {
+				cmd.PrintErrf("warning: the context %s stays in your kubeconfig: %v\n", merged.name(), errMerged)
+			}
 		}
 		if *ignoreNotFound && errors.As(err, new(notFound)) {
 			return nil

@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	objects "sigs.k8s.io/controller-runtime/pkg/client"
+
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
@@ -72,9 +74,9 @@ func (c consent) confirm(cmd *cobra.Command, loss string) error {
 }
 
 // localVolumes finds the local volumes on some rented nodes, and the claims of those nodes that hold any.
-func localVolumes(cmd *cobra.Command, daemon *client.Client, affected func(*api.NodeClaim) bool) (holders []*api.NodeClaim, volumes api.RentedVolumes, err error) {
+func localVolumes(cmd *cobra.Command, daemon *client.Client, affected func(*api.NodeClaim) bool, among ...objects.ListOption) (holders []*api.NodeClaim, volumes api.RentedVolumes, err error) {
 	var list api.NodeClaimList
-	if err := daemon.List(cmd.Context(), &list); err != nil {
+	if err := daemon.List(cmd.Context(), &list, among...); err != nil {
 		return nil, volumes, fmt.Errorf("look for volumes on rented nodes: %w", err)
 	}
 	for i := range list.Items {
@@ -87,8 +89,8 @@ func localVolumes(cmd *cobra.Command, daemon *client.Client, affected func(*api.
 }
 
 // toRelease asks about the local volumes on the nodes that a command is about to release, and returns the claims that hold any.
-func (c consent) toRelease(cmd *cobra.Command, daemon *client.Client, affected func(*api.NodeClaim) bool) ([]*api.NodeClaim, error) {
-	holders, volumes, err := localVolumes(cmd, daemon, affected)
+func (c consent) toRelease(cmd *cobra.Command, daemon *client.Client, affected func(*api.NodeClaim) bool, among ...objects.ListOption) ([]*api.NodeClaim, error) {
+	holders, volumes, err := localVolumes(cmd, daemon, affected, among...)
 	if err != nil {
 		return nil, err
 	}

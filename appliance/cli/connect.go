@@ -9,6 +9,8 @@ import (
 	"os"
 	"time"
 
+	"github.com/berth/berth/appliance/internal/tenant"
+
 	"github.com/spf13/cobra"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	objects "sigs.k8s.io/controller-runtime/pkg/client"
@@ -33,7 +35,11 @@ const (
 var errNoDaemon = errors.New("no daemon is running")
 
 // dial makes one attempt to reach the daemon. again is true if another might succeed with no help from the user.
-func (a *app) dial(ctx context.Context) (c *client.Client, status api.Status, again bool, err error) {
+func (a *app) dial(ctx context.Context, cmd *cobra.Command) (c *client.Client, status api.Status, again bool, err error) {
+	if token, _ := carriedToken(cmd); token.Direct() { // a command that takes any other token has reported the error
+		c, err = dialWithToken(ctx, token)
+		return c, status, false, err
+	}
 	kubeconfig := a.kubeconfig
 	if kubeconfig == "" {
 		dir := state.Dir(a.stateDir)
@@ -61,11 +67,26 @@ func (a *app) dial(ctx context.Context) (c *client.Client, status api.Status, ag
 	return c, status, false, nil
 }
 
+func dialWithToken(ctx context.Context, token tenant.Token) (*client.Client, error) {
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	c, err := client.NewScoped(token.URL, token.CA, token.ID, tenant.Token{URL: token.URL, Secret: token.Secret}.Encode())
+	if err == nil {
+		_, err = c.KubernetesVersions(ctx)
+	}
+	if apierrors.IsUnauthorized(err) {
+		return nil, errors.New("BERTH_TOKEN has expired or was revoked, or its daemon is still starting: `berth token create` makes a new one")
+	} else if err != nil {
+		return nil, fmt.Errorf("reach the daemon of BERTH_TOKEN: %w", err)
+	}
+	return c, nil
+}
+
 // connect returns a client for the daemon, and waits for one that is starting.
 func (a *app) connect(cmd *cobra.Command) (*client.Client, error) {
 	steps := stepper{cmd: cmd}
 	for began := time.Now(); ; {
-		c, status, again, err := a.dial(cmd.Context())
+		c, status, again, err := a.dial(cmd.Context(), cmd)
 		waited := time.Since(began)
 		if waiting := again && waited < startTimeout || errors.Is(err, errNoDaemon) && waited < launchGrace; !waiting {
 			warnOfDatabase(cmd, status)

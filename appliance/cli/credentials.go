@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -8,7 +9,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
+
+	certutil "k8s.io/client-go/util/cert"
+
+	"github.com/berth/berth/components/pki"
 
 	"github.com/kballard/go-shellquote"
 	"github.com/spf13/cobra"
@@ -19,25 +25,65 @@ import (
 )
 
 func (c *clusters) kubeconfigCommand() *cobra.Command {
+	var request api.KubeconfigRequest
 	ttl := duration(8 * time.Hour)
 	cmd := c.named("kubeconfig NAME", "Print a new kubeconfig for a cluster")
 	cmd.Flags().Var(&ttl, "ttl", "how long it is valid; 0 is until it is revoked")
-	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
+	cmd.Flags().StringVar(&request.User, "user", "", "the `name` under which the cluster and its audit log know the holder")
+	cmd.Flags().StringVar((*string)(&request.Role), "role", "", "that user's `role`: view, edit or admin")
+	cmd.Flags().BoolVar(&request.OIDC, "oidc", false, "leave out the credential, and sign in with the cluster's OIDC provider")
+	merge := cmd.Flags().Bool("merge", false, "add the context berth-NAME, which renews itself, to your own kubeconfig, and use it")
+	cache := cmd.Flags().String("renew", "", "print the credential of a merged context, which this `file` keeps")
+	_ = cmd.Flags().MarkHidden("renew") // the flag exists
+	cmd.MarkFlagsMutuallyExclusive("oidc", "merge")
+	cmd.MarkFlagsMutuallyExclusive("oidc", "user")
+	return c.withBackend(cmd, func(b backend, args []string) error {
+		if kept := keptCredential(*cache); kept != nil {
+			return say(cmd, "%s", kept)
+		}
 		if ttl != 0 && time.Duration(ttl) < time.Minute {
 			return errors.New("--ttl is too short: give at least 1m, or 0 for a kubeconfig that lasts until it is revoked")
 		}
-		issued, err := cluster.kubeconfig(time.Duration(ttl))
+		request.TTLSeconds, request.Role = int64(time.Duration(ttl).Seconds()), api.Role(strings.ToLower(string(request.Role)))
+		if err := request.Check(); err != nil {
+			return err
+		}
+		cluster, err := b.cluster(args[0])
 		if err != nil {
 			return err
 		}
-		until := "it is revoked"
-		if ttl != 0 {
-			until = moment(time.Now().Add(time.Duration(ttl)))
+		issued, err := cluster.kubeconfig(request)
+		switch {
+		case err != nil:
+			return err
+		case *cache != "":
+			kept, err := keepCredential(*cache, issued)
+			if err != nil {
+				return err
+			}
+			return say(cmd, "%s", kept)
+		case *merge:
+			merged, err := c.mergedContext(cmd, args[0])
+			if err = cmp.Or(err, merged.write(issued, request)); err != nil {
+				return fmt.Errorf("merge the context %s: %w", merged.name(), err)
+			}
+			return say(cmd, "kubectl now uses the context %s", merged.name())
+		case !request.OIDC:
+			cmd.PrintErrf("serial %s, valid until %s\n", issued.Serial, endOf(issued))
 		}
-		cmd.PrintErrf("serial %s, valid until %s\n", issued.Serial, until)
 		_, err = io.WriteString(cmd.OutOrStdout(), issued.Kubeconfig)
 		return err
-	})
+	}, "oidc")
+}
+
+// endOf reads the certificate, which ends with the token that it was issued to, if that is sooner than asked.
+func endOf(issued api.Kubeconfig) string {
+	if access, err := readKubeconfig(issued.Kubeconfig); err == nil {
+		if found, err := certutil.ParseCertsPEM(access.CertData); err == nil && found[0].NotAfter.Before(pki.Forever()) {
+			return moment(found[0].NotAfter)
+		}
+	}
+	return "it is revoked"
 }
 
 // validity describes a kubeconfig. notAfter is nil for one that lasts until it is revoked.
@@ -114,7 +160,7 @@ func (c *clusters) vault() *cobra.Command {
 		if err != nil {
 			return fmt.Errorf("make --dir: %w", err)
 		}
-		issued, err := cluster.kubeconfig(time.Duration(ttl))
+		issued, err := cluster.kubeconfig(api.KubeconfigRequest{TTLSeconds: int64(time.Duration(ttl).Seconds())})
 		if err != nil {
 			return err
 		}

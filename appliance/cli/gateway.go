@@ -32,11 +32,8 @@ func newGateway(cmd *cobra.Command, token tenant.Token) (*gateway, error) {
 	return &gateway{client, cmd, token.URL, token.CA}, err
 }
 
-// gatewayOf returns nil for a command that is meant for a daemon. A flag overrides the environment, and that overrides a login.
-// At a gateway it refuses daemonFlags, which only a daemon understands.
-func gatewayOf(cmd *cobra.Command, daemonFlags ...string) (*gateway, error) {
-	var token tenant.Token
-	var err error
+// carriedToken has no URL if the command goes by a state directory or a kubeconfig. A flag overrides the environment, and that overrides a login.
+func carriedToken(cmd *cobra.Command) (token tenant.Token, err error) {
 	switch carried := os.Getenv("BERTH_TOKEN"); {
 	case cmd.Flags().Changed("kubeconfig") || cmd.Flags().Changed("state-dir"):
 	case carried != "":
@@ -46,7 +43,13 @@ func gatewayOf(cmd *cobra.Command, daemonFlags ...string) (*gateway, error) {
 	case os.Getenv("BERTH_STATE_DIR") == "":
 		token, err = readLogin()
 	}
-	if token.URL == "" {
+	return token, err
+}
+
+// gatewayOf returns nil for a command that is meant for a daemon. At a gateway it refuses daemonFlags, which only a daemon understands.
+func gatewayOf(cmd *cobra.Command, daemonFlags ...string) (*gateway, error) {
+	token, err := carriedToken(cmd)
+	if token.URL == "" || token.Direct() {
 		return nil, err
 	}
 	g, err := newGateway(cmd, token)

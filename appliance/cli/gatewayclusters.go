@@ -10,6 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/apimachinery/pkg/labels"
+
 	"github.com/dustin/go-humanize"
 
 	"github.com/berth/berth/appliance/api"
@@ -65,7 +67,7 @@ func phaseShown(c tenant.Cluster) string {
 	return c.Phase
 }
 
-func (g *gateway) list() (any, table, error) {
+func (g *gateway) list(labels.Selector) (any, table, error) {
 	all, err := g.clusters(g.cmd.Context())
 	rows := table{{"NAME", "PHASE", "VERSION", "URL", "AGE"}}
 	for _, c := range all.Clusters {
@@ -225,27 +227,29 @@ func tenantProgress(c tenant.Cluster, wanted string) (step string, done bool, er
 func (tenantCluster) checkVault() error { return nil }
 
 // kubeconfig looks for the cluster first, since the gateway's method would create one for a mistyped name.
-func (t tenantCluster) kubeconfig(ttl time.Duration) (api.Kubeconfig, error) {
-	if ttl > 24*time.Hour {
+func (t tenantCluster) kubeconfig(request api.KubeconfigRequest) (api.Kubeconfig, error) {
+	if request.TTLSeconds > 24*60*60 {
 		return api.Kubeconfig{}, errors.New("--ttl is too long for a gateway: give at most 24h, or 0 for a kubeconfig that lasts until it is revoked")
 	}
 	if _, err := t.find(); err != nil {
 		return api.Kubeconfig{}, err
 	}
-	issued, err := procedure[tenant.Kubeconfig](t.gateway, tenant.GetKubeconfig, tenant.KubeconfigInput{Name: t.name, TTLSeconds: new(int64(ttl.Seconds()))})
+	issued, err := procedure[tenant.Kubeconfig](t.gateway, tenant.GetKubeconfig, tenant.KubeconfigInput{
+		Name: t.name, TTLSeconds: &request.TTLSeconds, User: request.User, Role: request.Role,
+	})
 	return api.Kubeconfig{Serial: printable(issued.Serial), Kubeconfig: issued.Kubeconfig}, err
 }
 
 func (t tenantCluster) credentials() (any, table, error) {
 	list, err := ask[tenant.Credentials](t.gateway, http.MethodGet, "/xrpc/"+tenant.ListKubeconfigs+"?name="+url.QueryEscape(t.name), nil)
-	rows := table{{"SERIAL", "CREATED", "EXPIRES", "STATE"}}
+	rows := table{{"SERIAL", "CREATED", "EXPIRES", "STATE", "USER", "ROLE"}}
 	for _, credential := range list.Kubeconfigs {
 		var notAfter *time.Time
 		if parsed, err := time.Parse(time.RFC3339, credential.NotAfter); err == nil && !credential.NoExpiry {
 			notAfter = &parsed
 		}
 		expires, state := validity(notAfter, credential.Revoked)
-		rows.add(credential.Serial, credential.CreatedAt, expires, state)
+		rows.add(credential.Serial, credential.CreatedAt, expires, state, cmp.Or(credential.User, "-"), string(cmp.Or(credential.Role, api.RoleAdmin)))
 	}
 	return list, rows, err
 }

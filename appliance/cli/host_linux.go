@@ -169,7 +169,7 @@ func (a *app) doctorCommand() *cobra.Command {
 	output := addOutput(cmd)
 	return a.onHost(cmd, func(options daemon.Options) error {
 		checks := doctor.Doctor{Programs: options.Programs()}.Run(cmd.Context(), options.ConfigFile)
-		if _, status, _, err := a.dial(cmd.Context()); err == nil {
+		if _, status, _, err := a.dial(cmd.Context(), cmd); err == nil {
 			for _, check := range status.Checks {
 				if !slices.ContainsFunc(checks, func(known api.Check) bool { return known.Name == check.Name }) {
 					checks = append(checks, check)

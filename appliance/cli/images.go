@@ -1,12 +1,11 @@
 package cli
 
 import (
-	"bufio"
-	"compress/gzip"
 	"fmt"
-	"io"
 	"os"
 	"strings"
+
+	"github.com/moby/go-archive/compression"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
@@ -16,8 +15,8 @@ func (c *clusters) loadImage() *cobra.Command {
 	cmd := c.named("load-image NAME FILE", "Give a cluster's present and future nodes the images in an archive")
 	cmd.Long = cmd.Short + `.
 
-FILE is what "docker save" or "podman save" writes, perhaps gzipped, or - for standard input. A pod uses such an image
-if its tag is not "latest", or if its imagePullPolicy is IfNotPresent or Never.`
+FILE is a Docker or an OCI archive, perhaps compressed, or - for standard input.`
+	name := cmd.Flags().String("name", "", "the image's `name`, for an archive that has one image and gives it none")
 	return c.onTarget(cmd, func(t target, args []string) error {
 		archive := cmd.InOrStdin()
 		if args[0] != "-" {
@@ -28,28 +27,17 @@ if its tag is not "latest", or if its imagePullPolicy is IfNotPresent or Never.`
 			defer file.Close()
 			archive = file
 		}
-		archive, err := gunzip(archive)
+		plain, err := compression.DecompressStream(archive)
 		if err != nil {
 			return fmt.Errorf("read %s: %w", args[0], err)
 		}
-		image, err := t.daemon.LoadImage(cmd.Context(), t.Cluster, archive)
+		defer plain.Close()
+		image, err := t.daemon.LoadImage(cmd.Context(), t.Cluster, plain, *name)
 		if err != nil {
 			return err
 		}
 		return say(cmd, "cluster %s has %s", t.Name, printable(strings.Join(image.Names, ", ")))
 	})
-}
-
-// gunzip takes what `docker save | gzip` wrote, as `docker load` does.
-func gunzip(archive io.Reader) (io.Reader, error) {
-	buffered := bufio.NewReader(archive)
-	switch magic, err := buffered.Peek(2); {
-	case err != nil && err != io.EOF:
-		return nil, err
-	case string(magic) == "\x1f\x8b":
-		return gzip.NewReader(buffered)
-	}
-	return buffered, nil
 }
 
 func (c *clusters) images() *cobra.Command {

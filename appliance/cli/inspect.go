@@ -5,6 +5,8 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apimachinery/pkg/labels"
+
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -21,25 +23,32 @@ func (c *clusters) list() *cobra.Command {
 	cmd := command("list", "List the clusters")
 	cmd.Aliases = []string{"ls"}
 	output := addOutput(cmd)
+	wanted := cmd.Flags().StringP("selector", "l", "", "only those whose labels match this `selector`, such as team=web,pr")
 	return c.withBackend(cmd, func(b backend, _ []string) error {
-		object, rows, err := b.list()
+		selector, err := labels.Parse(*wanted)
+		if err != nil {
+			return fmt.Errorf("--selector: %w", err)
+		}
+		object, rows, err := b.list(selector)
 		if err != nil {
 			return err
 		}
 		return output.print(cmd, object, rows)
-	})
+	}, "selector")
 }
 
 func (c *clusters) get() *cobra.Command {
 	cmd := c.named("get NAME", "Show a cluster, and why it is in its phase")
 	output := addOutput(cmd)
-	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error {
-		object, rows, err := cluster.describe(*output)
-		if err != nil {
-			return err
-		}
-		return output.print(cmd, object, rows)
-	})
+	return c.onCluster(cmd, func(cluster backendCluster, _ []string) error { return show(cmd, cluster, *output) })
+}
+
+func show(cmd *cobra.Command, cluster backendCluster, output format) error {
+	object, rows, err := cluster.describe(output)
+	if err != nil {
+		return err
+	}
+	return output.print(cmd, object, rows)
 }
 
 func moment(t time.Time) string { return t.UTC().Format(time.RFC3339) }
@@ -70,8 +79,9 @@ func describeCluster(cluster *api.Cluster) (t table) {
 	add("appliance", status.Appliance)
 	add("subnet", status.Subnet)
 	add("created", moment(cluster.CreationTimestamp.Time))
-	if after := cluster.Spec.SleepAfter; after != nil {
-		add("sleeps after", after.Duration.String())
+	describeSettings(add, cluster)
+	if after := cluster.IdleTime(); after != 0 {
+		add("sleeps after", after.String())
 	}
 	if status.WakeAt != nil {
 		add("wakes at", moment(status.WakeAt.Time))

@@ -12,6 +12,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/berth/berth/appliance/internal/nodes/agent"
+	"github.com/berth/berth/appliance/internal/nodes/local"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 )
 
@@ -78,3 +79,6 @@ func readToken(cmd *cobra.Command) string {
 	text, _ := io.ReadAll(input)
 	return string(text)
 }
+
+// RunLocalNode returns unless the daemon has started this process as a node on its own machine.
+func RunLocalNode(args []string) { local.RunInit(args) }

@@ -28,7 +28,7 @@ func (a *app) nodeCommand() *cobra.Command {
 func listClaims(ctx context.Context, daemon *client.Client, cluster *api.Cluster, owner string) (list api.NodeClaimList, err error) {
 	var only []objects.ListOption
 	if cluster != nil {
-		only = append(only, objects.InNamespace(cluster.Namespace), objects.MatchingFields{"spec.clusterRef.name": cluster.Name})
+		only = claimsOf(cluster)
 	} else if owner != "" {
 		only = append(only, objects.InNamespace(api.Namespace(owner)))
 	}
@@ -43,8 +43,14 @@ func listClaims(ctx context.Context, daemon *client.Client, cluster *api.Cluster
 	return list, nil
 }
 
+func claimsOf(cluster *api.Cluster) []objects.ListOption {
+	return []objects.ListOption{objects.InNamespace(cluster.Namespace), objects.MatchingFields{"spec.clusterRef.name": cluster.Name}}
+}
+
 func bidderOf(claim api.NodeClaim) string {
-	if claim.Spec.OwnMachine {
+	if claim.Spec.Local != 0 {
+		return "local"
+	} else if claim.Spec.OwnMachine {
 		return "own machine"
 	}
 	return cmp.Or(claim.Status.Contract.Winner, "-")

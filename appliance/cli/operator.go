@@ -6,11 +6,10 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
+
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/spf13/cobra"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	objects "sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -44,11 +43,12 @@ func (o operator) volumes() ([]listedVolume, error) {
 	return volumesOf(all.Items...), err
 }
 
-func (o operator) list() (any, table, error) {
+func (o operator) list(selector labels.Selector) (any, table, error) {
 	all, err := o.all()
 	if err != nil {
 		return nil, nil, err
 	}
+	all.Items = slices.DeleteFunc(all.Items, func(c api.Cluster) bool { return !selector.Matches(labels.Set(c.Labels)) })
 	rows := table{{"NAME", "PHASE", "VERSION", "URL", "OWNER", "AGE"}}
 	for i := range all.Items {
 		cluster := &all.Items[i]
@@ -57,46 +57,6 @@ func (o operator) list() (any, table, error) {
 			cmp.Or(cluster.Spec.Account, "-"), age(cluster.CreationTimestamp.Time))
 	}
 	return all, rows, nil
-}
-
-func (o operator) create(name string, flags createFlags) (backendCluster, error) {
-	t := target{Cluster: api.NewCluster(name, o.clusters.owner), cmd: o.cmd}
-	t.Spec.Vault = flags.vault
-	var errVersion, errSleep, errDelete error
-	if o.cmd.Flags().Changed("version") {
-		t.Spec.Version, errVersion = api.ParseWantedVersion(flags.version)
-	}
-	t.Spec.SleepAfter, errSleep = timer("--sleep-after", flags.sleepAfter)
-	t.Spec.DeleteAfter, errDelete = timer("--delete-after", flags.deleteAfter)
-	err := cmp.Or(api.CheckName(name), errVersion, errSleep, errDelete, flags.nodes.apply(o.cmd, &t.Spec.Nodes))
-	if err == nil {
-		t.daemon, err = o.clusters.connect(o.cmd)
-	}
-	if err == nil {
-		t.Spec.Version, err = t.resolve(t.Spec.Version)
-	}
-	// The programs come first, so that a version which does not exist leaves no cluster behind.
-	if err == nil && t.Spec.Version != "" {
-		err = t.install(t.Spec.Version)
-	}
-	if err == nil {
-		err = t.daemon.Create(o.cmd.Context(), t.Cluster)
-	}
-	if apierrors.IsAlreadyExists(err) {
-		err = errExists(name)
-	}
-	return t, err
-}
-
-func timer(flag string, value duration) (*metav1.Duration, error) {
-	switch d := time.Duration(value); {
-	case d == 0:
-		return nil, nil
-	case d < time.Second:
-		return nil, fmt.Errorf("%s %s is too short: give at least 1s", flag, d)
-	default:
-		return &metav1.Duration{Duration: d}, nil
-	}
 }
 
 func (o operator) cluster(name string) (backendCluster, error) { return o.target(name) }

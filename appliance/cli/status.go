@@ -31,13 +31,13 @@ func (a *app) statusCommand() *cobra.Command {
 
 func (a *app) status(cmd *cobra.Command, flags *waitFlags) (status api.Status, err error) {
 	if !flags.wait {
-		_, status, _, err = a.dial(cmd.Context())
+		_, status, _, err = a.dial(cmd.Context(), cmd)
 		return status, err
 	}
 	seen, began := false, time.Now()
 	var goneSince time.Time
 	err = flags.poll(cmd, func(ctx context.Context) (string, bool, error) {
-		_, found, again, err := a.dial(ctx)
+		_, found, again, err := a.dial(ctx, cmd)
 		switch status = found; {
 		case err == nil:
 			return fmt.Sprint(notReady(status)), status.Ready, nil

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/spf13/cobra"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -37,6 +36,9 @@ func (t target) describe(output format) (any, table, error) {
 }
 
 func (t target) install(version string) error {
+	if t.daemon.Scoped() {
+		return nil // a token has only the versions that are installed
+	}
 	var bars downloads
 	defer bars.finish()
 	return t.daemon.InstallKubernetes(t.cmd.Context(), version, func(p api.Progress) { bars.report(p.Step, p.Done, p.Total) })
@@ -56,7 +58,7 @@ func (t target) start() error {
 }
 
 func (t target) stop(yes *consent) error {
-	withVolumes, err := yes.toRelease(t.cmd, t.daemon, t.owns)
+	withVolumes, err := yes.toRelease(t.cmd, t.daemon, t.owns, claimsOf(t.Cluster)...)
 	if err != nil {
 		return err
 	}
@@ -70,7 +72,7 @@ func (t target) stop(yes *consent) error {
 }
 
 func (t target) delete(yes *consent) error {
-	_, local, err := localVolumes(t.cmd, t.daemon, t.owns)
+	_, local, err := localVolumes(t.cmd, t.daemon, t.owns, claimsOf(t.Cluster)...)
 	if err == nil {
 		err = yes.toDelete(t.cmd, volumesOf(*t.Cluster), local)
 	}
@@ -93,21 +95,21 @@ func (t target) scale(nodes nodeFlags) (running bool, err error) {
 
 func (t target) checkVault() error {
 	if !t.Spec.Vault {
-		return fmt.Errorf("cluster %s has no vault: create one with --vault, or set its spec.vault with kubectl", t.Name)
+		return fmt.Errorf("cluster %s has no vault: create one with --vault, or run `berth cluster set %[1]s --vault`", t.Name)
 	}
 	return nil
 }
 
-func (t target) kubeconfig(ttl time.Duration) (api.Kubeconfig, error) {
-	return t.daemon.Kubeconfig(t.cmd.Context(), t.Cluster, api.KubeconfigRequest{TTLSeconds: int64(ttl.Seconds())})
+func (t target) kubeconfig(request api.KubeconfigRequest) (api.Kubeconfig, error) {
+	return t.daemon.Kubeconfig(t.cmd.Context(), t.Cluster, request)
 }
 
 func (t target) credentials() (any, table, error) {
 	list, err := t.daemon.Credentials(t.cmd.Context(), t.Cluster)
-	rows := table{{"SERIAL", "SUBJECT", "CREATED", "EXPIRES", "STATE"}}
+	rows := table{{"SERIAL", "SUBJECT", "CREATED", "EXPIRES", "STATE", "ROLE"}}
 	for _, credential := range list.Items {
 		expires, state := validity(credential.NotAfter, credential.Revoked)
-		rows.add(credential.Serial, credential.Subject, moment(credential.CreatedAt), expires, state)
+		rows.add(credential.Serial, credential.Subject, moment(credential.CreatedAt), expires, state, string(cmp.Or(credential.Role, api.RoleAdmin)))
 	}
 	return list, rows, err
 }
@@ -163,8 +165,14 @@ func progress(cluster *api.Cluster, wanted string) (step string, done bool, err 
 		return step, false, err
 	case ready.Reason == api.ReasonServing && ready.Reason == wanted && awaitsVault(cluster):
 		return vaultProgress(cluster)
-	case ready.Reason == api.ReasonServing && ready.Reason == wanted && cluster.Status.Nodes.Ready < cluster.Spec.Nodes.Min:
+	case ready.Reason == api.ReasonServing && ready.Reason == wanted && cluster.Status.Nodes.Ready < cluster.Spec.Nodes.Floor():
 		return nodeProgress(cluster)
+	case ready.Reason == api.ReasonServing && ready.Reason == wanted && cluster.Condition(api.ConditionManifestsApplied).Status == metav1.ConditionFalse:
+		applied := cluster.Condition(api.ConditionManifestsApplied)
+		if applied.Reason == api.ReasonManifestRefused {
+			err = fmt.Errorf("cluster %s is Ready, but %s", cluster.Name, printable(applied.Message))
+		}
+		return fmt.Sprintf("%s: %s", cluster.Phase(), applied.Message), false, err
 	case ready.Reason == wanted, wanted == api.ReasonServing && ready.Reason == api.ReasonSleeping:
 		return step, true, nil
 	case cluster.DeletionTimestamp != nil, cluster.IsRunning() != (wanted == api.ReasonServing),
@@ -190,8 +198,8 @@ func awaitsVault(cluster *api.Cluster) bool {
 // nodeProgress says how far a serving cluster is from its minimum of nodes. A node is ready only once its DNS answers.
 func nodeProgress(cluster *api.Cluster) (step string, done bool, err error) {
 	nodes := cluster.Condition(api.ConditionNodesProvisioned)
-	if nodes.Reason == api.ReasonNoRequester {
+	if nodes.Reason == api.ReasonNoRequester || nodes.Reason == api.ReasonLocalNodeFailed {
 		err = fmt.Errorf("cluster %s is Ready, but %s", cluster.Name, printable(nodes.Message))
 	}
-	return fmt.Sprintf("%d of %d nodes are ready: %s", cluster.Status.Nodes.Ready, cluster.Spec.Nodes.Min, cmp.Or(nodes.Message, "waiting")), false, err
+	return fmt.Sprintf("%d of %d nodes are ready: %s", cluster.Status.Nodes.Ready, cluster.Spec.Nodes.Floor(), cmp.Or(nodes.Message, "waiting")), false, err
 }

@@ -65,6 +65,8 @@ func (t *tokens) create() *cobra.Command {
 	}
 	cmd.Flags().Var(&ttl, "ttl", "how long it is valid, up to a year")
 	cmd.Flags().Int64Var(&request.MaxClusters, "max-clusters", 2, "the `number` of clusters that it may have at a time")
+	cmd.Flags().Int32Var(&request.LocalNodes, "local-nodes", 0, "the `number` of local nodes that each may have, which makes the holder root on the host; implies --direct")
+	cmd.Flags().BoolVar(&request.Direct, "direct", false, "make it for the control API even if there is a gateway, so that it can also clone, load images, back up and read logs")
 	output := addOutput(cmd)
 	return t.withBackend(cmd, func(b tokenBackend, _ []string) error {
 		token, err := b.createToken(request)
@@ -85,9 +87,9 @@ func (t *tokens) list() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		rows := table{{"ID", "NAME", "CLUSTERS", "CREATED", "EXPIRES"}}
+		rows := table{{"ID", "NAME", "CLUSTERS", "CREATED", "EXPIRES", "LOCAL-NODES"}}
 		for _, token := range list.Items {
-			rows.add(token.ID, token.Name, fmt.Sprint(token.MaxClusters), moment(token.CreatedAt), moment(token.ExpiresAt))
+			rows.add(token.ID, token.Name, fmt.Sprint(token.MaxClusters), moment(token.CreatedAt), moment(token.ExpiresAt), fmt.Sprint(token.LocalNodes))
 		}
 		return output.print(cmd, list, rows)
 	})

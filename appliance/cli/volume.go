@@ -175,7 +175,7 @@ If the command is interrupted, run it again.`
 
 // withAccess calls use with a new kubeconfig, and then revokes that. What a cluster's nodes say may be in the error.
 func withAccess(cmd *cobra.Command, cluster backendCluster, ttl time.Duration, use func(*rest.Config) error) error {
-	issued, err := cluster.kubeconfig(ttl)
+	issued, err := cluster.kubeconfig(api.KubeconfigRequest{TTLSeconds: int64(ttl.Seconds())})
 	if err != nil {
 		return err
 	}

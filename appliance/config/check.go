@@ -141,6 +141,8 @@ func (c *checker) clusters(clusters []Cluster) {
 		}
 		c.require(cluster.SleepAfter == 0 || time.Duration(cluster.SleepAfter) >= time.Second, at+"sleepAfter", "expected at least 1s")
 		c.require(cluster.MinNodes >= 0 && cluster.MinNodes <= MaxNodes, at+"minNodes", "expected 0 to %d", MaxNodes)
+		c.require(cluster.LocalNodes >= 0 && cluster.LocalNodes <= api.MaxLocalNodes, at+"localNodes", "expected 0 to %d", api.MaxLocalNodes)
+		c.require(cluster.LocalNodes == 0 || cluster.Owner == "", at+"localNodes", "its owner would be root on this machine: remove localNodes or owner")
 		key := [2]string{cluster.Owner, cluster.Name}
 		c.require(!seen[key], at+"name", "%q is listed twice", cluster.Name)
 		seen[key] = true

@@ -6,8 +6,10 @@
 package config
 
 import (
+	"maps"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/berth/berth/appliance/internal/kubeversion"
@@ -112,8 +114,19 @@ type Cluster struct {
 	SleepAfter Duration `json:"sleepAfter,omitzero"`
 	// MinNodes is how many nodes it keeps without pods, up to 32.
 	MinNodes int `json:"minNodes,omitempty"`
+	// LocalNodes is how many nodes it has on this machine, up to 5. Its admin is then root here, so it cannot have an `owner`.
+	LocalNodes int `json:"localNodes,omitempty"`
+	// SleepWorkloads lets it sleep although it has Deployments or StatefulSets. See docs/previews.md#sleep.
+	SleepWorkloads bool `json:"sleepWorkloads,omitempty"`
+	// Manifests are applied when it is created. Each is YAML, or the absolute path of a file or of a directory of files.
+	Manifests []string `json:"manifests,omitempty"`
 	// Vault gives it an OpenBao server of its own. See docs/clusters.md#give-a-cluster-a-vault.
 	Vault bool `json:"vault,omitempty"`
+}
+
+// IsPath tells a path among a cluster's manifests from YAML.
+func IsPath(manifest string) bool {
+	return strings.HasPrefix(manifest, "/") && !strings.Contains(manifest, "\n")
 }
 
 // Kubernetes says which Kubernetes new clusters get, and where its programs come from.
@@ -222,6 +235,22 @@ func (cfg *Config) Redacted() *Config {
 	const hidden = "xxxxx"
 	safe := *cfg
 	safe.Market = cfg.Market.Redacted()
+	safe.Clusters = slices.Clone(cfg.Clusters)
+	for i, cluster := range safe.Clusters {
+		safe.Clusters[i].Manifests = slices.Clone(cluster.Manifests)
+		for j, manifest := range cluster.Manifests {
+			if !IsPath(manifest) {
+				safe.Clusters[i].Manifests[j] = hidden
+			}
+		}
+	}
+	safe.Nodes.Registries = maps.Clone(cfg.Nodes.Registries)
+	for host, registry := range safe.Nodes.Registries {
+		if registry.Password != "" {
+			registry.Password = hidden
+			safe.Nodes.Registries[host] = registry
+		}
+	}
 	safe.Backups = slices.Clone(cfg.Backups)
 	for i, backup := range safe.Backups {
 		if backup.S3.SecretKey != "" {

@@ -45,6 +45,8 @@ type GatewayQuota struct {
 	StoredPerAccount Bytes `json:"storedPerAccount,omitempty"`
 	// VolumesPerAccount bounds the sizes of the volumes in all of an account's clusters. It is at least `16Mi`, and `50Gi` by default.
 	VolumesPerAccount Bytes `json:"volumesPerAccount,omitempty"`
+	// LoadBalancerPortsPerAccount is how many of this machine's ports an account's Services may have. It is none by default.
+	LoadBalancerPortsPerAccount int `json:"loadBalancerPortsPerAccount,omitempty"`
 }
 
 // SSHGateway is api.SSHGatewaySpec as people write it.
@@ -64,7 +66,7 @@ func (g Gateway) Spec(network api.MarketAccess) api.GatewaySpec {
 		Admission: api.Admission{Operator: g.Operator, Policy: g.Policy, Accounts: g.Admit},
 		Quota: api.GatewayQuota{
 			Accounts: api.Cap(g.Quota.Accounts), ClustersPerAccount: api.Cap(g.Quota.ClustersPerAccount), StoredBytesPerAccount: api.Cap(g.Quota.StoredPerAccount),
-			VolumeBytesPerAccount: api.Cap(g.Quota.VolumesPerAccount),
+			VolumeBytesPerAccount: api.Cap(g.Quota.VolumesPerAccount), LoadBalancerPortsPerAccount: api.Cap(g.Quota.LoadBalancerPortsPerAccount),
 		},
 	}
 	if g.Endpoint == (api.MarketEndpoint{}) {
@@ -100,6 +102,7 @@ func (c *checker) gateway(g *Gateway, shared SharedPort) {
 	c.require(g.Quota.ClustersPerAccount >= -1, "gateway.quota.clustersPerAccount", "expected a count, or -1 for no limit")
 	c.require(g.Quota.StoredPerAccount == 0 || g.Quota.StoredPerAccount >= 4<<20, "gateway.quota.storedPerAccount", "expected at least 4Mi: write the size with its unit")
 	c.require(g.Quota.VolumesPerAccount == 0 || g.Quota.VolumesPerAccount >= 16<<20, "gateway.quota.volumesPerAccount", "expected at least 16Mi: write the size with its unit")
+	c.require(g.Quota.LoadBalancerPortsPerAccount >= -1, "gateway.quota.loadBalancerPortsPerAccount", "expected a count, or -1 for no limit")
 	if s := g.SSH; s != nil {
 		c.add("gateway.ssh.listen", CheckListen(s.Listen))
 		c.require(s.CPUs >= 0 && s.CPUs <= 4096, "gateway.ssh.cpus", "expected 1 to 4096")

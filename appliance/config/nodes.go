@@ -1,6 +1,7 @@
 package config
 
 import (
+	"crypto/x509"
 	"fmt"
 	"maps"
 	"regexp"
@@ -39,8 +40,22 @@ type Nodes struct {
 	UserData string `json:"userData,omitempty" yaml:"lines"`
 	// Mirrors maps a registry's host, or `"*"` for all, to up to 8 URLs that nodes try first.
 	Mirrors map[string][]string `json:"mirrors,omitempty"`
+	// Registries says how to reach up to 32 registries or mirrors, each by its host. See docs/nodes.md#use-a-private-registry.
+	Registries map[string]Registry `json:"registries,omitempty"`
 	// Downloads says where the programs for nodes come from.
 	Downloads Downloads `json:"downloads,omitzero"`
+}
+
+// Registry says how nodes reach a registry.
+type Registry struct {
+	// CA is the authority of its certificate, in PEM. Unset, the node's own authorities are trusted.
+	CA string `json:"ca,omitempty" yaml:"lines"`
+	// PlainHTTP is for a registry without TLS.
+	PlainHTTP bool `json:"plainHTTP,omitempty"`
+	// Username and the password reach only the local nodes and own machines of the operator's clusters.
+	Username string `json:"username,omitempty"`
+	// Password goes with `username`.
+	Password string `json:"password,omitempty"`
 }
 
 // NodeSize is the size of a VM.
@@ -85,6 +100,7 @@ func (c *checker) nodes(n *Nodes) {
 	c.require(n.UserData == "" || strings.EqualFold(strings.TrimSpace(header), "#cloud-config") && len(n.UserData) <= 64<<10,
 		"nodes.userData", "expected up to 64 KiB that start with the line #cloud-config")
 	c.mirrors(n.Mirrors)
+	c.registries(n.Registries)
 	c.downloads(&n.Downloads)
 }
 
@@ -98,7 +114,7 @@ func (c *checker) mirrors(mirrors map[string][]string) {
 	c.require(len(mirrors) <= 32, "nodes.mirrors", "at most 32 registries can have mirrors")
 	for _, written := range slices.Sorted(maps.Keys(mirrors)) {
 		at, registry, urls := "nodes.mirrors."+written, strings.ToLower(written), mirrors[written]
-		c.require(regexp.MustCompile(`^(\*|[a-z0-9][-a-z0-9.]{0,252}(:[0-9]{1,5})?)$`).MatchString(registry), at,
+		c.require(registry == "*" || isRegistry(registry), at,
 			"name a registry by its host, such as registry.example.org, or all with \"*\"")
 		c.require(len(urls) >= 1 && len(urls) <= 8, at, "expected 1 to 8 URLs")
 		for i, url := range urls {
@@ -106,6 +122,23 @@ func (c *checker) mirrors(mirrors map[string][]string) {
 		}
 		delete(mirrors, written)
 		mirrors[registry] = urls
+	}
+}
+
+func isRegistry(host string) bool {
+	return regexp.MustCompile(`^[a-z0-9][-a-z0-9.]{0,252}(:[0-9]{1,5})?$`).MatchString(host)
+}
+
+func (c *checker) registries(registries map[string]Registry) {
+	c.require(len(registries) <= 32, "nodes.registries", "at most 32 registries can be described")
+	for _, written := range slices.Sorted(maps.Keys(registries)) {
+		at, host, r := "nodes.registries."+written, strings.ToLower(written), registries[written]
+		c.require(isRegistry(host), at, "name a registry by its host and any port, such as registry.example.org:5000")
+		c.require(r.CA == "" || len(r.CA) <= 64<<10 && x509.NewCertPool().AppendCertsFromPEM([]byte(r.CA)), at+".ca", "expected up to 64 KiB of certificates in PEM, and not a file's path")
+		c.require(r.CA == "" || !r.PlainHTTP, at+".plainHTTP", "a registry without TLS has no ca: remove one of them")
+		c.require((r.Username == "") == (r.Password == "") && !strings.Contains(r.Username, ":"), at+".username", "give both a username without a colon and a password")
+		delete(registries, written)
+		registries[host] = r
 	}
 }
 

@@ -9,6 +9,9 @@ import (
 	"runtime"
 	"time"
 
+	"github.com/berth/berth/appliance/internal/nodes"
+	"github.com/berth/berth/components/process"
+
 	"golang.org/x/sync/semaphore"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 
@@ -20,7 +23,6 @@ import (
 	"github.com/berth/berth/appliance/internal/backup/schedule"
 	"github.com/berth/berth/appliance/internal/controller/cluster"
 	"github.com/berth/berth/appliance/internal/controller/gc"
-	ingresses "github.com/berth/berth/appliance/internal/controller/ingress"
 	"github.com/berth/berth/appliance/internal/controller/tenantvault"
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/controlplane/capacity"
@@ -83,19 +85,16 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	}
 	vaults := &tenantvault.Controller{Runtime: c.logs.vaults}
 	instances.Subscribe(vaults)
-	if d.links.Shared != nil {
-		shared, err := ingresses.New(d.links.Shared, all.nodes.Instances)
-		if err != nil {
-			return err
-		}
-		instances.Subscribe(shared)
-		c.endpoints.Shared = shared
+	if err := d.addVisitors(c, instances); err != nil {
+		return err
 	}
-
+	sweeper := localSweeper{d, make(chan struct{}, 1)}
+	instances.Subscribe(sweeper)
 	c.spares = pool.New(pool.Options{Host: c.host, Records: stored.Records, Wanted: d.wantedSpares, Clusters: instances.Len, Ingresses: d.links.Shared != nil, Log: d.Log})
 	c.credentials = &credentials.Service{
 		Objects: all.objects, Cache: all.cache, Records: stored.Records, Registry: instances, Endpoints: c.endpoints, Placement: c.placement,
 	}
+	instances.Subscribe(&credentials.Signed{Service: c.credentials, Client: all.nodes.Instances.Client})
 	exporter := &export.Exporter{
 		Objects: all.objects, Records: stored.Records, Vault: stored.Vault, Postgres: stored.Postgres, StateDir: d.StateDir,
 		Volumes: all.volumes, Nodes: all.nodes.Instances, Appliance: h.stamp.Appliance, Transfers: semaphore.NewWeighted(export.MaxTransfers),
@@ -119,12 +118,19 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	all.nodes.Claims.Subscribe(c.controller.Enqueue)
 	c.backups = backups{exporter, &restore.Restorer{
 		Finisher: restores, Databases: restore.Postgres{Server: stored.Postgres}, Clusters: c.controller, StateDir: d.StateDir, Transfers: exporter.Transfers,
+		Sources: struct {
+			*export.Exporter
+			*nodes.Images
+		}{exporter, all.nodes.Images},
 	}}
+	if d.links.Shared != nil {
+		c.backups.Domain = d.links.Shared.Name
+	}
 	schedules := &schedule.Scheduler{Appliance: h.stamp.Appliance, State: d.StateDir, Objects: all.objects, Config: d.config.Load, Open: exporter.Open, Log: d.Log}
 
 	d.services.closeOnStop(c.spares.Close)
 	d.services.closeOnStop(c.controller.Close)
-	return errors.Join(c.controller.Register(mgr), mgr.Add(c.spares), mgr.Add(c.orphans), mgr.Add(restores), mgr.Add(schedules))
+	return errors.Join(c.controller.Register(mgr), mgr.Add(c.spares), mgr.Add(c.orphans), mgr.Add(restores), mgr.Add(schedules), mgr.Add(sweeper))
 }
 
 // newControlPlaneHost makes what instances run on, and what they listen on.
@@ -137,9 +143,14 @@ func (d *daemon) newControlPlaneHost(c *clusters) {
 		MaxClusters: min(subnets, ports.Last-ports.First+1), Config: d.config.Load, GroupRoom: c.placement.Room,
 		FreeMemory: capacity.FreeMemory, FreeDisk: func() (int64, error) { return reserve.FreeDisk(d.StateDir) },
 	})
-	counters := metrics.New(d.controllers.objects, meter.Spares)
+	counters := metrics.New(d.controllers.objects, meter.Spares, func(instance string) (controlPlane, localNodes process.Usage) {
+		return h.cgroup.Child(instance).Usage(), d.controllers.local.Usage(instance)
+	})
+	// The host's own node may share a cluster's port, and nothing else must have it.
+	portFree := (&apiproxy.Endpoints{Config: d.config.Load, Listen: tcpmss.Listen}).PortFree
+	d.controllers.local.Queue = capacity.NewQueue(meter)
 	c.endpoints = &apiproxy.Endpoints{
-		Config: d.config.Load, Names: d.access.Names, PeerNames: c.placement.Names, Listen: tcpmss.Listen,
+		Config: d.config.Load, Names: d.access.Names, PeerNames: c.placement.Names, Listen: tcpmss.ListenBeside,
 		Count: func(outcome apiproxy.Outcome) { counters.Requests.WithLabelValues(string(outcome)).Inc() },
 	}
 	c.logs.machine = &sandbox.Machine{
@@ -148,8 +159,8 @@ func (d *daemon) newControlPlaneHost(c *clusters) {
 	}
 	c.host = &controlplane.Host{
 		Runtime: c.logs.machine, Records: d.stores.Records, Vault: d.stores.Vault, Config: d.config.Load, Metrics: counters,
-		Range: h.allocation.Range, Addresses: records.Pool{Subnets: subnets, Ports: ports, Usable: c.endpoints.PortFree},
-		Meter: meter, Queue: capacity.NewQueue(meter), DiskFull: func() bool { return d.config.Load().Postgres.URL == "" && h.disk.Full() },
+		Range: h.allocation.Range, Addresses: records.Pool{Subnets: subnets, Ports: ports, Usable: portFree},
+		Meter: meter, Queue: d.controllers.local.Queue, DiskFull: func() bool { return d.config.Load().Postgres.URL == "" && h.disk.Full() },
 		Shares: fairshare.NewHost(fairshare.Options{
 			Processors: runtime.NumCPU(), Limit: func() float64 { return d.config.Load().Limits.CPUs },
 			Waited: func(pause time.Duration) { counters.Waits.Add(pause.Seconds()) },

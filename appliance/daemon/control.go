@@ -9,6 +9,12 @@ import (
 	"os"
 	"time"
 
+	"k8s.io/apiserver/pkg/authentication/authenticator"
+	"k8s.io/apiserver/pkg/authorization/authorizer"
+
+	"github.com/berth/berth/appliance/internal/admission"
+	"github.com/berth/berth/appliance/internal/citokens"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
@@ -32,6 +38,7 @@ type handlers struct {
 	// The operator's console is served on the control API's port and on the gateways, each with a rate limit of its own.
 	console, gatewayConsole http.Handler
 	status                  *status.Reporter
+	tokens                  *citokens.Service
 }
 
 func (d *daemon) startControlAPI(ctx context.Context) error {
@@ -50,7 +57,7 @@ func (d *daemon) startControlAPI(ctx context.Context) error {
 	d.control, err = controlapi.Start(ctx, controlapi.Options{
 		Listener: d.host.listener, StoreSocket: own, Elsewhere: elsewhere, Certificate: d.access.ServingCertificate(),
 		RoutePrefix: api.RoutePrefix, Routes: d.onceStarted(&d.handlers.routes), Metrics: d.onceStarted(&d.handlers.metrics), Ready: d.ready,
-		PagesPrefix: console.OperatorPath, Pages: d.onceStarted(&d.handlers.console),
+		PagesPrefix: console.OperatorPath, Pages: d.onceStarted(&d.handlers.console), Tokens: startedTokens{d}, Admit: d.admission().Admit,
 	})
 	if err != nil {
 		return err
@@ -58,6 +65,27 @@ func (d *daemon) startControlAPI(ctx context.Context) error {
 	d.services.onStop(d.control.Close)
 	d.services.essential("the control API", d.control.Wait)
 	return d.control.Define(ctx, api.Definitions())
+}
+
+func (d *daemon) admission() admission.Checker {
+	return admission.Checker{Config: d.config.Load, Versions: d.kubernetesVersions}
+}
+
+// startedTokens knows no token until the daemon has started.
+type startedTokens struct{ *daemon }
+
+func (s startedTokens) AuthenticateToken(ctx context.Context, bearer string) (*authenticator.Response, bool, error) {
+	if !s.services.started.Load() {
+		return nil, false, nil
+	}
+	return s.handlers.tokens.AuthenticateToken(ctx, bearer)
+}
+
+func (s startedTokens) Allows(ctx context.Context, a authorizer.Attributes) (bool, error) {
+	if !s.services.started.Load() {
+		return false, nil
+	}
+	return s.handlers.tokens.Allows(ctx, a)
 }
 
 func notStarted() error {
@@ -91,7 +119,11 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 	market := httpapi.MarketRoutes{
 		Objects: c.objects, Vouches: c.market.trust, Inspector: c.market.inspector, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH,
 	}
+	tokens := &citokens.Service{Records: records, Objects: c.objects, Credentials: c.clusters.credentials, CA: string(d.access.CA.CertPEM())}
 	routes := httpapi.New(clusters, market,
+		httpapi.CreateRoutes{
+			Objects: c.objects, Placement: c.clusters.placement, Admission: d.admission(), Tokens: tokens, Clones: c.clusters.backups, Vault: d.stores.Vault,
+		},
 		httpapi.ApplianceRoutes{
 			Status: reporter, Access: d.access, Config: applier, Link: d.links, Versions: d.kubernetesVersions,
 			InstallKubernetes: func(ctx context.Context, version string, report programs.Progress) (string, error) {
@@ -102,14 +134,14 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 		httpapi.CredentialRoutes{Objects: c.objects, Credentials: c.clusters.credentials, Records: records},
 		httpapi.BackupRoutes{Objects: c.objects, Backups: c.clusters.backups, Orphans: c.clusters.orphans, Log: d.Log},
 		httpapi.GatewayRoutes{
-			Objects: c.objects, Gateways: openGateways{c.gateways}, Access: d.access,
+			Objects: c.objects, Gateways: openGateways{c.gateways}, Direct: tokens, Access: d.access,
 			NewConsoleLink: func(ctx context.Context, origin string) (api.ConsoleLink, error) {
 				return console.NewLink(ctx, records, origin)
 			},
 		})
 	data := httpapi.ConsoleData{Objects: c.objects, Status: reporter, Load: &d.host.load, DaemonLog: &d.logTail, Clusters: clusters, Market: market}
 	return handlers{
-		routes: routes, metrics: d.newMetrics(), status: reporter,
+		routes: routes, metrics: d.newMetrics(), status: reporter, tokens: tokens,
 		console: console.Operator(records, data.Handler()), gatewayConsole: console.Operator(records, data.Handler()),
 	}
 }

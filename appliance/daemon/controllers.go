@@ -12,6 +12,8 @@ import (
 	"os"
 	"runtime"
 
+	"github.com/berth/berth/appliance/internal/nodes/local"
+
 	"github.com/go-logr/logr"
 	"golang.org/x/sys/unix"
 	"k8s.io/utils/ptr"
@@ -61,6 +63,7 @@ type controllers struct {
 	endpoints endpoint.Sources
 	market    market
 	volumes   *volumes.Service
+	local     *local.Host
 	nodes     *nodes.Nodes
 	clusters  clusters
 	gateways  *gateway.Servers
@@ -200,9 +203,14 @@ func (d *daemon) addMarket(ctx context.Context, mgr manager.Manager) error {
 func (d *daemon) addNodes(_ context.Context, mgr manager.Manager) (err error) {
 	c := &d.controllers
 	c.volumes = &volumes.Service{Dir: cmp.Or(d.config.Load().Volumes.Dir, d.state().Volumes()), Shared: c.group != nil, Config: d.config.Load, Clusters: c.cache}
+	// The clusters add the queue, which they share with these nodes.
+	c.local = &local.Host{
+		Dir: d.state().LocalNodes(), Group: d.host.cgroup.Child("nodes"), Fabric: d.host.fabric, Config: d.config.Load,
+		Programs: func() programs.Nodes { return d.Programs().Nodes(d.config.Load()) },
+	}
 	c.nodes, err = nodes.New(mgr, nodes.Options{
 		Appliance: d.host.stamp.Appliance, Objects: c.objects, Records: d.stores.Records, Market: c.market.contracts, Downloads: c.downloads, Link: d.links.Node,
-		Dir: d.state().Clusters(), Volumes: c.volumes, Clock: d.host.clock, Config: d.config.Load, Log: d.Log,
+		Dir: d.state().Clusters(), Volumes: c.volumes, Local: c.local, Clock: d.host.clock, Config: d.config.Load, Log: d.Log,
 	})
 	return err
 }

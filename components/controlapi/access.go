@@ -5,6 +5,9 @@ import (
 	"slices"
 	"sync"
 
+	"k8s.io/apiserver/pkg/admission"
+	"k8s.io/apiserver/pkg/authentication/authenticator"
+
 	"k8s.io/apiserver/pkg/authentication/user"
 	"k8s.io/apiserver/pkg/authorization/authorizer"
 	"k8s.io/apiserver/pkg/server/dynamiccertificates"
@@ -22,9 +25,27 @@ const (
 
 const metricsPath = "/metrics"
 
-func newAuthorizer(routePrefix string) authorizer.Authorizer {
+// Tokens are the bearer tokens that the server takes besides certificates.
+type Tokens interface {
+	authenticator.Token
+	// Allows is asked about each request that no group allows.
+	Allows(context.Context, authorizer.Attributes) (bool, error)
+}
+
+// validator checks each object that is written.
+type validator func(context.Context, admission.Attributes) error
+
+func (validator) Handles(operation admission.Operation) bool {
+	return operation == admission.Create || operation == admission.Update
+}
+
+func (v validator) Validate(ctx context.Context, a admission.Attributes, _ admission.ObjectInterfaces) error {
+	return v(ctx, a)
+}
+
+func newAuthorizer(routePrefix string, tokens Tokens) authorizer.Authorizer {
 	monitored := []string{metricsPath, "/healthz", "/livez", "/readyz", routePrefix + "/status"}
-	return authorizer.AuthorizerFunc(func(_ context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
+	return authorizer.AuthorizerFunc(func(ctx context.Context, a authorizer.Attributes) (authorizer.Decision, string, error) {
 		groups := a.GetUser().GetGroups()
 		// Deleting a definition would delete every object of its kind, and so every cluster.
 		if a.GetResource() == "customresourcedefinitions" && !a.IsReadOnly() && a.GetUser().GetName() != user.APIServerUser {
@@ -34,7 +55,11 @@ func newAuthorizer(routePrefix string) authorizer.Authorizer {
 		if monitors || slices.Contains(groups, AdminGroup) {
 			return authorizer.DecisionAllow, "", nil
 		}
-		return authorizer.DecisionDeny, "this needs the admin's kubeconfig", nil
+		allowed, err := tokens.Allows(ctx, a)
+		if allowed {
+			return authorizer.DecisionAllow, "", nil
+		}
+		return authorizer.DecisionDeny, "this needs the admin's kubeconfig", err
 	})
 }
 

@@ -15,6 +15,10 @@ import (
 	"strings"
 	"time"
 
+	"k8s.io/apiserver/pkg/admission"
+	"k8s.io/apiserver/pkg/authentication/request/bearertoken"
+	"k8s.io/apiserver/pkg/authentication/request/union"
+
 	"k8s.io/apiextensions-apiserver/pkg/apiserver"
 	"k8s.io/apiextensions-apiserver/pkg/cmd/server/options"
 	generatedopenapi "k8s.io/apiextensions-apiserver/pkg/generated/openapi"
@@ -50,6 +54,9 @@ type Options struct {
 	// Pages serves every path under PagesPrefix to browsers, which have no certificate. It authenticates them itself.
 	PagesPrefix string
 	Pages       http.Handler
+	Tokens      Tokens
+	// Admit may refuse an object that is created or updated.
+	Admit func(context.Context, admission.Attributes) error
 	// Ready is part of /readyz.
 	Ready func(context.Context) error
 }
@@ -124,8 +131,9 @@ func configure(o Options, certificate *servingCertificate) (*apiserver.Config, e
 	// The library's own certificate for this is never renewed.
 	cfg.LoopbackClientConfig.TLSClientConfig = rest.TLSClientConfig{CAData: o.Certificate.CA.CertPEM(), ServerName: "localhost"}
 	verify := x509.VerifyOptions{Roots: o.Certificate.CA.Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
-	cfg.Authentication.Authenticator = certauth.New(verify, certauth.CommonNameUserConversion)
-	cfg.Authorization.Authorizer = newAuthorizer(o.RoutePrefix)
+	cfg.Authentication.Authenticator = union.New(certauth.New(verify, certauth.CommonNameUserConversion), bearertoken.New(o.Tokens))
+	cfg.Authorization.Authorizer = newAuthorizer(o.RoutePrefix, o.Tokens)
+	cfg.AdmissionControl = validator(o.Admit)
 	cfg.EnableMetrics = false
 	cfg.BuildHandlerChainFunc = func(objects http.Handler, c *genericserver.Config) http.Handler {
 		guarded := genericserver.DefaultBuildHandlerChain(objects, c)

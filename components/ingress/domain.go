@@ -148,13 +148,29 @@ func (d *Domain) Open(ctx context.Context) (*Site, error) {
 
 // Add returns a tenant's site. It does not wait for the certificate, and keeps trying for one.
 func (d *Domain) Add(label string, tenant Tenant, handler http.Handler) (*Site, error) {
-	site := d.fronts.certified(d.public, d.Host(label), &tenancy{tenant, d.unreachable, &d.lastOrder})
+	return d.AddHost(d.Host(label), tenant, nil, handler)
+}
+
+// TakesOtherNames reports whether connections for names outside the domain can arrive.
+func (d *Domain) TakesOtherNames() bool { return d.carrier == nil || d.public.Listen != "" }
+
+// AddHost is Add for any name. If own is set, the certificate comes from there.
+func (d *Domain) AddHost(host string, tenant Tenant, own Certificate, handler http.Handler) (*Site, error) {
+	site := &Site{certificate: own}
+	if own == nil && d.public.ACMEDirectory == "" && !strings.HasSuffix(host, "."+d.Name) {
+		return nil, errors.New("it has no certificate, and this appliance orders none: name a Secret for it under tls")
+	} else if own == nil {
+		site = d.fronts.certified(d.public, host, &tenancy{tenant, d.unreachable, &d.lastOrder})
+	}
 	site.limit = tenant.Connections
 	site.Serve(handler)
-	if err := d.front.hold(d.Host(label), d.Port, site); err != nil {
+	if err := d.front.hold(host, d.Port, site); err != nil {
 		return nil, err
 	}
-	return d.fronts.start(site), nil
+	if own == nil {
+		d.fronts.start(site)
+	}
+	return site, nil
 }
 
 // Pass hands take the connections for a label with their TLS unopened, until the result is closed. take must close each.

@@ -137,6 +137,8 @@ func bindings(tenant Tenant) []*rbacapply.ClusterRoleBindingApplyConfiguration {
 		bind("berth:cluster-owners", "cluster-admin",
 			rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.GroupKind).WithName(OwnersGroup),
 			rbacapply.Subject().WithKind(rbac.ServiceAccountKind).WithNamespace(usersNamespace).WithName(ownerAccount(tenant.Subject))),
+		bind("berth:cluster-editors", "edit", rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.GroupKind).WithName(EditorsGroup)),
+		bind("berth:cluster-viewers", "view", rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.GroupKind).WithName(ViewersGroup)),
 		bind(kubeletClientName, "system:kubelet-api-admin",
 			rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.UserKind).WithName(kubeletClientName)),
 		bind(nodeRoleName, nodeRoleName, rbacapply.Subject().WithAPIGroup(rbac.GroupName).WithKind(rbac.GroupKind).WithName(NodesGroup)),

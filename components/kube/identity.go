@@ -17,8 +17,14 @@ import (
 
 const identityFormat = 1
 
-// OwnersGroup is cluster-admin in every cluster. Each kubeconfig's certificate carries it.
+// OwnersGroup is cluster-admin in every cluster. The certificate of an admin's kubeconfig carries it.
 const OwnersGroup = "socialweb.computer:cluster-owners"
+
+// These groups have Kubernetes' ClusterRoles edit and view in every cluster.
+const (
+	EditorsGroup = "socialweb.computer:cluster-editors"
+	ViewersGroup = "socialweb.computer:cluster-viewers"
+)
 
 // Identity is the keys that make a cluster itself. As JSON it is the bundle in the vault.
 type Identity struct {

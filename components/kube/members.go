@@ -92,6 +92,7 @@ type Launch struct {
 	// Issuer and Audiences go into ServiceAccount tokens. Both may be empty.
 	Issuer    string
 	Audiences []string
+	Settings  Settings
 	// Unguarded turns off the admission webhooks and policies that a tenant can add.
 	Unguarded bool
 	// LowMemory leaves out the caches that hold every object: the apiserver's, and those of the controllers.
@@ -169,6 +170,8 @@ func (p *Plane) StartHosted(member Member, apiServer int, launch Launch) (*hosti
 		return nil, fmt.Errorf("open the log: %w", err)
 	}
 	defer log.Close()
+	// The gates are the process's, which has set them already.
+	launch.Settings.FeatureGates = nil
 	return hosting.Attach(apiServer, hosting.Request{Member: string(member), Args: p.flags(member, launch)}, log)
 }
 
@@ -192,52 +195,56 @@ func (p *Plane) flags(member Member, launch Launch) []string {
 	default:
 		flags = append(flags, "--config="+p.slotFile(schedulerFile))
 	}
-	return flags
+	return append(flags, launch.Settings.flags(member)...)
 }
 
 func (p *Plane) apiServerFlags(launch Launch) []string {
-	issuer := cmp.Or(launch.Issuer, defaultIssuer)
-	return []string{
-		"--etcd-servers=unix://" + p.StoreSocket,
-		"--encryption-provider-config=" + p.identityFile(encryptionFile),
-		"--advertise-address=" + AdvertiseAddress,
+	issuer, flags := cmp.Or(launch.Issuer, defaultIssuer), []string(nil)
+	// The first issuer goes into new tokens, and those that pods have already stay valid.
+	if published := launch.Settings.PublishedIssuer; published != "" {
+		flags = []string{"--service-account-issuer=" + published}
+	}
+	return append(flags,
+		"--etcd-servers=unix://"+p.StoreSocket,
+		"--encryption-provider-config="+p.identityFile(encryptionFile),
+		"--advertise-address="+AdvertiseAddress,
 		"--endpoint-reconciler-type=none",
 		// From 1.36 on, an apiserver would write its address to the store every 10 seconds, for peers that it does not have.
 		"--feature-gates=UnknownVersionInteroperabilityProxy=false",
-		"--service-cluster-ip-range=" + ServiceRange,
+		"--service-cluster-ip-range="+ServiceRange,
 		"--allow-privileged=true",
 		"--enable-admission-plugins=NodeRestriction",
 		"--authorization-mode=Node,RBAC",
 		"--anonymous-auth=false",
-		"--client-ca-file=" + p.identityFile(clientCAFile),
-		"--requestheader-client-ca-file=" + p.identityFile(frontProxyCAFile),
-		"--requestheader-allowed-names=" + p.Identity.FrontProxyCA.Cert.Subject.CommonName + "," + aggregatorName,
-		"--requestheader-username-headers=" + UserHeader,
-		"--requestheader-group-headers=" + GroupHeader,
+		"--client-ca-file="+p.identityFile(clientCAFile),
+		"--requestheader-client-ca-file="+p.identityFile(frontProxyCAFile),
+		"--requestheader-allowed-names="+p.Identity.FrontProxyCA.Cert.Subject.CommonName+","+aggregatorName,
+		"--requestheader-username-headers="+UserHeader,
+		"--requestheader-group-headers="+GroupHeader,
 		"--requestheader-extra-headers-prefix=X-Remote-Extra-",
-		"--proxy-client-cert-file=" + p.slotFile(aggregatorFile),
-		"--proxy-client-key-file=" + p.slotFile(aggregatorFile),
-		"--kubelet-client-certificate=" + p.slotFile(kubeletClientFile),
-		"--kubelet-client-key=" + p.slotFile(kubeletClientFile),
-		"--kubelet-certificate-authority=" + p.identityFile(clientCAFile),
+		"--proxy-client-cert-file="+p.slotFile(aggregatorFile),
+		"--proxy-client-key-file="+p.slotFile(aggregatorFile),
+		"--kubelet-client-certificate="+p.slotFile(kubeletClientFile),
+		"--kubelet-client-key="+p.slotFile(kubeletClientFile),
+		"--kubelet-certificate-authority="+p.identityFile(clientCAFile),
 		// The daemon picks a node's link by the node's name, or by the range that a pod's address is in.
-		"--egress-selector-config-file=" + p.slotFile(egressFile),
+		"--egress-selector-config-file="+p.slotFile(egressFile),
 		// A kubelet that is dialled by address gets no server name, and then shows the certificate that it started with.
 		"--kubelet-preferred-address-types=Hostname",
 		"--enable-aggregator-routing=true",
-		"--service-account-issuer=" + issuer,
+		"--service-account-issuer="+issuer,
 		// By default it would name the apiserver's own port, which no pod can reach.
-		"--service-account-jwks-uri=" + defaultIssuer + "/openid/v1/jwks",
-		"--api-audiences=" + cmp.Or(strings.Join(launch.Audiences, ","), issuer),
-		"--service-account-key-file=" + p.identityFile(serviceAccountFile),
-		"--service-account-signing-key-file=" + p.identityFile(serviceAccountFile),
-		"--audit-policy-file=" + p.slotFile(auditPolicyFile),
-		"--audit-log-path=" + p.Log(Audit),
+		"--service-account-jwks-uri="+defaultIssuer+"/openid/v1/jwks",
+		"--api-audiences="+cmp.Or(strings.Join(launch.Audiences, ","), issuer),
+		"--service-account-key-file="+p.identityFile(serviceAccountFile),
+		"--service-account-signing-key-file="+p.identityFile(serviceAccountFile),
+		"--audit-policy-file="+p.slotFile(auditPolicyFile),
+		"--audit-log-path="+p.Log(Audit),
 		"--audit-log-maxsize=100",
 		"--audit-log-maxbackup=1",
 		// It then ends each watch between two events, and its client goes on from the last.
 		"--shutdown-watch-termination-grace-period=2s",
-	}
+	)
 }
 
 func (p *Plane) controllerManagerFlags() []string {

@@ -34,10 +34,13 @@ type Work struct {
 	Pending string
 	// Next is when a CronJob will need them, or zero.
 	Next time.Time
+	// Nodes counts those that a cluster which sleeps with its workloads has yet to give up.
+	Nodes int
 }
 
 // Work looks for a reason to stay awake. A list that cannot be read is an error, never the absence of work.
-func (a *Access) Work(ctx context.Context, now time.Time) (Work, error) {
+// With workloads, what controllers can bring back on new nodes is no reason.
+func (a *Access) Work(ctx context.Context, now time.Time, workloads bool) (Work, error) {
 	var work Work
 	enough := errors.New("found work")
 	for _, list := range []pager.ListPageFunc{
@@ -49,6 +52,9 @@ func (a *Access) Work(ctx context.Context, now time.Time) (Work, error) {
 		// Small pages bound what a tenant's objects can cost the daemon.
 		lister := pager.ListPager{PageSize: 50, PageFn: list}
 		err := lister.EachListItem(ctx, metav1.ListOptions{}, func(object runtime.Object) error {
+			if workloads && work.spare(object) {
+				return nil
+			}
 			if work.add(object, now); work.Pending != "" {
 				return enough
 			}
@@ -67,6 +73,21 @@ func pages[L runtime.Object](list func(context.Context, metav1.ListOptions) (L, 
 	return func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 		return list(ctx, options)
 	}
+}
+
+// spare reports whether an object can wait while its cluster sleeps.
+func (w *Work) spare(object runtime.Object) bool {
+	switch o := object.(type) {
+	case *core.Node:
+		w.Nodes++
+		return true
+	case *apps.Deployment, *apps.StatefulSet:
+		return true
+	case *core.Pod:
+		owner := metav1.GetControllerOf(o)
+		return owner != nil && owner.Kind != "Job"
+	}
+	return false
 }
 
 func (w *Work) add(object runtime.Object, now time.Time) {

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
-	"strings"
 
 	"k8s.io/apimachinery/pkg/util/version"
 )
@@ -20,6 +19,9 @@ type Worker struct {
 	// ResolvConf is the machine's own, for pods that ask for it.
 	ResolvConf string
 	ProxyMode  ProxyMode
+	// Local is true of a node on the appliance, which shares its images' layers with the others there.
+	Local        bool
+	FeatureGates map[string]bool
 }
 
 // ProxyMode is how kube-proxy writes the rules of Services.
@@ -69,6 +71,9 @@ func (w Worker) KubeletArgs(release string) []string {
 		"--config=" + w.Path("kubelet.yaml"), "--kubeconfig=" + w.Path(WorkerKubeconfigFile),
 		"--hostname-override=" + w.Name, "--node-ip=" + w.Address().String(),
 	}
+	if len(w.FeatureGates) > 0 {
+		args = append(args, "--feature-gates="+switches(w.FeatureGates))
+	}
 	// Without containerd's socket, the metrics of cAdvisor name no pod. Kubernetes 1.37 has dropped this flag.
 	if parsed, err := version.ParseGeneric(release); err == nil && parsed.LessThan(version.MajorMinor(1, 37)) {
 		args = append(args, "--containerd="+w.Path(WorkerSocket))
@@ -104,6 +109,8 @@ enable_unprivileged_ports = true
 enable_unprivileged_icmp = true
 # Otherwise a power cut soon after a pull leaves an image whose files are empty.
 image_pull_with_sync_fs = true
+[plugins."io.containerd.grpc.v1.cri".containerd]
+discard_unpacked_layers = %t
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = %q
 conf_dir = %q
@@ -111,7 +118,7 @@ conf_dir = %q
 use_internal_loopback = true
 [plugins."io.containerd.grpc.v1.cri".registry]
 config_path = %q
-`, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), PauseImage,
+`, filepath.Join(w.Data, "containerd"), w.Path("containerd"), w.Path(WorkerSocket), PauseImage, w.Local,
 		w.Path(WorkerPluginsDir), w.Path(WorkerCNIDir), w.Path(WorkerMirrorsDir))
 }
 
@@ -158,12 +165,4 @@ metricsBindAddress: %q
 conntrack: {maxPerCore: 0}
 iptables: {localhostNodePorts: false}
 `, w.Path(WorkerKubeconfigFile), w.Name, w.ProxyMode, PodRange, ProxyMetricsAddress)
-}
-
-// MirrorFile returns the name, under WorkerMirrorsDir, and the contents of the file that sends containerd to a registry's mirrors.
-func MirrorFile(registry string, urls []string) (name string, content []byte) {
-	for _, url := range urls {
-		content = fmt.Appendf(content, "[host.%q]\ncapabilities = [\"pull\", \"resolve\"]\n", url)
-	}
-	return filepath.Join(strings.Replace(registry, "*", "_default", 1), "hosts.toml"), content
 }

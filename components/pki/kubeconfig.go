@@ -15,6 +15,8 @@ type Kubeconfig struct {
 	// Client goes into the file. Without it, ClientFile names a certificate and key that are renewed on disk.
 	Client     *Pair
 	ClientFile string
+	// Command, if set, prints a credential in place of either.
+	Command []string
 }
 
 // Marshal returns the file.
@@ -22,6 +24,11 @@ func (k Kubeconfig) Marshal() ([]byte, error) {
 	user := &clientcmdapi.AuthInfo{ClientCertificate: k.ClientFile, ClientKey: k.ClientFile}
 	if k.Client != nil {
 		user = &clientcmdapi.AuthInfo{ClientCertificateData: k.Client.CertPEM(), ClientKeyData: KeyPEM(k.Client.Key)}
+	}
+	if k.Command != nil {
+		user = &clientcmdapi.AuthInfo{Exec: &clientcmdapi.ExecConfig{
+			APIVersion: "client.authentication.k8s.io/v1", Command: k.Command[0], Args: k.Command[1:], InteractiveMode: clientcmdapi.IfAvailableExecInteractiveMode,
+		}}
 	}
 	cluster := &clientcmdapi.Cluster{Server: k.Server, TLSServerName: k.ServerName, CertificateAuthorityData: k.ServerCA.CertPEM()}
 	return clientcmd.Write(clientcmdapi.Config{

@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 const (
@@ -72,10 +74,8 @@ func (g *Group) write(controller, name, value string) error {
 
 // Limit makes the group if it is missing, and sets its limits.
 func (g *Group) Limit(limits Limits) error {
-	for _, controller := range controllers() {
-		if err := os.MkdirAll(g.file(controller, ""), 0o755); err != nil {
-			return fmt.Errorf("make the cgroup: %w", err)
-		}
+	if err := g.create(); err != nil {
+		return err
 	}
 	memory, quota, processes := fmt.Sprint(limits.Memory), fmt.Sprint(int(limits.CPUs*cpuPeriod)), fmt.Sprint(limits.Processes)
 	// The kernel takes no quota that is less than the burst.
@@ -87,6 +87,38 @@ func (g *Group) Limit(limits Limits) error {
 			g.write("cpu", "cpu.cfs_quota_us", quota),
 			g.write("pids", "pids.max", processes))
 	}
+	return errors.Join(
+		g.write("", "memory.max", memory),
+		g.write("", "cpu.max", fmt.Sprint(quota, " ", cpuPeriod)),
+		g.write("", "pids.max", processes))
+}
+
+// LimitMemory is Limit for the memory alone. Under version 1, a quota of processors would forbid a larger one below the group.
+func (g *Group) LimitMemory(bytes int64) error {
+	file := "memory.limit_in_bytes"
+	if g.unified {
+		file = "memory.max"
+	}
+	return errors.Join(g.create(), g.write("memory", file, fmt.Sprint(bytes)))
+}
+
+// joined returns the controllers whose groups a process is put into. Under version 1, that which counts processor time may be apart.
+func (g *Group) joined() []string {
+	if !g.unified && fsutil.Exists(filepath.Join(cgroupRoot, "cpuacct")) {
+		return append(controllers(), "cpuacct")
+	}
+	return controllers()
+}
+
+func (g *Group) create() error {
+	for _, controller := range g.joined() {
+		if err := os.MkdirAll(g.file(controller, ""), 0o755); err != nil {
+			return fmt.Errorf("make the cgroup: %w", err)
+		}
+	}
+	if !g.unified {
+		return nil
+	}
 	parent := &Group{unified: true}
 	for name := range strings.SplitSeq(g.path, "/") {
 		if err := parent.write("", "cgroup.subtree_control", "+memory +cpu +pids"); err != nil {
@@ -94,10 +126,7 @@ func (g *Group) Limit(limits Limits) error {
 		}
 		parent = parent.Child(name)
 	}
-	return errors.Join(
-		g.write("", "memory.max", memory),
-		g.write("", "cpu.max", fmt.Sprint(quota, " ", cpuPeriod)),
-		g.write("", "pids.max", processes))
+	return nil
 }
 
 // allowBurst lets the group save up unused time, so that a calm one is not stopped for most of a period by one garbage collection.
@@ -120,7 +149,7 @@ func (g *Group) admit(attributes *syscall.SysProcAttr) (release func(), err erro
 		return func() { dir.Close() }, nil
 	}
 	// Version 1 can move a single thread, and 0 means the caller.
-	for _, controller := range controllers() {
+	for _, controller := range g.joined() {
 		if err := g.write(controller, "tasks", "0"); err != nil {
 			return nil, err
 		}
@@ -196,26 +225,8 @@ func (g *Group) Remove() error {
 
 // removeDirectories takes the pids controller last, because that is where Processes looks.
 func (g *Group) removeDirectories() error {
-	for _, controller := range controllers() {
-		if err := os.Remove(g.file(controller, "")); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return fmt.Errorf("remove the cgroup: %w", err)
-		}
+	if err := g.removeElsewhere(); err != nil {
+		return err
 	}
-	return nil
-}
-
-// OOMKills counts the processes of the group that the kernel has killed for want of memory. A group that is gone has none.
-func (g *Group) OOMKills() int {
-	name := "memory.oom_control"
-	if g.unified {
-		name = "memory.events"
-	}
-	counters, _ := os.ReadFile(g.file("memory", name))
-	for line := range strings.Lines(string(counters)) {
-		if text, found := strings.CutPrefix(line, "oom_kill "); found {
-			kills, _ := strconv.Atoi(strings.TrimSpace(text)) // the kernel writes a number
-			return kills
-		}
-	}
-	return 0
+	return removeTree(g.file("pids", ""))
 }

@@ -189,16 +189,20 @@ func (p *Process) Wait(ctx context.Context) error {
 	}
 }
 
+// Signal does nothing to a process that has ended.
+func (p *Process) Signal(signal unix.Signal) {
+	if raw, err := p.pidfd.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), signal, nil, 0) })
+	}
+}
+
 // Stop asks the process to end, kills it after the grace period, and waits a while for it to be gone.
 func (p *Process) Stop(ask unix.Signal, grace time.Duration) error {
 	for _, step := range []struct {
 		signal unix.Signal
 		wait   time.Duration
 	}{{ask, grace}, {unix.SIGKILL, killTimeout}} {
-		if raw, err := p.pidfd.SyscallConn(); err == nil {
-			// This fails only for a process that has ended already.
-			_ = raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), step.signal, nil, 0) })
-		}
+		p.Signal(step.signal)
 		select {
 		case <-p.done:
 			return nil

@@ -4,6 +4,7 @@ package tcpmss
 
 import (
 	"context"
+	"errors"
 	"net"
 	"strings"
 	"syscall"
@@ -21,8 +22,18 @@ func Control(network, _ string, conn syscall.RawConn) error {
 }
 
 // Listen opens a TCP port whose connections send small segments.
-func Listen(address string) (net.Listener, error) {
-	config := net.ListenConfig{Control: Control}
+func Listen(address string) (net.Listener, error) { return listen(address, Control) }
+
+// ListenBeside is Listen for a port that another such listener of the same user may have too. Of one on every address and one on a
+// single address, the second gets that address's connections.
+func ListenBeside(address string) (net.Listener, error) {
+	return listen(address, func(network, address string, conn syscall.RawConn) error {
+		return errors.Join(Control(network, address, conn), conn.Control(sharePort))
+	})
+}
+
+func listen(address string, control func(string, string, syscall.RawConn) error) (net.Listener, error) {
+	config := net.ListenConfig{Control: control}
 	// A socket of that kind has no such option.
 	config.SetMultipathTCP(false)
 	return config.Listen(context.Background(), "tcp", address)

@@ -3,3 +3,5 @@
 package tcpmss
 
 func limitSegments(uintptr) {}
+
+func sharePort(uintptr) {}

@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -29,15 +30,13 @@ func (c *Client) BackedUp(ctx context.Context, cluster *api.Cluster, at time.Tim
 }
 
 // Restore makes a cluster from a backup that is not encrypted, or replaces the data of the one with that name.
-// If owner is not empty, it must be the backup's. It fails with api.ReasonVolumesAtRisk rather than destroy a volume's data.
-func (c *Client) Restore(ctx context.Context, name, owner string, backup io.Reader) (*api.Cluster, error) {
-	return call[*api.Cluster](ctx, c, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}}.Encode(), backup)
-}
-
-// RestoreDeletingVolumes is Restore, and also replaces the volumes that the backup has, and destroys those on rented nodes that it
-// does not know.
-func (c *Client) RestoreDeletingVolumes(ctx context.Context, name, owner string, backup io.Reader) (*api.Cluster, error) {
-	return call[*api.Cluster](ctx, c, http.MethodPost, "/restores?"+url.Values{"name": {name}, "owner": {owner}, "deleteVolumes": {"true"}}.Encode(), backup)
+// Unless the request allows that, it fails with api.ReasonVolumesAtRisk rather than destroy a volume's data.
+func (c *Client) Restore(ctx context.Context, r api.RestoreRequest, backup io.Reader) (*api.Cluster, error) {
+	query := url.Values{"name": {r.Name}, "owner": {r.Owner}, "deleteVolumes": {fmt.Sprint(r.DeleteVolumes)}, "keepKeys": {fmt.Sprint(r.KeepKeys)}}
+	if r.LocalNodes != nil {
+		query.Set("localNodes", fmt.Sprint(*r.LocalNodes))
+	}
+	return call[*api.Cluster](ctx, c, http.MethodPost, "/restores?"+query.Encode(), backup)
 }
 
 // Orphans lists the clusters whose objects are gone and whose data is still kept.

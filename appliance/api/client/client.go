@@ -48,10 +48,46 @@ func New(kubeconfig string) (*Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("read the kubeconfig: %w", err)
 	}
+	c, err := connect(cfg)
+	if err != nil {
+		return nil, fmt.Errorf("use %s: %w", kubeconfig, err)
+	}
+	return c, nil
+}
+
+// NewScoped returns a client with the token that has an id. It sees only that token's clusters.
+func NewScoped(origin, ca, id, bearer string) (*Client, error) {
+	// The control API always has this name, whichever leads to it.
+	c, err := connect(&rest.Config{Host: origin, BearerToken: bearer, TLSClientConfig: rest.TLSClientConfig{CAData: []byte(ca), ServerName: "localhost"}})
+	if err == nil {
+		c.WithWatch = scoped{c.WithWatch, id}
+	}
+	return c, err
+}
+
+type scoped struct {
+	objects.WithWatch
+	token string
+}
+
+func (s scoped) List(ctx context.Context, list objects.ObjectList, options ...objects.ListOption) error {
+	if _, clusters := list.(*api.ClusterList); clusters {
+		options = append(options, objects.MatchingLabels{api.TokenLabel: s.token})
+	}
+	return s.WithWatch.List(ctx, list, options...)
+}
+
+// Scoped reports whether the client has a token, and not the admin's certificate.
+func (c *Client) Scoped() bool {
+	_, is := c.WithWatch.(scoped)
+	return is
+}
+
+func connect(cfg *rest.Config) (*Client, error) {
 	cfg.QPS = -1
 	httpClient, err := rest.HTTPClientFor(cfg)
 	if err != nil {
-		return nil, fmt.Errorf("use %s: %w", kubeconfig, err)
+		return nil, err
 	}
 	// The kinds are known, which saves each command the round trips of discovery.
 	mapper := meta.NewDefaultRESTMapper(nil)
@@ -62,7 +98,7 @@ func New(kubeconfig string) (*Client, error) {
 	quiet := logr.FromSlogHandler(slog.DiscardHandler)
 	typed, err := objects.NewWithWatch(cfg, objects.Options{HTTPClient: httpClient, Scheme: api.NewScheme(), Mapper: mapper, Log: quiet})
 	if err != nil {
-		return nil, fmt.Errorf("use %s: %w", kubeconfig, err)
+		return nil, err
 	}
 	return &Client{WithWatch: typed, http: httpClient, base: strings.TrimSuffix(cfg.Host, "/") + api.RoutePrefix}, nil
 }
@@ -111,6 +147,11 @@ func (c *Client) InstallKubernetes(ctx context.Context, version string, report f
 		}
 		report(progress)
 	}
+}
+
+// CreateCluster makes a cluster, and returns it as it was stored.
+func (c *Client) CreateCluster(ctx context.Context, request api.ClusterRequest) (*api.Cluster, error) {
+	return send[*api.Cluster](ctx, c, http.MethodPost, "/clusters", request)
 }
 
 // Kubeconfig issues a new credential for a cluster.

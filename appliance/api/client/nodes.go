@@ -15,8 +15,8 @@ func (c *Client) NodeToken(ctx context.Context, cluster *api.Cluster, request ap
 }
 
 // LoadImage stores a tar archive of images for a cluster's nodes, and returns once those that are ready have imported it.
-func (c *Client) LoadImage(ctx context.Context, cluster *api.Cluster, archive io.Reader) (api.Image, error) {
-	return call[api.Image](ctx, c, http.MethodPost, clusterPath(cluster)+"/images", archive)
+func (c *Client) LoadImage(ctx context.Context, cluster *api.Cluster, archive io.Reader, name string) (api.Image, error) {
+	return call[api.Image](ctx, c, http.MethodPost, clusterPath(cluster)+"/images?"+url.Values{"name": {name}}.Encode(), archive)
 }
 
 // Images lists a cluster's archives.

@@ -81,6 +81,30 @@ spec:
                 x-kubernetes-validations:
                 - message: expected a duration of at least 1s, such as 2h
                   rule: duration(self) >= duration('1s')
+              features:
+                description: Features are its feature gates, API groups and admission
+                  plugins.
+                properties:
+                  admissionPlugins:
+                    additionalProperties:
+                      type: boolean
+                    description: AdmissionPlugins turns plugins on or off.
+                    maxProperties: 64
+                    type: object
+                  apiGroups:
+                    additionalProperties:
+                      type: boolean
+                    description: APIGroups turns versions of API groups, such as resource.k8s.io/v1beta2,
+                      on or off.
+                    maxProperties: 64
+                    type: object
+                  featureGates:
+                    additionalProperties:
+                      type: boolean
+                    description: FeatureGates turns gates on or off.
+                    maxProperties: 64
+                    type: object
+                type: object
               gateway:
                 description: Gateway names the gateway whose quotas and node settings
                   apply, and whose deletion deletes the cluster.
@@ -97,6 +121,51 @@ spec:
                 - name
                 - namespace
                 type: object
+              limits:
+                description: Limits replace the appliance's.
+                properties:
+                  cpus:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    description: CPUs is that of the control plane, from 100m to 1024.
+                    pattern: ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))))?$
+                    x-kubernetes-int-or-string: true
+                  loadBalancerPorts:
+                    description: |-
+                      LoadBalancerPorts is how many of the appliance's ports its Services may have. Unset, that is 32 for the operator's clusters, and
+                      what the gateway's quota allows for an account's.
+                    format: int32
+                    maximum: 256
+                    minimum: 0
+                    type: integer
+                  memory:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    description: Memory is that of the control plane, at least 512Mi.
+                    pattern: ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))))?$
+                    x-kubernetes-int-or-string: true
+                  storage:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    description: Storage is the size of its objects, at least 8Mi.
+                    pattern: ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))))?$
+                    x-kubernetes-int-or-string: true
+                  writeRate:
+                    anyOf:
+                    - type: integer
+                    - type: string
+                    description: WriteRate is how much it may write in a second, at
+                      least 64Ki.
+                    pattern: ^(\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))(([KMGTPE]i)|[numkMGTPE]|([eE](\+|-)?(([0-9]+(\.[0-9]*)?)|(\.[0-9]+))))?$
+                    x-kubernetes-int-or-string: true
+                type: object
+              metrics:
+                description: Metrics can be false, and then Berth leaves the Metrics
+                  API to a server that you install.
+                type: boolean
               nodes:
                 description: Nodes says how the cluster gets nodes. What is left out
                   is the appliance's setting.
@@ -108,6 +177,13 @@ spec:
                     x-kubernetes-validations:
                     - message: expected a duration of at least 1s, such as 2m
                       rule: duration(self) >= duration('1s')
+                  local:
+                    description: Local is how many nodes run on the host itself. The
+                      cluster's admin is then root on the host.
+                    format: int32
+                    maximum: 5
+                    minimum: 0
+                    type: integer
                   max:
                     description: Max is the most nodes that the cluster has. If min
                       is higher, that counts.
@@ -145,6 +221,37 @@ spec:
                     - namespace
                     type: object
                 type: object
+              oidc:
+                description: OIDC lets people sign in with an OpenID Connect provider.
+                properties:
+                  ca:
+                    description: CA is the authority of the provider's certificate,
+                      in PEM. Unset, the system's are trusted.
+                    maxLength: 16384
+                    type: string
+                  clientID:
+                    description: ClientID is the audience that a token must have.
+                    maxLength: 256
+                    minLength: 1
+                    type: string
+                  groupsClaim:
+                    description: GroupsClaim lists the user's groups. Unset, it is
+                      groups.
+                    maxLength: 256
+                    type: string
+                  issuer:
+                    description: Issuer is the provider's URL, exactly as its tokens
+                      have it.
+                    maxLength: 256
+                    type: string
+                  usernameClaim:
+                    description: UsernameClaim names the user. Unset, it is sub.
+                    maxLength: 256
+                    type: string
+                required:
+                - clientID
+                - issuer
+                type: object
               podWait:
                 description: PodWait is how long an upgrade waits for the pods outside
                   kube-system to end before it goes ahead. Unset, that is 30 minutes.
@@ -156,6 +263,10 @@ spec:
               publishInfra:
                 description: PublishInfra makes the gateway copy the cluster's nodes
                   to a record in its owner's repo.
+                type: boolean
+              publishIssuer:
+                description: PublishIssuer serves the OpenID discovery documents of
+                  its ServiceAccount tokens to anyone, at status.issuer.
                 type: boolean
               running:
                 default: true
@@ -177,6 +288,11 @@ spec:
                 x-kubernetes-validations:
                 - message: expected a duration of at least 1s, such as 10m
                   rule: duration(self) >= duration('1s')
+              sleepWorkloads:
+                description: |-
+                  SleepWorkloads lets the cluster sleep although it has Deployments or StatefulSets. It then ends their pods and gives up its nodes, and a
+                  visitor to an Ingress wakes it. Without sleepAfter, it sleeps after 10 minutes.
+                type: boolean
               startRequests:
                 description: StartRequests counts requests to start. Raising it wakes
                   a sleeping cluster, and retries a start or an upgrade that failed.
@@ -203,6 +319,10 @@ spec:
             - message: a cluster's account cannot change
               rule: has(self.account) == has(oldSelf.account) && (!has(self.account)
                 || self.account == oldSelf.account)
+            - message: 'only the operator''s own clusters can have local nodes, since
+                their admin is root on the host: rent nodes, or join a machine'
+              rule: '!has(self.account) || !has(self.nodes) || !has(self.nodes.local)
+                || self.nodes.local == 0'
           status:
             description: ClusterStatus is what was observed of a cluster.
             properties:
@@ -216,6 +336,12 @@ spec:
                   the gateway is missing.
                 format: int64
                 type: integer
+              alertReasons:
+                description: AlertReasons has one word for each of alerts.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
               alerts:
                 description: Alerts says what the operator should look into, even
                   if the cluster is Ready.
@@ -358,6 +484,10 @@ spec:
                   a new one.
                 pattern: ^[0-9a-f]{16}$
                 type: string
+              issuer:
+                description: Issuer is where the discovery documents of its ServiceAccount
+                  tokens are published.
+                type: string
               members:
                 description: Members lists the control plane's running processes.
                 items:
@@ -391,6 +521,15 @@ spec:
                     type: integer
                   demand:
                     description: Demand counts the pods that need a node.
+                    format: int32
+                    type: integer
+                  joined:
+                    description: Joined counts the claims of own machines, without
+                      the local nodes.
+                    format: int32
+                    type: integer
+                  pending:
+                    description: Pending counts the pods that have no node yet.
                     format: int32
                     type: integer
                   ready:
@@ -436,6 +575,10 @@ spec:
               retainedVersion:
                 description: RetainedVersion is the Kubernetes version that the idle
                   slot last ran, which a rollback returns to.
+                type: string
+              settings:
+                description: Settings is a digest of the features and the published
+                  issuer that the control plane was started with.
                 type: string
               slot:
                 description: 'Slot names the set of control-plane processes that serves:
@@ -552,6 +695,12 @@ spec:
                   CronJob.
                 format: date-time
                 type: string
+              wakeBytes:
+                description: WakeBytes is the memory that its local nodes had when
+                  they were last put to sleep. A visitor wakes it only if the host
+                  has that.
+                format: int64
+                type: integer
             type: object
         type: object
         x-kubernetes-validations:

@@ -170,6 +170,13 @@ spec:
                           format: int64
                           minimum: -1
                           type: integer
+                        loadBalancerPortsPerAccount:
+                          description: LoadBalancerPortsPerAccount limits the appliance's
+                            ports that an account's Services have. The default is
+                            none.
+                          format: int64
+                          minimum: -1
+                          type: integer
                         storedBytesPerAccount:
                           description: StoredBytesPerAccount bounds the objects in
                             all of an account's clusters. The default is 1 GiB.

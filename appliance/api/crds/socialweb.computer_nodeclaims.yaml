@@ -82,6 +82,12 @@ spec:
                 maxItems: 128
                 type: array
                 x-kubernetes-list-type: atomic
+              local:
+                description: Local is the number of a node that the daemon runs on
+                  the host, which counts as an own machine. The cluster's spec.nodes.local
+                  makes these.
+                format: int32
+                type: integer
               ownMachine:
                 description: OwnMachine marks the claim of a machine that joins by
                   token. Nothing is rented, and the autoscaler never releases it.
@@ -236,6 +242,7 @@ spec:
                 - ScaleIn
                 - Expiry
                 - Upgrade
+                - Sleep
                 type: string
               endedAt:
                 format: date-time

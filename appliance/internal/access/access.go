@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"net/netip"
 	"net/url"
 	"os"
 	"slices"
@@ -68,6 +69,16 @@ func (a *Access) Names() []string {
 		defer func() { seen[name] = true }()
 		return seen[name]
 	})
+}
+
+// PublicAddress returns the IP address at which others are told to find this host.
+func (a *Access) PublicAddress() netip.Addr {
+	for _, name := range a.Names() {
+		if address, err := netip.ParseAddr(name); err == nil && (!address.IsLoopback() || name == a.Config().Network.Bind) {
+			return address
+		}
+	}
+	return netip.MustParseAddr(loopback)
 }
 
 // GroupAddress returns where the other appliances of a group reach this one.

@@ -5,6 +5,7 @@ package apiproxy
 import (
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -16,6 +17,7 @@ import (
 	"time"
 
 	"golang.org/x/net/netutil"
+	"golang.org/x/time/rate"
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/components/fairshare"
@@ -39,6 +41,8 @@ type SharedPort interface {
 	Origin(label string) string
 	// Route passes the connections for a label to receive, until remove is called.
 	Route(label, account string, receive func(net.Conn)) (remove func(), err error)
+	// Publish serves a label of an instance with the port's own certificate, until remove is called.
+	Publish(label, instance, account string, handler http.Handler) (remove func(), err error)
 }
 
 // Endpoints makes the endpoints of one appliance's clusters.
@@ -80,9 +84,11 @@ type Options struct {
 	Wake func()
 	// Share, if set, is charged for the proxy's work.
 	Share *fairshare.Account
-	// Vault, if set, gets the owner's requests for the cluster's own vault.
-	Vault http.Handler
-	Log   *slog.Logger
+	// Vault, if set, gets the requests for the cluster's own vault.
+	Vault Vault
+	// Record, if set, is given each certificate from the cluster's own signer that has no valid record. It must call Reload.
+	Record func(context.Context, *x509.Certificate) error
+	Log    *slog.Logger
 }
 
 // New returns an endpoint that does not listen yet.
@@ -90,7 +96,7 @@ func (e *Endpoints) New(options Options) *Endpoint {
 	return &Endpoint{all: e, Proxy: &Proxy{
 		options: options, count: e.Count, errorLog: slog.NewLogLogger(options.Log.Handler(), slog.LevelDebug),
 		route:   route{reason: "the cluster is starting", changed: make(chan struct{})},
-		serials: map[string]bool{}, requests: map[*request]struct{}{},
+		lookups: rate.NewLimiter(10, 50), serials: map[string]bool{}, requests: map[*request]struct{}{},
 	}}
 }
 
@@ -98,9 +104,9 @@ func (e *Endpoints) New(options Options) *Endpoint {
 type Endpoint struct {
 	Proxy *Proxy
 
-	all          *Endpoints
-	listening    atomic.Pointer[Listening]
-	removeShared func()
+	all                        *Endpoints
+	listening                  atomic.Pointer[Listening]
+	removeShared, removeIssuer func()
 }
 
 // Listening describes an endpoint that listens.
@@ -233,6 +239,7 @@ type nodeConn struct {
 
 // Close ends every request, and gives up the port and the name.
 func (e *Endpoint) Close() {
+	e.unpublish()
 	if e.removeShared != nil {
 		e.removeShared()
 		e.removeShared = nil

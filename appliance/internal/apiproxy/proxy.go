@@ -11,8 +11,12 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"golang.org/x/time/rate"
+
+	"github.com/berth/berth/appliance/internal/oidc"
 	"github.com/berth/berth/components/kube"
 )
 
@@ -46,6 +50,11 @@ type Proxy struct {
 	count    func(Outcome)
 	errorLog *log.Logger
 	buffers  bufferPool
+	// lookups limits what revoked certificates can make the daemon ask its database.
+	lookups  *rate.Limiter
+	provider atomic.Pointer[oidc.Provider]
+	// documents are those that anyone may read, by their paths.
+	documents atomic.Pointer[map[string][]byte]
 	// reloading keeps a revocation from falling between the reading of the valid serials and their use.
 	reloading sync.Mutex
 
@@ -54,8 +63,9 @@ type Proxy struct {
 	serials  map[string]bool
 	denied   bool
 	requests map[*request]struct{}
-	queued   int
-	lastEnd  time.Time
+	// Of the requests, queued are not forwarded yet, and linked came over a node's link. Those keep no cluster awake: its nodes do.
+	queued, linked int
+	lastEnd        time.Time
 }
 
 // A route says what becomes of new requests.
@@ -87,7 +97,7 @@ func (p *Proxy) PauseForMemory(reason string) { p.setLocking(route{reason: reaso
 func (p *Proxy) PauseIfIdle(since time.Time, reason string) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	idle := len(p.requests) == 0 && !p.lastEnd.After(since)
+	idle := len(p.requests) == p.linked && !p.lastEnd.After(since)
 	if idle {
 		p.set(route{reason: reason})
 	}
@@ -190,7 +200,7 @@ type Traffic struct {
 	Open bool
 	// InFlight counts the requests that were forwarded and have not ended.
 	InFlight int
-	// LastActive is when the last authenticated request ended, or now if one is open.
+	// LastActive is when the last authenticated request from outside the cluster ended, or now if one is open.
 	LastActive time.Time
 }
 
@@ -199,7 +209,7 @@ func (p *Proxy) Traffic() Traffic {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	traffic := Traffic{Open: p.backend != nil, InFlight: len(p.requests) - p.queued, LastActive: p.lastEnd}
-	if len(p.requests) > 0 {
+	if len(p.requests) > p.linked {
 		traffic.LastActive = time.Now()
 	}
 	return traffic

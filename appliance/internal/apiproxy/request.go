@@ -10,6 +10,7 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"path"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -25,8 +26,8 @@ import (
 type request struct {
 	caller caller
 	// longRunning is true of a watch or a stream, which never finishes by itself.
-	longRunning bool
-	forwarded   bool
+	longRunning       bool
+	linked, forwarded bool
 	// address is that of the apiserver which it was forwarded to.
 	address  string
 	draining *time.Timer
@@ -42,7 +43,10 @@ func (r *request) abort(cause error) {
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
-	who, err := p.identify(in, time.Now())
+	if p.serveDocument(w, in) {
+		return
+	}
+	who, err := p.identify(w, in, time.Now())
 	if err != nil {
 		p.refuse(w, err)
 		return
@@ -55,8 +59,8 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 	ctx, cancel := context.WithCancelCause(in.Context())
 	defer cancel(nil)
 	r := &request{caller: who, longRunning: longRunning(in), cancel: cancel, response: http.NewResponseController(w)}
-	if r.longRunning && who.valid != nil {
-		defer time.AfterFunc(time.Until(who.valid.NotAfter), func() { cancel(errExpired) }).Stop()
+	if r.linked = peerOf(in).node != ""; r.longRunning && !who.until.IsZero() {
+		defer time.AfterFunc(time.Until(who.until), func() { cancel(errExpired) }).Stop()
 	}
 	if err := p.enter(r); err != nil {
 		p.refuse(w, err)
@@ -78,7 +82,12 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 	if !r.longRunning && in.ContentLength > 0 && in.ContentLength <= kube.SmallBody {
 		_ = r.response.SetReadDeadline(time.Now().Add(queueTimeout)) // a client that has gone needs none
 	}
-	p.handler(backend, who, in).ServeHTTP(w, in)
+	if p.forVault(in) {
+		admin := who.kubeconfig && slices.Contains(who.groups, kube.OwnersGroup)
+		p.options.Vault.ServeVault(w, in, VaultCaller{Admin: admin, User: who.user, Groups: who.groups, Token: who.token})
+		return
+	}
+	p.reverseProxy(backend, who).ServeHTTP(w, in)
 }
 
 func longRunning(r *http.Request) bool {
@@ -102,7 +111,9 @@ func (p *Proxy) enter(r *request) error {
 		return &refusal.Error{Status: http.StatusTooManyRequests, Message: p.reason + ", and too many requests are waiting for it: try again"}
 	}
 	p.requests[r] = struct{}{}
-	p.queued++
+	if p.queued++; r.linked {
+		p.linked++
+	}
 	return nil
 }
 
@@ -110,7 +121,11 @@ func (p *Proxy) leave(r *request) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.requests, r)
-	p.lastEnd = time.Now()
+	if r.linked {
+		p.linked--
+	} else {
+		p.lastEnd = time.Now()
+	}
 	if !r.forwarded {
 		p.queued--
 	}
@@ -149,23 +164,6 @@ func (p *Proxy) await(ctx context.Context, r *request) (*Backend, error) {
 			return nil, context.Cause(ctx)
 		}
 	}
-}
-
-// vaultPrefix starts every path of OpenBao's API, and none of Kubernetes'.
-const vaultPrefix = "/v1/"
-
-// handler picks the apiserver or the cluster's vault. The vault knows no users, so only a kubeconfig, which is the
-// owner's and can be revoked, leads there.
-func (p *Proxy) handler(backend *Backend, who caller, r *http.Request) http.Handler {
-	switch {
-	case p.options.Vault == nil || !strings.HasPrefix(r.URL.Path, vaultPrefix):
-		return p.reverseProxy(backend, who)
-	case who.serial != "":
-		return p.options.Vault
-	}
-	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		answer(w, errVault)
-	})
 }
 
 func (p *Proxy) reverseProxy(backend *Backend, who caller) *httputil.ReverseProxy {

@@ -45,7 +45,7 @@ func (h *Health) retryFailingControllers(ctx context.Context, spec Spec) {
 		return
 	}
 	h.retryAt = time.Now().Add(failingRetry)
-	l := &launcher{in: h.in, slot: s, spec: spec, cfg: h.in.host.Config(), lowMemory: h.lowMemory}
+	l := &launcher{in: h.in, slot: s, spec: spec, cfg: h.in.Configured(), lowMemory: h.lowMemory}
 	if err := l.startMissing(ctx, controllers()...); err != nil {
 		h.in.log().Error("cannot start a controller again", "err", err)
 	}

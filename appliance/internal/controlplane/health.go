@@ -98,7 +98,7 @@ func (h *Health) Check(ctx context.Context, spec Spec, twice bool) error {
 }
 
 func (h *Health) renewIfDue(ctx context.Context, spec Spec) error {
-	s, cfg := h.in.active, h.in.host.Config()
+	s, cfg := h.in.active, h.in.Configured()
 	if !s.Due(time.Duration(cfg.Certificates.Lifetime)) {
 		return nil
 	}
@@ -111,7 +111,7 @@ func (h *Health) renewIfDue(ctx context.Context, spec Spec) error {
 
 // restartControllers does not wait until they are ready, so the cluster goes on serving.
 func (h *Health) restartControllers(ctx context.Context, spec Spec) error {
-	l := &launcher{in: h.in, slot: h.in.active, spec: spec, cfg: h.in.host.Config(), lowMemory: h.lowMemory}
+	l := &launcher{in: h.in, slot: h.in.active, spec: spec, cfg: h.in.Configured(), lowMemory: h.lowMemory}
 	if err := l.getPrograms(ctx); err != nil {
 		return err
 	}

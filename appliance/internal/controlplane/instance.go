@@ -38,6 +38,7 @@ type Spec struct {
 	// Issuer and Audiences go into ServiceAccount tokens.
 	Issuer    string
 	Audiences []string
+	Settings  kube.Settings
 	// Tenant gets its FrontPort from the instance.
 	Tenant kube.Tenant
 	// Spare is true if the instance has no tenant yet.
@@ -57,6 +58,8 @@ type Instance struct {
 	host   *Host
 	owner  atomic.Pointer[Owner]
 	cgroup Cgroup
+	// own are the limits that replace the appliance's.
+	own atomic.Pointer[api.ClusterLimits]
 
 	// A start in progress has this block to itself.
 	record records.Instance
@@ -113,6 +116,8 @@ type State struct {
 	// Bootstrapped is true if the hardening was applied since the slot was started.
 	Bootstrapped bool
 	OwnerErased  bool
+	// Settings is the digest of those that the apiserver was started with, or nil if it was adopted.
+	Settings *string
 }
 
 // State has no side effects.
@@ -123,9 +128,9 @@ func (in *Instance) State() State {
 	}
 	s := in.active
 	state := State{
-		Down: s.down(), Running: s.running(), Store: in.store, API: s.api, Bootstrapped: s.bootstrapped, OwnerErased: in.record.OwnerErased,
+		Down: s.down(), Running: s.running(), Store: in.store, API: s.api, Bootstrapped: s.bootstrapped, OwnerErased: in.record.OwnerErased, Settings: s.settings,
 		// Slow machines are given a longer time to start, and so a longer time to answer.
-		Ready: s.probe.ready, Hung: s.probe.silentFor(time.Duration(in.host.Config().Limits.StartTime) / 6),
+		Ready: s.probe.ready, Hung: s.probe.silentFor(time.Duration(in.Configured().Limits.StartTime) / 6),
 	}
 	if s.Slot != nil {
 		state.Slot = s.Config().Slot
@@ -163,7 +168,7 @@ func (in *Instance) Repair(ctx context.Context, slot string) error {
 }
 
 // ApplyLimits puts the configured limits on the cgroup.
-func (in *Instance) ApplyLimits() error { return in.limit(limitsOf(in.host.Config(), nil)) }
+func (in *Instance) ApplyLimits() error { return in.limit(limitsOf(in.Configured(), nil)) }
 
 func (in *Instance) limit(limits process.Limits) error {
 	if limits == in.limits {
@@ -174,6 +179,12 @@ func (in *Instance) limit(limits process.Limits) error {
 	}
 	in.limits = limits
 	return nil
+}
+
+// StopMembers ends the processes for the next start to replace. The store and the network namespace stay.
+func (in *Instance) StopMembers() {
+	in.active.stop(controllers()...)
+	in.active.stop(kube.APIServer)
 }
 
 // Stop undoes a start in reverse order, and keeps the data. It also ends processes that were never adopted.

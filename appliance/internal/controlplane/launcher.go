@@ -65,7 +65,7 @@ func (l *launcher) getPrograms(ctx context.Context) error {
 	}
 	l.launch = kube.Launch{
 		Programs: programs, Limits: limitsOf(l.cfg, l.lowMemory), SaveMemory: l.cfg.Limits.SaveMemory, LowMemory: l.lowMemory != nil,
-		Issuer: l.spec.Issuer, Audiences: l.spec.Audiences,
+		Issuer: l.spec.Issuer, Audiences: l.spec.Audiences, Settings: l.spec.Settings,
 	}
 	return nil
 }
@@ -85,7 +85,9 @@ func (l *launcher) startMissing(ctx context.Context, members ...kube.Member) err
 			return err
 		}
 		l.slot.watch(member, started, l.in.changed)
-		l.startedAPIServer = l.startedAPIServer || member == kube.APIServer
+		if member == kube.APIServer {
+			l.startedAPIServer, l.slot.settings = true, new(l.spec.Settings.Digest())
+		}
 	}
 	return nil
 }

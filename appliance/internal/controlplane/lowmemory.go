@@ -58,7 +58,7 @@ func (h *Health) SetLowMemory(on bool) {
 		return
 	}
 	// The apiserver still keeps every pod and Secret, so the processes get up to twice their limit, as in an upgrade.
-	limit := h.in.host.Config().Limits.Memory
+	limit := h.in.Configured().Limits.Memory
 	free, _ := h.in.host.Meter.MemoryLeft() // without the figure they keep their limit
 	h.lowMemory = &LowMemory{configured: limit, granted: min(max(free, int64(limit)), 2*int64(limit))}
 }
@@ -82,5 +82,5 @@ func (h *Health) FinishDeletions() (enough bool) {
 			}
 		}, emptyInterval)
 	}
-	return low.progress.Observe(time.Now(), in.store.Usage().Objects) || in.host.Config().Limits.Memory != low.configured
+	return low.progress.Observe(time.Now(), in.store.Usage().Objects) || in.Configured().Limits.Memory != low.configured
 }

@@ -38,7 +38,7 @@ type Rollout struct {
 
 // BeginRollout starts the apiserver of spec's version in the other slot. If backUp is set, it runs first.
 func (in *Instance) BeginRollout(spec Spec, backUp func(context.Context) (file string, err error)) error {
-	cfg := in.host.Config()
+	cfg := in.Configured()
 	limits := limitsOf(cfg, nil)
 	limits.Memory, limits.Processes = 2*limits.Memory, 2*limits.Processes
 	if err := in.limit(limits); err != nil {

@@ -68,7 +68,7 @@ type API interface {
 	Probe(context.Context, kube.Member) error
 	Serves(context.Context) error
 	Bootstrap(context.Context, kube.Tenant) error
-	Work(ctx context.Context, now time.Time) (kube.Work, error)
+	Work(ctx context.Context, now time.Time, workloads bool) (kube.Work, error)
 	CollectGarbage(context.Context) error
 	EmptyDeleted(ctx context.Context, pageSize int64) error
 	StrayEndpoint(context.Context) (string, error)

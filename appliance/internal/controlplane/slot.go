@@ -33,7 +33,9 @@ type slot struct {
 	// controllersFailing is true while the slot serves whether or not they run.
 	controllersFailing bool
 	// apiServerID is that of the last apiserver's process.
-	apiServerID  int
+	apiServerID int
+	// settings is the digest of those that this daemon started the apiserver with, if it did.
+	settings     *string
 	bootstrapped bool
 	probe        probe
 	// collectAt is when the apiserver is next asked to collect its garbage, and collectRevision where the store stood the last time.

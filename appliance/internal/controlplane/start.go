@@ -50,7 +50,7 @@ func (in *Instance) Start(spec Spec, options StartOptions) {
 	in.active.checked = false
 	in.Health.judgeControllers()
 	s := &start{
-		launcher: launcher{in: in, slot: in.active, spec: spec, cfg: in.host.Config(), lowMemory: in.Health.lowMemory, waking: options.Waking},
+		launcher: launcher{in: in, slot: in.active, spec: spec, cfg: in.Configured(), lowMemory: in.Health.lowMemory, waking: options.Waking},
 		ticket:   in.host.Queue.Join(), afterFailure: options.AfterFailure,
 	}
 	// Otherwise a controller that has ended the apiserver's process would do so again.

@@ -5,6 +5,7 @@ package credentials
 import (
 	"cmp"
 	"context"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"net"
@@ -32,8 +33,11 @@ const (
 	listenRetry = 3 * time.Second
 )
 
-// Issue returns a new kubeconfig for a cluster's owner. With a ttl of zero it lasts until it is revoked.
-func (s *Service) Issue(ctx context.Context, key types.NamespacedName, ttl time.Duration) (api.Kubeconfig, error) {
+// Issue returns a new kubeconfig for a cluster. The caller has checked its lifetime.
+func (s *Service) Issue(ctx context.Context, key types.NamespacedName, request api.KubeconfigRequest) (api.Kubeconfig, error) {
+	if err := request.Check(); err != nil {
+		return api.Kubeconfig{}, refusal.New(http.StatusBadRequest, "%v", err)
+	}
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
 	for {
@@ -41,7 +45,7 @@ func (s *Service) Issue(ctx context.Context, key types.NamespacedName, ttl time.
 		if err != nil {
 			return api.Kubeconfig{}, err
 		}
-		issued, err := s.issue(ctx, cluster, entry, listening, ttl)
+		issued, err := s.issue(ctx, cluster, entry, listening, request)
 		// A restore that was committed meanwhile may have copied the credentials before this one was among them.
 		latest := new(api.Cluster)
 		if errRead := s.Objects.Get(ctx, key, latest); errRead != nil || latest.Status.Instance == entry.Instance.ID && !restoring(latest) {
@@ -76,13 +80,20 @@ func (s *Service) waitForEndpoint(ctx context.Context, key types.NamespacedName)
 	}
 }
 
-func (s *Service) issue(ctx context.Context, cluster *api.Cluster, entry *registry.Entry, listening *apiproxy.Listening, ttl time.Duration) (issued api.Kubeconfig, err error) {
+func (s *Service) issue(ctx context.Context, cluster *api.Cluster, entry *registry.Entry, listening *apiproxy.Listening, request api.KubeconfigRequest) (issued api.Kubeconfig, err error) {
 	if revoked, err := s.OwnerRevoked(ctx, cluster); err != nil || revoked {
 		return issued, cmp.Or(err, refusal.New(http.StatusConflict, "the owner of cluster %s was revoked", cluster.Name))
 	}
-	record := api.Credential{Subject: cluster.Subject(), CreatedAt: time.Now()}
-	leaf := pki.Leaf{Name: record.Subject, Groups: []string{kube.OwnersGroup}, NotAfter: pki.Forever()}
-	if ttl != 0 {
+	kubeconfig := pki.Kubeconfig{Name: cluster.Name, Server: s.Endpoints.URL(cluster.HostLabel(), listening.Port), ServerCA: listening.Identity.ServerCA}
+	if request.OIDC {
+		return signInKubeconfig(kubeconfig, cluster)
+	}
+	record, group := api.Credential{Subject: cmp.Or(request.User, cluster.Subject()), CreatedAt: time.Now()}, kube.OwnersGroup
+	if request.User != "" {
+		record.Role, group = request.Role, map[api.Role]string{api.RoleView: kube.ViewersGroup, api.RoleEdit: kube.EditorsGroup, api.RoleAdmin: kube.OwnersGroup}[request.Role]
+	}
+	leaf := pki.Leaf{Name: record.Subject, Groups: []string{group}, NotAfter: pki.Forever()}
+	if ttl := time.Duration(request.TTLSeconds) * time.Second; ttl != 0 {
 		leaf.NotAfter = record.CreatedAt.Add(ttl).Truncate(time.Second)
 		record.NotAfter = &leaf.NotAfter
 	}
@@ -90,9 +101,8 @@ func (s *Service) issue(ctx context.Context, cluster *api.Cluster, entry *regist
 	if err != nil {
 		return issued, err
 	}
-	record.Serial = pki.Serial(pair.Cert)
-	server := s.Endpoints.URL(cluster.HostLabel(), listening.Port)
-	text, err := pki.Kubeconfig{Name: cluster.Name, Server: server, ServerCA: listening.Identity.ServerCA, Client: pair}.Marshal()
+	record.Serial, kubeconfig.Client = pki.Serial(pair.Cert), pair
+	text, err := kubeconfig.Marshal()
 	if err != nil {
 		return issued, fmt.Errorf("write the kubeconfig: %w", err)
 	}
@@ -108,6 +118,23 @@ func (s *Service) issue(ctx context.Context, cluster *api.Cluster, entry *regist
 	return api.Kubeconfig{Serial: record.Serial, Kubeconfig: string(text)}, s.Placement.Reload(ctx, cluster)
 }
 
+// signInKubeconfig has no credential. It runs kubelogin, which gets one from the cluster's provider.
+func signInKubeconfig(kubeconfig pki.Kubeconfig, cluster *api.Cluster) (api.Kubeconfig, error) {
+	provider := cluster.Spec.OIDC
+	if provider == nil {
+		return api.Kubeconfig{}, refusal.New(http.StatusConflict, "cluster %s has no OIDC provider: give it one with `berth cluster set %[1]s --oidc-issuer`", cluster.Name)
+	}
+	kubeconfig.Command = []string{"kubectl", "oidc-login", "get-token", "--oidc-issuer-url=" + provider.Issuer, "--oidc-client-id=" + provider.ClientID}
+	if provider.CA != "" {
+		kubeconfig.Command = append(kubeconfig.Command, "--certificate-authority-data="+base64.StdEncoding.EncodeToString([]byte(provider.CA)))
+	}
+	if provider.UsernameClaim == "email" {
+		kubeconfig.Command = append(kubeconfig.Command, "--oidc-extra-scope=email")
+	}
+	text, err := kubeconfig.Marshal()
+	return api.Kubeconfig{Kubeconfig: string(text)}, err
+}
+
 // AsOwner returns a client configuration with the owner's rights, whose credential is stored nowhere. It leads through the
 // API proxy, so a request wakes the cluster, and a revocation or a stop applies as to any other.
 func (s *Service) AsOwner(cluster *api.Cluster) (*rest.Config, error) {
@@ -119,7 +146,7 @@ func (s *Service) AsOwner(cluster *api.Cluster) (*rest.Config, error) {
 		return nil, errors.New("the cluster's port is not open")
 	}
 	identity := listening.Identity
-	owner, err := identity.ClientCA.Issue(pki.Leaf{Name: cluster.Subject(), Groups: []string{kube.OwnersGroup}, NotAfter: time.Now().Add(ownerLifetime)})
+	owner, err := identity.ServerCA.Issue(pki.Leaf{Name: cluster.Subject(), Groups: []string{kube.OwnersGroup}, NotAfter: time.Now().Add(ownerLifetime)})
 	if err != nil {
 		return nil, err
 	}

@@ -8,6 +8,7 @@ import (
 	"io"
 	"log/slog"
 	"net/http"
+	"strconv"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -22,7 +23,7 @@ const stallLimit = 2 * time.Minute
 // Backups writes and restores clusters' backups.
 type Backups interface {
 	BackUp(ctx context.Context, cluster *api.Cluster, withVolumes bool, to io.Writer) error
-	Restore(ctx context.Context, name, owner string, deleteVolumes bool, from io.Reader) (*api.Cluster, error)
+	Restore(context.Context, api.RestoreRequest, io.Reader) (*api.Cluster, error)
 }
 
 // Orphans keeps the data of clusters whose objects were lost. An unknown instance gives records.ErrNoOrphan.
@@ -47,7 +48,17 @@ func (b BackupRoutes) register(mux *http.ServeMux) {
 		if err := api.CheckName(query.Get("name")); err != nil {
 			return nil, badRequest("%v", err)
 		}
-		return b.Backups.Restore(r.Context(), query.Get("name"), query.Get("owner"), query.Get("deleteVolumes") == "true", r.Body)
+		request := api.RestoreRequest{
+			Name: query.Get("name"), Owner: query.Get("owner"), DeleteVolumes: query.Get("deleteVolumes") == "true", KeepKeys: query.Get("keepKeys") == "true",
+		}
+		if query.Has("localNodes") {
+			number, err := strconv.ParseInt(query.Get("localNodes"), 10, 32)
+			if err != nil {
+				return nil, badRequest("localNodes is a number")
+			}
+			request.LocalNodes = new(int32(number))
+		}
+		return b.Backups.Restore(r.Context(), request, r.Body)
 	}))
 	mux.Handle("GET /orphans", answer(func(r *http.Request) (api.OrphanList, error) { return b.Orphans.List(r.Context()) }))
 	mux.Handle("DELETE /orphans/{instance}", action(func(r *http.Request) error {

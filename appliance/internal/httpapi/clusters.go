@@ -50,7 +50,7 @@ type Nodes interface {
 // Images keeps the archives of container images that a cluster's nodes import.
 type Images interface {
 	List(*api.Cluster) (api.ImageList, error)
-	Load(context.Context, *api.Cluster, io.Reader) (api.Image, error)
+	Load(ctx context.Context, cluster *api.Cluster, archive io.Reader, name string) (api.Image, error)
 	Unload(cluster *api.Cluster, name string) error
 }
 
@@ -81,7 +81,7 @@ func (c ClusterRoutes) register(mux *http.ServeMux) {
 		return c.Images.List(cluster)
 	}))
 	mux.Handle("POST "+clusterPath+"/images", answerAbout(c.localCluster, func(r *http.Request, cluster *api.Cluster) (api.Image, error) {
-		return c.Images.Load(r.Context(), cluster, r.Body)
+		return c.Images.Load(r.Context(), cluster, r.Body, r.URL.Query().Get("name"))
 	}))
 	mux.Handle("DELETE "+clusterPath+"/images", answerAbout(c.localCluster, func(r *http.Request, cluster *api.Cluster) (struct{}, error) {
 		return struct{}{}, c.Images.Unload(cluster, r.URL.Query().Get("name"))

@@ -3,11 +3,14 @@
 package httpapi
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/http"
 	"strings"
 	"time"
+
+	"github.com/berth/berth/appliance/internal/citokens"
 
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -24,7 +27,7 @@ const (
 
 // Credentials issues and revokes clusters' kubeconfigs.
 type Credentials interface {
-	Issue(ctx context.Context, cluster types.NamespacedName, ttl time.Duration) (api.Kubeconfig, error)
+	Issue(ctx context.Context, cluster types.NamespacedName, request api.KubeconfigRequest) (api.Kubeconfig, error)
 	// Revoke returns records.ErrNoCredential for an unknown serial.
 	Revoke(ctx context.Context, cluster *api.Cluster, serial string) (api.Credential, error)
 	// Deny shuts an account out of all its clusters.
@@ -61,7 +64,11 @@ func (c CredentialRoutes) issue(r *http.Request) (api.Kubeconfig, error) {
 	if seconds := request.TTLSeconds; seconds != 0 && (seconds < int64(minTTL.Seconds()) || seconds > int64(maxTTL.Seconds())) {
 		return api.Kubeconfig{}, badRequest("a kubeconfig lasts from a minute to 100 years, or with 0 until it is revoked")
 	}
-	return c.Credentials.Issue(r.Context(), keyOf(r), time.Duration(request.TTLSeconds)*time.Second)
+	if token, is := citokens.In(r.Context()); is {
+		left := max(int64(time.Until(token.ExpiresAt).Seconds()), 1)
+		request.TTLSeconds = min(cmp.Or(request.TTLSeconds, left), left)
+	}
+	return c.Credentials.Issue(r.Context(), keyOf(r), request)
 }
 
 func (c CredentialRoutes) list(r *http.Request, cluster *api.Cluster) (api.CredentialList, error) {

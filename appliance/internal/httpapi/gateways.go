@@ -4,8 +4,11 @@ package httpapi
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"strings"
+
+	"github.com/berth/berth/appliance/internal/records"
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -32,25 +35,66 @@ type Gateways interface {
 type GatewayRoutes struct {
 	Objects  client.Reader
 	Gateways Gateways
-	Access   Access
+	// Direct keeps the tokens that need no gateway.
+	Direct interface {
+		Create(ctx context.Context, origin string, request api.TokenRequest) (api.Token, error)
+		List(context.Context) ([]api.Token, error)
+		Revoke(ctx context.Context, id string) error
+	}
+	Access Access
 	// NewConsoleLink returns a link that signs one browser in to the console at an origin.
 	NewConsoleLink func(ctx context.Context, origin string) (api.ConsoleLink, error)
 }
 
 func (g GatewayRoutes) register(mux *http.ServeMux) {
-	mux.Handle("GET /tokens", answerAbout(g.choose, func(r *http.Request, t Tokens) (api.TokenList, error) { return t.Tokens(r.Context(), "") }))
-	mux.Handle("POST /tokens", answerAbout(g.choose, func(r *http.Request, t Tokens) (api.Token, error) {
-		var request api.TokenRequest
-		if err := readBody(r, &request, `{"name": "ci", "ttlSeconds": 86400, "maxClusters": 2}`); err != nil {
-			return api.Token{}, err
-		}
-		return t.CreateToken(r.Context(), "", request)
-	}))
-	mux.Handle("DELETE /tokens/{id}", answerAbout(g.choose, func(r *http.Request, t Tokens) (struct{}, error) {
-		return struct{}{}, t.RevokeToken(r.Context(), "", r.PathValue("id"))
-	}))
+	mux.Handle("GET /tokens", answer(g.listTokens))
+	mux.Handle("POST /tokens", answer(g.createToken))
+	mux.Handle("DELETE /tokens/{id}", action(g.revokeToken))
 	mux.Handle("POST /console", answer(g.postConsole))
 }
+
+func (g GatewayRoutes) listTokens(r *http.Request) (list api.TokenList, err error) {
+	gateway, err := g.choose(r)
+	if err == nil {
+		list, err = gateway.Tokens(r.Context(), "")
+	}
+	if err != nil && !errors.Is(err, errNoGateway) {
+		return list, err
+	}
+	direct, err := g.Direct.List(r.Context())
+	return api.TokenList{Items: append(append([]api.Token{}, list.Items...), direct...)}, err
+}
+
+func (g GatewayRoutes) createToken(r *http.Request) (api.Token, error) {
+	var request api.TokenRequest
+	if err := readBody(r, &request, `{"name": "ci", "ttlSeconds": 86400, "maxClusters": 2}`); err != nil {
+		return api.Token{}, err
+	}
+	switch gateway, err := g.choose(r); {
+	case request.Direct || request.LocalNodes != 0 || errors.Is(err, errNoGateway):
+		return g.Direct.Create(r.Context(), g.Access.Origin(r.Host), request)
+	case err != nil:
+		return api.Token{}, err
+	default:
+		return gateway.CreateToken(r.Context(), "", request)
+	}
+}
+
+func (g GatewayRoutes) revokeToken(r *http.Request) error {
+	id := r.PathValue("id")
+	if err := g.Direct.Revoke(r.Context(), id); !errors.Is(err, records.ErrNoToken) {
+		return err
+	}
+	gateway, err := g.choose(r)
+	if errors.Is(err, errNoGateway) {
+		return notFound("there is no token %.32q: `berth token list` shows the ids", id)
+	} else if err != nil {
+		return err
+	}
+	return gateway.RevokeToken(r.Context(), "", id)
+}
+
+var errNoGateway = errors.New("there is no gateway")
 
 // choose finds an open gateway by its name or namespace/name. The name may be empty if there is only one gateway.
 func (g GatewayRoutes) choose(r *http.Request) (Tokens, error) {
@@ -69,8 +113,10 @@ func (g GatewayRoutes) choose(r *http.Request) (Tokens, error) {
 		}
 	}
 	switch {
+	case len(names) == 0 && name == "":
+		return nil, errNoGateway
 	case len(names) == 0:
-		return nil, badRequest("there is no gateway: run `berth market up`, or configure gateway")
+		return nil, badRequest("there is no gateway: leave out --gateway")
 	case len(found) != 1:
 		return nil, badRequest("choose one of these with --gateway: %s", strings.Join(names, ", "))
 	}

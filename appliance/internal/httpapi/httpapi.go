@@ -72,7 +72,7 @@ func action(route func(*http.Request) error) http.Handler {
 }
 
 // WriteError answers with a Kubernetes Status. A status error or a refusal keeps its code, and any other error gets 500.
-// Only the operator reaches these routes, so the whole message is sent.
+// Only the operator and their tokens reach these routes, so the whole message is sent.
 func WriteError(w http.ResponseWriter, err error) {
 	status := metav1.Status{Code: http.StatusInternalServerError, Reason: metav1.StatusReasonInternalError}
 	if refused := refusal.As(err); refused != nil {

@@ -87,6 +87,15 @@ func (p *parts) LogFile(_ *api.Cluster, member kube.Member) string {
 	return filepath.Join(p.logs, string(member))
 }
 
+// direct has no token of the control API, and makes any.
+type direct struct{ *parts }
+
+func (p direct) Create(_ context.Context, _ string, request api.TokenRequest) (api.Token, error) {
+	return api.Token{}, p.call("CreateDirect", request.Name)
+}
+func (direct) List(context.Context) ([]api.Token, error) { return nil, nil }
+func (direct) Revoke(context.Context, string) error      { return records.ErrNoToken }
+
 // nodes is apart from parts, which has other methods of the same names.
 type nodes struct{ *parts }
 
@@ -101,13 +110,13 @@ func (p nodes) Unload(c *api.Cluster, name string) error {
 	return p.call("UnloadImage", c.Name, name)
 }
 
-func (p nodes) Load(_ context.Context, c *api.Cluster, from io.Reader) (api.Image, error) {
+func (p nodes) Load(_ context.Context, c *api.Cluster, from io.Reader, _ string) (api.Image, error) {
 	archive, _ := io.ReadAll(from)
 	return api.Image{}, p.call("LoadImage", c.Name, string(archive))
 }
 
-func (p *parts) Issue(_ context.Context, key client.ObjectKey, ttl time.Duration) (api.Kubeconfig, error) {
-	return api.Kubeconfig{}, p.call("Issue", key.Name, ttl)
+func (p *parts) Issue(_ context.Context, key client.ObjectKey, request api.KubeconfigRequest) (api.Kubeconfig, error) {
+	return api.Kubeconfig{}, p.call("Issue", key.Name, time.Duration(request.TTLSeconds)*time.Second)
 }
 
 func (p *parts) Revoke(_ context.Context, c *api.Cluster, serial string) (api.Credential, error) {
@@ -133,8 +142,8 @@ func (p *parts) BackUp(_ context.Context, c *api.Cluster, _ bool, to io.Writer) 
 	return p.call("BackUp", c.Name)
 }
 
-func (p *parts) Restore(_ context.Context, name, owner string, deleteVolumes bool, _ io.Reader) (*api.Cluster, error) {
-	return new(api.Cluster), p.call("Restore", name, owner, deleteVolumes)
+func (p *parts) Restore(_ context.Context, r api.RestoreRequest, _ io.Reader) (*api.Cluster, error) {
+	return new(api.Cluster), p.call("Restore", r.Name, r.Owner, r.DeleteVolumes)
 }
 
 func (p *parts) List(context.Context) (api.OrphanList, error) {
@@ -239,7 +248,7 @@ func newRoutes(t *testing.T, p *parts, gatewayNames ...string) http.Handler {
 		httpapi.CredentialRoutes{Objects: objects, Credentials: p, Records: p},
 		httpapi.BackupRoutes{Objects: objects, Backups: p, Orphans: p, Log: slog.New(slog.DiscardHandler)},
 		httpapi.MarketRoutes{Objects: objects, Vouches: p, Inspector: p, Guests: p, Secrets: p, DialSSH: p.dial},
-		httpapi.GatewayRoutes{Objects: objects, Gateways: gateways{p}, Access: p, NewConsoleLink: func(_ context.Context, origin string) (api.ConsoleLink, error) {
+		httpapi.GatewayRoutes{Objects: objects, Gateways: gateways{p}, Direct: direct{p}, Access: p, NewConsoleLink: func(_ context.Context, origin string) (api.ConsoleLink, error) {
 			return api.ConsoleLink{}, p.call("NewConsoleLink", origin)
 		}})
 }
@@ -326,7 +335,10 @@ func TestRoutes(t *testing.T) {
 		{request: "POST " + vms + "new/ssh-key", code: 400, answer: "not Held"},
 		{request: "POST " + vms + "held/ssh", code: 400, answer: "needs HTTP/2"},
 
-		{request: "GET /tokens", code: 400, answer: "there is no gateway"},
+		{request: "GET /tokens", answer: `{"items":[]}`},
+		{request: "GET /tokens?gateway=a", code: 400, answer: "there is no gateway"},
+		{request: "POST /tokens", body: `{"name":"ci"}`, called: "CreateDirect ci"},
+		{request: "POST /tokens", body: `{"name":"ci","localNodes":1}`, gateways: []string{"a"}, called: "CreateDirect ci"},
 		{request: "GET /tokens", gateways: []string{"a"}, called: "Tokens a"},
 		{request: "GET /tokens", gateways: []string{"a", "b"}, code: 400, answer: "ns/a, ns/b"},
 		{request: "GET /tokens", gateways: []string{"closed"}, code: 503},

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
@@ -106,4 +107,24 @@ func Start[O any, P interface {
 		}
 	}()
 	return c
+}
+
+// Named narrows a kind to the one object with a name.
+func Named[L runtime.Object](from source[L], name string) source[L] {
+	return named[L]{from, fields.OneTermEqualSelector("metadata.name", name).String()}
+}
+
+type named[L runtime.Object] struct {
+	from     source[L]
+	selector string
+}
+
+func (n named[L]) List(ctx context.Context, options metav1.ListOptions) (L, error) {
+	options.FieldSelector = n.selector
+	return n.from.List(ctx, options)
+}
+
+func (n named[L]) Watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+	options.FieldSelector = n.selector
+	return n.from.Watch(ctx, options)
 }

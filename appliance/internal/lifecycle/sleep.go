@@ -15,7 +15,14 @@ const wakeLead = 15 * time.Second
 
 // NodesNeedCluster says why a cluster's nodes keep it awake, or returns "".
 func NodesNeedCluster(cluster *api.Cluster) string {
-	switch {
+	switch nodes := cluster.Status.Nodes; {
+	case cluster.Spec.SleepWorkloads && nodes.Joined > 0:
+		return "a machine has joined it, which it cannot give up"
+	case cluster.Spec.SleepWorkloads && nodes.RentedVolumes.Count > 0:
+		return "a rented node has a local volume"
+	case cluster.Spec.SleepWorkloads:
+	case cluster.Spec.Nodes.Local > 0:
+		return "it has local nodes, and no --sleep-workloads"
 	case cluster.Spec.Nodes.Min > 0:
 		return "it keeps a minimum number of nodes"
 	case cluster.Status.Nodes.Claims > 0:

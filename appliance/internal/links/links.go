@@ -49,6 +49,9 @@ type Links struct {
 	// Invited reports whether a key is that of a machine in one of the local markets. The node relays for those too.
 	Invited func(link.Key) bool
 
+	// errRedirect is why the port of plain HTTP is not open.
+	errRedirect error
+
 	mu             sync.Mutex
 	node           *link.Node
 	stopDispatcher func()
@@ -203,4 +206,9 @@ func (l *Links) Describe(ctx context.Context) (api.Link, error) {
 		}
 	}
 	return shown, nil
+}
+
+// MayUse reports whether a port is one that the link has or may take.
+func MayUse(cfg config.Links, port int) bool {
+	return port == cfg.Port || port >= firstLinkPort && port <= firstLinkPort+linkPortCount
 }

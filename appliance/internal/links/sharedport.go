@@ -3,9 +3,12 @@
 package links
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"net"
+	"net/url"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
@@ -59,7 +62,24 @@ func (l *Links) openSharedPort(ctx context.Context) (err error) {
 	if err != nil {
 		return fmt.Errorf("sharedPort: %w", err)
 	}
+	if address := RedirectAddress(l.Config().SharedPort); address != "" {
+		l.errRedirect = l.Shared.Redirect(address)
+	}
 	return nil
+}
+
+// RedirectAddress returns where plain HTTP is redirected to the shared port, or "".
+func RedirectAddress(s config.SharedPort) string {
+	host, port, _ := net.SplitHostPort(s.Listen)
+	origin, _ := url.Parse(s.URL) // the configuration was checked
+	switch {
+	case s.HTTPListen == "none":
+	case s.HTTPListen != "":
+		return s.HTTPListen
+	case s.URL != "" && cmp.Or(port, origin.Port(), "443") == "443" && (!s.Dispatcher || s.Listen != ""):
+		return net.JoinHostPort(host, "80")
+	}
+	return ""
 }
 
 // SharedSite returns the site of the shared port's own name.
@@ -82,6 +102,9 @@ func (l *Links) Checks(context.Context) []api.Check {
 	detail := l.Shared.Origin("")
 	if l.Config().SharedPort.Dispatcher {
 		detail += ", carried by the dispatcher"
+	}
+	if l.errRedirect != nil {
+		detail += fmt.Sprintf(", but plain HTTP is not redirected (%v): stop the program that has the port, or set sharedPort.httpListen", l.errRedirect)
 	}
 	return []api.Check{api.NewCheck("shared port", detail, l.Shared.Err())}
 }

@@ -7,6 +7,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/berth/berth/components/process"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -21,12 +23,16 @@ type Clusters struct {
 
 	objects client.Reader
 	spares  func() (all, ready int)
+	usage   Usage
 }
 
+// Usage returns what an instance takes of this host.
+type Usage func(instance string) (controlPlane, localNodes process.Usage)
+
 // New returns a collector that has counted nothing.
-func New(objects client.Reader, spares func() (all, ready int)) *Clusters {
+func New(objects client.Reader, spares func() (all, ready int), usage Usage) *Clusters {
 	return &Clusters{
-		objects: objects, spares: spares,
+		objects: objects, spares: spares, usage: usage,
 		Starts: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name: "berth_cluster_start_seconds", Help: "How long starts and wakes took.", Buckets: prometheus.ExponentialBuckets(0.5, 2, 9),
 		}),
@@ -71,6 +77,11 @@ func (m *Clusters) Collect(out chan<- prometheus.Metric) {
 		total   = gauge("berth_clusters", "Clusters in each phase.", "phase")
 		phase   = gauge("berth_cluster_phase", "1 for a cluster's present phase.", "namespace", "name", "phase")
 		alert   = gauge("berth_cluster_alert", "1 if a cluster needs its operator.", "namespace", "name")
+		reason  = gauge("berth_cluster_alert_reason", "1 for each reason why a cluster needs its operator.", "namespace", "name", "reason")
+		memory  = gauge("berth_cluster_memory_bytes", "The memory of a cluster's processes on this host, without the page cache.", "namespace", "name", "part")
+		cpu     = prometheus.NewDesc("berth_cluster_cpu_seconds_total", "The processor time of a cluster's processes on this host.", []string{"namespace", "name", "part"}, nil)
+		ready   = gauge("berth_cluster_nodes_ready", "A cluster's nodes that are ready.", "namespace", "name")
+		pending = gauge("berth_cluster_pods_pending", "A cluster's pods that have no node.", "namespace", "name")
 		stored  = gauge("berth_cluster_stored_bytes", "The size of a cluster's objects.", "namespace", "name")
 		disk    = gauge("berth_cluster_disk_bytes", "The size of a cluster's table, with its history.", "namespace", "name")
 		lag     = gauge("berth_cluster_compaction_lag", "Revisions that are compacted and not yet removed.", "namespace", "name")
@@ -86,6 +97,18 @@ func (m *Clusters) Collect(out chan<- prometheus.Metric) {
 		counts[c.Phase()]++
 		phase(1, c.Namespace, c.Name, string(c.Phase()))
 		alert(oneIfSet(c.Problem()), c.Namespace, c.Name)
+		for _, word := range c.ProblemReasons() {
+			reason(1, c.Namespace, c.Name, word)
+		}
+		if c.Status.Instance != "" {
+			controlPlane, localNodes := m.usage(c.Status.Instance)
+			for part, usage := range map[string]process.Usage{"control-plane": controlPlane, "local-nodes": localNodes} {
+				memory(float64(usage.Memory), c.Namespace, c.Name, part)
+				out <- prometheus.MustNewConstMetric(cpu, prometheus.CounterValue, usage.CPU.Seconds(), c.Namespace, c.Name, part)
+			}
+		}
+		ready(float64(c.Status.Nodes.Ready), c.Namespace, c.Name)
+		pending(float64(c.Status.Nodes.Pending), c.Namespace, c.Name)
 		stored(float64(c.Status.StoredBytes), c.Namespace, c.Name)
 		disk(float64(c.Status.DiskBytes), c.Namespace, c.Name)
 		lag(float64(c.Status.CompactionLag), c.Namespace, c.Name)

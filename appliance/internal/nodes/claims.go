@@ -46,6 +46,16 @@ func (c *Claims) publish(cluster types.NamespacedName, in *instance, summary *cl
 	}
 }
 
+// Park has a cluster that serves give up its nodes, or get them back. It ends when the cluster stops.
+func (c *Claims) Park(instance string, parked bool) {
+	if a := c.instances.find(instance).attached.Load(); a != nil && a.parked.Swap(parked) != parked {
+		a.enqueue()
+	}
+}
+
+// LocalMemory returns what an instance's local nodes and their pods have.
+func (c *Claims) LocalMemory(instance string) int64 { return c.instances.local.Usage(instance).Memory }
+
 // Unreleased counts the nodes that a stopped or deleted cluster still has to release, and enqueues it if there are any.
 // A stopped one keeps its own machines, and the rented nodes with volumes. The cluster's stored status must say TenantPathShut.
 func (c *Claims) Unreleased(ctx context.Context, cluster *api.Cluster) (int, error) {

@@ -24,6 +24,8 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/hub"
 	"github.com/berth/berth/appliance/internal/nodes/images"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
+	"github.com/berth/berth/appliance/internal/nodes/local"
+	"github.com/berth/berth/appliance/internal/nodes/metricsapi"
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/volumes"
 	"github.com/berth/berth/components/kube"
@@ -38,6 +40,7 @@ type Instances struct {
 	dir     string
 	hub     linkHub
 	volumes *volumes.Service
+	local   *local.Host
 	queue   controller.Queue
 
 	mu   sync.Mutex
@@ -68,11 +71,14 @@ type attachment struct {
 	client                   kubernetes.Interface
 	watcher                  *view.Watcher
 	stopWatching, stopEgress func()
+	local                    *local.Nodes
+	metrics                  *metricsapi.Server
 	// enqueue asks for a reconcile of its cluster.
 	enqueue func()
 	// access is replaced when the daemon's certificate is renewed, and by an upgrade.
 	access atomic.Pointer[kube.Access]
-	paused atomic.Bool
+	// paused is true while the cluster does not serve, and parked while it gives up its nodes to sleep.
+	paused, parked atomic.Bool
 }
 
 // RoundTrip uses the current access, so that the client follows the cluster from slot to slot.
@@ -96,8 +102,13 @@ func (i *Instances) InstanceChanged(ctx context.Context, event registry.Event) e
 	case registry.Paused:
 		in.pause()
 	case registry.Stopping:
+		// Local nodes write their volumes out as they stop.
+		if a := in.attached.Load(); a != nil {
+			a.local.Close()
+		}
 		i.stopVolumes(ctx, event.Instance.ID)
 		in.detach()
+		return i.local.Kill(event.Instance.ID)
 	case registry.Destroying:
 		in.detach()
 		// Its directory is about to be deleted, so uploads must fail from now on.
@@ -125,7 +136,8 @@ func (i *Instances) attach(cluster *registry.Entry) (err error) {
 	if a.client, err = kubernetes.NewForConfigAndClient(cfg, &http.Client{Transport: a}); err != nil {
 		return fmt.Errorf("create a client for the apiserver: %w", err)
 	}
-	if a.stopEgress, err = i.hub.ServeEgress(id, plane.EgressSocket(), plane.User); err != nil {
+	a.local, a.metrics = i.local.Open(id, cluster.Instance.Number, cluster.Log, a.enqueue), metricsapi.New(a.client, a.identity)
+	if a.stopEgress, err = i.hub.ServeEgress(id, plane.EgressSocket(), plane.User, a.metrics); err != nil {
 		return err
 	}
 	watching, cancel := context.WithCancel(context.Background())
@@ -148,6 +160,7 @@ func (in *instance) detach() {
 		a.paused.Store(true)
 		a.stopWatching()
 		a.stopEgress()
+		a.metrics.Close()
 		a.enqueue()
 	}
 }
@@ -163,6 +176,11 @@ func (i *Instances) Client(instance string) kubernetes.Interface {
 // DialPod connects to a pod over the link of its node. The tenant may have made the address up.
 func (i *Instances) DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
 	return i.hub.DialPod(ctx, instance, pod)
+}
+
+// DialPodUDP is DialPod for a tunnel that carries datagrams.
+func (i *Instances) DialPodUDP(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
+	return i.hub.DialPodUDP(ctx, instance, pod)
 }
 
 // Enqueue asks for a reconcile of a cluster's nodes.

@@ -7,14 +7,18 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"path/filepath"
+	"runtime"
 	"slices"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/nodes/images"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
+	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -58,12 +62,12 @@ func (i *Images) Unload(cluster *api.Cluster, name string) error {
 }
 
 // Load stores an archive, and returns once each node that is ready and linked has imported it.
-func (i *Images) Load(ctx context.Context, cluster *api.Cluster, archive io.Reader) (api.Image, error) {
+func (i *Images) Load(ctx context.Context, cluster *api.Cluster, archive io.Reader, name string) (api.Image, error) {
 	archives, err := i.archivesOf(cluster)
 	if err != nil {
 		return api.Image{}, err
 	}
-	image, err := archives.Add(archive)
+	image, err := archives.Add(archive, images.Options{Name: name, Architectures: i.architectures(cluster)})
 	switch {
 	case errors.Is(err, images.ErrRefused):
 		return image, apierrors.NewBadRequest(err.Error())
@@ -81,6 +85,25 @@ func (i *Images) Load(ctx context.Context, cluster *api.Cluster, archive io.Read
 			return image, ctx.Err()
 		}
 	}
+}
+
+// architectures returns the host's, which new nodes are taken to have, and those of the cluster's present nodes.
+func (i *Images) architectures(cluster *api.Cluster) []string {
+	found := []string{runtime.GOARCH}
+	if a := i.instances.find(cluster.Status.Instance).attached.Load(); a != nil {
+		v, _ := a.watcher.View() // the host's will do
+		for _, node := range ptr.Deref(v, view.View{}).Nodes {
+			if node.Architecture != "" && !slices.Contains(found, node.Architecture) {
+				found = append(found, node.Architecture)
+			}
+		}
+	}
+	return found
+}
+
+// Copy gives an instance that nothing uses yet the archives of another.
+func (i *Images) Copy(from, to string) error {
+	return i.instances.get(from).images.CopyTo(filepath.Join(i.instances.dir, to, "images"))
 }
 
 func errInterrupted(cluster *api.Cluster) error {

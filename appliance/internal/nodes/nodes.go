@@ -2,8 +2,8 @@
 
 // Package nodes gives clusters their worker nodes.
 //
-// Each cluster has one worker, which reads its claims afresh and then runs the controllers in turn: clusterlink, nodeclaim,
-// autoscaler, node, localvolume and volume. Two reconciles of one cluster never overlap, so nothing is rented twice.
+// Each cluster has one worker, which reads its claims afresh and then runs the controllers in turn: localnode, clusterlink,
+// nodeclaim, parking, autoscaler, node, localvolume and volume. Two reconciles of one cluster never overlap, so nothing is rented twice.
 package nodes
 
 import (
@@ -30,11 +30,13 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/controller/autoscaler"
 	"github.com/berth/berth/appliance/internal/controller/clusterlink"
+	"github.com/berth/berth/appliance/internal/controller/localnode"
 	"github.com/berth/berth/appliance/internal/controller/nodeclaim"
 	"github.com/berth/berth/appliance/internal/controller/volume"
 	"github.com/berth/berth/appliance/internal/nodes/downloads"
 	"github.com/berth/berth/appliance/internal/nodes/hub"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
+	"github.com/berth/berth/appliance/internal/nodes/local"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/appliance/internal/records"
 	"github.com/berth/berth/appliance/internal/volumes"
@@ -69,7 +71,8 @@ type Clock interface {
 type linkHub interface {
 	clusterlink.Hub
 	Report(instance, name string) (report wire.Report, up bool)
-	ServeEgress(instance, socket string, user int) (stop func(), err error)
+	ServeEgress(instance, socket string, user int, metrics hub.Server) (stop func(), err error)
+	DialPodUDP(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error)
 	NodeAddress(instance, name string) (netip.Addr, bool)
 	DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error)
 	SyncVolumes(ctx context.Context, instance string, nodes []string)
@@ -84,6 +87,7 @@ type Options struct {
 	Market    Market
 	Downloads *downloads.Downloads
 	Volumes   *volumes.Service
+	Local     *local.Host
 	Clock     Clock
 	// Link returns the appliance's link, and opens it at the first call.
 	Link func(context.Context) (*link.Node, error)
@@ -132,7 +136,7 @@ func New(mgr manager.Manager, o Options) (*Nodes, error) {
 
 func assemble(o Options, cache client.Reader, agent nodeclaim.Downloads, hub linkHub) *Nodes {
 	store := &inventory.Store{Objects: o.Objects, Cache: cache, Records: o.Records, Log: o.Log}
-	instances := &Instances{dir: o.Dir, hub: hub, volumes: o.Volumes, byID: map[string]*instance{}, byCluster: map[types.NamespacedName]string{}}
+	instances := &Instances{dir: o.Dir, hub: hub, volumes: o.Volumes, local: o.Local, byID: map[string]*instance{}, byCluster: map[types.NamespacedName]string{}}
 	observer := &observer{appliance: o.Appliance, store: store, instances: instances, hub: hub, clock: o.Clock, config: o.Config}
 	claims, renting := &Claims{store: store, records: o.Records, instances: instances}, new(sync.Mutex)
 	return &Nodes{
@@ -142,6 +146,7 @@ func assemble(o Options, cache client.Reader, agent nodeclaim.Downloads, hub lin
 		worker: &worker{
 			observer: observer, store: store, instances: instances, clock: o.Clock, summaries: claims,
 			links:      &clusterlink.Controller{Objects: o.Objects, Hub: hub},
+			local:      &localnode.Controller{Store: store, Records: o.Records},
 			claims:     &nodeclaim.Controller{Store: store, Market: o.Market, Downloads: agent, Clusters: instances, Renting: renting},
 			autoscaler: &autoscaler.Controller{Store: store},
 			volumes:    &volume.Controller{Volumes: o.Volumes},
@@ -168,5 +173,5 @@ func clusterOf(_ context.Context, o client.Object) []reconcile.Request {
 
 func movedOrUpgraded(e event.UpdateEvent) bool {
 	before, after := e.ObjectOld.(*api.Cluster).Status, e.ObjectNew.(*api.Cluster).Status
-	return before.Appliance != after.Appliance || before.Version != after.Version
+	return before.Appliance != after.Appliance || before.Version != after.Version || before.Settings != after.Settings
 }

@@ -64,7 +64,7 @@ func (w *world) upload() (finish func() error) {
 	from, to := io.Pipe()
 	result, cluster := make(chan error, 1), w.cluster.DeepCopy()
 	go func() {
-		_, err := w.Images.Load(w.t.Context(), cluster, from)
+		_, err := w.Images.Load(w.t.Context(), cluster, from, "")
 		_ = from.Close()
 		result <- err
 	}()

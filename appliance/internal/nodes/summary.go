@@ -11,6 +11,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/controller/localvolume"
@@ -18,6 +19,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/nodes/inventory"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
+	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 )
 
@@ -30,6 +32,11 @@ func summarize(s *inventory.Snapshot, plan scaling.Plan, failure error) *claimst
 		Demand: int32(min(plan.Demand, math.MaxInt32)), Target: int32(plan.Target), Claims: int32(len(claims)), Warnings: warnings(s, claims),
 	}}
 	summary.Volumes = volume.Describe(s)
+	for _, pod := range ptr.Deref(s.View, view.View{}).Pods {
+		if pod.Node == "" {
+			summary.Nodes.Pending++
+		}
+	}
 	if failure != nil && releasing {
 		summary.ReleaseError = failure.Error()
 	}
@@ -38,8 +45,11 @@ func summarize(s *inventory.Snapshot, plan scaling.Plan, failure error) *claimst
 		if claim.Status.Ready {
 			summary.Nodes.Ready++
 		}
+		if claim.Live() && claim.Spec.OwnMachine && claim.Spec.Local == 0 {
+			summary.Nodes.Joined++
+		}
 		summary.Nodes.RentedVolumes.Add(claim)
-		if claim.Live() && claim.Phase() == api.ClaimRunning && !claim.Status.LinkUp && claim.Status.ReplacedAt == nil && s.Tenant != nil {
+		if claim.Live() && claim.Phase() == api.ClaimRunning && !claim.Status.LinkUp && claim.Status.ReplacedAt == nil && s.Tenant != nil && claim.Spec.Local == 0 {
 			down = append(down, claim.Name)
 		}
 	}
@@ -90,7 +100,12 @@ func whyPodsWait(s *inventory.Snapshot, plan scaling.Plan, backoff string) (reas
 	joining := slices.IndexFunc(s.Claims, func(claim *api.NodeClaim) bool {
 		return claim.Live() && claim.Status.ReadyAt == nil && claim.Status.ReplacedAt == nil && !claim.Spec.OwnMachine
 	})
+	starting := slices.IndexFunc(s.Claims, func(claim *api.NodeClaim) bool { return claim.Live() && claim.Spec.Local > 0 && !claim.Status.Ready })
 	switch {
+	case s.LocalFailure != nil:
+		return api.ReasonLocalNodeFailed, s.LocalFailure.Error()
+	case starting >= 0:
+		return api.ReasonLocalNodeStarting, fmt.Sprintf("node %s is starting: %s", s.Claims[starting].Name, s.Claims[starting].Status.Message)
 	case s.NoRequester != nil:
 		return api.ReasonNoRequester, s.NoRequester.Error()
 	case backoff != "":

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
@@ -18,9 +19,11 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/internal/controller/autoscaler"
 	"github.com/berth/berth/appliance/internal/controller/clusterlink"
+	"github.com/berth/berth/appliance/internal/controller/localnode"
 	"github.com/berth/berth/appliance/internal/controller/localvolume"
 	"github.com/berth/berth/appliance/internal/controller/node"
 	"github.com/berth/berth/appliance/internal/controller/nodeclaim"
+	"github.com/berth/berth/appliance/internal/controller/parking"
 	"github.com/berth/berth/appliance/internal/controller/volume"
 	"github.com/berth/berth/appliance/internal/informer"
 	"github.com/berth/berth/appliance/internal/nodes/hub"
@@ -44,6 +47,7 @@ type worker struct {
 	clock     Clock
 
 	links      *clusterlink.Controller
+	local      *localnode.Controller
 	claims     *nodeclaim.Controller
 	autoscaler *autoscaler.Controller
 	volumes    *volume.Controller
@@ -81,27 +85,38 @@ func (w *worker) runControllers(ctx context.Context, s *inventory.Snapshot, in *
 	if s.Cluster != nil {
 		err = errors.Join(err, w.observeVolumes(ctx, s))
 	}
-	err = errors.Join(err, w.links.Reconcile(ctx, s), w.claims.Reconcile(ctx, s))
+	err = errors.Join(err, w.local.Claim(ctx, s), w.links.Reconcile(ctx, s), w.claims.Reconcile(ctx, s))
 	if s.Cluster == nil {
 		return err
 	}
 	err = errors.Join(err, w.links.SyncAllowedNodes(s, endpoint, w.clock.Jump()))
 	var plan scaling.Plan
 	if s.View != nil {
-		var errScale error
-		plan, errScale = w.autoscaler.Reconcile(ctx, s)
+		errScale := parking.Reconcile(ctx, w.store, s)
+		if !s.Parked {
+			plan, errScale = w.autoscaler.Reconcile(ctx, s)
+		}
 		err = errors.Join(err, errScale, node.Reconcile(ctx, s), localvolume.Reconcile(ctx, s))
+	}
+	localnode.Run(s)
+	if a := in.attached.Load(); a != nil && a.metrics != nil && s.View != nil {
+		err = errors.Join(err, s.Tenant.Write(ctx, "offer the Metrics API", func(ctx context.Context) error { return a.metrics.Offer(ctx, wantsMetrics(s)) }))
 	}
 	err = errors.Join(err, w.volumes.Reconcile(ctx, s))
 	for _, claim := range s.Claims {
 		err = errors.Join(err, w.store.SaveClaim(ctx, s, claim))
 	}
-	if len(plan.Cordon) > 0 {
+	if len(plan.Cordon) > 0 || s.Parked && len(s.Claims) > 0 {
 		// A drain goes on in the next reconcile, which sees any pod that was placed before the cordon.
 		w.instances.Enqueue(s.Key)
 	}
 	w.summaries.publish(s.Key, in, summarize(s, plan, err))
 	return errors.Join(err, w.wakeCluster(ctx, s))
+}
+
+// wantsMetrics is false for a cluster without nodes. Its apiserver would otherwise report a missing API for a moment after each wake.
+func wantsMetrics(s *inventory.Snapshot) bool {
+	return len(s.View.Nodes) > 0 && ptr.Deref(s.Cluster.Spec.Metrics, true)
 }
 
 // observeVolumes also gives the nodes that are about to be released their last chance to write.
@@ -187,8 +202,8 @@ func (o *observer) observeTenant(s *inventory.Snapshot, in *instance) (hub.Clust
 	}
 	endpoint.Identity, endpoint.Proxy, endpoint.Changed = a.identity, a.proxy, a.enqueue
 	endpoint.Volumes = o.instances.volumes.Of(s.Instance)
-	s.Tenant = &inventory.Tenant{Client: a.client, Store: a.store, Deadline: time.Now().Add(reconcileTimeout / 2)}
-	if a.paused.Load() {
+	s.Tenant = &inventory.Tenant{Client: a.client, Identity: a.identity, Local: a.local, Store: a.store, Deadline: time.Now().Add(reconcileTimeout / 2)}
+	if s.Parked = a.parked.Load(); a.paused.Load() {
 		return endpoint, nil
 	}
 	v, err := a.watcher.View()

@@ -104,7 +104,10 @@ func (c Checker) checkVersions(next *config.Config) error {
 		return fmt.Errorf("kubernetes.version: %w", err)
 	}
 	for i, listed := range next.Clusters {
-		if err := kubeversion.Check(listed.Version); err != nil && listed.Version != "" && !slices.Contains(running.Clusters, listed) {
+		same := func(c config.Cluster) bool {
+			return c.Name == listed.Name && c.Owner == listed.Owner && c.Version == listed.Version
+		}
+		if err := kubeversion.Check(listed.Version); err != nil && listed.Version != "" && !slices.ContainsFunc(running.Clusters, same) {
 			return fmt.Errorf("clusters[%d].version: %w", i, err)
 		}
 	}

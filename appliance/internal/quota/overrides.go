@@ -57,6 +57,10 @@ func checkOverrides(g *api.Gateway) error {
 		if err := json.Unmarshal(g.Spec.Overrides[component].Raw, &fields); err != nil {
 			return fmt.Errorf("overrides.%s: expected fields of its spec", component)
 		}
+		var nodes api.NodeSettings
+		if json.Unmarshal(fields["nodes"], &nodes) == nil && nodes.Local != 0 {
+			return fmt.Errorf("overrides.%s: local nodes would make the gateway's users root on the host, so remove nodes.local", component)
+		}
 		for _, fixed := range []string{"account", "gateway", "running", "sharedOrigin", "suspend"} {
 			if _, set := fields[fixed]; set {
 				return fmt.Errorf("overrides.%s: the gateway sets %s itself, so remove that", component, fixed)

@@ -21,14 +21,15 @@ import (
 // Limits is an api.GatewayQuota with its defaults filled in. No limit is math.MaxInt64.
 type Limits struct {
 	Accounts, ClustersPerAccount, StoredBytesPerAccount, VolumeBytesPerAccount, ClaimsPerCluster, Contracts, ContractsPerRequester int64
+	LoadBalancerPortsPerAccount                                                                                                    int64
 }
 
 // LimitsOf returns the limits that apply.
 func LimitsOf(q api.GatewayQuota) Limits {
 	return Limits{
 		Accounts: q.Accounts.Or(1024), ClustersPerAccount: q.ClustersPerAccount.Or(5), StoredBytesPerAccount: q.StoredBytesPerAccount.Or(1 << 30),
-		VolumeBytesPerAccount: q.VolumeBytesPerAccount.Or(50 << 30),
-		ClaimsPerCluster:      q.ClaimsPerCluster.Or(api.MaxClaims), Contracts: q.Contracts.Or(1024), ContractsPerRequester: q.ContractsPerRequester.Or(64),
+		VolumeBytesPerAccount: q.VolumeBytesPerAccount.Or(50 << 30), LoadBalancerPortsPerAccount: q.LoadBalancerPortsPerAccount.Or(0),
+		ClaimsPerCluster: q.ClaimsPerCluster.Or(api.MaxClaims), Contracts: q.Contracts.Or(1024), ContractsPerRequester: q.ContractsPerRequester.Or(64),
 	}
 }
 
@@ -113,7 +114,7 @@ func ForCluster(ctx context.Context, objects client.Reader, cluster *api.Cluster
 	own, given := cluster.Spec.Nodes, s.Nodes
 	s.NeedsGrant = s.NeedsGrant && own.Requester.Name == ""
 	s.Nodes = api.NodeSettings{
-		Min: own.Min, Max: cmp.Or(own.Max, given.Max), PodsPerNode: cmp.Or(own.PodsPerNode, given.PodsPerNode),
+		Local: own.Local, Min: own.Min, Max: cmp.Or(own.Max, given.Max), PodsPerNode: cmp.Or(own.PodsPerNode, given.PodsPerNode),
 		Hold: cmp.Or(own.Hold, given.Hold), Requester: cmp.Or(own.Requester, given.Requester),
 	}
 	return s, nil

@@ -80,8 +80,8 @@ func (r *Records) ImportCredentials(ctx context.Context, instance string, creden
 		}
 		batch.Queue(`WITH known AS (INSERT INTO backed_up VALUES ($2, $5, $6)
 				ON CONFLICT (serial) DO UPDATE SET revoked_at = coalesce(backed_up.revoked_at, excluded.revoked_at) RETURNING revoked_at)
-			INSERT INTO credentials (instance, serial, subject, created_at, not_after, revoked_at) SELECT $1, $2, $3, $4, $5, revoked_at FROM known`,
-			instance, c.Serial, c.Subject, c.CreatedAt, c.NotAfter, c.RevokedAt)
+			INSERT INTO credentials (instance, serial, subject, created_at, not_after, revoked_at, role) SELECT $1, $2, $3, $4, $5, revoked_at, $7 FROM known`,
+			instance, c.Serial, c.Subject, c.CreatedAt, c.NotAfter, c.RevokedAt, c.Role)
 	}
 	if err := r.db.SendBatch(ctx, &batch).Close(); err != nil {
 		return fmt.Errorf("record the credentials: %w", err)
@@ -89,7 +89,7 @@ func (r *Records) ImportCredentials(ctx context.Context, instance string, creden
 	return nil
 }
 
-// Transfer gives a restored instance the port and the credentials of the one that it replaces, if any. It can be repeated.
+// Transfer gives a restored instance the ports, the host names and the credentials of the one that it replaces, if any. It can be repeated.
 func (r *Records) Transfer(ctx context.Context, s Restore) error {
 	r.allocating.Lock()
 	defer r.allocating.Unlock()
@@ -108,10 +108,12 @@ func (r *Records) Transfer(ctx context.Context, s Restore) error {
 			batch.Queue(setPort, s.Instance, s.Port)
 			batch.Queue(setPort, s.Replaces, spare)
 		}
+		batch.Queue(`UPDATE hosts SET instance = $1 WHERE instance = $2`, s.Instance, s.Replaces)
+		batch.Queue(`UPDATE ports SET instance = $1 WHERE instance = $2`, s.Instance, s.Replaces)
 		// They move, so that a revocation which comes too late for the old instance fails instead of being lost.
 		batch.Queue(`WITH moved AS (DELETE FROM credentials WHERE instance = $2 RETURNING *)
-			INSERT INTO credentials (instance, serial, subject, created_at, not_after, revoked_at)
-			SELECT $1, serial, subject, created_at, not_after, revoked_at FROM moved
+			INSERT INTO credentials (instance, serial, subject, created_at, not_after, revoked_at, role)
+			SELECT $1, serial, subject, created_at, not_after, revoked_at, role FROM moved
 			ON CONFLICT (instance, serial) DO UPDATE SET revoked_at = coalesce(credentials.revoked_at, excluded.revoked_at)`, s.Instance, s.Replaces)
 		batch.Queue(`UPDATE credentials SET revoked_at = backed_up.revoked_at FROM backed_up
 			WHERE instance = $1 AND credentials.serial = backed_up.serial AND credentials.revoked_at IS NULL AND backed_up.revoked_at IS NOT NULL`, s.Instance)

@@ -10,13 +10,16 @@ import (
 	"github.com/berth/berth/appliance/api"
 )
 
-// MaxCredentials is how many valid credentials a cluster may have. As many ended ones are remembered.
+// MaxCredentials is how many valid kubeconfigs a cluster may have, and how many certificates from CSRs. As many ended ones are remembered.
 const MaxCredentials = 1000
 
 const (
-	credentialColumns = `serial, subject, created_at, not_after, revoked_at IS NOT NULL, revoked_at`
+	credentialColumns = `serial, subject, created_at, not_after, revoked_at IS NOT NULL, revoked_at, role`
 	valid             = `(revoked_at IS NULL AND coalesce(not_after > now(), true))`
 )
+
+// These columns have a format of their own, since a release that does not know them can still use both tables.
+const rolesSchema = `ALTER TABLE credentials ADD role text NOT NULL DEFAULT ''; ALTER TABLE tokens ADD local_nodes integer NOT NULL DEFAULT 0`
 
 // The errors that callers tell apart.
 var (
@@ -24,16 +27,20 @@ var (
 	ErrTooManyCredentials = fmt.Errorf("the cluster has %d valid kubeconfigs, which is the limit: revoke some", MaxCredentials)
 )
 
-// AddCredential records a credential.
+// AddCredential records a credential. One that has a record already stays as it is.
 func (r *Records) AddCredential(ctx context.Context, instance string, c api.Credential) error {
 	// Two statements at once would each find room below the limit.
 	r.issuing.Lock()
 	defer r.issuing.Unlock()
-	// A certificate without a record is refused too, so forgetting an ended one admits nobody.
+	// A certificate without a record is refused too, so forgetting an ended one admits nobody. One from a CSR gets a record
+	// at its first use, so it is remembered until it expires.
 	result, err := r.db.Exec(ctx, `WITH forgotten AS (DELETE FROM credentials WHERE instance = $1 AND serial IN (
-			SELECT serial FROM credentials WHERE instance = $1 AND NOT `+valid+` ORDER BY created_at DESC OFFSET $6))
-		INSERT INTO credentials SELECT $1, $2, $3, $4, $5 WHERE (SELECT count(*) FROM credentials WHERE instance = $1 AND `+valid+`) < $6`,
-		instance, c.Serial, c.Subject, c.CreatedAt, c.NotAfter, MaxCredentials)
+			SELECT serial FROM credentials WHERE instance = $1 AND NOT `+valid+` AND NOT (role = $8 AND not_after > now())
+			ORDER BY created_at DESC OFFSET $6))
+		INSERT INTO credentials SELECT $1, $2, $3, $4, $5, NULL, $7
+		WHERE (SELECT count(*) FROM credentials WHERE instance = $1 AND serial <> $2 AND (role = $8) = ($7 = $8) AND `+valid+`) < $6
+		ON CONFLICT (instance, serial) DO UPDATE SET serial = $2`,
+		instance, c.Serial, c.Subject, c.CreatedAt, c.NotAfter, MaxCredentials, c.Role, api.RoleCSR)
 	if err != nil {
 		return fmt.Errorf("record the credential: %w", err)
 	}

@@ -45,7 +45,8 @@ func Open(ctx context.Context, db *postgres.Pool) (*Records, error) {
 	if err := db.Migrate(ctx, "records", schema, nodesSchema, gatewaySchema, backupsSchema, sparesSchema); err != nil {
 		return nil, err
 	}
-	return &Records{db: db}, db.Migrate(ctx, "definitions", definitionsSchema)
+	return &Records{db: db}, errors.Join(
+		db.Migrate(ctx, "definitions", definitionsSchema), db.Migrate(ctx, "roles", rolesSchema), db.Migrate(ctx, "addresses", addressesSchema))
 }
 
 // Instance is a cluster's subnet and port, and the steps that are taken only once in its life.

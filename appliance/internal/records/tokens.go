@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/berth/berth/appliance/api"
 )
 
 const gatewaySchema = `
@@ -21,7 +23,7 @@ const gatewaySchema = `
 	CREATE INDEX ON tokens (gateway, account);
 	CREATE TABLE accounts (gateway text, account text, PRIMARY KEY (gateway, account))`
 
-const tokenColumns = `id, kind, gateway, account, name, max_clusters, created_at, expires_at`
+const tokenColumns = `id, kind, gateway, account, name, max_clusters, created_at, expires_at, local_nodes`
 
 // MaxTokens is how many valid tokens of one kind an account has at a gateway.
 const MaxTokens = 64
@@ -45,12 +47,21 @@ const (
 type Token struct {
 	ID   string
 	Kind TokenKind
-	// Gateway is a UID. The empty Account is the operator.
+	// Gateway is a UID, or empty for a token of the control API. The empty Account is the operator.
 	Gateway, Account string
 	// Name is a label or, in a session, the account's handle.
 	Name                 string
 	MaxClusters          int64
 	CreatedAt, ExpiresAt time.Time
+	// LocalNodes is how many each of its clusters may have.
+	LocalNodes int32
+}
+
+// Shown returns what a list says about a token for CI.
+func (t Token) Shown() api.Token {
+	return api.Token{
+		ID: t.ID, Name: t.Name, MaxClusters: t.MaxClusters, CreatedAt: t.CreatedAt, ExpiresAt: t.ExpiresAt, LocalNodes: t.LocalNodes, Direct: t.Gateway == "",
+	}
 }
 
 // The errors that callers tell apart.
@@ -82,8 +93,8 @@ func (r *Records) AddToken(ctx context.Context, t *Token, lifetime time.Duration
 	}
 	secret, t.ID, t.CreatedAt = rand.Text(), strings.ToLower(rand.Text()[:12]), time.Now()
 	t.ExpiresAt = t.CreatedAt.Add(lifetime).Truncate(time.Second)
-	return secret, r.exec(ctx, "record the token", `INSERT INTO tokens (sum, `+tokenColumns+`) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)`,
-		sumOf(secret), t.ID, t.Kind, t.Gateway, t.Account, t.Name, t.MaxClusters, t.CreatedAt, t.ExpiresAt)
+	return secret, r.exec(ctx, "record the token", `INSERT INTO tokens (sum, `+tokenColumns+`) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)`,
+		sumOf(secret), t.ID, t.Kind, t.Gateway, t.Account, t.Name, t.MaxClusters, t.CreatedAt, t.ExpiresAt, t.LocalNodes)
 }
 
 // Token returns the valid token that has a secret, or ErrNoToken.

@@ -6,7 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
+
+	"github.com/berth/berth/appliance/internal/manifests"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -23,9 +27,7 @@ const configuredLabel = api.Group + "/configured"
 // Objects writes the objects that a configuration describes: clusters, a bidder, a requester and gateways.
 type Objects struct {
 	Client client.Client
-	Vault  interface {
-		Put(ctx context.Context, path string, secret []byte) error
-	}
+	Vault  manifests.Vault
 	// Market is told to try a bidder or a requester again, since a new password changes no object.
 	Market interface{ Retry(client.ObjectKey) }
 }
@@ -42,11 +44,42 @@ func (o Objects) createClusters(ctx context.Context, cfg *config.Config) error {
 		if listed.SleepAfter != 0 {
 			cluster.Spec.SleepAfter = &metav1.Duration{Duration: time.Duration(listed.SleepAfter)}
 		}
-		if err := client.IgnoreAlreadyExists(o.Client.Create(ctx, cluster)); err != nil {
+		cluster.Spec.Nodes.Local, cluster.Spec.SleepWorkloads = int32(listed.LocalNodes), listed.SleepWorkloads
+		text, err := manifestsOf(listed)
+		if err == nil {
+			err = manifests.With(ctx, o.Vault, cluster, text, func() error { return o.Client.Create(ctx, cluster) })
+		}
+		if client.IgnoreAlreadyExists(err) != nil {
 			return fmt.Errorf("create cluster %s: %w", listed.Name, err)
 		}
 	}
 	return nil
+}
+
+// checkManifests refuses those of a cluster that does not exist yet. The files of the others need not be there any more.
+func (o Objects) checkManifests(ctx context.Context, cfg *config.Config) error {
+	for i, listed := range cfg.Clusters {
+		if len(listed.Manifests) == 0 || o.Client.Get(ctx, client.ObjectKeyFromObject(api.NewCluster(listed.Name, listed.Owner)), new(api.Cluster)) == nil {
+			continue
+		}
+		if _, err := manifestsOf(listed); err != nil {
+			return fmt.Errorf("clusters[%d].manifests: %w", i, err)
+		}
+	}
+	return nil
+}
+
+func manifestsOf(listed config.Cluster) (text string, err error) {
+	pieces := slices.Clone(listed.Manifests)
+	for i, piece := range pieces {
+		if config.IsPath(piece) {
+			if pieces[i], err = manifests.Read(piece); err != nil {
+				return "", err
+			}
+		}
+	}
+	text = strings.Join(pieces, manifests.Separator)
+	return text, manifests.Check(text, true)
 }
 
 // applyMarket moves the configuration's passwords to the vault, and gives its apps and its gateway their specs.

@@ -4,6 +4,7 @@
 package settings
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -70,7 +71,7 @@ func (a *Applier) Apply(ctx context.Context, next config.Document) (api.ConfigRe
 	defer a.mu.Unlock()
 	merged, result := merge(a.Current.Load(), next.Config)
 	result.StartupFile = a.StartupFile
-	if err := a.Preflight.Check(ctx, next.Config); err != nil {
+	if err := cmp.Or(a.Preflight.Check(ctx, next.Config), a.Objects.checkManifests(ctx, next.Config)); err != nil {
 		return result, err
 	}
 	if err := a.save(ctx, next); err != nil {

@@ -41,6 +41,8 @@ func (p *parts) Put(_ context.Context, path string, secret []byte) error {
 	return p.errVault
 }
 
+func (p *parts) Delete(context.Context, string) error { return nil }
+
 func (p *parts) Allow(prefixes []netip.Prefix) error {
 	p.allowed = prefixes
 	return nil

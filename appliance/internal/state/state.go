@@ -58,6 +58,9 @@ func (d Dir) Clusters() string { return d.path("clusters") }
 // Guests holds a directory for each guest.
 func (d Dir) Guests() string { return d.path("guests") }
 
+// LocalNodes has the files of the nodes that run on the host.
+func (d Dir) LocalNodes() string { return d.path("local-nodes") }
+
 // Volumes is where the clusters' volumes are, unless the configuration names another place.
 func (d Dir) Volumes() string { return d.path("volumes") }
 

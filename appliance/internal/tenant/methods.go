@@ -102,9 +102,11 @@ type VolumeInput struct {
 
 // KubeconfigInput is the input of getKubeconfig.
 type KubeconfigInput struct {
-	Name       string `json:"name"`
-	TTLSeconds *int64 `json:"ttlSeconds,omitempty"`
-	NoExpiry   bool   `json:"noExpiry,omitempty"`
+	Name       string   `json:"name"`
+	TTLSeconds *int64   `json:"ttlSeconds,omitempty"`
+	NoExpiry   bool     `json:"noExpiry,omitempty"`
+	User       string   `json:"user,omitempty"`
+	Role       api.Role `json:"role,omitempty"`
 }
 
 // Kubeconfig is the output of getKubeconfig.
@@ -121,12 +123,14 @@ type Credentials struct {
 
 // Credential is the record of one kubeconfig.
 type Credential struct {
-	Serial    string `json:"serial"`
-	CreatedAt string `json:"createdAt"`
-	NotAfter  string `json:"notAfter"`
-	NoExpiry  bool   `json:"noExpiry"`
-	Revoked   bool   `json:"revoked"`
-	RevokedAt string `json:"revokedAt,omitempty"`
+	Serial    string   `json:"serial"`
+	CreatedAt string   `json:"createdAt"`
+	NotAfter  string   `json:"notAfter"`
+	NoExpiry  bool     `json:"noExpiry"`
+	Revoked   bool     `json:"revoked"`
+	RevokedAt string   `json:"revokedAt,omitempty"`
+	User      string   `json:"user,omitempty"`
+	Role      api.Role `json:"role,omitempty"`
 }
 
 // RevokeInput is the input of revokeKubeconfig.

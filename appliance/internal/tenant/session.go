@@ -80,7 +80,12 @@ type Token struct {
 	// Address and CA are set for a gateway that no DNS or public authority knows.
 	Address string `json:"address,omitempty"`
 	CA      string `json:"ca,omitempty"`
+	// ID is set if URL is a control API's, and not a gateway's.
+	ID string `json:"id,omitempty"`
 }
+
+// Direct reports whether the token is for a control API.
+func (t Token) Direct() bool { return t.ID != "" }
 
 // Encode returns the token as BERTH_TOKEN and Authorization: Bearer carry it.
 func (t Token) Encode() string {

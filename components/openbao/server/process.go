@@ -36,13 +36,13 @@ const (
 
 // configuration is valid for OpenBao and for Vault, which ignores the storage settings that it does not know.
 // A transaction of OpenBao's may need a second session, so transactions get only half of them.
-func configuration(address netip.AddrPort) []byte {
+func configuration(address netip.AddrPort, table string) []byte {
 	return fmt.Appendf(nil, `api_addr           = "https://%[1]s"
 disable_clustering = true
 
 storage "postgresql" {
   connection_url           = "host=%[3]s user=vault sslmode=disable"
-  table                    = "kv"
+  table                    = "%[6]s"
   skip_create_table        = "true"
   max_parallel             = "%[4]d"
   max_idle_connections     = "%[4]d"
@@ -57,7 +57,7 @@ listener "tcp" {
   tls_require_and_verify_client_cert = "true"
   tls_min_version                    = "tls13"
 }
-`, address, seenDir, seenSockets, sessions, sessions/2)
+`, address, seenDir, seenSockets, sessions, sessions/2, table)
 }
 
 func (s *Server) address() netip.AddrPort { return netip.AddrPortFrom(s.options.Network.Address, port) }
@@ -88,7 +88,7 @@ func (p Place) Clear() error {
 	return left.Stop(unix.SIGTERM, stopGrace)
 }
 
-func (s *Server) start(ctx context.Context) error {
+func (s *Server) start(ctx context.Context, table string) error {
 	if !sleep.For(ctx, time.Second-time.Since(s.startedAt)) {
 		return context.Cause(ctx)
 	}
@@ -97,7 +97,7 @@ func (s *Server) start(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := s.writeFiles(); err != nil {
+	if err := s.writeFiles(table); err != nil {
 		return fmt.Errorf("write the vault's configuration: %w", err)
 	}
 	s.startedAt = time.Now()
@@ -111,7 +111,7 @@ func (s *Server) start(ctx context.Context) error {
 	return err
 }
 
-func (s *Server) writeFiles() error {
+func (s *Server) writeFiles(table string) error {
 	o := s.options
 	serving, err := o.CA.Issue(pki.Leaf{Name: "vault", Hosts: []string{serverName}, NotAfter: pki.Forever(), Timeless: true})
 	if err != nil {
@@ -120,7 +120,7 @@ func (s *Server) writeFiles() error {
 	if err := errors.Join(os.MkdirAll(o.Dir, 0o750), os.Chown(o.Dir, 0, o.User), os.MkdirAll(filepath.Dir(o.LogFile), 0o750)); err != nil {
 		return err
 	}
-	for name, content := range map[string][]byte{"server.hcl": configuration(s.address()), "server.pem": serving.PEM(), "ca.crt": o.CA.CertPEM()} {
+	for name, content := range map[string][]byte{"server.hcl": configuration(s.address(), table), "server.pem": serving.PEM(), "ca.crt": o.CA.CertPEM()} {
 		path := filepath.Join(o.Dir, name)
 		if err := errors.Join(os.WriteFile(path, content, 0o640), os.Chown(path, 0, o.User)); err != nil {
 			return err

@@ -60,6 +60,22 @@ func classify(method, target string) (action, error) {
 	return action{}, refusal.New(http.StatusForbidden, "this vault offers only the KV mount %s/: use `bao kv put %[1]s/KEY NAME=VALUE`", Mount)
 }
 
+// Access returns what a request would do to which key, in the verbs of Kubernetes. inMount is false if it concerns none.
+// The engine's own settings have the empty key.
+func Access(r *http.Request) (verb, key string, inMount bool) {
+	rest, inMount := strings.CutPrefix(r.URL.Path, "/v1/"+Mount+"/")
+	operation, key, _ := strings.Cut(rest, "/")
+	switch {
+	case r.Method == "LIST" || r.Method == http.MethodGet && (r.URL.Query().Has("list") || r.URL.Query().Has("scan")):
+		return "list", strings.TrimSuffix(key, "/") + "/", inMount
+	case r.Method == http.MethodGet:
+		return "get", key, inMount
+	case r.Method == http.MethodDelete || operation == "delete" || operation == "destroy":
+		return "delete", key, inMount
+	}
+	return "update", key, inMount
+}
+
 func (u usage) roomFor(size int) error {
 	if u.bytes+int64(size) > maxBytes || u.rows >= maxRows {
 		return refusal.New(http.StatusRequestEntityTooLarge, "the vault is full at %d MiB or %d entries: make room with `bao kv metadata delete` or `bao kv destroy`", maxBytes>>20, maxRows)
@@ -77,7 +93,7 @@ func Refuse(w http.ResponseWriter, code int, message string) {
 	_ = json.NewEncoder(w).Encode(map[string][]string{"errors": {message}}) // the client may have gone
 }
 
-// ServeHTTP passes a request on with the owner's token, which never leaves the daemon. The caller has authenticated the owner.
+// ServeHTTP passes a request on with the owner's token, which never leaves the daemon. The caller has authorised it.
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), patience)
 	defer cancel()

@@ -42,11 +42,16 @@ func (s *Server) List(ctx context.Context, folder string) (names []string, err e
 	if err != nil {
 		return nil, err
 	}
-	list, err := client.Logical().ListWithContext(ctx, Mount+"/metadata/"+folder)
-	if err != nil || list == nil {
-		return nil, explain(err)
+	names, err = list(ctx, client, folder)
+	return names, explain(err)
+}
+
+func list(ctx context.Context, client *bao.Client, folder string) (names []string, err error) {
+	answer, err := client.Logical().ListWithContext(ctx, Mount+"/metadata/"+folder)
+	if err != nil || answer == nil {
+		return nil, err
 	}
-	found, _ := list.Data["keys"].([]any)
+	found, _ := answer.Data["keys"].([]any)
 	for _, name := range found {
 		names = append(names, fmt.Sprint(name))
 	}

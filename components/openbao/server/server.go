@@ -165,8 +165,15 @@ func (s *Server) tend(lifetime context.Context) (err error) {
 	if err := s.pool.Load().Ping(ctx); err != nil {
 		return fmt.Errorf("reach the vault's database: %w", err)
 	}
+	if s.keys.Copied {
+		if err := s.renew(lifetime); err != nil {
+			return crash{err}
+		}
+		// That may have taken all of the time.
+		return s.tend(lifetime)
+	}
 	if !s.alive() {
-		if err := s.start(ctx); err != nil {
+		if err := s.start(ctx, "kv"); err != nil {
 			return err
 		}
 	}

@@ -30,6 +30,9 @@ type keys struct {
 	Format    int    `json:"format"`
 	UnsealKey string `json:"unsealKey,omitempty"`
 	RootToken string `json:"rootToken,omitempty"`
+	// Copied is true while these are another vault's too. Next are the new ones, from just before the data is replaced.
+	Copied bool  `json:"copied,omitempty"`
+	Next   *keys `json:"next,omitempty"`
 }
 
 func (k keys) complete() bool { return k.UnsealKey != "" }

@@ -34,24 +34,33 @@ func (s *Server) client(token string) (*bao.Client, error) {
 	return client, nil
 }
 
+// reach waits for the process to answer, and returns a client with the root token.
+func (s *Server) reach(ctx context.Context) (root *bao.Client, sealed bool, err error) {
+	if root, err = s.client(s.keys.RootToken); err != nil {
+		return nil, false, err
+	}
+	err = s.await(ctx, "reach the vault", func() error {
+		seal, err := root.Sys().SealStatusWithContext(ctx)
+		sealed = err == nil && seal.Sealed
+		return err
+	})
+	return root, sealed, err
+}
+
 // unlock brings a process that runs to serve, and gets a new token for the owner's requests.
 func (s *Server) unlock(ctx context.Context) error {
-	root, err := s.client(s.keys.RootToken)
-	if err != nil {
-		return err
-	}
-	var seal *bao.SealStatusResponse
-	if err := s.await(ctx, "reach the vault", func() (err error) {
-		seal, err = root.Sys().SealStatusWithContext(ctx)
-		return err
-	}); err != nil {
-		return err
-	}
+	root, sealed, err := s.reach(ctx)
 	switch {
+	case err != nil:
 	case !s.keys.complete():
-		err = s.initialise(ctx, root)
-	case seal.Sealed:
-		err = s.unseal(ctx, root, s.keys.UnsealKey)
+		var fresh keys
+		if fresh, err = s.initialise(ctx, root); err == nil {
+			err = s.takeKeys(ctx, fresh)
+		}
+	case sealed:
+		if err = s.unseal(ctx, root, s.keys.UnsealKey); err == nil {
+			err = s.awaitMount(ctx, root)
+		}
 	}
 	if err != nil {
 		return err
@@ -70,28 +79,29 @@ func (s *Server) unlock(ctx context.Context) error {
 	})
 }
 
-func (s *Server) initialise(ctx context.Context, root *bao.Client) error {
+func (s *Server) initialise(ctx context.Context, root *bao.Client) (keys, error) {
 	made, err := root.Sys().InitWithContext(ctx, &bao.InitRequest{SecretShares: 1, SecretThreshold: 1})
 	if err == nil && len(made.Keys) != 1 {
 		err = errors.New("it gave no unseal key")
 	}
 	if err != nil {
-		return fmt.Errorf("initialise the vault: %w", err)
+		return keys{}, fmt.Errorf("initialise the vault: %w", err)
 	}
 	fresh := keys{UnsealKey: made.Keys[0], RootToken: made.RootToken}
 	root.SetToken(fresh.RootToken)
 	if err := s.unseal(ctx, root, fresh.UnsealKey); err != nil {
-		return err
+		return keys{}, err
 	}
 	if err := s.await(ctx, "write the owner's policy", func() error { return root.Sys().PutPolicyWithContext(ctx, policyName, policy) }); err != nil {
-		return err
+		return keys{}, err
 	}
 	if err := root.Sys().MountWithContext(ctx, Mount, &bao.MountInput{Type: "kv", Options: map[string]string{"version": "2"}}); err != nil {
-		return fmt.Errorf("mount the vault's secrets engine: %w", err)
+		return keys{}, fmt.Errorf("mount the vault's secrets engine: %w", err)
 	}
-	if err := s.awaitMount(ctx, root); err != nil {
-		return err
-	}
+	return fresh, s.awaitMount(ctx, root)
+}
+
+func (s *Server) takeKeys(ctx context.Context, fresh keys) error {
 	if err := s.store(ctx, s.options.Keys.Put, fresh); err != nil {
 		return err
 	}
@@ -107,10 +117,7 @@ func (s *Server) unseal(ctx context.Context, root *bao.Client, key string) error
 	if err != nil {
 		return fmt.Errorf("unseal the vault: %w", err)
 	}
-	if !s.keys.complete() {
-		return nil
-	}
-	return s.awaitMount(ctx, root)
+	return nil
 }
 
 // awaitMount waits out the moment after it is loaded in which the engine refuses requests.

@@ -19,6 +19,9 @@ func main() {
 	if len(args) > 1 && args[1] == "ctr" {
 		program, args = client(), args[1:]
 	}
+	if root := os.Getenv("BERTH_LAYERS"); root != "" {
+		shareLayers(root)
+	}
 	if err := program.Run(context.Background(), args); err != nil {
 		log.New(os.Stderr, "", 0).Fatalf("%s: %v", program.Name, err)
 	}

@@ -159,6 +159,7 @@ func (e *Exporter) write(ctx context.Context, cluster *api.Cluster, check func(k
 		}
 		defer store.Close()
 	}
+	vaultKeys, _ := e.Vault.Get(ctx, controlplane.VaultKeysPath(record.ID)) // the manifest's read reports a failure
 	ownVault, err := e.snapshotVault(ctx, record.ID)
 	if err != nil {
 		return err
@@ -175,6 +176,9 @@ func (e *Exporter) write(ctx context.Context, cluster *api.Cluster, check func(k
 	manifest, err := e.manifest(ctx, cluster, record)
 	if err != nil {
 		return err
+	}
+	if !bytes.Equal(vaultKeys, manifest.VaultKeys) {
+		return refusal.New(http.StatusConflict, "the vault of cluster %s has just got new keys: try again", cluster.Name)
 	}
 	manifest.Vault = ownVault != nil
 	if store != nil {

@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"net/http"
 
+	"k8s.io/utils/ptr"
+
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -30,7 +32,11 @@ const maxRevision = 1 << 62
 type plan struct {
 	records.Restore
 	manifest *backup.Manifest
+	// identity has the cluster's keys. Unless they are the backup's, copy is set.
 	identity *kube.Identity
+	copy     *kube.Copy
+	// imagesOf is the instance whose loaded images a clone gets.
+	imagesOf string
 	// wanted is the object as it is created if none is replaced.
 	wanted *api.Cluster
 	// listedVolumes are those in the status of the cluster that is replaced.
@@ -79,11 +85,29 @@ func newPlan(record records.Restore, owner string, m *backup.Manifest) (*plan, e
 	return p, nil
 }
 
-// checkReplacement lets a backup replace only a cluster with the same keys, so that a wrong name or file destroys nothing.
+// createAs has the plan make a cluster where there is none.
+func (p *plan) createAs(asked api.RestoreRequest) error {
+	nodes := &p.wanted.Spec.Nodes
+	if nodes.Local > 0 && asked.LocalNodes == nil {
+		return conflict("the backup is of a cluster with local nodes, whose admin is root on the host: pass --local-nodes %d if you trust it, or else --local-nodes 0", nodes.Local)
+	}
+	// No token gains a cluster because a file says so.
+	if nodes.Local = ptr.Deref(asked.LocalNodes, 0); nodes.Local > 0 {
+		delete(p.wanted.Labels, api.TokenLabel)
+	}
+	if p.Name == p.manifest.Name || asked.KeepKeys {
+		return nil
+	}
+	return p.copyWith(nil)
+}
+
+// checkReplacement lets a backup replace only a cluster with the same keys or one that was restored from the like, so that a wrong name or file destroys nothing.
 // keys are the current cluster's, or nil if they are lost.
 func (p *plan) checkReplacement(current *api.Cluster, keys *kube.Identity) error {
 	if p.tookBackup(current) || keys != nil && keys.UserCA.Cert.Equal(p.identity.UserCA.Cert) || current.DeletionTimestamp != nil {
 		return nil
+	} else if current.Annotations[api.CopiedAnnotation] == fingerprint(p.identity) {
+		return p.copyWith(keys)
 	}
 	return conflict("cluster %s exists, and the backup is of another one (%.63s, instance %.16s): choose a new name, or run `berth cluster delete %[1]s --wait` first",
 		p.Name, p.manifest.Name, p.manifest.Instance)
@@ -106,8 +130,9 @@ func (p *plan) committed(current *api.Cluster) (*api.Cluster, error) {
 	case current.Status.Appliance != p.Appliance:
 		return nil, conflict("cluster %s runs on appliance %s: restore it there", p.Name, current.Status.Appliance)
 	default:
-		// The cluster's gateway and its age are not the backup's to change.
+		// The cluster's gateway, its age and its way onto the host are not the backup's to change.
 		spec, was := next.Spec, current.Spec
+		spec.Nodes.Local = was.Nodes.Local
 		spec.Gateway, spec.DeleteAfter, spec.StartRequests, spec.Version = was.Gateway, was.DeleteAfter, was.StartRequests, ""
 		if was.Version != "" {
 			spec.Version = kubeversion.ForSpec(p.Version)

@@ -134,7 +134,8 @@ func (f *Finisher) stopReplaced(r records.Restore) (err error) {
 // keepHere has this appliance run a cluster of which it has volumes, or loaded images and nodes' links.
 func (f *Finisher) keepHere(ctx context.Context, r records.Restore) error {
 	if r.Replaces == "" {
-		if restored, err := f.Volumes.Of(r.Instance).Store.List(); err != nil || len(restored) == 0 {
+		_, noImages := os.Stat(filepath.Join(f.ClustersDir, r.Instance, "images"))
+		if restored, err := f.Volumes.Of(r.Instance).Store.List(); err != nil || len(restored) == 0 && noImages != nil {
 			return err
 		}
 	}

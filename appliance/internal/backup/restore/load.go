@@ -18,14 +18,15 @@ import (
 
 // Databases fills the databases of a restore's new instance from a backup.
 type Databases interface {
-	Load(context.Context, records.Restore, *backup.Reader) error
+	// Load takes the objects from next, and the rest from the file.
+	Load(ctx context.Context, r records.Restore, file *backup.Reader, next func() (*kine.Object, error)) error
 }
 
 // Postgres implements Databases.
 type Postgres struct{ *postgres.Server }
 
 // Load implements Databases.
-func (p Postgres) Load(ctx context.Context, r records.Restore, file *backup.Reader) error {
+func (p Postgres) Load(ctx context.Context, r records.Restore, file *backup.Reader, next func() (*kine.Object, error)) error {
 	// Clients may have seen a higher revision than the backup's. The store that is replaced may be lost or broken, though.
 	known := file.Manifest.Revision
 	if r.Replaces != "" {
@@ -36,13 +37,7 @@ func (p Postgres) Load(ctx context.Context, r records.Restore, file *backup.Read
 			return err
 		}
 	}
-	err := kine.Load(ctx, p.Server, controlplane.Database(r.Instance), known, func() (*kine.Object, error) {
-		o, err := file.Object()
-		if o == nil || err != nil {
-			return nil, err
-		}
-		return &kine.Object{Key: o.Key, Value: o.Value, Lease: o.Lease}, nil
-	})
+	err := kine.Load(ctx, p.Server, controlplane.Database(r.Instance), known, next)
 	if err != nil || !file.Manifest.Vault {
 		return err
 	}

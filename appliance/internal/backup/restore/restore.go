@@ -16,6 +16,8 @@ import (
 	"os"
 	"time"
 
+	"github.com/berth/berth/internal/refusal"
+
 	"golang.org/x/sync/semaphore"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -65,14 +67,20 @@ type Restorer struct {
 	Clusters interface {
 		Sync(context.Context, types.NamespacedName) error
 	}
+	Sources Sources
+	// Domain is the shared port's, or empty.
+	Domain   string
 	StateDir string
 	// Transfers is shared with backups.
 	Transfers *semaphore.Weighted
 }
 
-// Restore makes a cluster from a backup, or replaces the data of the one with that name. If owner is set, it must be the backup's.
-// deleteVolumes allows it to replace the volumes that the backup has, and to destroy those on rented nodes that it does not know.
-func (r *Restorer) Restore(ctx context.Context, name, owner string, deleteVolumes bool, from io.Reader) (*api.Cluster, error) {
+// Restore makes a cluster from a backup, or replaces the data of the one with that name.
+func (r *Restorer) Restore(ctx context.Context, asked api.RestoreRequest, from io.Reader) (*api.Cluster, error) {
+	return r.restore(ctx, from, asked.DeleteVolumes, func(m *backup.Manifest) (*plan, error) { return r.plan(ctx, asked, m) })
+}
+
+func (r *Restorer) restore(ctx context.Context, from io.Reader, deleteVolumes bool, planFor func(*backup.Manifest) (*plan, error)) (*api.Cluster, error) {
 	// The copy has all but the volumes. It has no name, so a crash leaves nothing of it.
 	spool, err := os.CreateTemp(r.StateDir, ".restore")
 	if err == nil {
@@ -93,7 +101,7 @@ func (r *Restorer) Restore(ctx context.Context, name, owner string, deleteVolume
 	reread := func() io.Reader { return io.NewSectionReader(spool, 0, backup.MaxSize+1<<10) }
 
 	f := r.Finisher
-	p, err := r.plan(ctx, name, owner, manifest)
+	p, err := planFor(manifest)
 	if err == nil {
 		err = r.checkVolumes(ctx, p, archive.Volumes, deleteVolumes, reread())
 	}
@@ -119,16 +127,18 @@ func (r *Restorer) Restore(ctx context.Context, name, owner string, deleteVolume
 }
 
 func notReceived(err error) error {
-	if errors.Is(err, backup.ErrInvalid) {
+	if refused := refusal.As(err); refused != nil {
+		return refused // that of a clone's original
+	} else if errors.Is(err, backup.ErrInvalid) {
 		return apierrors.NewBadRequest(err.Error())
 	}
 	return fmt.Errorf("receive the backup: %w", err)
 }
 
 // plan makes every refusal that it can foresee, and changes nothing.
-func (r *Restorer) plan(ctx context.Context, name, owner string, m *backup.Manifest) (*plan, error) {
+func (r *Restorer) plan(ctx context.Context, asked api.RestoreRequest, m *backup.Manifest) (*plan, error) {
 	f := r.Finisher
-	p, err := newPlan(records.Restore{Instance: controlplane.NewID(), Appliance: f.Placement.Appliance, Name: name}, owner, m)
+	p, err := newPlan(records.Restore{Instance: controlplane.NewID(), Appliance: f.Placement.Appliance, Name: asked.Name}, asked.Owner, m)
 	if err != nil {
 		return nil, err
 	}
@@ -144,6 +154,8 @@ func (r *Restorer) plan(ctx context.Context, name, owner string, m *backup.Manif
 	current := new(api.Cluster)
 	if err = f.Objects.Get(ctx, keyOf(p.Restore), current); err == nil {
 		err = r.planReplacement(ctx, p, current)
+	} else if apierrors.IsNotFound(err) {
+		err = p.createAs(asked)
 	}
 	if client.IgnoreNotFound(err) != nil {
 		return nil, err
@@ -203,7 +215,10 @@ func (r *Restorer) fill(ctx context.Context, p *plan, from io.Reader) error {
 	host := r.Finisher.Host
 	file, err := backup.NewReader(from)
 	if err == nil {
-		err = r.Databases.Load(ctx, p.Restore, file)
+		err = r.Databases.Load(ctx, p.Restore, file, p.objects(file))
+	}
+	if err == nil && p.imagesOf != "" {
+		err = r.Sources.Copy(p.imagesOf, p.Instance)
 	}
 	if err != nil {
 		return err

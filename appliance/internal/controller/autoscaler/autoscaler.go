@@ -96,6 +96,10 @@ func observe(s *inventory.Snapshot) scaling.Facts {
 
 // settings fills in what the cluster leaves out from the appliance's configuration.
 func settings(own api.NodeSettings, cfg config.Nodes) scaling.Settings {
+	// A local node has the whole host, so nothing is rented beside it while the pods fit.
+	if own.Local > 0 {
+		cfg.PodsPerNode = 110
+	}
 	return scaling.Settings{
 		Min: int(own.Min), Max: int(ptr.Deref(own.Max, int32(cfg.Max))), PodsPerNode: int(ptr.Deref(own.PodsPerNode, int32(cfg.PodsPerNode))),
 		Hold:     ptr.Deref(own.Hold, metav1.Duration{Duration: time.Duration(cfg.Hold)}).Duration,

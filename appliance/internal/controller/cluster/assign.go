@@ -63,7 +63,8 @@ func (a *assignment) chooseInstance(ctx context.Context, cluster *api.Cluster) e
 		return err
 	}
 	id := controlplane.NewID()
-	if cluster.IsRunning() && cluster.DeletionTimestamp == nil && spec.ServiceAccountIssuer == "" && len(spec.APIAudiences) == 0 {
+	if cluster.IsRunning() && cluster.DeletionTimestamp == nil && spec.ServiceAccountIssuer == "" && len(spec.APIAudiences) == 0 &&
+		spec.Features.IsZero() && !spec.PublishIssuer && spec.Limits.Memory == nil {
 		if a.spare, err = a.Spares.Take(ctx, version); a.spare != nil {
 			id = a.spare.ID
 		}

@@ -8,6 +8,7 @@ package cluster
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"maps"
@@ -58,13 +59,14 @@ type Controller struct {
 type hosted struct {
 	*registry.Entry
 	// epoch is its holder's, or zero on an appliance that stands alone.
-	epoch   int64
-	lease   leaseGuard
-	limiter storage.Limiter
-	startup startup
-	sleep   sleeper
-	upgrade upgrader
-	deleter deleter
+	epoch     int64
+	lease     leaseGuard
+	limiter   storage.Limiter
+	startup   startup
+	sleep     sleeper
+	upgrade   upgrader
+	deleter   deleter
+	manifests applier
 	// defined is the copy of the Cluster that was last recorded.
 	defined *api.Cluster
 }
@@ -200,9 +202,12 @@ func (c *Controller) register(cluster *api.Cluster, spare *controlplane.Instance
 	} else {
 		h.Instance = o.Host.Instance(id, owner)
 	}
+	h.Wake = func() { h.sleep.wake(h.Enqueue) }
 	h.Endpoint = o.Endpoints.New(apiproxy.Options{
-		Label: cluster.HostLabel(), Account: cluster.Spec.Account, Wake: func() { h.sleep.wake(h.Enqueue) }, Vault: o.Vaults.Handler(id), Log: h.Log,
-		Share: h.Instance.Share,
+		Label: cluster.HostLabel(), Account: cluster.Spec.Account, Wake: h.Wake, Vault: o.Vaults.Of(id), Log: h.Log,
+		Share: h.Instance.Share, Record: func(ctx context.Context, cert *x509.Certificate) error {
+			return o.Credentials.Record(ctx, h.Entry, cert)
+		},
 	})
 	h.lease.proxy, h.Held = h.Endpoint.Proxy, h.lease.valid
 	if placement.TakeOver {

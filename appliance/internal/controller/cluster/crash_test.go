@@ -136,7 +136,7 @@ func TestCrashesInARestore(t *testing.T) {
 		w.check(err)
 		w.check(writer.Close())
 
-		_, err = w.restorer.Restore(w.t.Context(), w.key.Name, "", false, &file)
+		_, err = w.restorer.Restore(w.t.Context(), api.RestoreRequest{Name: w.key.Name}, &file)
 		committed := w.cluster().Annotations[api.RestoredAnnotation] != "" || w.cluster().Status.Instance != before.Status.Instance
 		if err != nil && !w.steps.Crashed() || err == nil && !committed {
 			w.t.Fatalf("the restore gives %v, and committed is %v", err, committed)

@@ -5,6 +5,7 @@ package cluster
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	clientretry "k8s.io/client-go/util/retry"
@@ -92,7 +93,7 @@ func destroy(ctx context.Context, s *scope) error {
 		return err
 	}
 	s.hosted.Publish(ctx, registry.Event{Kind: registry.Destroying})
-	if err := s.options.Backups.Remove(s.cluster.HostLabel()); err != nil {
+	if err := errors.Join(s.options.Backups.Remove(s.cluster.HostLabel()), forgetManifests(ctx, s)); err != nil {
 		return err
 	}
 	if err := s.options.Host.Destroy(ctx, s.instance.ID); err != nil {

@@ -5,7 +5,6 @@ package cluster
 import (
 	"context"
 	"log/slog"
-	"net/http"
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -66,11 +65,13 @@ type Backups interface {
 // Nodes is what a cluster's status, its stop and its deletion depend on.
 type Nodes interface {
 	Summary(instance string) *claimstate.Summary
+	Park(instance string, parked bool)
+	LocalMemory(instance string) int64
 	Unreleased(context.Context, *api.Cluster) (int, error)
 }
 
 // Vaults is tenantvault.Controller.
 type Vaults interface {
-	Handler(instance string) http.Handler
+	Of(instance string) apiproxy.Vault
 	UpdateStatus(cluster *api.Cluster, ownerRevoked bool)
 }

@@ -71,6 +71,8 @@ func prepare(ctx context.Context, s *scope) error {
 		s.options.Placement.Acknowledge(ctx, s.cluster)
 		return nil
 	}
+	s.instance.SetLimits(s.cluster.Spec.Limits)
+	noteManifests(s)
 	if err := h.startup.collect(s); err != nil {
 		return err
 	}
@@ -80,6 +82,8 @@ func prepare(ctx context.Context, s *scope) error {
 			s.status.requeue(retryInterval)
 		}
 	}
+	applyTrust(s)
+	h.startup.restartIfOutdated(s)
 	if err := errors.Join(trackRevocation(ctx, s), reloadCredentials(ctx, s), readQuota(ctx, s)); err != nil {
 		return err
 	}
@@ -115,7 +119,8 @@ func observe(s *scope) lifecycle.Facts {
 func act(ctx context.Context, s *scope, d lifecycle.Decision) error {
 	h := s.hosted
 	if d.Step != lifecycle.Serve {
-		h.Publish(ctx, registry.Event{Kind: registry.Paused})
+		h.sleep.unpark(s)
+		h.Publish(ctx, registry.Event{Kind: registry.Paused, Cluster: s.cluster, Revoked: s.ownerRevoked})
 		s.instance.CancelRollout()
 		interruptUpgrade(s, d)
 	}

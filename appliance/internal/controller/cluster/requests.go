@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 
@@ -11,6 +12,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // An action is what a user may ask of a reconcile that no field of the spec says.
@@ -19,6 +21,8 @@ type action int
 const (
 	actionNone action = iota
 	actionSleep
+	// actionAwaitSleep ends with errFallingAsleep until the cluster sleeps.
+	actionAwaitSleep
 	actionRepair
 )
 
@@ -48,6 +52,8 @@ func (b batch) perform(ctx context.Context, s *scope) {
 			r.err = s.holder.Refusal(s.cluster.Name)
 		case r.action == actionSleep:
 			r.err = s.hosted.sleep.sleepNow(ctx, s)
+		case r.action == actionAwaitSleep:
+			r.err = s.hosted.sleep.awaitSleep(s)
 		case r.action == actionRepair:
 			r.err = repair(ctx, s)
 		}
@@ -91,7 +97,16 @@ func (c *Controller) ask(ctx context.Context, key types.NamespacedName, a action
 
 // Sleep puts a cluster to sleep now and ends its open watches. It fails if the cluster has work to do.
 func (c *Controller) Sleep(ctx context.Context, key types.NamespacedName) error {
-	return c.ask(ctx, key, actionSleep)
+	err := c.ask(ctx, key, actionSleep)
+	if h := c.find(key); err != nil || h == nil || !h.Visits.ParkedWithin(reconcileTimeout) {
+		return err
+	}
+	for {
+		if err := c.ask(ctx, key, actionAwaitSleep); !errors.Is(err, errFallingAsleep) {
+			return err
+		}
+		sleep.For(ctx, parkInterval)
+	}
 }
 
 // Repair writes a cluster's identity files from the vault, and lets it start again.

@@ -34,6 +34,8 @@ type scope struct {
 	quota        quota.Settings
 	// unwritable is why the cluster's database takes no writes, or nil.
 	unwritable error
+	// alerts are those that the steps have raised.
+	alerts []alert
 }
 
 func newScope(options *Options, h *hosted, cluster *api.Cluster) *scope {
@@ -43,11 +45,13 @@ func newScope(options *Options, h *hosted, cluster *api.Cluster) *scope {
 	}
 }
 
+func (s *scope) alert(reason, message string) { s.alerts = append(s.alerts, alert{reason, message}) }
+
 // spec says what the instance is to run.
 func (s *scope) spec() controlplane.Spec {
 	c := s.cluster
 	return controlplane.Spec{
-		Slot: c.Status.Slot, Version: c.Status.Version, Issuer: c.Spec.ServiceAccountIssuer, Audiences: c.Spec.APIAudiences,
+		Slot: c.Status.Slot, Version: c.Status.Version, Issuer: c.Spec.ServiceAccountIssuer, Audiences: c.Spec.APIAudiences, Settings: settingsOf(s),
 		Tenant: kube.Tenant{Subject: c.Subject(), Revoked: s.ownerRevoked, Ingresses: s.options.Endpoints.Shared != nil},
 	}
 }

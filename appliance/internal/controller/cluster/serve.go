@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"math"
 	"time"
 
@@ -36,7 +37,7 @@ func serve(ctx context.Context, s *scope, d lifecycle.Decision) error {
 		return nil
 	}
 	s.status.report(d, "")
-	if err := bootstrap(ctx, s); err != nil {
+	if err := errors.Join(bootstrap(ctx, s), h.manifests.reconcile(ctx, s)); err != nil {
 		return err
 	}
 	if err := h.upgrade.reconcile(ctx, s); err != nil || in.Rollout() != nil || s.cluster.Status.Upgrade.Phase == api.UpgradeWaiting {
@@ -118,7 +119,7 @@ func readQuota(ctx context.Context, s *scope) (err error) {
 func limitStore(s *scope) {
 	if store := s.instance.State().Store; store != nil {
 		s.hosted.limiter.Apply(store, storage.Limits{
-			Configured: s.options.Host.Config().Limits, Account: s.cluster.Subject(), Quota: s.quota.Limits.StoredBytesPerAccount,
+			Configured: s.instance.Configured().Limits, Account: s.cluster.Subject(), Quota: s.quota.Limits.StoredBytesPerAccount,
 			RollingOut: s.instance.Rollout() != nil, LowMemory: s.instance.Health.LowMemory(),
 		})
 	}

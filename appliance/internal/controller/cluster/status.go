@@ -110,7 +110,13 @@ func describe(s *scope) {
 	}
 	describeLostWrites(s.status, state.Store)
 	s.options.Vaults.UpdateStatus(s.cluster, s.ownerRevoked)
-	to.Alerts = alerts(s)
+	if state.Settings != nil {
+		to.Settings = *state.Settings
+	}
+	to.Alerts, to.AlertReasons = nil, nil
+	for _, a := range alerts(s) {
+		to.Alerts, to.AlertReasons = append(to.Alerts, a.message), append(to.AlertReasons, a.reason)
+	}
 }
 
 // describeLostWrites keeps a loss in a condition, since the store forgets it when the cluster sleeps or the daemon restarts.
@@ -135,28 +141,30 @@ func describeLostWrites(s *status, store controlplane.Store) {
 	}
 }
 
+type alert struct{ reason, message string }
+
 // alerts returns what the operator should look into, beyond what the conditions say.
-func alerts(s *scope) []string {
+func alerts(s *scope) (found []alert) {
 	c := s.cluster
-	found := s.instance.Health.Crashes.Alerts(time.Now(), c.Name, humanize.IBytes(uint64(s.options.Host.Config().Limits.Memory)))
-	if len(found) > 0 {
+	for _, message := range s.instance.Health.Crashes.Alerts(time.Now(), c.Name, humanize.IBytes(uint64(s.instance.Configured().Limits.Memory))) {
+		found = append(found, alert{"ProcessesFailing", message})
 		// A cluster without processes has no other reason for the reconcile that takes an old alert away.
 		s.status.requeue(time.Minute)
 	}
 	if s.quota.GatewayMissing {
-		found = append(found, fmt.Sprintf("its gateway %s/%s does not exist, so it keeps its last quota and rents no node: create that gateway again, "+
-			"or remove spec.gateway", c.Spec.Gateway.Namespace, c.Spec.Gateway.Name))
+		found = append(found, alert{"GatewayMissing", fmt.Sprintf("its gateway %s/%s does not exist, so it keeps its last quota and rents no node: "+
+			"create that gateway again, or remove spec.gateway", c.Spec.Gateway.Namespace, c.Spec.Gateway.Name)})
 	}
 	if cause := unwritable(s); cause != nil && c.IsRunning() {
-		found = append(found, unwritableMessage(cause))
+		found = append(found, alert{api.ReasonDatabaseUnwritable, unwritableMessage(cause)})
 	}
 	if s.status.isTrue(api.ConditionWritesLost) {
-		found = append(found, c.Condition(api.ConditionWritesLost).Message)
+		found = append(found, alert{api.ConditionWritesLost, c.Condition(api.ConditionWritesLost).Message})
 	}
-	if alert := versionAlert(s); alert != "" {
-		found = append(found, alert)
+	if message := versionAlert(s); message != "" {
+		found = append(found, alert{"VersionUnsupported", message})
 	}
-	return found
+	return append(found, s.alerts...)
 }
 
 // unwritable returns why the cluster's database takes no writes, or nil.

@@ -336,7 +336,7 @@ func TestCredentialsWaitForNoReconcile(t *testing.T) {
 		w.machine(func(in *controlplanetest.Instance) { in.Find("a", kube.APIServer).Hangs = true })
 		time.Sleep(maintenanceInterval + time.Second)
 		began := time.Now()
-		issued, err := w.options.Credentials.Issue(w.t.Context(), w.key, 0)
+		issued, err := w.options.Credentials.Issue(w.t.Context(), w.key, api.KubeconfigRequest{})
 		w.check(err)
 		w.wantAnswer(issued, http.StatusOK, oldVersion)
 		took := time.Since(began)

@@ -17,6 +17,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/berth/berth/components/kine"
+
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc/test/bufconn"
 	"k8s.io/apimachinery/pkg/types"
@@ -296,7 +298,7 @@ func (w *world) issue() (issued api.Kubeconfig) {
 	w.t.Helper()
 	w.eventually("a kubeconfig", func() bool {
 		var err error
-		issued, err = w.options.Credentials.Issue(w.t.Context(), w.key, 0)
+		issued, err = w.options.Credentials.Issue(w.t.Context(), w.key, api.KubeconfigRequest{})
 		return err == nil
 	})
 	return issued
@@ -330,7 +332,7 @@ func (w *world) wantAnswer(issued api.Kubeconfig, wantStatus int, wantText strin
 }
 
 // Load implements restore.Databases.
-func (w *world) Load(_ context.Context, r records.Restore, _ *backup.Reader) error {
+func (w *world) Load(_ context.Context, r records.Restore, _ *backup.Reader, _ func() (*kine.Object, error)) error {
 	return w.Machine.Step(r.Instance, func(in *controlplanetest.Instance) { in.Database = true })
 }
 
@@ -352,6 +354,8 @@ func (n *fakeNodes) InstanceChanged(_ context.Context, event registry.Event) err
 	return nil
 }
 
+func (n *fakeNodes) Park(string, bool)                  {}
+func (n *fakeNodes) LocalMemory(string) int64           { return 0 }
 func (n *fakeNodes) Summary(string) *claimstate.Summary { return nil }
 func (n *fakeNodes) Unreleased(context.Context, *api.Cluster) (int, error) {
 	return int(n.unreleased.Load()), nil

@@ -21,6 +21,7 @@ import (
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
 	"github.com/berth/berth/components/link"
+	"github.com/berth/berth/components/oci"
 )
 
 const service = "apiserver"
@@ -118,9 +119,8 @@ func allowedNodes(s *inventory.Snapshot, clockJump time.Duration) (nodes []hub.N
 	for i := range nodes {
 		name, state := nodes[i].Name, &nodes[i].State
 		*state = wire.State{Ticket: s.Link.Ticket, Version: s.Cluster.Status.Version, APIServerPort: int(s.Cluster.Status.Front.Port), Mirrors: s.Config.Mirrors, ClockJump: clockJump}
-		for _, image := range s.Memory.Images {
-			state.Images = append(state.Images, images.LoadID(image))
-		}
+		state.FeatureGates, state.Registries = s.Cluster.Spec.Features.FeatureGates, registriesFor(s, name)
+		addImages(state, s.Memory.Images)
 		state.Volumes, state.Erase = directoriesOn(s.View, name)
 		for _, other := range nodes {
 			peer := wire.Peer{Node: other.Name, Key: other.Key.String(), PodRange: other.Range}
@@ -134,6 +134,38 @@ func allowedNodes(s *inventory.Snapshot, clockJump time.Duration) (nodes []hub.N
 		}
 	}
 	return nodes
+}
+
+func addImages(state *wire.State, loaded []api.Image) {
+	for _, image := range loaded {
+		id := images.LoadID(image)
+		if state.Images = append(state.Images, id); image.Architectures != nil {
+			if state.Architectures == nil {
+				state.Architectures = map[string][]string{}
+			}
+			state.Architectures[id] = image.Architectures
+		}
+		for _, name := range image.Names {
+			if full, err := oci.FullName(name); err == nil {
+				state.LoadedNames = append(state.LoadedNames, full)
+			}
+		}
+	}
+}
+
+// registriesFor keeps the operator's logins from tenants and from bidders.
+func registriesFor(s *inventory.Snapshot, node string) (registries map[string]wire.Registry) {
+	for host, configured := range s.Config.Registries {
+		registry := wire.Registry(configured)
+		if s.Cluster.Spec.Account != "" || s.Cluster.Labels[api.TokenLabel] != "" && !s.IsLocal(node) || s.Records[node].TokenSum == nil {
+			registry.Username, registry.Password = "", ""
+		}
+		if registries == nil {
+			registries = map[string]wire.Registry{}
+		}
+		registries[host] = registry
+	}
+	return registries
 }
 
 // directoriesOn returns the names of the volumes that Berth created on a node.

@@ -12,10 +12,10 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/netip"
-	"os"
 	"strings"
-	"sync"
 	"time"
+
+	"golang.org/x/time/rate"
 
 	"github.com/berth/berth/appliance/internal/controller/ingress/routes"
 )
@@ -33,16 +33,20 @@ var errUnreached = errors.New("the pod took no connection")
 
 // A proxy passes visitors' requests on to one cluster's pods.
 type proxy struct {
-	transport *http.Transport
-	requests  chan struct{}
+	http1, http2 *http.Transport
+	requests     chan struct{}
+	// passwords has room for the one that is being checked, and checks limits how many are.
+	passwords chan struct{}
+	checks    *rate.Limiter
 	timeout   time.Duration
 	log       *log.Logger
 }
 
 func newProxy(dial func(context.Context, netip.AddrPort) (net.Conn, error), log *slog.Logger) *proxy {
-	return &proxy{
-		requests: make(chan struct{}, maxRequests), timeout: stallTimeout, log: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
-		transport: &http.Transport{
+	p := &proxy{
+		requests: make(chan struct{}, maxRequests), passwords: make(chan struct{}, 1), checks: rate.NewLimiter(2, 20),
+		timeout: stallTimeout, log: slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+		http1: &http.Transport{
 			DisableCompression: true, MaxIdleConns: 64, MaxIdleConnsPerHost: 64, MaxConnsPerHost: maxRequests, IdleConnTimeout: time.Minute,
 			ResponseHeaderTimeout: answerTimeout, MaxResponseHeaderBytes: 64 << 10,
 			DialContext: func(ctx context.Context, _, address string) (conn net.Conn, err error) {
@@ -57,6 +61,15 @@ func newProxy(dial func(context.Context, netip.AddrPort) (net.Conn, error), log 
 			},
 		},
 	}
+	p.http2 = p.http1.Clone()
+	p.http2.Protocols = new(http.Protocols)
+	p.http2.Protocols.SetUnencryptedHTTP2(true)
+	return p
+}
+
+func (p *proxy) closeIdle() {
+	p.http1.CloseIdleConnections()
+	p.http2.CloseIdleConnections()
 }
 
 // page answers a visitor, who may be anyone, so it names nothing inside the cluster.
@@ -69,7 +82,9 @@ func page(w http.ResponseWriter, status int, what, forOwner string) {
 	http.Error(w, text, status)
 }
 
-func (p *proxy) serve(w http.ResponseWriter, r *http.Request, site *routes.Site) {
+// admit returns the backend that a visitor may reach, or else answers.
+func (p *proxy) admit(w http.ResponseWriter, r *http.Request, site *routes.Site) *routes.Backend {
+	visitor, _ := netip.ParseAddrPort(r.RemoteAddr) // no guard admits one without an address
 	switch backend := site.Match(r.URL.Path); {
 	case !routes.Plain(r.URL.Path):
 		page(w, http.StatusBadRequest, `A path starts with "/", and has no "." or ".." between its slashes.`, "")
@@ -77,6 +92,41 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request, site *routes.Site)
 		page(w, http.StatusNotFound, "This app has nothing at that path.", "`kubectl describe ingress` lists its paths.")
 	case backend.Protected:
 		page(w, http.StatusForbidden, "This part of the app is not served.", "`kubectl describe ingress` says why.")
+	case backend.Guard != nil && !backend.Guard.Admits(visitor.Addr()):
+		page(w, http.StatusForbidden, "This app is not open to your address.", "")
+	case backend.Guard == nil || backend.Guard.Realm == "" || p.checkPassword(w, r, backend.Guard):
+		return backend
+	}
+	return nil
+}
+
+// checkPassword answers unless it is right.
+func (p *proxy) checkPassword(w http.ResponseWriter, r *http.Request, guard *routes.Guard) bool {
+	user, password, given := r.BasicAuth()
+	if given && guard.Knows(user, password) {
+		return true
+	} else if given && !p.checks.Allow() {
+		w.Header().Set("Retry-After", "1")
+		page(w, http.StatusTooManyRequests, "Too many passwords are being tried. Try again.", "")
+		return false
+	} else if given {
+		p.passwords <- struct{}{}
+		defer func() { <-p.passwords }()
+		if guard.Knows(user, password) || guard.Check(user, password) {
+			return true
+		}
+	}
+	w.Header().Set("WWW-Authenticate", fmt.Sprintf("Basic realm=%+.200q", guard.Realm))
+	page(w, http.StatusUnauthorized, "This app needs a user name and a password.", "")
+	return false
+}
+
+// try reports whether it has answered. With patient, it leaves a request unanswered that no pod takes.
+func (p *proxy) try(w http.ResponseWriter, r *http.Request, site *routes.Site, patient bool) bool {
+	switch backend := p.admit(w, r, site); {
+	case backend == nil:
+	case len(backend.Pods) == 0 && patient:
+		return false
 	case len(backend.Pods) == 0:
 		page(w, http.StatusServiceUnavailable, "This app is not running. Try again later.",
 			"its Service has no ready pod. `kubectl describe ingress` and `kubectl get pods` say why.")
@@ -84,22 +134,34 @@ func (p *proxy) serve(w http.ResponseWriter, r *http.Request, site *routes.Site)
 		select {
 		case p.requests <- struct{}{}:
 			defer func() { <-p.requests }()
-			p.forward(w, r, backend.Pods)
+			return p.forward(w, r, backend, patient)
 		default:
 			w.Header().Set("Retry-After", "1")
 			page(w, http.StatusServiceUnavailable, "This app is busy. Try again.", fmt.Sprintf("a cluster has at most %d requests open at once.", maxRequests))
 		}
 	}
+	return true
 }
 
-func (p *proxy) forward(w http.ResponseWriter, r *http.Request, pods []netip.AddrPort) {
-	v := &exchange{ResponseWriter: w, ReadCloser: r.Body, timeout: p.timeout, control: http.NewResponseController(w)}
+// isGRPC leaves out gRPC-Web, which servers take over HTTP/1.1.
+func isGRPC(r *http.Request) bool {
+	kind := r.Header.Get("Content-Type")
+	return r.ProtoMajor == 2 && (kind == "application/grpc" || strings.HasPrefix(kind, "application/grpc+"))
+}
+
+func (p *proxy) forward(w http.ResponseWriter, r *http.Request, backend *routes.Backend, patient bool) (answered bool) {
+	// A stream of gRPC may rest for any time.
+	v := &exchange{ResponseWriter: w, Reader: r.Body, timeout: p.timeout, resting: isGRPC(r), control: http.NewResponseController(w)}
 	defer v.end()
 	v.set((*http.ResponseController).SetReadDeadline, time.Time{})
 	r = r.WithContext(r.Context())
-	r.Body = v
+	r.Body, answered = io.NopCloser(v), true
+	transport := p.http1
+	if isGRPC(r) || backend.HTTP2 && r.Header.Get("Upgrade") == "" {
+		transport = p.http2
+	}
 	(&httputil.ReverseProxy{
-		Transport: balancer{p.transport, pods}, ErrorLog: p.log,
+		Transport: balancer{transport, backend.Pods}, ErrorLog: p.log,
 		Rewrite: func(r *httputil.ProxyRequest) {
 			// Nothing here reads the query, so it goes as it came.
 			r.Out.URL.Scheme, r.Out.URL.RawQuery = "http", r.In.URL.RawQuery
@@ -122,14 +184,17 @@ func (p *proxy) forward(w http.ResponseWriter, r *http.Request, pods []netip.Add
 			return nil
 		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
-			if p.log.Print(err); errors.Is(err, errUnreached) {
+			if p.log.Print(err); errors.Is(err, errUnreached) && patient {
+				answered = false
+			} else if errors.Is(err, errUnreached) {
 				page(w, http.StatusServiceUnavailable, "This app cannot be reached. Try again later.",
 					"its pod does not listen on the Service's target port, or its node's link is down.")
 			} else {
-				page(w, http.StatusBadGateway, "This app gave no answer.", "it must speak HTTP/1.1 without TLS. `kubectl logs` may say more.")
+				page(w, http.StatusBadGateway, "This app gave no answer.", "it must speak HTTP/1.1, or for gRPC HTTP/2, without TLS. `kubectl logs` may say more.")
 			}
 		},
 	}).ServeHTTP(v, r)
+	return answered
 }
 
 // A balancer sends a request to a random pod, and on to the next if that takes no connection.
@@ -151,63 +216,4 @@ func (b balancer) RoundTrip(r *http.Request) (answer *http.Response, err error) 
 		}
 	}
 	return answer, err
-}
-
-// stallTimeout is how long a visitor may leave an upload or an answer where it is. Either may take any time in all.
-const stallTimeout = 2 * time.Minute
-
-// An exchange is one request's two directions, each with a deadline while it waits for the visitor.
-type exchange struct {
-	http.ResponseWriter
-	io.ReadCloser
-	timeout time.Duration
-
-	mu sync.Mutex
-	// control is nil after the handler, which the transport's last read may outlast.
-	control *http.ResponseController
-}
-
-func (v *exchange) set(deadline func(*http.ResponseController, time.Time) error, at time.Time) {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	if v.control != nil {
-		_ = deadline(v.control, at) // the connection has ended
-	}
-}
-
-func (v *exchange) Read(p []byte) (int, error) {
-	v.set((*http.ResponseController).SetReadDeadline, time.Now().Add(v.timeout))
-	n, err := v.ReadCloser.Read(p)
-	if !errors.Is(err, os.ErrDeadlineExceeded) {
-		v.set((*http.ResponseController).SetReadDeadline, time.Time{})
-	}
-	return n, err
-}
-
-// WriteHeader scrubs the 1xx answers, which ReverseProxy passes on without ModifyResponse.
-func (v *exchange) WriteHeader(status int) {
-	if status < http.StatusOK {
-		routes.ScrubResponse(v.Header())
-	}
-	v.ResponseWriter.WriteHeader(status)
-}
-
-func (v *exchange) Write(p []byte) (int, error) {
-	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.timeout))
-	defer v.set((*http.ResponseController).SetWriteDeadline, time.Time{})
-	return v.ResponseWriter.Write(p)
-}
-
-func (v *exchange) FlushError() error {
-	v.set((*http.ResponseController).SetWriteDeadline, time.Now().Add(v.timeout))
-	defer v.set((*http.ResponseController).SetWriteDeadline, time.Time{})
-	return http.NewResponseController(v.ResponseWriter).Flush()
-}
-
-func (v *exchange) Unwrap() http.ResponseWriter { return v.ResponseWriter }
-
-func (v *exchange) end() {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	v.control = nil
 }

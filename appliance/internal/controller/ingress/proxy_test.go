@@ -57,7 +57,7 @@ func before(t *testing.T, app http.HandlerFunc) (*proxy, string) {
 		return net.Dial("tcp", pod.Listener.Addr().String())
 	}, slog.New(slog.DiscardHandler))
 	front := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		p.serve(w, r, plan.Sites[plan.Outcomes[0].Labels[0]])
+		p.try(w, r, plan.Sites[plan.Outcomes[0].Labels[0]], false)
 	}))
 	front.Config.ReadTimeout = readTimeout
 	front.Start()

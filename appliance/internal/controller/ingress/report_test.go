@@ -6,6 +6,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/berth/berth/appliance/internal/controller"
+
 	networking "k8s.io/api/networking/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -28,15 +30,15 @@ func TestReporterWritesTheAddressAndEachWarningOnce(t *testing.T) {
 				})
 				return true, object, err
 			})
-			r := newReporter(daemons, slog.New(slog.DiscardHandler))
-			go r.run(t.Context())
-			r.offer([]routes.Outcome{{
+			r := controller.NewReporter(daemons, slog.New(slog.DiscardHandler))
+			go r.Run(t.Context())
+			r.Offer(reportsOf(daemons, []routes.Outcome{{
 				Ingress: web, Addresses: []networking.IngressLoadBalancerIngress{{Hostname: "web.test"}},
 				Warnings: []routes.Warning{{Reason: "PathTaken", Message: "one"}, {Reason: "HostRefused", Message: "another"}},
-			}})
+			}}))
 			synctest.Wait()
 			steps.Restart()
-			time.Sleep(2 * retryInterval)
+			time.Sleep(time.Minute)
 
 			written, err := tenant.NetworkingV1().Ingresses("default").Get(t.Context(), "web", metav1.GetOptions{})
 			if err != nil || len(written.Status.LoadBalancer.Ingress) != 1 {

@@ -37,7 +37,8 @@ func (c *Controller) keepOrphans(ctx context.Context, s *inventory.Snapshot) (fa
 // recoverUnclaimed deals with the nodes whose claims went without a release, as when someone removed a finalizer.
 func (c *Controller) recoverUnclaimed(ctx context.Context, s *inventory.Snapshot) (failures error) {
 	for name, node := range s.Records {
-		if s.Claim(name) != nil {
+		// Package localnode makes the claim of a local node again.
+		if s.Claim(name) != nil || s.IsLocal(name) && s.Release == inventory.ReleaseNone && !s.Parked {
 			continue
 		}
 		switch adopt, release := decideUnclaimed(s, node); {

@@ -35,7 +35,9 @@ func (c *Controller) observeNode(ctx context.Context, s *inventory.Snapshot, cla
 	status, report := &claim.Status, s.Reports[claim.Name]
 	status.LinkUp = report.LinkUp
 	if s.View == nil {
-		status.Ready = status.Ready && s.Tenant != nil
+		if status.Ready = status.Ready && s.Tenant != nil; s.Tenant == nil && claim.Spec.Local > 0 {
+			delete(s.Memory.Worked, claim.Name)
+		}
 		if keptThroughStop(s, claim) {
 			explainStop(claim)
 		}
@@ -47,6 +49,10 @@ func (c *Controller) observeNode(ctx context.Context, s *inventory.Snapshot, cla
 
 	listed, exists := s.View.Nodes[claim.Name]
 	node := claimstate.Node{Listed: exists, Reported: listed.Reported, Ready: listed.Ready}
+	// A local node starts again with its cluster, and its Node still says what it last said.
+	if claim.Spec.Local > 0 && !s.Memory.Worked[claim.Name] {
+		node.Ready = node.Ready && report.LinkUp && report.Step == ""
+	}
 	if !exists && status.Phase == api.ClaimRunning {
 		// The view may lag, and a Node that was deleted ends its claim.
 		if _, err := s.Tenant.Client.CoreV1().Nodes().Get(ctx, claim.Name, metav1.GetOptions{}); !apierrors.IsNotFound(err) {
@@ -112,6 +118,8 @@ func message(s *inventory.Snapshot, claim *api.NodeClaim) string {
 		return "its link is down, so logs, exec and webhooks cannot reach it"
 	case status.Draining == api.DrainScaleIn:
 		return "draining, since it is not needed"
+	case status.Draining == api.DrainSleep:
+		return "draining, since the cluster is going to sleep"
 	case status.Draining == api.DrainExpiry:
 		return "draining, since its contract ends at " + claimstate.ContractEnd(claim)
 	case status.Draining == api.DrainUpgrade:

@@ -6,12 +6,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/http"
 	"path/filepath"
 	"sync"
 
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/apiproxy"
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/controlplane/registry"
 	"github.com/berth/berth/appliance/internal/externalsecrets"
@@ -52,6 +54,7 @@ func (o *OpenBao) Start(entry *registry.Entry) (_ Server, err error) {
 	if cluster == nil {
 		return nil, errNoClient
 	}
+	r.cluster = cluster
 	r.Server = server.New(server.Options{
 		Place: placeOf(plane), Network: plane.Network, Hostname: "berth-" + id + "-vault", CA: plane.Identity.ServerCA, Log: entry.Log,
 		Program: func() (string, error) { return programs.FindOpenBao(o.Config().Vault.Program) },
@@ -87,9 +90,16 @@ func (o *OpenBao) Remove(ctx context.Context, entry *registry.Entry) error {
 
 type running struct {
 	*server.Server
+	cluster kubernetes.Interface
 	secrets *externalsecrets.Controller
 	cancel  context.CancelFunc
 	loops   sync.WaitGroup
+}
+
+func (r *running) ServeVault(w http.ResponseWriter, request *http.Request, caller apiproxy.VaultCaller) {
+	if admit(w, request, r.cluster, caller) {
+		r.ServeHTTP(w, request)
+	}
 }
 
 func (r *running) State() (int, externalsecrets.Health, error) {

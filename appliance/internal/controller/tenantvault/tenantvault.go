@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/meta"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/apiproxy"
 	"github.com/berth/berth/appliance/internal/controlplane/registry"
 	"github.com/berth/berth/appliance/internal/externalsecrets"
 	"github.com/berth/berth/appliance/internal/lifecycle"
@@ -39,7 +40,7 @@ type Runtime interface {
 
 // Server is a running vault with the controller of its ExternalSecrets.
 type Server interface {
-	http.Handler
+	apiproxy.Vault
 	// State returns the id of its process, or zero, and why it does not serve, or nil.
 	State() (pid int, health externalsecrets.Health, err error)
 	Stop()
@@ -165,22 +166,27 @@ func (c *Controller) UpdateStatus(cluster *api.Cluster, ownerRevoked bool) {
 	}
 }
 
-// Handler takes the owner's requests from an instance's API proxy.
-func (c *Controller) Handler(id string) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		for began := time.Now(); ; time.Sleep(pollInterval) {
-			switch v := c.get(id); {
-			case !v.wanted:
-				// A client would take a 404 for a secret that does not exist.
-				server.Refuse(w, http.StatusBadRequest, "this cluster has no vault: its operator gives it one with spec.vault")
-			case v.server != nil:
-				v.server.ServeHTTP(w, r)
-			case r.Context().Err() != nil || time.Since(began) > startWait:
-				server.Refuse(w, http.StatusServiceUnavailable, "the vault is starting: try again")
-			default:
-				continue
-			}
-			return
+// Of returns what takes the requests for the vault from an instance's API proxy.
+func (c *Controller) Of(id string) apiproxy.Vault { return door{c, id} }
+
+type door struct {
+	*Controller
+	id string
+}
+
+func (d door) ServeVault(w http.ResponseWriter, r *http.Request, caller apiproxy.VaultCaller) {
+	for began := time.Now(); ; time.Sleep(pollInterval) {
+		switch v := d.get(d.id); {
+		case !v.wanted:
+			// A client would take a 404 for a secret that does not exist.
+			server.Refuse(w, http.StatusBadRequest, "this cluster has no vault: its operator gives it one with spec.vault")
+		case v.server != nil:
+			v.server.ServeVault(w, r, caller)
+		case r.Context().Err() != nil || time.Since(began) > startWait:
+			server.Refuse(w, http.StatusServiceUnavailable, "the vault is starting: try again")
+		default:
+			continue
 		}
-	})
+		return
+	}
 }

@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/appliance/internal/apiproxy"
 	"github.com/berth/berth/appliance/internal/controller/controllertest"
 	"github.com/berth/berth/appliance/internal/controlplane"
 	"github.com/berth/berth/appliance/internal/controlplane/registry"
@@ -39,7 +40,7 @@ func (r *fakeRuntime) Remove(context.Context, *registry.Entry) error {
 	})
 }
 
-func (r *fakeRuntime) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
+func (r *fakeRuntime) ServeVault(w http.ResponseWriter, _ *http.Request, _ apiproxy.VaultCaller) {
 	w.WriteHeader(http.StatusTeapot)
 }
 func (r *fakeRuntime) State() (int, externalsecrets.Health, error) { return 7, healthOf(r.err), r.err }
@@ -78,7 +79,7 @@ func TestTheVaultFollowsItsClusterThroughCrashes(t *testing.T) {
 					c = &Controller{Runtime: runtime}
 				}
 				answer := httptest.NewRecorder()
-				c.Handler("id").ServeHTTP(answer, httptest.NewRequest(http.MethodGet, "/v1/secret", nil))
+				c.Of("id").ServeVault(answer, httptest.NewRequest(http.MethodGet, "/v1/secret", nil), apiproxy.VaultCaller{Admin: true})
 				if reason := stored.Condition(api.ConditionVaultReady).Reason; reason != wantReason || answer.Code != wantStatus {
 					t.Fatalf("the reason is %q and the answer %d, want %q and %d", reason, answer.Code, wantReason, wantStatus)
 				}

@@ -60,6 +60,15 @@ func (m *Meter) RoomToCreate(clusters int) error {
 	return err
 }
 
+// RoomToWake returns nil if the host has the memory for so many more control planes, and for some bytes besides.
+func (m *Meter) RoomToWake(clusters int, moreBytes int64) error {
+	free, err := m.MemoryLeft()
+	if _, spares := m.Spares(); err == nil && free < int64(clusters-spares)*memoryToStart+moreBytes {
+		return ErrNoRoom
+	}
+	return err
+}
+
 // RoomToStart returns nil if the host, or another of its group, has the memory for one cluster beside those that are starting.
 func (m *Meter) RoomToStart(starting int) error {
 	if m.GroupRoom() > int64(starting) {

@@ -60,7 +60,7 @@ func (f *Fake) Host() *controlplane.Host {
 	})
 	return &controlplane.Host{
 		Runtime: f.Machine, Records: f.Records, Vault: f.Vault, Meter: meter, Queue: capacity.NewQueue(meter), Config: f.config.Load, DiskFull: f.Full,
-		Range: netip.MustParsePrefix("10.0.0.0/16"), Metrics: metrics.New(nil, meter.Spares),
+		Range: netip.MustParsePrefix("10.0.0.0/16"), Metrics: metrics.New(nil, meter.Spares, nil),
 		// A version's directory has that version as its name.
 		Programs:  func(_ context.Context, version string) (string, error) { return version, nil },
 		Addresses: records.Pool{Subnets: 8, Ports: config.PortRange{First: 7000, Last: 7099}, Usable: func(int) bool { return true }},

@@ -119,8 +119,10 @@ func (s *slot) Bootstrap(_ context.Context, tenant kube.Tenant) error {
 	return s.m.Step(s.id, func(in *Instance) { in.Tenant = tenant })
 }
 
-func (s *slot) Serves(ctx context.Context) error                        { return s.Probe(ctx, kube.APIServer) }
-func (s *slot) Work(context.Context, time.Time) (kube.Work, error)      { return s.m.Get(s.id).Work, nil }
+func (s *slot) Serves(ctx context.Context) error { return s.Probe(ctx, kube.APIServer) }
+func (s *slot) Work(context.Context, time.Time, bool) (kube.Work, error) {
+	return s.m.Get(s.id).Work, nil
+}
 func (s *slot) RunningPod(context.Context) (string, error)              { return s.m.Get(s.id).RunningPod, nil }
 func (s *slot) CollectGarbage(context.Context) error                    { return nil }
 func (s *slot) EmptyDeleted(context.Context, int64) error               { return nil }

@@ -42,7 +42,7 @@ const (
 type Event struct {
 	Kind Kind
 	*Entry
-	// Cluster and Revoked are set for Serving. No subscriber may change the object.
+	// Cluster and Revoked are set for Serving and Paused. No subscriber may change the object.
 	Cluster *api.Cluster
 	Revoked bool
 }
@@ -118,6 +118,9 @@ type Entry struct {
 	Log      *slog.Logger
 	// Enqueue asks for a reconcile of the cluster.
 	Enqueue func()
+	// Wake starts the cluster if it sleeps. Any goroutine may call it, and use Visits.
+	Wake   func()
+	Visits Visits
 	// Held reports whether this appliance still has the lease under which it runs the cluster. Any goroutine may call it.
 	Held func() bool
 	// ListenErr is what last kept the endpoint from listening.

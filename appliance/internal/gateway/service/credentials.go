@@ -63,6 +63,10 @@ func serving(c *api.Cluster) error {
 
 // GetKubeconfig issues a kubeconfig. It makes a cluster that is absent, and starts none.
 func (s *Service) GetKubeconfig(ctx context.Context, caller Caller, in tenant.KubeconfigInput) (tenant.Kubeconfig, error) {
+	request := api.KubeconfigRequest{User: in.User, Role: in.Role}
+	if err := request.Check(); err != nil {
+		return tenant.Kubeconfig{}, xrpc.Invalid("%v", err)
+	}
 	ttl, err := lifetimeOf(in)
 	if err == nil {
 		err = s.CheckDeny(ctx, caller.DID)
@@ -83,7 +87,8 @@ func (s *Service) GetKubeconfig(ctx context.Context, caller Caller, in tenant.Ku
 	if err != nil {
 		return tenant.Kubeconfig{}, err
 	}
-	issued, err := s.Clusters.Issue(ctx, client.ObjectKeyFromObject(c), ttl)
+	request.TTLSeconds = int64(ttl.Seconds())
+	issued, err := s.Clusters.Issue(ctx, client.ObjectKeyFromObject(c), request)
 	if refused := refusal.As(err); refused != nil && refused.Status == http.StatusConflict {
 		err = xrpc.Forbidden("%v", err)
 	}
@@ -100,6 +105,9 @@ func (s *Service) ListKubeconfigs(ctx context.Context, caller Caller, in tenant.
 	found, err := s.Records.Credentials(ctx, c.Status.Instance)
 	for _, record := range found {
 		shown := tenant.Credential{Serial: record.Serial, CreatedAt: stamp(record.CreatedAt), NotAfter: stamp(pki.Forever()), NoExpiry: true, Revoked: record.Revoked}
+		if record.Role != "" {
+			shown.User, shown.Role = record.Subject, record.Role
+		}
 		if record.NotAfter != nil {
 			shown.NotAfter, shown.NoExpiry = stamp(*record.NotAfter), false
 		}

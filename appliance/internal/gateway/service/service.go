@@ -12,7 +12,6 @@ import (
 	"net/http"
 	"slices"
 	"sync"
-	"time"
 
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -32,7 +31,7 @@ import (
 
 // Clusters is all that a gateway does to a cluster, apart from writing its object.
 type Clusters interface {
-	Issue(ctx context.Context, key types.NamespacedName, ttl time.Duration) (api.Kubeconfig, error)
+	Issue(ctx context.Context, key types.NamespacedName, request api.KubeconfigRequest) (api.Kubeconfig, error)
 	Revoke(ctx context.Context, cluster *api.Cluster, serial string) (api.Credential, error)
 	RevokeAll(ctx context.Context, cluster *api.Cluster) error
 	Deny(ctx context.Context, account string) error

@@ -3,14 +3,11 @@
 package service
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net/http"
 	"slices"
-	"strings"
 	"time"
-	"unicode"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/records"
@@ -18,12 +15,6 @@ import (
 	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/internal/refusal"
 )
-
-const day = 24 * 60 * 60
-
-func showToken(t records.Token) api.Token {
-	return api.Token{ID: t.ID, Name: t.Name, MaxClusters: t.MaxClusters, CreatedAt: t.CreatedAt, ExpiresAt: t.ExpiresAt}
-}
 
 // Mint records a token of this gateway, and returns it as a client carries it.
 func (s *Service) Mint(ctx context.Context, t *records.Token, lifetime time.Duration) (string, error) {
@@ -37,21 +28,18 @@ func (s *Service) Mint(ctx context.Context, t *records.Token, lifetime time.Dura
 
 // CreateToken gives an account, or with the empty DID the operator, a token for CI.
 func (s *Service) CreateToken(ctx context.Context, did string, in api.TokenRequest) (api.Token, error) {
-	ttl, most := cmp.Or(in.TTLSeconds, 30*day), cmp.Or(in.MaxClusters, 2)
-	switch {
-	case len(in.Name) > 64 || strings.ContainsFunc(in.Name, func(r rune) bool { return !unicode.IsPrint(r) }):
-		return api.Token{}, xrpc.Invalid("a token's name is up to 64 bytes of printable text")
-	case ttl < 60 || ttl > 366*day:
-		return api.Token{}, xrpc.Invalid("a token lasts from a minute to a year")
-	case most < 1 || most > 1000:
-		return api.Token{}, xrpc.Invalid("a token may have from 1 to 1000 clusters")
+	lifetime, most, err := in.Terms()
+	if err != nil {
+		return api.Token{}, xrpc.Invalid("%v", err)
+	} else if in.LocalNodes != 0 || in.Direct {
+		return api.Token{}, xrpc.Forbidden("only the operator can give out local nodes, or a token for the control API")
 	}
 	if err := s.Admit(ctx, did); err != nil {
 		return api.Token{}, err
 	}
 	t := records.Token{Kind: records.CIToken, Account: did, Name: in.Name, MaxClusters: most}
-	text, err := s.Mint(ctx, &t, time.Duration(ttl)*time.Second)
-	shown := showToken(t)
+	text, err := s.Mint(ctx, &t, lifetime)
+	shown := t.Shown()
 	shown.Token = text
 	return shown, err
 }
@@ -61,7 +49,7 @@ func (s *Service) Tokens(ctx context.Context, did string) (api.TokenList, error)
 	list := api.TokenList{Items: []api.Token{}}
 	found, err := s.Records.Tokens(ctx, records.CIToken, string(s.Gateway().UID), did)
 	for _, t := range found {
-		list.Items = append(list.Items, showToken(t))
+		list.Items = append(list.Items, t.Shown())
 	}
 	return list, err
 }

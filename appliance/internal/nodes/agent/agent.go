@@ -80,7 +80,7 @@ func Run(ctx context.Context, log *slog.Logger) error {
 	defer d.link.Close()
 	a := &agent{daemon: d, log: log, report: newReport(log), worker: kube.Worker{
 		Name: id.Place.Node, ProviderID: id.Place.ProviderID, Range: id.Place.PodRange, DNS: podnet.DNSAddress,
-		Run: runDir, Data: wire.DataDir, ResolvConf: resolvConf(),
+		Run: runDir, Data: wire.DataDir, ResolvConf: resolvConf(), Local: id.Local,
 	}}
 	log.Info("starting the node", "node", a.worker.Name, "podRange", a.worker.Range)
 	running, end := context.WithCancelCause(ctx)
@@ -125,7 +125,10 @@ func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
 	}
 	state := a.state.Load().State
 	var kubernetes string
-	programs := &installer{daemon: a.daemon, log: a.log}
+	programs, runtime := &installer{daemon: a.daemon, log: a.log, carried: carriedDir}, program{path: containerd, args: a.worker.ContainerdArgs()}
+	if a.worker.FeatureGates = state.FeatureGates; a.worker.Local {
+		programs.carried, runtime.env = localProgramsDir, localContainerdEnv(a.worker.Name)
+	}
 	if err := a.retry(ctx, "getting its programs", func() (err error) {
 		if a.worker.ProxyMode, err = programs.installRuntime(ctx); err == nil {
 			kubernetes, err = programs.find(ctx, "kubernetes-"+state.Version, "kubernetes")
@@ -138,6 +141,9 @@ func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
 	if err != nil {
 		return err
 	}
+	if err := a.retry(ctx, "opening its ports", func() error { return a.serveLoadedImages(ctx) }); err != nil {
+		return err
+	}
 	a.goroutines.Go(func() { a.keepFiles(ctx) })
 	a.goroutines.Go(func() { a.restartFailedPods(ctx, client) })
 	if err := dropDamagedCNIResults(); err != nil {
@@ -146,7 +152,7 @@ func (a *agent) start(ctx context.Context, synced <-chan struct{}) error {
 	if err := raiseFileLimit(); err != nil {
 		a.log.Warn("pods keep the machine's limit of open files", "err", err)
 	}
-	a.goroutines.Go(func() { a.supervise(ctx, program{path: containerd, args: a.worker.ContainerdArgs()}) })
+	a.goroutines.Go(func() { a.supervise(ctx, runtime) })
 	if err := a.retry(ctx, "starting containerd", func() error { return containerdAnswers(ctx) }); err != nil {
 		return err
 	}

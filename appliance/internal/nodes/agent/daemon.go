@@ -43,8 +43,11 @@ type daemon struct {
 }
 
 // reach returns a ticket as this machine must dial it.
-func reach(ctx context.Context, text string) (link.Ticket, error) {
+func (id *identity) reach(ctx context.Context, text string) (link.Ticket, error) {
 	ticket, err := link.ParseTicket(text)
+	if id.Local {
+		ticket.Addrs = []netip.AddrPort{netip.MustParseAddrPort(LocalLinkAddress)}
+	}
 	if grant, missing := os.ReadFile(link.GrantFile); err == nil && missing == nil {
 		return link.FromGuest(ctx, grant, ticket)
 	}
@@ -53,7 +56,7 @@ func reach(ctx context.Context, text string) (link.Ticket, error) {
 
 // connect opens the node's link. It dials nothing yet.
 func connect(ctx context.Context, id *identity, log *slog.Logger) (*daemon, error) {
-	ticket, err := reach(ctx, id.Ticket)
+	ticket, err := id.reach(ctx, id.Ticket)
 	if err != nil {
 		return nil, err
 	}
@@ -66,7 +69,7 @@ func connect(ctx context.Context, id *identity, log *slog.Logger) (*daemon, erro
 	options := link.Options{Key: id.key(), Relay: &d.relay, Sponsored: true, Log: log, Private: func(address netip.AddrPort) bool {
 		return slices.Contains(d.ticket.Load().Addrs, address) || slices.Contains(*d.nearby.Load(), address)
 	}}
-	if id.Own {
+	if id.Own && !id.Local {
 		options.Listen = netip.AddrPortFrom(netip.IPv4Unspecified(), 0)
 	}
 	if d.link, err = link.Open(options); err != nil {

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"slices"
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
@@ -18,7 +17,7 @@ import (
 func (a *agent) keepFiles(ctx context.Context) {
 	var erased []string
 	a.follow(ctx, "update volumes and registry mirrors", func(state wire.State) error {
-		if err := errors.Join(keepVolumes(state), keepMirrors(a.worker.Path(kube.WorkerMirrorsDir), state.Mirrors)); err != nil {
+		if err := errors.Join(keepVolumes(state), keepRegistries(a.worker.Path(kube.WorkerMirrorsDir), state)); err != nil {
 			return err
 		}
 		if !slices.Equal(erased, state.Erase) {
@@ -48,21 +47,6 @@ func keepVolumes(state wire.State) error {
 	}
 	for _, name := range state.Erase {
 		err = errors.Join(err, root.RemoveAll(name))
-	}
-	return err
-}
-
-// keepMirrors needs no restart of containerd, which reads these files at each pull.
-func keepMirrors(dir string, mirrors map[string][]string) (err error) {
-	stale, _ := filepath.Glob(filepath.Join(dir, "*")) // the pattern is good
-	for registry, urls := range mirrors {
-		name, content := kube.MirrorFile(registry, urls)
-		path := filepath.Join(dir, name)
-		stale = slices.DeleteFunc(stale, func(other string) bool { return other == filepath.Dir(path) })
-		err = errors.Join(err, writeFile(path, content))
-	}
-	for _, path := range stale {
-		err = errors.Join(err, os.RemoveAll(path))
 	}
 	return err
 }

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -120,6 +121,11 @@ func (a *agent) importImages(ctx context.Context, state wire.State) error {
 		mark := filepath.Join(importedDir, filepath.Base(id))
 		if _, missing := os.Stat(mark); missing == nil || before[id] != "" {
 			results[id] = before[id]
+			continue
+		}
+		// containerd would take it all the same, in place of an image that runs here.
+		if fit := state.Architectures[id]; fit != nil && !slices.Contains(fit, runtime.GOARCH) {
+			results[id] = ""
 			continue
 		}
 		body, err := a.open(ctx, wire.ImagesPath+id, nil)

@@ -15,6 +15,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"time"
 
@@ -49,6 +50,8 @@ type identity struct {
 	Place *wire.Place `json:"place,omitempty"`
 	// Own is true of a machine that joined by token.
 	Own bool `json:"own,omitempty"`
+	// Local is true of one that the daemon runs on its own machine.
+	Local bool `json:"local,omitempty"`
 }
 
 func (id *identity) key() ed25519.PrivateKey { return ed25519.NewKeyFromSeed(id.Seed) }
@@ -81,6 +84,11 @@ func writeFile(path string, content []byte) error {
 	return renameio.WriteFile(path, content, 0o600, renameio.WithTempDir(filepath.Dir(path)))
 }
 
+// pidFile names the process that holds the machine.
+const pidFile = runDir + "/pid"
+
+var errRunning = errors.New("this machine is running as a node already: stop that first, or run `berth node leave`")
+
 // takeMachine makes the node's directories, and keeps every other agent out until unlock.
 func takeMachine() (unlock func(), err error) {
 	if os.Geteuid() != 0 {
@@ -93,9 +101,12 @@ func takeMachine() (unlock func(), err error) {
 	if free, err := lock.TryLock(); err != nil {
 		return nil, fmt.Errorf("lock the node's directories: %w", err)
 	} else if !free {
-		return nil, errors.New("this machine is running as a node already: stop that first, or run `berth node leave`")
+		return nil, errRunning
 	}
-	return func() { _ = lock.Close() }, nil
+	if err := writeFile(pidFile, []byte(strconv.Itoa(os.Getpid()))); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return func() { _, _ = os.Remove(pidFile), lock.Close() }, nil
 }
 
 // Join makes this machine a node with a token, and returns the node's name. Run does the rest.

@@ -25,6 +25,7 @@ import (
 	"github.com/berth/berth/internal/accept"
 	"github.com/berth/berth/internal/duplex"
 	"github.com/berth/berth/internal/sleep"
+	"github.com/berth/berth/internal/tcpmss"
 )
 
 const (
@@ -117,7 +118,8 @@ func listen(ctx context.Context, listener *net.Listener, address string) error {
 	if *listener != nil {
 		return nil
 	}
-	opened, err := net.Listen("tcp4", address)
+	// On the appliance itself, the cluster's API proxy has the same port on every address.
+	opened, err := tcpmss.ListenBeside(address)
 	if err == nil {
 		*listener = opened
 		context.AfterFunc(ctx, func() { _ = opened.Close() })
@@ -168,10 +170,11 @@ func (a *agent) fromDaemon(serve func(*link.Conn)) func(net.Conn) {
 // tunnel connects a stream to this node or one of its pods, and nothing else.
 func (a *agent) tunnel(ctx context.Context, far link.Strand) {
 	line, _ := link.ReadLine(far) // a part of one is no address
-	target, err := netip.ParseAddrPort(line)
-	var near *net.TCPConn
+	address, udp := strings.CutPrefix(line, wire.UDPPrefix)
+	target, err := netip.ParseAddrPort(address)
+	var near net.Conn
 	if err == nil && a.worker.Range.Contains(target.Addr()) {
-		near, err = (&net.Dialer{Timeout: 8 * time.Second}).DialTCP(ctx, "tcp4", netip.AddrPort{}, target)
+		near, err = (&net.Dialer{Timeout: 8 * time.Second}).DialContext(ctx, map[bool]string{true: "udp4", false: "tcp4"}[udp], target.String())
 	} else {
 		err = fmt.Errorf("%.60q is not in this node's pod range", line)
 	}
@@ -181,6 +184,10 @@ func (a *agent) tunnel(ctx context.Context, far link.Strand) {
 		return
 	}
 	_, _ = fmt.Fprintln(far) // a stream that is broken ends the join
+	if udp {
+		wire.JoinDatagrams(near, far)
+		return
+	}
 	if target.Addr() == a.worker.Address() {
 		// The kubelet hangs up on `kubectl exec` without waiting for its reader.
 		duplex.Join(duplex.LetFinish(near), far)

@@ -32,6 +32,8 @@ const (
 type installer struct {
 	daemon *daemon
 	log    *slog.Logger
+	// carried has the programs that the machine came with.
+	carried string
 	// lastRuntime is the sha256 of the runtime that it last downloaded.
 	lastRuntime string
 }
@@ -39,7 +41,7 @@ type installer struct {
 // find returns a directory of programs.
 func (in *installer) find(ctx context.Context, name, kind string) (string, error) {
 	dir := filepath.Join(programsDir, name)
-	for _, dir := range []string{filepath.Join(carriedDir, name), dir} {
+	for _, dir := range []string{filepath.Join(in.carried, name), dir} {
 		if fsutil.Exists(dir) {
 			return dir, nil
 		}
@@ -72,7 +74,8 @@ func (in *installer) install(ctx context.Context, dir, kind string, pins []wire.
 	}
 	for _, pin := range pins {
 		if kind == "runtime" {
-			if err := unpack(root, pin.Name); err != nil {
+			archive := filepath.Join(staging, pin.Name)
+			if err := errors.Join(Unpack(archive, staging), os.Remove(archive)); err != nil {
 				return fmt.Errorf("unpack %s: %w", pin.Name, err)
 			}
 		}
@@ -92,9 +95,14 @@ func store(root *os.Root, name string, mode os.FileMode, content io.Reader) erro
 	return errors.Join(err, file.Sync(), file.Close())
 }
 
-// unpack replaces an archive by the plain files in it.
-func unpack(root *os.Root, name string) error {
-	archive, err := root.Open(name)
+// Unpack writes the plain files of a runtime's archive into a directory.
+func Unpack(path, dir string) error {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	archive, err := os.Open(path)
 	if err != nil {
 		return err
 	}
@@ -107,7 +115,7 @@ func unpack(root *os.Root, name string) error {
 	for files := tar.NewReader(plain); ; {
 		header, err := files.Next()
 		if errors.Is(err, io.EOF) {
-			return root.Remove(name)
+			return nil
 		}
 		if err == nil && header.Typeflag == tar.TypeReg {
 			err = store(root, header.Name, header.FileInfo().Mode().Perm(), files)

@@ -54,7 +54,7 @@ func (in *installer) linkRuntime(ctx context.Context, needs ...string) error {
 // findRuntime returns a runtime that has the files which needs names. That is the one which a guest image carries, unless
 // its containerd is 1.7, and otherwise the appliance's. If the appliance has none to give, any that is there will do.
 func (in *installer) findRuntime(ctx context.Context, needs []string) (string, error) {
-	carried, downloaded := filepath.Join(carriedDir, runtimeName), filepath.Join(programsDir, runtimeName)
+	carried, downloaded := filepath.Join(in.carried, runtimeName), filepath.Join(programsDir, runtimeName)
 	if hasAll(carried, needs...) && hasAll(carried, containerd2File) {
 		return carried, nil
 	}

@@ -11,8 +11,11 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/berth/berth/appliance/internal/nodes/wire"
 	"github.com/berth/berth/components/kube"
@@ -81,6 +84,9 @@ func Leave(ctx context.Context, log *slog.Logger) error {
 		}
 	}
 	unlock, err := takeMachine()
+	if errors.Is(err, errRunning) {
+		unlock, err = stopForeground(ctx)
+	}
 	if err != nil {
 		return err
 	}
@@ -88,10 +94,27 @@ func Leave(ctx context.Context, log *slog.Logger) error {
 	return leave(ctx, log)
 }
 
+// stopForeground ends the agent that holds the machine, and takes that.
+func stopForeground(ctx context.Context) (unlock func(), err error) {
+	text, _ := os.ReadFile(pidFile) // the agent of an earlier release writes none
+	pid, _ := strconv.Atoi(string(text))
+	if pid <= 0 || unix.Kill(pid, unix.SIGTERM) != nil {
+		return nil, errors.New("this machine's node runs in the foreground: stop it there with Ctrl-C, and run this again")
+	}
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	for sleep.For(ctx, 100*time.Millisecond) {
+		if unlock, err = takeMachine(); !errors.Is(err, errRunning) {
+			return unlock, err
+		}
+	}
+	return nil, fmt.Errorf("the node's agent, process %d, has not stopped: end it, and run this again", pid)
+}
+
 // leave needs the machine, with no agent at work on it.
 func leave(ctx context.Context, log *slog.Logger) error {
 	// A process that waits for its volume cannot be killed.
-	volumeMounts().Devices.StopAll(ctx)
+	StopVolumes(ctx)
 	if err := stopPods(ctx); err != nil {
 		log.Warn("some pods may run until the machine reboots", "err", err)
 	}

@@ -86,7 +86,7 @@ func (a *agent) learnTicket(ctx context.Context, id *identity, text string) {
 	if text == id.Ticket {
 		return
 	}
-	ticket, err := reach(ctx, text)
+	ticket, err := id.reach(ctx, text)
 	if err == nil {
 		a.ticket.Store(&ticket)
 		id.Ticket = text

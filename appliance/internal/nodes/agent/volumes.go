@@ -91,7 +91,7 @@ func leaveVolumes(ctx context.Context) {
 	syncVolumes(ctx)
 	// Without systemd this fails, and prints nothing.
 	if state, _ := exec.CommandContext(ctx, "systemctl", "is-system-running").Output(); strings.TrimSpace(string(state)) == "stopping" {
-		volumeMounts().Devices.StopAll(ctx)
+		StopVolumes(ctx)
 	}
 }
 

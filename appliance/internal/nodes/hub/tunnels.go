@@ -28,9 +28,16 @@ const (
 	maxTunnels = 1024
 )
 
+// Server is one inside the daemon, which an apiserver reaches at an address that is never routed.
+type Server interface {
+	Address() string
+	// Take must close the connection.
+	Take(net.Conn)
+}
+
 // ServeEgress answers an apiserver's CONNECT requests on a unix socket that only its user can open, until stop is called.
 // A target is only ever passed down the link of one of that cluster's nodes, and never dialled from here.
-func (h *Hub) ServeEgress(instance, socket string, user int) (stop func(), err error) {
+func (h *Hub) ServeEgress(instance, socket string, user int, own Server) (stop func(), err error) {
 	listener, err := accept.ListenUnix(socket, user)
 	if err != nil {
 		return nil, fmt.Errorf("open the apiserver's egress socket: %w", err)
@@ -40,7 +47,7 @@ func (h *Hub) ServeEgress(instance, socket string, user int) (stop func(), err e
 		select {
 		case places <- struct{}{}:
 			go func() {
-				h.serveTunnel(instance, near)
+				h.serveTunnel(instance, near, own)
 				<-places
 			}()
 		default:
@@ -51,7 +58,7 @@ func (h *Hub) ServeEgress(instance, socket string, user int) (stop func(), err e
 }
 
 // serveTunnel answers one CONNECT request, and carries the connection until the apiserver hangs up.
-func (h *Hub) serveTunnel(instance string, near net.Conn) {
+func (h *Hub) serveTunnel(instance string, near net.Conn, own Server) {
 	defer near.Close()
 	_ = near.SetReadDeadline(time.Now().Add(tunnelTimeout))
 	// The apiserver sends nothing more until it has the answer.
@@ -60,6 +67,13 @@ func (h *Hub) serveTunnel(instance string, near net.Conn) {
 		return
 	}
 	_ = near.SetReadDeadline(time.Time{})
+	if request.URL.Host == own.Address() {
+		server, client := net.Pipe()
+		own.Take(server)
+		_, _ = io.WriteString(near, "HTTP/1.1 200 OK\r\n\r\n")
+		duplex.Join(near, client)
+		return
+	}
 	far, err := h.tunnel(instance, request.URL.Host)
 	if err != nil {
 		// The apiserver shows the user the status line, and not the body.
@@ -125,7 +139,7 @@ func (h *Hub) tunnel(instance, target string) (*link.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return conn, to.connect(conn, port)
+	return conn, to.connect(conn, "", port)
 }
 
 // dial uses the connection that the node made, or none, since its ticket has no address.
@@ -138,9 +152,9 @@ func (h *Hub) dial(ctx context.Context, node Node, service string) (*link.Conn, 
 }
 
 // connect has the node join a new tunnel to a port. It ends one that fails.
-func (r route) connect(conn link.Strand, port string) error {
+func (r route) connect(conn link.Strand, prefix, port string) error {
 	_ = conn.SetDeadline(time.Now().Add(tunnelTimeout))
-	_, _ = fmt.Fprintln(conn, net.JoinHostPort(r.address.String(), port)) // the read fails too
+	_, _ = fmt.Fprintln(conn, prefix+net.JoinHostPort(r.address.String(), port)) // the read fails too
 	answer, err := link.ReadLine(conn)
 	switch _ = conn.SetDeadline(time.Time{}); {
 	case err != nil:
@@ -162,6 +176,15 @@ type podStreams struct {
 
 // DialPod connects to a pod of a cluster. Its address is only ever passed down the link of that cluster's node, and never dialled from here.
 func (h *Hub) DialPod(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
+	return h.dialPod(ctx, instance, "", pod)
+}
+
+// DialPodUDP is DialPod for a tunnel that carries datagrams.
+func (h *Hub) DialPodUDP(ctx context.Context, instance string, pod netip.AddrPort) (net.Conn, error) {
+	return h.dialPod(ctx, instance, wire.UDPPrefix, pod)
+}
+
+func (h *Hub) dialPod(ctx context.Context, instance, prefix string, pod netip.AddrPort) (net.Conn, error) {
 	to, err := h.choose(instance, pod.Addr().String())
 	if err != nil {
 		return nil, err
@@ -174,7 +197,7 @@ func (h *Hub) DialPod(ctx context.Context, instance string, pod netip.AddrPort) 
 	}
 	strand, err := bundle.Open(ctx)
 	if err == nil {
-		err = to.connect(strand, strconv.Itoa(int(pod.Port())))
+		err = to.connect(strand, prefix, strconv.Itoa(int(pod.Port())))
 	}
 	if err != nil {
 		return nil, err

@@ -4,6 +4,7 @@
 package images
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
@@ -13,6 +14,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -100,8 +102,16 @@ func (s *Store) List() ([]api.Image, error) {
 	return append([]api.Image{}, stored.Images...), nil
 }
 
-// Add stores an archive. Older ones go once newer ones have all their names. An archive that is refused changes nothing.
-func (s *Store) Add(archive io.Reader) (api.Image, error) {
+// Options say what else is known of an archive.
+type Options struct {
+	// Name, if set, is one more for its image.
+	Name string
+	// Architectures are those of the cluster's nodes, of which it must suit one.
+	Architectures []string
+}
+
+// Add stores an archive, with its images' names in the form that kubelets look for. Older ones go once newer ones have all their names. An archive that is refused changes nothing.
+func (s *Store) Add(archive io.Reader, options Options) (api.Image, error) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	all, err := s.List()
@@ -123,11 +133,16 @@ func (s *Store) Add(archive io.Reader) (api.Image, error) {
 
 	room := max(min(MaxBytes, int64(disk.Bavail)*disk.Bsize-diskReserve), 0)
 	hash, limited := sha256.New(), &io.LimitedReader{R: archive, N: room + 1}
-	copied := io.TeeReader(limited, io.MultiWriter(pending, hash))
-	names, err := oci.Names(copied)
+	received := io.TeeReader(limited, hash)
+	contents, err := oci.Copy(pending, received, options.Name)
 	if err == nil {
-		_, err = io.Copy(io.Discard, copied)
+		_, err = io.Copy(io.Discard, received)
 	}
+	if fit := contents.Architectures; err == nil && fit != nil && options.Architectures != nil && !slices.ContainsFunc(fit, func(arch string) bool { return slices.Contains(options.Architectures, arch) }) {
+		err = fmt.Errorf("its images are for %v, and the cluster's nodes are %v: build or pull them with --platform linux/%s", fit, options.Architectures, options.Architectures[0])
+	}
+	// The same archive under another name is another file.
+	hash.Write([]byte(options.Name))
 	if limited.N == 0 {
 		return api.Image{}, fmt.Errorf("%w: there is room for %d MiB; a cluster keeps up to %d, and 1 GiB of the disk stays free", ErrRefused, room>>20, MaxBytes>>20)
 	} else if failed, ok := errors.AsType[*fs.PathError](err); ok {
@@ -135,7 +150,7 @@ func (s *Store) Add(archive io.Reader) (api.Image, error) {
 	} else if err != nil {
 		return api.Image{}, fmt.Errorf("%w: %w", ErrRefused, err)
 	}
-	image := api.Image{SHA256: hex.EncodeToString(hash.Sum(nil)), Names: names, Size: room + 1 - limited.N, LoadedAt: time.Now()}
+	image := api.Image{SHA256: hex.EncodeToString(hash.Sum(nil)), Names: contents.Names, Architectures: contents.Architectures, Size: room + 1 - limited.N, LoadedAt: time.Now()}
 	all, total := current(append(all, image))
 	if len(all) > maxArchives || total > MaxBytes {
 		return api.Image{}, fmt.Errorf("%w: a cluster keeps up to %d archives and %d GiB; make room with `berth cluster unload-image`", ErrRefused, maxArchives, MaxBytes>>30)
@@ -152,19 +167,51 @@ func (s *Store) Add(archive io.Reader) (api.Image, error) {
 	})
 }
 
-// current returns the archives that have a name which no later one has, and their size.
+// current returns the archives that have a name which no later one has for the same architecture, and their size.
 func current(all []api.Image) (kept []api.Image, total int64) {
-	taken := map[string]bool{}
+	taken := map[[2]string]bool{}
 	for _, image := range slices.Backward(all) {
-		if slices.ContainsFunc(image.Names, func(name string) bool { return !taken[name] }) {
-			kept, total = append(kept, image), total+image.Size
+		needed, architectures := false, image.Architectures
+		if architectures == nil {
+			architectures = []string{runtime.GOARCH}
 		}
 		for _, name := range image.Names {
-			taken[name] = true
+			for _, arch := range architectures {
+				key := [2]string{fullName(name), arch}
+				needed, taken[key] = needed || !taken[key], true
+			}
+		}
+		if needed {
+			kept, total = append(kept, image), total+image.Size
 		}
 	}
 	slices.Reverse(kept)
 	return kept, total
+}
+
+// fullName leaves a name that no pod can use as it is.
+func fullName(name string) string {
+	full, _ := oci.FullName(name)
+	return cmp.Or(full, name)
+}
+
+// CopyTo gives another cluster's directory the same archives. They take no more room, and outlast these.
+func (s *Store) CopyTo(dir string) error {
+	return s.unlessClosed(func() error {
+		all, err := s.List()
+		if err != nil || len(all) == 0 {
+			return err
+		}
+		other := &Store{Dir: dir}
+		err = os.MkdirAll(dir, 0o700)
+		for _, image := range all {
+			err = errors.Join(err, os.Link(s.Path(image.SHA256), other.Path(image.SHA256)))
+		}
+		if err != nil {
+			return fmt.Errorf("copy the loaded images: %w", err)
+		}
+		return other.write(all)
+	})
 }
 
 // Remove drops the archives that hold an image's name. Nodes that have imported them keep the images.
@@ -177,7 +224,9 @@ func (s *Store) Remove(name string) error {
 			return err
 		}
 		count := len(all)
-		if all = slices.DeleteFunc(all, func(image api.Image) bool { return slices.Contains(image.Names, name) }); len(all) == count {
+		if all = slices.DeleteFunc(all, func(image api.Image) bool {
+			return slices.ContainsFunc(image.Names, func(other string) bool { return fullName(other) == fullName(name) })
+		}); len(all) == count {
 			return ErrNotFound
 		}
 		return s.write(all)

@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"strings"
 	"testing"
@@ -57,7 +58,7 @@ func TestStore(t *testing.T) {
 	}
 	first := archive(t, "a.test/one:1", "old")
 	for _, file := range [][]byte{first, layout(`"io.containerd.image.name":"a.test/two:1"`), archive(t, "a.test/one:1", "new"), first, first} {
-		if _, err := s.Add(bytes.NewReader(file)); err != nil {
+		if _, err := s.Add(bytes.NewReader(file), Options{}); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -68,7 +69,7 @@ func TestStore(t *testing.T) {
 		"it lacks": pack("manifest.json", `[{"Config":"gone.json","RepoTags":["a:1"]}]`), "read its manifest.json": pack("manifest.json", "{"),
 		"expected 1 to 64 names": layout(`"org.opencontainers.image.ref.name":"latest"`),
 	} {
-		if _, err := s.Add(bytes.NewReader(file)); !errors.Is(err, ErrRefused) || !strings.Contains(err.Error(), want) {
+		if _, err := s.Add(bytes.NewReader(file), Options{}); !errors.Is(err, ErrRefused) || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
@@ -79,7 +80,7 @@ func TestStore(t *testing.T) {
 	}
 	expect("a.test/one:1")
 	for i := range maxArchives {
-		_, err := s.Add(bytes.NewReader(layout(fmt.Sprintf(`"io.containerd.image.name":"a.test/n:%d"`, i))))
+		_, err := s.Add(bytes.NewReader(layout(fmt.Sprintf(`"io.containerd.image.name":"a.test/n:%d"`, i))), Options{})
 		if over := i == maxArchives-1; errors.Is(err, ErrRefused) != over {
 			t.Fatalf("archive %d gives %v", i+2, err)
 		}
@@ -88,7 +89,7 @@ func TestStore(t *testing.T) {
 	if err := os.WriteFile(s.indexFile(), []byte(`{"format":2}`), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	if _, err := s.Add(bytes.NewReader(first)); err == nil || !strings.Contains(err.Error(), "newer format") {
+	if _, err := s.Add(bytes.NewReader(first), Options{}); err == nil || !strings.Contains(err.Error(), "newer format") {
 		t.Errorf("a newer store gives %v", err)
 	}
 }
@@ -97,8 +98,8 @@ func FuzzNames(f *testing.F) {
 	f.Add(archive(f, "a.test/one:1", "program"))
 	f.Add(layout(`"io.containerd.image.name":"a.test/two:1"`))
 	f.Fuzz(func(t *testing.T, file []byte) {
-		if names, err := oci.Names(bytes.NewReader(file)); (err == nil) == (len(names) == 0) || err != nil && !errors.Is(err, oci.ErrArchive) {
-			t.Errorf("got %v and %v", names, err)
+		if found, err := oci.Copy(io.Discard, bytes.NewReader(file), ""); (err == nil) == (len(found.Names) == 0) || err != nil && !errors.Is(err, oci.ErrArchive) {
+			t.Errorf("got %v and %v", found, err)
 		}
 	})
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/config"
+	"github.com/berth/berth/appliance/internal/nodes/local"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
 	"github.com/berth/berth/appliance/internal/nodes/view"
 	"github.com/berth/berth/appliance/internal/nodes/wire"
@@ -34,8 +35,10 @@ type Snapshot struct {
 	Config   config.Nodes
 	Quota    quota.Settings
 	Release  Release
-	Now      time.Time
-	Memory   *Memory
+	// Parked is true while the cluster gives up its nodes to sleep.
+	Parked bool
+	Now    time.Time
+	Memory *Memory
 
 	// Claims are sorted from the oldest. Orphans are not among them: they are kept for another instance, which may come back.
 	Claims, Orphans []*api.NodeClaim
@@ -58,6 +61,8 @@ type Progress struct {
 	Link api.ClusterLinkStatus
 	// NoRequester says why a node that is wanted cannot be rented.
 	NoRequester error
+	// LocalFailure says why a local node does not run.
+	LocalFailure error
 	// Busy asks for another reconcile soon, and Polled for one in a while.
 	Busy, Polled bool
 }
@@ -125,6 +130,16 @@ func (s *Snapshot) NewClaim(name string) *api.NodeClaim {
 
 // MaxClaims returns how many claims the cluster may have.
 func (s *Snapshot) MaxClaims() int { return int(min(s.Quota.Limits.ClaimsPerCluster, math.MaxInt32)) }
+
+// IsLocal reports whether a name is that of one of the local nodes that the cluster asks for.
+func (s *Snapshot) IsLocal(name string) bool {
+	for number := range int(s.Cluster.Spec.Nodes.Local) {
+		if name == local.Name(s.Cluster.HostLabel(), number+1) {
+			return true
+		}
+	}
+	return false
+}
 
 // Joined reports whether a machine has joined under a name.
 func (s *Snapshot) Joined(name string) bool { return s.Records[name].LinkKey != nil }

@@ -14,12 +14,17 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/berth/berth/appliance/internal/nodes/local"
 	"github.com/berth/berth/appliance/internal/nodes/scaling"
+	"github.com/berth/berth/components/kube"
 )
 
 // Tenant is the API of a cluster that is awake.
 type Tenant struct {
-	Client kubernetes.Interface
+	Client   kubernetes.Interface
+	Identity *kube.Identity
+	// Local are its nodes on the host.
+	Local *local.Nodes
 	// Store is full when it takes no new object.
 	Store interface{ Full() bool }
 	// Deadline ends all writes of this reconcile, because a tenant's webhook may hang each of them.

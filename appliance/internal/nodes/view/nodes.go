@@ -27,8 +27,8 @@ type Node struct {
 	PodRange string
 	// Reported is true once its kubelet has written to it.
 	Reported, Ready bool
-	// Version is its kubelet's.
-	Version string
+	// Version and Architecture are its kubelet's.
+	Version, Architecture string
 	// Complaint is why it is not ready.
 	Complaint                    string
 	Cordoned, OurCordon, Tainted bool
@@ -43,6 +43,7 @@ func reduceNode(o *core.Node) (Node, bool) {
 		Version: kube.PlainVersion(fmt.Sprintf("%.32s", o.Status.NodeInfo.KubeletVersion)), Cordoned: o.Spec.Unschedulable, OurCordon: o.Annotations[CordonAnnotation] != "",
 		Tainted: slices.ContainsFunc(o.Spec.Taints, func(taint core.Taint) bool { return taint.Effect != core.TaintEffectPreferNoSchedule }),
 	}
+	node.Architecture = fmt.Sprintf("%.32s", o.Status.NodeInfo.Architecture)
 	_, node.MountsVolumes = o.Labels[kube.VolumesLabel]
 	for _, condition := range o.Status.Conditions {
 		if condition.Type == core.NodeReady {

@@ -125,11 +125,27 @@ type State struct {
 	// Images name the archives, which are imported in this order.
 	Images  []string            `json:"images,omitempty"`
 	Mirrors map[string][]string `json:"mirrors,omitempty"`
+	// Architectures has, for each archive whose images do not run everywhere, those that they run on.
+	Architectures map[string][]string `json:"architectures,omitempty"`
+	// LoadedNames are the full names of the images in the archives.
+	LoadedNames []string `json:"loadedNames,omitempty"`
+	// Registries says how to reach some registries and mirrors, by their hosts.
+	Registries map[string]Registry `json:"registries,omitempty"`
+	// FeatureGates are for the kubelet, from the agent's next start on.
+	FeatureGates map[string]bool `json:"featureGates,omitempty"`
 	// Volumes are directories to have under VolumesDir, and Erase those to remove. One in neither list is left alone.
 	Volumes []string `json:"volumes,omitempty"`
 	Erase   []string `json:"erase,omitempty"`
 	// ClockJump changes when the daemon's clock has jumped, which may have ended the node's certificates.
 	ClockJump time.Duration `json:"clockJump,omitempty"`
+}
+
+// Registry is as config.Registry.
+type Registry struct {
+	CA        string `json:"ca,omitempty"`
+	PlainHTTP bool   `json:"plainHTTP,omitempty"`
+	Username  string `json:"username,omitempty"`
+	Password  string `json:"password,omitempty"`
 }
 
 // DataDir holds all that a node keeps, and VolumesDir its volumes.

@@ -67,7 +67,10 @@ func (z *zone) lookup(name string) (records []dns.RR, exists bool) {
 // serviceRecords returns those of a Service's name and of all names below it.
 func (z *zone) serviceRecords(key string) (records []dns.RR) {
 	service, found := get[*corev1.Service](z.services, key)
-	if !found {
+	if !found && key == "kube-system/kube-dns" {
+		// Charts give this name to proxies that look names up by themselves.
+		return []dns.RR{addressRecord("kube-dns.kube-system.svc."+origin, z.self)}
+	} else if !found {
 		return nil
 	}
 	name := serviceName(service)

@@ -3,6 +3,8 @@ package routes
 import (
 	"cmp"
 	"net/netip"
+	"slices"
+	"strings"
 
 	core "k8s.io/api/core/v1"
 	discovery "k8s.io/api/discovery/v1"
@@ -21,6 +23,9 @@ type Facts struct {
 	Classes  []Class
 	Services []Service
 	Slices   []Slice
+	Secrets  map[SecretKey]Secret
+	// Hosts has nil for each name outside the zone that the cluster was given, and for the others why not.
+	Hosts map[string]error
 }
 
 // ReduceIngress keeps what a plan needs, with the class in its field. Of the annotations, it keeps those that ask for protection.
@@ -28,7 +33,7 @@ func ReduceIngress(in *networking.Ingress) (*networking.Ingress, bool) {
 	class := cmp.Or(ptr.Deref(in.Spec.IngressClassName, ""), in.Annotations[classAnnotation])
 	return &networking.Ingress{
 		ObjectMeta: metav1.ObjectMeta{Namespace: in.Namespace, Name: in.Name, UID: in.UID, CreationTimestamp: in.CreationTimestamp, Annotations: protections(in.Annotations)},
-		Spec:       networking.IngressSpec{IngressClassName: &class, DefaultBackend: in.Spec.DefaultBackend, Rules: in.Spec.Rules},
+		Spec:       networking.IngressSpec{IngressClassName: &class, DefaultBackend: in.Spec.DefaultBackend, Rules: in.Spec.Rules, TLS: in.Spec.TLS},
 		Status:     in.Status,
 	}, true
 }
@@ -54,6 +59,8 @@ type Service struct {
 	Protection string
 	// Ports maps the name of each to its number.
 	Ports map[string]int32
+	// HTTP2 names those that speak it, without TLS.
+	HTTP2 []string
 }
 
 // ReduceService keeps every Service.
@@ -67,6 +74,9 @@ func ReduceService(in *core.Service) (Service, bool) {
 	for _, port := range in.Spec.Ports {
 		if cmp.Or(port.Protocol, core.ProtocolTCP) == core.ProtocolTCP {
 			s.Ports[port.Name] = port.Port
+		}
+		if slices.Contains([]string{"kubernetes.io/h2c", "h2c", "grpc"}, strings.ToLower(ptr.Deref(port.AppProtocol, ""))) {
+			s.HTTP2 = append(s.HTTP2, port.Name)
 		}
 	}
 	return s, true
@@ -88,13 +98,19 @@ func ReduceSlice(in *discovery.EndpointSlice) (Slice, bool) {
 			s.Ports[ptr.Deref(port.Name, "")] = uint16(*port.Port)
 		}
 	}
+	s.Ready = ReadyAddresses(in)
+	return s, len(s.Ready) > 0
+}
+
+// ReadyAddresses returns those of a slice's ready IPv4 endpoints.
+func ReadyAddresses(in *discovery.EndpointSlice) (ready []netip.Addr) {
 	for _, endpoint := range in.Endpoints {
 		// Only the first address has a meaning.
 		if len(endpoint.Addresses) > 0 && ptr.Deref(endpoint.Conditions.Ready, true) {
 			if address, _ := netip.ParseAddr(endpoint.Addresses[0]); address.Is4() {
-				s.Ready = append(s.Ready, address)
+				ready = append(ready, address)
 			}
 		}
 	}
-	return s, len(s.Ready) > 0
+	return ready
 }

@@ -5,8 +5,10 @@ package routes
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	core "k8s.io/api/core/v1"
 	networking "k8s.io/api/networking/v1"
@@ -36,6 +38,8 @@ type Outcome struct {
 	Labels    []string
 	Addresses []networking.IngressLoadBalancerIngress
 	Warnings  []Warning
+
+	guard *Guard
 }
 
 // Warning is an Event for an Ingress.
@@ -58,6 +62,7 @@ type portKey struct {
 type planner struct {
 	Plan
 	zone     Zone
+	hosts    map[string]error
 	services map[serviceKey]Service
 	slices   map[serviceKey][]Slice
 	backends map[portKey]*Backend
@@ -66,7 +71,7 @@ type planner struct {
 // Decide makes the plan. Where Ingresses compete for a path or for the last name, the oldest wins.
 func Decide(zone Zone, facts Facts) Plan {
 	p := planner{
-		Plan: Plan{Sites: map[string]*Site{}}, zone: zone,
+		Plan: Plan{Sites: map[string]*Site{}}, zone: zone, hosts: facts.Hosts,
 		services: map[serviceKey]Service{}, slices: map[serviceKey][]Slice{}, backends: map[portKey]*Backend{},
 	}
 	for _, s := range facts.Services {
@@ -76,10 +81,7 @@ func Decide(zone Zone, facts Facts) Plan {
 		key := serviceKey{s.Namespace, s.Service}
 		p.slices[key] = append(p.slices[key], s)
 	}
-	ours := map[string]bool{}
-	for _, class := range facts.Classes {
-		ours[class.Name], ours[""] = true, ours[""] || class.Default
-	}
+	ours := classesOf(facts)
 	var open []*Outcome
 	var protected []*protectedPath
 	p.Outcomes = make([]Outcome, len(facts.Ingresses))
@@ -89,10 +91,12 @@ func Decide(zone Zone, facts Facts) Plan {
 		case !ours[ptr.Deref(in.Spec.IngressClassName, "")]:
 			// It may have been ours. What its own controller wrote stays.
 			o.Addresses = slices.DeleteFunc(slices.Clone(in.Status.LoadBalancer.Ingress), func(a networking.IngressLoadBalancerIngress) bool {
-				_, inZone := zone.labelOf(a.Hostname)
-				return inZone
+				return a.Hostname == zone.Domain || strings.HasSuffix(a.Hostname, "."+zone.Domain)
 			})
 		case len(in.Annotations) > 0:
+			if o.protect(facts.Secrets); o.guard != nil {
+				open = append(open, o)
+			}
 			protected = append(protected, zone.protectedPaths(o)...)
 		default:
 			open = append(open, o)
@@ -106,7 +110,21 @@ func Decide(zone Zone, facts Facts) Plan {
 		}
 	}
 	p.withhold(protected)
+	p.certify(facts.Secrets)
 	return p.Plan
+}
+
+// protect gives an Ingress the guard that it asks for, or tells it why it is not served.
+func (o *Outcome) protect(secrets map[SecretKey]Secret) {
+	in := o.Ingress
+	if !guarded(in.Annotations) {
+		o.Warn(reasonProtected, "this Ingress is not served, since Berth cannot give the protection that it asks for with %.700s: "+
+			"protect the app itself, and then remove the annotation", strings.Join(slices.Sorted(maps.Keys(in.Annotations)), ", "))
+	} else if guard, err := newGuard(in.Annotations, secrets[passwordSecret(in.Namespace, in.Annotations)]); err != nil {
+		o.Warn("ProtectionRefused", "this Ingress is not served, since %v", err)
+	} else {
+		o.guard = guard
+	}
 }
 
 func byAge(a, b *networking.Ingress) int {
@@ -121,9 +139,10 @@ func (p *planner) serve(o *Outcome) {
 	}
 	for _, rule := range in.Spec.Rules {
 		label, inZone := p.zone.labelOf(cmp.Or(rule.Host, p.zone.Host(own)))
-		if !inZone {
-			o.Warn("HostRefused", "%s is not a name of this cluster, so its rule is not served: leave the host out, or write it like %s",
-				rule.Host, p.zone.Host("www-"+p.zone.Instance))
+		if refused, asked := p.hosts[rule.Host]; !inZone && !asked {
+			o.Warn("HostRefused", "%s is not served, since a cluster asks for at most %d names", rule.Host, 2*MaxNames)
+		} else if refused != nil {
+			o.Warn("HostRefused", "%v", refused)
 		} else if site := p.site(o, label); site != nil && rule.HTTP != nil {
 			p.addPaths(o, site, rule)
 		}
@@ -134,10 +153,16 @@ func (p *planner) serve(o *Outcome) {
 			p.lead(o, site.fallback, in.Spec.DefaultBackend)
 		}
 		address := networking.IngressLoadBalancerIngress{Hostname: p.zone.Host(label)}
+		// That is where the name's own DNS record must lead.
+		if strings.Contains(label, ".") {
+			address.Hostname = p.zone.Domain
+		}
 		if p.zone.Port != 443 {
 			address.Ports = []networking.IngressPortStatus{{Port: p.zone.Port, Protocol: core.ProtocolTCP}}
 		}
-		o.Addresses = append(o.Addresses, address)
+		if !slices.ContainsFunc(o.Addresses, func(a networking.IngressLoadBalancerIngress) bool { return a.Hostname == address.Hostname }) {
+			o.Addresses = append(o.Addresses, address)
+		}
 	}
 }
 
@@ -175,7 +200,8 @@ func (p *planner) addPaths(o *Outcome, site *Site, rule networking.IngressRule) 
 
 // lead points a path of an Ingress at its backend.
 func (p *planner) lead(o *Outcome, from *path, to *networking.IngressBackend) {
-	from.outcome, from.service, from.backend = o, serviceOf(o.Ingress, to), p.backend(o, *to)
+	from.outcome, from.service, from.backend = o, serviceOf(o.Ingress, to), new(*p.backend(o, *to))
+	from.backend.Guard = o.guard
 }
 
 func serviceOf(in *networking.Ingress, backend *networking.IngressBackend) serviceKey {
@@ -225,7 +251,7 @@ func (p *planner) pods(key portKey) *Backend {
 		}
 		// An endpoint that moves between slices is in both for a moment.
 		slices.SortFunc(pods, netip.AddrPort.Compare)
-		p.backends[key] = &Backend{Pods: slices.Compact(pods)}
+		p.backends[key] = &Backend{Pods: slices.Compact(pods), HTTP2: slices.Contains(p.services[key.serviceKey].HTTP2, key.port)}
 	}
 	return p.backends[key]
 }

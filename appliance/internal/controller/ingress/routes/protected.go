@@ -18,7 +18,7 @@ const (
 	reasonProtected = "ProtectionUnsupported"
 )
 
-// Other controllers take requests for protection as annotations, and Berth carries none of them out. They are known by
+// Other controllers take requests for protection as annotations, and Berth carries out only those in guard.go. They are known by
 // the words in their names, whatever the prefix, since every controller has its own prefix and most share the words.
 var (
 	// The names are in lowercase, with a dash for each dot and underscore and at both ends.
@@ -70,11 +70,19 @@ func asksProtection(key, value string) bool {
 	return protectingName.MatchString(words) || protectingHost.MatchString(words) || protectingKey.MatchString(key)
 }
 
-// protections returns the annotations that ask for protection, without their values.
+// protections returns the annotations that ask for protection. Only those that Berth carries out keep their values.
 func protections(annotations map[string]string) map[string]string {
 	asking := map[string]string{}
 	for key, value := range annotations {
 		if asksProtection(key, value) {
+			// A list of ranges that is cut would mean something else.
+			if asking[key] = value; len(value) > 4096 {
+				asking[key] = ""
+			}
+		}
+	}
+	if !guarded(asking) {
+		for key := range asking {
 			asking[key] = ""
 		}
 	}
@@ -86,7 +94,8 @@ func protections(annotations map[string]string) map[string]string {
 type protectedPath struct {
 	owner      *networking.Ingress
 	annotation string
-	// label is empty if the path is on none of the cluster's names.
+	// served is true if its own Ingress serves it, behind a guard.
+	served   bool
 	label    string
 	hostless bool
 	// fallback marks a default backend, which takes nothing from a rule for another app.
@@ -131,18 +140,15 @@ func (p *protectedPath) covers(label string, other *path) bool {
 	return sameApp && p.text != text && !p.fits(text)
 }
 
-// protectedPaths returns those of an Ingress that asks for protection, and tells it that it is not served.
+// protectedPaths returns those of an Ingress that asks for protection.
 func (z Zone) protectedPaths(o *Outcome) (paths []*protectedPath) {
 	in := o.Ingress
 	keys := slices.Sorted(maps.Keys(in.Annotations))
-	o.Warn(reasonProtected, "this Ingress is not served, since Berth cannot give the protection that it asks for with %.700s: "+
-		"protect the app itself, and then remove the annotation", strings.Join(keys, ", "))
 	forHost := slices.IndexFunc(keys, func(key string) bool { return protectingHost.MatchString(wordsOf(key)) })
 	add := func(host string, backend *networking.IngressBackend, p protectedPath) {
 		p.owner, p.annotation, p.hostless, p.service = in, keys[max(forHost, 0)], host == "", serviceOf(in, backend)
-		if label, inZone := z.labelOf(cmp.Or(host, z.Host(z.Label(in.Namespace, in.Name)))); inZone {
-			p.label = label
-		}
+		p.label, _ = z.labelOf(cmp.Or(host, z.Host(z.Label(in.Namespace, in.Name))))
+		p.served = o.guard != nil
 		paths = append(paths, &p)
 	}
 	if in.Spec.DefaultBackend != nil {
@@ -187,8 +193,12 @@ func (p *planner) withhold(protected []*protectedPath) {
 		site := p.Sites[label]
 		for _, served := range append(slices.Clip(site.paths), site.fallback) {
 			for _, other := range protected {
-				if served != nil && other.covers(label, served) {
-					served.withheld = append(served.withheld, other)
+				// Behind a guard of its own, an app is published on purpose.
+				if served == nil || served.outcome.Ingress == other.owner || served.outcome.guard != nil && other.served && other.label != label || !other.covers(label, served) {
+					continue
+				}
+				// On its own name a guarded path is served, and only its other spellings are refused.
+				if served.withheld = append(served.withheld, other); !other.served || other.label != label {
 					served.outcome.Warn(reasonProtected, "requests for the paths of Ingress %s/%s are refused here too, since it asks for protection with %s",
 						other.owner.Namespace, other.owner.Name, other.annotation)
 				}

@@ -20,8 +20,8 @@ func TestIngressThatAsksForProtectionIsNotServed(t *testing.T) {
 		return plan, plan.Outcomes[0]
 	}
 	for _, annotation := range []string{
-		nginx + "auth-type", nginx + "auth-url", nginx + "auth-tls-secret", nginx + "whitelist-source-range=192.0.2.0/24", nginx + "allowlist-source-range",
-		nginx + "denylist-source-range=0.0.0.0/0", nginx + "configuration-snippet", nginx + "server-snippet", nginx + "enable-modsecurity=true",
+		nginx + "auth-type", nginx + "auth-url", nginx + "auth-tls-secret", nginx + "auth-type=digest", nginx + "auth-type=basic", nginx + "auth-secret",
+		nginx + "denylist-source-range=" + strings.Repeat("192.0.2.0/24,", 400), nginx + "configuration-snippet", nginx + "server-snippet", nginx + "enable-modsecurity=true",
 		nginx + "ssl-passthrough=true", nginx + "Auth-Secret", "ingress.kubernetes.io/auth-type", "nginx.org/basic-auth-secret", "nginx.com/jwt-key",
 		"nginx.org/location-snippets", "nginx.org/policies", "appprotect.f5.com/app-protect-enable=True",
 		traefik + "router.middlewares", traefik + "router.tls.options", traefik + "router.entrypoints=websecure,internal",

@@ -210,3 +210,16 @@ func FuzzCookies(f *testing.F) {
 		}
 	})
 }
+
+func FuzzParseRanges(f *testing.F) {
+	f.Add("192.0.2.0/24, 2001:db8::1\r\n")
+	f.Add("fe80::1%eth0,,10.0.0.1/33")
+	f.Fuzz(func(t *testing.T, list string) {
+		ranges, _ := ParseRanges(list)
+		for _, prefix := range ranges {
+			if !prefix.Contains(prefix.Addr()) {
+				t.Errorf("it takes %v", prefix)
+			}
+		}
+	})
+}

@@ -2,6 +2,7 @@ package routes
 
 import (
 	"crypto/sha256"
+	"crypto/tls"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -33,17 +34,27 @@ func (z Zone) Label(namespace, name string) string {
 	return words + suffix
 }
 
-// Host returns the name of a label.
-func (z Zone) Host(label string) string { return label + "." + z.Domain }
+// Host returns the name of a label. A name outside the domain is its own label.
+func (z Zone) Host(label string) string {
+	if strings.Contains(label, ".") {
+		return label
+	}
+	return label + "." + z.Domain
+}
 
 // labelOf returns the label of a host, and whether that host is in the zone.
 func (z Zone) labelOf(host string) (string, bool) {
 	label, below := strings.CutSuffix(host, "."+z.Domain)
+	if strings.Contains(label, ".") {
+		return host, false
+	}
 	return label, below && strings.HasSuffix(label, "-"+z.Instance) && len(validation.IsDNS1123Label(label)) == 0
 }
 
 // Site is what one name serves.
 type Site struct {
+	// Certificate is nil unless an Ingress has a Secret for the name.
+	Certificate *tls.Certificate
 	// paths has the older Ingress's first.
 	paths    []*path
 	fallback *path
@@ -83,6 +94,10 @@ type Backend struct {
 	Pods []netip.AddrPort
 	// Protected means that it has none, because protection is asked for that Berth cannot give.
 	Protected bool
+	// HTTP2 is true if the pods speak that, without TLS.
+	HTTP2 bool
+	// Guard is nil if anyone may come.
+	Guard *Guard
 }
 
 // Match returns the backend of the longest path that fits, an exact one before a prefix, or else the default, or nil.
