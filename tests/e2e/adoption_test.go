@@ -28,7 +28,7 @@ func placement(d *rig.Daemon, name string) string {
 // The same for a guest is in tests/market.
 func TestClustersOfTheFirstReleaseAreAdopted(t *testing.T) {
 	t.Parallel()
-	host, program := rig.NewHost(t), baoProgram(t)
+	host, program := rig.NewHost(t), rig.BaoProgram(t)
 	host.Spares = true
 	d := host.ServeFirstRelease(fmt.Sprintf("vault: {program: %q}", program))
 

@@ -24,18 +24,20 @@ func TestReadme(t *testing.T) {
 	host.Env = []string{"BERTH=" + rig.Binary(), "DEMO_KUBECONFIG=" + host.File("")}
 	rig.Check(t, os.Symlink(filepath.Dir(rig.Binary()), filepath.Join(checkout, "bin")))
 
-	whileRunning(host, func(namespaces string) {
-		rig.Contains(t, namespaces, "kube-system")
+	whileRunning(host, func(pods string) {
+		rig.Contains(t, pods, "hello", "Running")
 		host.Reach("demo").Kubectl("create", "namespace", "kept")
 		terminal := host.Command("/bin/bash", "-ec", `PATH=$PATH:$0; `+blocks[1], filepath.Dir(rig.Program("kubectl")))
 		terminal.Dir = checkout
 		rig.Contains(t, host.Output(terminal), "kube-system", "demo", "web")
 	})
-	whileRunning(host, func(namespaces string) { rig.Contains(t, namespaces, "kept") })
+	whileRunning(host, func(pods string) {
+		rig.Contains(t, pods+host.Reach("demo").Kubectl("get", "namespaces"), "hello", "kept")
+	})
 }
 
 // whileRunning does `make run`, without the set-up that it shares with `make test`. It hands on what the line that it prints gives.
-func whileRunning(host *rig.Host, use func(namespaces string)) {
+func whileRunning(host *rig.Host, use func(pods string)) {
 	run := host.Command("make", "--directory=../..", "--assume-old=deps", "run")
 	run.Stderr, run.SysProcAttr = host.T.Output(), &syscall.SysProcAttr{Setpgid: true}
 	output, err := run.StdoutPipe()

@@ -27,17 +27,6 @@ type vaultUser struct {
 	env     []string
 }
 
-// baoProgram returns OpenBao's program, or Vault's, which has the same API.
-func baoProgram(t *testing.T) string {
-	for _, name := range []string{"bao", "vault"} {
-		if path, err := exec.LookPath(name); err == nil {
-			return path
-		}
-	}
-	t.Fatal("neither bao nor vault is on the PATH: `make test` installs one")
-	return ""
-}
-
 // signIn gets a new certificate.
 func (u *vaultUser) signIn() {
 	words, err := shellquote.Split(u.Berth("cluster", "vault", u.Name, "--dir", filepath.Join(u.T.TempDir(), "it's mine")))
@@ -136,7 +125,7 @@ func TestVault(t *testing.T) {
 
 	t.Log("without the program the cluster serves, and says how to supply it")
 	d.BerthFails("cluster create demo --vault --wait --owner "+owner, "is Ready, but", "vault.program")
-	u := &vaultUser{Cluster: d.Reach("demo"), program: baoProgram(t)}
+	u := &vaultUser{Cluster: d.Reach("demo"), program: rig.BaoProgram(t)}
 	u.Kubectl("create", "secret", "generic", "shared", "--from-literal=mine=kept")
 	rig.Contains(t, d.Berth("status"), "vault.program")
 	rig.Contains(t, d.Fails(d.Command(rig.Binary(), "doctor")).Stdout, "openbao", "vault.program")

@@ -219,3 +219,14 @@ func (h *Host) RouteVia(gateway string) {
 	h.T.Helper()
 	Check(h.T, h.Do(func() error { return netlink.RouteAdd(&netlink.Route{Gw: netip.MustParseAddr(gateway).AsSlice()}) }))
 }
+
+// BaoProgram returns OpenBao's program, or Vault's, which has the same API.
+func BaoProgram(t testing.TB) string {
+	for _, name := range []string{"bao", "vault"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path
+		}
+	}
+	t.Fatal("neither bao nor vault is on the PATH: `make test` installs one")
+	return ""
+}

@@ -10,9 +10,12 @@ import (
 )
 
 // ReadmeBlocks returns the README's blocks of code in one language, without the indentation of a list.
-func ReadmeBlocks(t testing.TB, language string) (blocks []string) {
+func ReadmeBlocks(t testing.TB, language string) []string { return Blocks(t, "README.md", language) }
+
+// Blocks is ReadmeBlocks for any page.
+func Blocks(t testing.TB, path, language string) (blocks []string) {
 	t.Helper()
-	page, err := os.ReadFile("../../README.md")
+	page, err := os.ReadFile("../../" + path)
 	Check(t, err)
 	for _, match := range regexp.MustCompile("(?ms)^( *)```"+language+"(\n.*?)\n *```").FindAllStringSubmatch(string(page), -1) {
 		blocks = append(blocks, strings.ReplaceAll(match[2], "\n"+match[1], "\n")[1:]+"\n")

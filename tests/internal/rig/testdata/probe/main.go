@@ -42,6 +42,8 @@ func main() {
 	switch args := os.Args[2:]; os.Args[1] {
 	case "serve":
 		serve()
+	case "app":
+		serveApp()
 	case "job":
 		// It looks a name up first, to show that DNS answers as soon as a pod runs.
 		fmt.Println("the apiserver is", must(net.LookupHost("kubernetes.default")))

@@ -1,0 +1,6 @@
+image: shop:main
+redisImage: ""
+host: shop.example.com
+# pem has the certificate of that host, and its key.
+pem: ""
+secret: from-the-chart
