@@ -93,7 +93,7 @@ func FeatureGates() map[string]Feature {
 }
 
 // APIGroups lists the group versions that a cluster may turn on. All are off by default, so Berth itself needs none.
-func APIGroups() map[string]Feature {
+func APIGroups() map[string]Feature { //nolint:revive // Kubernetes calls them that
 	return map[string]Feature{
 		"networking.k8s.io/v1beta1": {}, "resource.k8s.io/v1alpha3": {}, "resource.k8s.io/v1beta1": {}, "resource.k8s.io/v1beta2": {},
 		"scheduling.k8s.io/v1alpha3": {Since: 37}, "scheduling.k8s.io/v1beta1": {Since: 37}, "storage.k8s.io/v1beta1": {},

@@ -90,7 +90,7 @@ func (p *Provider) discover(ctx context.Context) (*oidc.IDTokenVerifier, error) 
 	}
 	found, err := oidc.NewProvider(oidc.ClientContext(ctx, p.client), p.Settings.Issuer)
 	if err != nil {
-		return nil, fmt.Errorf("%w: %.300v", ErrUnreachable, err)
+		return nil, fmt.Errorf("%w: %.300v", ErrUnreachable, err) //nolint:errorlint // the provider chooses that text, so it is cut short
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
