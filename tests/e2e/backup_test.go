@@ -129,7 +129,7 @@ func TestBackupMovesACluster(t *testing.T) {
 	hasOnly(second, 0)
 
 	t.Log("it restores one from standard input, through a kubeconfig alone")
-	restore := second.Command(rig.Binary(), "cluster", "restore", "moved", "--from", "-", "--identity", identity, "--wait",
+	restore := second.Command(rig.Binary(), "cluster", "restore", "moved", "--from", "-", "--identity", identity, "--keep-keys", "--wait",
 		"--state-dir", "/nowhere", "--kubeconfig", second.Admin().Kubeconfig)
 	restore.Stdin = strings.NewReader(sealed)
 	rig.Contains(t, second.Output(restore), "cluster moved is Ready")
@@ -166,7 +166,7 @@ func TestBackupMovesACluster(t *testing.T) {
 	t.Log("a revocation outlasts its cluster")
 	second.Stop()
 	d.Berth("cluster", "delete", "web", "--wait")
-	d.Berth("cluster", "restore", "again", "--from", file, "--identity", identity, "--wait")
+	d.Berth("cluster", "restore", "again", "--from", file, "--identity", identity, "--keep-keys", "--wait")
 	isRevoked(reachedAt(d, "again", revokedAfter))
 
 	t.Log("a sleeping cluster is backed up where it lies")

@@ -216,7 +216,7 @@ func TestVault(t *testing.T) {
 	u.Fails(u.command("operator", "seal"), "only the KV mount")
 	u.Fails(u.command("kv", "put", "secret/big", "value=@"+u.File(strings.Repeat("x", 1<<20))), "at most 1 MiB")
 	token := withToken(u.Cluster, strings.TrimSpace(u.Kubectl("create", "token", "default")))
-	if body, err := token.RESTClient().Get().AbsPath("/v1/secret/data/shop/db").DoRaw(t.Context()); err == nil || !strings.Contains(string(body), "only a kubeconfig") {
+	if body, err := token.RESTClient().Get().AbsPath("/v1/secret/data/shop/db").DoRaw(t.Context()); err == nil || !strings.Contains(string(body), "permission denied") {
 		t.Errorf("a ServiceAccount gets %s, %v", body, err)
 	}
 	issued := credentials(d, "demo")
