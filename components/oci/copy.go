@@ -96,6 +96,9 @@ func (f *files) copy(out *tar.Writer, header *tar.Header, content io.Reader) err
 		return fmt.Errorf("it has more than %d files, or a path of more than 1024 bytes", maxEntries)
 	}
 	isIndex := name == dockerIndex || name == ociIndex
+	if isIndex && header.Size > maxIndex {
+		return fmt.Errorf("its %s has more than 1 MiB", name)
+	}
 	if header.Size <= maxIndex {
 		text, err := io.ReadAll(content)
 		if err != nil {
