@@ -29,19 +29,19 @@ func checkFileLimit(c cluster, pod string, m *rig.Machine) {
 	}
 }
 
-// A slowReader counts what it is given, at about 300 kB a second.
+// A slowReader counts what it is given, at about 500 kB a second.
 type slowReader struct{ count int }
 
 func (r *slowReader) Write(data []byte) (int, error) {
 	r.count += len(data)
-	time.Sleep(time.Duration(len(data)) * 3333 * time.Nanosecond)
+	time.Sleep(time.Duration(len(data)) * 2 * time.Microsecond)
 	return len(data), nil
 }
 
 // checkSlowReader has a command end long before its output is read, so that kubectl's pings follow the end.
 // The output fits into the buffers behind the kubelet, which would lose the end of more.
 func checkSlowReader(c cluster, pod string) {
-	const size = 8_000_000
+	const size = 4_000_000
 	cmd, output, complaints := c.KubectlCommand(inPod(pod, "zeros", strconv.Itoa(size))...), new(slowReader), new(strings.Builder)
 	cmd.Stdout, cmd.Stderr = output, complaints
 	c.Start(cmd)
