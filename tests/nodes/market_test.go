@@ -59,7 +59,7 @@ func TestGuestsThatNeverBoot(t *testing.T) {
 	c.ApplyFlow(deployment("large", 1, "resources: {limits: {memory: 3Gi}}"))
 	c.AwaitCondition(api.ConditionNodesProvisioned, api.ReasonNoRequester, "berth market up")
 	h.Fails(h.Command(rig.Binary(), "cluster", "scale", "web", "--min-nodes", "1", "--wait"), "no requester")
-	c.ApplyFlow("{apiVersion: v1, kind: Node, metadata: {name: imagined}}")
+	c.ApplyFlow("{apiVersion: v1, kind: Node, metadata: {name: imagined}, spec: {podCIDR: 10.42.9.0/24}}")
 	c.AwaitKubectl("No resources", "get", "nodes")
 
 	t.Log("a guest is sized for the pod")
