@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"runtime/debug"
 	"runtime/metrics"
-	"strings"
 	"time"
 
 	"go.yaml.in/yaml/v3"
@@ -56,7 +55,6 @@ type renderer struct {
 	input    io.Closer
 	requests *gob.Encoder
 	answers  *gob.Decoder
-	crash    strings.Builder
 }
 
 func (r *renderer) start() error {
@@ -65,7 +63,7 @@ func (r *renderer) start() error {
 		return err
 	}
 	// With two threads, the limits are watched while a template runs.
-	cmd := &exec.Cmd{Path: program, Args: []string{rendererName}, Env: []string{"GOMAXPROCS=2", "GOTRACEBACK=none"}, Stderr: &r.crash}
+	cmd := &exec.Cmd{Path: program, Args: []string{rendererName}, Env: []string{"GOMAXPROCS=2", "GOTRACEBACK=none"}}
 	input, errIn := cmd.StdinPipe()
 	output, errOut := cmd.StdoutPipe()
 	if err := errors.Join(errIn, errOut); err != nil {
@@ -87,18 +85,20 @@ func (r *renderer) render(source string, variables map[string]any) ([]byte, erro
 		return nil, fmt.Errorf("start the process that renders it: %w", err)
 	}
 	process := r.cmd.Process
-	defer time.AfterFunc(answerTimeout, func() { _ = process.Kill() }).Stop()
+	deadline := time.AfterFunc(answerTimeout, func() { _ = process.Kill() })
 	var answer renderAnswer
 	if err = r.requests.Encode(renderRequest{source, encoded}); err == nil {
 		err = r.answers.Decode(&answer)
 	}
-	switch {
+	switch inTime := deadline.Stop(); {
+	case err != nil && inTime:
+		// The process recovers from panics, so it ends without an answer only when the kernel refuses it memory.
+		// Its last words do not tell: Go's collector then sometimes dies of a segmentation fault.
+		r.close()
+		return nil, errRenderMemory
 	case err != nil:
-		// The kernel refuses a large allocation before the process sees it, and Go then says "out of memory".
-		if r.close(); strings.Contains(r.crash.String(), "memory") {
-			return nil, errRenderMemory
-		}
-		return nil, fmt.Errorf("the process that renders it crashed, or gave no answer in %v: %w", answerTimeout, err)
+		r.close()
+		return nil, fmt.Errorf("the process that renders it gave no answer in %v: %w", answerTimeout, err)
 	case answer.Failure != "":
 		return nil, errors.New(answer.Failure)
 	}
