@@ -8,8 +8,6 @@ import (
 	"errors"
 	"net"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/berth/berth/appliance/api"
@@ -45,16 +43,10 @@ func (d *daemon) addVisitors(c *clusters, instances *registry.Registry) error {
 
 // reservedPort reports whether Berth or the host may need a port, even if nothing listens there now.
 func (d *daemon) reservedPort(port int) bool {
-	cfg, ports := d.config.Load(), d.host.allocation.Ports
 	const ssh, dns, kubelet = 22, 53, 10250
-	if slices.Contains([]int{ssh, dns, kubelet, d.access.Control.Port}, port) || port >= ports.First && port <= ports.Last || links.MayUse(cfg.Links, port) {
-		return true
-	}
-	addresses := []string{cfg.SharedPort.Listen, links.RedirectAddress(cfg.SharedPort)}
-	if cfg.Gateway != nil {
-		addresses = append(addresses, cfg.Gateway.Endpoint.Listen)
-	}
-	return slices.ContainsFunc(addresses, func(address string) bool { return strings.HasSuffix(address, ":"+strconv.Itoa(port)) })
+	clusters := d.host.allocation.Ports
+	return slices.Contains([]int{ssh, dns, kubelet, d.access.Control.Port}, port) ||
+		port >= clusters.First && port <= clusters.Last || links.MayUse(d.config.Load(), port)
 }
 
 // localSweeper removes what the local nodes of deleted clusters have left.

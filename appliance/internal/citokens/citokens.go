@@ -4,12 +4,10 @@
 package citokens
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
-	"slices"
 	"sync"
 	"time"
 
@@ -27,7 +25,7 @@ type Records interface {
 	AddToken(ctx context.Context, t *records.Token, lifetime time.Duration) (secret string, err error)
 	Token(ctx context.Context, gateway, secret string) (records.Token, error)
 	Tokens(ctx context.Context, kind records.TokenKind, gateway, account string) ([]records.Token, error)
-	DropToken(context.Context, records.Token) error
+	RevokeToken(ctx context.Context, gateway, account, id string, revoke func(records.Token) error) error
 }
 
 // Service is safe for concurrent use.
@@ -73,16 +71,7 @@ func (s *Service) List(ctx context.Context) (shown []api.Token, err error) {
 
 // Revoke ends a token and the kubeconfigs of its clusters, which stay. It returns records.ErrNoToken for an unknown id.
 func (s *Service) Revoke(ctx context.Context, id string) error {
-	found, err := s.Records.Tokens(ctx, records.CIToken, "", "")
-	at := slices.IndexFunc(found, func(t records.Token) bool { return t.ID == id })
-	if at < 0 {
-		return cmp.Or(err, records.ErrNoToken)
-	}
-	// The first round can be repeated if it fails, and the second ends what was issued meanwhile.
-	if err := s.revokeKubeconfigs(ctx, id); err != nil {
-		return err
-	}
-	return errors.Join(s.Records.DropToken(ctx, found[at]), s.revokeKubeconfigs(ctx, id))
+	return s.Records.RevokeToken(ctx, "", "", id, func(records.Token) error { return s.revokeKubeconfigs(ctx, id) })
 }
 
 func (s *Service) revokeKubeconfigs(ctx context.Context, id string) error {

@@ -21,7 +21,7 @@ import (
 	"github.com/berth/berth/appliance/internal/manifests"
 )
 
-// CreateRoutes make a cluster that begins as a clone or with manifests. A token makes all of its clusters here.
+// CreateRoutes make a cluster, which may begin as a clone or with manifests. A token makes all of its clusters here.
 type CreateRoutes struct {
 	Objects   client.Client
 	Placement Placement
@@ -68,6 +68,10 @@ func (c CreateRoutes) create(r *http.Request) (made *api.Cluster, err error) {
 	if err := c.Admission.Check(ctx, who, &api.Cluster{Spec: original.Spec, Status: original.Status}, wanted); err != nil {
 		return nil, err
 	}
+	if asked.From == "" && asked.Manifests == "" {
+		return wanted, c.Objects.Create(ctx, wanted)
+	}
+	// Nothing is copied or stored for a cluster that would be refused.
 	if err := c.Objects.Create(ctx, wanted.DeepCopy(), client.DryRunAll); err != nil {
 		return nil, err
 	}

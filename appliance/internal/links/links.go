@@ -17,6 +17,8 @@ import (
 	"net/netip"
 	"reflect"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -208,7 +210,12 @@ func (l *Links) Describe(ctx context.Context) (api.Link, error) {
 	return shown, nil
 }
 
-// MayUse reports whether a port is one that the link has or may take.
-func MayUse(cfg config.Links, port int) bool {
-	return port == cfg.Port || port >= firstLinkPort && port <= firstLinkPort+linkPortCount
+// MayUse reports whether a configuration lets the link or a public listener take a port, even if nothing listens there now.
+func MayUse(cfg *config.Config, port int) bool {
+	listeners := []string{cfg.SharedPort.Listen, redirectAddress(cfg.SharedPort), cfg.Links.Dispatcher.Listen}
+	if cfg.Gateway != nil {
+		listeners = append(listeners, cfg.Gateway.Endpoint.Listen)
+	}
+	return port == cfg.Links.Port || port >= firstLinkPort && port <= firstLinkPort+linkPortCount ||
+		slices.ContainsFunc(listeners, func(address string) bool { return strings.HasSuffix(address, ":"+strconv.Itoa(port)) })
 }

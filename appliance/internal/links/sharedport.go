@@ -62,14 +62,14 @@ func (l *Links) openSharedPort(ctx context.Context) (err error) {
 	if err != nil {
 		return fmt.Errorf("sharedPort: %w", err)
 	}
-	if address := RedirectAddress(l.Config().SharedPort); address != "" {
+	if address := redirectAddress(l.Config().SharedPort); address != "" {
 		l.errRedirect = l.Shared.Redirect(address)
 	}
 	return nil
 }
 
-// RedirectAddress returns where plain HTTP is redirected to the shared port, or "".
-func RedirectAddress(s config.SharedPort) string {
+// redirectAddress returns where plain HTTP is redirected to the shared port, or "".
+func redirectAddress(s config.SharedPort) string {
 	host, port, _ := net.SplitHostPort(s.Listen)
 	origin, _ := url.Parse(s.URL) // the configuration was checked
 	switch {

@@ -122,6 +122,20 @@ func (r *Records) DropToken(ctx context.Context, t Token) error {
 	return r.exec(ctx, "revoke the token", `DELETE FROM tokens WHERE gateway = $1 AND account = $2 AND id = $3`, t.Gateway, t.Account, t.ID)
 }
 
+// RevokeToken ends a CI token and, by calling revoke, what was issued with it. It returns ErrNoToken for an unknown id.
+func (r *Records) RevokeToken(ctx context.Context, gateway, account, id string, revoke func(Token) error) error {
+	t, err := queryOne[Token](ctx, r, "read the tokens", ErrNoToken,
+		`SELECT `+tokenColumns+` FROM tokens WHERE kind = $1 AND gateway = $2 AND account = $3 AND id = $4 AND expires_at > now()`, CIToken, gateway, account, id)
+	if err != nil {
+		return err
+	}
+	// The first round can be repeated if it fails, and the second ends what was issued meanwhile.
+	if err := revoke(t); err != nil {
+		return err
+	}
+	return errors.Join(r.DropToken(ctx, t), revoke(t))
+}
+
 // DropSessions ends an account's sessions in browsers and on command lines.
 func (r *Records) DropSessions(ctx context.Context, gateway, account string) error {
 	return r.exec(ctx, "end the sessions", `DELETE FROM tokens WHERE gateway = $1 AND account = $2 AND kind <> $3`, gateway, account, CIToken)

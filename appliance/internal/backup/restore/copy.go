@@ -67,12 +67,17 @@ func (p *plan) copyWith(keys *kube.Identity) (err error) {
 			return fmt.Errorf("make the copy's keys: %w", errors.Join(errMint, err))
 		}
 	}
-	metav1.SetMetaDataAnnotation(&p.wanted.ObjectMeta, api.CopiedAnnotation, fingerprint(p.identity))
 	p.copy, p.identity, p.manifest.Credentials = &kube.Copy{From: p.identity, To: keys}, keys, nil
 	if p.manifest.VaultKeys != nil {
 		p.manifest.VaultKeys, err = server.MarkCopied(p.manifest.VaultKeys)
 	}
 	return err
+}
+
+// restoreAsCopy is copyWith for a cluster that later backups of the original may replace, which a clone is not.
+func (p *plan) restoreAsCopy(keys *kube.Identity) error {
+	metav1.SetMetaDataAnnotation(&p.wanted.ObjectMeta, api.CopiedAnnotation, fingerprint(p.identity))
+	return p.copyWith(keys)
 }
 
 // cloneAs has the plan make a clone. domain is the shared port's, or empty.
@@ -85,8 +90,6 @@ func (p *plan) cloneAs(c Clone, domain string) error {
 	if err := p.copyWith(nil); err != nil {
 		return err
 	}
-	// A backup of the original must not replace the clone.
-	delete(p.wanted.Annotations, api.CopiedAnnotation)
 	p.imagesOf = c.Of.Status.Instance
 	p.copy.Host = func(host string) string {
 		first, _, _ := strings.Cut(host, ".")

@@ -98,7 +98,7 @@ func (p *plan) createAs(asked api.RestoreRequest) error {
 	if p.Name == p.manifest.Name || asked.KeepKeys {
 		return nil
 	}
-	return p.copyWith(nil)
+	return p.restoreAsCopy(nil)
 }
 
 // checkReplacement lets a backup replace only a cluster with the same keys or one that was restored from the like, so that a wrong name or file destroys nothing.
@@ -107,7 +107,7 @@ func (p *plan) checkReplacement(current *api.Cluster, keys *kube.Identity) error
 	if p.tookBackup(current) || keys != nil && keys.UserCA.Cert.Equal(p.identity.UserCA.Cert) || current.DeletionTimestamp != nil {
 		return nil
 	} else if current.Annotations[api.CopiedAnnotation] == fingerprint(p.identity) {
-		return p.copyWith(keys)
+		return p.restoreAsCopy(keys)
 	}
 	return conflict("cluster %s exists, and the backup is of another one (%.63s, instance %.16s): choose a new name, or run `berth cluster delete %[1]s --wait` first",
 		p.Name, p.manifest.Name, p.manifest.Instance)

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"slices"
 	"time"
 
 	"github.com/berth/berth/appliance/api"
@@ -56,17 +55,9 @@ func (s *Service) Tokens(ctx context.Context, did string) (api.TokenList, error)
 
 // RevokeToken ends a token and the kubeconfigs of its clusters. The clusters stay, as their account's.
 func (s *Service) RevokeToken(ctx context.Context, did, id string) error {
-	found, err := s.Records.Tokens(ctx, records.CIToken, string(s.Gateway().UID), did)
-	at := slices.IndexFunc(found, func(t records.Token) bool { return t.ID == id })
-	if err != nil {
-		return err
-	} else if at < 0 {
+	err := s.Records.RevokeToken(ctx, string(s.Gateway().UID), did, id, func(t records.Token) error { return s.revokeAll(ctx, Caller{DID: did, Token: t}) })
+	if errors.Is(err, records.ErrNoToken) {
 		return refusal.Named(http.StatusNotFound, "TokenNotFound", "there is no token %.32q: `berth token list` shows the ids", id)
 	}
-	// The first round can be repeated if it fails, and the second ends what was issued meanwhile.
-	holder := Caller{DID: did, Token: found[at]}
-	if err := s.revokeAll(ctx, holder); err != nil {
-		return err
-	}
-	return errors.Join(s.Records.DropToken(ctx, holder.Token), s.revokeAll(ctx, holder))
+	return err
 }
