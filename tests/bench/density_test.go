@@ -137,7 +137,7 @@ func (c *crowd) timeSteps() (all [][]float64) {
 // awaitAwake waits until each of those clusters has answered a request.
 func (c *crowd) awaitAwake() {
 	for _, maps := range c.awake {
-		await(c.b, func(ctx context.Context) error {
+		rig.Poll(c.b, func(ctx context.Context) error {
 			_, err := maps.List(ctx, metav1.ListOptions{Limit: 1})
 			return err
 		})

@@ -22,10 +22,10 @@ func idle(b *testing.B, r *report) {
 	for round := range rounds(b) {
 		name := fmt.Sprint("idle-", round)
 		timeCreate(d, name)
-		s := newStock(b).onEtcd()
-		s.start()
-		s.startControllers()
-		ours, stocks = append(ours, processesOf(d.Object(name))), append(stocks, s.pids())
+		s := rig.NewStock(b).OnEtcd()
+		s.StartAPIServer()
+		s.StartControllers()
+		ours, stocks = append(ours, processesOf(d.Object(name))), append(stocks, s.PIDs())
 	}
 	time.Sleep(restTime - cpuTime)
 	var clocks []cpuClock

@@ -37,9 +37,9 @@ func starts(b *testing.B, r *report) {
 	for range rounds(b) {
 		d.AwaitSpares(1)
 		time.Sleep(settleTime)
-		bare := newStock(b).onEtcd()
-		start, restart := bare.start(), bare.restart()
-		bare.stop()
+		bare := rig.NewStock(b).OnEtcd()
+		start, restart := bare.StartAPIServer(), bare.RestartAPIServer()
+		bare.Stop()
 
 		cluster, seconds := timeCreate(plain, "timed")
 		cold.add(seconds, start)

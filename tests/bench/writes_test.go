@@ -74,10 +74,10 @@ func writes(b *testing.B, r *report) {
 	delayToKine := r.row("Write to watch event, p99", "ms", "an apiserver on stock kine")
 	d := rig.NewHost(b).Serve("")
 	ours, _ := timeCreate(d, "busy")
-	etcd, kine := newStock(b).onEtcd(), newStock(b).onKine(d)
-	etcd.start()
-	kine.start()
-	planes := [3]*rest.Config{ours.Config(), etcd.user, kine.user}
+	etcd, kine := rig.NewStock(b).OnEtcd(), rig.NewStock(b).OnKine(d)
+	etcd.StartAPIServer()
+	kine.StartAPIServer()
+	planes := [3]*rest.Config{ours.Config(), etcd.User, kine.User}
 	for round := range rounds(b) {
 		var many, one, delay [3]float64
 		for turn := range planes {

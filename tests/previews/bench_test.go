@@ -9,7 +9,7 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// BenchmarkPreviews has the creation of an empty cluster, with no spare, as its baseline.
+// BenchmarkPreviews has a bare apiserver's start as its baseline.
 func BenchmarkPreviews(b *testing.B) {
 	w, times := newWorld(b), map[string][]float64{}
 	timed := func(name, script string) {
@@ -23,8 +23,9 @@ func BenchmarkPreviews(b *testing.B) {
 		berth cluster start base --wait && helm install shop ./chart --wait=legacy && berth cluster stop base --wait`)
 	for round := 1; b.Loop(); round++ {
 		name := fmt.Sprint("pr-", round)
-		timed("empty", "berth cluster create empty --wait")
-		w.Berth("cluster", "delete", "empty", "--wait")
+		bare := rig.NewStock(b).OnEtcd()
+		times["bare"] = append(times["bare"], bare.StartAPIServer())
+		bare.Stop()
 		timed("pod", `berth cluster create one --local-nodes 1 && berth cluster load-image one main.tar && berth cluster kubeconfig one --merge
 			until kubectl run app --image shop:main -- serve; do sleep 0.1; done; kubectl wait --for=condition=Ready pod/app --timeout 2m`)
 		w.Berth("cluster", "delete", "one", "--wait")
@@ -36,6 +37,6 @@ func BenchmarkPreviews(b *testing.B) {
 	}
 	for name, seconds := range times {
 		b.ReportMetric(rig.Median(seconds), "s-"+name)
-		b.ReportMetric(rig.Median(seconds)/rig.Median(times["empty"]), name+"/empty")
+		b.ReportMetric(rig.Median(seconds)/rig.Median(times["bare"]), name+"/bare")
 	}
 }

@@ -10,4 +10,5 @@ test-previews: deps preview-tools
 	$(END_TO_END) -v ./tests/previews
 
 bench-previews: deps preview-tools
+	tests/bench/peers
 	go test -run '^$$' -bench . -benchtime 5x -timeout 30m ./tests/previews

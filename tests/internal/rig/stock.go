@@ -1,4 +1,6 @@
-package bench
+//go:build linux
+
+package rig
 
 import (
 	"context"
@@ -10,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	core "k8s.io/api/core/v1"
 	rbac "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
@@ -17,29 +20,29 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/berth/berth/components/pki"
-	"github.com/berth/berth/tests/internal/rig"
 )
 
-// A stock is a control plane with default settings on a host of its own. Its keys are made beforehand, and it has Berth's audit policy.
-type stock struct {
-	*rig.Host
+// A Stock is a control plane with default settings on a host of its own. Its keys are made beforehand, and it has Berth's audit policy.
+type Stock struct {
+	*Host
 	ca        *pki.Pair
 	apiServer *exec.Cmd
 	running   []*exec.Cmd
 	flags     []string
-	// admin is exempt from roles and from fairness, and user is not, like a Berth cluster's owner.
-	admin, user *rest.Config
+	// admin is exempt from roles and from fairness, and User is not, like a Berth cluster's owner.
+	admin, User *rest.Config
 }
 
-func newStock(b *testing.B) *stock {
+// NewStock starts nothing. The programs must have been linked by tests/bench/peers.
+func NewStock(t testing.TB) *Stock {
 	ca, err := pki.NewCA("stock")
-	rig.Check(b, err)
+	Check(t, err)
 	serving, err := ca.Issue(pki.Leaf{Name: "stock", Hosts: []string{"127.0.0.1"}, NotAfter: pki.Forever()})
-	rig.Check(b, err)
+	Check(t, err)
 	policy, err := filepath.Abs("../../components/kube/audit-policy.yaml")
-	rig.Check(b, err)
-	s := &stock{Host: rig.NewHost(b), ca: ca}
-	b.Cleanup(s.stop)
+	Check(t, err)
+	s := &Stock{Host: NewHost(t), ca: ca}
+	t.Cleanup(s.Stop)
 	pair, keys := s.File(string(serving.PEM())), s.File(string(pki.KeyPEM(ca.Key)))
 	s.flags = []string{
 		"--tls-cert-file=" + pair, "--tls-private-key-file=" + pair,
@@ -47,45 +50,46 @@ func newStock(b *testing.B) *stock {
 		"--service-account-key-file=" + keys, "--service-account-signing-key-file=" + keys, "--service-account-issuer=https://stock",
 		"--advertise-address=198.18.0.1", "--audit-policy-file=" + policy, "--audit-log-path=" + s.File(""),
 	}
-	s.admin, s.user = s.client(s.kubeconfig("admin", "system:masters")), s.client(s.kubeconfig("user"))
+	s.admin, s.User = s.client(s.kubeconfig("admin", "system:masters")), s.client(s.kubeconfig("user"))
 	return s
 }
 
-func (s *stock) kubeconfig(name string, groups ...string) string {
+func (s *Stock) kubeconfig(name string, groups ...string) string {
 	pair, err := s.ca.Issue(pki.Leaf{Name: name, Groups: groups, NotAfter: pki.Forever()})
-	rig.Check(s.T, err)
+	Check(s.T, err)
 	text, err := pki.Kubeconfig{Name: name, Server: "https://127.0.0.1:6443", ServerCA: s.ca, Client: pair}.Marshal()
-	rig.Check(s.T, err)
+	Check(s.T, err)
 	return s.File(string(text))
 }
 
-func (s *stock) client(kubeconfig string) *rest.Config {
+func (s *Stock) client(kubeconfig string) *rest.Config {
 	cfg, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
-	rig.Check(s.T, err)
+	Check(s.T, err)
 	cfg.Dial, cfg.QPS = s.Dial, -1
 	return cfg
 }
 
-func (s *stock) run(program string, args ...string) *exec.Cmd {
+func (s *Stock) run(program string, args ...string) *exec.Cmd {
 	cmd := s.Command(program, args...)
 	s.Start(cmd)
 	s.running = append(s.running, cmd)
 	return cmd
 }
 
-func (s *stock) stop() {
+// Stop ends all of its processes.
+func (s *Stock) Stop() {
 	for _, cmd := range s.running {
-		end(cmd)
+		killAndWait(cmd)
 	}
 }
 
-// end may be called again, so its errors mean nothing.
-func end(cmd *exec.Cmd) { _, _ = cmd.Process.Kill(), cmd.Wait() }
+// killAndWait may be called again, so its errors mean nothing.
+func killAndWait(cmd *exec.Cmd) { _, _ = cmd.Process.Kill(), cmd.Wait() }
 
-// await asks every 20 ms.
-func await(t testing.TB, ask func(context.Context) error) {
+// Poll asks every 20 ms, which is often enough to time what it waits for.
+func Poll(t testing.TB, ask func(context.Context) error) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), Patience)
 	defer cancel()
 	for err := ask(ctx); err != nil; err = ask(ctx) {
 		if time.Sleep(20 * time.Millisecond); ctx.Err() != nil {
@@ -94,10 +98,11 @@ func await(t testing.TB, ask func(context.Context) error) {
 	}
 }
 
-func (s *stock) onEtcd() *stock {
-	s.run(rig.StockProgram("etcd"), "--data-dir", filepath.Join(s.T.TempDir(), "etcd"))
+// OnEtcd starts its store.
+func (s *Stock) OnEtcd() *Stock {
+	s.run(StockProgram("etcd"), "--data-dir", filepath.Join(s.T.TempDir(), "etcd"))
 	client := http.Client{Transport: &http.Transport{DialContext: s.Dial}}
-	await(s.T, func(context.Context) error {
+	Poll(s.T, func(context.Context) error {
 		answer, err := client.Get("http://127.0.0.1:2379/health")
 		if err == nil && answer.Body.Close() == nil && answer.StatusCode != http.StatusOK {
 			err = fmt.Errorf("etcd answers %s", answer.Status)
@@ -107,13 +112,13 @@ func (s *stock) onEtcd() *stock {
 	return s
 }
 
-// onKine takes the PostgreSQL of a daemon, so that both stores have the same server and settings.
-func (s *stock) onKine(d *rig.Daemon) *stock {
+// OnKine takes the PostgreSQL of a daemon, so that both stores have the same server and settings.
+func (s *Stock) OnKine(d *Daemon) *Stock {
 	password, err := os.ReadFile(filepath.Join(d.State, "postgres", "password"))
-	rig.Check(s.T, err)
+	Check(s.T, err)
 	s.Env = append(s.Env, "PGPASSWORD="+string(password))
 	s.run("kine", "--listen-address=127.0.0.1:2379", "--endpoint=postgres://postgres@/stock?host=/run/berth/"+d.Status.Appliance+"/postgres")
-	await(s.T, func(ctx context.Context) error {
+	Poll(s.T, func(ctx context.Context) error {
 		conn, err := s.Dial(ctx, "tcp", "127.0.0.1:2379")
 		if err == nil {
 			conn.Close()
@@ -123,12 +128,12 @@ func (s *stock) onKine(d *rig.Daemon) *stock {
 	return s
 }
 
-// start returns the seconds until the apiserver is ready.
-func (s *stock) start() float64 {
+// StartAPIServer returns the seconds until the apiserver is ready.
+func (s *Stock) StartAPIServer() float64 {
 	client := kubernetes.NewForConfigOrDie(s.admin)
-	seconds := rig.Seconds(func() {
-		s.apiServer = s.run(rig.StockProgram("kube-apiserver"), s.flags...)
-		await(s.T, func(ctx context.Context) error {
+	seconds := Seconds(func() {
+		s.apiServer = s.run(StockProgram("kube-apiserver"), s.flags...)
+		Poll(s.T, func(ctx context.Context) error {
 			return client.RESTClient().Get().AbsPath("/readyz").MaxRetries(0).Do(ctx).Error()
 		})
 	})
@@ -136,30 +141,35 @@ func (s *stock) start() float64 {
 		ObjectMeta: metav1.ObjectMeta{Name: "user"}, RoleRef: rbac.RoleRef{Kind: "ClusterRole", Name: "cluster-admin"},
 		Subjects: []rbac.Subject{{Kind: rbac.UserKind, Name: "user"}},
 	}, metav1.CreateOptions{})
-	rig.Check(s.T, err)
-	await(s.T, func(ctx context.Context) error { return create(ctx, configMaps(s.user), "first") })
+	Check(s.T, err)
+	Poll(s.T, func(ctx context.Context) error {
+		_, err := kubernetes.NewForConfigOrDie(s.User).CoreV1().ConfigMaps("default").Create(ctx, &core.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "first"}}, metav1.CreateOptions{})
+		return err
+	})
 	return seconds
 }
 
-// restart returns the seconds until the next apiserver gives its user a first answer, ready or not.
-func (s *stock) restart() float64 {
-	end(s.apiServer)
-	client := kubernetes.NewForConfigOrDie(s.user).CoreV1().RESTClient()
-	return rig.Seconds(func() {
-		s.apiServer = s.run(rig.StockProgram("kube-apiserver"), s.flags...)
-		await(s.T, func(ctx context.Context) error {
+// RestartAPIServer returns the seconds until the next apiserver gives its user a first answer, ready or not.
+func (s *Stock) RestartAPIServer() float64 {
+	killAndWait(s.apiServer)
+	client := kubernetes.NewForConfigOrDie(s.User).CoreV1().RESTClient()
+	return Seconds(func() {
+		s.apiServer = s.run(StockProgram("kube-apiserver"), s.flags...)
+		Poll(s.T, func(ctx context.Context) error {
 			return client.Get().Namespace("default").Resource("configmaps").Name("first").MaxRetries(0).Do(ctx).Error()
 		})
 	})
 }
 
-func (s *stock) startControllers() {
+// StartControllers starts the controller-manager and the scheduler.
+func (s *Stock) StartControllers() {
 	flags := []string{s.flags[0], s.flags[1], "--kubeconfig=" + s.kubeconfig("member", "system:masters")}
-	s.run(rig.StockProgram("kube-controller-manager"), append(flags, "--flex-volume-plugin-dir="+s.T.TempDir())...)
-	s.run(rig.StockProgram("kube-scheduler"), flags...)
+	s.run(StockProgram("kube-controller-manager"), append(flags, "--flex-volume-plugin-dir="+s.T.TempDir())...)
+	s.run(StockProgram("kube-scheduler"), flags...)
 }
 
-func (s *stock) pids() (all []int) {
+// PIDs has those of all that it has started.
+func (s *Stock) PIDs() (all []int) {
 	for _, cmd := range s.running {
 		all = append(all, cmd.Process.Pid)
 	}
