@@ -135,6 +135,20 @@ func TestACME(t *testing.T) {
 	}
 }
 
+func TestACMEForAHostOutsideTheDomain(t *testing.T) {
+	t.Parallel()
+	p := ingress.Public{URL: "https://berth.example.org", Listen: freeAddress()}
+	authority, roots := pebble(t, netip.MustParseAddrPort(p.Listen).Port(), ca.Profile{})
+	p.ACMEDirectory = authority.URL + wfe.DirectoryPath
+	domain := must(ingress.NewFronts(new(memoryVault), quiet()).OpenDomain(p))
+	defer domain.Close()
+	site := must(domain.AddHost("shop.example.com", tenant(8), nil, http.HandlerFunc(greet)))
+	defer site.Close()
+	if answer, _ := visit("https://shop.example.com", p.Listen, roots); answer != greeting(site) {
+		t.Errorf("%s answers %q (%v)", site.Origin, answer, site.Err())
+	}
+}
+
 // The authority calls at the dispatcher's port, and the machine behind it answers the challenges.
 func TestACMEThroughTheDispatcher(t *testing.T) {
 	t.Parallel()

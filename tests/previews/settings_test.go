@@ -115,16 +115,17 @@ func TestTokenHasOnlyItsOwnClusters(t *testing.T) {
 	mine.AwaitKubectl("!", "get", "namespaces")
 }
 
+// bao runs a line in which $bao is a client of a cluster's vault.
+func bao(d *rig.Daemon, cluster, line string) string {
+	const setUp = `eval "$("$0" cluster vault "$1" --dir ~/"$1" | sed 's/BAO_\(.*\)/& VAULT_\1/')"; bao="$2"; `
+	return d.Output(d.Command("sh", "-ec", setUp+line, rig.Binary(), cluster, rig.BaoProgram(d.T)))
+}
+
 func TestCopiesHaveTheirOwnKeys(t *testing.T) {
 	t.Parallel()
-	h := rig.NewHost(t)
-	program := rig.BaoProgram(t)
-	d := h.Serve(fmt.Sprintf("vault: {program: %q}", program))
+	d := rig.NewHost(t).Serve(fmt.Sprintf("vault: {program: %q}", rig.BaoProgram(t)))
 	c := d.Create("web", "--vault")
-	bao := func(cluster, line string) string {
-		return d.Output(d.Command("sh", "-ec", `eval "$("$0" cluster vault "$1" --dir ~/"$1" | sed 's/BAO_\(.*\)/& VAULT_\1/')"; bao="$2"; `+line, rig.Binary(), cluster, program))
-	}
-	bao("web", "for v in one two three; do $bao kv put secret/default/db password=$v; done; $bao kv delete -versions=2 secret/default/db")
+	bao(d, "web", "for v in one two three; do $bao kv put secret/default/db password=$v; done; $bao kv delete -versions=2 secret/default/db")
 	c.Kubectl("create", "secret", "generic", "plain", "--from-literal=a=b")
 	c.ApplyFlow("{apiVersion: v1, kind: Secret, type: kubernetes.io/service-account-token, metadata: {name: token, annotations: {kubernetes.io/service-account.name: default}}}")
 	tokenOf := []string{"get", "secret", "token", "-o", "go-template={{base64decode .data.token}}"}
@@ -151,7 +152,7 @@ func TestCopiesHaveTheirOwnKeys(t *testing.T) {
 		if takes := statusOf(c, cfg) == 200; takes != same || (sealed(name) == sealed("web")) != same {
 			t.Errorf("the original takes the token of %s: %t; their vaults are sealed alike: %t", name, takes, sealed(name) == sealed("web"))
 		}
-		rig.Contains(t, bao(name, "$bao kv get -version=1 secret/default/db; $bao kv undelete -versions=2 secret/default/db; $bao kv get -version=2 secret/default/db; $bao kv get secret/default/db"),
+		rig.Contains(t, bao(d, name, "$bao kv get -version=1 secret/default/db; $bao kv undelete -versions=2 secret/default/db; $bao kv get -version=2 secret/default/db; $bao kv get secret/default/db"),
 			"one", "two", "three")
 	}
 

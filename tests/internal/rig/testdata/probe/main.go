@@ -62,6 +62,8 @@ func main() {
 		fmt.Println("the probe says", args[0])
 	case "get":
 		get(args[0])
+	case "vault":
+		readVault(args[0])
 	case "gets":
 		getMany(args[0])
 	case "chroot":
@@ -87,6 +89,22 @@ func get(url string) {
 		body = fmt.Appendf(nil, "%d %x", len(body), sha256.Sum256(body))
 	}
 	fmt.Print(string(body))
+}
+
+// readVault logs in to the cluster's vault as OpenBao's clients do, and prints the answer for a key.
+func readVault(key string) {
+	const vault, account = "https://kubernetes.default.svc/v1/", "/var/run/secrets/kubernetes.io/serviceaccount/"
+	check(os.Setenv("SSL_CERT_FILE", account+"ca.crt"))
+	login := fmt.Sprintf(`{"role": "app", "jwt": %q}`, must(os.ReadFile(account+"token")))
+	var answer struct {
+		Auth struct {
+			Token string `json:"client_token"`
+		}
+	}
+	check(json.NewDecoder(must(http.Post(vault+"auth/kubernetes/login", "application/json", strings.NewReader(login))).Body).Decode(&answer))
+	request := must(http.NewRequest(http.MethodGet, vault+"secret/data/"+key, nil))
+	request.Header.Set("X-Vault-Token", answer.Auth.Token)
+	must(io.Copy(os.Stdout, must(http.DefaultClient.Do(request)).Body))
 }
 
 // getMany asks over so many connections at once that each backend of a Service gets one. It fails if none is answered.
