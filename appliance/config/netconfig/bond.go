@@ -1,25 +1,15 @@
 package netconfig
 
 import (
-	"cmp"
-	"fmt"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/berth/berth/appliance/config/internal/yamltree"
 )
 
-// A bondOption is one of the kernel's, under each name that a format has for it.
-type bondOption struct {
-	names string        // the kernel's is first
-	words string        // its values in the kernel's order, if it has words for them
-	unit  time.Duration // if it is a time
-}
-
-func bondOptions() []bondOption {
-	return []bondOption{
+func bondOptions() []option {
+	return []option{
 		{names: "mode", words: "balance-rr active-backup balance-xor broadcast 802.3ad balance-tlb balance-alb"},
 		{names: "miimon mii_monitor_interval", unit: time.Millisecond},
 		{names: "updelay up_delay", unit: time.Millisecond},
@@ -41,20 +31,6 @@ func bondOptions() []bondOption {
 	}
 }
 
-func (o bondOption) parse(text string) (int, error) {
-	words := strings.Fields(o.words)
-	if i := slices.Index(words, strings.ToLower(text)); i >= 0 {
-		return i, nil
-	}
-	if n, err := strconv.ParseUint(text, 10, 31); err == nil && (len(words) == 0 || int(n) < len(words)) {
-		return int(n), nil
-	}
-	if d, err := time.ParseDuration(text); err == nil && o.unit > 0 && d >= 0 && d <= 24*time.Hour {
-		return int(d / o.unit), nil
-	}
-	return 0, fmt.Errorf("%.32q is not %s", text, cmp.Or(strings.Join(words, " or "), "a whole number"))
-}
-
 // bond reads the parameters of any format: mii-monitor-interval, bond-miimon and bond_miimon are one.
 func (p *parser) bond(members []string, parameters *yamltree.Node) (*Bond, error) {
 	bond := &Bond{Members: members}
@@ -67,18 +43,13 @@ func (p *parser) bond(members []string, parameters *yamltree.Node) (*Bond, error
 	options := bondOptions()
 	for _, entry := range parameters.Entries {
 		key, shown := strings.TrimPrefix(strings.ReplaceAll(entry.Key, "-", "_"), "bond_"), yamltree.Join("", entry.Key)
-		i := slices.IndexFunc(options, func(o bondOption) bool { return slices.Contains(strings.Fields(o.names), key) })
+		i := slices.IndexFunc(options, func(o option) bool { return o.has(key) })
 		switch {
 		case entry.Value.Kind == yamltree.Null:
 		case i >= 0:
-			value, err := options[i].parse(entry.Value.Text)
-			if err != nil {
+			if err := options[i].set(&bond.Options, entry.Value.Text); err != nil {
 				return nil, entry.At.Errorf("%s: %w", shown, err)
 			}
-			if bond.Options == nil {
-				bond.Options = map[string]int{}
-			}
-			bond.Options[strings.Fields(options[i].names)[0]] = value
 		case key == "primary":
 			bond.Primary = entry.Value.Text
 		case key == "arp_ip_target" || key == "arp_ip_targets":

@@ -115,16 +115,59 @@ func TestSmallFiles(t *testing.T) {
 		`{"dns":{"servers":["192.0.2.53"],"search":["lan"]},"routes":[{"to":"10.0.0.0/8","via":"192.0.2.1"}]}`)
 	check(t, netconfig.Parse, "version: 2\nethernets:\n  all:\n    match: {name: 'en*', driver: igb}\n    dhcp4: true\n    dhcp6: true\n    wakeonlan: true\n"+
 		"    gateway6: 'fe80::1'\n    dhcp4-overrides: {use-dns: false, route-metric: 50}",
-		`{"links":[{"id":"all","match":{"name":"en*","driver":"igb"},"dhcp":{"ignoreDNS":true,"metric":50},"routes":[{"to":"::/0","via":"fe80::1"}]}]}`,
-		"line 7: ethernets.all.wakeonlan is ignored", "line 6: dhcp6: Berth has no DHCPv6 client")
+		`{"links":[{"id":"all","match":{"name":"en*","driver":"igb"},"dhcp":{"ignoreDNS":true,"metric":50},"dhcp6":{},"routes":[{"to":"::/0","via":"fe80::1"}]}]}`,
+		"line 7: ethernets.all.wakeonlan is ignored")
+}
+
+func TestBridges(t *testing.T) {
+	const want = `{"links":[{"id":"eth0","match":{"name":"eth0"}},` +
+		`{"id":"br0","bridge":{"members":["eth0"],"stp":true,"options":{"forward_delay":4,"priority":7}},"dhcp":{},"dhcp6":{}}]}`
+	check(t, netconfig.Parse, `{version: 2, ethernets: {eth0: {}}, bridges: {br0: {interfaces: [eth0], dhcp4: true, dhcp6: true,
+  parameters: {forward-delay: 4s, priority: 7, path-cost: {eth0: 50}}}}}`, want, "path-cost is ignored")
+	check(t, netconfig.Parse, `{version: 1, config: [{type: bridge, name: br0, bridge_interfaces: [eth0], subnets: [{type: dhcp4}, {type: dhcp6}],
+  params: {bridge_stp: "on", bridge_fd: 4, bridge_bridgeprio: 7}}]}`, want, `"eth0" is not defined, and is taken for the name of a card`)
+	check(t, netconfig.Parse, "{version: 2, bridges: {br0: {}}}", `{"links":[{"id":"br0","bridge":{}}]}`, "no link has an address")
+}
+
+func TestWhatCloudInitOrNetplanTakes(t *testing.T) {
+	const card, dhcp = `{"links":[{"id":"eth0","match":{"name":"eth0"},`, `"dhcp":{}}]}`
+	one := func(subnet string) string {
+		return "{version: 1, config: [{type: physical, name: eth0, subnets: [" + subnet + "]}]}"
+	}
+	for _, c := range [][]string{
+		{one(`{type: static6, address: "2001:db8::7"}`), card + `"addresses":["2001:db8::7/64"]}]}`, "is taken as a /64"},
+		{one(`{type: static, ip_address: 192.0.2.7, netmask: "", gateway: ""}`), card + `"addresses":["192.0.2.7/24"]}]}`, "is taken as a /24"},
+		{one(`{type: static, address: 192.0.2.7, prefix: 25, netmask: 255.0.0.0}`), card + `"addresses":["192.0.2.7/25"]}]}`},
+		{one(`{type: dhcp, routes: [{network: 10.1.2.0, gateway: 192.0.2.1}]}`), card + `"dhcp":{},"routes":[{"to":"10.1.2.0/24","via":"192.0.2.1"}]}]}`},
+		{one(`{type: dhcp, dns_nameservers: 192.0.2.1 192.0.2.2, dns_search: a b}`), card + `"dhcp":{},"dns":{"servers":["192.0.2.1","192.0.2.2"],"search":["a","b"]}}]}`},
+		{`{version: 1, config: [{type: physical, name: eth0, mtu: 1400}, {type: physical, name: eth0, mac_address: "", mtu: "", subnets: [{type: dhcp}]}]}`, card + dhcp, "defined again"},
+		{`{version: 1, config: [{type: infiniband, name: ib0}, {type: physical, name: eth0, subnets: [{type: dhcp}]}]}`, card + dhcp, "InfiniBand"},
+		{`{version: 2, ethernets: {eth0: {dhcp4: true}}, wifis: {wlan0: {optional: true, dhcp4: true}}}`, card + dhcp, "Berth does not set up Wi-Fi"},
+		{`network: {ethernets: {eth0: {dhcp4: "ON", macaddress: permanent}}}`, card + dhcp},
+		{`{version: 2, ethernets: {all: {match: {driver: [igb, "e1000*"]}}}}`, `{"links":[{"id":"all","match":{"driver":"igb e1000*"}}]}`, "could let anybody manage the machine"},
+	} {
+		check(t, netconfig.Parse, c[0], c[1], c[2:]...)
+	}
+	check(t, netconfig.ParseOpenStack, `{"links": [{"id": "eth0"}], "networks": [{"type": "ipv4", "link": "eth0", "ip_address": "192.0.2.7", "netmask": ""}]}`,
+		card+`"addresses":["192.0.2.7/24"]}]}`, "is taken as a /24")
+}
+
+func TestNetworkFilesAreToldFromUserData(t *testing.T) {
+	for text, want := range map[string]bool{
+		version1: true, version2: true, "network: {config: disabled}": true, "ethernets: {}": true,
+		"network: {bind: 192.0.2.1}": false, "#cloud-config\nnetwork: {version: 2}": false, "kubernetes: {version: 1.37}": false, openStack: false,
+	} {
+		if netconfig.Is([]byte(text)) != want || netconfig.IsOpenStack([]byte(text)) != (text == openStack) {
+			t.Errorf("%q is taken for another kind of file", text)
+		}
+	}
 }
 
 func badInputs() map[string]string {
 	const card = "version: 2\nethernets:\n  eth0:\n    "
 	return map[string]string{
-		"ethernets: {}":                                                            `expected "version: 1" or "version: 2"`,
+		"addresses: []":                                                            `expected "version: 1" or "version: 2"`,
 		card + "adresses: [192.0.2.5/24]":                                          `line 4: ethernets.eth0.adresses: unknown key; the nearest known key is "addresses"`,
-		card + "addresses: [192.0.2.5]":                                            "line 4: addresses: 192.0.2.5 has no mask",
 		card + "addresses: [192.0.2.5/33]":                                         "not a mask",
 		card + "addresses: [192.0.2.5/255.0.255.0]":                                "not a mask",
 		card + "gateway4: 192.0.2":                                                 "not an IP address",
@@ -138,8 +181,12 @@ func badInputs() map[string]string {
 		card + "set-name: a\n  eth1: {set-name: a}":                                "two links are given the name",
 		card + "nameservers: {search: ['a b']}":                                    "not a domain",
 		"version: 2\nethernet:\n  eth0: {}":                                        `the nearest known key is "ethernets"`,
-		"version: 2\nbridges:\n  br0: {}":                                          `line 2: Berth does not set up "bridges"`,
-		"version: 2\nvlans:\n  v: {id: 1, link: eth0}":                             "which is not defined",
+		"version: 2\nwifis:\n  wlan0: {dhcp4: true}":                               "line 3: Berth does not set up Wi-Fi, and no other link gets an address",
+		card + "dhcp4: true\nwifis: {w: {}}\nbridges: {b: {interfaces: [w]}}":      "does not set up Wi-Fi: build it on a card",
+		card + "dhcp4: true\nvrfs: {red: {table: 1}}":                              "would not be kept apart",
+		card + "dhcp4: maybe":                                                      "not true or false",
+		"version: 2\nethernets:\neth0: {dhcp4: true}":                              "links go under ethernets",
+		"version: 2\nbridges:\n  b: {parameters: {forward-delay: soon}}":           "not a whole number",
 		"version: 2\nvlans:\n  v: {id: 5000, link: v}":                             "0 to 4094",
 		"version: 2\nvlans:\n  v: {id: 1, link: v}":                                "built on each other",
 		"version: 2\nbonds:\n  b: {parameters: {mode: fast}}":                      "balance-rr or active-backup",

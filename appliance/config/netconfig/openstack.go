@@ -22,9 +22,8 @@ type openStackLink struct {
 
 type openStackNetwork struct {
 	subnet
-	Link      string    `json:"link"`
-	IPAddress string    `json:"ip_address"`
-	Services  []service `json:"services"`
+	Link     string    `json:"link"`
+	Services []service `json:"services"`
 }
 
 type service struct {
@@ -64,7 +63,6 @@ func (p *parser) openStack(root *yamltree.Node) error {
 		if i < 0 {
 			return at.Errorf("a network is on the link %.48q, which is not defined", network.Link)
 		}
-		network.Address = network.IPAddress
 		if err := p.subnet(at, &p.cfg.Links[i], network.subnet); err != nil {
 			return at.Errorf("%w", err)
 		}

@@ -1,9 +1,12 @@
 package netconfig
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"net/netip"
 	"path"
 	"slices"
 	"strings"
@@ -29,7 +32,8 @@ func Parse(data []byte) (*Config, []string, error) {
 			return nil
 		case version.Text == "1":
 			return p.version1(root)
-		case version.Text == "2":
+		// Netplan has only one version, and needs none.
+		case version.Text == "2", version.Kind == yamltree.Null && slices.ContainsFunc(root.Entries, isSection):
 			return p.version2(root)
 		default:
 			return version.At.Errorf(`expected "version: 1" or "version: 2"`)
@@ -37,11 +41,39 @@ func Parse(data []byte) (*Config, []string, error) {
 	})
 }
 
+// Is reports whether a file is meant as a network-config, and not as user data.
+func Is(data []byte) bool {
+	if len(data) > maxSize || bytes.Contains(data, []byte("#cloud-config")) {
+		return false
+	}
+	root, err := yamltree.Parse(data, "")
+	if err != nil {
+		return false
+	}
+	if inner := root.Get("network"); inner.Kind != yamltree.Null {
+		root = inner
+	}
+	return root.Get("version").Kind != yamltree.Null || root.Get("config").Kind != yamltree.Null || slices.ContainsFunc(root.Entries, isSection)
+}
+
+// IsOpenStack reports whether a file is meant as a network_data.json.
+func IsOpenStack(data []byte) bool {
+	var file struct{ Links, Networks []json.RawMessage }
+	return json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &file) == nil && file.Links != nil
+}
+
 // A parser collects what one file says.
 type parser struct {
 	cfg      Config
 	places   map[string]yamltree.Place // of links, by ID
 	warnings []string
+	// skipped has the links of kinds that Berth does not set up.
+	skipped []skippedLink
+}
+
+type skippedLink struct {
+	id, kind string
+	at       yamltree.Place
 }
 
 func parse(data []byte, format func(*parser, *yamltree.Node) error) (*Config, []string, error) {
@@ -56,11 +88,16 @@ func parse(data []byte, format func(*parser, *yamltree.Node) error) (*Config, []
 	if err := format(&p, root); err != nil {
 		return nil, nil, err
 	}
-	if err := p.order(); err != nil {
-		return nil, nil, err
+	for _, step := range []func() error{p.addImplied, p.checkReachable, p.order} {
+		if err := step(); err != nil {
+			return nil, nil, err
+		}
 	}
 	if len(p.cfg.Links)+len(p.cfg.Routes)+len(p.cfg.DNS.Servers)+len(p.cfg.DNS.Search) == 0 {
 		return nil, p.warnings, nil
+	}
+	if len(p.cfg.Links) > 0 && !slices.ContainsFunc(p.cfg.Links, Link.hasAddress) {
+		p.warn(yamltree.Place{}, "no link has an address or asks for one by DHCP, so only IPv6 autoconfiguration could let anybody manage the machine")
 	}
 	return &p.cfg, p.warnings, nil
 }
@@ -134,54 +171,12 @@ func (l *Link) check() error {
 	return nil
 }
 
-// IsCard reports whether l selects cards, as opposed to making a link.
-func (l *Link) IsCard() bool { return l.Bond == nil && l.VLAN == nil }
-
-// needs returns the IDs of the links that l is built on.
-func (l *Link) needs() []string {
-	switch {
-	case l.Bond != nil:
-		return l.Bond.Members
-	case l.VLAN != nil:
-		return []string{l.VLAN.Parent}
+// address reads one of the machine's own.
+func (p *parser) address(at yamltree.Place, text, mask string) (netip.Prefix, error) {
+	address, err := parsePrefix(text, mask)
+	if errors.Is(err, errNoMask) {
+		p.warn(at, "%s has no mask, and is taken as a /%s", address.Addr(), usualMask(text))
+		return parsePrefix(address.Addr().String(), usualMask(text))
 	}
-	return nil
-}
-
-// order checks the references between links, and puts each after those that it needs.
-func (p *parser) order() error {
-	bonded := map[string]string{}
-	for _, link := range p.cfg.Links {
-		for _, id := range link.needs() {
-			if _, ok := p.places[id]; !ok {
-				return p.places[link.ID].Errorf("%q is built on %.32q, which is not defined: add it", link.ID, id)
-			}
-			if link.Bond == nil {
-				continue
-			}
-			if other, ok := bonded[id]; ok {
-				return p.places[link.ID].Errorf("%q is already in %q: a card can be in one bond, once", id, other)
-			}
-			bonded[id] = link.ID
-		}
-	}
-	waiting, placed := p.cfg.Links, map[string]bool{}
-	for p.cfg.Links = nil; len(waiting) > 0; {
-		next := slices.IndexFunc(waiting, func(link Link) bool {
-			return !slices.ContainsFunc(link.needs(), func(id string) bool { return !placed[id] })
-		})
-		if next < 0 {
-			return p.places[waiting[0].ID].Errorf("%q is built on links that are built on each other", waiting[0].ID)
-		}
-		placed[waiting[next].ID] = true
-		p.cfg.Links = append(p.cfg.Links, waiting[next])
-		waiting = slices.Delete(waiting, next, next+1)
-	}
-	return nil
-}
-
-const noDHCPv6 = "Berth has no DHCPv6 client, and uses IPv6 autoconfiguration instead"
-
-func unsupported(at yamltree.Place, what string) error {
-	return at.Errorf("Berth does not set up %.32q: use cards, bonds and VLANs", what)
+	return address, err
 }

@@ -1,10 +1,12 @@
 package netconfig
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -25,6 +27,9 @@ type gateway struct{ ip }
 
 func (g *gateway) UnmarshalText(text []byte) error {
 	address, _, _ := strings.Cut(string(text), "/")
+	if address == "" {
+		return nil
+	}
 	return g.ip.UnmarshalText([]byte(address))
 }
 
@@ -32,11 +37,39 @@ func (g *gateway) UnmarshalText(text []byte) error {
 type mac string
 
 func (m *mac) UnmarshalText(text []byte) error {
+	if len(text) == 0 {
+		return nil
+	}
 	parsed, err := net.ParseMAC(string(text))
 	if err != nil {
 		return fmt.Errorf("%.64q is not a MAC address: write it like 52:54:00:12:34:56", text)
 	}
 	*m = mac(parsed.String())
+	return nil
+}
+
+// givenMAC is the address that a link is given. Netplan also has words for how to choose one, and then the link keeps its own.
+type givenMAC struct{ mac }
+
+func (g *givenMAC) UnmarshalText(text []byte) error {
+	if slices.Contains([]string{"permanent", "preserve", "random", "stable", "stable-ssid"}, string(text)) {
+		return nil
+	}
+	return g.mac.UnmarshalText(text)
+}
+
+// flag is true or false in any of the words that cloud-init and netplan take, with or without quotes.
+type flag bool
+
+func (f *flag) UnmarshalText(text []byte) error {
+	switch strings.ToLower(string(text)) {
+	case "true", "yes", "y", "on", "1":
+		*f = true
+	case "false", "no", "n", "off", "0":
+		*f = false
+	default:
+		return fmt.Errorf("%.32q is not true or false", text)
+	}
 	return nil
 }
 
@@ -61,7 +94,7 @@ func IsDomain(name string) bool {
 type number int
 
 func (n *number) UnmarshalText(text []byte) error {
-	parsed, err := strconv.ParseUint(string(text), 10, 31)
+	parsed, err := strconv.ParseUint(cmp.Or(string(text), "0"), 10, 31)
 	if err != nil {
 		return fmt.Errorf("%.32q is not a whole number", text)
 	}
@@ -107,6 +140,14 @@ func parsePrefix(text, mask string) (netip.Prefix, error) {
 		return prefix, fmt.Errorf("%.48q is not a mask for %s: write it like 24 or 255.255.255.0", mask, address)
 	}
 	return prefix, nil
+}
+
+// usualMask is the one that cloud-init gives an address without any.
+func usualMask(address string) string {
+	if strings.Contains(address, ":") {
+		return "64"
+	}
+	return "24"
 }
 
 // parseRoute takes a destination that is "default", a network, or one address.

@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
 
 	"github.com/berth/berth/appliance/config/internal/yamltree"
 )
@@ -13,25 +16,28 @@ type link1 struct {
 	Name     string           `json:"name"`
 	MAC      mac              `json:"mac_address"`
 	MTU      number           `json:"mtu"`
-	AcceptRA *bool            `json:"accept-ra"`
+	Optional flag             `json:"optional"`
+	AcceptRA *flag            `json:"accept-ra"`
 	Subnets  []*yamltree.Node `json:"subnets"`
 	Members  []string         `json:"bond_interfaces"`
+	Ports    []string         `json:"bridge_interfaces"`
 	Params   *yamltree.Node   `json:"params"`
 	Parent   string           `json:"vlan_link"`
 	Tag      *number          `json:"vlan_id"`
 }
 
 type subnet struct {
-	Type    string   `json:"type"`
-	Control string   `json:"control"`
-	Address string   `json:"address"`
-	Netmask string   `json:"netmask"`
-	Prefix  string   `json:"prefix"`
-	Gateway gateway  `json:"gateway"`
-	Metric  number   `json:"metric"`
-	Servers []ip     `json:"dns_nameservers" yaml:"single"`
-	Search  []domain `json:"dns_search" yaml:"single"`
-	Routes  []route1 `json:"routes"`
+	Type      string   `json:"type"`
+	Control   string   `json:"control"`
+	Address   string   `json:"address"`
+	IPAddress string   `json:"ip_address"`
+	Netmask   string   `json:"netmask"`
+	Prefix    string   `json:"prefix"`
+	Gateway   gateway  `json:"gateway"`
+	Metric    number   `json:"metric"`
+	Servers   []ip     `json:"dns_nameservers" yaml:"single"`
+	Search    []domain `json:"dns_search" yaml:"single"`
+	Routes    []route1 `json:"routes"`
 }
 
 type route1 struct {
@@ -45,7 +51,12 @@ type route1 struct {
 }
 
 func (r route1) parse() (Route, error) {
-	return parseRoute(cmp.Or(r.Destination, r.Network), cmp.Or(r.Netmask, r.Prefix), r.Gateway.Addr, r.Metric)
+	to, mask := cmp.Or(r.Destination, r.Network), cmp.Or(r.Prefix, r.Netmask)
+	// Without a mask, the first address of a network stands for all of it, and any other for itself.
+	if network, err := netip.ParsePrefix(to + "/" + usualMask(to)); err == nil && mask == "" && network == network.Masked() && !network.Addr().IsUnspecified() {
+		mask = usualMask(to)
+	}
+	return parseRoute(to, mask, r.Gateway.Addr, r.Metric)
 }
 
 func (p *parser) version1(root *yamltree.Node) error {
@@ -58,17 +69,17 @@ func (p *parser) version1(root *yamltree.Node) error {
 	for _, item := range file.Config {
 		var err error
 		switch kind := item.Get("type").Text; kind {
-		case "physical", "bond", "vlan":
+		case "physical", "bond", "bridge", "vlan":
 			err = p.link1(item)
 		case "nameserver":
 			err = p.nameserver1(item)
 		case "route":
 			err = p.route1(item)
 		case "loopback":
-		case "":
-			err = item.At.Errorf("an entry needs a type: physical, bond, vlan, nameserver or route")
+		case "infiniband":
+			p.skip(item.At, item.Get("name").Text, "InfiniBand")
 		default:
-			err = unsupported(item.At, kind)
+			err = item.At.Errorf("an entry needs a type: physical, bond, bridge, vlan, nameserver or route")
 		}
 		if err != nil {
 			return err
@@ -111,11 +122,16 @@ func (p *parser) link1(item *yamltree.Node) (err error) {
 	if err := p.decode(item, &entry, ""); err != nil {
 		return err
 	}
-	link := Link{ID: entry.Name, MTU: int(entry.MTU), IgnoreRA: entry.AcceptRA != nil && !*entry.AcceptRA}
+	link := Link{ID: entry.Name, MTU: int(entry.MTU), Optional: bool(entry.Optional), IgnoreRA: entry.AcceptRA != nil && !bool(*entry.AcceptRA)}
 	switch {
 	case entry.Type == "bond":
 		link.MAC = string(entry.MAC)
 		if link.Bond, err = p.bond(entry.Members, entry.Params); err != nil {
+			return err
+		}
+	case entry.Type == "bridge":
+		link.MAC = string(entry.MAC)
+		if link.Bridge, err = p.bridge(entry.Ports, entry.Params, false); err != nil {
 			return err
 		}
 	case entry.Type == "vlan":
@@ -130,6 +146,8 @@ func (p *parser) link1(item *yamltree.Node) (err error) {
 	}
 	for _, node := range entry.Subnets {
 		var s subnet
+		splitWords(node.Get("dns_nameservers"))
+		splitWords(node.Get("dns_search"))
 		if err := p.decode(node, &s, "subnets"); err != nil {
 			return err
 		}
@@ -137,7 +155,23 @@ func (p *parser) link1(item *yamltree.Node) (err error) {
 			return node.At.Errorf("%w", err)
 		}
 	}
+	if first, again := p.places[link.ID]; again {
+		p.warn(item.At, "%q is defined again, so line %d is ignored", link.ID, first.Line)
+		p.cfg.Links = slices.DeleteFunc(p.cfg.Links, func(other Link) bool { return other.ID == link.ID })
+		delete(p.places, link.ID)
+	}
 	return p.add(item.At, link)
+}
+
+// splitWords makes a list of a value that has spaces between its items.
+func splitWords(node *yamltree.Node) {
+	if node.Kind != yamltree.Scalar {
+		return
+	}
+	node.Kind = yamltree.List
+	for word := range strings.FieldsSeq(node.Text) {
+		node.Items = append(node.Items, &yamltree.Node{Kind: yamltree.Scalar, At: node.At, Text: word})
+	}
 }
 
 // subnet adds a subnet of version 1, or a network of OpenStack's, to link.
@@ -150,16 +184,16 @@ func (p *parser) subnet(at yamltree.Place, link *Link, s subnet) error {
 	case "dhcp", "dhcp4", "ipv4_dhcp":
 		link.DHCP = &DHCP{Metric: int(s.Metric)}
 	case "dhcp6", "ipv6_dhcp", "ipv6_dhcpv6-stateful", "ipv6_dhcpv6-stateless":
-		p.warn(at, "%s: %s", s.Type, noDHCPv6)
+		link.DHCP6 = &DHCP{}
 	case "ipv6_slaac", "manual":
 	case "static", "static6", "ipv4", "ipv6":
-		address, err := parsePrefix(s.Address, cmp.Or(s.Netmask, s.Prefix))
+		address, err := p.address(at, cmp.Or(s.Address, s.IPAddress), cmp.Or(s.Prefix, s.Netmask))
 		if err != nil {
 			return err
 		}
 		link.Addresses = append(link.Addresses, address)
 	default:
-		return fmt.Errorf("%.32q is not a type of subnet: use static, static6, dhcp4 or ipv6_slaac", s.Type)
+		return fmt.Errorf("%.32q is not a type of subnet: use static, static6, dhcp4, dhcp6 or ipv6_slaac", s.Type)
 	}
 	link.addGateway(s.Gateway.Addr, s.Metric)
 	link.DNS.add(s.Servers, s.Search)

@@ -1,24 +1,29 @@
 package netconfig
 
-import "github.com/berth/berth/appliance/config/internal/yamltree"
+import (
+	"slices"
+	"strings"
+
+	"github.com/berth/berth/appliance/config/internal/yamltree"
+)
 
 type link2 struct {
 	Match *struct {
-		Name   string `json:"name"`
-		MAC    mac    `json:"macaddress"`
-		Driver string `json:"driver"`
+		Name    string   `json:"name"`
+		MAC     mac      `json:"macaddress"`
+		Drivers []string `json:"driver" yaml:"single"`
 	} `json:"match"`
-	Rename   string `json:"set-name"`
-	MAC      mac    `json:"macaddress"`
-	MTU      number `json:"mtu"`
-	Optional bool   `json:"optional"`
-	Renderer string `json:"renderer"` // Berth is the only one
+	Rename   string   `json:"set-name"`
+	MAC      givenMAC `json:"macaddress"`
+	MTU      number   `json:"mtu"`
+	Optional flag     `json:"optional"`
+	Renderer string   `json:"renderer"` // Berth is the only one
 
-	DHCP4     bool           `json:"dhcp4"`
-	Overrides overrides      `json:"dhcp4-overrides"`
-	DHCP6     bool           `json:"dhcp6"`
-	Unused    *yamltree.Node `json:"dhcp6-overrides"` // covered by the warning for dhcp6
-	AcceptRA  *bool          `json:"accept-ra"`
+	DHCP4      flag      `json:"dhcp4"`
+	Overrides  overrides `json:"dhcp4-overrides"`
+	DHCP6      flag      `json:"dhcp6"`
+	Overrides6 overrides `json:"dhcp6-overrides"`
+	AcceptRA   *flag     `json:"accept-ra"`
 
 	Addresses   []*yamltree.Node `json:"addresses" yaml:"single"`
 	Gateway4    gateway          `json:"gateway4"`
@@ -36,28 +41,51 @@ type link2 struct {
 }
 
 type overrides struct {
-	DNS    bool   `json:"use-dns"`
-	Routes bool   `json:"use-routes"`
-	MTU    bool   `json:"use-mtu"`
-	NTP    bool   `json:"use-ntp"`
+	DNS    flag   `json:"use-dns"`
+	Routes flag   `json:"use-routes"`
+	MTU    flag   `json:"use-mtu"`
+	NTP    flag   `json:"use-ntp"`
 	Metric number `json:"route-metric"`
+}
+
+func (o overrides) dhcp(wanted flag) *DHCP {
+	if !wanted {
+		return nil
+	}
+	return &DHCP{IgnoreDNS: bool(!o.DNS), IgnoreRoutes: bool(!o.Routes), IgnoreMTU: bool(!o.MTU), IgnoreNTP: bool(!o.NTP), Metric: int(o.Metric)}
+}
+
+func sections() []string { return []string{"ethernets", "bonds", "bridges", "vlans"} }
+
+// otherSections are netplan's that Berth does not set up, with a word for each.
+func otherSections() map[string]string {
+	return map[string]string{
+		"wifis": "Wi-Fi", "modems": "modems", "tunnels": "tunnels", "dummy-devices": "dummy devices",
+		"virtual-ethernets": "veth pairs", "nm-devices": "NetworkManager's devices",
+	}
+}
+
+func isSection(entry yamltree.Entry) bool {
+	return slices.Contains(sections(), entry.Key) || otherSections()[entry.Key] != ""
 }
 
 func (p *parser) version2(root *yamltree.Node) error {
 	for _, section := range root.Entries {
-		switch section.Key {
-		case "renderer":
+		nearest, edits := yamltree.Nearest(section.Key, sections())
+		switch {
+		case section.Key == "renderer":
 			continue
-		case "ethernets", "bonds", "vlans":
+		case isSection(section):
+		case edits <= 1:
+			return section.At.Errorf("unknown key %q; the nearest known key is %q", section.Key, nearest)
+		case section.Key == "vrfs" && len(section.Value.Entries) > 0:
+			return section.At.Errorf("Berth does not set up VRFs, and their links would not be kept apart: remove them")
+		case section.Key != "openvswitch" && len(section.Value.Entries) > 0:
+			// It may be a link that has lost its indentation.
+			return section.At.Errorf("unknown key %.32q: links go under %s", section.Key, strings.Join(sections(), ", "))
 		default:
-			if nearest, edits := yamltree.Nearest(section.Key, []string{"ethernets", "bonds", "vlans"}); edits <= 1 {
-				return section.At.Errorf("unknown key %q; the nearest known key is %q", section.Key, nearest)
-			}
-			if len(section.Value.Entries) == 0 {
-				p.warn(section.At, "%s is ignored: Berth does not act on it", yamltree.Join("", section.Key))
-				continue
-			}
-			return unsupported(section.At, section.Key)
+			p.warn(section.At, "%s is ignored: Berth does not act on it", yamltree.Join("", section.Key))
+			continue
 		}
 		if section.Value.Kind != yamltree.Map && len(section.Value.AsList()) > 0 {
 			return section.At.Errorf(`%s: expected each link in the form "name: settings"`, section.Key)
@@ -66,7 +94,9 @@ func (p *parser) version2(root *yamltree.Node) error {
 			if entry.Key == "renderer" {
 				continue
 			}
-			if err := p.link2(section.Key, entry); err != nil {
+			if kind := otherSections()[section.Key]; kind != "" {
+				p.skip(entry.At, entry.Key, kind)
+			} else if err := p.link2(section.Key, entry); err != nil {
 				return err
 			}
 		}
@@ -75,17 +105,23 @@ func (p *parser) version2(root *yamltree.Node) error {
 }
 
 func (p *parser) link2(section string, entry yamltree.Entry) (err error) {
-	written := link2{Overrides: overrides{DNS: true, Routes: true, MTU: true, NTP: true}}
+	all := overrides{DNS: true, Routes: true, MTU: true, NTP: true}
+	written := link2{Overrides: all, Overrides6: all}
 	if err := p.decode(entry.Value, &written, yamltree.Join(section, entry.Key)); err != nil {
 		return err
 	}
 	link := Link{
-		ID: entry.Key, MAC: string(written.MAC), MTU: int(written.MTU), Optional: written.Optional,
-		IgnoreRA: written.AcceptRA != nil && !*written.AcceptRA,
+		ID: entry.Key, MAC: string(written.MAC.mac), MTU: int(written.MTU), Optional: bool(written.Optional),
+		DHCP: written.Overrides.dhcp(written.DHCP4), DHCP6: written.Overrides6.dhcp(written.DHCP6), IgnoreRA: written.AcceptRA != nil && !bool(*written.AcceptRA),
 	}
 	switch match := written.Match; {
 	case section == "bonds":
 		if link.Bond, err = p.bond(written.Members, written.Parameters); err != nil {
+			return err
+		}
+	case section == "bridges":
+		// Netplan turns the spanning tree on as soon as a bridge has any parameter.
+		if link.Bridge, err = p.bridge(written.Members, written.Parameters, true); err != nil {
 			return err
 		}
 	case section == "vlans":
@@ -94,15 +130,9 @@ func (p *parser) link2(section string, entry yamltree.Entry) (err error) {
 		}
 		link.VLAN = &VLAN{Parent: written.Parent, Tag: int(*written.Tag)}
 	case match != nil:
-		link.Match, link.Rename = Match{Name: match.Name, MAC: string(match.MAC), Driver: match.Driver}, written.Rename
+		link.Match, link.Rename = Match{Name: match.Name, MAC: string(match.MAC), Driver: strings.Join(match.Drivers, " ")}, written.Rename
 	default:
 		link.Match.Name, link.Rename = entry.Key, written.Rename
-	}
-	if use := written.Overrides; written.DHCP4 {
-		link.DHCP = &DHCP{IgnoreDNS: !use.DNS, IgnoreRoutes: !use.Routes, IgnoreMTU: !use.MTU, IgnoreNTP: !use.NTP, Metric: int(use.Metric)}
-	}
-	if written.DHCP6 {
-		p.warn(entry.Value.Get("dhcp6").At, "dhcp6: %s", noDHCPv6)
 	}
 	if err := p.static2(&link, written); err != nil {
 		return err
@@ -120,7 +150,7 @@ func (p *parser) static2(link *Link, written link2) error {
 			text = node.Entries[0].Key
 			p.warn(node.At, "an address's label and lifetime are ignored")
 		}
-		address, err := parsePrefix(text, "")
+		address, err := p.address(node.At, text, "")
 		if err != nil {
 			return node.At.Errorf("addresses: %w", err)
 		}
@@ -142,7 +172,7 @@ func (p *parser) route2(link *Link, node *yamltree.Node) error {
 		Type   string  `json:"type"`
 		Table  number  `json:"table"`
 		// Berth tells both from the addresses.
-		OnLink bool   `json:"on-link"`
+		OnLink flag   `json:"on-link"`
 		Scope  string `json:"scope"`
 	}{Type: "unicast", Table: 254}
 	if err := p.decode(node, &written, "routes"); err != nil {
