@@ -33,6 +33,31 @@ func TestDefaultIsDHCPAndAutoconfiguration(t *testing.T) {
 	}
 }
 
+func TestDHCPv6(t *testing.T) {
+	if !configtest.Isolated(t) {
+		return
+	}
+	s := newSite(t)
+	s.plug(1)
+	s.configure("{version: 2, ethernets: {eth1: {dhcp6: true}}}")
+	s.await(s.status, "No DHCP server answers on eth1")
+	settings := []string{"--enable-ra", "--ra-param=*,4", "--dhcp-option=option6:domain-search,example.org"}
+	stop := s.dnsmasq(append(settings, "--dhcp-range=fd00:1::50,fd00:1::50,64,2m")...)
+	s.await(s.status, "Addresses:[fd00:1::50]", "Problems:[]")
+	s.await(s.kernel, "inet6 fd00:1::50/128", "default via fe80::")
+	s.await(s.file("resolv.conf"), "search example.org")
+	s.await(s.file("dnsmasq.log"), "DHCPREPLY(lan1) fd00:1::50 00:03:00:01:02:00:00:00:00:01 pier")
+	s.sh("ip netns exec lan busybox ping -c 1 -W 60 fd00:1::50")
+	stop()
+
+	t.Log("by default, and from a server that has only settings")
+	s.plug(2)
+	s.dnsmasq("--enable-ra", "--ra-param=*,4", "--dhcp-range=fd00:2::,ra-stateless", "--dhcp-option=option6:domain-search,example.net")
+	s.configure("")
+	s.await(s.status, "fd00:1::50", "fd00:2::ff:fe00:2")
+	s.await(s.file("resolv.conf"), "search example.org example.net")
+}
+
 func TestLeaseIsRenewedAndThenRefused(t *testing.T) {
 	if !configtest.Isolated(t) {
 		return

@@ -29,7 +29,7 @@ type Options struct {
 	ResolvConf string
 	// BuildTime is the earliest that the clock can be.
 	BuildTime time.Time
-	// LoadModule, if set, is called with "bonding" or "8021q" before a link that needs it is made.
+	// LoadModule, if set, is called with "bonding", "bridge" or "8021q" before a link that needs it is made.
 	LoadModule func(name string) error
 	Log        *slog.Logger
 }
@@ -38,7 +38,7 @@ type Options struct {
 type Settings struct {
 	// Hostname is sent to DHCP servers and answered as HOSTNAME.local. The caller sets the kernel's.
 	Hostname string
-	// Network is nil for DHCPv4 and IPv6 autoconfiguration on every card.
+	// Network is nil for DHCP and IPv6 autoconfiguration on every card.
 	Network *netconfig.Config
 	NTP     config.NTP
 }
@@ -47,6 +47,8 @@ type Settings struct {
 type Status struct {
 	// Addresses are those that another machine can use: IPv4 first, and none that is link-local.
 	Addresses []netip.Addr
+	// NameTaken means that HOSTNAME.local leads to another machine.
+	NameTaken bool
 	// TimeSource is the server that last gave the time. It is empty if none has.
 	TimeSource string
 	// Problems are whole sentences, with the root cause first. One that follows from another is left out.
@@ -192,7 +194,7 @@ func (m *Manager) Status() Status {
 	source, failure := m.clock.Status()
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	status := Status{Addresses: slices.Clone(m.seen.addresses), TimeSource: source}
+	status := Status{Addresses: slices.Clone(m.seen.addresses), NameTaken: m.seen.nameTaken, TimeSource: source}
 	if time.Now().After(m.settled) {
 		status.Problems = slices.Clone(m.seen.problems)
 	}

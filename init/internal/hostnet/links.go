@@ -3,6 +3,7 @@ package hostnet
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"reflect"
 	"slices"
@@ -13,7 +14,7 @@ import (
 	"github.com/berth/berth/appliance/config/netconfig"
 )
 
-// arrange names the cards and makes the bonds and VLANs. It returns the indexes of the links that exist, by ID.
+// arrange names the cards and makes the other links. It returns the indexes of the links that exist, by ID.
 func (r *reconciler) arrange(links []netconfig.Link, cards []card) map[string][]int {
 	for name := range r.made {
 		if !slices.ContainsFunc(links, func(link netconfig.Link) bool { return !link.IsCard() && link.ID == name }) {
@@ -43,27 +44,24 @@ func (r *reconciler) arrange(links []netconfig.Link, cards []card) map[string][]
 			continue
 		}
 		indexes[link.ID] = []int{made.Attrs().Index}
-		if link.Bond != nil {
-			var members []int
-			for _, id := range link.Bond.Members {
-				members = append(members, indexes[id]...)
-			}
-			r.check(r.enlist(made, members), "add the cards to %s", link.ID)
+		var members []int
+		for _, id := range link.Members() {
+			members = append(members, indexes[id]...)
 		}
+		r.check(r.enlist(made, members, indexes), "add the members to %s", link.ID)
 	}
 	return indexes
 }
 
-func bondMembers(links []netconfig.Link) map[string]bool {
-	members := map[string]bool{}
-	for _, link := range links {
-		if link.Bond != nil {
-			for _, id := range link.Bond.Members {
-				members[id] = true
-			}
+// masters returns the bond or bridge of each link that is in one, by ID.
+func masters(links []netconfig.Link) map[string]*netconfig.Link {
+	found := map[string]*netconfig.Link{}
+	for i := range links {
+		for _, id := range links[i].Members() {
+			found[id] = &links[i]
 		}
 	}
-	return members
+	return found
 }
 
 func rename(index int, name string) error {
@@ -99,12 +97,12 @@ func (r *reconciler) ensure(want netlink.Link, module string) (netlink.Link, err
 			r.Log.Debug("a module was not loaded, and may be built in", "module", module, "error", err)
 		}
 	}
-	if link, err := netlink.LinkByName(name); err == nil && (link.Type() == "bond" || link.Type() == "vlan") {
+	if link, err := netlink.LinkByName(name); err == nil && slices.Contains([]string{"bond", "bridge", "vlan"}, link.Type()) {
 		if err := netlink.LinkDel(link); err != nil {
 			return nil, err
 		}
 	}
-	if err := netlink.LinkAdd(want); errors.Is(err, unix.EOPNOTSUPP) {
+	if err := addLink(want); errors.Is(err, unix.EOPNOTSUPP) {
 		return nil, fmt.Errorf("the kernel has no %s module", module)
 	} else if err != nil {
 		return nil, err
@@ -114,10 +112,21 @@ func (r *reconciler) ensure(want netlink.Link, module string) (netlink.Link, err
 	return netlink.LinkByName(name)
 }
 
-// enlist makes members, and no other cards, part of bond.
-func (r *reconciler) enlist(bond netlink.Link, members []int) error {
-	for index := range r.cards {
-		if link, err := netlink.LinkByIndex(index); err == nil && link.Attrs().MasterIndex == bond.Attrs().Index && !slices.Contains(members, index) {
+func addLink(link netlink.Link) error {
+	if b, ok := link.(*bridge); ok {
+		return b.add()
+	}
+	return netlink.LinkAdd(link)
+}
+
+// enlist makes members, and no other card or link among indexes, part of master.
+func (r *reconciler) enlist(master netlink.Link, members []int, indexes map[string][]int) error {
+	others := slices.Collect(maps.Keys(r.cards))
+	for _, some := range indexes {
+		others = append(others, some...)
+	}
+	for _, index := range others {
+		if link, err := netlink.LinkByIndex(index); err == nil && link.Attrs().MasterIndex == master.Attrs().Index && !slices.Contains(members, index) {
 			if err := netlink.LinkSetNoMaster(link); err != nil {
 				return err
 			}
@@ -128,9 +137,9 @@ func (r *reconciler) enlist(bond netlink.Link, members []int) error {
 		if err != nil {
 			return err
 		}
-		if link.Attrs().MasterIndex != bond.Attrs().Index {
-			// A bond takes only a card that is down, and brings it up.
-			if err := errors.Join(netlink.LinkSetDown(link), netlink.LinkSetMaster(link, bond)); err != nil {
+		if link.Attrs().MasterIndex != master.Attrs().Index {
+			// A bond takes only a card that is down, and brings it up. A bridge's comes up in the next round.
+			if err := errors.Join(netlink.LinkSetDown(link), netlink.LinkSetMaster(link, master)); err != nil {
 				return err
 			}
 		} else if link.Attrs().Flags&net.FlagUp == 0 {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/vishvananda/netlink"
@@ -17,22 +18,36 @@ import (
 
 // This file decides and touches nothing.
 
-// withDefault returns network, with DHCP on every card if it has no links.
-func withDefault(network *netconfig.Config) (full netconfig.Config, isDefault bool) {
+// withDefault returns network, with DHCP on every card if none of its links is one of those cards.
+// unmatched then has the IDs of the cards that it asks for.
+func withDefault(network *netconfig.Config, cards []card) (full netconfig.Config, isDefault bool, unmatched []string) {
 	if network != nil {
 		full = *network
 	}
-	if isDefault = len(full.Links) == 0; isDefault {
-		full.Links = []netconfig.Link{{ID: "any", DHCP: &netconfig.DHCP{}, Optional: true}}
+	if len(assign(full.Links, cards)) > 0 {
+		return full, false, nil
 	}
-	return full, isDefault
+	for _, link := range full.Links {
+		if link.IsCard() {
+			unmatched = append(unmatched, strconv.Quote(link.ID))
+		}
+	}
+	// Its routes and name servers belong to a network that the machine may not be in.
+	if unmatched != nil {
+		full = netconfig.Config{}
+	}
+	full.Links = []netconfig.Link{{ID: "any", DHCP: &netconfig.DHCP{}, DHCP6: &netconfig.DHCP{}, Optional: true}}
+	return full, true, unmatched
 }
 
-// virtualLink returns the bond or VLAN that link asks for, and the module that it needs. indexes has the links that
+// virtualLink returns the bond, bridge or VLAN that link asks for, and the module that it needs. indexes has the links that
 // exist, by ID. The result is nil for a VLAN whose parent does not.
 func virtualLink(link netconfig.Link, indexes map[string][]int) (_ netlink.Link, module string) {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name = link.ID
+	if link.Bridge != nil {
+		return newBridge(attrs, link.Bridge), "bridge"
+	}
 	if link.VLAN != nil {
 		parents := indexes[link.VLAN.Parent]
 		if len(parents) == 0 {
@@ -87,30 +102,38 @@ type addressing struct {
 	mtu         int
 }
 
-// address joins a link's static settings and its lease, which may be nil. What was written down comes first.
-func address(link netconfig.Link, index int, lease *dhcp.Lease) addressing {
+// address joins a link's static settings and its leases, which may be nil. What was written down comes first.
+func address(link netconfig.Link, index int, lease, lease6 *dhcp.Lease) addressing {
 	want := addressing{addresses: slices.Clone(link.Addresses), routes: slices.Clone(link.Routes), dns: link.DNS, mtu: link.MTU}
-	if use := link.DHCP; use != nil && lease != nil {
-		want.addresses = append(want.addresses, lease.Address)
-		for _, route := range lease.Routes {
-			// Each card has a metric of its own, so that their default routes stand side by side.
-			if route.Metric = cmp.Or(use.Metric, 100+index); !use.IgnoreRoutes {
-				want.routes = append(want.routes, route)
-			}
-		}
-		if !use.IgnoreDNS {
-			want.dns = joinDNS(want.dns, lease.DNS)
-		}
-		if !use.IgnoreNTP {
-			want.timeServers = lease.TimeServers
-		}
-		if !use.IgnoreMTU {
-			want.mtu = cmp.Or(want.mtu, lease.MTU)
-		}
-	}
+	want.take(link.DHCP, lease, index)
+	want.take(link.DHCP6, lease6, index)
 	// A route without a gateway may be the way to another's.
 	slices.SortStableFunc(want.routes, func(a, b netconfig.Route) int { return min(a.Via.BitLen(), 1) - min(b.Via.BitLen(), 1) })
 	return want
+}
+
+func (want *addressing) take(use *netconfig.DHCP, lease *dhcp.Lease, index int) {
+	if use == nil || lease == nil {
+		return
+	}
+	if lease.Address.IsValid() {
+		want.addresses = append(want.addresses, lease.Address)
+	}
+	for _, route := range lease.Routes {
+		// Each card has a metric of its own, so that their default routes stand side by side.
+		if route.Metric = cmp.Or(use.Metric, 100+index); !use.IgnoreRoutes {
+			want.routes = append(want.routes, route)
+		}
+	}
+	if !use.IgnoreDNS {
+		want.dns = joinDNS(want.dns, lease.DNS)
+	}
+	if !use.IgnoreNTP {
+		want.timeServers = append(want.timeServers, lease.TimeServers...)
+	}
+	if !use.IgnoreMTU {
+		want.mtu = cmp.Or(want.mtu, lease.MTU)
+	}
 }
 
 func covers(networks []netip.Prefix, address netip.Addr) bool {

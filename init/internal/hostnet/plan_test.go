@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/vishvananda/netlink"
@@ -60,8 +61,30 @@ func TestCardsHaveUdevsNames(t *testing.T) {
 	}
 }
 
+func TestServerCardsHaveUdevsNames(t *testing.T) {
+	const bridge = "devices/0000:3a:00.0/"
+	for want, c := range map[string]struct {
+		device string
+		files  map[string]string
+	}{
+		"enp59s0f1np1 ens1f1np1 enp59s0f1 ens1f1": {"0000:3b:00.1", map[string]string{"link/phys_port_name": "p1", "bus/pci/slots/1/address": "0000:3b:00"}},
+		"enp59s0f1d1 ens4f1d1":                    {"0000:3b:00.1", map[string]string{"link/dev_port": "1", bridge + "firmware_node/sun": "4"}},
+		"enP2p1s1f10":                             {"0002:01:01.2", map[string]string{bridge + "0002:01:01.2/ari_enabled": "1"}},
+		"enp1s0f1np1 eno2np1 enp1s0f1 eno2":       {"0000:01:00.1", map[string]string{"link/phys_port_name": "p1", bridge + "0000:01:00.1/index": "2"}},
+		"enX1":                                    {"vif-1", nil},
+	} {
+		sys := t.TempDir()
+		for name, content := range c.files {
+			configtest.SaveIn(t, sys, name, content+"\n")
+		}
+		if got := udevNames(sys, filepath.Join(sys, "link"), filepath.Join(sys, bridge, c.device)); strings.Join(got, " ") != want {
+			t.Errorf("got %q, want %s", got, want)
+		}
+	}
+}
+
 func TestCardGoesToTheMostExactMatch(t *testing.T) {
-	assigned := assign(links(t, "ethernets:\n  rest: {match: {name: 'e*', driver: igb}}\n  eth1: {}\n  mine: {match: {macaddress: '02:00:00:00:00:01'}}"), []card{
+	assigned := assign(links(t, "ethernets:\n  rest: {match: {name: 'e*', driver: [ixgbe, igb]}}\n  eth1: {}\n  mine: {match: {macaddress: '02:00:00:00:00:01'}}"), []card{
 		{index: 1, names: []string{"eth0"}, mac: "02:00:00:00:00:01", driver: "igb"},
 		{index: 2, names: []string{"eth1"}, driver: "igb"},
 		{index: 3, names: []string{"eth2"}, driver: "igb"},
@@ -80,11 +103,11 @@ func TestOverridesLeaveOutPartsOfALease(t *testing.T) {
 		Address: netip.MustParsePrefix("10.0.0.5/24"), Routes: []netconfig.Route{{Via: server}},
 		DNS: netconfig.DNS{Servers: []netip.Addr{server}}, TimeServers: []netip.Addr{server}, MTU: 1400,
 	}
-	got := address(links(t, "ethernets: {a: {dhcp4: true, dhcp4-overrides: {use-dns: no, use-routes: no, use-mtu: no, use-ntp: no}}}")[0], 2, lease)
+	got := address(links(t, "ethernets: {a: {dhcp4: true, dhcp4-overrides: {use-dns: no, use-routes: no, use-mtu: no, use-ntp: no}}}")[0], 2, lease, nil)
 	if len(got.addresses) != 1 || len(got.routes)+len(got.dns.Servers)+len(got.timeServers)+got.mtu != 0 {
 		t.Errorf("got %+v, want only the address", got)
 	}
-	got = address(links(t, "ethernets: {a: {dhcp4: true, mtu: 9000, dhcp4-overrides: {route-metric: 5}}}")[0], 2, lease)
+	got = address(links(t, "ethernets: {a: {dhcp4: true, mtu: 9000, dhcp4-overrides: {route-metric: 5}}}")[0], 2, lease, nil)
 	if len(got.routes) != 1 || got.routes[0].Metric != 5 || got.mtu != 9000 {
 		t.Errorf("got %+v, want the metric 5 and the MTU 9000", got)
 	}

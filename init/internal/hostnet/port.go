@@ -8,9 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"reflect"
 	"slices"
-	"sync"
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
@@ -21,7 +19,7 @@ import (
 	"github.com/berth/berth/init/internal/hostnet/internal/mdns"
 )
 
-// A port is a link that carries addresses: a card that is in no bond, a bond or a VLAN.
+// A port is a link that carries addresses: any that is not in a bond or a bridge.
 type port struct {
 	index int
 	link  netconfig.Link
@@ -31,13 +29,8 @@ type port struct {
 	want    addressing     // as last applied, so that it can be taken back
 	usable  []netip.Prefix // what the kernel has, from any source
 
-	responders [2]*mdns.Responder // over IPv4 and IPv6
-	client     dhcp.Client
-	stopClient func() // nil unless the client runs
-
-	mu       sync.Mutex // the client's goroutine writes what follows
-	lease    *dhcp.Lease
-	leaseErr error
+	responder    *mdns.Responder // nil until it is needed
+	dhcp4, dhcp6 leaseholder
 }
 
 // syncPort brings one port to its settings. It takes from routes those whose gateway is on this link.
@@ -50,10 +43,12 @@ func (r *reconciler) syncPort(ctx context.Context, p *port, hostname string, rou
 	p.name, p.carrier = attrs.Name, attrs.RawFlags&unix.IFF_LOWER_UP != 0
 	resolvers := r.kernel.follow(p.index, p.name)
 	r.bringUp(link, p.link)
-	p.syncClient(ctx, dhcp.Client{Link: p.name, MAC: attrs.HardwareAddr, Hostname: hostname}, r.changed)
+	client := dhcp.Client{Link: p.name, MAC: attrs.HardwareAddr, Hostname: hostname}
+	p.dhcp4.sync(ctx, p.carrier && p.link.DHCP != nil, client, r.changed)
 
-	lease, _ := p.leased()
-	want := address(p.link, p.index, lease)
+	lease, _ := p.dhcp4.leased()
+	lease6, _ := p.dhcp6.leased()
+	want := address(p.link, p.index, lease, lease6)
 	want.dns = joinDNS(want.dns, netconfig.DNS{Servers: resolvers})
 	*routes = slices.DeleteFunc(*routes, func(route netconfig.Route) bool {
 		here := covers(want.addresses, route.Via)
@@ -62,11 +57,11 @@ func (r *reconciler) syncPort(ctx context.Context, p *port, hostname string, rou
 		}
 		return here
 	})
-	if want.mtu != 0 && want.mtu != attrs.MTU {
-		r.check(netlink.LinkSetMTU(link, want.mtu), "set the MTU of %s to %d", p.name, want.mtu)
-	}
+	r.setMTU(link, want.mtu)
 	r.apply(p, link, want)
-	r.respond(p, hostname)
+	// DHCPv6 is spoken from a link-local address, which takes a moment to become usable.
+	client.IPv6 = true
+	p.dhcp6.sync(ctx, p.carrier && p.link.DHCP6 != nil && p.has(func(a netip.Addr) bool { return a.Is6() && a.IsLinkLocalUnicast() }), client, r.changed)
 }
 
 func (r *reconciler) bringUp(link netlink.Link, settings netconfig.Link) {
@@ -100,44 +95,33 @@ func (r *reconciler) sysctl(family, link, name, value string) {
 	}
 }
 
-// syncClient runs the DHCP client while the link has a carrier. A lease outlasts it, until that expires.
-func (p *port) syncClient(ctx context.Context, client dhcp.Client, changed func()) {
-	wanted := p.link.DHCP != nil && p.carrier
-	if p.stopClient != nil && (!wanted || !reflect.DeepEqual(client, p.client)) {
-		p.stopClient()
-		p.stopClient = nil
+// setMember gives a bridge's member its own settings. A bond gives its members theirs.
+func (r *reconciler) setMember(index int, settings netconfig.Link) {
+	if link, err := netlink.LinkByIndex(index); err == nil {
+		r.bringUp(link, settings)
+		r.setMTU(link, settings.MTU)
 	}
-	if !wanted || p.stopClient != nil {
-		return
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	lease, _ := p.leased()
-	var running sync.WaitGroup
-	running.Go(func() {
-		client.Run(ctx, lease, func(lease *dhcp.Lease, err error) {
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			p.lease, p.leaseErr = lease, err
-			changed()
-		})
-	})
-	p.client, p.stopClient = client, func() { cancel(); running.Wait() }
 }
 
-// leased returns the lease that holds, or else why the last exchange gave none.
-func (p *port) leased() (*dhcp.Lease, error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.lease == nil || p.lease.Expired() {
-		return nil, p.leaseErr
+func (r *reconciler) setMTU(link netlink.Link, mtu int) {
+	if mtu != 0 && mtu != link.Attrs().MTU {
+		r.check(netlink.LinkSetMTU(link, mtu), "set the MTU of %s to %d", link.Attrs().Name, mtu)
 	}
-	return p.lease, nil
 }
 
-// waiting reports whether the port wants a lease and has none.
-func (p *port) waiting() bool {
-	lease, _ := p.leased()
-	return p.link.DHCP != nil && lease == nil
+func (p *port) has(like func(netip.Addr) bool) bool {
+	return slices.ContainsFunc(p.usable, func(prefix netip.Prefix) bool { return like(prefix.Addr()) })
+}
+
+// waiting reports whether the port wants a lease and has none, and why. Many files ask for DHCPv6 where there is no
+// such server, so that counts only on a link without any other address.
+func (p *port) waiting() (bool, error) {
+	if p.link.DHCP != nil {
+		lease, err := p.dhcp4.leased()
+		return lease == nil, err
+	}
+	_, err := p.dhcp6.leased()
+	return p.link.DHCP6 != nil && !p.has(netip.Addr.IsGlobalUnicast), err
 }
 
 // apply takes back what the port had and want has not, and adds what the kernel lacks.
@@ -193,43 +177,28 @@ func (r *reconciler) withdraw(p *port) {
 		return
 	}
 	r.apply(p, link, addressing{})
-	// Down, it also loses what it had from routers. A bond's member is the bond's to run.
+	// Down, it also loses what it had from routers. A member is its bond's or bridge's to run.
 	if link.Attrs().MasterIndex == 0 {
 		r.check(netlink.LinkSetDown(link), "take %s down", p.name)
 	}
 }
 
-// respond answers mDNS over each family in which the port has an address.
-func (r *reconciler) respond(p *port, hostname string) {
-	// A link-local address is of no use without its zone, so it is given out only when there is no other.
-	addresses := slices.DeleteFunc(slices.Clone(p.usable), func(prefix netip.Prefix) bool { return prefix.Addr().IsLinkLocalUnicast() })
-	if len(addresses) == 0 {
-		addresses = p.usable
+// respond answers mDNS with the port's addresses. machine has those of all ports.
+func (r *reconciler) respond(p *port, hostname string, machine []netip.Addr) {
+	if p.responder == nil {
+		p.responder = mdns.New(r.changed)
 	}
-	for i, responder := range p.responders {
-		useIPv6 := i == 1
-		wanted := hostname != "" && p.carrier && slices.ContainsFunc(p.usable, func(prefix netip.Prefix) bool { return prefix.Addr().Is6() == useIPv6 })
-		if responder != nil && !wanted {
-			responder.Close()
-			responder = nil
-		} else if responder == nil && wanted {
-			var err error
-			responder, err = mdns.Listen(&net.Interface{Index: p.index, Name: p.name}, useIPv6)
-			r.check(err, "answer as %s.local on %s", hostname, p.name)
-		}
-		if p.responders[i] = responder; responder != nil {
-			responder.Set(hostname, addresses)
-		}
+	addresses := p.usable
+	if hostname == "" || !p.carrier {
+		addresses = nil
 	}
+	r.check(p.responder.Set(net.Interface{Index: p.index, Name: p.name}, hostname, addresses, machine), "answer as %s.local on %s", hostname, p.name)
 }
 
 func (p *port) stop() {
-	if p.stopClient != nil {
-		p.stopClient()
-	}
-	for _, responder := range p.responders {
-		if responder != nil {
-			responder.Close()
-		}
+	p.dhcp4.stop()
+	p.dhcp6.stop()
+	if p.responder != nil {
+		p.responder.Close()
 	}
 }

@@ -17,9 +17,7 @@ func diagnose(links []netconfig.Link, isDefault bool, cards []card, indexes map[
 		return []string{"No network card was found. Attach one that Berth has a driver for."}
 	}
 	online := slices.ContainsFunc(ports, func(p *port) bool {
-		return p.carrier && slices.ContainsFunc(p.usable, func(prefix netip.Prefix) bool {
-			return !prefix.Addr().IsLinkLocalUnicast() && (prefix.Addr().Is4() || !isDefault)
-		})
+		return p.carrier && p.has(func(a netip.Addr) bool { return !a.IsLinkLocalUnicast() && (a.Is4() || !isDefault) })
 	})
 	// With no address at all, even an optional link is worth a word.
 	for _, link := range links {
@@ -29,12 +27,12 @@ func diagnose(links []netconfig.Link, isDefault bool, cards []card, indexes map[
 	}
 	var unplugged, unanswered []string
 	for _, p := range ports {
-		_, err := p.leased()
+		waiting, err := p.waiting()
 		switch {
 		case p.link.Optional && online:
 		case !p.carrier && p.link.VLAN == nil:
 			unplugged = append(unplugged, p.name)
-		case !p.carrier || !p.waiting():
+		case !p.carrier || !waiting:
 		case err == nil || errors.Is(err, dhcp.ErrNoAnswer):
 			unanswered = append(unanswered, p.name)
 		default:

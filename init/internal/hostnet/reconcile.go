@@ -20,6 +20,7 @@ type report struct {
 	addresses   []netip.Addr
 	timeServers []string
 	problems    []string
+	nameTaken   bool
 }
 
 // A reconciler brings the kernel to the settings. One goroutine uses it.
@@ -29,7 +30,7 @@ type reconciler struct {
 	changed func()
 
 	cards    map[int]card
-	made     map[string]netlink.Link // bonds and VLANs as they were asked for, by name
+	made     map[string]netlink.Link // the links that are not cards, as they were asked for, by name
 	ports    map[int]*port
 	resolver string // what resolv.conf holds
 	faults   []string
@@ -51,7 +52,7 @@ func (r *reconciler) reconcile(ctx context.Context, settings *Settings) (report,
 	if err != nil {
 		return report{}, err
 	}
-	network, isDefault := withDefault(settings.Network)
+	network, isDefault, unmatched := withDefault(settings.Network, cards)
 	indexes := r.arrange(network.Links, cards)
 	active := r.syncPorts(ctx, network, indexes, settings.Hostname)
 
@@ -73,6 +74,16 @@ func (r *reconciler) reconcile(ctx context.Context, settings *Settings) (report,
 	seen.problems = r.faults
 	if len(seen.problems) == 0 {
 		seen.problems = diagnose(network.Links, isDefault, cards, indexes, active)
+	}
+	if unmatched != nil && len(cards) > 0 {
+		seen.problems = slices.Insert(seen.problems, 0, fmt.Sprintf(
+			"No card matches %s in network-config, so DHCP is used on every card. This machine has %s.", strings.Join(unmatched, " or "), describe(cards)))
+	}
+	for _, p := range active {
+		if rival := p.responder.Rival(); rival.IsValid() {
+			seen.nameTaken, seen.problems = true, append(seen.problems, fmt.Sprintf(
+				"The machine at %s answers as %s.local on %s, so this one does not. Give each its own hostname in the seed.", rival, settings.Hostname, p.name))
+		}
 	}
 	r.logChanges(seen)
 	return seen, nil
@@ -102,10 +113,13 @@ func (r *reconciler) listCards() ([]card, error) {
 
 // syncPorts gives each link its addresses, and takes them from those that are no longer in the settings.
 func (r *reconciler) syncPorts(ctx context.Context, network netconfig.Config, indexes map[string][]int, hostname string) (active []*port) {
-	members := bondMembers(network.Links)
+	joined := masters(network.Links)
 	for _, link := range network.Links {
 		for _, index := range indexes[link.ID] {
-			if members[link.ID] {
+			if master := joined[link.ID]; master != nil {
+				if master.Bridge != nil {
+					r.setMember(index, link)
+				}
 				continue
 			}
 			if r.ports[index] == nil {
@@ -124,11 +138,21 @@ func (r *reconciler) syncPorts(ctx context.Context, network netconfig.Config, in
 		}
 	}
 	routes := slices.Clone(network.Routes)
+	var machine []netip.Addr
+	var anyWaiting bool
 	for _, p := range active {
 		r.syncPort(ctx, p, hostname, &routes)
+		for _, prefix := range p.usable {
+			machine = append(machine, prefix.Addr())
+		}
+		waiting, _ := p.waiting()
+		anyWaiting = anyWaiting || waiting
+	}
+	for _, p := range active {
+		r.respond(p, hostname, machine)
 	}
 	for _, route := range routes {
-		if !slices.ContainsFunc(active, (*port).waiting) {
+		if !anyWaiting {
 			r.faults = append(r.faults, fmt.Sprintf("The route to %s is not in use: its gateway %s is not in any of this machine's networks.", route.To, route.Via))
 		}
 	}

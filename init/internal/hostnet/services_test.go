@@ -28,6 +28,11 @@ func resolve(family, name string) func() string {
 	}
 }
 
+// addAvahisAccount is for this mount namespace alone. Avahi insists on one.
+func (s *site) addAvahisAccount() {
+	s.sh("echo avahi:x:0:0::/:/bin/false > /run/passwd; echo avahi:x:0: > /run/group; mount --bind /run/passwd /etc/passwd; mount --bind /run/group /etc/group")
+}
+
 func TestAvahiFindsTheMachine(t *testing.T) {
 	if !configtest.Isolated(t) {
 		return
@@ -36,8 +41,7 @@ func TestAvahiFindsTheMachine(t *testing.T) {
 	s.plug(1)
 	s.configure("version: 2\nethernets:\n  eth1: {addresses: [10.0.1.5/24, 'fd00:1::5/64']}")
 	s.await(s.status, "[10.0.1.5 fd00:1::5]")
-	// It insists on an account of its own, which only this mount namespace gets.
-	s.sh("echo avahi:x:0:0::/:/bin/false > /run/passwd; echo avahi:x:0: > /run/group; mount --bind /run/passwd /etc/passwd; mount --bind /run/group /etc/group")
+	s.addAvahisAccount()
 	// It starts after the announcements, so it has to ask; first over one family and then over the other.
 	for _, off := range []string{"ipv6", "ipv4"} {
 		settings := configtest.Save(t, "avahi.conf", "[server]\nenable-dbus=no\nuse-ipv4=yes\nuse-ipv6=yes\nuse-"+off+"=no\n[publish]\ndisable-publishing=yes\n[wide-area]\nenable-wide-area=no\n")
@@ -52,6 +56,35 @@ func TestAvahiFindsTheMachine(t *testing.T) {
 		stop()
 		s.sh("rm -r /run/avahi-daemon")
 	}
+}
+
+func TestTwoMachinesDoNotShareAName(t *testing.T) {
+	if !configtest.Isolated(t) {
+		return
+	}
+	s := newSite(t)
+	s.plug(1)
+	s.addAvahisAccount()
+	startRival := func() func() {
+		s.sh("rm -rf /run/avahi-daemon; : >%s/avahi-daemon.log", s.dir)
+		settings := configtest.Save(t, "avahi.conf", "[server]\nenable-dbus=no\nhost-name=pier\n[wide-area]\nenable-wide-area=no\n")
+		return s.peer("avahi-daemon", "--no-drop-root", "--no-chroot", "--no-rlimits", "--file", settings)
+	}
+	s.Configure(Settings{Hostname: "other", NTP: config.NTP{Enabled: new(false)}})
+	stop := startRival()
+	s.await(s.file("avahi-daemon.log"), "Host name is pier.local")
+
+	t.Log("the one that comes second is silent, and says so")
+	s.configure("{version: 2, ethernets: {eth1: {addresses: [10.0.1.5/24]}}}")
+	s.await(s.status, "NameTaken:true", "answers as pier.local on eth1, so this one does not")
+	s.await(s.file("avahi-daemon.log"), "!conflict")
+
+	t.Log("it takes the name once that is free, and then keeps it")
+	stop()
+	s.await(s.status, "NameTaken:false", "Problems:[]")
+	startRival()
+	s.await(s.file("avahi-daemon.log"), "Host name is pier-2.local")
+	s.await(resolve("IPV4", "pier.local"), " 10.0.1.5\n")
 }
 
 func TestClockHasAFloorAndFollowsTheServerFromDHCP(t *testing.T) {

@@ -2,6 +2,7 @@ package hostnet
 
 import (
 	"os/exec"
+	"strings"
 	"testing"
 
 	"github.com/berth/berth/appliance/config/configtest"
@@ -54,13 +55,41 @@ func TestFaultsOfStaticSettingsAreNamed(t *testing.T) {
 	}
 	s := newSite(t)
 	s.plug(1)
-	s.configure("version: 2\nethernets:\n  enp9s0: {dhcp4: true}")
-	s.await(s.status, `Problems:[No card matches "enp9s0" in network-config. This machine has eth1 (02:00:00:00:00:01).]`)
+	stop := s.dnsmasq("--dhcp-range=10.0.1.50,10.0.1.50")
+	s.configure("version: 2\nethernets:\n  enp9s0: {addresses: [192.0.2.5/24]}")
+	s.await(s.status, "Addresses:[10.0.1.50]",
+		`Problems:[No card matches "enp9s0" in network-config, so DHCP is used on every card. This machine has eth1 (02:00:00:00:00:01).]`)
+	stop()
+	s.configure("version: 2\nethernets:\n  enp9s0: {dhcp4: true}\n  eth1: {addresses: [10.0.1.5/24]}")
+	s.await(s.status, "Addresses:[10.0.1.5]", `Problems:[No card matches "enp9s0" in network-config. This machine has eth1 (02:00:00:00:00:01).]`)
 	s.configure("version: 2\nethernets:\n  eth1: {addresses: ['fd00:1::1/64']}")
 	s.await(s.status, "Could not give eth1 the address fd00:1::1/64: another machine has it")
 	s.configure("version: 1\nconfig:\n- {type: physical, name: eth1, subnets: [{type: static, address: 10.0.1.5/24}]}\n" +
 		"- {type: route, destination: 192.0.2.0/24, gateway: 10.9.9.9}")
 	s.await(s.status, "Addresses:[10.0.1.5]", "its gateway 10.9.9.9 is not in any of")
+}
+
+func TestBridgeJoinsTwoCards(t *testing.T) {
+	if !configtest.Isolated(t) {
+		return
+	}
+	s := newSite(t)
+	s.plug(1)
+	s.plug(2)
+	s.sh("ip netns add beyond; ip -n lan link set lan2 netns beyond; ip -n beyond addr add 10.0.1.9/24 dev lan2; ip -n beyond link set lan2 up")
+	s.dnsmasq("--dhcp-range=10.0.1.50,10.0.1.60", "--dhcp-host=02:00:00:00:00:01,10.0.1.55")
+	s.configure("{version: 2, ethernets: {eth1: {mtu: 1400}, eth2: {}}, bridges: {br0: {interfaces: [eth1, eth2], dhcp4: true}}}")
+	s.await(s.status, "Addresses:[10.0.1.55]", "Problems:[]")
+	s.await(s.kernel, "mtu 1400 qdisc noqueue master br0", "default via 10.0.1.1 dev br0", "stp_state 0")
+	s.sh("ip netns exec beyond busybox ping -c 1 -W 60 10.0.1.1")
+
+	s.configure("{version: 2, ethernets: {eth1: {}}, bridges: {br0: {interfaces: [eth1], dhcp4: true, parameters: {forward-delay: 2, priority: 4096}}}}")
+	s.await(s.kernel, "forward_delay 200 ", "stp_state 1 priority 4096", "inet 10.0.1.55/24")
+	if got := s.sh("ip link show eth2"); strings.Contains(got, "master") {
+		t.Errorf("the card that was left out is %s", got)
+	}
+	s.configure("{version: 2, ethernets: {eth1: {dhcp4: true}}}")
+	s.await(s.kernel, "!br0", "default via 10.0.1.1 dev eth1")
 }
 
 // On a kernel that cannot make these links, this checks that the machine says so and keeps its other cards.

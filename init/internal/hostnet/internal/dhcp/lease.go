@@ -9,12 +9,14 @@ import (
 	"time"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
+	"github.com/insomniacslk/dhcp/dhcpv6"
 
 	"github.com/berth/berth/appliance/config/netconfig"
 )
 
 // Lease is what a server granted. It is never changed. Its times are monotonic, so setting the clock does not move them.
 type Lease struct {
+	// Address is unset if a server of DHCPv6 gives only the other settings.
 	Address     netip.Prefix
 	Routes      []netconfig.Route
 	DNS         netconfig.DNS
@@ -23,6 +25,7 @@ type Lease struct {
 	Expires     time.Time
 
 	server        net.IP
+	server6       dhcpv6.DUID
 	renew, rebind time.Time
 }
 
@@ -39,6 +42,19 @@ func (l *Lease) retryAfter(now time.Time) time.Duration {
 	return min(max(left/2, time.Minute), left)
 }
 
+// lasting sets the times of a new lease. The lower bounds keep a faulty server from setting the pace.
+func (l *Lease) lasting(asked time.Time, lifetime, renew, rebind time.Duration) *Lease {
+	lifetime = max(lifetime, 10*time.Second)
+	if rebind < 2*time.Second || rebind >= lifetime {
+		rebind = lifetime / 8 * 7
+	}
+	if renew < time.Second || renew > rebind {
+		renew = min(lifetime/2, rebind)
+	}
+	l.Expires, l.renew, l.rebind = asked.Add(lifetime), asked.Add(renew), asked.Add(rebind)
+	return l
+}
+
 func newLease(ack *dhcpv4.DHCPv4, asked time.Time) (*Lease, error) {
 	own := addresses(ack.YourIPAddr)
 	if len(own) == 0 || !own[0].IsGlobalUnicast() && !own[0].IsLinkLocalUnicast() {
@@ -48,31 +64,18 @@ func newLease(ack *dhcpv4.DHCPv4, asked time.Time) (*Lease, error) {
 	if bits == 0 {
 		bits, _ = ack.YourIPAddr.DefaultMask().Size()
 	}
-	// The lower bounds keep a faulty server from setting the pace.
-	lifetime := max(ack.IPAddressLeaseTime(time.Hour), 10*time.Second)
-	rebind := ack.IPAddressRebindingTime(0)
-	if rebind < 2*time.Second || rebind >= lifetime {
-		rebind = lifetime / 8 * 7
-	}
-	renew := ack.IPAddressRenewalTime(0)
-	if renew < time.Second || renew > rebind {
-		renew = min(lifetime/2, rebind)
-	}
 	lease := &Lease{
 		Address:     netip.PrefixFrom(own[0], bits),
 		Routes:      routes(ack),
 		DNS:         netconfig.DNS{Servers: addresses(ack.DNS()...), Search: searchDomains(ack)},
 		TimeServers: addresses(ack.NTPServers()...),
-		Expires:     asked.Add(lifetime),
 		server:      ack.ServerIdentifier(),
-		renew:       asked.Add(renew),
-		rebind:      asked.Add(rebind),
 	}
 	// Below 1280 the kernel turns IPv6 off, and some routers announce 576 for no reason.
 	if mtu, err := dhcpv4.GetUint16(dhcpv4.OptionInterfaceMTU, ack.Options); err == nil && mtu >= 1280 {
 		lease.MTU = int(mtu)
 	}
-	return lease, nil
+	return lease.lasting(asked, ack.IPAddressLeaseTime(time.Hour), ack.IPAddressRenewalTime(0), ack.IPAddressRebindingTime(0)), nil
 }
 
 // routes follows RFC 3442: classless routes, if there are any, replace the router.

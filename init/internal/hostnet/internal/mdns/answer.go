@@ -19,6 +19,8 @@ const (
 type host struct {
 	name      string // like "rack-7.local."
 	addresses []netip.Prefix
+	// machine has the addresses of all its links.
+	machine []netip.Addr
 }
 
 // answer returns the answer to a packet, or nil, and whether it goes to the sender alone.

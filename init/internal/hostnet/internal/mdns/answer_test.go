@@ -57,6 +57,31 @@ func TestWhoIsAnsweredAndHow(t *testing.T) {
 	}
 }
 
+func TestRivals(t *testing.T) {
+	at := func(address string) host {
+		return host{name: "PIER.local.", addresses: []netip.Prefix{netip.MustParsePrefix(address)}}
+	}
+	twoCards, other := pier(), at("10.0.1.9/24")
+	twoCards.machine, other.name = []netip.Addr{netip.MustParseAddr("10.0.1.9")}, "quay.local."
+	for name, c := range map[string]struct {
+		hears  host
+		packet []byte
+		want   rivalry
+	}{
+		"an answer":        {pier(), at("10.0.1.2/24").announcement(), rivalAnswer},
+		"a higher probe":   {pier(), at("10.0.1.9/24").probe(), strongerProbe},
+		"a lower probe":    {pier(), at("10.0.1.2/24").probe(), weakerProbe},
+		"its own answer":   {pier(), pier().announcement(), noRival},
+		"its other card":   {twoCards, at("10.0.1.9/24").announcement(), noRival},
+		"another name":     {pier(), other.announcement(), noRival},
+		"a plain question": {pier(), query(t, "pier.local.", dns.TypeA, dns.ClassINET), noRival},
+	} {
+		if got := c.hears.rivalry(c.packet, netip.MustParseAddrPort("10.0.1.9:5353")); got != c.want {
+			t.Errorf("%s gives %d, want %d", name, got, c.want)
+		}
+	}
+}
+
 // FuzzAnswer checks that an answer is never answered, which would let two machines keep each other busy.
 func FuzzAnswer(f *testing.F) {
 	f.Add(query(f, "pier.local.", dns.TypeANY, dns.ClassINET), uint16(port))

@@ -1,4 +1,3 @@
-// Package dhcp gets a DHCPv4 lease for one link and keeps it. It changes nothing on the machine.
 package dhcp
 
 import (
@@ -11,60 +10,12 @@ import (
 	"github.com/insomniacslk/dhcp/dhcpv4"
 	"github.com/insomniacslk/dhcp/dhcpv4/nclient4"
 	"github.com/insomniacslk/dhcp/dhcpv4/server4"
-
-	"github.com/berth/berth/internal/retry"
-	"github.com/berth/berth/internal/sleep"
 )
 
-// ErrNoAnswer means that no server answered.
-var ErrNoAnswer = errors.New("no DHCP server answered")
+// version4 follows RFC 2131.
+type version4 Client
 
-var errRefused = errors.New("the DHCP server refused the address")
-
-// A Client speaks for one link.
-type Client struct {
-	Link     string
-	MAC      net.HardwareAddr
-	Hostname string
-}
-
-// Run calls report after each exchange, with the lease that then holds, if any, and the exchange's error. It returns
-// when ctx ends. A lease from before may be of another network, so it starts anew, and asks for that lease's address.
-func (c Client) Run(ctx context.Context, lease *Lease, report func(*Lease, error)) {
-	// A delay is between 1 and 2 s at first, and between 8 and 16 s at the most.
-	delays := retry.Policy{First: 1500 * time.Millisecond, Max: 12 * time.Second, Jitter: 1.0 / 3}.Backoff()
-	for bound := false; ; {
-		var next *Lease
-		var err error
-		if bound {
-			next, err = c.renew(ctx, lease)
-		} else {
-			next, err = c.acquire(ctx, lease)
-		}
-		if ctx.Err() != nil {
-			return
-		}
-		var wait time.Duration
-		switch {
-		case err == nil:
-			delays.Reset()
-			lease, bound, wait = next, true, time.Until(next.renew)
-		case errors.Is(err, errRefused) || lease == nil || lease.Expired() || !bound:
-			if lease != nil && (errors.Is(err, errRefused) || lease.Expired()) {
-				lease = nil
-			}
-			bound, wait = false, delays.NextBackOff()
-		default:
-			wait = lease.retryAfter(time.Now())
-		}
-		report(lease, err)
-		if !sleep.For(ctx, wait) {
-			return
-		}
-	}
-}
-
-func (c Client) modifiers() []dhcpv4.Modifier {
+func (c version4) modifiers() []dhcpv4.Modifier {
 	modifiers := []dhcpv4.Modifier{
 		dhcpv4.WithOption(dhcpv4.OptClientIdentifier(append([]byte{1}, c.MAC...))),
 		dhcpv4.WithRequestedOptions(dhcpv4.OptionSubnetMask, dhcpv4.OptionClasslessStaticRoute, dhcpv4.OptionRouter,
@@ -78,7 +29,7 @@ func (c Client) modifiers() []dhcpv4.Modifier {
 }
 
 // open makes a client that sends three times, after 0, 1 and 3 seconds. It takes conn over.
-func (c Client) open(conn net.PacketConn, err error) (*nclient4.Client, error) {
+func (c version4) open(conn net.PacketConn, err error) (*nclient4.Client, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open a DHCP socket: %w", err)
 	}
@@ -86,7 +37,7 @@ func (c Client) open(conn net.PacketConn, err error) (*nclient4.Client, error) {
 }
 
 // acquire has a raw socket, which sees all of the link's traffic, for no longer than the exchange.
-func (c Client) acquire(ctx context.Context, before *Lease) (*Lease, error) {
+func (c version4) acquire(ctx context.Context, before *Lease) (*Lease, error) {
 	client, err := c.open(nclient4.NewRawUDPConn(c.Link, nclient4.ClientPort))
 	if err != nil {
 		return nil, err
@@ -110,7 +61,7 @@ func (c Client) acquire(ctx context.Context, before *Lease) (*Lease, error) {
 
 // renew asks the lease's own server, and after the rebinding time any. The library's Renew does neither: it sends
 // from 0.0.0.0 to everyone, and listens only to the first server.
-func (c Client) renew(ctx context.Context, lease *Lease) (*Lease, error) {
+func (c version4) renew(ctx context.Context, lease *Lease) (*Lease, error) {
 	ctx, cancel := context.WithDeadline(ctx, lease.Expires)
 	defer cancel()
 	client, err := c.open(server4.NewIPv4UDPConn(c.Link, &net.UDPAddr{Port: nclient4.ClientPort}))
