@@ -48,7 +48,7 @@ test: old-kubernetes first-release test-tools reference-pds iroh-tools
 
 # The rig fails a test if any process of this binary reports a race. The binary is linked with the C library, and takes
 # several times the memory, which rules out TestBinaryIsStatic and tests/limits. RACE=./tests/e2e picks one package.
-RACE := $(addprefix ./tests/,e2e faults formats gateway iroh market network nodes previews volumes)
+RACE := $(addprefix ./tests/,e2e faults formats gateway iroh market network nodes previews recovery volumes)
 
 test-race: export BERTH_TEST_BUILT := $(CURDIR)/bin/berth-race
 test-race: old-kubernetes first-release test-tools reference-pds iroh-tools
@@ -110,5 +110,6 @@ generate:
 -include tests/market/market.mk
 -include tests/nodes/nodes.mk
 -include tests/previews/previews.mk
+-include tests/recovery/recovery.mk
 -include tests/upgradepath/upgradepath.mk
 -include tests/volumes/volumes.mk

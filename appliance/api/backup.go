@@ -29,6 +29,17 @@ type BackupStatus struct {
 	// Schedules has the outcome of each schedule that covers the cluster, by its name.
 	// +optional
 	Schedules map[string]ScheduleStatus `json:"schedules,omitempty"`
+	// Daily is about the backups that stay on the appliance. They have no volumes.
+	// +optional
+	Daily DailyStatus `json:"daily,omitzero"`
+}
+
+// DailyStatus is what the daily backups have done for one cluster.
+type DailyStatus struct {
+	ScheduleStatus `json:",inline"`
+	// Mark tells whether the cluster has changed since.
+	// +optional
+	Mark string `json:"mark,omitempty"`
 }
 
 // ScheduleStatus is what one schedule has done for one cluster.
@@ -54,6 +65,19 @@ func (c *Cluster) BackupPatch(at time.Time) []byte {
 
 // SchedulePatch returns a merge patch of the status that records a schedule's attempt. It has a location if a backup was stored.
 func (c *Cluster) SchedulePatch(schedule string, at time.Time, location string, failure error) []byte {
+	outcome := outcomeOf(at, location, failure)
+	return c.patchOf(BackupStatus{LastAt: outcome.LastAt, Schedules: map[string]ScheduleStatus{schedule: outcome}})
+}
+
+// DailyPatch is SchedulePatch for a daily backup.
+func (c *Cluster) DailyPatch(at time.Time, location, mark string, failure error) []byte {
+	if location == "" {
+		mark = ""
+	}
+	return c.patchOf(BackupStatus{Daily: DailyStatus{outcomeOf(at, location, failure), mark}})
+}
+
+func outcomeOf(at time.Time, location string, failure error) ScheduleStatus {
 	outcome := ScheduleStatus{Location: location}
 	if location != "" {
 		outcome.LastAt = new(metav1.NewTime(at))
@@ -62,7 +86,7 @@ func (c *Cluster) SchedulePatch(schedule string, at time.Time, location string, 
 		text := failure.Error()
 		outcome.Problem = strings.ToValidUTF8(text[:min(len(text), maxProblem)], "")
 	}
-	return c.patchOf(BackupStatus{LastAt: outcome.LastAt, Schedules: map[string]ScheduleStatus{schedule: outcome}})
+	return outcome
 }
 
 // patchOf names the UID, so that the patch misses a cluster that was made again under the same name.
@@ -76,6 +100,9 @@ func (s BackupStatus) problem() string {
 		if problem := s.Schedules[name].Problem; problem != "" {
 			return "the backup schedule " + name + " fails: " + problem
 		}
+	}
+	if s.Daily.Problem != "" {
+		return "its daily backup fails: " + s.Daily.Problem
 	}
 	return ""
 }

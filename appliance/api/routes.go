@@ -30,6 +30,8 @@ type Status struct {
 	Clusters map[Phase]int `json:"clusters"`
 	// Spares counts the control planes that have been started ahead of time, for new clusters to take over.
 	Spares int `json:"spares,omitempty"`
+	// Backups says whether a copy of the appliance is anywhere else.
+	Backups string `json:"backups,omitempty"`
 	// Bidders has a line for each bidder: what it offers, has sold and has free.
 	Bidders []string `json:"bidders,omitempty"`
 	// Gateways has a line for each gateway: its phase and its address.
@@ -98,6 +100,9 @@ func (r KubeconfigRequest) Check() error {
 	}
 	return nil
 }
+
+// MachineAlertsFile is where the image's init keeps the machine's own alerts, one on each line, for the daemon's status.
+const MachineAlertsFile = "/run/berth-init/alerts"
 
 // MaxManifests bounds the manifests of a new cluster, in bytes.
 const MaxManifests = 8 << 20

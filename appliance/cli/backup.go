@@ -29,35 +29,21 @@ func (c *clusters) backup() *cobra.Command {
 The cluster goes on serving, and one that is stopped or asleep stays so. Its volumes are saved as a power cut at one
 instant would leave them. Whoever can read the file has the cluster's keys, Secrets and data, so encrypt it with
 --recipient unless it stays on this machine.`
-	to := cmd.Flags().String("to", "", "the `file` to write, a directory for a file named by the time, or - for standard output")
-	keys := cmd.Flags().StringArray("recipient", nil, "encrypt to this age public `key`; can be repeated")
-	recipientsFile := cmd.Flags().String("recipients-file", "", "encrypt to the age public keys in this `file`")
+	flags := addBackupFlags(cmd)
 	withoutVolumes := cmd.Flags().Bool("without-volumes", false, "leave out the data of the cluster's volumes")
-	return c.onTarget(cmd, func(t target, _ []string) error {
-		recipients, err := backup.Recipients(*keys)
-		if err == nil && cmd.Flags().Changed("recipients-file") {
-			var listed []agekeys.Recipient
-			listed, err = backup.ReadRecipients(*recipientsFile)
-			recipients = append(recipients, listed...)
-		}
-		if err != nil {
-			return err
-		}
-		return t.backUp(*to, recipients, *withoutVolumes)
-	})
+	return c.onTarget(cmd, func(t target, _ []string) error { return t.backUp(flags, *withoutVolumes) })
 }
 
-func (t target) backUp(to string, recipients []agekeys.Recipient, withoutVolumes bool) error {
-	began := time.Now()
-	write := backup.Encrypt(recipients, func(to io.Writer) error { return t.download(to, withoutVolumes) })
-	path, err := destination(to, backup.FileName(t.Name, began, len(recipients) > 0))
-	switch {
-	case err != nil:
-	case path == "-":
-		err = write(t.cmd.OutOrStdout())
-	default:
-		err = backup.WriteFile(path, write)
+func (t target) backUp(flags *backupFlags, withoutVolumes bool) error {
+	began, open := time.Now(), t.daemon.Backup
+	if withoutVolumes {
+		open = t.daemon.BackupWithoutVolumes
 	}
+	recipients, err := flags.readRecipients()
+	if err != nil {
+		return err
+	}
+	path, err := flags.save(t.Name, recipients, func() (io.ReadCloser, error) { return open(t.cmd.Context(), t.Cluster) })
 	if err != nil {
 		return err
 	}
@@ -72,60 +58,6 @@ func (t target) backUp(to string, recipients []agekeys.Recipient, withoutVolumes
 		return nil
 	}
 	return say(t.cmd, "cluster %s is backed up to %s", t.Name, path)
-}
-
-// destination returns the path that --to means. A backup takes the place of that file, so it must not be a device or a link.
-func destination(to, name string) (string, error) {
-	switch {
-	case to == "":
-		return "", errors.New("say where the backup goes with --to FILE, or --to - for standard output")
-	case to == "-" && term.IsTerminal(int(os.Stdout.Fd())):
-		return "", errors.New("a backup is not text: redirect standard output to a file, and run ssh without -t")
-	case to == "-":
-		return to, nil
-	case strings.Contains(to, "://"):
-		return "", errors.New("--to takes a file: for S3, add a schedule under backups in the configuration")
-	}
-	switch found, err := os.Stat(to); {
-	case err != nil:
-		return to, nil //nolint:nilerr // writing it says what is wrong, if anything is
-	case found.IsDir():
-		return filepath.Join(to, name), nil
-	case !found.Mode().IsRegular():
-		return "", fmt.Errorf("%s is not a file or a directory: use --to - and redirect standard output", to)
-	}
-	return filepath.EvalSymlinks(to)
-}
-
-func (t target) download(to io.Writer, withoutVolumes bool) error {
-	open := t.daemon.Backup
-	if withoutVolumes {
-		open = t.daemon.BackupWithoutVolumes
-	}
-	body, err := open(t.cmd.Context(), t.Cluster)
-	if err != nil {
-		return err
-	}
-	defer body.Close()
-	from := &watched{Reader: body}
-	if err = backup.Copy(to, from); from.err != nil && t.cmd.Context().Err() == nil {
-		return fmt.Errorf("the backup was interrupted (%w): the daemon's log says why; try again", from.err)
-	}
-	return err
-}
-
-// A watched reader remembers its failure, which its consumer would mix up with its own.
-type watched struct {
-	io.Reader
-	err error
-}
-
-func (w *watched) Read(into []byte) (int, error) {
-	n, err := w.Reader.Read(into)
-	if err != nil && err != io.EOF {
-		w.err = err
-	}
-	return n, err
 }
 
 func (c *clusters) restore() *cobra.Command {
@@ -234,6 +166,9 @@ func openBackup(cmd *cobra.Command, from string) (io.ReadCloser, error) {
 func describeBackups(t *table, backups api.BackupStatus) {
 	if at := backups.LastAt; at != nil {
 		t.add("last backup", fmt.Sprintf("%s, %s ago", moment(at.Time), age(at.Time)))
+	}
+	if daily := backups.Daily; daily.LastAt != nil {
+		t.add("daily backup", fmt.Sprintf("%s ago, without volumes, to %s", age(daily.LastAt.Time), daily.Location))
 	}
 	for _, name := range slices.Sorted(maps.Keys(backups.Schedules)) {
 		if s := backups.Schedules[name]; s.LastAt != nil {

@@ -27,7 +27,7 @@ type app struct {
 func rootCommand(version string, extra ...*cobra.Command) *cobra.Command {
 	a := &app{version: version}
 	root := group("berth", "Host many Kubernetes control planes on one machine",
-		a.clusterCommand(), a.nodeCommand(), a.volumeCommand(), a.statusCommand(), a.configCommand(), a.versionCommand())
+		a.clusterCommand(), a.nodeCommand(), a.volumeCommand(), a.statusCommand(), a.applianceCommand(), a.configCommand(), a.versionCommand())
 	root.AddCommand(group("market", "Sell and rent VMs on the compute market", a.marketUp(), a.marketDown(), a.marketStatus(), a.marketCheck(), a.marketOffers(),
 		a.marketLogs(), a.marketTrust(), verifyRecord(), a.marketInvite(), a.marketRemove(), a.marketJoin(), a.marketLeave()),
 		a.vmCommand(), a.linkCommand(), a.consoleCommand(), a.tokenCommand(), loginCommand(), logoutCommand())

@@ -11,7 +11,7 @@ import (
 )
 
 func checkConfig() *cobra.Command {
-	cmd := command("check FILE", "Print a file's effective configuration as JSON, or its error")
+	cmd := command("check FILE", "Print what a configuration, user data or a network-config means as JSON, or its error")
 	return withBody(cmd, func(args []string) error {
 		var warnings []string
 		effective, err := interruptible(cmd.Context(), func() (effective []byte, err error) {
@@ -48,6 +48,9 @@ func (a *app) applyConfig(cmd *cobra.Command, args []string) error {
 	doc, err := interruptible(cmd.Context(), func() (config.Document, error) { return config.LoadDocument(fileArgument(args[0])) })
 	if err != nil {
 		return err
+	}
+	if len(doc.Files) > 0 {
+		cmd.PrintErrln("warning: write_files is not applied: only a seed can give a machine files, at its next boot")
 	}
 	text, err := json.Marshal(doc)
 	if err != nil {

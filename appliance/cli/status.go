@@ -84,6 +84,9 @@ func describeDaemon(status api.Status) (t table) {
 	if status.Spares > 0 {
 		t.add("spares", fmt.Sprint(status.Spares))
 	}
+	if status.Backups != "" {
+		t.add("backups", status.Backups)
+	}
 	for _, bidder := range status.Bidders {
 		t.add("bidder", bidder)
 	}

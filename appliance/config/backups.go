@@ -30,12 +30,43 @@ type Backup struct {
 	Keep int `json:"keep"`
 	// Clusters names some that the operator made. Unset, it covers all, tenants' too.
 	Clusters []string `json:"clusters,omitempty"`
+	// Appliance takes [the whole appliance](install.md#back-up-the-appliance) into one file, in place of each cluster into its own.
+	Appliance bool `json:"appliance,omitempty"`
 	// Recipients are up to 64 age public keys that the files are encrypted to. `s3` needs at least one.
 	Recipients []string `json:"recipients,omitempty"`
 	// Directory is where the files go. On the image, choose one below `/var/lib/berth`.
 	Directory string `json:"directory,omitempty"`
 	// S3 is where the files go in place of `directory`. One of the two is required.
 	S3 S3 `json:"s3,omitzero"`
+}
+
+// DailyBackups are those that each cluster has on the appliance itself. They leave volumes out.
+type DailyBackups struct {
+	// Keep is how many stay for each cluster, up to 100. `0` takes none.
+	Keep int `json:"keep"`
+	// Every is the time between two, at least `1s`.
+	Every Duration `json:"every"`
+	// DiskPercent is the share of the state directory's disk that they may take together, up to 50.
+	DiskPercent float64 `json:"diskPercent"`
+}
+
+// RestoreOverSSH as Restore.From has the machine wait for `appliance restore`.
+const RestoreOverSSH = "ssh"
+
+// Restore names an appliance's backup.
+type Restore struct {
+	// From is its `https` or `http` URL, or `ssh` to wait until it is sent with `appliance restore --from -`.
+	From string `json:"from,omitempty"`
+}
+
+func (c *checker) recovery(daily DailyBackups, restore Restore) {
+	c.require(daily.Keep >= 0 && daily.Keep <= 100, "dailyBackups.keep", "expected 0 to 100")
+	c.require(time.Duration(daily.Every) >= time.Second, "dailyBackups.every", "expected the time between two backups, such as 24h")
+	c.require(daily.DiskPercent > 0 && daily.DiskPercent <= 50, "dailyBackups.diskPercent", "expected more than 0 and at most 50")
+	if restore.From != "" && restore.From != RestoreOverSSH {
+		u, err := url.Parse(restore.From)
+		c.require(err == nil && (u.Scheme == "https" || u.Scheme == "http") && u.Host != "", "restore.from", "expected an http or https URL, or ssh")
+	}
 }
 
 // S3 names a place in a bucket, and the keys to it.
@@ -73,6 +104,7 @@ func (c *checker) backups(schedules []Backup) {
 		for j, name := range b.Clusters {
 			c.add(fmt.Sprintf("%s.clusters[%d]", at, j), api.CheckName(name))
 		}
+		c.require(!b.Appliance || len(b.Clusters) == 0, at+".clusters", "the appliance's backup has every cluster: remove clusters, or appliance")
 		c.recipients(at+".recipients", b.Recipients)
 		c.absolute(at+".directory", b.Directory)
 		c.require((b.Directory == "") != (b.S3 == S3{}), at, "give either directory or s3")

@@ -76,6 +76,7 @@ func (cfg *Config) check(decoder *yamltree.Decoder) error {
 	c.network(cfg.Network)
 	c.nodes(&cfg.Nodes)
 	c.backups(cfg.Backups)
+	c.recovery(cfg.DailyBackups, cfg.Restore)
 	c.links(&cfg.Links)
 	c.market(&cfg.Market, cfg.Links)
 	c.sharedPort(&cfg.SharedPort, cfg.Links)

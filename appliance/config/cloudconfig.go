@@ -40,6 +40,8 @@ func (in *reading) cloudConfig(root *yamltree.Node) error {
 			err = in.ntp(entry.Value)
 		case "ssh_authorized_keys", "ssh-authorized-keys":
 			err = in.authorizedKeys(entry.Value, entry.Key)
+		case "write_files", "write-files":
+			err = in.writeFiles(entry.Value)
 		case "users", "user":
 			err = in.users(entry.Value, entry.Key)
 		default:
@@ -55,7 +57,7 @@ func (in *reading) cloudConfig(root *yamltree.Node) error {
 }
 
 func whyIgnored(key string) string {
-	nearest, distance := yamltree.Nearest(key, append(yamltree.Keys[Machine](), "berth", "users"))
+	nearest, distance := yamltree.Nearest(key, append(yamltree.Keys[Machine](), "berth", "users", "write_files"))
 	switch {
 	case key == "network":
 		return `the machine's network goes in the seed's network-config, and the clusters' under "berth:"`

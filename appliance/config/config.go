@@ -2,7 +2,7 @@
 //
 // A configuration stands alone in a YAML or JSON file, or under "berth:" in a #cloud-config.
 // The comments on its fields are the reference in docs/configuration.md, which `make generate` writes.
-// The package is a portable leaf: it builds on every platform and imports nothing else of Berth's but api and kubeversion.
+// The package is a portable leaf: it builds on every platform and imports little else of Berth's but api and kubeversion.
 package config
 
 import (
@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/berth/berth/appliance/config/internal/userdata"
 	"github.com/berth/berth/appliance/internal/kubeversion"
 )
 
@@ -54,12 +55,18 @@ type Config struct {
 	Gateway *Gateway `json:"gateway,omitempty"`
 	// Backups are up to 16 schedules of backups. See docs/clusters.md#schedule-backups.
 	Backups []Backup `json:"backups,omitempty"`
+	// DailyBackups are taken without a schedule. See docs/cluster-reference.md#daily-backups.
+	DailyBackups DailyBackups `json:"dailyBackups"`
+	// Restore is a backup that the image's first boot begins from. See docs/image.md#recover-from-a-dead-disk.
+	Restore Restore `json:"restore,omitzero"`
 	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the boot disk. See docs/image-reference.md#disks.
 	DataDisk Disk `json:"dataDisk,omitzero"`
 	// Install is a disk that the image copies itself and its seed to, and then boots from.
 	Install Disk `json:"install,omitzero"`
 	// EncryptData has the image encrypt its data partition when it makes one. It needs Secure Boot and a TPM 2.0. See docs/image.md#encrypt-the-data.
 	EncryptData bool `json:"encryptData,omitempty"`
+	// Watchdog can be `false`, for a board whose hardware watchdog restarts it without cause. The image then turns those off.
+	Watchdog *bool `json:"watchdog,omitempty"`
 	// UpdateKeys are the SSH public keys that may sign the image's updates. Unset, they are `ssh_authorized_keys`.
 	UpdateKeys []string `json:"updateKeys,omitempty"`
 	Machine
@@ -225,6 +232,7 @@ func Default() *Config {
 			Memory: 2 << 30, CPUs: 2, Processes: 512, Storage: 256 << 20, WriteRate: 8 << 20, StartTime: Duration(3 * time.Minute), KeepFree: 64 << 20,
 		},
 		Certificates: Certificates{Lifetime: Duration(30 * 24 * time.Hour)},
+		DailyBackups: DailyBackups{Keep: 3, Every: Duration(24 * time.Hour), DiskPercent: 10},
 		Nodes:        defaultNodes(),
 		Volumes:      Volumes{Limit: 100 << 30, Rate: 512 << 20},
 	}
@@ -250,6 +258,9 @@ func (cfg *Config) Redacted() *Config {
 			registry.Password = hidden
 			safe.Nodes.Registries[host] = registry
 		}
+	}
+	if cfg.Restore.From != "" && cfg.Restore.From != RestoreOverSSH {
+		safe.Restore.From = userdata.Redact(cfg.Restore.From)
 	}
 	safe.Backups = slices.Clone(cfg.Backups)
 	for i, backup := range safe.Backups {

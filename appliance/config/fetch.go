@@ -60,9 +60,51 @@ func fetchFile(ctx context.Context, path string) ([]byte, error) {
 	return readAll(file)
 }
 
+// Open is Fetch for a file of any size at an http or https URL. It gives up on a server that is silent for a while.
+func Open(ctx context.Context, address string) (io.ReadCloser, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	silence := time.AfterFunc(fetchTimeout, cancel)
+	body, err := openWeb(ctx, address)
+	if silence.Stop(); err != nil {
+		cancel()
+		return nil, fmt.Errorf("fetch %s: %w", userdata.Redact(address), err)
+	}
+	return impatient{body, silence, cancel}, nil
+}
+
+type impatient struct {
+	body    io.ReadCloser
+	silence *time.Timer
+	cancel  context.CancelFunc
+}
+
+func (i impatient) Read(into []byte) (int, error) {
+	i.silence.Reset(fetchTimeout)
+	defer i.silence.Stop()
+	return i.body.Read(into)
+}
+
+func (i impatient) Close() error {
+	defer i.cancel()
+	return i.body.Close()
+}
+
 func fetchWeb(ctx context.Context, address string) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
+	body, err := openWeb(ctx, address)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	data, err := readAll(body)
+	if err != nil && !errors.Is(err, userdata.ErrTooLarge) {
+		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	return data, err
+}
+
+func openWeb(ctx context.Context, address string) (io.ReadCloser, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, address, nil)
 	if err != nil {
 		return nil, errors.Unwrap(err)
@@ -73,20 +115,18 @@ func fetchWeb(ctx context.Context, address string) ([]byte, error) {
 		// The outermost error repeats the whole URL.
 		return nil, fmt.Errorf("%w: %w", ErrUnavailable, errors.Unwrap(err))
 	}
-	defer response.Body.Close()
 	switch status := response.StatusCode; {
 	case status == http.StatusNotFound:
-		return nil, fmt.Errorf("%w (HTTP status 404)", fs.ErrNotExist)
+		err = fmt.Errorf("%w (HTTP status 404)", fs.ErrNotExist)
 	case status >= 500 || status == http.StatusTooManyRequests:
-		return nil, fmt.Errorf("%w (HTTP status %d)", ErrUnavailable, status)
+		err = fmt.Errorf("%w (HTTP status %d)", ErrUnavailable, status)
 	case status >= 300:
-		return nil, fmt.Errorf("%w (HTTP status %d)", fs.ErrPermission, status)
+		err = fmt.Errorf("%w (HTTP status %d)", fs.ErrPermission, status)
+	default:
+		return response.Body, nil
 	}
-	data, err := readAll(response.Body)
-	if err != nil && !errors.Is(err, userdata.ErrTooLarge) {
-		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
-	}
-	return data, err
+	response.Body.Close()
+	return nil, err
 }
 
 func readAll(r io.Reader) ([]byte, error) {

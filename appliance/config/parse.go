@@ -27,15 +27,27 @@ func Load(path string) (*Config, error) {
 
 // LoadDocument is Load that keeps the warnings, and which settings were written.
 func LoadDocument(path string) (Document, error) {
+	data, err := readFile(path)
+	if err != nil {
+		return Document{}, err
+	}
+	return loadDocument(path, data)
+}
+
+func readFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
-		return Document{}, fmt.Errorf("read the configuration: %w", err)
+		return nil, fmt.Errorf("read the configuration: %w", err)
 	}
 	defer file.Close()
 	data, err := readAll(file)
 	if err != nil {
-		return Document{}, fmt.Errorf("%s: %w", path, err)
+		return nil, fmt.Errorf("%s: %w", path, err)
 	}
+	return data, nil
+}
+
+func loadDocument(path string, data []byte) (Document, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), includeTimeout)
 	defer cancel()
 	doc, err := Reader{Fetch: func(address string) ([]byte, error) {
@@ -60,7 +72,7 @@ func Parse(data []byte) (*Config, error) {
 
 // A Reader reads a plain configuration, or a cloud-config in any of cloud-init's forms.
 type Reader struct {
-	// Fetch gets what an #include names. If it is nil, an include is an error.
+	// Fetch gets what an #include or a file's source names. If it is nil, those are errors.
 	Fetch func(address string) ([]byte, error)
 	// MetaData is the seed's, if there is one.
 	MetaData *MetaData
@@ -76,7 +88,7 @@ func (r Reader) Read(data []byte) (*Config, []string, error) {
 
 // ReadDocument is Read that also keeps which settings were written.
 func (r Reader) ReadDocument(data []byte) (Document, error) {
-	in := reading{cfg: Default(), keys: map[string]bool{}, skipUnknown: r.SkipUnknown}
+	in := reading{cfg: Default(), keys: map[string]bool{}, files: Files{}, fetch: r.Fetch, skipUnknown: r.SkipUnknown}
 	root, bare, err := userdata.Unpack(data, userdata.Options{
 		Fetch: r.Fetch,
 		Warn:  in.warn,
@@ -91,7 +103,8 @@ func (r Reader) ReadDocument(data []byte) (Document, error) {
 	if err != nil {
 		return Document{}, err
 	}
-	if bare && !slices.ContainsFunc(root.Entries, func(entry yamltree.Entry) bool { return entry.Key == "berth" }) {
+	plain := bare && !slices.ContainsFunc(root.Entries, func(entry yamltree.Entry) bool { return entry.Key == "berth" })
+	if plain {
 		err = in.plain(root)
 	} else {
 		err = in.cloudConfig(root)
@@ -102,7 +115,7 @@ func (r Reader) ReadDocument(data []byte) (Document, error) {
 	if r.MetaData != nil {
 		in.metaData(r.MetaData)
 	}
-	return Document{Config: in.cfg, Warnings: in.warnings, schema: in.written}, nil
+	return Document{Config: in.cfg, Files: in.files, Warnings: in.warnings, schema: in.written, seed: !plain}, nil
 }
 
 // A reading is one Config in the making.
@@ -111,6 +124,8 @@ type reading struct {
 	warnings    []string
 	keys        map[string]bool // those in cfg, without their comments
 	written     *yamltree.Node  // the mapping that schema was given
+	files       Files
+	fetch       func(address string) ([]byte, error)
 	skipUnknown bool
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -200,7 +201,21 @@ func TestReferenceHasValidExamples(t *testing.T) {
 	}
 	for _, example := range examples {
 		_, warnings := describe(t, example[1])
-		configtest.WantMessages(t, warnings)
+		// No key that a reader could use can be printed.
+		configtest.WantMessages(t, slices.DeleteFunc(warnings, func(w string) bool { return strings.HasPrefix(w, config.NobodyCanLogIn) }))
+	}
+}
+
+func TestCheckTakesEachFileOfASeed(t *testing.T) {
+	for text, want := range map[string][2]string{
+		header + "hostname: a": {`"hostname": "a"`, "nobody will be able to manage the machine"},
+		"\ufeffversion: 2\r\nethernets:\r\n  eth0: {addresses: [192.0.2.7]}": {"192.0.2.7/24", "has no mask"},
+		`{"links": [{"id": "eth0"}]}`:                                        {`"id": "eth0"`, "no link has an address"},
+	} {
+		got, warnings := describe(t, text)
+		if configtest.WantMessages(t, warnings, want[1]); !strings.Contains(got, want[0]) {
+			t.Errorf("%q gives %s", text, got)
+		}
 	}
 }
 

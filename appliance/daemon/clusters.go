@@ -49,6 +49,8 @@ type clusters struct {
 	spares      *pool.Pool
 	credentials *credentials.Service
 	backups     backups
+	whole       *export.Appliance
+	schedules   *schedule.Scheduler
 	orphans     *gc.Collector
 	controller  *cluster.Controller
 }
@@ -107,7 +109,7 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	orphans := gc.Options{Objects: all.objects, Records: stored.Records, Host: c.host, Backups: upgrades, Clock: h.clock, Log: d.Log}
 	if all.group != nil {
 		// An appliance keeps the files of a cluster that has moved to another, until that is deleted.
-		orphans.Dirs = []string{dir, upgrades.Dir()}
+		orphans.Dirs = []string{dir, upgrades.Dir(), d.state().DailyBackups()}
 	}
 	c.orphans = gc.New(orphans)
 	c.controller = cluster.New(cluster.Options{
@@ -126,11 +128,16 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	if d.links.Shared != nil {
 		c.backups.Domain = d.links.Shared.Name
 	}
-	schedules := &schedule.Scheduler{Appliance: h.stamp.Appliance, State: d.StateDir, Objects: all.objects, Config: d.config.Load, Open: exporter.Open, Log: d.Log}
+	c.whole = &export.Appliance{Exporter: exporter, Config: d.config.Load, Ports: h.allocation.Ports}
+	c.schedules = &schedule.Scheduler{
+		Appliance: h.stamp.Appliance, State: d.StateDir, Objects: all.objects, Config: d.config.Load, Open: exporter.Open,
+		Whole: &schedule.ApplianceSchedules{BackUp: c.whole.BackUp}, Log: d.Log,
+	}
 
 	d.services.closeOnStop(c.spares.Close)
 	d.services.closeOnStop(c.controller.Close)
-	return errors.Join(c.controller.Register(mgr), mgr.Add(c.spares), mgr.Add(c.orphans), mgr.Add(restores), mgr.Add(schedules), mgr.Add(sweeper))
+	return errors.Join(c.controller.Register(mgr), mgr.Add(c.spares), mgr.Add(c.orphans), mgr.Add(restores),
+		mgr.Add(c.schedules), mgr.Add(schedule.Daily{Scheduler: c.schedules, Cache: all.cache}), mgr.Add(sweeper))
 }
 
 // newControlPlaneHost makes what instances run on, and what they listen on.

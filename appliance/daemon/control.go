@@ -132,7 +132,7 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 		},
 		httpapi.InvitationRoutes{Objects: c.objects, Markets: d.markets, Vault: d.stores.Vault, Apps: &c.market},
 		httpapi.CredentialRoutes{Objects: c.objects, Credentials: c.clusters.credentials, Records: records},
-		httpapi.BackupRoutes{Objects: c.objects, Backups: c.clusters.backups, Orphans: c.clusters.orphans, Log: d.Log},
+		httpapi.BackupRoutes{Objects: c.objects, Backups: c.clusters.backups, Appliance: c.clusters.whole, Orphans: c.clusters.orphans, Log: d.Log},
 		httpapi.GatewayRoutes{
 			Objects: c.objects, Gateways: openGateways{c.gateways}, Direct: tokens, Access: d.access,
 			NewConsoleLink: func(ctx context.Context, origin string) (api.ConsoleLink, error) {
@@ -158,7 +158,8 @@ func (d *daemon) newReporter(startedAt time.Time) *status.Reporter {
 		},
 		Objects: c.objects, Cache: c.cache, Config: d.config.Load, Stores: d.stores, Spares: c.clusters.host.Meter, CheckKVM: checks.CheckKVM,
 		Checkers: []status.Checker{host, d.links},
-		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market.guests, c.market.streams},
+		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market.guests, c.market.streams, c.clusters.schedules.Whole},
+		Backups:  c.clusters.schedules.Summary,
 	}
 	if c.group != nil {
 		reporter.Group = c.group

@@ -55,8 +55,7 @@ type host struct {
 // acquire locks the state directory, allocates a share of the machine and opens the control API's port. It touches no
 // data and no process.
 func (h *host) acquire(ctx context.Context, o Options, cfg *config.Config, services *services) error {
-	root, err := process.RootGroup()
-	if err != nil {
+	if _, err := process.RootGroup(); err != nil {
 		return err
 	}
 	if _, err := o.state().Check(); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -67,6 +66,22 @@ func (h *host) acquire(ctx context.Context, o Options, cfg *config.Config, servi
 		return err
 	}
 	services.onStop(unlock)
+	if stamp, _ := o.state().Stamp(); stamp.Restoring != "" {
+		return fmt.Errorf("%s holds a restore that did not finish: run `berth appliance restore` again", o.StateDir)
+	}
+	if err := h.allocate(ctx, o, cfg); err != nil {
+		return err
+	}
+	h.listener, err = preflight.ListenControl(cmp.Or(o.Listen, cfg.Listen, net.JoinHostPort("127.0.0.1", strconv.Itoa(h.allocation.Ports.First))))
+	return err
+}
+
+// allocate needs the state directory's lock.
+func (h *host) allocate(ctx context.Context, o Options, cfg *config.Config) error {
+	root, err := process.RootGroup()
+	if err != nil {
+		return err
+	}
 	if h.stamp, err = readOrWriteStamp(o.state()); err != nil {
 		return err
 	}
@@ -86,10 +101,6 @@ func (h *host) acquire(ctx context.Context, o Options, cfg *config.Config, servi
 		// Processes of a state directory that was removed under them keep their user ids.
 		return moved && (other.Appliance == h.stamp.Appliance || !root.Child(cgroupName(other.Appliance)).Populated())
 	})
-	if err != nil {
-		return err
-	}
-	h.listener, err = preflight.ListenControl(cmp.Or(o.Listen, cfg.Listen, net.JoinHostPort("127.0.0.1", strconv.Itoa(h.allocation.Ports.First))))
 	return err
 }
 

@@ -92,13 +92,6 @@ func serveProxy(h *rig.Host) {
 	})
 }
 
-// reach takes the cluster's own port.
-func (w *world) reach(name string) *rig.Cluster {
-	status := w.Object(name).Status
-	kubeconfig := strings.Replace(w.Berth("cluster", "kubeconfig", name), status.URL, fmt.Sprint("https://127.0.0.1:", status.Front.Port), 1)
-	return &rig.Cluster{Host: w.Host, Name: name, Kubeconfig: w.File(kubeconfig)}
-}
-
 // redisImage has Debian's server, which is also its program for checking files, and the libraries that it needs.
 func redisImage(h *rig.Host) v1.Image {
 	program, layer := rig.Tool(h.T, "redis-check-rdb"), new(bytes.Buffer)

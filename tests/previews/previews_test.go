@@ -29,13 +29,13 @@ func TestPreviews(t *testing.T) {
 		t.Helper()
 		got := w.shell(on, script, env...)
 		if got.Code != 0 {
-			t.Fatalf("%s\nends with %d:\n%s%s\n%s", script, got.Code, got.Stdout, got.Stderr, w.Berth("cluster", "get", "base")+w.reach("base").Kubectl("events", "--types=Warning"))
+			t.Fatalf("%s\nends with %d:\n%s%s\n%s", script, got.Code, got.Stdout, got.Stderr, w.Berth("cluster", "get", "base")+w.ReachAtPort("base").Kubectl("events", "--types=Warning"))
 		}
 		return got.Stdout
 	}
 	token := "BERTH_TOKEN=" + strings.TrimSpace(run(w.Host, strings.ReplaceAll(guide[0], "sudo ", "")))
 	run(w.visitor, guide[1], token)
-	base := w.reach("base")
+	base := w.ReachAtPort("base")
 
 	t.Log("curl reaches the chart both ways")
 	w.await("count 1, secret from-the-chart", "--request POST https://shop.example.com/count")
@@ -63,7 +63,7 @@ func TestPreviews(t *testing.T) {
 	w.await("count 2,", "--request POST "+urlOf(2))
 	w.await("count 1,", urlOf(3))
 	w.await("count 1,", "https://shop.example.com/count")
-	checkKeys(w, base, w.reach("pr-2"), w.reach("pr-3"))
+	checkKeys(w, base, w.ReachAtPort("pr-2"), w.ReachAtPort("pr-3"))
 	rig.Contains(t, w.shell(w.visitor, "berth cluster create pr-11 --from base", token).Stderr+w.shell(w.visitor, "berth cluster create pr-12", token).Stderr, "12 clusters")
 	run(w.visitor, guide[3], token, "PR=1")
 	for i := 3; i <= clones+1; i++ {

@@ -5,7 +5,6 @@ package previews
 import (
 	"fmt"
 	"net"
-	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -51,9 +50,7 @@ func TestTenantNeedsProofAndQuota(t *testing.T) {
 	pair, authority := h.Certificate(ca, host), h.File(string(ca.CertPEM()))
 	publish := func(name string, flags ...string) *rig.Cluster {
 		h.Berth(append([]string{"cluster", "create", name, "--wait"}, flags...)...)
-		status := h.Object(name).Status
-		kubeconfig := strings.Replace(h.Berth("cluster", "kubeconfig", name), status.URL, fmt.Sprint("https://127.0.0.1:", status.Front.Port), 1)
-		c := &rig.Cluster{Host: h, Name: name, Kubeconfig: h.File(kubeconfig)}
+		c := h.ReachAtPort(name)
 		c.Kubectl("create", "service", "loadbalancer", "web", "--tcp=8080")
 		c.Kubectl("create", "secret", "tls", "shop", "--cert", pair, "--key", pair)
 		c.Kubectl("create", "ingress", "shop", "--rule="+host+"/*=web:8080,tls=shop")

@@ -29,6 +29,20 @@ func (c *Client) BackedUp(ctx context.Context, cluster *api.Cluster, at time.Tim
 	return c.Status().Patch(ctx, cluster, objects.RawPatch(types.MergePatchType, cluster.BackupPatch(at)))
 }
 
+// ApplianceBackup is Backup for the whole appliance.
+func (c *Client) ApplianceBackup(ctx context.Context) (io.ReadCloser, error) {
+	return c.open(ctx, http.MethodGet, "/backup", nil)
+}
+
+// ApplianceBackedUp is BackedUp for the whole appliance.
+func (c *Client) ApplianceBackedUp(ctx context.Context) error {
+	body, err := c.open(ctx, http.MethodPost, "/backup/stored", nil)
+	if err != nil {
+		return err
+	}
+	return body.Close()
+}
+
 // Restore makes a cluster from a backup that is not encrypted, or replaces the data of the one with that name.
 // Unless the request allows that, it fails with api.ReasonVolumesAtRisk rather than destroy a volume's data.
 func (c *Client) Restore(ctx context.Context, r api.RestoreRequest, backup io.Reader) (*api.Cluster, error) {

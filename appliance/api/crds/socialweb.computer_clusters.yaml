@@ -356,6 +356,26 @@ spec:
               backups:
                 description: Backups says how recent the cluster's backups are.
                 properties:
+                  daily:
+                    description: Daily is about the backups that stay on the appliance.
+                      They have no volumes.
+                    properties:
+                      lastAt:
+                        description: LastAt is when its last good backup was taken.
+                        format: date-time
+                        type: string
+                      location:
+                        description: Location is the path or the s3:// address of
+                          that backup.
+                        type: string
+                      mark:
+                        description: Mark tells whether the cluster has changed since.
+                        type: string
+                      problem:
+                        description: Problem says why its last attempt failed, and
+                          is empty if that succeeded.
+                        type: string
+                    type: object
                   lastAt:
                     description: LastAt is when the last good backup was taken, by
                       a schedule, a command or an upgrade. One that left volumes out

@@ -29,6 +29,8 @@ func OpenArchive(file io.Reader) (*Archive, error) {
 	format, err := formatOf(from)
 	if err != nil {
 		return nil, err
+	} else if format == ofAppliance {
+		return nil, errOfAppliance
 	} else if format == plainFormat {
 		return &Archive{Cluster: from}, nil
 	}

@@ -32,15 +32,24 @@ func newChecked(from io.Reader) (*checked, error) {
 	return c, err
 }
 
-func firstLine(format int) string { return magic + strconv.Itoa(format) + "\n" }
+func firstLine(format int) string {
+	if format == ofAppliance {
+		return applianceMagic + strconv.Itoa(applianceFormat) + "\n"
+	}
+	return magic + strconv.Itoa(format) + "\n"
+}
 
 // formatOf returns the format that a file's first line names, if this Berth knows it. It consumes nothing.
 func formatOf(from *bufio.Reader) (int, error) {
-	head, err := from.Peek(len(magic) + 10)
+	head, err := from.Peek(len(applianceMagic) + 10)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return 0, err
 	}
 	rest, ours := strings.CutPrefix(string(head), magic)
+	newest := archiveFormat
+	if after, is := strings.CutPrefix(string(head), applianceMagic); is {
+		rest, ours, newest = after, true, applianceFormat
+	}
 	number, _, whole := strings.Cut(rest, "\n")
 	found, _ := strconv.Atoi(number) // what is no number is no format either
 	switch {
@@ -50,8 +59,10 @@ func formatOf(from *bufio.Reader) (int, error) {
 		return 0, fmt.Errorf("%w: it is empty", ErrInvalid)
 	case !ours:
 		return 0, errForeign
-	case whole && found > archiveFormat:
-		return 0, fmt.Errorf("%w: it has format %d and this Berth knows formats up to %d; run the newer Berth that wrote it", ErrInvalid, found, archiveFormat)
+	case whole && found > newest:
+		return 0, fmt.Errorf("%w: it has format %d and this Berth knows formats up to %d; run the newer Berth that wrote it", ErrInvalid, found, newest)
+	case strings.HasPrefix(string(head), firstLine(ofAppliance)):
+		return ofAppliance, nil
 	case found < plainFormat || !strings.HasPrefix(string(head), firstLine(found)):
 		return 0, errDamaged
 	}

@@ -57,8 +57,17 @@ func newChunkUnpacker() (*chunkUnpacker, error) {
 }
 
 // unpack returns ChunkSize bytes, which are valid until its next call.
-func (u *chunkUnpacker) unpack(packed []byte) (_ []byte, err error) {
-	if u.data, err = u.decoder.DecodeAll(packed, u.data[:0]); err != nil || len(u.data) != ChunkSize {
+func (u *chunkUnpacker) unpack(packed []byte) ([]byte, error) {
+	data, err := u.unpackPiece(packed)
+	if len(data) != ChunkSize {
+		return nil, errDamaged
+	}
+	return data, err
+}
+
+// unpackPiece is unpack for up to as many bytes.
+func (u *chunkUnpacker) unpackPiece(packed []byte) (_ []byte, err error) {
+	if u.data, err = u.decoder.DecodeAll(packed, u.data[:0]); err != nil {
 		return nil, errDamaged
 	}
 	return u.data, nil

@@ -40,10 +40,16 @@ func IsIndex(name string) bool { return strings.Contains(name, indexMark+extensi
 
 // InSeries reports whether FileName or IndexName gives this name.
 func InSeries(series, name string) bool {
+	_, in := TimeOf(series, name)
+	return in
+}
+
+// TimeOf returns the time in a name of a series.
+func TimeOf(series, name string) (time.Time, bool) {
 	rest, begins := strings.CutPrefix(name, series+"-")
 	stamp, ends := strings.CutSuffix(strings.TrimSuffix(rest, ".age"), extension)
-	_, err := time.Parse(timeLayout, strings.TrimSuffix(stamp, indexMark))
-	return begins && ends && err == nil
+	at, err := time.Parse(timeLayout, strings.TrimSuffix(stamp, indexMark))
+	return at, begins && ends && err == nil
 }
 
 // WriteFile gives path what write writes, for its owner alone. Until all of that is on disk, path stays as it was.

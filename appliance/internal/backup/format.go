@@ -1,4 +1,4 @@
-// Package backup is the file that holds one cluster. It builds everywhere, since the command line checks and encrypts it.
+// Package backup is the file that holds one cluster, or a whole appliance. It builds everywhere, since the command line checks and encrypts it.
 //
 // A cluster without volumes has format 1: the line "berth-backup 1", a zstd stream of frames, and the sha256 of all that came
 // before. A frame is a kind, a length and a body. The manifest comes first, then the objects in the order of their keys, then
@@ -58,7 +58,7 @@ const (
 var ErrInvalid = errors.New("the backup cannot be used")
 
 var (
-	errForeign = fmt.Errorf("%w: it is not a Berth backup; give a file that `berth cluster backup` or a schedule wrote", ErrInvalid)
+	errForeign = fmt.Errorf("%w: it is not a Berth backup; give a file that a `backup` command or a schedule wrote", ErrInvalid)
 	errDamaged = fmt.Errorf("%w: it was cut or changed; copy it again, or take another", ErrInvalid)
 	errTooBig  = fmt.Errorf("%w: it holds more than %d GiB besides its volumes, which is the limit", ErrInvalid, MaxSize>>30)
 	errIndex   = fmt.Errorf("%w: its volumes are in the folder of chunks that its schedule keeps beside it; "+

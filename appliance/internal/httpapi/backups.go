@@ -33,16 +33,24 @@ type Orphans interface {
 	Recover(ctx context.Context, instance, name string) (*api.Cluster, error)
 }
 
-// BackupRoutes save a cluster's data, and bring it back from a backup or from an orphan.
+// BackupRoutes save the appliance's data or a cluster's, and bring a cluster's back from a backup or from an orphan.
 type BackupRoutes struct {
-	Objects client.Reader
-	Backups Backups
+	Objects   client.Reader
+	Backups   Backups
+	Appliance interface {
+		BackUp(context.Context, io.Writer) error
+		BackedUp() error
+	}
 	Orphans Orphans
 	Log     *slog.Logger
 }
 
 func (b BackupRoutes) register(mux *http.ServeMux) {
 	mux.Handle("GET "+clusterPath+"/backup", stream(b.getBackup))
+	mux.Handle("GET /backup", stream(func(w http.ResponseWriter, r *http.Request) error {
+		return b.send(w, r, func(to io.Writer) error { return b.Appliance.BackUp(r.Context(), to) })
+	}))
+	mux.Handle("POST /backup/stored", action(func(*http.Request) error { return b.Appliance.BackedUp() }))
 	mux.Handle("POST /restores", answer(func(r *http.Request) (*api.Cluster, error) {
 		query := r.URL.Query()
 		if err := api.CheckName(query.Get("name")); err != nil {
@@ -82,15 +90,22 @@ func orphanError(r *http.Request, err error) error {
 }
 
 func (b BackupRoutes) getBackup(w http.ResponseWriter, r *http.Request) error {
-	w.Header().Set("Content-Type", "application/octet-stream")
-	w.Header().Set("Cache-Control", "no-store")
 	cluster, err := clusterOf(r, b.Objects)
 	if err != nil {
 		return err
 	}
+	return b.send(w, r, func(to io.Writer) error {
+		return b.Backups.BackUp(r.Context(), cluster, r.URL.Query().Get("volumes") != "false", to)
+	})
+}
+
+func (b BackupRoutes) send(w http.ResponseWriter, r *http.Request, write func(io.Writer) error) error {
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("Cache-Control", "no-store")
 	body := &download{to: w}
-	if err = b.Backups.BackUp(r.Context(), cluster, r.URL.Query().Get("volumes") != "false", body); err != nil && body.begun {
-		b.Log.Warn("a backup was interrupted", "cluster", keyOf(r).String(), "err", err)
+	err := write(body)
+	if err != nil && body.begun {
+		b.Log.Warn("a backup was interrupted", "path", r.URL.Path, "err", err)
 		// This is net/http's way to make a client see that an answer is incomplete.
 		panic(http.ErrAbortHandler)
 	}

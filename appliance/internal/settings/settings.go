@@ -109,6 +109,7 @@ func merge(running, next *config.Config) (*config.Config, api.ConfigResult) {
 	apply(&result.Applied, "market", &merged.Market, next.Market)
 	apply(&result.Applied, "gateway", &merged.Gateway, next.Gateway)
 	apply(&result.Applied, "backups", &merged.Backups, next.Backups)
+	apply(&result.Applied, "dailyBackups", &merged.DailyBackups, next.DailyBackups)
 	apply(&result.Applied, "nodes", &merged.Nodes, next.Nodes)
 	apply(&result.Applied, "volumes.limit", &merged.Volumes.Limit, next.Volumes.Limit)
 	apply(&result.Applied, "volumes.rate", &merged.Volumes.Rate, next.Volumes.Rate)

@@ -55,6 +55,20 @@ func (d Dir) Postgres() string { return d.path("postgres") }
 // Clusters holds a directory for each cluster, named by its instance id.
 func (d Dir) Clusters() string { return d.path("clusters") }
 
+// Images has the archives that an instance has loaded.
+func (d Dir) Images(instance string) string { return filepath.Join(d.Clusters(), instance, "images") }
+
+// Revision is the path of the file with the newest revision of an instance's store.
+func (d Dir) Revision(instance string) string {
+	return filepath.Join(d.Clusters(), instance, "store.revision")
+}
+
+// DailyBackups has a directory for each cluster, named by its first instance.
+func (d Dir) DailyBackups() string { return d.path("daily") }
+
+// LastBackup is the path of an empty file, whose time is that of the last `appliance backup`.
+func (d Dir) LastBackup() string { return d.path("last-backup") }
+
 // Guests holds a directory for each guest.
 func (d Dir) Guests() string { return d.path("guests") }
 
@@ -75,7 +89,24 @@ type Stamp struct {
 	Group string `json:"group,omitempty"`
 	// Provisioned is set once the databases exist. From then on a missing one is an error, never made anew.
 	Provisioned bool `json:"provisioned"`
+	// Restoring is set until a restore of the appliance has finished.
+	Restoring Restoring `json:"restoring,omitempty"`
 }
+
+// Restoring says what an unfinished restore has written to.
+type Restoring string
+
+// Until a restore has found that the databases are gone, it does not touch them.
+const (
+	RestoringFiles     Restoring = "files"
+	RestoringDatabases Restoring = "databases"
+)
+
+// Valid reports whether the stamp names an appliance.
+func (s Stamp) Valid() bool { return regexp.MustCompile(`^[0-9a-f]{8}$`).MatchString(s.Appliance) }
+
+// Database is the name of the appliance's main database, with which those of its others begin.
+func (s Stamp) Database() string { return "berth_" + s.Appliance }
 
 // NewStamp returns the stamp of a new appliance.
 func NewStamp(appliance string) Stamp { return Stamp{Format: format, Appliance: appliance} }
@@ -91,7 +122,7 @@ func (d Dir) Stamp() (Stamp, error) {
 	if stamp.Format > format {
 		return stamp, fmt.Errorf("%s has format %d and this Berth knows formats up to %d: run the newer Berth that wrote it", d, stamp.Format, format)
 	}
-	if err != nil || !regexp.MustCompile(`^[0-9a-f]{8}$`).MatchString(stamp.Appliance) {
+	if err != nil || !stamp.Valid() {
 		return stamp, fmt.Errorf("%s is damaged: restore it from a backup", d.StampFile())
 	}
 	return stamp, nil

@@ -5,11 +5,13 @@ package status
 import (
 	"context"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/reserve"
 	"github.com/berth/berth/appliance/internal/safeclock"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // fenceAlertTime is how long the status reports that another program changed the fence.
@@ -39,8 +41,11 @@ func (h Host) Checks(context.Context) []api.Check {
 	return []api.Check{h.Doctor.CheckDisk(), h.Doctor.CheckFirewall(), api.NewCheck("fence", "nftables table berth-"+h.Appliance, err)}
 }
 
-// Alerts reports a full disk and a jump of the clock.
+// Alerts reports a full disk, a jump of the clock, and what the image's init has to say.
 func (h Host) Alerts() (alerts []string) {
+	for line := range strings.Lines(fsutil.Attribute(api.MachineAlertsFile)) {
+		alerts = append(alerts, strings.TrimSpace(line))
+	}
 	if h.Disk.Full() && !h.ExternalDatabase {
 		alerts = append(alerts, fmt.Sprintf("the disk is full: clusters take only deletions and small changes until %d MiB are free", reserve.Enough>>20))
 	}

@@ -57,6 +57,8 @@ type Reporter struct {
 	// A failed check of Checkers is reported, but leaves the daemon ready.
 	Checkers []Checker
 	Alerters []Alerter
+	// Backups may be nil.
+	Backups func([]api.Cluster) string
 	// CheckKVM is called only if there is a bidder.
 	CheckKVM func(*config.Config) api.Check
 }
@@ -100,6 +102,9 @@ func (r *Reporter) Report(ctx context.Context) api.Status {
 		status.Alerts = append(status.Alerts, part.Alerts()...)
 	}
 	status.Alerts = append(status.Alerts, schedule.Alerts(r.Config().Backups, clusters.Items)...)
+	if r.Backups != nil && r.Group == nil {
+		status.Backups = r.Backups(clusters.Items)
+	}
 	r.addBidders(ctx, &status)
 	r.addGateways(ctx, &status)
 	for _, cluster := range clusters.Items {

@@ -59,7 +59,7 @@ type Stores struct {
 // Open starts or connects to PostgreSQL, and opens the records and the vault.
 func Open(ctx context.Context, o Options) (_ *Stores, err error) {
 	s := &Stores{options: o}
-	if err := s.openPostgres(ctx); err != nil {
+	if s.Postgres, err = OpenPostgres(ctx, o); err != nil {
 		return nil, err
 	}
 	s.Database, err = s.openDatabase(ctx, s.ownDatabase(""))
@@ -88,30 +88,31 @@ func (s *Stores) onStop(stop func()) {
 	})
 }
 
-func (s *Stores) openPostgres(ctx context.Context) (err error) {
-	o, cfg := s.options, s.options.Config.Postgres
+// OpenPostgres starts the server or connects to it, and opens no database.
+func OpenPostgres(ctx context.Context, o Options) (server *postgres.Server, err error) {
+	cfg := o.Config.Postgres
 	if err := os.MkdirAll(o.Sockets, 0o700); err != nil {
-		return fmt.Errorf("make the directory for sockets: %w", err)
+		return nil, fmt.Errorf("make the directory for sockets: %w", err)
 	}
 	if cfg.URL != "" {
-		s.Postgres, err = postgres.Connect(ctx, cfg.URL, cfg.MaxConnections)
+		server, err = postgres.Connect(ctx, cfg.URL, cfg.MaxConnections)
 	} else if major, _ := postgres.DataMajor(o.State.Postgres()); major == 0 && o.Stamp.Provisioned {
 		err = lostDatabases(fmt.Errorf("%s holds no data", o.State.Postgres()))
 	} else {
-		s.Postgres, err = postgres.Start(ctx, postgres.Embedded{
+		server, err = postgres.Start(ctx, postgres.Embedded{
 			Programs: o.Programs.Dir, Major: o.Programs.Major, Dir: o.State.Postgres(), Sockets: filepath.Join(o.Sockets, "postgres"),
 			User: o.User, Group: o.Cgroup, Budget: cfg.MaxConnections, Log: o.Log,
 		})
 	}
 	if err == nil {
-		o.OnStop(s.Postgres.Close)
+		o.OnStop(server.Close)
 	}
-	return err
+	return server, err
 }
 
 // ownDatabase describes one of the appliance's two databases: the main one, or that of the objects.
 func (s *Stores) ownDatabase(suffix string) postgres.Database {
-	return postgres.Database{Name: "berth_" + s.options.Stamp.Appliance + suffix, Create: !s.options.Stamp.Provisioned, Connections: 4, Own: true}
+	return postgres.Database{Name: s.options.Stamp.Database() + suffix, Create: !s.options.Stamp.Provisioned, Connections: 4, Own: true}
 }
 
 // groupDatabase describes one of the group's two.

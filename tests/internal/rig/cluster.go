@@ -36,6 +36,14 @@ func (h *Host) Reach(name string, flags ...string) *Cluster {
 	return &Cluster{Host: h, Name: name, Kubeconfig: h.File(h.Berth(append([]string{"cluster", "kubeconfig", name}, flags...)...))}
 }
 
+// ReachAtPort is Reach for a cluster whose URL is on a shared port. No test host can look that name up.
+func (h *Host) ReachAtPort(name string) *Cluster {
+	h.T.Helper()
+	status := h.Object(name).Status
+	kubeconfig := strings.Replace(h.Berth("cluster", "kubeconfig", name), status.URL, fmt.Sprint("https://127.0.0.1:", status.Front.Port), 1)
+	return &Cluster{Host: h, Name: name, Kubeconfig: h.File(kubeconfig)}
+}
+
 // Object returns a cluster as the control API has it.
 func (h *Host) Object(name string) *api.Cluster {
 	h.T.Helper()

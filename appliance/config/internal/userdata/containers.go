@@ -54,7 +54,7 @@ func decodeTransfer(encoding string, data []byte) ([]byte, error) {
 	switch encoding = strings.ToLower(encoding); encoding {
 	case "", "7bit", "8bit", "binary":
 	case "base64":
-		data, err = decodeBase64(data)
+		data, err = DecodeBase64(data)
 	case "quoted-printable":
 		data, err = io.ReadAll(quotedprintable.NewReader(bytes.NewReader(data)))
 	default:

@@ -135,7 +135,7 @@ func (u *unpacker) unpack(p part) error {
 }
 
 func (u *unpacker) unmarked(p part) (err error) {
-	if data, err := decodeBase64(p.data); err == nil && (isGzip(data) || formOf(yamltree.Text(data)) != unmarked) {
+	if data, err := DecodeBase64(p.data); err == nil && (isGzip(data) || formOf(yamltree.Text(data)) != unmarked) {
 		u.size -= len(p.data) - len(data)
 		return u.unpack(p.holding(data))
 	}
@@ -148,7 +148,8 @@ func (u *unpacker) unmarked(p part) (err error) {
 	return err
 }
 
-func decodeBase64(text []byte) ([]byte, error) {
+// DecodeBase64 takes text with any line breaks, and with or without padding.
+func DecodeBase64(text []byte) ([]byte, error) {
 	return base64.RawStdEncoding.AppendDecode(nil, bytes.TrimRight(bytes.Join(bytes.Fields(text), nil), "="))
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/backup"
 	"github.com/berth/berth/appliance/internal/backup/target"
+	"github.com/berth/berth/appliance/internal/state"
 )
 
 const upgradeDir = "before-upgrade"
@@ -91,13 +92,13 @@ func (b *UpgradeBackups) Keep(cluster *api.Cluster, version string) (api.Upgrade
 	return u, nil
 }
 
-// Remove deletes those of a label, if one is given.
+// Remove deletes those of a label, if one is given, and its daily backups too.
 func (b *UpgradeBackups) Remove(label string) error {
 	if label == "" {
 		return nil
 	}
-	if err := os.RemoveAll(filepath.Join(b.Dir(), label)); err != nil {
-		return fmt.Errorf("remove the cluster's pre-upgrade backups: %w", err)
+	if err := errors.Join(os.RemoveAll(filepath.Join(b.Dir(), label)), os.RemoveAll(filepath.Join(state.Dir(b.Exporter.StateDir).DailyBackups(), label))); err != nil {
+		return fmt.Errorf("remove the cluster's backups: %w", err)
 	}
 	return nil
 }

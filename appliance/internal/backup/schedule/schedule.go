@@ -43,8 +43,9 @@ type Scheduler struct {
 	Objects client.Client
 	Config  func() *config.Config
 	// Open takes one backup.
-	Open func(ctx context.Context, cluster *api.Cluster, withVolumes bool) (*backup.Contents, error)
-	Log  *slog.Logger
+	Open  func(ctx context.Context, cluster *api.Cluster, withVolumes bool) (*backup.Contents, error)
+	Whole *ApplianceSchedules
+	Log   *slog.Logger
 }
 
 // Start follows the configuration until ctx ends. Each schedule runs by itself, so that one which hangs delays no other.
@@ -55,7 +56,11 @@ func (s *Scheduler) Start(ctx context.Context) error {
 		var running sync.WaitGroup
 		running.Go(func() { s.forgetOthers(current, schedules) })
 		for _, schedule := range schedules {
-			running.Go(func() { s.run(current, schedule) })
+			if schedule.Appliance {
+				running.Go(func() { s.runAppliance(current, schedule) })
+			} else {
+				running.Go(func() { s.run(current, schedule) })
+			}
 		}
 		for same := true; same; {
 			same = sleep.For(ctx, configInterval) && reflect.DeepEqual(schedules, s.Config().Backups)
@@ -81,7 +86,7 @@ func (s *Scheduler) ours(c *api.Cluster) bool {
 
 // covers gives a name the meaning that it has on the command line, so that no tenant can pick one to be backed up.
 func covers(schedule config.Backup, c *api.Cluster) bool {
-	return len(schedule.Clusters) == 0 || c.MadeByOperator() && slices.Contains(schedule.Clusters, c.Name)
+	return !schedule.Appliance && len(schedule.Clusters) == 0 || c.MadeByOperator() && slices.Contains(schedule.Clusters, c.Name)
 }
 
 // Alerts names the clusters that a schedule lists and that do not exist. No cluster's status can say that nothing is backed up for it.
@@ -185,6 +190,14 @@ func (s *Scheduler) attempt(ctx context.Context, schedule config.Backup, c *api.
 }
 
 func (s *Scheduler) store(ctx context.Context, schedule config.Backup, c *api.Cluster) (location string, err error) {
+	// A new cluster of the same name gets another folder, and so never pushes out the backups of one that was lost.
+	return s.withSeries(ctx, schedule, c.Name+"-"+c.HostLabel(), func(ctx context.Context, series target.Series) (string, error) {
+		return series.Add(ctx, func(ctx context.Context) (*backup.Contents, error) { return s.Open(ctx, c, true) })
+	})
+}
+
+// withSeries opens a folder of a schedule's target, and ends work if that stalls.
+func (s *Scheduler) withSeries(ctx context.Context, schedule config.Backup, folder string, work func(context.Context, target.Series) (string, error)) (location string, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stalled := time.AfterFunc(stallLimit, cancel)
@@ -193,9 +206,8 @@ func (s *Scheduler) store(ctx context.Context, schedule config.Backup, c *api.Cl
 			err = fmt.Errorf("the backup made no progress for %s: %w", stallLimit, err)
 		}
 	}()
-	// A new cluster of the same name gets another folder, and so never pushes out the backups of one that was lost.
 	series := target.Series{
-		Target: target.Dir{Path: schedule.Directory, State: s.State}, Folder: c.Name + "-" + c.HostLabel(), Name: schedule.Name, Keep: schedule.Keep,
+		Target: target.Dir{Path: schedule.Directory, State: s.State}, Folder: folder, Name: schedule.Name, Keep: schedule.Keep,
 		Progress: func() { stalled.Reset(stallLimit) },
 	}
 	if series.Recipients, err = backup.Recipients(schedule.Recipients); err != nil {
@@ -208,5 +220,5 @@ func (s *Scheduler) store(ctx context.Context, schedule config.Backup, c *api.Cl
 		}
 		defer done()
 	}
-	return series.Add(ctx, func(ctx context.Context) (*backup.Contents, error) { return s.Open(ctx, c, true) })
+	return work(ctx, series)
 }

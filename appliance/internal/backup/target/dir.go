@@ -35,7 +35,7 @@ func (d Dir) put(_ context.Context, folder, name string, write func(io.Writer) e
 	}
 	path := filepath.Join(dir, name)
 	err := backup.WriteFile(path, func(file io.Writer) error {
-		if sameDisk(dir, d.State) {
+		if SameDisk(dir, d.State) {
 			file = KeepingRoom(file, dir)
 		}
 		return write(file)
@@ -79,7 +79,8 @@ func (d Dir) remove(_ context.Context, folder string, names []string) error {
 	return durable.SyncDir(dir)
 }
 
-func sameDisk(a, b string) bool {
+// SameDisk reports whether two paths exist on one file system.
+func SameDisk(a, b string) bool {
 	var first, second unix.Stat_t
 	return unix.Stat(a, &first) == nil && unix.Stat(b, &second) == nil && first.Dev == second.Dev
 }

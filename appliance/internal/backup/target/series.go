@@ -61,6 +61,15 @@ func (s Series) Add(ctx context.Context, source Source) (location string, err er
 	return location, s.sweep(ctx, chunks)
 }
 
+// Newest returns the time of the last backup, which is zero if there is none.
+func (s Series) Newest(ctx context.Context) (at time.Time, err error) {
+	whole, _, err := s.list(ctx)
+	if len(whole) > 0 {
+		at, _ = backup.TimeOf(s.Name, whole[len(whole)-1])
+	}
+	return at, err
+}
+
 // list returns the backups in the order of their times, and what a crash has left of others.
 func (s Series) list(ctx context.Context) (whole, partial []string, err error) {
 	err = s.Target.list(ctx, s.Folder, func(name string) {

@@ -199,19 +199,26 @@ func fullName(name string) string {
 func (s *Store) CopyTo(dir string) error {
 	return s.unlessClosed(func() error {
 		all, err := s.List()
-		if err != nil || len(all) == 0 {
+		if err != nil {
 			return err
 		}
-		other := &Store{Dir: dir}
-		err = os.MkdirAll(dir, 0o700)
-		for _, image := range all {
-			err = errors.Join(err, os.Link(s.Path(image.SHA256), other.Path(image.SHA256)))
-		}
-		if err != nil {
-			return fmt.Errorf("copy the loaded images: %w", err)
-		}
-		return other.write(all)
+		return s.LinkTo(dir, all)
 	})
+}
+
+// LinkTo is CopyTo for some archives, which need not be in this store's list.
+func (s *Store) LinkTo(dir string, some []api.Image) error {
+	if len(some) == 0 {
+		return nil
+	}
+	other, err := &Store{Dir: dir}, os.MkdirAll(dir, 0o700)
+	for _, image := range some {
+		err = errors.Join(err, os.Link(s.Path(image.SHA256), other.Path(image.SHA256)))
+	}
+	if err != nil {
+		return fmt.Errorf("copy the loaded images: %w", err)
+	}
+	return other.write(some)
 }
 
 // Remove drops the archives that hold an image's name. Nodes that have imported them keep the images.
