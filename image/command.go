@@ -69,6 +69,7 @@ func seedCommand() *cobra.Command {
 func flashCommand() *cobra.Command {
 	var paths seedPaths
 	var yes bool
+	var sectorSize int
 	command := &cobra.Command{
 		Use:     "flash IMAGE DISK",
 		Short:   "Write an image to a disk, and read it back",
@@ -76,7 +77,7 @@ func flashCommand() *cobra.Command {
 		Example: "  berth image flash berth.raw /dev/sdb --user-data user-data.yaml",
 		Args:    expect(2),
 		RunE: func(command *cobra.Command, args []string) (err error) {
-			job := flashJob{image: args[0], disk: args[1], out: command.OutOrStdout(), log: command.ErrOrStderr()}
+			job := flashJob{image: args[0], disk: args[1], sectorSize: sectorSize, out: command.OutOrStdout(), log: command.ErrOrStderr()}
 			if !yes {
 				job.answers = command.InOrStdin()
 			}
@@ -92,6 +93,7 @@ func flashCommand() *cobra.Command {
 		},
 	}
 	command.Flags().StringVar(&paths.userData, "user-data", "", "seed the disk from this `FILE`, and leave the image as it is")
+	command.Flags().IntVar(&sectorSize, "sector-size", 0, "for a file that a virtual machine will use as a disk, that disk's logical sector size: 512 or 4096 `BYTES`")
 	command.Flags().BoolVarP(&yes, "yes", "y", false, "erase the disk without asking")
 	paths.addFlags(command)
 	return command

@@ -10,6 +10,8 @@ import (
 
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
+
+	"github.com/berth/berth/internal/partitions"
 )
 
 // flushEvery keeps the progress true: a system would otherwise take the whole image into its cache at once.
@@ -25,11 +27,13 @@ type medium interface {
 
 // A copier writes an image and reads it back.
 type copier struct {
-	from     *source
-	seed     []byte // replaces the image's, if set
-	to       medium
-	diskSize int64
-	log      io.Writer
+	from    *source
+	patches []patch
+	// sectorSize is the disk's, if that is not the image's.
+	sectorSize int
+	to         medium
+	diskSize   int64
+	log        io.Writer
 
 	sums [][sha256.Size]byte // of each chunk after the first
 }
@@ -52,6 +56,9 @@ func (c *copier) run(ctx context.Context) error {
 	err := c.pass(ctx, "Checking", func(chunk []byte, offset int64) error { return c.verify(chunk, offset, c.sums[offset/chunkSize-1]) })
 	if err != nil {
 		return err
+	}
+	for _, p := range c.patches {
+		p.applyTo(c.from.head, 0)
 	}
 	if err := c.writeAt(c.from.head, 0, true); err != nil {
 		return err
@@ -87,10 +94,14 @@ func (c *copier) write(chunk []byte, offset int64) error {
 	if err := c.from.read(chunk); err != nil {
 		return err
 	}
-	end, seedStart := offset+int64(len(chunk)), c.from.seedStart
-	// The part of the new seed that falls within this chunk replaces the image's.
-	if first := max(offset, seedStart); first < min(end, seedStart+int64(len(c.seed))) {
-		copy(chunk[first-offset:], c.seed[first-seedStart:])
+	for _, p := range c.patches {
+		p.applyTo(chunk, offset)
+	}
+	end := offset + int64(len(chunk))
+	if start := c.from.bootStart; c.sectorSize != 0 && offset <= start && start < end {
+		if err := partitions.RescaleFAT(chunk[start-offset:], c.sectorSize); err != nil {
+			return err
+		}
 	}
 	c.sums = append(c.sums, sha256.Sum256(chunk))
 	return c.writeAt(chunk, offset, end%flushEvery == 0 || end == c.from.size)

@@ -2,6 +2,7 @@ package image
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/berth/berth/appliance/config/seedfs"
 	"github.com/berth/berth/image/internal/drive"
+	"github.com/berth/berth/internal/partitions"
 )
 
 // minData is the smallest data partition that the machine makes.
@@ -22,6 +24,7 @@ const minData = 1 << 30
 type flashJob struct {
 	image, disk string
 	seed        map[string][]byte // nil keeps the image's own
+	sectorSize  int               // of a file that stands for a disk, or zero
 	answers     io.Reader         // nil means yes
 	out, log    io.Writer
 }
@@ -39,9 +42,11 @@ func (j flashJob) run(ctx context.Context) error {
 	}
 	c := copier{from: from, log: j.log}
 	if j.seed != nil {
-		if c.seed, err = seedfs.Build(from.seedSize, j.seed); err != nil {
+		seed, err := seedfs.Build(from.seedSize, j.seed)
+		if err != nil {
 			return err
 		}
+		c.patches = []patch{{from.seedStart, seed}}
 	}
 	disk, err := drive.Open(j.disk)
 	if err != nil {
@@ -53,6 +58,9 @@ func (j flashJob) run(ctx context.Context) error {
 	}
 	if disk.Size < from.size {
 		return fmt.Errorf("%s is too small: it has %s and the image needs %s", j.disk, showSize(disk.Size), showSize(from.size))
+	}
+	if err := j.fitSectors(&c, disk); err != nil {
+		return err
 	}
 	if disk.Size-from.size < minData {
 		fmt.Fprintf(j.log, "warning: %s leaves less than %s for data, so the user data must name another disk under install or dataDisk\n", j.disk, showSize(minData))
@@ -66,6 +74,21 @@ func (j flashJob) run(ctx context.Context) error {
 	}
 	_, err = fmt.Fprintf(j.out, "Wrote %s to %s and read it back. The disk can be removed.\n", j.image, j.disk)
 	return err
+}
+
+// fitSectors has the copier convert the image, if the disk's sectors are not the image's.
+func (j flashJob) fitSectors(c *copier, disk *drive.Drive) error {
+	switch size := cmp.Or(disk.SectorSize, j.sectorSize, c.from.table.LogicalSectorSize); {
+	case j.sectorSize != 0 && j.sectorSize != size:
+		return fmt.Errorf("%s has sectors of %d bytes: --sector-size is only for a file", j.disk, size)
+	case size != partitions.SmallSector && size != partitions.LargeSector:
+		return fmt.Errorf("%s has sectors of %d bytes, and the image needs 512 or 4096: flash another disk", j.disk, size)
+	case size != c.from.table.LogicalSectorSize:
+		table, err := c.from.rescaledTable(size)
+		c.patches, c.sectorSize = append(c.patches, table...), size
+		return err
+	}
+	return nil
 }
 
 func showSize(bytes int64) string { return humanize.IBytes(uint64(bytes)) }

@@ -72,7 +72,7 @@ func TestFlashRefuses(t *testing.T) {
 	image, disk, small := makeImage(t, "berth-seed"), configtest.Save(t, "disk", noise(diskSize)), configtest.Save(t, "small", noise(16<<20))
 	mustRefuse(t, disk, "nothing was written", "flash", image, disk)
 	mustRefuse(t, small, "too small: it has 16 MiB and the image needs 40 MiB", "flash", "-y", image, attach(t, small))
-	mustRefuse(t, disk, "sectors of 4096 bytes", "flash", "-y", image, attach(t, disk, "--sector-size", "4096"))
+	mustRefuse(t, disk, "sectors of 2048 bytes", "flash", "-y", image, attach(t, disk, "--sector-size", "2048"))
 	mustRefuse(t, disk, "write-protected", "flash", "-y", image, attach(t, disk, "--read-only"))
 	mustRefuse(t, image, "the image itself", "flash", "-y", image, image)
 	mustRefuse(t, image, "image first", "flash", "-y", attach(t, image), image)

@@ -6,8 +6,9 @@ import (
 	"fmt"
 	"io/fs"
 
+	"github.com/diskfs/go-diskfs/partition/gpt"
+
 	"github.com/berth/berth/appliance/config/seedfs"
-	"github.com/berth/berth/image/internal/drive"
 	"github.com/berth/berth/internal/partitions"
 )
 
@@ -15,16 +16,24 @@ import (
 const chunkSize = 1 << 20
 
 // layout is what an image's partition table says, in bytes.
-type layout struct{ size, seedStart, seedSize int64 }
+type layout struct {
+	size, seedStart, seedSize int64
+	// bootStart is where the first partition is, which the firmware reads.
+	bootStart int64
+	table     *gpt.Table
+}
 
 // readLayout takes the first chunk of an image.
 func readLayout(name string, head []byte) (layout, error) {
-	table, err := partitions.Read(headFile{bytes.NewReader(head)}, drive.SectorSize)
+	table, err := partitions.Read(headFile{bytes.NewReader(head)}, partitions.SmallSector)
+	if err != nil {
+		table, err = partitions.Read(headFile{bytes.NewReader(head)}, partitions.LargeSector)
+	}
 	if err != nil {
 		return layout{}, fmt.Errorf("%s is not a Berth image: it has no partition table; give berth.raw, unpacked", name)
 	}
 	for _, p := range table.Partitions {
-		l := layout{size: int64(table.TotalSize()), seedStart: p.GetStart(), seedSize: p.GetSize()}
+		l := layout{size: int64(table.TotalSize()), seedStart: p.GetStart(), seedSize: p.GetSize(), bootStart: table.Partitions[0].GetStart(), table: table}
 		if p.Name == seedfs.Partition && l.seedStart >= chunkSize && l.seedSize > 0 && l.seedSize <= l.size-l.seedStart {
 			return l, nil
 		}

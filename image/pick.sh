@@ -1,6 +1,6 @@
 #!/bin/bash
 # Runs inside the Debian tree and copies what the appliance needs, and nothing else, to /out/root.
-# It also packs the initrd's kernel modules, and lists the packages that files were taken from.
+# It also packs the initrd's kernel modules and microcode, and lists the packages that files were taken from.
 set -euo pipefail
 shopt -s nullglob
 
@@ -58,6 +58,7 @@ take "${programs[@]}" "${libraries[@]}" "${files[@]}"
 ln -s ../usr/lib/os-release /out/root/etc/os-release
 ln -s ../proc/self/mounts /out/root/etc/mtab
 ln -s ../run/resolv.conf /out/root/etc/resolv.conf
+ln -s ../run/berth-files /out/root/etc/berth
 
 # systemd-repart would label the seed's file system after its partition.
 mkfs.fat -C -F 16 -n CIDATA /out/root/var/seed.img $((64 * 1024)) >/dev/null
@@ -65,10 +66,21 @@ mkfs.fat -C -F 16 -n CIDATA /out/root/var/seed.img $((64 * 1024)) >/dev/null
 take_modules /out/root /image/initrd.modules /image/root.modules
 take "$modules/vmlinuz"
 echo "/boot/vmlinuz-$kernel" >>/tmp/taken
-find "/out/root$modules" -name '*.ko' -exec modinfo --field firmware {} + | sort -u | while read -r name; do
-	# Debian does not have every file that a driver can use.
-	if [ -e "/usr/lib/firmware/$name" ]; then take "/usr/lib/firmware/$name"; fi
-done
+# Debian does not have every file that a driver can use.
+mkdir -p /out/root/usr/share/doc
+find "/out/root$modules" -name '*.ko' | sort | while read -r module; do
+	modinfo --field firmware "$module" | sort -u | while read -r name; do
+		if [ -e "/usr/lib/firmware/$name" ]; then take "/usr/lib/firmware/$name"; else echo "$(basename "$module" .ko) $name"; fi
+	done
+done >/out/root/usr/share/doc/missing-firmware
+
+# The kernel looks for microcode before it can unpack anything, so this archive is the first, and is not compressed.
+microcode=/tmp/early/kernel/x86/microcode
+mkdir -p $microcode
+cat /usr/lib/firmware/amd-ucode/microcode_amd*.bin >$microcode/AuthenticAMD.bin
+iucode_tool --quiet --write-to=$microcode/GenuineIntel.bin /usr/lib/firmware/intel-ucode/*
+(cd /tmp/early && find . | sort | cpio --quiet --create --format=newc --owner=0:0) >/out/microcode.cpio
+realpath /usr/lib/firmware/{amd,intel}-ucode/* >>/tmp/taken
 
 take_modules /tmp/initrd /image/initrd.modules
 (cd /tmp/initrd && find . | sort | cpio --quiet --create --format=newc --owner=0:0) | zstd -q -12 -o /out/modules.cpio.zst

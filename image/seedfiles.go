@@ -93,7 +93,7 @@ func checkUserData(ctx context.Context, data []byte, meta *config.MetaData, fetc
 		return nil, err
 	}
 	if len(cfg.SSHAuthorizedKeys) == 0 && len(unchecked) == 0 {
-		warnings = append(warnings, "there is no key under ssh_authorized_keys, so nobody will be able to manage the machine")
+		warnings = append(warnings, config.NobodyCanLogIn)
 	}
 	return append(warnings, unchecked...), nil
 }

@@ -24,6 +24,7 @@ const (
 	topicData topic = iota
 	topicStart
 	topicSeed
+	topicRestore
 	topicLogin
 	topicRecovery
 	topics
@@ -43,6 +44,8 @@ type facts struct {
 	ntpOff          bool
 	// update is the state of a trial, or the outcome of the last.
 	update string
+	// restart is the last that nobody asked for.
+	restart string
 	// dataDevice is empty while there is no data partition.
 	dataDevice  string
 	fingerprint string
@@ -84,13 +87,15 @@ func (m *machine) view() console.View {
 		Hostname: f.hostname, Version: f.version, State: f.state,
 		Login: "not possible until a seed gives ssh_authorized_keys", Fingerprint: f.fingerprint,
 		Now: time.Now(), TimeSource: "not set by a time server yet",
-		Seed: f.seed, Update: f.update, Clusters: f.daemon.clusters, Bidders: f.daemon.bidders, Warnings: f.warnings,
+		Seed: f.seed, Update: f.update, Restart: f.restart, Clusters: f.daemon.clusters, Bidders: f.daemon.bidders, Warnings: f.warnings,
 		Problems: slices.DeleteFunc(f.problems[:], func(problem string) bool { return problem == "" }),
 	}
 	for _, address := range network.Addresses {
 		v.Addresses = append(v.Addresses, address.String())
 	}
 	switch {
+	case f.keys > 0 && network.NameTaken && len(v.Addresses) > 0:
+		v.Login = fmt.Sprintf("ssh %s@%s status", sshd.User, v.Addresses[0])
 	case f.keys > 0:
 		v.Login = fmt.Sprintf("ssh %s@%s.local status", sshd.User, f.hostname)
 	case f.fingerprint == "" && f.state != waitingForSeed:

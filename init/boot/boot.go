@@ -16,6 +16,7 @@ import (
 	"log/slog"
 	"os"
 	"runtime/debug"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,6 +25,7 @@ import (
 	"golang.org/x/sys/unix"
 	"k8s.io/klog/v2"
 
+	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/init/internal/console"
 	"github.com/berth/berth/init/internal/devices"
 	"github.com/berth/berth/init/internal/disk"
@@ -48,6 +50,8 @@ type machine struct {
 	reaper *reaper.Reaper
 	// down takes the first request to stop.
 	down chan way
+	// identities is read while a seed's backup waits for its key.
+	identities chan identityOffer
 
 	// prepare sets these.
 	drivers *devices.Manager
@@ -90,7 +94,7 @@ func Run(version string) {
 	// Libraries would write over the console.
 	stdlog.SetOutput(io.Discard)
 	klog.SetLogger(logr.Discard())
-	m := &machine{book: &logbook.Book{}, reaper: reaper.New(), down: make(chan way, 1)}
+	m := &machine{book: &logbook.Book{}, reaper: reaper.New(), down: make(chan way, 1), identities: make(chan identityOffer)}
 	m.board.facts = facts{version: version, hostname: defaultHostname, state: "Starting"}
 	m.log = slog.New(slog.NewTextHandler(m.book, nil))
 	m.log.Info("Berth is starting", "version", version, "uptime", uptime())
@@ -173,6 +177,9 @@ func (m *machine) start(ctx context.Context, early *time.Timer) error {
 		m.board.setState("Stopped by a problem")
 		return nil
 	}
+	if err := m.restoreFirst(ctx, cfg.Restore.From); err != nil {
+		return err
+	}
 	return m.startDaemon(ctx, &outcome.Data)
 }
 
@@ -193,7 +200,21 @@ func (m *machine) report(about topic, problem string) {
 	m.board.update(func(f *facts) { before, f.problems[about] = f.problems[about], problem })
 	if problem != before {
 		m.log.Warn("the problem shown on the console changed", "problem", cmp.Or(problem, "none"))
+		m.shareProblems()
 	}
+}
+
+// shareProblems puts them into the daemon's status, which is what gets watched.
+func (m *machine) shareProblems() {
+	m.board.update(func(f *facts) {
+		var text []byte
+		for _, problem := range f.problems {
+			if problem != "" {
+				text = fmt.Appendln(text, strings.Join(strings.Fields(problem), " "))
+			}
+		}
+		_ = os.WriteFile(api.MachineAlertsFile, text, 0o600) // its directory is made before the daemon starts, and this is called again
+	})
 }
 
 func (m *machine) reportData(err error) {

@@ -97,6 +97,8 @@ func (m *machine) handle(ctx context.Context, request control.Request, progress 
 		return "Berth is on " + device + ". Run `system poweroff`, remove the stick and start the machine. It will have new keys and no data.", err
 	case control.Update, control.Rollback:
 		return m.move(ctx, request, progress)
+	case control.Restore:
+		return m.offerIdentity(ctx, request.Target)
 	case control.RestartDaemon:
 		daemon := m.daemon.Load()
 		if daemon == nil {

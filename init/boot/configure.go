@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	"k8s.io/utils/ptr"
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/appliance/config/netconfig"
@@ -63,12 +64,15 @@ func (m *machine) configure(ctx context.Context) (firstboot.Outcome, error) {
 		m.report(topicSeed, outcome.Problem)
 		if _, none := firstboot.LastGood(paths.Machine); err == nil || none == nil {
 			m.apply(outcome.Data)
+			if !ptr.Deref(outcome.Config.Watchdog, true) {
+				m.power.DisarmHardware()
+			}
 			m.board.update(func(f *facts) { f.seed, f.warnings = outcome.Source, outcome.Warnings })
 			for _, warning := range outcome.Warnings {
 				m.log.Warn("Berth ignores a part of the seed", "warning", warning)
 			}
 			m.log.Info("the machine is configured", "source", outcome.Source, "uptime", uptime())
-			return outcome, nil
+			return outcome, firstboot.WriteFiles(paths.Files, outcome.Files)
 		}
 
 		m.board.setState(waitingForSeed)
@@ -138,6 +142,9 @@ func (m *machine) furnish(outcome firstboot.Outcome) error {
 	}
 	if err := errors.Join(m.book.Attach(paths.InitLog), m.net.KeepClock(paths.Clock)); err != nil {
 		m.log.Warn("cannot save the log or the time on the data partition", "error", err)
+	}
+	if m.store.Mounted() {
+		m.recallRestart()
 	}
 	if m.seed != nil {
 		m.report(topicSeed, firstboot.Settle(paths.Machine, &outcome.Data, nil).Problem)

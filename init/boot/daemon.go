@@ -38,6 +38,7 @@ func (m *machine) startDaemon(ctx context.Context, seed *firstboot.Data) error {
 		return ctx.Err()
 	}
 	m.board.setState("Starting the daemon")
+	m.shareProblems()
 	m.daemon.Store(supervise.Start(supervise.Options{
 		Reaper: m.reaper, Args: func() []string { return daemonArgs(paths.Config) }, Env: environment(),
 		LogFile: paths.DaemonLog, Grace: daemonGrace, Log: m.log.With("program", "berth serve"),

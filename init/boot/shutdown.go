@@ -87,6 +87,9 @@ func (m *machine) stopAll(w way) error {
 	if err := m.net.Close(); err != nil {
 		m.log.Warn("cannot save the current time to disk", "error", err)
 	}
+	if err := witness().End(); err != nil {
+		m.log.Warn("cannot record the shutdown", "error", err)
+	}
 	m.log.Info("everything has stopped", "uptime", uptime())
 	m.book.Detach()
 	unix.Sync()

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -17,6 +18,7 @@ import (
 	"github.com/berth/berth/appliance/api/client"
 	"github.com/berth/berth/init/internal/console"
 	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/internal/fsutil"
 	"github.com/berth/berth/internal/sleep"
 )
 
@@ -85,5 +87,7 @@ func checkDaemon(ctx context.Context, daemon *client.Client) (bidders, problems 
 			problems = append(problems, check.Name+": "+check.Detail)
 		}
 	}
-	return status.Bidders, append(problems, status.Alerts...), err
+	// The console has its own already, and more recent ones.
+	own := strings.Split(fsutil.Attribute(api.MachineAlertsFile), "\n")
+	return status.Bidders, append(problems, slices.DeleteFunc(status.Alerts, func(alert string) bool { return slices.Contains(own, alert) })...), err
 }

@@ -76,6 +76,8 @@ func boot() error {
 	if drivers.Load("efivarfs") == nil {
 		_ = mounts.Make(mounts.Mount{Path: "/sys/firmware/efi/efivars", Type: "efivarfs", Flags: mounts.Inert})
 	}
+	// The kernel's last words then outlast a panic, in the firmware's variables. It is no reason not to boot.
+	_ = drivers.Load("efi-pstore")
 	if efi.OnTrial() {
 		if err := errors.Join(drivers.Load("softdog"), armWatchdog()); err != nil {
 			return fmt.Errorf("arm the watchdog: %w", err)

@@ -17,6 +17,7 @@ import (
 	"github.com/berth/berth/init/internal/bundle"
 	"github.com/berth/berth/init/internal/control"
 	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/internal/bounded"
 )
 
 // Commands returns the commands, for the root of the command line.
@@ -31,7 +32,7 @@ func Commands() []*cobra.Command {
 		command(&control.Request{Action: control.Status}, "Print what the console shows"),
 		command(&control.Request{Action: control.Reboot}, "Stop everything and restart the machine"),
 		command(&control.Request{Action: control.PowerOff}, "Stop everything and turn the machine off"),
-		restartDaemon(), install(), update(), rollback(), recoveryKey(), unlock(), reset(), supportBundle())
+		restartDaemon(), install(), update(), rollback(), recoveryKey(), unlock(), restore(), reset(), supportBundle())
 	return []*cobra.Command{system, kubeconfig()}
 }
 
@@ -118,6 +119,23 @@ func unlock() *cobra.Command {
 		}
 		request.Target = string(typed)
 		return nil
+	}
+	return cmd
+}
+
+func restore() *cobra.Command {
+	request := control.Request{Action: control.Restore}
+	cmd := command(&request, "Restore the encrypted backup that the seed names, with the age key from standard input")
+	cmd.Example = "  ssh berth@HOST system restore < backup-key.txt"
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if _, err := machineStatus(cmd); err != nil {
+			return err
+		} else if term.IsTerminal(int(os.Stdin.Fd())) {
+			return errors.New("redirect standard input from the key's file, and run ssh without -t")
+		}
+		key, err := bounded.Read("the key", cmd.InOrStdin(), 16<<10)
+		request.Target = string(key)
+		return err
 	}
 	return cmd
 }

@@ -35,6 +35,42 @@ func (m *machine) used(t testing.TB, name, size string) (untouched func(testing.
 	}
 }
 
+func TestLargeSectors(t *testing.T) {
+	m, s := newMachine(t, 15), story{t}
+	m.serveDHCP(t)
+	const large = "logical_block_size=4096,physical_block_size=4096"
+	m.blank(t, "first", "8G")
+	m.blank(t, "second", "8G")
+	seed := m.write(t, "seed.yaml", m.userData(t, "large", "ntp: {enabled: false}\n"))
+	run("", rig.Binary(), "image", "flash", "--yes", "--sector-size", "4096", imageFile, m.path("first"), "--user-data", seed).must(t)
+	awaitData := func(t *testing.T, device string) {
+		m.expect(t, "Data +"+device)
+		m.awaitSSH(t)
+	}
+
+	s.step("a flashed disk boots, and installs to one with small sectors", func(t *testing.T) {
+		m.powerOn(t, m.drive("first", "nvme,"+large), m.drive("second", "virtio-blk-pci"))
+		awaitData(t, "/dev/nvme0n1p7")
+		// A rollback has to mount the boot partition to find that out.
+		m.ssh("system rollback").mustFail(t, "no earlier")
+		rig.Contains(t, m.ssh("system install /dev/vda").must(t), "Berth is on /dev/vda")
+		m.cutPower()
+	})
+	s.step("that one boots, and installs to one with large sectors", func(t *testing.T) {
+		m.forgetHostKey(t)
+		m.forgetFirmware(t)
+		m.powerOn(t, m.drive("first", "nvme,"+large), m.drive("second", "virtio-blk-pci,bootindex=0"))
+		awaitData(t, "/dev/vda7")
+		rig.Contains(t, m.ssh("system install --wipe /dev/nvme0n1").must(t), "Berth is on /dev/nvme0n1")
+		m.cutPower()
+	})
+	s.step("which boots too", func(t *testing.T) {
+		m.forgetHostKey(t)
+		m.powerOn(t, m.drive("first", "nvme,"+large))
+		awaitData(t, "/dev/nvme0n1p7")
+	})
+}
+
 func TestInstallFromStick(t *testing.T) {
 	t.Parallel()
 	m, s := newMachine(t, 3), story{t}

@@ -9,23 +9,20 @@ import (
 	"strings"
 )
 
-// SectorSize is the only logical sector size that the image's partition table is valid for.
-const SectorSize = 512
-
 // A Drive is an open disk. Reads and writes must be of whole sectors.
 type Drive struct {
 	*os.File
 	Size int64
 	// Model is the maker's name for the disk, where the system tells it.
 	Model string
-
-	sectorSize int
+	// SectorSize is the logical one. A file has none.
+	SectorSize int
 }
 
 // Open opens a disk or an existing file. It never creates one, so that a mistyped device is an error.
 func Open(path string) (d *Drive, err error) {
 	if info, statErr := os.Stat(path); statErr == nil && info.Mode().IsRegular() && !strings.HasPrefix(path, `\\.\`) {
-		d = &Drive{Size: info.Size(), sectorSize: SectorSize}
+		d = &Drive{Size: info.Size()}
 		d.File, err = os.OpenFile(path, os.O_RDWR, 0)
 	} else {
 		d, err = openDevice(path)
@@ -37,9 +34,6 @@ func Open(path string) (d *Drive, err error) {
 		return nil, fmt.Errorf("%w: run this as root or as an administrator", err)
 	case err != nil:
 		return nil, err
-	case d.sectorSize != SectorSize:
-		d.Close()
-		return nil, fmt.Errorf("%s has sectors of %d bytes and the image needs %d: flash another disk", path, d.sectorSize, SectorSize)
 	}
 	return d, nil
 }

@@ -47,7 +47,7 @@ func openDevice(path string) (*Drive, error) {
 		file.Close()
 		return nil, fmt.Errorf("get the size of %s: %w", path, err)
 	}
-	return &Drive{File: file, Size: int64(size) * int64(count), sectorSize: size}, nil
+	return &Drive{File: file, Size: int64(size) * int64(count), SectorSize: size}, nil
 }
 
 func mountPoints(device string) (places []string, err error) {

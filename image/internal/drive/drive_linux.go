@@ -42,7 +42,7 @@ func openDevice(path string) (*Drive, error) {
 	}
 	d := &Drive{File: file, Model: fsutil.Attribute(sys, "device/model")}
 	if d.Size, err = file.Seek(0, io.SeekEnd); err == nil {
-		d.sectorSize, err = unix.IoctlGetInt(int(file.Fd()), unix.BLKSSZGET)
+		d.SectorSize, err = unix.IoctlGetInt(int(file.Fd()), unix.BLKSSZGET)
 	}
 	if err != nil {
 		file.Close()

@@ -39,7 +39,7 @@ func openDevice(path string) (*Drive, error) {
 		file.Close()
 		return nil, fmt.Errorf("get the size of %s: %w", path, err)
 	}
-	return &Drive{File: file, sectorSize: int(binary.LittleEndian.Uint32(geometry[20:])), Size: int64(binary.LittleEndian.Uint64(geometry[24:]))}, nil
+	return &Drive{File: file, SectorSize: int(binary.LittleEndian.Uint32(geometry[20:])), Size: int64(binary.LittleEndian.Uint64(geometry[24:]))}, nil
 }
 
 func control(device windows.Handle, code uint32) ([]byte, error) {

@@ -28,6 +28,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/components/process"
 	"github.com/berth/berth/init/internal/paths"
+	"github.com/berth/berth/init/internal/restart"
 )
 
 const (
@@ -53,6 +54,9 @@ func Write(ctx context.Context, to io.Writer, status string) error {
 		var text bytes.Buffer
 		err := process.CopyLog(ctx, &text, log, logLines, false)
 		a.add("logs/"+filepath.Base(log), text.Bytes(), err)
+	}
+	if evidence, _ := os.ReadFile(filepath.Join(paths.Logs, restart.LogFile)); len(evidence) > 0 {
+		a.add("logs/"+restart.LogFile, evidence, nil)
 	}
 	cfg, err := config.Load(paths.Config)
 	if err == nil {
@@ -91,8 +95,9 @@ func (a *archive) addMachine() {
 	a.add("logs/kernel.log", kernel[:max(n, 0)], err)
 
 	for name, patterns := range map[string][]string{
-		"system.txt":    {"/proc/version", "/proc/cmdline", "/proc/uptime", "/proc/loadavg", "/proc/meminfo", "/proc/pressure/*", "/usr/share/doc/packages"},
-		"hardware.txt":  {"/proc/cpuinfo", "/proc/modules", "/proc/misc", "/sys/bus/pci/devices/*/uevent", "/sys/class/watchdog/*/identity", "/sys/class/watchdog/*/state"},
+		"system.txt": {"/proc/version", "/proc/cmdline", "/proc/uptime", "/proc/loadavg", "/proc/meminfo", "/proc/pressure/*", "/usr/share/doc/packages"},
+		"hardware.txt": {"/proc/cpuinfo", "/proc/modules", "/proc/misc", "/sys/bus/pci/devices/*/uevent", "/sys/class/watchdog/*/identity", "/sys/class/watchdog/*/state",
+			"/usr/share/doc/missing-firmware"},
 		"disks.txt":     {"/proc/partitions", "/proc/self/mounts", "/proc/diskstats"},
 		"processes.txt": {"/proc/[0-9]*/stat"},
 		"resolver.txt":  {paths.ResolvConf},

@@ -21,7 +21,7 @@ type View struct {
 	TimeSource         string
 	Disk               string
 	Seed               string
-	Update             string
+	Update, Restart    string
 	Bidders            []string
 	Clusters           []Cluster
 	// Problems have the root cause first, and the console shows only that one.
@@ -68,6 +68,9 @@ func (v View) items() []item {
 		item{"Seed", v.Seed, plain})
 	if v.Update != "" {
 		items = append(items, item{"Update", v.Update, plain})
+	}
+	if v.Restart != "" {
+		items = append(items, item{"Restarted", v.Restart, plain})
 	}
 	for _, bidder := range v.Bidders {
 		items = append(items, item{"Bidder", bidder, plain})

@@ -33,12 +33,13 @@ const (
 	Rollback      Action = "rollback"
 	RecoveryKey   Action = "recovery-key"
 	Unlock        Action = "unlock"
+	Restore       Action = "restore"
 )
 
 // Request is one command.
 type Request struct {
 	Action Action
-	// Target is the disk of an Install, the host name that confirms a Reset, the file of an Update, or the key of an Unlock.
+	// Target is the disk of an Install, the host name that confirms a Reset, the file of an Update, or the key of an Unlock or a Restore.
 	Target string
 	// Force lets an Install erase the disk, a RestartDaemon kill, a RecoveryKey replace one, and the others end guests.
 	Force bool

@@ -3,6 +3,7 @@
 package disk
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"fmt"
@@ -11,6 +12,8 @@ import (
 
 	"github.com/diskfs/go-diskfs/partition/gpt"
 	"github.com/google/uuid"
+
+	"github.com/berth/berth/internal/partitions"
 )
 
 // installedBit is set in the attributes of an ESP that Install wrote. Bits from 48 up belong to the partition's type.
@@ -46,15 +49,15 @@ type extent struct {
 // Install copies the ESP, the active root and the seed to the disk, and reads them back. The table comes last, so
 // the disk boots only once it is whole. The data partition is left to its first boot.
 func (d *Disk) Install(ctx context.Context, job Installation) error {
-	if d.sector != job.From.sector {
-		return fmt.Errorf("%s has sectors of %d bytes, and the image needs %d: use it as the data disk", d.Path, d.sector, job.From.sector)
+	if d.sector != partitions.SmallSector && d.sector != partitions.LargeSector {
+		return fmt.Errorf("%s has sectors of %d bytes, and the image needs 512 or 4096: use it as the data disk", d.Path, d.sector)
 	}
-	partitions, extents, err := job.plan()
+	entries, extents, err := job.plan(d.sector)
 	if err != nil {
 		return err
 	}
 	// The first boot may put its data elsewhere, so all that must fit is the system.
-	if need := int64(d.next(partitions, "", "").Start)*d.sector + mib; d.size < need {
+	if need := int64(d.next(entries, "", "").Start)*d.sector + mib; d.size < need {
 		return d.tooSmall(need)
 	}
 	if err := d.claim(job.Wipe); err != nil {
@@ -65,17 +68,17 @@ func (d *Disk) Install(ctx context.Context, job Installation) error {
 	}
 	if job.Seed != nil {
 		seed := job.From.named(seedName)
-		if err := d.announce(partitions); err != nil {
+		if err := d.announce(entries); err != nil {
 			return err
 		}
 		if err := job.Seed(d.node(seed)); err != nil {
 			return fmt.Errorf("copy the seed: %w", err)
 		}
 	}
-	return d.save(partitions)
+	return d.save(entries)
 }
 
-func (job Installation) plan() (partitions []*gpt.Partition, extents []extent, err error) {
+func (job Installation) plan(sector int64) (entries []*gpt.Partition, extents []extent, err error) {
 	from := job.From
 	root, tree := from.withUUID(job.Root), from.withUUID(job.Tree)
 	if root == nil || tree == nil || !from.holdsSystem() || from.named(seedName) == nil {
@@ -89,7 +92,11 @@ func (job Installation) plan() (partitions []*gpt.Partition, extents []extent, e
 		if p.Index > from.named(seedName).Index {
 			continue
 		}
-		entry, offset := *p, int64(p.Start)*from.sector
+		offset := int64(p.Start) * from.sector
+		entry, err := partitions.Rescale(p, from.sector, sector)
+		if err != nil {
+			return nil, nil, err
+		}
 		// The root hash names the active pair. The rest get UUIDs of their own, which tell the two disks apart.
 		if p != root && p != tree {
 			entry.GUID = uuid.NewString()
@@ -97,15 +104,24 @@ func (job Installation) plan() (partitions []*gpt.Partition, extents []extent, e
 		if p.Name == espName {
 			entry.Attributes |= installedBit
 		}
-		partitions = append(partitions, &entry)
+		entries = append(entries, entry)
 		switch {
 		case p == root:
 			extents = append(extents, extent{io.NewSectionReader(job.Verified, 0, rootSize), offset})
+		case p.Name == espName && sector != from.sector:
+			start := make([]byte, mib)
+			if _, err := from.file.ReadAt(start, offset); err != nil {
+				return nil, nil, fmt.Errorf("read the boot partition: %w", err)
+			} else if err := partitions.RescaleFAT(start, int(sector)); err != nil {
+				return nil, nil, err
+			}
+			extents = append(extents, extent{io.NewSectionReader(bytes.NewReader(start), 0, mib), offset},
+				extent{io.NewSectionReader(from.file, offset+mib, int64(p.Size)-mib), offset + mib})
 		case p == tree, p.Name == espName, p.Name == seedName:
 			extents = append(extents, extent{io.NewSectionReader(from.file, offset, int64(p.Size)), offset})
 		}
 	}
-	return partitions, extents, nil
+	return entries, extents, nil
 }
 
 // erofsSize returns how much of its partition the root file system uses.

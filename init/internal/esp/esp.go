@@ -16,8 +16,10 @@ import (
 	"path/filepath"
 	"regexp"
 	"strconv"
+	"strings"
 
 	"github.com/berth/berth/init/internal/release"
+	"github.com/berth/berth/internal/fsutil"
 )
 
 // Dir is where the partition is mounted.
@@ -111,6 +113,19 @@ func (d Dir) Describe(hash string, r release.Release) error {
 
 // Release returns what Describe noted.
 func (d Dir) Release(hash string) (release.Release, error) { return release.Load(d.release(hash)) }
+
+func (d Dir) restored() string { return filepath.Join(string(d), "EFI/berth/restored") }
+
+// Restored reports whether NoteRestored was last called with this sum.
+func (d Dir) Restored(sum string) bool { return fsutil.Attribute(d.restored()) == sum }
+
+// NoteRestored records that a seed's backup is done with.
+func (d Dir) NoteRestored(sum string) error {
+	if err := os.MkdirAll(filepath.Dir(d.restored()), 0o700); err != nil {
+		return err
+	}
+	return store(d.restored(), strings.NewReader(sum))
+}
 
 func store(path string, from io.Reader) error {
 	file, err := os.Create(path)

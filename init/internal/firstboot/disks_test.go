@@ -84,14 +84,14 @@ func TestPrecedenceOfDisks(t *testing.T) {
 func TestBadSeedsNameTheirCause(t *testing.T) {
 	good := userData("pier")
 	for want, content := range map[string]files{
-		"user-data is missing or empty":            {"user-data": "\n", "meta-data": "instance-id: a"},
-		`the file is named "user-data.txt"`:        {"user-data.txt": good},
-		`user-data: line 6: unknown key "limit"`:   {"user-data": good + "  limit: {}\n"},
-		"user-data: it is larger than 16 MiB":      {"user-data": good + strings.Repeat("#", config.MaxSize)},
-		"larger than 16 MiB unpacked":              {"user-data": configtest.Gzip(good + strings.Repeat("#", config.MaxSize))},
-		"meta-data: line 1: expected settings":     {"user-data": good, "meta-data": "pier"},
-		"network-config: line 4: addresses: 192.0": {"user-data": good, "network-config": strings.Replace(network, "/24", "", 1)},
-		"meta_data.json: it is not OpenStack's":    {"openstack/latest/meta_data.json": "{"},
+		"user-data is missing or empty":           {"user-data": "\n", "meta-data": "instance-id: a"},
+		`the file is named "user-data.txt"`:       {"user-data.txt": good},
+		`user-data: line 6: unknown key "limit"`:  {"user-data": good + "  limit: {}\n"},
+		"user-data: it is larger than 16 MiB":     {"user-data": good + strings.Repeat("#", config.MaxSize)},
+		"larger than 16 MiB unpacked":             {"user-data": configtest.Gzip(good + strings.Repeat("#", config.MaxSize))},
+		"meta-data: line 1: expected settings":    {"user-data": good, "meta-data": "pier"},
+		"network-config: line 4: addresses: \"99": {"user-data": good, "network-config": strings.Replace(network, "/24", "/99", 1)},
+		"meta_data.json: it is not OpenStack's":   {"openstack/latest/meta_data.json": "{"},
 	} {
 		m := newMachine(t)
 		m.fat("vdb", "CIDATA", content)

@@ -54,6 +54,7 @@ type Data struct {
 	Settings json.RawMessage
 	// Network is nil if the seed has no network-config.
 	Network  *netconfig.Config
+	Files    config.Files
 	Warnings []string
 
 	// whole is set if the first release stored this data: it is the whole configuration, with that release's defaults.

@@ -91,7 +91,7 @@ func (r *reading) userData(ctx context.Context, meta *config.MetaData) error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", userData, err)
 	}
-	r.data.Config = doc.Config
+	r.data.Config, r.data.Files = doc.Config, doc.Files
 	r.warn(userData, doc.Warnings...)
 	if len(bytes.TrimSpace(r.files[vendorData])) > 0 {
 		r.warn(vendorData, "it is ignored: move what matters to user-data")

@@ -22,11 +22,30 @@ func (r *reading) authorize(ctx context.Context, boot bootOptions) error {
 	if same, err := sameSeed(trusted, r.data); same || err != nil {
 		return err
 	}
-	if err := r.checkSigned(ctx, boot, trusted.Config.SSHAuthorizedKeys); err != nil {
-		return fmt.Errorf("the data is encrypted, so a changed seed needs the operator's signature, but %w: "+
-			"run `berth image seed --sign` with a key that can log in now", err)
+	const wayOut = "run `berth image seed --sign` with a key that can log in now"
+	unsigned := r.checkSigned(ctx, boot, trusted.Config.SSHAuthorizedKeys)
+	if unsigned == nil {
+		return nil
 	}
-	return nil
+	earlier := withoutNewParts(r.data)
+	if same, err := sameSeed(trusted, earlier); same && err == nil {
+		r.data = earlier
+		r.warn(userData, "the data is encrypted, so write_files and DHCPv6 wait for the operator's signature: "+wayOut)
+		return nil
+	}
+	return fmt.Errorf("the data is encrypted, so a changed seed needs the operator's signature, but %w: %s", unsigned, wayOut)
+}
+
+// withoutNewParts leaves out what earlier releases ignored. Nothing shows whether a seed had those when it was trusted.
+func withoutNewParts(data Data) Data {
+	if data.Files = nil; data.Network != nil {
+		network := *data.Network
+		network.Links, data.Network = slices.Clone(network.Links), &network
+		for i := range network.Links {
+			network.Links[i].DHCP6 = nil
+		}
+	}
+	return data
 }
 
 // sameSeed compares what two seeds write, so that a release with other defaults asks for no signature.

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"os"
 	"strings"
 	"testing"
 
@@ -29,8 +30,7 @@ func newGuarded(t *testing.T) guarded {
 	return guarded{newMachine(t), key, "#cloud-config\nhostname: first\nssh_authorized_keys: [" + key.Public + "]\n"}
 }
 
-// wants reads the seed, and checks its host name, or else its error.
-func (g guarded) wants(hostname, refusal string) {
+func (g guarded) read() (*firstboot.Data, error) {
 	g.t.Helper()
 	doc, err := config.Reader{}.ReadDocument([]byte(g.first))
 	configtest.Must(g.t, err)
@@ -39,7 +39,13 @@ func (g guarded) wants(hostname, refusal string) {
 	seed, err := g.find()
 	configtest.Must(g.t, err)
 	seed.Trusted = &firstboot.Data{Config: doc.Config, Settings: settings}
-	data, err := seed.Read(g.t.Context(), func(context.Context, *netconfig.Config) error { return nil })
+	return seed.Read(g.t.Context(), func(context.Context, *netconfig.Config) error { return nil })
+}
+
+// wants reads the seed, and checks its host name, or else its error.
+func (g guarded) wants(hostname, refusal string) {
+	g.t.Helper()
+	data, err := g.read()
 	if refusal != "" {
 		configtest.WantError(g.t, err, refusal)
 	} else if err != nil || data.Config.Hostname != hostname {
@@ -123,4 +129,26 @@ func TestSignatureCoversWhatIsFetched(t *testing.T) {
 	g.wants("served", "")
 	g.write(serial, "ds=nocloud;s="+url+"/other/")
 	g.wants("", "user-data is not the one that was signed")
+}
+
+// An earlier release trusted such a seed without its files, so an update must not make it look changed.
+func TestFilesWaitForASignature(t *testing.T) {
+	g := newGuarded(t)
+	seed := files{"user-data": g.first + "write_files: [{path: /etc/berth/ca.pem, content: authority}]\n"}
+	for want, seed := range map[string]files{"": seed, "authority": signed(t, g.operator, sumLine, seed)} {
+		g.seedPartition("vda", seed)
+		data, err := g.read()
+		configtest.Must(t, err)
+		if got := string(data.Files["ca.pem"]); got != want || (len(data.Warnings) == 1) != (want == "") {
+			t.Errorf("got %q and %q, want %q", got, data.Warnings, want)
+		}
+		dir := t.TempDir()
+		firstboot.Settle(dir, data, nil)
+		last, err := firstboot.LastGood(dir)
+		configtest.Must(t, err)
+		configtest.Must(t, firstboot.WriteFiles(dir+"/files", last.Files))
+		if written, _ := os.ReadFile(dir + "/files/ca.pem"); string(written) != want {
+			t.Errorf("the next boot writes %q, want %q", written, want)
+		}
+	}
 }

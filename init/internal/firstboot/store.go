@@ -26,6 +26,7 @@ type stored struct {
 	Source  string            `json:"source"`
 	Config  json.RawMessage   `json:"config"`
 	Network *netconfig.Config `json:"network,omitempty"`
+	Files   config.Files      `json:"files,omitempty"`
 	// AsWritten says that Config has no defaults. The first release reads such a file too, and never sets this.
 	AsWritten bool `json:"asWritten,omitempty"`
 }
@@ -86,7 +87,7 @@ func LastGood(dir string) (*Data, error) {
 		// one with encrypted data the only record of who may log in.
 		doc, err = config.Reader{SkipUnknown: true}.ReadDocument(kept.Config)
 	}
-	data := &Data{Source: kept.Source, Config: doc.Config, Network: kept.Network}
+	data := &Data{Source: kept.Source, Config: doc.Config, Network: kept.Network, Files: kept.Files}
 	if err == nil {
 		data.Settings, err = json.Marshal(doc)
 	}
@@ -123,5 +124,5 @@ func save(dir string, data *Data) (changed bool, err error) {
 }
 
 func encode(source string, data *Data) ([]byte, error) {
-	return json.MarshalIndent(stored{Format: storeFormat, Source: source, Config: data.Settings, Network: data.Network, AsWritten: true}, "", "  ")
+	return json.MarshalIndent(stored{Format: storeFormat, Source: source, Config: data.Settings, Network: data.Network, Files: data.Files, AsWritten: true}, "", "  ")
 }

@@ -20,6 +20,8 @@ const (
 	Run        = "/run/berth-init"
 	Socket     = Run + "/control.sock"
 	ResolvConf = "/run/resolv.conf"
+	// Files is where /etc/berth leads.
+	Files = "/run/berth-files"
 	// ESP is mounted only while an update reads or changes it.
 	ESP = "/run/berth-esp"
 	// OtherRoot is mounted only while programs are copied from it.
@@ -32,6 +34,7 @@ const (
 
 	// State is the daemon's directory.
 	State           = "/var/lib/berth"
+	Stamp           = State + "/berth.json"
 	Config          = State + "/config.json"
 	AdminKubeconfig = State + "/admin.kubeconfig"
 

@@ -15,6 +15,8 @@ import (
 
 	"github.com/u-root/u-root/pkg/watchdog"
 	"golang.org/x/sys/unix"
+
+	"github.com/berth/berth/internal/fsutil"
 )
 
 const (
@@ -27,14 +29,16 @@ type Monitor struct {
 	log     *slog.Logger
 	pressed func()
 
-	mu        sync.Mutex
-	open      map[string]bool
-	watchdogs []*watchdog.Watchdog
+	mu   sync.Mutex
+	open map[string]bool
+	// watchdogs has those that are fed. Its values are true of the kernel's own, which guards the trial of an update.
+	watchdogs  map[*watchdog.Watchdog]bool
+	noHardware bool
 }
 
 // New takes on the devices that are there, and calls pressed for each press of a power button.
 func New(log *slog.Logger, pressed func()) *Monitor {
-	m := &Monitor{log: log, pressed: pressed, open: map[string]bool{}}
+	m := &Monitor{log: log, pressed: pressed, open: map[string]bool{}, watchdogs: map[*watchdog.Watchdog]bool{}}
 	for _, pattern := range []string{"/dev/input/event*", "/dev/watchdog*"} {
 		nodes, _ := filepath.Glob(pattern)
 		for _, node := range nodes {
@@ -105,8 +109,12 @@ func (m *Monitor) feed(node string) error {
 		return err
 	}
 	m.mu.Lock()
-	m.watchdogs = append(m.watchdogs, dog)
+	m.watchdogs[dog] = fsutil.Attribute("/sys/class/watchdog", filepath.Base(node), "identity") == "Software Watchdog"
+	unwanted := m.noHardware
 	m.mu.Unlock()
+	if unwanted {
+		m.DisarmHardware()
+	}
 	// u-root's SetTimeout hands the kernel nanoseconds. A device that refuses keeps its own time-out.
 	_ = unix.IoctlSetPointerInt(int(dog.Fd()), unix.WDIOC_SETTIMEOUT, watchdogTimeout)
 	timeout, _ := dog.Timeout()
@@ -120,12 +128,24 @@ func (m *Monitor) feed(node string) error {
 }
 
 // Disarm stops the watchdogs, so that none starts a machine that was turned off.
-func (m *Monitor) Disarm() {
+func (m *Monitor) Disarm() { m.disarm(true) }
+
+// DisarmHardware stops all but the kernel's own, and any that appear later.
+func (m *Monitor) DisarmHardware() { m.disarm(false) }
+
+func (m *Monitor) disarm(all bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, dog := range m.watchdogs {
+	m.noHardware = true
+	for dog, software := range m.watchdogs {
+		if software && !all {
+			continue
+		}
+		delete(m.watchdogs, dog)
 		if err := dog.MagicClose(); err != nil {
 			m.log.Warn("a watchdog did not stop", "error", err)
+		} else {
+			m.log.Info("a watchdog is off", "device", dog.Name())
 		}
 	}
 }

@@ -28,9 +28,9 @@ const (
 	reserve = 256 << 20
 )
 
-// diskDirs returns the directories below Stored that hold tenants' disks. They are large, no update migrates them,
+// diskDirs returns the directories below Stored that hold tenants' disks and daily backups. They are large, no update migrates them,
 // and to put an older copy back would lose what was written to them.
-func diskDirs() []string { return []string{"berth/guests", "berth/volumes"} }
+func diskDirs() []string { return []string{"berth/guests", "berth/volumes", "berth/daily"} }
 
 // copyTree copies a directory with its owners and holes, but without some paths below it. The copy appears whole or not at all.
 func (u *Updater) copyTree(from, to string, without []string) error {
