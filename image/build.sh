@@ -94,6 +94,16 @@ default_version() {
 
 packer() { go build -ldflags '-s -w' -o "$work/pack" ./init/pack; }
 
+# add_openbao TREE puts OpenBao's release into a tree, if it can be fetched. A machine without it fetches it when a cluster needs it.
+add_openbao() {
+	local cache=$work/openbao program
+	if program=$("$work/pack" openbao "$cache"); then
+		install -D "$program" "$1/usr/lib/berth/${program#"$(realpath "$cache")"/}"
+	else
+		echo "The image will have no OpenBao." >&2
+	fi
+}
+
 # disk adds Berth, Kubernetes, dumbpipe, the guest image and the node runtime, and has mkosi lay out the disk.
 disk() {
 	local version programs=$work/programs
@@ -108,6 +118,7 @@ disk() {
 	install -D --mode 644 --target-directory "$programs/usr/lib/berth/nodes/x86_64" .tools/node/x86_64/runtime-1.tar.zst
 	echo "${SOURCE_DATE_EPOCH:-$(date +%s)}" >"$programs/usr/lib/berth/build-time"
 	packer
+	add_openbao "$programs"
 	"$work/pack" release "${VERSION:-unknown}" "$(ls "$work/picked/root/usr/lib/postgresql")" "$version" >"$programs/usr/lib/berth/release.json"
 
 	go build -ldflags '-s -w' -o "$work/initrd/init" ./init/initrd

@@ -124,6 +124,7 @@ func (a *app) installCommand() *cobra.Command {
 	cmd := command("install", "Fetch what serve otherwise fetches at its first start")
 	nodes := cmd.Flags().Bool("nodes", false, "also fetch kubelet and kube-proxy, which serve fetches when a node first needs them")
 	iroh := cmd.Flags().Bool("iroh", false, "also fetch dumbpipe, which serve fetches when it first needs iroh")
+	vault := cmd.Flags().Bool("vault", false, "also fetch OpenBao, which serve fetches when a cluster first has a vault")
 	cmd.Flags().StringVar(&version, "kubernetes", "", "the Kubernetes `version`, if not the configured one")
 	return a.onHost(cmd, func(options daemon.Options) (err error) {
 		if cmd.Flags().Changed("kubernetes") {
@@ -159,6 +160,13 @@ func (a *app) installCommand() *cobra.Command {
 				return err
 			}
 			t.add("dumbpipe", path)
+		}
+		if *vault {
+			path, err := options.Programs().Cache.OpenBao(cmd.Context(), doc.Config.Vault.Program, options.Progress)
+			if err != nil {
+				return err
+			}
+			t.add("openbao", path)
 		}
 		return t.print(cmd.OutOrStdout())
 	})

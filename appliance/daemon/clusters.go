@@ -84,6 +84,7 @@ func (d *daemon) addClusters(_ context.Context, mgr manager.Manager) error {
 	instances.Subscribe(all.nodes.Instances)
 	c.logs.vaults = &tenantvault.OpenBao{
 		Dir: dir, Sockets: h.sockets(), Postgres: stored.Postgres, Keys: stored.Vault, Config: d.config.Load, Client: all.nodes.Instances.Client,
+		Cache: d.Programs().Cache,
 	}
 	vaults := &tenantvault.Controller{Runtime: c.logs.vaults}
 	instances.Subscribe(vaults)

@@ -1,16 +1,11 @@
 package programs
 
 import (
-	"archive/tar"
-	"compress/gzip"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
 	"os/exec"
-	"path"
 	"path/filepath"
 	"runtime"
 )
@@ -18,15 +13,7 @@ import (
 // DumbpipeRelease is the release of n0's dumbpipe that Berth runs, and that the market's other peers run.
 const DumbpipeRelease = "0.39.0"
 
-const (
-	dumbpipe    = "dumbpipe"
-	maxDumbpipe = 128 << 20
-)
-
-// Archive is a published tar.gz.
-type Archive struct {
-	URL, SHA256 string
-}
+const dumbpipe = "dumbpipe"
 
 // DumbpipeArchives returns n0's builds for Linux, by what `uname -m` prints. Each holds the static program as ./dumbpipe.
 func DumbpipeArchives() map[string]Archive {
@@ -37,7 +24,7 @@ func DumbpipeArchives() map[string]Archive {
 	}
 }
 
-func dumbpipeDir(under string) string { return filepath.Join(under, dumbpipe, DumbpipeRelease) }
+func dumbpipeDir(under string) string { return release{dumbpipe, DumbpipeRelease}.dir(under) }
 
 // FindDumbpipe returns the real path of the configured program, the image's, the cache's or the one on the PATH, without using the network.
 func (c Cache) FindDumbpipe(configured string) (string, error) {
@@ -69,61 +56,10 @@ func (c Cache) Dumbpipe(ctx context.Context, configured string, report Progress)
 func (c Cache) installDumbpipe(ctx context.Context, configured string, from Archive, report Progress) (string, error) {
 	find := func() (string, error) { return c.FindDumbpipe(configured) }
 	return findOrFetch(ctx, c, find, func(scratch string, _ error) error {
-		if err := c.fetchDumbpipe(ctx, scratch, from, report); err != nil {
+		if err := (release{dumbpipe, DumbpipeRelease}).fetch(ctx, c, scratch, from, report); err != nil {
 			return fmt.Errorf("cannot get dumbpipe %s: check the network, or build it with `cargo install --locked dumbpipe@%[1]s`"+
 				" and name it in market.dumbpipe (%w)", DumbpipeRelease, err)
 		}
 		return nil
 	})
-}
-
-func (c Cache) fetchDumbpipe(ctx context.Context, scratch string, from Archive, report Progress) error {
-	if from.URL == "" {
-		return fmt.Errorf("n0 publishes no build for %s", runtime.GOARCH)
-	}
-	archive := filepath.Join(scratch, "archive")
-	got, err := downloadFile(ctx, from.URL, archive, maxDumbpipe, func(done, total int64) {
-		if report != nil {
-			report("dumbpipe "+DumbpipeRelease, done, total)
-		}
-	})
-	if err != nil {
-		return err
-	} else if got != from.SHA256 {
-		return fmt.Errorf("%s has sha256 %s, not %s", from.URL, got, from.SHA256)
-	}
-	if err := extract(archive, dumbpipe, filepath.Join(scratch, dumbpipe)); err != nil {
-		return fmt.Errorf("unpack %s: %w", from.URL, err)
-	}
-	return publish(scratch, filepath.Join(scratch, "version"), dumbpipeDir(string(c)), []string{dumbpipe})
-}
-
-// extract copies one file out of a tar.gz whose sum has been checked.
-func extract(archive, name, to string) error {
-	file, err := os.Open(archive)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	plain, err := gzip.NewReader(file)
-	if err != nil {
-		return err
-	}
-	for entries := tar.NewReader(plain); ; {
-		entry, err := entries.Next()
-		if errors.Is(err, io.EOF) {
-			return fmt.Errorf("it holds no %s", name)
-		} else if err != nil {
-			return err
-		}
-		if entry.Typeflag != tar.TypeReg || path.Clean(entry.Name) != name {
-			continue
-		}
-		out, err := os.Create(to)
-		if err != nil {
-			return err
-		}
-		_, err = io.Copy(out, entries)
-		return errors.Join(err, out.Close())
-	}
 }

@@ -1,13 +1,15 @@
 //go:build linux
 
-// Pack is the build's tool for updates. image/build.sh and image/image.mk run it:
+// Pack is the image build's tool. image/build.sh and image/image.mk run it:
 //
 //	pack release VERSION POSTGRESQL KUBERNETES   prints the description of the source in the current directory
 //	pack update DISK RELEASE KEY OUTPUT          makes an update file of a disk image, signed with an SSH key
+//	pack openbao CACHE                           fetches OpenBao's release into a cache, and prints its path
 package main
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -21,18 +23,24 @@ import (
 	"github.com/google/renameio/v2"
 
 	"github.com/berth/berth/appliance/config/seedfs"
+	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/init/internal/disk"
 	"github.com/berth/berth/init/internal/release"
 	"github.com/berth/berth/init/internal/updatefile"
 )
 
 func main() {
-	err := errors.New("expected `release VERSION POSTGRESQL KUBERNETES` or `update DISK RELEASE KEY OUTPUT`")
+	err := errors.New("expected `release VERSION POSTGRESQL KUBERNETES`, `update DISK RELEASE KEY OUTPUT` or `openbao CACHE`")
 	switch args := os.Args[1:]; {
 	case len(args) == 4 && args[0] == "release":
 		err = describe(args[1], args[2], args[3])
 	case len(args) == 5 && args[0] == "update":
 		err = pack(args[1], args[2], args[3], args[4])
+	case len(args) == 2 && args[0] == "openbao":
+		var path string
+		if path, err = programs.Cache(args[1]).FetchOpenBao(context.Background(), programs.OpenBaoArchive("amd64"), nil); err == nil {
+			fmt.Println(path)
+		}
 	}
 	if log.SetFlags(0); err != nil {
 		log.Fatal("pack: ", err)

@@ -59,7 +59,7 @@ func (d Doctor) Run(ctx context.Context, configFile string) []api.Check {
 			d.CheckFirewall(), d.checkState())
 	}
 	return append(checks, checkRange(cfg), d.CheckDisk(), checkVolumes(cfg), d.checkPostgres(ctx, cfg), d.checkKubernetes(cfg),
-		d.checkDumbpipe(cfg), checkOpenBao(cfg), d.CheckKVM(cfg))
+		d.checkDumbpipe(cfg), d.checkOpenBao(cfg), d.CheckKVM(cfg))
 }
 
 func checkKernel() api.Check {
@@ -200,10 +200,10 @@ func (d Doctor) checkDumbpipe(cfg *config.Config) api.Check {
 }
 
 // checkOpenBao passes on a host without the program, unless the configuration names one.
-func checkOpenBao(cfg *config.Config) api.Check {
-	path, err := programs.FindOpenBao(cfg.Vault.Program)
-	if errors.Is(err, programs.ErrNoOpenBao) {
-		return api.NewCheck("openbao", "only a cluster with a vault needs it; "+err.Error(), nil)
+func (d Doctor) checkOpenBao(cfg *config.Config) api.Check {
+	path, err := d.Programs.Cache.FindOpenBao(cfg.Vault.Program)
+	if errors.Is(err, programs.ErrMissing) {
+		return api.NewCheck("openbao", "only a cluster with a vault needs it, and fetches it; "+err.Error(), nil)
 	}
 	return api.NewCheck("openbao", path, err)
 }

@@ -93,7 +93,7 @@ func (s *Server) start(ctx context.Context, table string) error {
 		return context.Cause(ctx)
 	}
 	o := s.options
-	program, err := o.Program()
+	program, err := o.Program(ctx)
 	if err != nil {
 		return err
 	}

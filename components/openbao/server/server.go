@@ -48,8 +48,8 @@ type Options struct {
 	Place
 	Network  *netns.Tenant
 	Hostname string
-	// Program returns the path of bao.
-	Program func() (string, error)
+	// Program returns the path of bao, and may fetch it first.
+	Program func(context.Context) (string, error)
 	// Dir gets the configuration. Sockets has a short path, and must outlast a restart of the daemon.
 	Dir, Sockets, LogFile string
 	// CA signs the server and its one client. No process of the tenant's may have its key.
@@ -118,7 +118,7 @@ func (s *Server) Run(ctx context.Context) {
 		case err == nil:
 			delays.Reset()
 			ended = s.process.Done()
-		case errors.As(err, new(crash)):
+		case errors.As(err, new(costly)):
 			pause = delays.NextBackOff()
 		default:
 			pause = 2 * time.Second
@@ -133,13 +133,11 @@ func (s *Server) Run(ctx context.Context) {
 	}
 }
 
-// A crash is a failure that cost a process, so the next try waits longer.
-type crash struct{ error }
+// A costly failure took a process or a download, so the next try waits longer.
+type costly struct{ error }
 
 // tend does whatever is missing for the server to serve.
 func (s *Server) tend(lifetime context.Context) (err error) {
-	ctx, cancel := context.WithTimeoutCause(lifetime, patience, fmt.Errorf("no answer within %s", patience))
-	defer cancel()
 	if s.process == nil {
 		if s.process, err = s.options.adopt(); err != nil {
 			return err
@@ -153,10 +151,12 @@ func (s *Server) tend(lifetime context.Context) (err error) {
 			s.publish(ErrStarting)
 		}
 		// A host without the program gets no database either.
-		if _, err := s.options.Program(); err != nil {
-			return err
+		if _, err := s.options.Program(lifetime); err != nil {
+			return costly{err}
 		}
 	}
+	ctx, cancel := context.WithTimeoutCause(lifetime, patience, fmt.Errorf("no answer within %s", patience))
+	defer cancel()
 	if !s.keys.complete() {
 		if s.keys, err = s.prepare(ctx, lifetime); err != nil {
 			return err
@@ -167,7 +167,7 @@ func (s *Server) tend(lifetime context.Context) (err error) {
 	}
 	if s.keys.Copied {
 		if err := s.renew(lifetime); err != nil {
-			return crash{err}
+			return costly{err}
 		}
 		// That may have taken all of the time.
 		return s.tend(lifetime)
@@ -179,7 +179,7 @@ func (s *Server) tend(lifetime context.Context) (err error) {
 	}
 	if err := s.unlock(ctx); err != nil {
 		s.stop()
-		return crash{err}
+		return costly{err}
 	}
 	return nil
 }

@@ -29,6 +29,7 @@ type OpenBao struct {
 	// Dir and Sockets have a directory for each instance.
 	Dir, Sockets string
 	Postgres     *postgres.Server
+	Cache        programs.Cache
 	// Keys is the appliance's vault.
 	Keys   vault.Vault
 	Config func() *config.Config
@@ -57,7 +58,7 @@ func (o *OpenBao) Start(entry *registry.Entry) (_ Server, err error) {
 	r.cluster = cluster
 	r.Server = server.New(server.Options{
 		Place: placeOf(plane), Network: plane.Network, Hostname: "berth-" + id + "-vault", CA: plane.Identity.ServerCA, Log: entry.Log,
-		Program: func() (string, error) { return programs.FindOpenBao(o.Config().Vault.Program) },
+		Program: func(ctx context.Context) (string, error) { return o.Cache.OpenBao(ctx, o.Config().Vault.Program, nil) },
 		Dir:     filepath.Join(o.Dir, id, "vault"), Sockets: filepath.Join(o.Sockets, id, "vault"), LogFile: o.LogFile(id),
 		Postgres: o.Postgres, Database: controlplane.VaultDatabase(id), Keys: o.Keys, KeysPath: controlplane.VaultKeysPath(id),
 		Written: func(key string) { r.secrets.Written(key) },

@@ -193,7 +193,7 @@ func (p prober) callSelf(ctx context.Context) error {
 	}
 	// The others take no such call, so any answer that is no failure of a proxy has to do.
 	err := p.Server(p.Origin).Get(ctx, market.GetSecrets, nil, nil)
-	if status := atproto.Status(err); status != 0 && status < http.StatusInternalServerError {
+	if status := atproto.Status(err); status != 0 && status < http.StatusInternalServerError || atproto.ErrorName(err) == "MethodNotImplemented" {
 		return nil
 	}
 	return err
