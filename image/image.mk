@@ -3,7 +3,7 @@
 IMAGE_WORK := .tools/image
 VM_PACKAGES := cloud-image-utils cpio cryptsetup-bin dnsmasq-base erofs-utils fdisk iproute2 mtools openssh-client openssl ovmf \
 	qemu-system-x86 sbsigntool swtpm
-VM_TEST := go test -tags vm -count=1 -timeout 60m -v ./tests/boot
+VM_TEST := go test -tags vm -count=1 -timeout 90m -v ./tests/boot
 
 .PHONY: image update vm-tools test-boot test-update test-update-long test-one-boot test-two-machines test-seeded-bidder bench-vm
 

@@ -15,6 +15,9 @@ programs=(
 	/usr/bin/qemu-img /usr/bin/qemu-system-x86_64
 	/usr/sbin/debugfs # reads the nodes' programs from the guest image of the release before
 	/usr/bin/mount /usr/bin/umount /usr/sbin/cryptsetup /usr/sbin/e2fsck /usr/sbin/mke2fs
+	/usr/sbin/mdadm
+	# pg_upgrade runs the first two from the root before, and the rest from its own.
+	"$postgres"/bin/{pg_controldata,pg_resetwal,pg_dump,pg_dumpall,pg_restore,pg_upgrade,psql,vacuumdb}
 	"$postgres"/bin/{initdb,pg_ctl,postgres} "$postgres"/lib/{dict_snowball,plpgsql}.so
 )
 files=(

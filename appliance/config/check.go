@@ -92,6 +92,9 @@ func (cfg *Config) check(decoder *yamltree.Decoder) error {
 	c.require(time.Duration(cfg.Limits.StartTime) >= 3*time.Second, "limits.startTime", "expected at least 3s")
 	c.require(time.Duration(cfg.Certificates.Lifetime) >= time.Minute, "certificates.lifetime", "expected at least 1m")
 	c.disk("dataDisk", cfg.DataDisk)
+	c.disk("mirrorDisk", cfg.MirrorDisk)
+	c.require(cfg.MirrorDisk.Device == "" || cfg.MirrorDisk.Device != cfg.DataDisk.Device && cfg.MirrorDisk.Device != cfg.Install.Device, "mirrorDisk.device",
+		"name another disk than dataDisk or install does")
 	c.disk("install", cfg.Install)
 	c.updateKeys(cfg.UpdateKeys)
 	return c.fault

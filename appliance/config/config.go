@@ -61,6 +61,8 @@ type Config struct {
 	Restore Restore `json:"restore,omitzero"`
 	// DataDisk is the disk that the image keeps its data on. Unset, that is the rest of the boot disk. See docs/image-reference.md#disks.
 	DataDisk Disk `json:"dataDisk,omitzero"`
+	// MirrorDisk is a second disk, on which the image keeps a copy of all that is on the data's disk. See docs/image.md#mirror-the-data.
+	MirrorDisk Disk `json:"mirrorDisk,omitzero"`
 	// Install is a disk that the image copies itself and its seed to, and then boots from.
 	Install Disk `json:"install,omitzero"`
 	// EncryptData has the image encrypt its data partition when it makes one. It needs Secure Boot and a TPM 2.0. See docs/image.md#encrypt-the-data.

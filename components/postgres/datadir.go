@@ -21,6 +21,8 @@ func home(dir string) string { return filepath.Join(dir, "server") }
 
 func dataDir(dir string) string { return filepath.Join(home(dir), "data") }
 
+func unfinishedDir(dir string) string { return dataDir(dir) + ".new" }
+
 // DataMajor returns the major version that wrote the data under dir, or 0 if there is no data yet.
 func DataMajor(dir string) (int, error) {
 	if !fsutil.Exists(dataDir(dir)) {

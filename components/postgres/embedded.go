@@ -65,6 +65,9 @@ type embedded struct {
 // The running program must hand its arguments to RunHelper before anything else.
 func Start(ctx context.Context, options Embedded) (*Server, error) {
 	e := &embedded{Embedded: options, done: make(chan struct{})}
+	if err := CheckData(e.Dir, e.Major); err != nil {
+		return nil, err
+	}
 	if err := e.prepare(); err != nil {
 		return nil, err
 	}
@@ -107,9 +110,6 @@ func (s *Server) closeDefaultDatabases(ctx context.Context) error {
 }
 
 func (e *embedded) prepare() error {
-	if err := CheckData(e.Dir, e.Major); err != nil {
-		return err
-	}
 	for _, dir := range []string{e.Dir, filepath.Dir(e.Sockets), home(e.Dir), e.Sockets} {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return fmt.Errorf("make PostgreSQL's directories: %w", err)
@@ -152,7 +152,7 @@ func (e *embedded) launch(ctx context.Context) (err error) {
 	if err := errors.Join(CheckData(e.Dir, e.Major), clearLocks(dataDir(e.Dir), e.Sockets)); err != nil {
 		return err
 	}
-	if err := e.runHelper(ctx, filepath.Base(dataDir(e.Dir)), false); err != nil {
+	if err := e.runHelper(ctx, helperOrders{Data: filepath.Base(dataDir(e.Dir))}); err != nil {
 		return err
 	}
 	if e.postmaster, err = e.adopt(); e.postmaster == nil && err == nil {
@@ -163,11 +163,11 @@ func (e *embedded) launch(ctx context.Context) (err error) {
 
 // initialise makes the data directory under another name, so that the real name never holds a half-made one.
 func (e *embedded) initialise(ctx context.Context) error {
-	unfinished := dataDir(e.Dir) + ".new"
+	unfinished := unfinishedDir(e.Dir)
 	if err := os.RemoveAll(unfinished); err != nil {
 		return fmt.Errorf("remove an unfinished data directory: %w", err)
 	}
-	if err := errors.Join(clearLocks(unfinished, e.Sockets), e.runHelper(ctx, filepath.Base(unfinished), true)); err != nil {
+	if err := errors.Join(clearLocks(unfinished, e.Sockets), e.runHelper(ctx, helperOrders{Data: filepath.Base(unfinished), ThenStop: true})); err != nil {
 		return err
 	}
 	if err := errors.Join(os.Rename(unfinished, dataDir(e.Dir)), durable.SyncDir(home(e.Dir)), durable.SyncDir(e.Dir)); err != nil {
@@ -192,7 +192,8 @@ func (e *embedded) limits() process.Limits {
 	}
 }
 
-func (e *embedded) runHelper(ctx context.Context, data string, thenStop bool) error {
+// runHelper completes the orders, whose Data is a name in the server's home.
+func (e *embedded) runHelper(ctx context.Context, orders helperOrders, more ...process.Mount) error {
 	// The library checks health over TCP, which in an empty namespace nobody else can reach.
 	network, err := netns.New()
 	if err != nil {
@@ -200,10 +201,9 @@ func (e *embedded) runHelper(ctx context.Context, data string, thenStop bool) er
 	}
 	defer network.Close()
 	prefix := filepath.Dir(e.Programs)
-	orders, err := json.Marshal(helperOrders{
-		Prefix: prefix, Major: e.Major, Data: filepath.Join(seenHome, data),
-		Password: e.password, MaxConnections: e.Budget + reserved, ThenStop: thenStop,
-	})
+	orders.Prefix, orders.Major, orders.Data = prefix, e.Major, filepath.Join(seenHome, orders.Data)
+	orders.Password, orders.MaxConnections = e.password, e.Budget+reserved
+	stdin, err := json.Marshal(orders)
 	if err != nil {
 		return err
 	}
@@ -218,12 +218,12 @@ func (e *embedded) runHelper(ctx context.Context, data string, thenStop bool) er
 		Hostname: "postgres",
 		Group:    e.Group,
 		Network:  network,
-		Mounts: []process.Mount{
+		Mounts: append([]process.Mount{
 			{Source: prefix},
 			{Source: home(e.Dir), Target: seenHome, Writable: true},
 			{Source: e.Sockets, Target: seenSockets, Writable: true},
-		},
-		Stdin: orders,
+		}, more...),
+		Stdin: stdin,
 		Log:   log,
 	})
 	if err != nil {

@@ -22,6 +22,8 @@ type helperOrders struct {
 	Password       string
 	MaxConnections int
 	ThenStop       bool
+	// Upgrade, if set, has Data made from the old data, and no server left running.
+	Upgrade *Upgrade
 }
 
 // RunHelper does the helper's work and exits, if that is what args ask for. Otherwise it returns.
@@ -29,10 +31,16 @@ type helperOrders struct {
 // embedded-postgres cannot change user and PostgreSQL refuses root, so Start runs this program again,
 // confined and as the database's user, to make the call.
 func RunHelper(args []string) {
-	if len(args) != 2 || args[1] != helperArgument {
+	var err error
+	switch {
+	case len(args) == 2 && args[1] == helperArgument:
+		err = runOrders()
+	case len(args) == 3 && args[1] == upgradeArgument:
+		err = runUpgrade(args[2])
+	default:
 		return
 	}
-	if err := runOrders(); err != nil {
+	if err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
@@ -43,6 +51,9 @@ func runOrders() error {
 	var orders helperOrders
 	if err := json.NewDecoder(os.Stdin).Decode(&orders); err != nil {
 		return fmt.Errorf("read the PostgreSQL helper's settings: %w", err)
+	}
+	if orders.Upgrade != nil {
+		return convert(orders)
 	}
 	server := embeddedpostgres.NewDatabase(embeddedpostgres.DefaultConfig().
 		Version(embeddedpostgres.PostgresVersion(strconv.Itoa(orders.Major))).

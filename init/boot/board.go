@@ -27,6 +27,8 @@ const (
 	topicRestore
 	topicLogin
 	topicRecovery
+	topicMirror
+	topicMirrorSystem
 	topics
 )
 
@@ -47,7 +49,9 @@ type facts struct {
 	// restart is the last that nobody asked for.
 	restart string
 	// dataDevice is empty while there is no data partition.
-	dataDevice  string
+	dataDevice string
+	// mirror names the disks of one.
+	mirror      string
 	fingerprint string
 	keys        int
 	daemon      daemonFacts
@@ -112,6 +116,9 @@ func (m *machine) view() console.View {
 	if f.dataDevice != "" && f.stopping == "" && unix.Statfs(paths.Data, &space) == nil {
 		free, size := space.Bavail*uint64(space.Bsize), space.Blocks*uint64(space.Bsize)
 		v.Disk = fmt.Sprintf("%s, %s free of %s", f.dataDevice, humanize.IBytes(free), humanize.IBytes(size))
+		if f.mirror != "" {
+			v.Disk += ", on " + f.mirror
+		}
 		if space.Flags&unix.ST_RDONLY != 0 {
 			v.Problems = append(v.Problems, "The data partition became read-only after an error. Check the disk, and restart the machine.")
 		} else if free < lowSpace {

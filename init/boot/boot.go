@@ -33,6 +33,7 @@ import (
 	"github.com/berth/berth/init/internal/firstboot"
 	"github.com/berth/berth/init/internal/hostnet"
 	"github.com/berth/berth/init/internal/logbook"
+	"github.com/berth/berth/init/internal/mirror"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/power"
 	"github.com/berth/berth/init/internal/reaper"
@@ -66,6 +67,8 @@ type machine struct {
 	ssh        *sshd.Server
 	updater    *update.Updater
 	updateKeys []string
+	// outdated is set if the data is not mounted because a mirror has only a disk that it had dropped.
+	outdated bool
 
 	// onTrial is set until the running root is kept, and reject records that it will not be.
 	onTrial atomic.Bool
@@ -76,6 +79,8 @@ type machine struct {
 
 	// disks is held while a command changes a disk.
 	disks sync.Mutex
+	// esp is held while the boot partition is mounted or copied.
+	esp sync.Mutex
 	// daemon is nil until it is started.
 	daemon atomic.Pointer[supervise.Service]
 }
@@ -163,6 +168,10 @@ func (m *machine) start(ctx context.Context, early *time.Timer) error {
 		dataErr = m.store.Provide(ctx, cfg.DataDisk, cfg.EncryptData, m.seedDevice())
 		m.reportData(dataErr)
 	}
+	m.outdated = errors.Is(dataErr, mirror.ErrOutdated)
+	if m.store.Mounted() && !installing {
+		m.beginMirror(ctx, cfg.MirrorDisk)
+	}
 	if err := m.furnish(outcome); err != nil {
 		return err
 	}
@@ -177,8 +186,16 @@ func (m *machine) start(ctx context.Context, early *time.Timer) error {
 		m.board.setState("Stopped by a problem")
 		return nil
 	}
+	mirrored := m.store.Mirror()
+	if mirrored != nil {
+		go m.watchMirror(ctx, mirrored)
+	}
 	if err := m.restoreFirst(ctx, cfg.Restore.From); err != nil {
 		return err
+	}
+	// The restore leaves a note in the boot partition, which the copy must have.
+	if mirrored != nil {
+		go m.mirrorSystem(ctx, mirrored)
 	}
 	return m.startDaemon(ctx, &outcome.Data)
 }

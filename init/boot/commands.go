@@ -16,6 +16,7 @@ import (
 
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/init/internal/control"
+	"github.com/berth/berth/init/internal/disk"
 	"github.com/berth/berth/init/internal/paths"
 	"github.com/berth/berth/init/internal/sshd"
 	"github.com/berth/berth/internal/tcpmss"
@@ -124,11 +125,18 @@ func (m *machine) handle(ctx context.Context, request control.Request, progress 
 		return m.recoveryKey(request.Force)
 	case control.Unlock:
 		return m.unlock(request.Target)
+	case control.Mirror:
+		return m.addMirrorDisk(config.Disk{Device: request.Target, Wipe: request.Force})
+	case control.AcceptOutdated:
+		return m.acceptOutdated()
 	}
 	return "", fmt.Errorf("PID 1 does not know the action %q", request.Action)
 }
 
-var errBusy = errors.New("an installation, an update or a shutdown is under way: try again when it has ended")
+var (
+	errBusy   = errors.New("an installation, an update or a shutdown is under way: try again when it has ended")
+	errNoData = errors.New("this needs the data partition: `system status` says why there is none")
+)
 
 // reset marks the data as given up before it answers, so that the next boot finishes the work after a power cut.
 func (m *machine) reset(typed string) (string, error) {
@@ -139,13 +147,18 @@ func (m *machine) reset(typed string) (string, error) {
 		return "", errBusy
 	}
 	defer m.disks.Unlock()
-	device, err := m.store.Reset()
+	devices, err := m.store.Reset()
 	if err != nil {
 		return "", err
 	}
-	m.stop(way{reason: "system reset", reboot: true, scrub: device})
-	if device == "" {
+	m.stop(way{reason: "system reset", reboot: true, last: func() (err error) {
+		for _, device := range devices {
+			err = errors.Join(err, disk.Scrub(device))
+		}
+		return err
+	}})
+	if len(devices) == 0 {
 		return "No data partition is connected, so nothing was erased. The machine restarts as at a first boot.", nil
 	}
-	return device + " is being erased. The machine then restarts, with a new SSH host key.", nil
+	return devices[0] + " is being erased. The machine then restarts, with a new SSH host key.", nil
 }

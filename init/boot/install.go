@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 
+	"github.com/diskfs/go-diskfs/partition/gpt"
 	"github.com/google/uuid"
 
 	"github.com/berth/berth/appliance/config"
@@ -94,17 +95,33 @@ func (m *machine) install(ctx context.Context, target config.Disk, progress cont
 		return "", err
 	}
 	m.log.Info("the system was installed", "disk", to.Path, "uptime", uptime())
+	m.bootFirst(ownTitle, to.Path)
+	return to.Path, nil
+}
 
-	// Without the entry, the firmware still finds the loader under its default name.
-	esp := to.ESPEntry()
-	err = efi.BootFirst(efi.Entry{
-		Title: "Berth", Loader: `\EFI\BOOT\BOOTX64.EFI`,
-		Partition: uint32(esp.Index), UUID: uuid.MustParse(esp.GUID), Start: esp.Start, Sectors: esp.End - esp.Start + 1,
-	})
+// The titles in the firmware's boot menu.
+const (
+	ownTitle    = "Berth"
+	mirrorTitle = "Berth mirror"
+)
+
+// bootFirst only logs a failure. Without an entry, most firmware still finds the loader under its default name.
+func (m *machine) bootFirst(title, path string) {
+	var esp gpt.Partition
+	d, err := disk.OpenReadOnly(path)
+	if err == nil {
+		defer d.Close()
+		esp, err = d.ESPEntry()
+	}
+	if err == nil {
+		err = efi.BootFirst(efi.Entry{
+			Title: title, Loader: `\EFI\BOOT\BOOTX64.EFI`,
+			Partition: uint32(esp.Index), UUID: uuid.MustParse(esp.GUID), Start: esp.Start, Sectors: esp.End - esp.Start + 1,
+		})
+	}
 	if err != nil {
 		m.log.Warn("cannot change the firmware's boot order", "error", err)
 	}
-	return to.Path, nil
 }
 
 // copySeed writes the seed that is in use, which may have come from another disk, to a seed partition.

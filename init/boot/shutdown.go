@@ -9,7 +9,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/berth/berth/init/internal/disk"
 	"github.com/berth/berth/internal/channel"
 )
 
@@ -24,8 +23,8 @@ const (
 type way struct {
 	reason string
 	reboot bool
-	// scrub is a partition to erase once it is unmounted.
-	scrub string
+	// last, if set, runs once the data is unmounted.
+	last func() error
 }
 
 // stop returns at once. The first request wins.
@@ -96,8 +95,8 @@ func (m *machine) stopAll(w way) error {
 	if m.store == nil {
 		return nil
 	}
-	if err := m.store.Close(); err != nil || w.scrub == "" {
+	if err := m.store.Close(); err != nil || w.last == nil {
 		return err
 	}
-	return disk.Scrub(w.scrub)
+	return w.last()
 }

@@ -44,6 +44,9 @@ func (m *machine) settle(ctx context.Context, early *time.Timer) error {
 	if err := trial.Protect(); err != nil {
 		return err
 	}
+	if err := trial.UpgradePostgres(); err != nil {
+		return err
+	}
 	m.updater.KeepNodePrograms()
 	go func() {
 		if err := m.safely(func() error { return m.judge(ctx, trial) }); ctx.Err() == nil && err != nil {

@@ -27,7 +27,7 @@ func (m *machine) newUpdater(system string) (u *update.Updater, err error) {
 	u = &update.Updater{
 		System: system, Dir: paths.Update, Stored: paths.Stored, Kubernetes: paths.Kubernetes, KubernetesCache: paths.KubernetesCache,
 		NodesCache: paths.NodesCache, Kubeconfig: paths.AdminKubeconfig, Run: m.reaper.Run, Log: m.log, SecureBoot: efi.SecureBoot(), Signers: efi.Signers(),
-		WithESP:  func(work func(esp.Dir) error) error { return withESP(system, work) },
+		WithESP:  func(work func(esp.Dir) error) error { return m.withESP(system, work) },
 		WithRoot: func(hash verity.RootHash, work func(string) error) error { return withRoot(system, hash, work) },
 		Online:   func() bool { return len(m.net.Status().Addresses) > 0 },
 	}
@@ -40,7 +40,9 @@ func (m *machine) newUpdater(system string) (u *update.Updater, err error) {
 }
 
 // withESP mounts the boot partition for as short a time as it can, since FAT has no journal.
-func withESP(system string, work func(esp.Dir) error) error {
+func (m *machine) withESP(system string, work func(esp.Dir) error) error {
+	m.esp.Lock()
+	defer m.esp.Unlock()
 	d, err := disk.OpenReadOnly(system)
 	if err != nil {
 		return err
@@ -70,7 +72,7 @@ func withRoot(system string, hash verity.RootHash, work func(dir string) error) 
 		return err
 	}
 	defer func() { err = errors.Join(err, verity.Close(name)) }()
-	if err := mounts.Make(mounts.Mount{Source: device, Path: paths.OtherRoot, Type: "erofs", Flags: mounts.Inert | unix.MS_RDONLY}); err != nil {
+	if err := mounts.Make(mounts.Mount{Source: device, Path: paths.OtherRoot, Type: "erofs", Flags: unix.MS_NOSUID | unix.MS_NODEV | unix.MS_RDONLY}); err != nil {
 		return fmt.Errorf("mount the other root partition: %w", err)
 	}
 	return errors.Join(work(paths.OtherRoot), unix.Unmount(paths.OtherRoot, unix.MNT_DETACH))
@@ -92,9 +94,10 @@ func (m *machine) move(ctx context.Context, request control.Request, progress co
 	}
 	defer m.disks.Unlock()
 	if !m.store.Mounted() {
-		return "", errors.New("this needs the data partition: `system status` says why there is none")
+		return "", errNoData
 	}
 	options := update.Options{Timeout: request.Timeout, Drain: request.Drain, EndGuests: request.Force, BackedUp: request.BackedUp, Progress: progress}
+	options.Mirrored = m.store.Mirror() != nil
 	if cfg, err := config.Load(paths.Config); err == nil {
 		options.ExternalDatabase, options.Kubernetes = cfg.Postgres.URL != "", cfg.Kubernetes.Version
 	}

@@ -32,7 +32,8 @@ func Commands() []*cobra.Command {
 		command(&control.Request{Action: control.Status}, "Print what the console shows"),
 		command(&control.Request{Action: control.Reboot}, "Stop everything and restart the machine"),
 		command(&control.Request{Action: control.PowerOff}, "Stop everything and turn the machine off"),
-		restartDaemon(), install(), update(), rollback(), recoveryKey(), unlock(), restore(), reset(), supportBundle())
+		command(&control.Request{Action: control.AcceptOutdated}, "Start from a mirror's disk that is out of date, and lose what was written since"),
+		restartDaemon(), install(), mirror(), update(), rollback(), recoveryKey(), unlock(), restore(), reset(), supportBundle())
 	return []*cobra.Command{system, kubeconfig()}
 }
 
@@ -81,10 +82,19 @@ func restartDaemon() *cobra.Command {
 }
 
 func install() *cobra.Command {
-	request := control.Request{Action: control.Install}
-	cmd := command(&request, "Copy the running image and its seed to a disk")
-	cmd.Use, cmd.Args = "install DISK", cobra.ExactArgs(1)
-	cmd.Example = "  ssh berth@HOST system install /dev/nvme0n1"
+	return diskCommand(control.Install, "Copy the running image and its seed to a disk")
+}
+
+func mirror() *cobra.Command {
+	return diskCommand(control.Mirror, "Mirror the data on a second disk, which takes a restart, or replace a mirror's lost disk")
+}
+
+// diskCommand returns a command that takes over a whole disk.
+func diskCommand(action control.Action, short string) *cobra.Command {
+	request := control.Request{Action: action}
+	cmd := command(&request, short)
+	cmd.Use, cmd.Args = string(action)+" DISK", cobra.ExactArgs(1)
+	cmd.Example = fmt.Sprintf("  ssh berth@HOST system %s /dev/nvme0n1", action)
 	cmd.PreRun = func(_ *cobra.Command, args []string) { request.Target = args[0] }
 	cmd.Flags().BoolVar(&request.Force, "wipe", false, "erase the disk even if it holds something")
 	return cmd

@@ -6,8 +6,11 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"filippo.io/age"
 
@@ -18,6 +21,7 @@ import (
 func TestRecovery(t *testing.T) {
 	m, s := newMachine(t, 16), story{t}
 	m.serveDHCP(t)
+	router, desk := m.neighbours(t)
 	ca, err := pki.NewCA("team")
 	rig.Check(t, err)
 	leaf, err := ca.Issue(pki.Leaf{Hosts: []string{"berth.test", "*.berth.test"}, NotAfter: pki.Forever(), Timeless: true})
@@ -33,7 +37,14 @@ func TestRecovery(t *testing.T) {
 			"-smbios type=11,value=io.systemd.stub.kernel-cmdline-extra=unknown_nmi_panic")
 		m.awaitSSH(t)
 	}
-	var kubeconfig, url, adminCA string
+	var kubeconfig, url, adminCA, ingress, dids string
+	// The market has a bidder and a gateway, each with a DID.
+	readDIDs := func(t *testing.T) string {
+		m.eventually(t, 5*time.Second, func() error { return m.ssh("market check").err() })
+		found := regexp.MustCompile(`did:(plc|web):[\w.%-]+`).FindAllString(m.ssh("market status -o json").must(t), -1)
+		slices.Sort(found)
+		return strings.Join(slices.Compact(found), " ")
+	}
 
 	s.step("a seed's file serves as the shared port's certificate", func(t *testing.T) {
 		boot(t, slowStart+"  watchdog: false\n  clusters: [{name: demo}]\n  sharedPort: {url: 'https://berth.test', certFile: /etc/berth/tls/site.pem, keyFile: /etc/berth/tls/site.pem}\n")
@@ -48,6 +59,27 @@ func TestRecovery(t *testing.T) {
 		kubeconfig = m.write(t, "demo.kubeconfig", strings.Replace(text, "server: "+url, fmt.Sprintf("server: https://%s\n    tls-server-name: %s", m.address(10), url[len("https://"):]), 1))
 		m.kubectl(t, kubeconfig, "create", "configmap", "kept")
 		adminCA = authority(t, m.write(t, "admin.kubeconfig", m.ssh("kubeconfig").must(t)))
+	})
+	s.step("it gets a volume, an Ingress and a market", func(step *testing.T) {
+		router.Remote = m.path("admin.kubeconfig")
+		c := &rig.Cluster{Host: router, Name: "demo", Kubeconfig: kubeconfig}
+		c.Berth("cluster", "load-image", "demo", c.ProbeImage("probe"))
+		c.Join(desk, "desk")
+		c.ApplyFlow("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 32Mi}}}}",
+			`{apiVersion: apps/v1, kind: StatefulSet, metadata: {name: app}, spec: {selector: {matchLabels: {app: app}}, template: {metadata: {labels: {app: app}}, spec: {
+				terminationGracePeriodSeconds: 1, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}],
+				containers: [{name: app, image: probe, args: [serve], volumeMounts: [{name: data, mountPath: /data}]}]}}}}`)
+		m.kubectl(step, kubeconfig, "exec", "app-0", "--", "/program", "write", "/data/note", "from before")
+		c.Kubectl("expose", "pod", "app-0", "--name=app", "--selector=app=app", "--port=8080")
+		c.Kubectl("create", "ingress", "app", "--rule=/*=app:8080")
+		hostOf := []string{"get", "ingress", "app", "-o", "jsonpath={.status.loadBalancer.ingress[0].hostname}"}
+		c.AwaitKubectl("berth.test", hostOf...)
+		ingress = c.Kubectl(hostOf...)
+		m.ssh("market up --wait --timeout 15m").must(step)
+		dids = readDIDs(step)
+		rig.Contains(step, dids, "did:plc:")
+	})
+	s.step("the backup is taken, and the support bundle has no secret", func(t *testing.T) {
 		m.write(t, "backup", m.ssh("appliance backup --to - --recipient "+key.Recipient().String()).must(t))
 		bundle := m.bundle(t)
 		rig.Contains(t, bundle["hardware.txt"], "watchdog0/state\ninactive")
@@ -80,6 +112,16 @@ func TestRecovery(t *testing.T) {
 		m.kubectl(t, kubeconfig, "get", "configmap", "kept")
 		m.kubectl(t, m.path("admin.kubeconfig"), "get", "cluster", "demo")
 		rig.Contains(t, m.ssh("cluster get demo").must(t), url)
+		rig.Contains(t, m.kubectl(t, kubeconfig, "exec", "app-0", "--", "/program", "read", "/data/note"), "from before")
+		m.eventually(t, 2*time.Second, func() error {
+			if _, body, err := router.Get(m.address(10)+":443", string(ca.CertPEM()), "https://"+ingress); !strings.Contains(body, "app-0 hears") {
+				return fmt.Errorf("%s answers %q: %w", ingress, body, err)
+			}
+			return nil
+		})
+		if now := readDIDs(t); now != dids {
+			t.Errorf("the DIDs were %s, and are %s", dids, now)
+		}
 		if bundle := fmt.Sprint(m.bundle(t)); strings.Contains(bundle, "signature=hidden") || strings.Contains(bundle, key.String()) {
 			t.Error("the support bundle has the backup's URL or its key")
 		}

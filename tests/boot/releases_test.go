@@ -87,6 +87,12 @@ func editKernel(t testing.TB, disk string, edit func(name string, image []byte) 
 
 // build makes a release's disk and packs that as `make update` does. It returns the file.
 func (m *machine) build(t testing.TB, r release) string {
+	disk, described := m.buildDisk(t, r)
+	return m.pack(t, disk, described, "key", r.version)
+}
+
+// buildDisk also returns the file of the release's description.
+func (m *machine) buildDisk(t testing.TB, r release) (string, string) {
 	dir := t.TempDir()
 	tree, disk := filepath.Join(dir, "tree"), filepath.Join(dir, "disk")
 	shell(t, `mkdir "$2"; cp -a "$1"/picked/root/. ../../image/root/. "$2"; cd "$1"/programs
@@ -123,7 +129,7 @@ func (m *machine) build(t testing.TB, r release) string {
 	if m.secure && !r.unsigned {
 		m.sign(t, disk)
 	}
-	return m.pack(t, disk, file, "key", r.version)
+	return disk, file
 }
 
 func (m *machine) pack(t testing.TB, disk, description, key, name string) string {
@@ -176,7 +182,11 @@ func (m *machine) sign(t testing.TB, disk string) {
 
 // seed writes the seed disk in place, since a machine that is on has it open.
 func (m *machine) seed(t testing.TB, hostname string, flags ...string) {
-	userData := m.write(t, "user-data", m.userData(t, hostname, "ntp: {enabled: false}\nberth:\n  encryptData: true\n"))
+	m.seedWith(t, hostname, "", flags...)
+}
+
+func (m *machine) seedWith(t testing.TB, hostname, settings string, flags ...string) {
+	userData := m.write(t, "user-data", m.userData(t, hostname, "ntp: {enabled: false}\nberth:\n  encryptData: true\n"+settings))
 	run("", append([]string{berth, "image", "seed", userData, "--output", m.path("new-seed")}, flags...)...).must(t)
 	run("", "dd", "conv=notrunc", "bs=1M", "if="+m.path("new-seed"), "of="+m.path("seed")).must(t)
 }

@@ -11,19 +11,25 @@ import (
 	"github.com/berth/berth/tests/internal/rig"
 )
 
-// The node is a native machine, which lives through the cuts.
-func TestVolumeOutlivesPowerCuts(t *testing.T) {
-	m, router := newMachine(t, 14), rig.NewHost(t)
+// neighbours returns the machine's router, and a native machine behind that which can be a node.
+func (m *machine) neighbours(t *testing.T) (router *rig.Host, desk *rig.Machine) {
+	router, desk = rig.NewHost(t), rig.NewMachine(rig.NewHost(t))
 	var err error
 	router.Namespace, err = netns.OfProcess(os.Getpid())
 	rig.Check(t, err)
 	t.Cleanup(router.Close)
 	rig.Check(t, os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0))
-	desk := rig.NewMachine(rig.NewHost(t))
-	router.Cable("desk", "192.168.14.1/24", desk.Host, "192.168.14.2/24")
-	desk.RouteVia("192.168.14.1")
+	subnet := fmt.Sprint("192.168.", m.number)
+	router.Cable(fmt.Sprint("desk", m.number), subnet+".1/24", desk.Host, subnet+".2/24")
+	desk.RouteVia(subnet + ".1")
 	desk.CarryKubelet()
+	return router, desk
+}
 
+// The node lives through the cuts.
+func TestVolumeOutlivesPowerCuts(t *testing.T) {
+	m := newMachine(t, 14)
+	router, desk := m.neighbours(t)
 	m.serveDHCP(t)
 	m.flash(t, "disk")
 	m.cidata(t, "seed", m.userData(t, "store", "ntp: {enabled: false}\nberth:\n  clusters: [{name: web}]\n"+slowStart))

@@ -98,7 +98,7 @@ func (a *archive) addMachine() {
 		"system.txt": {"/proc/version", "/proc/cmdline", "/proc/uptime", "/proc/loadavg", "/proc/meminfo", "/proc/pressure/*", "/usr/share/doc/packages"},
 		"hardware.txt": {"/proc/cpuinfo", "/proc/modules", "/proc/misc", "/sys/bus/pci/devices/*/uevent", "/sys/class/watchdog/*/identity", "/sys/class/watchdog/*/state",
 			"/usr/share/doc/missing-firmware"},
-		"disks.txt":     {"/proc/partitions", "/proc/self/mounts", "/proc/diskstats"},
+		"disks.txt":     {"/proc/partitions", "/proc/self/mounts", "/proc/diskstats", "/proc/mdstat"},
 		"processes.txt": {"/proc/[0-9]*/stat"},
 		"resolver.txt":  {paths.ResolvConf},
 	} {

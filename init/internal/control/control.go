@@ -23,25 +23,27 @@ type Action string
 
 // The actions.
 const (
-	Status        Action = "status"
-	Reboot        Action = "reboot"
-	PowerOff      Action = "poweroff"
-	Reset         Action = "reset"
-	Install       Action = "install"
-	RestartDaemon Action = "restart-daemon"
-	Update        Action = "update"
-	Rollback      Action = "rollback"
-	RecoveryKey   Action = "recovery-key"
-	Unlock        Action = "unlock"
-	Restore       Action = "restore"
+	Status         Action = "status"
+	Reboot         Action = "reboot"
+	PowerOff       Action = "poweroff"
+	Reset          Action = "reset"
+	Install        Action = "install"
+	RestartDaemon  Action = "restart-daemon"
+	Update         Action = "update"
+	Rollback       Action = "rollback"
+	RecoveryKey    Action = "recovery-key"
+	Unlock         Action = "unlock"
+	Restore        Action = "restore"
+	Mirror         Action = "mirror"
+	AcceptOutdated Action = "accept-outdated"
 )
 
 // Request is one command.
 type Request struct {
 	Action Action
-	// Target is the disk of an Install, the host name that confirms a Reset, the file of an Update, or the key of an Unlock or a Restore.
+	// Target is the disk of an Install or a Mirror, the host name that confirms a Reset, the file of an Update, or the key of an Unlock or a Restore.
 	Target string
-	// Force lets an Install erase the disk, a RestartDaemon kill, a RecoveryKey replace one, and the others end guests.
+	// Force lets an Install or a Mirror erase the disk, a RestartDaemon kill, a RecoveryKey replace one, and the others end guests.
 	Force bool
 	// These are the flags of an Update or a Rollback.
 	Timeout         time.Duration

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/diskfs/go-diskfs/partition/gpt"
 	"github.com/dustin/go-humanize"
@@ -25,15 +26,17 @@ type Data struct {
 	Size         int64
 	// Formatted is false from when the partition is made or reset until FinishData. It then holds nothing to keep.
 	Formatted bool
+	// Mirrored means that it is one half of a mirror, and must not be mounted by itself.
+	Mirrored bool
 }
 
 // Data returns the disk's data partition, or nil.
 func (d *Disk) Data() *Data {
-	p := d.named(dataName, newDataName)
+	p := d.named(dataName, newDataName, mirroredName)
 	if p == nil {
 		return nil
 	}
-	return &Data{Device: d.node(p), UUID: p.GUID, Size: int64(p.End-p.Start+1) * d.sector, Formatted: p.Name == dataName}
+	return &Data{Device: d.node(p), UUID: strings.ToUpper(p.GUID), Size: int64(p.End-p.Start+1) * d.sector, Formatted: p.Name != newDataName, Mirrored: p.Name == mirroredName}
 }
 
 // AddData gives the rest of a system disk to a data partition, unless it has one.
@@ -83,22 +86,26 @@ func (d *Disk) FinishData() error { return d.renameData(dataName) }
 func (d *Disk) ResetData() error { return d.renameData(newDataName) }
 
 func (d *Disk) renameData(name string) error {
-	p := d.named(dataName, newDataName)
+	p := d.named(dataName, newDataName, mirroredName)
 	if p == nil {
 		return errors.New(d.Path + " has no data partition")
+	}
+	// Under its old UUID, a disk that was away at the reset would pass for the other half of the next mirror.
+	if p.Name == mirroredName {
+		p.Type, p.GUID, p.End, p.Size = gpt.LinuxFilesystem, uuid.NewString(), d.lastSector(), 0
 	}
 	p.Name = name
 	return d.save(d.partitions())
 }
 
-// GrowData extends the data partition to the end of a disk that was enlarged. It also mends a torn table.
+// GrowData extends the data partition to the end of a disk that was enlarged, unless it is mirrored. It also mends a torn table.
 func (d *Disk) GrowData() error {
-	p := d.named(dataName)
+	p := d.named(dataName, mirroredName)
 	if p == nil {
 		return nil
 	}
 	last := d.find(func(other *gpt.Partition) bool { return other.Start > p.Start }) == nil
-	if last && p.End < d.lastSector() {
+	if last && p.Name == dataName && p.End < d.lastSector() {
 		p.End, p.Size = d.lastSector(), 0
 	} else if !d.table.RecoveredFromBackup {
 		return nil

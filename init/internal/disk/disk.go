@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package disk keeps Berth's disk layout, which docs/image-reference.md describes: it finds the system's partitions, makes the
-// data partition, and installs the running image on another disk.
+// data partition, and installs or mirrors the running image on another disk.
 //
 // Every change is ordered so that a power cut leaves a state from which the same call finishes the work.
 package disk
@@ -24,12 +24,15 @@ import (
 
 // The names of the partitions. Those that end in a number carry the format's version.
 const (
-	espName     = "berth-esp-v1"
-	seedName    = "berth-seed"
-	dataName    = "berth-data-v1"
-	newDataName = "berth-data-new"
+	espName      = "berth-esp-v1"
+	seedName     = "berth-seed"
+	dataName     = "berth-data-v1"
+	newDataName  = "berth-data-new"
+	mirroredName = "berth-data-v2"
 
 	format = 1
+	// mirroredFormat is that of a data partition in a mirror.
+	mirroredFormat = 2
 )
 
 const (
@@ -80,10 +83,10 @@ func (d *Disk) load() (err error) {
 	// An error means that there is no table; claim finds out whether there is anything else.
 	d.table, _ = partitions.Read(d.file, int(d.sector))
 	for _, p := range d.partitions() {
-		for _, prefix := range []string{"berth-esp-v", "berth-data-v"} {
+		for prefix, known := range map[string]int{"berth-esp-v": format, "berth-data-v": mirroredFormat} {
 			suffix, ours := strings.CutPrefix(p.Name, prefix)
-			if version, _ := strconv.Atoi(suffix); ours && version > format {
-				return fmt.Errorf("%s has layout %d and this Berth knows layout %d: boot the newer image", d.Path, version, format)
+			if version, _ := strconv.Atoi(suffix); ours && version > known {
+				return fmt.Errorf("%s has layout %d and this Berth knows layout %d: boot the newer image", d.Path, version, known)
 			}
 		}
 	}
@@ -198,8 +201,8 @@ func (d *Disk) write(data []byte, offset int64) error {
 // ErrNotEmpty means that a disk holds something, and that nobody allowed Berth to erase it.
 var ErrNotEmpty = errors.New("is not empty")
 
-// claim takes a disk over. Without wipe it takes only one that is blank, or that it had begun to take before.
-func (d *Disk) claim(wipe bool) error {
+// checkErasable allows, without wipe, only a disk that is blank or that Berth had begun to take before.
+func (d *Disk) checkErasable(wipe bool) error {
 	head, tail := make([]byte, mib), make([]byte, mib)
 	for offset, part := range map[int64][]byte{0: head, d.size - mib: tail} {
 		if _, err := d.file.ReadAt(part, offset); err != nil {
@@ -219,6 +222,14 @@ func (d *Disk) claim(wipe bool) error {
 		if !blank(head) || !blank(tail) {
 			return fmt.Errorf("%s %w: it holds a file system or other data", d.Path, ErrNotEmpty)
 		}
+	}
+	return nil
+}
+
+// claim takes a disk over.
+func (d *Disk) claim(wipe bool) error {
+	if err := d.checkErasable(wipe); err != nil {
+		return err
 	}
 	d.table = nil
 	if err := d.write(d.mark(), 0); err != nil {

@@ -40,6 +40,35 @@ func Holding(uuids ...string) (string, error) {
 	return "", errors.Join(fmt.Errorf("the disk with partition %s %w", strings.ToLower(uuids[0]), ErrNotFound), refused)
 }
 
+// A Half is a disk with a mirror's data partition. GUID is the disk's.
+type Half struct{ Disk, Partition, GUID string }
+
+// Halves returns those of the mirror with a UUID, out of date or not.
+func Halves(uuid string) (halves []Half) {
+	for _, name := range names() {
+		if !isBerths(name) {
+			continue
+		}
+		if half, ok := HalfOn("/dev/"+name, uuid); ok {
+			halves = append(halves, half)
+		}
+	}
+	return halves
+}
+
+// HalfOn is false for a disk that cannot be read, too.
+func HalfOn(path, uuid string) (Half, bool) {
+	d, err := OpenReadOnly(path)
+	if err != nil {
+		return Half{}, false
+	}
+	defer d.Close()
+	if data := d.Data(); data != nil && data.Mirrored && strings.EqualFold(data.UUID, uuid) {
+		return Half{Disk: path, Partition: data.Device, GUID: strings.ToLower(d.table.GUID)}, true
+	}
+	return Half{}, false
+}
+
 func isBerths(name string) bool {
 	events, _ := filepath.Glob(filepath.Join("/sys/block", name, name+"*", "uevent"))
 	return slices.ContainsFunc(events, func(event string) bool { return strings.Contains(fsutil.Attribute(event), "PARTNAME=berth-") })

@@ -179,4 +179,9 @@ func (d *Disk) copyIn(ctx context.Context, extents []extent, progress func(done,
 }
 
 // ESPEntry returns the ESP's entry in the table, for the firmware's boot menu.
-func (d *Disk) ESPEntry() gpt.Partition { return *d.named(espName) }
+func (d *Disk) ESPEntry() (gpt.Partition, error) {
+	if !d.holdsSystem() {
+		return gpt.Partition{}, fmt.Errorf("%s has no boot partition", d.Path)
+	}
+	return *d.named(espName), nil
+}

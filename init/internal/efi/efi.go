@@ -19,6 +19,7 @@ import (
 const (
 	loaderVendor   = "4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
 	globalVendor   = "8be4df61-93ca-11d2-aa0d-00e098032b8c"
+	berthVendor    = "6f1c2b7e-93a4-4d58-b0e6-2c8d5a17f4b9"
 	securityVendor = "d719b2cb-3d3a-4596-a3bc-dad00e67656f"
 )
 
@@ -33,6 +34,21 @@ func SecureBoot() bool { return bytes.Equal(value("SecureBoot", globalVendor), [
 
 // Signers returns the firmware's database of those who may sign such programs.
 func Signers() []byte { return value("db", securityVendor) }
+
+// attributes are those of a variable that lasts.
+const attributes = efivarfs.AttributeNonVolatile | efivarfs.AttributeBootserviceAccess | efivarfs.AttributeRuntimeAccess
+
+// Remember has the firmware keep a few bytes, whatever becomes of the disks.
+func Remember(name string, data []byte) error {
+	vars, err := efivarfs.New()
+	if err != nil {
+		return err
+	}
+	return vars.Set(variable(name, berthVendor), attributes, data)
+}
+
+// Recall returns what Remember was given, or nil.
+func Recall(name string) []byte { return value(name, berthVendor) }
 
 func loaderText(name string) string {
 	return strings.TrimRight(string(utf16.Decode(words(value(name, loaderVendor)))), "\x00")
@@ -65,7 +81,6 @@ func BootFirst(entry Entry) error {
 	if err != nil {
 		return err
 	}
-	const attributes = efivarfs.AttributeNonVolatile | efivarfs.AttributeBootserviceAccess | efivarfs.AttributeRuntimeAccess
 	var number uint16
 	slot := func() efivarfs.VariableDescriptor { return variable(fmt.Sprintf("Boot%04X", number), globalVendor) }
 	for ; ; number++ {

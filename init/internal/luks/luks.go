@@ -131,6 +131,15 @@ func (v *Volume) Open(name string) (string, error) {
 	return "/dev/mapper/" + name, err
 }
 
+// Reopen is Open after Close, for a volume that may now be on another device.
+func (v *Volume) Reopen(device, name string) (string, error) {
+	v.Device = device
+	if _, err := v.checkHeader(); err != nil {
+		return "", err
+	}
+	return v.Open(name)
+}
+
 // Close undoes Open.
 func (v *Volume) Close(name string) error {
 	_, err := v.cryptsetup("close", name)

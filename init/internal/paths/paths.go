@@ -24,7 +24,7 @@ const (
 	Files = "/run/berth-files"
 	// ESP is mounted only while an update reads or changes it.
 	ESP = "/run/berth-esp"
-	// OtherRoot is mounted only while programs are copied from it.
+	// OtherRoot is mounted only while programs are copied or run from it.
 	OtherRoot = "/run/berth-other"
 )
 

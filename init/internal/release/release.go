@@ -33,15 +33,23 @@ func Load(path string) (Release, error) {
 	return r, nil
 }
 
-// Migrates reports whether to may write data that r cannot open.
-func (r Release) Migrates(to Release) bool { return !maps.Equal(r.Formats, to.Formats) }
+// ChangesFormats reports whether to may write data in formats that r does not know.
+func (r Release) ChangesFormats(to Release) bool { return !maps.Equal(r.Formats, to.Formats) }
+
+// Migrates reports whether to may leave data on the machine that r cannot open.
+func (r Release) Migrates(to Release) bool {
+	return r.ChangesFormats(to) || to.PostgreSQL > r.PostgreSQL
+}
+
+// Mirrors reports whether the release knows a mirror's disks. One that does not refuses to boot from them.
+func (r Release) Mirrors() bool { return r.Formats["init/internal/disk.mirroredFormat"] != 0 }
 
 // CheckMove returns why a machine that has run r cannot run to. With externalDatabase, the image's PostgreSQL is unused.
 func (r Release) CheckMove(to Release, externalDatabase bool) error {
 	if to.Architecture != r.Architecture {
 		return fmt.Errorf("it is for %.20s, and this machine is %s: get the build for that", to.Architecture, r.Architecture)
 	}
-	if to.PostgreSQL != r.PostgreSQL && !externalDatabase {
+	if to.PostgreSQL < r.PostgreSQL && !externalDatabase {
 		return fmt.Errorf("it has PostgreSQL %d, which cannot open this machine's data of PostgreSQL %d: "+
 			"back the clusters up, flash the other image, and restore them", to.PostgreSQL, r.PostgreSQL)
 	}

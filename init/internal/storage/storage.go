@@ -18,6 +18,7 @@ import (
 	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/init/internal/disk"
 	"github.com/berth/berth/init/internal/luks"
+	"github.com/berth/berth/init/internal/mirror"
 	"github.com/berth/berth/init/internal/mounts"
 	"github.com/berth/berth/init/internal/reaper"
 	"github.com/berth/berth/init/internal/tpm"
@@ -46,6 +47,7 @@ type Store struct {
 
 	// disk is set once the partition is found, and device once it is mounted.
 	disk, device string
+	mirror       *mirror.Mirror
 
 	tpm tpm.Chip
 	// volume is nil unless the partition is encrypted. The TPM has then withheld its key or given it out, if it was asked.
@@ -75,7 +77,7 @@ func (s *Store) Open(ctx context.Context) error {
 	if data := d.Data(); data == nil || !data.Formatted {
 		return nil
 	}
-	return s.mount(d, false)
+	return s.mount(ctx, d, false)
 }
 
 // holder opens the system disk, or the one that it points to.
@@ -119,7 +121,7 @@ func (s *Store) Provide(ctx context.Context, want config.Disk, encrypt bool, see
 		if err := system.AddData(); err != nil {
 			return fmt.Errorf("%w; use a larger disk, name another under dataDisk, or run `system install`", err)
 		}
-		return s.mount(system, encrypt)
+		return s.mount(ctx, system, encrypt)
 	}
 
 	other, err := OpenTarget(path, seed)
@@ -135,7 +137,7 @@ func (s *Store) Provide(ctx context.Context, want config.Disk, encrypt bool, see
 	if err := system.SetDataElsewhere(other.Data().UUID); err != nil {
 		return err
 	}
-	if err := s.mount(other, encrypt); err != nil {
+	if err := s.mount(ctx, other, encrypt); err != nil {
 		return err
 	}
 	return s.checkEncrypted(encrypt)
@@ -149,7 +151,7 @@ func (s *Store) checkEncrypted(wanted bool) error {
 }
 
 // mount first formats a new partition, encrypted if asked, or opens, checks and grows an old one.
-func (s *Store) mount(d *disk.Disk, encrypt bool) (err error) {
+func (s *Store) mount(ctx context.Context, d *disk.Disk, encrypt bool) (err error) {
 	s.disk = d.Path
 	if err := d.GrowData(); err != nil {
 		return err
@@ -158,6 +160,12 @@ func (s *Store) mount(d *disk.Disk, encrypt bool) (err error) {
 		return err
 	}
 	data := d.Data()
+	if data.Mirrored {
+		if err := s.assemble(ctx, data); err != nil {
+			return err
+		}
+		data.Device = mirror.Device
+	}
 	prepare, device := s.format, data.Device
 	if data.Formatted {
 		prepare = s.check
@@ -171,12 +179,17 @@ func (s *Store) mount(d *disk.Disk, encrypt bool) (err error) {
 	if err := prepare(d, device); err != nil {
 		return err
 	}
+	return s.attach(data.Device, device)
+}
+
+// attach mounts the device, which is the partition or what its encryption maps.
+func (s *Store) attach(partition, device string) error {
 	// Programs that the daemon fetches are run from here.
-	err = mounts.Make(mounts.Mount{Source: device, Path: s.Path, Type: "ext4", Options: "errors=remount-ro", Flags: unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME})
+	err := mounts.Make(mounts.Mount{Source: device, Path: s.Path, Type: "ext4", Options: "errors=remount-ro", Flags: unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME})
 	if err != nil {
 		return err
 	}
-	s.device = data.Device
+	s.device = partition
 	return s.grow(device)
 }
 
@@ -222,11 +235,13 @@ func (s *Store) grow(device string) error {
 	return nil
 }
 
-// Reset gives up the data, so that the next boot starts empty. It returns the partition, or "" if none is there.
-func (s *Store) Reset() (device string, err error) {
+// Reset gives up the data, so that the next boot starts empty. It returns the devices that held it.
+func (s *Store) Reset() (devices []string, err error) {
 	d, err := s.holder(func(uuid string) (string, error) {
 		// Holding does not see a partition that was made or grown in this boot, as the kernel has no name for it.
-		if s.disk != "" {
+		if live := mirror.Look().Live(); len(live) > 0 {
+			return live[0].Disk, nil
+		} else if s.disk != "" {
 			return s.disk, nil
 		}
 		return disk.Holding(uuid)
@@ -234,20 +249,25 @@ func (s *Store) Reset() (device string, err error) {
 	if err == nil {
 		defer d.Close()
 		if data := d.Data(); data != nil {
-			device, err = data.Device, d.ResetData()
+			if devices = []string{data.Device}; s.mirror != nil {
+				devices, err = s.dissolve(d.Path)
+			}
+			if err == nil {
+				err = d.ResetData()
+			}
 		}
 		if err != nil || d.Path == s.System {
-			return device, err
+			return devices, err
 		}
 	} else if !errors.Is(err, disk.ErrNotFound) {
-		return "", err
+		return nil, err
 	}
 	system, err := disk.Open(s.System)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	defer system.Close()
-	return device, system.SetDataElsewhere("")
+	return devices, system.SetDataElsewhere("")
 }
 
 // Close unmounts the data partition. If something still holds it, read-only is as safe.

@@ -67,6 +67,8 @@ type Options struct {
 	Drain, EndGuests bool
 	// ExternalDatabase is set if the data is not all on this machine. BackedUp allows it to be migrated all the same.
 	ExternalDatabase, BackedUp bool
+	// Mirrored is set if the data is on a mirror.
+	Mirrored bool
 	// Kubernetes is the configured version, without which the daemon does not start.
 	Kubernetes string
 	Progress   control.Progress
@@ -202,15 +204,21 @@ func (u *Updater) check(ctx context.Context, to release.Release, spooled int64, 
 	if err := u.Release.CheckMove(to, o.ExternalDatabase); err != nil {
 		return now, err
 	}
+	if o.Mirrored && !to.Mirrors() {
+		return now, fmt.Errorf("the data is mirrored, which Berth %.80s cannot open: update to a newer release", to.Version)
+	}
+	if u.Release.ChangesFormats(to) && o.ExternalDatabase && !o.BackedUp {
+		return now, errors.New("it changes a stored format, and a failed trial cannot put an external database back: back that up, and give --backed-up")
+	}
 	var copied, kept int64
 	if u.Release.Migrates(to) {
-		if o.ExternalDatabase && !o.BackedUp {
-			return now, errors.New("it changes a stored format, and a failed trial cannot put an external database back: back that up, and give --backed-up")
-		}
 		copied = usage(u.Stored)
 		for _, dir := range diskDirs() {
 			copied -= usage(filepath.Join(u.Stored, dir))
 		}
+	}
+	if to.PostgreSQL > u.Release.PostgreSQL {
+		copied += usage(filepath.Join(u.Stored, postgresDir))
 	}
 	now = u.look(ctx, o, load{})
 	for _, version := range u.stranded(now.versions, to.Kubernetes) {

@@ -174,8 +174,8 @@ func TestRefusedUpdateTouchesNothing(t *testing.T) {
 	one := build("one", 2)
 	m := newMachine(t, one)
 	before, good := m.contents(), m.pack(build("two", 2), "a root")
-	arm, later := build("two", 2), build("two", 2)
-	arm.Architecture, later.PostgreSQL = "arm64", 18
+	arm, earlier := build("two", 2), build("two", 2)
+	arm.Architecture, earlier.PostgreSQL = "arm64", 16
 	refused := func(u *Updater, file []byte, o Options, want string) {
 		t.Helper()
 		err := m.send(u, file, o)
@@ -192,20 +192,23 @@ func TestRefusedUpdateTouchesNothing(t *testing.T) {
 		"already runs it":             m.pack(one, "a root"),
 		"does not fit":                m.pack(build("two", 2), strings.Repeat("x", 1<<20+1)),
 		"it is for arm64":             m.pack(arm, "a root"),
-		"it has PostgreSQL 18":        m.pack(later, "a root"),
+		"it has PostgreSQL 16":        m.pack(earlier, "a root"),
 		"the data was migrated":       m.pack(build("two", 1), "a root"),
 	} {
 		refused(m.running(one), file, quiet(), want)
 	}
+	mirrored := quiet()
+	mirrored.Mirrored = true
+	refused(m.running(one), good, mirrored, "the data is mirrored")
 	secure := m.running(one)
 	secure.SecureBoot = true
 	refused(secure, good, quiet(), "Secure Boot is on")
 
 	external := quiet()
-	later.Formats["tables"], external.ExternalDatabase = 3, true
-	refused(m.running(one), m.pack(later, "a root"), external, "give --backed-up")
+	earlier.Formats["tables"], external.ExternalDatabase = 3, true
+	refused(m.running(one), m.pack(earlier, "a root"), external, "give --backed-up")
 	external.BackedUp = true
-	configtest.Must(t, m.send(m.running(one), m.pack(later, "a root"), external))
+	configtest.Must(t, m.send(m.running(one), m.pack(earlier, "a root"), external))
 }
 
 func TestNewerRecordIsLeftAlone(t *testing.T) {

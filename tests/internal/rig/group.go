@@ -25,14 +25,19 @@ type Group struct {
 func NewGroup(t testing.TB) *Group {
 	// Another appliance's server stands for the external one, with a user who has only the documented rights.
 	g := &Group{Provider: NewHost(t).Serve(""), KeyFile: filepath.Join(t.TempDir(), "vault.key")}
-	g.Provider.LendPostgres("secret")
-	go forward(g.Provider.Listen(":5432"), "/run/berth/"+g.Provider.Status.Appliance+"/postgres/.s.PGSQL.5432")
+	g.Provider.SharePostgres(g.Provider.Listen(":5432"))
 	for i := range g.Hosts {
 		g.Hosts[i] = NewHost(t)
 		g.Hosts[i].Cable(fmt.Sprint("db", i), fmt.Sprintf("192.168.%d.2/24", i), g.Provider.Host, fmt.Sprintf("192.168.%d.1/24", i))
 	}
 	g.Hosts[0].Cable("lan", "192.168.7.10/24", g.Hosts[1], "192.168.7.11/24")
 	return g
+}
+
+// SharePostgres lets the user "hired" in at a listener, with the password "secret".
+func (d *Daemon) SharePostgres(at net.Listener) {
+	d.LendPostgres("secret")
+	go forward(at, "/run/berth/"+d.Status.Appliance+"/postgres/.s.PGSQL.5432")
 }
 
 func forward(from net.Listener, socket string) {
