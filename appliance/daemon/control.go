@@ -12,17 +12,17 @@ import (
 	"k8s.io/apiserver/pkg/authentication/authenticator"
 	"k8s.io/apiserver/pkg/authorization/authorizer"
 
-	"github.com/berth/berth/appliance/internal/admission"
-	"github.com/berth/berth/appliance/internal/citokens"
-
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/access"
+	"github.com/berth/berth/appliance/internal/admission"
+	"github.com/berth/berth/appliance/internal/citokens"
 	"github.com/berth/berth/appliance/internal/console"
 	"github.com/berth/berth/appliance/internal/doctor"
+	"github.com/berth/berth/appliance/internal/gateway"
 	"github.com/berth/berth/appliance/internal/httpapi"
 	"github.com/berth/berth/appliance/internal/settings"
 	"github.com/berth/berth/appliance/internal/status"
@@ -111,7 +111,9 @@ func (d *daemon) ready(ctx context.Context) error {
 }
 
 func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) handlers {
-	c, records, reporter := &d.controllers, d.stores.Records, d.newReporter(startedAt)
+	c, records, handles := &d.controllers, d.stores.Records, gateway.NewHandles(d.controllers.gateways)
+	reporter := d.newReporter(startedAt, handles)
+	backups := httpapi.BackupRoutes{Objects: c.objects, Backups: c.clusters.backups, Appliance: c.clusters.whole, Orphans: c.clusters.orphans, Log: d.Log}
 	clusters := httpapi.ClusterRoutes{
 		Objects: c.objects, Placement: c.clusters.placement, Lifecycle: c.clusters.controller, Logs: c.clusters.logs, Nodes: c.nodes.Tokens, Images: c.nodes.Images,
 		Volumes: c.keptVolumes(),
@@ -120,7 +122,7 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 		Objects: c.objects, Vouches: c.market.trust, Inspector: c.market.inspector, Guests: c.market.guests, Secrets: c.market.contracts, DialSSH: c.guests.DialSSH,
 	}
 	tokens := &citokens.Service{Records: records, Objects: c.objects, Credentials: c.clusters.credentials, CA: string(d.access.CA.CertPEM())}
-	routes := httpapi.New(clusters, market,
+	routes := httpapi.New(clusters, market, backups,
 		httpapi.CreateRoutes{
 			Objects: c.objects, Placement: c.clusters.placement, Admission: d.admission(), Tokens: tokens, Clones: c.clusters.backups, Vault: d.stores.Vault,
 		},
@@ -132,21 +134,22 @@ func (d *daemon) newHandlers(applier *settings.Applier, startedAt time.Time) han
 		},
 		httpapi.InvitationRoutes{Objects: c.objects, Markets: d.markets, Vault: d.stores.Vault, Apps: &c.market},
 		httpapi.CredentialRoutes{Objects: c.objects, Credentials: c.clusters.credentials, Records: records},
-		httpapi.BackupRoutes{Objects: c.objects, Backups: c.clusters.backups, Appliance: c.clusters.whole, Orphans: c.clusters.orphans, Log: d.Log},
 		httpapi.GatewayRoutes{
 			Objects: c.objects, Gateways: openGateways{c.gateways}, Direct: tokens, Access: d.access,
 			NewConsoleLink: func(ctx context.Context, origin string) (api.ConsoleLink, error) {
 				return console.NewLink(ctx, records, origin)
 			},
 		})
-	data := httpapi.ConsoleData{Objects: c.objects, Status: reporter, Load: &d.host.load, DaemonLog: &d.logTail, Clusters: clusters, Market: market}
+	data := httpapi.ConsoleRoutes{
+		Objects: c.objects, Status: reporter, Load: &d.host.load, DaemonLog: &d.logTail, HandleOf: handles.Of, Clusters: clusters, Market: market, Backups: backups,
+	}
 	return handlers{
 		routes: routes, metrics: d.newMetrics(), status: reporter, tokens: tokens,
 		console: console.Operator(records, data.Handler()), gatewayConsole: console.Operator(records, data.Handler()),
 	}
 }
 
-func (d *daemon) newReporter(startedAt time.Time) *status.Reporter {
+func (d *daemon) newReporter(startedAt time.Time, handles *gateway.Handles) *status.Reporter {
 	c, h, checks := &d.controllers, &d.host, doctor.Doctor{Programs: d.Programs()}
 	host := status.Host{
 		Appliance: h.stamp.Appliance, ExternalDatabase: d.config.Load().Postgres.URL != "", Doctor: checks, Fence: h.fabric, Disk: &h.disk, Clock: h.clock,
@@ -159,7 +162,7 @@ func (d *daemon) newReporter(startedAt time.Time) *status.Reporter {
 		Objects: c.objects, Cache: c.cache, Config: d.config.Load, Stores: d.stores, Spares: c.clusters.host.Meter, CheckKVM: checks.CheckKVM,
 		Checkers: []status.Checker{host, d.links},
 		Alerters: []status.Alerter{host, c.clusters.orphans, d.stores, d.links.Fronts, c.market.guests, c.market.streams, c.clusters.schedules.Whole},
-		Backups:  c.clusters.schedules.Summary,
+		Backups:  c.clusters.schedules.Summary, HandleOf: handles.Of,
 	}
 	if c.group != nil {
 		reporter.Group = c.group

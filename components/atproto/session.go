@@ -107,14 +107,19 @@ func (s *Session) login(ctx context.Context) error {
 	return nil
 }
 
+// ErrGrantEnded reports that an account's server no longer takes the grant that a session was opened with.
+var ErrGrantEnded = errors.New("the account's grant has ended, so sign in again")
+
 // do logs in again if the session can no longer be refreshed.
 func (s *Session) do(ctx context.Context, call func(*atclient.APIClient) error) error {
 	err := call(s.client.Load())
-	if name := ErrorName(err); name != "ExpiredToken" && name != "InvalidToken" && Status(err) != http.StatusUnauthorized {
+	// indigo has no type for a refresh token that is refused, only OAuth's name for that in its text.
+	refused := err != nil && strings.HasSuffix(err.Error(), "invalid_grant")
+	if name := ErrorName(err); !refused && name != "ExpiredToken" && name != "InvalidToken" && Status(err) != http.StatusUnauthorized {
 		return err
 	}
 	if s.account.Password == "" {
-		return fmt.Errorf("%w; the account's grant may have ended, so sign in again", err)
+		return fmt.Errorf("%w (%w)", ErrGrantEnded, err)
 	}
 	if err := s.login(ctx); err != nil {
 		return err

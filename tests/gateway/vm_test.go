@@ -52,7 +52,7 @@ func (s openSSH) awaitGuests(count int) {
 
 // A tenant's own grant rents guests: for SSH, and then as a node.
 func TestVMTenant(t *testing.T) {
-	w := newWorld(rig.NewHost(t), "")
+	w := newWorld(rig.NewHost(t), "", "nodes: {hold: 10s}")
 	w.ShowGuests()
 	w.sell(sshSettings)
 	s, b := w.openSSH(), w.signIn(w.alice)
@@ -86,16 +86,12 @@ func TestVMTenant(t *testing.T) {
 	checkSessions(s)
 
 	t.Log("a Job that is run from the console rents a node, and its log stays text")
-	const image = "berth.test/probe:1"
 	visit(b, "", "You have no cluster yet")
 	b.Fill("name", "demo")
 	b.Press("Create")
 	b.Await("demo\nReady")
-	w.Berth("cluster", "load-image", "demo", w.ProbeImage(image), "--owner", w.alice.DID)
-	b.Fill("job", "hello")
-	b.Fill("image", image)
-	b.Fill("args", "say\n"+markup)
-	b.Press("Run")
+	w.Berth("cluster", "load-image", "demo", w.ProbeImage(probe), "--owner", w.alice.DID)
+	runJob(b, "hello", probe, "say\n"+markup)
 	awaitStep(b, "Joined")
 	b.Await("Succeeded")
 	b.Await("the probe says " + markup)
@@ -103,8 +99,13 @@ func TestVMTenant(t *testing.T) {
 	if rfp := admin(w.Host, "get", "computecontracts", "-A", "-o", "jsonpath={.items[*].status.contract.rfp.uri}"); !strings.HasPrefix(rfp, "at://"+w.alice.DID+"/") {
 		t.Errorf("the node was requested with %s", rfp)
 	}
-	fetch(b, "POST", "/api/clusters/deleteCluster", fields{"name": "demo"})
+
+	t.Log("the idle node is given back, and the log is still there")
 	s.awaitGuests(0)
+	b.Await("There is no node")
+	b.Await("Its node has been given back")
+	b.Await("the probe says " + markup)
+	b.Look("job-kept")
 }
 
 func checkSessions(s openSSH) {

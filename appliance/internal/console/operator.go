@@ -39,13 +39,13 @@ type operator struct {
 	addresses *xrpc.Limiter
 }
 
-// Operator serves the operator's pages and, to a browser that has used a link, the GET routes of data under api/.
+// Operator serves the operator's pages and, to a browser that has used a link, the routes of data under api/.
 func Operator(book *records.Records, data http.Handler) http.Handler {
 	o, mux := operator{book, xrpc.NewLimiter(20, 200)}, http.NewServeMux()
 	mountPages(mux, OperatorPath, "operator.html")
 	mux.Handle("POST "+OperatorPath+"session", o.guarded(o.enter, nil))
 	mux.Handle("DELETE "+OperatorPath+"session", o.guarded(o.leave, nil))
-	mux.Handle("GET "+OperatorPath+"api/", o.guarded(func(_ http.ResponseWriter, r *http.Request) error {
+	mux.Handle(OperatorPath+"api/", o.guarded(func(_ http.ResponseWriter, r *http.Request) error {
 		_, err := o.session(r)
 		return err
 	}, http.StripPrefix(OperatorPath+"api", data)))

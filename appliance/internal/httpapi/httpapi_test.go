@@ -433,18 +433,22 @@ func TestSSHIsRelayedInBothDirections(t *testing.T) {
 	}
 }
 
-func TestTheConsoleListsObjectsAndHasNoRouteThatWrites(t *testing.T) {
-	p := new(parts)
-	objects := controllertest.NewAPI().WithObjects(api.NewCluster("web", "")).Build()
-	data := httpapi.ConsoleData{Objects: objects, Status: p, Clusters: httpapi.ClusterRoutes{Lifecycle: p}}.Handler()
-	answer := httptest.NewRecorder()
-	data.ServeHTTP(answer, httptest.NewRequest(http.MethodGet, "/clusters", nil))
-	if !strings.Contains(answer.Body.String(), `"name":"web"`) {
-		t.Errorf("the clusters are %s", answer.Body)
-	}
-	answer = httptest.NewRecorder()
-	data.ServeHTTP(answer, httptest.NewRequest(http.MethodPost, web+"/sleep", nil))
-	if answer.Code != http.StatusNotFound || p.called != "" {
-		t.Errorf("sleep gives %d after the call %q", answer.Code, p.called)
+func TestTheConsoleChangesOnlyTheClusterThatItShowed(t *testing.T) {
+	p, cluster := new(parts), api.NewCluster("web", "")
+	cluster.UID = "shown"
+	objects := controllertest.NewAPI().WithObjects(cluster).Build()
+	routes := httpapi.ConsoleRoutes{Objects: objects, Status: p, Clusters: httpapi.ClusterRoutes{Lifecycle: p}}.Handler()
+	for _, step := range []struct{ method, path, uid, want string }{
+		{http.MethodPost, web + "/sleep", "shown", "404"},
+		{http.MethodDelete, web, "earlier", "web was deleted"},
+		{http.MethodPost, web + "/stop", "shown", "{}"},
+		{http.MethodPost, web + "/start", "earlier", "web was deleted"},
+		{http.MethodGet, "/clusters", "", `"running":false`},
+	} {
+		answer := httptest.NewRecorder()
+		routes.ServeHTTP(answer, httptest.NewRequest(step.method, step.path, strings.NewReader(`{"uid": "`+step.uid+`"}`)))
+		if !strings.Contains(answer.Body.String(), step.want) || p.called != "" {
+			t.Errorf("%+v gives %s after the call %q", step, answer.Body, p.called)
+		}
 	}
 }

@@ -113,6 +113,8 @@ func whyPodsWait(s *inventory.Snapshot, plan scaling.Plan, backoff string) (reas
 	case joining >= 0:
 		claim := s.Claims[joining]
 		return api.ReasonRenting, strings.TrimSuffix(fmt.Sprintf("node %s is %s: %s", claim.Name, claim.Phase(), claim.Status.Message), ": ")
+	case plan.Capped && !s.Cluster.MadeByOperator():
+		return api.ReasonMaxNodes, fmt.Sprintf("pods stay Pending at the cap of %d nodes: run fewer or smaller pods, or ask the operator for more nodes", plan.Target)
 	case plan.Capped:
 		return api.ReasonMaxNodes, fmt.Sprintf("pods stay Pending at the cap of %d nodes: raise spec.nodes.max, or nodes.max", plan.Target)
 	case plan.Unmatched:

@@ -57,6 +57,8 @@ type Reporter struct {
 	// A failed check of Checkers is reported, but leaves the daemon ready.
 	Checkers []Checker
 	Alerters []Alerter
+	// HandleOf names an account without waiting.
+	HandleOf func(did string) string
 	// Backups may be nil.
 	Backups func([]api.Cluster) string
 	// CheckKVM is called only if there is a bidder.
@@ -110,10 +112,18 @@ func (r *Reporter) Report(ctx context.Context) api.Status {
 	for _, cluster := range clusters.Items {
 		status.Clusters[cluster.Phase()]++
 		for _, problem := range cluster.Problems() {
-			status.Alerts = append(status.Alerts, cluster.Name+": "+problem)
+			status.Alerts = append(status.Alerts, r.name(&cluster)+": "+problem)
 		}
 	}
 	return status
+}
+
+// name has the owner too, since any number of accounts may have a cluster of one name.
+func (r *Reporter) name(cluster *api.Cluster) string {
+	if cluster.Spec.Account == "" {
+		return cluster.Name
+	}
+	return r.HandleOf(cluster.Spec.Account) + "/" + cluster.Name
 }
 
 // addGroup adds a check of the lease, and an alert for each appliance that is away.

@@ -41,7 +41,8 @@ type ClaimEvent struct {
 	Bidder        string `json:"bidder,omitempty"`
 	FQDN          string `json:"fqdn,omitempty"`
 
-	// The rest is Berth's own: whether the node takes pods, and when each step of its rental was done.
+	// The rest is Berth's own: whether the node is not rented, whether it takes pods, and when each step of its rental was done.
+	OwnMachine  bool   `json:"ownMachine,omitempty"`
 	Ready       bool   `json:"ready,omitempty"`
 	CreatedAt   string `json:"createdAt,omitempty"`
 	RequestedAt string `json:"requestedAt,omitempty"`

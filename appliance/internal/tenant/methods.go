@@ -72,6 +72,7 @@ type Cluster struct {
 	Server          string `json:"server"`
 	TeardownBlocked bool   `json:"teardownBlocked"`
 
+	UID     string `json:"uid,omitempty"`
 	Reason  string `json:"reason,omitempty"`
 	Message string `json:"message,omitempty"`
 	// Sleeping is true of a Ready cluster that its next request wakes.
@@ -235,14 +236,20 @@ type Pod struct {
 	Phase      string      `json:"phase"`
 	Node       string      `json:"node,omitempty"`
 	Containers []Container `json:"containers"`
+	// Kept is true of a pod that has gone with its node, as it was before that.
+	Kept bool `json:"kept,omitempty"`
 }
 
 // Container is one of a pod's. Its state is Waiting, Running or Terminated.
 type Container struct {
 	Name     string `json:"name"`
+	Image    string `json:"image,omitempty"`
 	State    string `json:"state"`
 	Reason   string `json:"reason,omitempty"`
+	Message  string `json:"message,omitempty"`
 	ExitCode *int32 `json:"exitCode,omitempty"`
 	Log      string `json:"log,omitempty"`
+	// LogCut is true if the log had more than Log.
+	LogCut   bool   `json:"logCut,omitempty"`
 	LogError string `json:"logError,omitempty"`
 }

@@ -94,6 +94,17 @@ func (b *Browser) Await(words string) {
 	})
 }
 
+// AwaitGone waits until a page that has loaded lacks some words.
+func (b *Browser) AwaitGone(words string) {
+	b.T.Helper()
+	rig.Eventually(b.T, func() error {
+		if text := b.Text(); text == "" || strings.Contains(text, words) {
+			return fmt.Errorf("the page has %q:\n%s", words, text)
+		}
+		return nil
+	})
+}
+
 // Press waits for a button that shows a text and can be used, and clicks it.
 func (b *Browser) Press(label string) {
 	b.T.Helper()

@@ -34,6 +34,8 @@ var launcher string
 type Peer struct {
 	host *rig.Host
 	http *http.Client
+	// admin is the password of the PDS's operator.
+	admin string
 }
 
 // Start runs both servers until the test ends.
@@ -54,9 +56,11 @@ func Node(h *rig.Host, script string, args ...string) *exec.Cmd {
 func start(h *rig.Host, hostname string) *Peer {
 	h.T.Helper()
 	node := Node(h, launcher, h.T.TempDir(), hostname)
+	admin := rand.Text()
+	node.Env = append(node.Env, "PDS_ADMIN_PASSWORD="+admin)
 	h.Start(node)
 	h.T.Cleanup(func() { _, _ = node.Process.Kill(), node.Wait() })
-	p := &Peer{host: h, http: &http.Client{Transport: &http.Transport{
+	p := &Peer{host: h, admin: admin, http: &http.Client{Transport: &http.Transport{
 		DialContext: func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return h.Dial(ctx, network, "127.0.0.1:2583")
 		},
@@ -118,4 +122,15 @@ func (p *Peer) Account(name string) Account {
 	rig.Check(t, p.client("").Post(t.Context(), "com.atproto.server.createAccount", request, &made))
 	rig.Check(t, p.client(made.AccessJwt).Post(t.Context(), "com.atproto.server.createAppPassword", map[string]string{"name": "berth"}, &app))
 	return Account{Handle: name + ".test", DID: made.DID, Password: app.Password, Secret: request["password"], API: p.client(made.AccessJwt)}
+}
+
+// EndGrants ends an account's OAuth sessions, by taking the account down for a moment.
+func (p *Peer) EndGrants(account Account) {
+	p.host.T.Helper()
+	admin := p.client("")
+	admin.Auth = &atclient.AdminAuth{Password: p.admin}
+	for _, applied := range []bool{true, false} {
+		status := map[string]any{"subject": map[string]string{"$type": "com.atproto.admin.defs#repoRef", "did": account.DID}, "takedown": map[string]bool{"applied": applied}}
+		rig.Check(p.host.T, admin.Post(p.host.T.Context(), "com.atproto.admin.updateSubjectStatus", status, nil))
+	}
 }

@@ -16,11 +16,12 @@ const settings = {
   serviceHandleDomains: ['.test'],
   devMode: true,
   inviteRequired: false,
+  adminPassword: process.env.PDS_ADMIN_PASSWORD,
   rateLimitsEnabled: true,
   // An OAuth client's metadata is on the same test host.
   disableSsrfProtection: true,
 }
-for (const secret of ['jwtSecret', 'adminPassword', 'plcRotationKeyK256PrivateKeyHex']) {
+for (const secret of ['jwtSecret', 'plcRotationKeyK256PrivateKeyHex']) {
   settings[secret] = randomBytes(32).toString('hex')
 }
 await (await PDS.create(envToCfg(settings), envToSecrets(settings))).start()

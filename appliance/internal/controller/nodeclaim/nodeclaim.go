@@ -114,7 +114,11 @@ func (c *Controller) advance(ctx context.Context, s *inventory.Snapshot, claim *
 	case awaitOwnMachine:
 		claimstate.AwaitOwnMachine(claim, s.Joined(claim.Name), s.Now)
 	case followContract:
-		claimstate.Follow(claim, contract.Status, s.Now)
+		status := contract.Status
+		if !s.Cluster.MadeByOperator() {
+			status = claimstate.ForTenant(status)
+		}
+		claimstate.Follow(claim, status, s.Now)
 		if err := c.updateContract(ctx, s, claim, contract); err != nil {
 			return err
 		}

@@ -24,7 +24,8 @@ const (
 	// SSHKeyPrefix starts the record key of each such binding that Berth writes.
 	SSHKeyPrefix = "ssh-"
 	// maxBindings is how many of a repo's newest key bindings are looked at.
-	maxBindings = 500
+	maxBindings   = 500
+	maxKeysAtOnce = 16
 )
 
 // describeKey leaves out the key's comment, which often names a person or a machine.
@@ -58,9 +59,27 @@ func ParseSSHKey(line string) (tenant.SSHKey, error) {
 	return describeKey(SSHKeyPrefix+hex.EncodeToString(sum[:12]), key), nil
 }
 
-// AddSSHKey makes an account's repo claim a key.
-func (a *Accounts) AddSSHKey(ctx context.Context, did, line string) (tenant.SSHKey, error) {
-	added, err := ParseSSHKey(line)
+// parseSSHKeys reads the lines of an authorized_keys file, and refuses all if one is no key.
+func parseSSHKeys(text string) (keys []tenant.SSHKey, err error) {
+	for i, line := range strings.Split(strings.TrimPrefix(text, "\ufeff"), "\n") {
+		if line = strings.TrimSpace(line); line == "" || strings.HasPrefix(line, "#") {
+			continue
+		}
+		key, err := ParseSSHKey(line)
+		if err != nil {
+			return nil, xrpc.Invalid("line %d: %v", i+1, err)
+		}
+		keys = append(keys, key)
+	}
+	if len(keys) == 0 || len(keys) > maxKeysAtOnce {
+		return nil, xrpc.Invalid("give from 1 to %d public SSH keys, one on each line", maxKeysAtOnce)
+	}
+	return keys, nil
+}
+
+// AddSSHKeys makes an account's repo claim the key on each line of a text, and returns the first.
+func (a *Accounts) AddSSHKeys(ctx context.Context, did, text string) (tenant.SSHKey, error) {
+	keys, err := parseSSHKeys(text)
 	if err != nil {
 		return tenant.SSHKey{}, err
 	}
@@ -68,8 +87,13 @@ func (a *Accounts) AddSSHKey(ctx context.Context, did, line string) (tenant.SSHK
 	if err != nil {
 		return tenant.SSHKey{}, err
 	}
-	_, err = repo.Put(ctx, atproto.KeyBindingNSID, added.ID, atproto.KeyBinding{KeyID: added.Key, Challenge: did, Service: SSHService, CreatedAt: atproto.Now()})
-	return added, err
+	for _, key := range keys {
+		binding := atproto.KeyBinding{KeyID: key.Key, Challenge: did, Service: SSHService, CreatedAt: atproto.Now()}
+		if _, err := repo.Put(ctx, atproto.KeyBindingNSID, key.ID, binding); err != nil {
+			return tenant.SSHKey{}, err
+		}
+	}
+	return keys[0], nil
 }
 
 // RemoveSSHKey deletes the record that claims a key, and no other binding.

@@ -14,7 +14,6 @@ import (
 	"sync"
 
 	"k8s.io/apimachinery/pkg/api/equality"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -73,6 +72,8 @@ type Caller struct {
 	DID string
 	// Token is empty for a service token.
 	Token records.Token
+	// Means is the UID of the cluster that the call is about, if the caller says.
+	Means types.UID
 }
 
 // scoped reports whether the caller has only the clusters that its token made.
@@ -112,10 +113,12 @@ func (s *Service) find(ctx context.Context, caller Caller, name string) (*api.Cl
 	}
 	c := new(api.Cluster)
 	switch err := s.Objects.Get(ctx, client.ObjectKey{Namespace: api.Namespace(caller.DID), Name: name}, c); {
-	case apierrors.IsNotFound(err) || err == nil && !s.sees(caller, c):
-		return nil, notFound(name)
-	case err != nil:
+	case client.IgnoreNotFound(err) != nil:
 		return nil, fmt.Errorf("read cluster %s: %w", name, err)
+	case caller.Means != "" && (caller.Means != c.UID || !s.sees(caller, c)):
+		return nil, refusal.Named(http.StatusGone, "ClusterDeleted", "cluster %s was deleted", name)
+	case err != nil || !s.sees(caller, c):
+		return nil, notFound(name)
 	}
 	return c, nil
 }

@@ -80,7 +80,7 @@ func TestPhaseOfAJob(t *testing.T) {
 		{core.PodSucceeded, batch.JobComplete, "Succeeded"}, {core.PodFailed, batch.JobFailureTarget, "Failed"},
 	} {
 		job := &batch.Job{Status: batch.JobStatus{Active: 1, Conditions: []batch.JobCondition{{Type: test.condition, Status: core.ConditionTrue}}}}
-		if got := showJob(job, []core.Pod{{Status: core.PodStatus{Phase: test.pod}}}).Phase; got != test.want {
+		if got := showJob(job, []tenant.Pod{{Phase: string(test.pod)}}).Phase; got != test.want {
 			t.Errorf("%+v gives %s", test, got)
 		}
 	}

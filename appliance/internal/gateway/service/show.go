@@ -55,7 +55,7 @@ func showCluster(c *api.Cluster) tenant.Cluster {
 		Name: c.Name, Phase: string(phase), Running: c.IsRunning(), Instance: c.Status.Instance, Server: c.Status.URL,
 		TeardownBlocked: c.Condition(api.ConditionTeardownBlocked).Status == metav1.ConditionTrue,
 		Sleeping:        phase == api.PhaseReady && c.Status.Phase == api.PhaseSleeping,
-		Version:         c.Status.Version, CreatedAt: stamp(c.CreationTimestamp.Time), StoredBytes: c.Status.StoredBytes,
+		UID:             string(c.UID), Version: c.Status.Version, CreatedAt: stamp(c.CreationTimestamp.Time), StoredBytes: c.Status.StoredBytes,
 		PublishInfra: c.Spec.PublishInfra, MinNodes: c.Spec.Nodes.Min, ReadyNodes: c.Status.Nodes.Ready,
 		RentedVolumes: c.Status.Nodes.RentedVolumes.Names, RentedVolumeCount: c.Status.Nodes.RentedVolumes.Count,
 		NodesWarning: cmp.Or(c.Status.Nodes.Warnings...), Volumes: c.Status.Volumes,
@@ -95,7 +95,7 @@ func showClaim(claim *api.NodeClaim) tenant.ClaimEvent {
 	at := func(t *metav1.MicroTime) string { return stampOf((*metav1.Time)(t)) }
 	shown := tenant.ClaimEvent{
 		Cluster: claim.Spec.ClusterRef.Name, Name: claim.Name, NodeName: claim.Name, Phase: string(claim.Phase()), Message: status.Message,
-		Outcome: contract.Outcome, Bidder: contract.Winner, FQDN: status.FQDN, Ready: status.Ready,
+		Outcome: contract.Outcome, Bidder: contract.Winner, FQDN: status.FQDN, Ready: status.Ready, OwnMachine: claim.Spec.OwnMachine,
 		CreatedAt: stamp(claim.CreationTimestamp.Time), RequestedAt: at(contract.RequestedAt), AcceptedAt: at(contract.AcceptedAt),
 		ReceiptAt: at(contract.ReceiptAt), BootedAt: at(contract.ReportedAt), JoinedAt: stampOf(status.JoinedAt), ReadyAt: stampOf(status.ReadyAt),
 	}

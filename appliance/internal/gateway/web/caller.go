@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/gateway/service"
 	"github.com/berth/berth/appliance/internal/records"
@@ -83,7 +85,9 @@ func (s *server) browser(r *http.Request) (service.Caller, error) {
 	if err != nil {
 		return service.Caller{}, unauthorized("sign in first")
 	}
-	return s.holder(r, cookie.Value, records.BrowserToken)
+	caller, err := s.holder(r, cookie.Value, records.BrowserToken)
+	caller.Means = types.UID(r.Header.Get(tenant.ClusterHeader))
+	return caller, err
 }
 
 func (s *server) holder(r *http.Request, secret string, kinds ...records.TokenKind) (service.Caller, error) {

@@ -52,6 +52,9 @@ func (s *server) mountMethods() {
 	s.route("GET /xrpc/"+tenant.SubscribeClusters, s.subscribe(s.bearer(tenant.SubscribeClusters), openSocket))
 	if s.OAuthKey != nil {
 		s.route("GET "+browserPath(tenant.SubscribeClusters), s.subscribe(s.session, openEvents))
+		s.route("GET /api/workloads", limited(s.session, s.Service.Workloads, maxBody, clusterTimeout))
+		s.route("POST /api/jobs", limited(s.session, s.Service.RunJob, maxBody, clusterTimeout))
+		s.route("DELETE /api/jobs", limited(s.session, s.Service.DeleteJob, maxBody, clusterTimeout))
 	}
 }
 
@@ -84,7 +87,7 @@ func (s *server) mountAccount() {
 		return s.Service.SSHKeys(ctx, caller.DID)
 	}))
 	s.route("POST /api/ssh-keys", usual(s.account, func(ctx context.Context, caller service.Caller, in tenant.SSHKey) (tenant.SSHKey, error) {
-		return s.Service.AddSSHKey(ctx, caller.DID, in.Key)
+		return s.Service.AddSSHKeys(ctx, caller.DID, in.Key)
 	}))
 	s.route("DELETE /api/ssh-keys", usual(s.account, func(ctx context.Context, caller service.Caller, in byID) (none, error) {
 		return none{}, s.Service.RemoveSSHKey(ctx, caller.DID, in.ID)

@@ -6,6 +6,7 @@ package web
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"log/slog"
 	"net"
@@ -127,6 +128,9 @@ func (s *server) route(pattern string, serve handler) {
 
 func (s *server) fail(w http.ResponseWriter, r *http.Request, err error) {
 	w.Header().Set("Cache-Control", "no-store")
+	if errors.Is(err, atproto.ErrGrantEnded) {
+		err = refusal.Named(http.StatusForbidden, "GrantEnded", "your account's server has ended this gateway's grant: sign in again, which keeps your kubeconfigs")
+	}
 	if refused := refusal.As(err); refused != nil && refused.Status == http.StatusTooManyRequests {
 		w.Header().Set("Retry-After", "5")
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/controller"
+	"github.com/berth/berth/appliance/internal/jobpods"
 	"github.com/berth/berth/appliance/internal/nodes/claimstate"
 	"github.com/berth/berth/appliance/internal/quota"
 	"github.com/berth/berth/appliance/internal/records"
@@ -189,6 +190,13 @@ func (st *Store) SaveClaim(ctx context.Context, s *Snapshot, claim *api.NodeClai
 
 // DeleteClaim begins a claim's deletion, which its finalizer delays until the node is released.
 func (st *Store) DeleteClaim(ctx context.Context, s *Snapshot, claim *api.NodeClaim) error {
+	if s.Tenant != nil && s.Release != ReleaseAll && s.Reports[claim.Name].LinkUp {
+		keep := func(ctx context.Context) error { return jobpods.Keep(ctx, s.Tenant.Client.CoreV1(), claim.Name) }
+		// A log is not worth a machine that stays rented.
+		if err := s.Tenant.Write(ctx, "keep the logs of its Jobs", keep); err != nil {
+			st.Log.Warn("a node is released without all of its logs", "cluster", s.Key.String(), "node", claim.Name, "err", err)
+		}
+	}
 	if err := st.Objects.Delete(ctx, claim.DeepCopy(), client.Preconditions{UID: &claim.UID}); client.IgnoreNotFound(err) != nil {
 		return fmt.Errorf("delete the claim %s: %w", claim.Name, err)
 	}

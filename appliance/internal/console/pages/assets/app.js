@@ -7,29 +7,32 @@ export function trouble(text = "") {
   Object.assign(document.querySelector("#trouble"), { textContent: text, hidden: !text });
 }
 
-// call returns an answer's JSON or text. Its error has the answer's status and name.
-export async function call(method, path, input) {
+// call returns an answer's JSON, file or text. Its error has the answer's status and name.
+export async function call(method, path, input, headers) {
   const query = method === "GET" && input ? "?" + new URLSearchParams(input) : "";
   const body = method === "GET" ? undefined : JSON.stringify(input ?? {});
-  const response = await fetch(path + query, { method, body }).catch(() => {
+  const response = await fetch(path + query, { method, body, headers }).catch(() => {
     throw new Error("Berth does not answer. Check your connection, and try again.");
   });
-  const answer = await (response.headers.get("Content-Type")?.includes("json") ? response.json() : response.text());
+  const type = response.headers.get("Content-Type") ?? "";
+  const answer = await (type.includes("json") ? response.json() : type.includes("octet-stream") ? response.blob() : response.text());
   if (response.ok) return answer;
   if (response.status === 401) dispatchEvent(new Event("unauthorized"));
+  if (answer.error === "GrantEnded" && method !== "GET") dispatchEvent(new Event("grantended"));
   const message = answer.message ?? `the server answered ${response.status}: try again`;
   throw Object.assign(new Error(message[0].toUpperCase() + message.slice(1) + "."), { status: response.status, name: answer.error });
 }
 
-// poll repeats a step while its page is shown, until the step returns true.
+// poll repeats a step while its page is shown.
 export async function poll(signal, seconds, step) {
-  for (let first = true; !signal.aborted; first = false) {
+  for (let first = true, failed = false; !signal.aborted; first = false) {
     try {
-      const done = (first || !document.hidden) && await step();
-      trouble();
-      if (done === true) return;
+      if (first || !document.hidden) await step();
+      if (failed) trouble();
+      failed = false;
     } catch (error) {
       if (!signal.aborted) trouble(error.message);
+      failed = true;
     }
     await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
   }

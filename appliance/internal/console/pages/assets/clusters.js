@@ -1,8 +1,8 @@
 // The list of an account's clusters, and the form for a new one.
+import { call } from "./app.js";
 import { h, live } from "./dom.js";
 import { volumeBytes } from "./volumes.js";
-import { procedure, stateOf } from "./watch.js";
-import { badge, bytes, choice, field, form, link, problem, section, table, when } from "./widgets.js";
+import { badge, bytes, choice, field, form, link, problem, section, stateOf, table, when } from "./widgets.js";
 
 export const namePattern = { pattern: "[a-z0-9]([\\-a-z0-9]{0,61}[a-z0-9])?", title: "Lowercase letters, digits and dashes, with a letter or digit at each end" };
 
@@ -26,7 +26,8 @@ export function clustersPage(signal, session, state) {
   state.follow(signal, list.update);
   const create = async ({ name, ttlSeconds }) => {
     if (state.clusters?.has(name)) throw new Error(`You have a cluster ${name} already. Choose another name.`);
-    await procedure("createCluster", { name, ttlSeconds: +ttlSeconds });
+    state.seen.delete(name);
+    await call("POST", "/api/clusters/createCluster", { name, ttlSeconds: +ttlSeconds });
     location.hash = "#/clusters/" + name;
   };
   return [

@@ -1,17 +1,18 @@
-// A cluster's nodes, each with the steps of its rental.
+// A cluster's nodes, each with the steps until it is ready.
 import { call, poll } from "./app.js";
 import { h, live } from "./dom.js";
-import { procedure } from "./watch.js";
 import { badge, button, code, empty, link, problem, section, when } from "./widgets.js";
 
-const steps = { requestedAt: "Request posted", acceptedAt: "Bid accepted", receiptAt: "Receipt signed", bootedAt: "VM booted", joinedAt: "Joined", readyAt: "Ready" };
+const joining = { joinedAt: "Joined", readyAt: "Ready" };
+const renting = { requestedAt: "Request posted", acceptedAt: "Bid accepted", receiptAt: "Receipt signed", bootedAt: "VM booted", ...joining };
 
-function rental(claim) {
+function describe(claim) {
+  const steps = claim.ownMachine ? joining : renting;
   const ended = ["Failed", "Lost", "Released"].includes(claim.phase);
   const times = Object.keys(steps).map((step) => claim[step]);
   const reached = times.findLastIndex(Boolean);
   return h("div.stack",
-    h("div.row", h("h3", claim.nodeName), badge(claim.phase), claim.bidder && h("small", "from ", code(claim.bidder))),
+    h("div.row", h("h3", claim.nodeName), badge(claim.phase), claim.ownMachine && h("small", "not rented"), claim.bidder && h("small", "from ", code(claim.bidder))),
     h("ol.steps", Object.values(steps).map((label, i) =>
       h(i <= reached ? "li.done" : "li", { "aria-current": i === reached + 1 && !ended && "step" }, label, h("small", when(times[i], { timeStyle: "medium" }))))),
     !claim.ready && claim.message && h("small", claim.message));
@@ -20,9 +21,9 @@ function rental(claim) {
 export function nodesSection(signal, state, name) {
   const list = live(() => {
     const cluster = state.clusters.get(name), claims = state.claimsOf(name);
-    const floor = (minNodes) => () => procedure("createCluster", { name, minNodes });
+    const floor = (minNodes) => () => state.about(name).procedure("createCluster", { name, minNodes });
     return cluster && [
-      claims.map(rental),
+      claims.map(describe),
       claims.length === 0 && empty("There is no node. One is rented with your account when a pod needs it, and given back when it is idle."),
       cluster.nodesMessage && !claims.some((claim) => cluster.nodesMessage.includes(claim.nodeName)) && h("p.soft", "Pods are waiting: ", cluster.nodesMessage),
       cluster.running && h("div.row", cluster.minNodes ? button("Let idle nodes go", floor(0)) : button("Keep one node", floor(1))),
@@ -31,10 +32,6 @@ export function nodesSection(signal, state, name) {
   state.follow(signal, list.update);
   const hint = live(({ items }) => items.length > 0 && !items.some((bidder) => bidder.vouched) &&
     problem(["You vouch for none of this gateway's bidders, so their bids may be turned down. Choose one under ", link("Account", "account"), "."]));
-  // A browser on Berth's own machine drops its requests when the new cluster's network link appears, so this one is repeated.
-  poll(signal, 3, async () => {
-    hint.update(await call("GET", "/api/bidders"));
-    return true;
-  });
+  poll(signal, 10, async () => hint.update(await call("GET", "/api/bidders")));
   return section("Nodes", hint, list);
 }

@@ -1,7 +1,8 @@
 // The operator's console.
 import { call, noPage, place, show } from "./app.js";
 import { h } from "./dom.js";
-import { clustersPage, contractsPage, guestsPage } from "./holdings.js";
+import { clustersPage } from "./fleet.js";
+import { contractsPage, guestsPage } from "./holdings.js";
 import { logsPage } from "./logs.js";
 import { overviewPage } from "./overview.js";
 import { code, problem } from "./widgets.js";

@@ -1,6 +1,7 @@
 // The machine at a glance: alerts, load, capacity and health.
 import { call, poll } from "./app.js";
 import { h, live } from "./dom.js";
+import { stateOfObject } from "./fleet.js";
 import { badge, button, bytes, code, empty, facts, link, problem, section, when } from "./widgets.js";
 
 function plot(title, samples, key, amount) {
@@ -45,19 +46,19 @@ export function overviewPage(signal) {
     const all = [...checks.filter((check) => !check.ok).map((check) => `${check.name}: ${check.detail}`), ...alerts];
     return all.length === 0 ? empty("Nothing needs your attention.") : [all.map(problem), h("p.soft", "The ", link("logs", "logs"), " may say more.")];
   });
-  const health = live((status) => facts({
+  const health = live((status, clusters) => facts({
     Version: status.version,
     Started: when(status.startedAt),
-    Clusters: link(Object.entries(status.clusters).map(([phase, count]) => `${count} ${phase}`).join(", ") || "None", "clusters"),
+    Clusters: link(Object.entries(Object.groupBy(clusters, stateOfObject)).map(([state, those]) => `${those.length} ${state}`).sort().join(", ") || "None", "clusters"),
     Gateways: status.gateways?.map((line) => h("div", line)),
     ...Object.fromEntries(status.checks.map((check) => [words(check.name), [badge(check.ok ? "OK" : "Failed"), " ", check.detail]])),
   }));
   const room = live(capacity);
   poll(signal, 2, async () => load.update(await call("GET", "api/load")));
   poll(signal, 5, async () => {
-    const [status, bidders, gateways] = await Promise.all(["status", "bidders", "gateways"].map((path) => call("GET", "api/" + path)));
+    const [status, clusters, bidders, gateways] = await Promise.all(["status", "clusters", "bidders", "gateways"].map((path) => call("GET", "api/" + path)));
     alerts.update(status);
-    health.update(status);
+    health.update(status, clusters.items);
     room.update(bidders.items, gateways.items);
   });
   const signOut = () => call("DELETE", "session").then(() => location.reload());

@@ -12,7 +12,7 @@ const faults = new Map(Object.entries({
   failed: "Your account's server and this gateway could not finish the sign-in. Try again in a minute.",
 }));
 
-async function signIn({ handle }) {
+export async function signIn({ handle }) {
   const { url } = await call("POST", "/oauth/start", { handle });
   sessionStorage.setItem("return", location.hash);
   location.assign(url);

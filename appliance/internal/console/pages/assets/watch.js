@@ -1,9 +1,6 @@
 // Follows the account's clusters and nodes.
 import { call, trouble } from "./app.js";
 
-export const query = (method, input) => call("GET", "/api/clusters/" + method, input);
-export const procedure = (method, input) => call("POST", "/api/clusters/" + method, input);
-
 // watch returns the state. Its follow(signal, listener) calls the listener at each change, from the first snapshot on.
 export function watch() {
   const changes = new EventTarget();
@@ -12,8 +9,18 @@ export function watch() {
       changes.addEventListener("change", () => listener(), { signal });
       if (state.clusters) listener();
     },
+    // known resolves after the first snapshot.
+    known: new Promise((resolve) => changes.addEventListener("change", resolve, { once: true })),
+    // seen has the UID that each name had last, also after its deletion.
+    seen: new Map(),
+    // about returns calls that fail if the cluster that was last shown has been deleted. Some would otherwise create one.
+    about(name) {
+      const send = (method, path, input) => call(method, path, input, { "Berth-Cluster": state.seen.get(name) ?? "unknown" });
+      return { call: send, query: (method, input) => send("GET", "/api/clusters/" + method, input), procedure: (method, input) => send("POST", "/api/clusters/" + method, input) };
+    },
     claimsOf: (cluster) => [...state.claims.values()].filter((claim) => claim.cluster === cluster),
   };
+  changes.addEventListener("change", () => state.clusters?.forEach(({ name, uid }) => state.seen.set(name, uid)));
   const connect = () => {
     const source = new EventSource("/api/clusters/subscribeClusters");
     const next = { clusters: new Map(), claims: new Map() };
@@ -42,11 +49,4 @@ export function watch() {
   };
   connect();
   return state;
-}
-
-// stateOf has a plainer word than a cluster's phase.
-export function stateOf({ phase, running, sleeping, reason }) {
-  if (phase === "Draining") return "Deleting";
-  if (!running) return reason === "Stopped" ? "Stopped" : "Stopping";
-  return sleeping ? "Sleeping" : { Initializing: "Starting", Unavailable: "Failed" }[phase] ?? phase;
 }

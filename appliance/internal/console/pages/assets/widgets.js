@@ -16,6 +16,13 @@ const tones = {
   bad: ["Failed", "Failing", "Lost", "Unavailable", "Refused"],
 };
 
+// stateOf has a plainer word than a cluster's phase.
+export function stateOf({ phase, running, sleeping, reason }) {
+  if (phase === "Draining") return "Deleting";
+  if (!running) return reason === "Stopped" ? "Stopped" : "Stopping";
+  return sleeping ? "Sleeping" : { Initializing: "Starting", Unavailable: "Failed" }[phase] ?? phase;
+}
+
 export const badge = (state) => h("span.badge." + (Object.keys(tones).find((tone) => tones[tone].includes(state)) ?? ""), state);
 
 // table has a column for each entry of columns, whose function returns a row's cell.
@@ -45,6 +52,15 @@ async function attempt(button, action) {
   } finally {
     button.ariaDisabled = null;
   }
+}
+
+// forgetFailures takes away what earlier actions failed with, once that no longer holds.
+export const forgetFailures = () => document.querySelectorAll(".problem.of-action").forEach((failure) => failure.remove());
+
+export function save(fileName, content) {
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  h("a", { href, download: fileName }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
 // about says, for a button among several like it, what it acts on.
