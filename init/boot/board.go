@@ -115,10 +115,10 @@ func (m *machine) view() console.View {
 	var space unix.Statfs_t
 	if f.dataDevice != "" && f.stopping == "" && unix.Statfs(paths.Data, &space) == nil {
 		free, size := space.Bavail*uint64(space.Bsize), space.Blocks*uint64(space.Bsize)
-		v.Disk = fmt.Sprintf("%s, %s free of %s", f.dataDevice, humanize.IBytes(free), humanize.IBytes(size))
 		if f.mirror != "" {
-			v.Disk += ", on " + f.mirror
+			f.dataDevice += " on " + f.mirror
 		}
+		v.Disk = fmt.Sprintf("%s, %s free of %s", f.dataDevice, humanize.IBytes(free), humanize.IBytes(size))
 		if space.Flags&unix.ST_RDONLY != 0 {
 			v.Problems = append(v.Problems, "The data partition became read-only after an error. Check the disk, and restart the machine.")
 		} else if free < lowSpace {

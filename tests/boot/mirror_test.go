@@ -17,7 +17,7 @@ const mirrorSize = "6G"
 // awaitMirror waits until both disks have the data and the system.
 func (m *machine) awaitMirror(t *testing.T) {
 	t.Helper()
-	m.expect(t, `Data +/dev/md0.*, on /dev/vd. and /dev/vd.\s`)
+	m.expect(t, `Data +/dev/md0.* on /dev/vd. and /dev/vd.,`)
 	m.eventually(t, 5*time.Second, func() error {
 		status := m.ssh("system status").must(t)
 		if _, since, _ := strings.Cut(m.bootLog(t), "the mirror's other disk has this system"); since == "" || strings.Contains(status, "Problem") {
@@ -171,7 +171,7 @@ func TestMirrorOfEncryptedData(t *testing.T) {
 		if m.awaitSSH(t) == hostKey {
 			t.Error("the host key outlived the reset")
 		}
-		m.expect(t, `Data +/dev/md0 \(encrypted\).*, on /dev/vda and /dev/vdc`)
+		m.expect(t, `Data +/dev/md0 \(encrypted\) on /dev/vda and /dev/vdc`)
 		m.awaitDaemon(t)
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/tests/internal/browser"
 	"github.com/berth/berth/tests/internal/rig"
 )
@@ -38,6 +39,8 @@ func TestConsoleSaysWhatBecomesOfAJob(t *testing.T) {
 	b.Press("Stop Job")
 	b.Press("Stop the Job")
 	b.Await("There is no Job")
+	w.Berth("config", "apply", w.File(w.configuration("", fmt.Sprintf("bidders: [%q]", w.bob.DID))))
+	awaitGateway(w.Host, "default", "gateway", api.GatewayReady, "")
 	fetch(b, "POST", "/api/bidders", fields{"did": w.bob.DID, "vouched": true})
 	runJob(b, "hello", probe, "say\nhello")
 	b.Await("is not selling now")

@@ -99,3 +99,19 @@ func Scrub(device string) error {
 	_, _, _ = unix.Syscall(unix.SYS_IOCTL, d.file.Fd(), unix.BLKDISCARD, uintptr(unsafe.Pointer(&span)))
 	return d.write(make([]byte, 16*mib), 0)
 }
+
+// Readable reports whether a disk still answers. It reads past the kernel's cache, which takes a whole page of memory.
+func Readable(path string) bool {
+	page, err := unix.Mmap(-1, 0, os.Getpagesize(), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return true // that says nothing of the disk
+	}
+	defer unix.Munmap(page) //nolint:errcheck // it was just mapped
+	f, err := os.OpenFile(path, os.O_RDONLY|unix.O_DIRECT, 0)
+	if err != nil {
+		return false
+	}
+	defer f.Close()
+	_, err = f.Read(page)
+	return err == nil
+}

@@ -150,15 +150,3 @@ func (d *Disk) used(p *gpt.Partition) (int64, error) {
 	size, err := erofsSize(io.NewSectionReader(d.file, p.GetStart(), p.GetSize()))
 	return max(0, min(size, p.GetSize())), err
 }
-
-// Readable reports whether a disk still answers.
-func Readable(path string) bool {
-	d, err := OpenReadOnly(path)
-	if err != nil {
-		return false
-	}
-	defer d.Close()
-	_ = d.flush() // the read decides
-	_, err = d.file.ReadAt(make([]byte, d.sector), 0)
-	return err == nil
-}

@@ -15,7 +15,7 @@ export function workloadSections(signal, state, cluster) {
     "": (job) => deleteJobButton(state, cluster, job, load),
   }, "There is no Job. Run one below."));
   const workloads = live((all) => {
-    if (!all) return now() === "Sleeping" ? [empty("The cluster sleeps."), h("div.row", button("Wake it", load))] : empty("They show while the cluster is Ready.");
+    if (!all) return now() === "Sleeping" ? [empty("The cluster sleeps."), h("div.row", button("Wake it", load))] : empty("They show while the cluster runs.");
     return [
       table(all.workloads, { Workload: named, Pods: (one) => `${one.ready} of ${one.wanted} ready`, Created: (one) => when(one.createdAt) },
         "There is no Deployment, StatefulSet or DaemonSet. Install one with kubectl or Helm."),
