@@ -57,7 +57,7 @@ test-race: old-kubernetes first-release test-tools reference-pds iroh-tools
 
 # Each paired suite keeps about one core busy, so two run at a time. The longest go first, so that both cores finish
 # together. A suite that needs every core makes itself a prerequisite of test-vm instead, and runs alone afterwards.
-PAIRED := test-boot test-two-machines test-update test-market test-iroh test-node-restarts test-gateway test-seeded-bidder test-guest
+PAIRED := test-boot test-mirror test-two-machines test-update test-market test-iroh test-node-restarts test-gateway test-seeded-bidder test-guest
 TEST_SETUP := deps old-kubernetes first-release test-tools vm-tools image guest reference-pds iroh-tools
 CORES := 2
 

@@ -5,7 +5,7 @@ VM_PACKAGES := cloud-image-utils cpio cryptsetup-bin dnsmasq-base erofs-utils fd
 	qemu-system-x86 sbsigntool swtpm
 VM_TEST := go test -tags vm -count=1 -timeout 90m -v ./tests/boot
 
-.PHONY: image update vm-tools test-boot test-update test-update-long test-one-boot test-two-machines test-seeded-bidder bench-vm
+.PHONY: image update vm-tools test-boot test-mirror test-update test-update-long test-one-boot test-two-machines test-seeded-bidder bench-vm
 
 image: deps out/berth.raw
 
@@ -43,9 +43,12 @@ update: image
 vm-tools:
 	.ci/install packages $(VM_PACKAGES)
 
-# tests/boot runs in four parts, which the Makefile pairs with other suites.
+# tests/boot runs in parts, which the Makefile pairs with other suites.
 test-boot: image vm-tools
-	$(VM_TEST) -parallel 1 -skip '^(TestOneBoot|TestTwoMachines|TestSeededBidder|TestUpdate.*|TestVolume.*|TestFault.*)$$'
+	$(VM_TEST) -parallel 1 -skip '^(TestOneBoot|TestTwoMachines|TestSeededBidder|TestMirror.*|TestUpdate.*|TestVolume.*|TestFault.*)$$'
+
+test-mirror: image vm-tools
+	$(VM_TEST) -parallel 1 -run '^TestMirror'
 
 test-two-machines: image vm-tools
 	$(VM_TEST) -parallel 1 -run '^TestTwoMachines$$'

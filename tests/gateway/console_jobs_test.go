@@ -4,10 +4,12 @@ package gateway
 
 import (
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 
 	"github.com/berth/berth/appliance/api"
+	"github.com/berth/berth/components/pki"
 	"github.com/berth/berth/tests/internal/browser"
 	"github.com/berth/berth/tests/internal/rig"
 )
@@ -25,7 +27,10 @@ func runJob(b *browser.Browser, name, image, args string) {
 
 // The node is a machine of the tenant's own, which is ready in seconds. TestVMTenant rents one.
 func TestConsoleSaysWhatBecomesOfAJob(t *testing.T) {
-	w := newWorld(rig.NewHost(t), "")
+	h := rig.NewHost(t)
+	ca, err := pki.NewCA("apps")
+	rig.Check(t, err)
+	w := newWorld(h, "", fmt.Sprintf(`sharedPort: {url: "https://apps.example.org:8443", certFile: %q, keyFile: %[1]q}`, h.Certificate(ca, "apps.example.org", "*.apps.example.org")))
 	b, owner := w.signIn(w.alice), "--owner="+w.alice.DID
 	fetch(b, "POST", "/api/clusters/createCluster", fields{"name": "demo"})
 
@@ -64,7 +69,9 @@ func TestConsoleSaysWhatBecomesOfAJob(t *testing.T) {
 	runJob(b, "capitals", "Probe One", "")
 	b.Await("is not the name of an image")
 	visit(b, "clusters/demo", "capitals")
-	c := w.download(b, "demo")
+	// The cluster's name on the shared port leads nowhere here.
+	c := &rig.Cluster{Host: h, Name: "demo", Kubeconfig: h.File(regexp.MustCompile(`server: https://(.*):8443`).ReplaceAllString(
+		h.Berth("cluster", "kubeconfig", "demo", owner), "server: https://127.0.0.1:8443\n    tls-server-name: $1"))}
 	c.Kubectl("create", "job", "one-line", "--image", probe, "--namespace", "kube-public", "--", "echo hello")
 	visit(b, "clusters/demo/jobs/kube-public/one-line", "Put each argument on a line of its own")
 	runJob(b, "long", probe, "say\n"+strings.Repeat("long ", 12000)+"\n")

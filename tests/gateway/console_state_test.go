@@ -105,7 +105,7 @@ func checkOperatorsClusters(w *world, b *browser.Browser) {
 	b.Await("Ready")
 	b.Press("Delete")
 	b.Press("Delete it")
-	b.Await("Nothing shows this text")
+	b.AwaitGone("the operator's")
 	w.Berth("cluster", "restore", "web", "--from", saved)
 	w.Berth("cluster", "delete", "web")
 }

@@ -59,9 +59,9 @@ func TestConsole(t *testing.T) {
 	b.Await("Revoked")
 	w.Fails(first.KubectlCommand("get", "--raw", "/version"), "revoked")
 	w.download(b, "demo")
-	b.Await("Valid\t")
+	b.Await("\nValid\n")
 	fetch(b, "POST", "/api/clusters/revokeKubeconfig", fields{"name": "demo", "serial": b.Eval(`document.querySelector("td code").innerText`)})
-	b.AwaitGone("Valid\t")
+	b.AwaitGone("\nValid\n")
 	second := w.download(b, "demo")
 
 	t.Log("a Job rents a node with the tenant's grant")

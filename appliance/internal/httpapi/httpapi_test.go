@@ -435,13 +435,13 @@ func TestSSHIsRelayedInBothDirections(t *testing.T) {
 
 func TestTheConsoleChangesOnlyTheClusterThatItShowed(t *testing.T) {
 	p, cluster := new(parts), api.NewCluster("web", "")
-	cluster.UID = "shown"
+	cluster.Namespace, cluster.UID = "ns", "shown"
 	objects := controllertest.NewAPI().WithObjects(cluster).Build()
 	routes := httpapi.ConsoleRoutes{Objects: objects, Status: p, Clusters: httpapi.ClusterRoutes{Lifecycle: p}}.Handler()
 	for _, step := range []struct{ method, path, uid, want string }{
 		{http.MethodPost, web + "/sleep", "shown", "404"},
 		{http.MethodDelete, web, "earlier", "web was deleted"},
-		{http.MethodPost, web + "/stop", "shown", "{}"},
+		{http.MethodPost, web + "/stop", "shown", "{}\n"},
 		{http.MethodPost, web + "/start", "earlier", "web was deleted"},
 		{http.MethodGet, "/clusters", "", `"running":false`},
 	} {

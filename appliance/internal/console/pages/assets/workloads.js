@@ -22,7 +22,7 @@ export function workloadSections(signal, state, cluster) {
       all.addresses && table(all.addresses, {
         "Reached by": named,
         Hosts: (one) => one.hosts?.map((host) => h("div", code(host))),
-        Address: (one) => one.at?.map((at) => h("div", code(at))) ?? ["It is not served. Its Events say why: ", code(`kubectl describe ${one.kind.toLowerCase()} ${one.name} -n ${one.namespace}`)],
+        Address: (one) => one.at?.map((at) => h("div", code(at))) ?? ["It is not served. Ask the operator, unless its Events say why: ", code(`kubectl describe ${one.kind.toLowerCase()} ${one.name} -n ${one.namespace}`)],
       }),
       all.cut && h("small", "The cluster has more than is shown here. List the rest with kubectl."),
     ];
