@@ -24,6 +24,8 @@ import (
 	aggregatoropenapi "k8s.io/kube-aggregator/pkg/generated/openapi"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
+
+	"github.com/berth/berth/image/kubernetes/dialing"
 )
 
 // clusterCommand is kube-apiserver as the daemon starts it: the one process of a cluster. It takes upstream's flags.
@@ -128,7 +130,7 @@ func limitConnections(loopback *rest.Config) error {
 		case utilnet.RoundTripperWrapper:
 			transport = t.WrappedRoundTripper()
 		case *http.Transport:
-			t.MaxConnsPerHost = 2 // one that has all the streams it can take no longer counts
+			dialing.InTurn(t)
 			return nil
 		default:
 			err = fmt.Errorf("its transport is a %T", t)

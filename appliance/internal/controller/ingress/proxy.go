@@ -62,6 +62,8 @@ func newProxy(dial func(context.Context, netip.AddrPort) (net.Conn, error), log 
 		},
 	}
 	p.http2 = p.http1.Clone()
+	// With a limit, net/http miscounts HTTP/2 connections and panics. The requests are limited already.
+	p.http2.MaxConnsPerHost = 0
 	p.http2.Protocols = new(http.Protocols)
 	p.http2.Protocols.SetUnencryptedHTTP2(true)
 	return p
