@@ -16,12 +16,13 @@ func TestUpdateOfPostgres(t *testing.T) {
 	m, s := newMachine(t, 21), story{t}
 	host, err := programs.Postgres{}.Find(t.Context())
 	rig.Check(t, err)
+	kubernetes, impostors := brokenKubernetes()
 	disk, _ := m.buildDisk(t, release{version: "old", describe: func(d *description) {
 		if host.Major >= d.PostgreSQL {
 			t.Fatalf("this test needs a Debian host whose PostgreSQL is earlier than %d, and found %d", d.PostgreSQL, host.Major)
 		}
-		d.PostgreSQL = host.Major
-	}, change: fmt.Sprintf(`rm -r usr/{lib,share}/postgresql; cp -aL --parents /usr/lib/postgresql/%d/{bin,lib/*.so} /usr/share/postgresql/%[1]d .
+		d.PostgreSQL, d.Kubernetes = host.Major, []string{kubernetes}
+	}, change: impostors + fmt.Sprintf(`; rm -r usr/{lib,share}/postgresql; cp -aL --parents /usr/lib/postgresql/%d/{bin,lib/*.so} /usr/share/postgresql/%[1]d .
 		for library in $(ldd usr/lib/postgresql/*/bin/{postgres,initdb,pg_ctl} | grep -o '/lib[^ :]* ' | sort -u); do [ -e "usr$library" ] || cp -L "$library" "usr$library"; done`, host.Major)})
 	run("", "cp", "--sparse=always", disk, m.path("disk")).must(t)
 	m.blank(t, "disk", "8G")

@@ -28,6 +28,12 @@ func plainMachine(t *testing.T, number int, settings string) *machine {
 
 func migrating(d *description) { d.Formats["tables.records"]++ }
 
+// brokenKubernetes returns a change after which the daemon finds its Kubernetes, whose programs end at once.
+func brokenKubernetes() (version, change string) {
+	version = config.Default().Kubernetes.Version
+	return version, "for member in apiserver controller-manager scheduler; do install -D usr/bin/cp usr/lib/berth/kubernetes/" + version + "/kube-$member; done"
+}
+
 func TestUpdateWithACluster(t *testing.T) {
 	t.Parallel()
 	m, s := plainMachine(t, 8, "  clusters: [{name: demo}]\n"), story{t}
@@ -41,9 +47,7 @@ func TestUpdateWithACluster(t *testing.T) {
 
 	s.step("a migration whose cluster does not come back leaves the data as it was", func(t *testing.T) {
 		m.ssh("system rollback").mustFail(t, "no earlier root")
-		// The daemon finds its Kubernetes, whose programs end at once.
-		version := config.Default().Kubernetes.Version
-		impostors := "for member in apiserver controller-manager scheduler; do install -D usr/bin/cp usr/lib/berth/kubernetes/" + version + "/kube-$member; done"
+		version, impostors := brokenKubernetes()
 		m.update(t, m.build(t, release{version: "stuck", change: impostors, describe: func(d *description) {
 			migrating(d)
 			d.Kubernetes = []string{version}

@@ -16,6 +16,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	runtime "sigs.k8s.io/controller-runtime/pkg/controller"
+	"sigs.k8s.io/controller-runtime/pkg/event"
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
@@ -82,8 +83,12 @@ func (r *Reconciler) Register(mgr manager.Manager, queue *controller.Queue) erro
 		return nil
 	})
 	specs := builder.WithPredicates(predicate.GenerationChangedPredicate{})
+	volumes := predicate.Funcs{UpdateFunc: func(e event.UpdateEvent) bool {
+		return e.ObjectOld.(*api.Cluster).VolumeBytes() != e.ObjectNew.(*api.Cluster).VolumeBytes()
+	}}
+	counted := builder.WithPredicates(predicate.Or[client.Object](predicate.GenerationChangedPredicate{}, volumes))
 	err := builder.ControllerManagedBy(mgr).For(&api.Gateway{}, specs).
-		Watches(&api.MarketRequester{}, owners).Watches(&api.Cluster{}, owners, specs).
+		Watches(&api.MarketRequester{}, owners).Watches(&api.Cluster{}, owners, counted).
 		Watches(&api.Cluster{}, streams).Watches(&api.NodeClaim{}, streams).
 		WatchesRawSource(queue).WithOptions(runtime.Options{MaxConcurrentReconciles: workers}).Complete(r)
 	return errors.Join(err, (&publisher{cache: r.Cache, servers: r.Servers, log: r.Log}).register(mgr))
