@@ -67,7 +67,9 @@ ln -s ../run/berth-files /out/root/etc/berth
 mkfs.fat -C -F 16 -n CIDATA /out/root/var/seed.img $((64 * 1024)) >/dev/null
 
 take_modules /out/root /image/initrd.modules /image/root.modules
-take "$modules/vmlinuz"
+# Only the ESP needs the kernel. mkosi looks for it beside the modules, and /var stays out of the root.
+cp "$modules/vmlinuz" /out/root/var
+ln -s ../../../../var/vmlinuz "/out/root$modules"
 echo "/boot/vmlinuz-$kernel" >>/tmp/taken
 # Debian does not have every file that a driver can use.
 mkdir -p /out/root/usr/share/doc

@@ -23,6 +23,7 @@ func TestUpdateOfPostgres(t *testing.T) {
 		}
 		d.PostgreSQL, d.Kubernetes = host.Major, []string{kubernetes}
 	}, change: impostors + fmt.Sprintf(`; rm -r usr/{lib,share}/postgresql; cp -aL --parents /usr/lib/postgresql/%d/{bin,lib/*.so} /usr/share/postgresql/%[1]d .
+		chmod -R a+rX usr/{lib,share}/postgresql
 		for library in $(ldd usr/lib/postgresql/*/bin/{postgres,initdb,pg_ctl} | grep -o '/lib[^ :]* ' | sort -u); do [ -e "usr$library" ] || cp -L "$library" "usr$library"; done`, host.Major)})
 	run("", "cp", "--sparse=always", disk, m.path("disk")).must(t)
 	m.blank(t, "disk", "8G")

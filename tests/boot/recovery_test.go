@@ -50,10 +50,7 @@ func TestRecovery(t *testing.T) {
 		boot(t, slowStart+"  watchdog: false\n  clusters: [{name: demo}]\n  sharedPort: {url: 'https://berth.test', certFile: /etc/berth/tls/site.pem, keyFile: /etc/berth/tls/site.pem}\n")
 		m.awaitDaemon(t)
 		rig.Contains(t, m.ssh("status").must(t), "https://berth.test", "no copy of the appliance")
-		m.expect(t, "Cluster +demo +Ready")
-		url = m.ssh("cluster get demo -o json").must(t)
-		_, url, _ = strings.Cut(url, `"url": "`)
-		url, _, _ = strings.Cut(url, `"`)
+		url = m.expect(t, `Cluster +demo +Ready +(https://\S+berth.test)`)
 		// The cluster's name leads nowhere here.
 		text := m.ssh("cluster kubeconfig demo").must(t)
 		kubeconfig = m.write(t, "demo.kubeconfig", strings.Replace(text, "server: "+url, fmt.Sprintf("server: https://%s\n    tls-server-name: %s", m.address(10), url[len("https://"):]), 1))

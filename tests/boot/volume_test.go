@@ -22,7 +22,6 @@ func (m *machine) neighbours(t *testing.T) (router *rig.Host, desk *rig.Machine)
 	subnet := fmt.Sprint("192.168.", m.number)
 	router.Cable(fmt.Sprint("desk", m.number), subnet+".1/24", desk.Host, subnet+".2/24")
 	desk.RouteVia(subnet + ".1")
-	desk.CarryKubelet()
 	return router, desk
 }
 

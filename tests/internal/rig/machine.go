@@ -16,7 +16,6 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/berth/berth/appliance/config"
 	"github.com/berth/berth/components/programs"
 	"github.com/berth/berth/components/volume/device"
 )
@@ -71,13 +70,6 @@ func NewMachine(h *Host) *Machine {
 		t.Fatal("the machine did not come up")
 	}
 	return m
-}
-
-// CarryKubelet is for a machine whose appliance has no kubelet to give, and no internet to fetch one from.
-func (m *Machine) CarryKubelet() {
-	version := config.Default().Kubernetes.Version
-	from := filepath.Join(cacheDir(), "nodes", strings.TrimSpace(m.Output(m.Command("uname", "-m"))), version)
-	m.Output(m.Command("install", "-D", "--target-directory", filepath.Join(m.Dir, "var/lib/berth-node/programs/kubernetes-"+version), from+"/kubelet", from+"/kube-proxy"))
 }
 
 // RuntimeSum returns the sha256 of the node runtime that an appliance would give the machine.
