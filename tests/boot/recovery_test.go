@@ -87,7 +87,11 @@ func TestRecovery(t *testing.T) {
 		}
 	})
 	s.step("it says why it restarted", func(t *testing.T) {
+		m.mayCrash = true
 		m.monitor(t, "nmi")
+		m.skipPast(t, "Kernel panic")
+		m.skipPast(t, "BdsDxe: starting")
+		m.mayCrash = false
 		m.expect(t, "Restarted .* after a kernel panic: NMI")
 		m.awaitSSH(t)
 		rig.Contains(t, m.bundle(t)["logs/restart.log"], "Kernel panic - not syncing", "Call Trace")

@@ -24,7 +24,7 @@ const Device = "/dev/md0"
 // ErrOutdated means that the machine has gone on without the only disk that is there.
 var ErrOutdated = errors.New("is out of date, because the machine has run without it")
 
-// A Mirror's methods may be called from any goroutine.
+// A Mirror is the data on up to two disks. Its methods may be called from any goroutine.
 type Mirror struct {
 	// UUID is that of the RAID, and of the data partition on both disks.
 	UUID string
