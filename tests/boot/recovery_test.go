@@ -62,10 +62,13 @@ func TestRecovery(t *testing.T) {
 		c := &rig.Cluster{Host: router, Name: "demo", Kubeconfig: kubeconfig}
 		c.Berth("cluster", "load-image", "demo", c.ProbeImage("probe"))
 		c.Join(desk, "desk")
-		c.ApplyFlow("{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 32Mi}}}}",
-			`{apiVersion: apps/v1, kind: StatefulSet, metadata: {name: app}, spec: {selector: {matchLabels: {app: app}}, template: {metadata: {labels: {app: app}}, spec: {
+		// An emulated processor takes too long for the schemas that kubectl would validate with.
+		m.kubectl(step, kubeconfig, "apply", "--server-side", "--validate=false", "-f", m.write(step, "app.yaml", `---
+{apiVersion: v1, kind: PersistentVolumeClaim, metadata: {name: data}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 32Mi}}}}
+---
+{apiVersion: apps/v1, kind: StatefulSet, metadata: {name: app}, spec: {selector: {matchLabels: {app: app}}, template: {metadata: {labels: {app: app}}, spec: {
 				terminationGracePeriodSeconds: 1, volumes: [{name: data, persistentVolumeClaim: {claimName: data}}],
-				containers: [{name: app, image: probe, args: [serve], volumeMounts: [{name: data, mountPath: /data}]}]}}}}`)
+				containers: [{name: app, image: probe, args: [serve], volumeMounts: [{name: data, mountPath: /data}]}]}}}}`))
 		m.kubectl(step, kubeconfig, "exec", "app-0", "--", "/program", "write", "/data/note", "from before")
 		c.Kubectl("expose", "pod", "app-0", "--name=app", "--selector=app=app", "--port=8080")
 		c.Kubectl("create", "ingress", "app", "--rule=/*=app:8080")
