@@ -2,8 +2,6 @@
 package manifests
 
 import (
-	"bufio"
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,13 +11,13 @@ import (
 	"slices"
 	"strings"
 
+	yamlv2 "go.yaml.in/yaml/v2"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
-	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
 	"k8s.io/client-go/kubernetes/scheme"
 	"sigs.k8s.io/yaml"
 
@@ -29,6 +27,8 @@ import (
 
 // Separator goes between two pieces of YAML.
 const Separator = "\n---\n"
+
+var errEmpty = errors.New("it has no object: check the command that wrote it")
 
 // VaultPath returns where the appliance's vault keeps the manifests that a cluster's annotation names.
 func VaultPath(id string) string { return "manifests/" + id }
@@ -54,10 +54,15 @@ func Read(path string) (string, error) {
 			return "", err
 		}
 		text, err := Decode(content)
-		if err != nil {
+		if err == nil {
+			all = append(all, text)
+		} else if !errors.Is(err, errEmpty) {
 			return "", fmt.Errorf("%s: %w", path, err)
 		}
-		all = append(all, text)
+	}
+	// One empty file among others is usual, from a template that is turned off.
+	if all == nil {
+		return "", fmt.Errorf("%s: %w", path, errEmpty)
 	}
 	return strings.Join(all, Separator), nil
 }
@@ -65,8 +70,12 @@ func Read(path string) (string, error) {
 // Decode returns a file's content as text, if that is manifests.
 func Decode(content []byte) (string, error) {
 	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), content)
-	if err == nil {
-		_, err = Parse(string(text))
+	if err != nil {
+		return "", err
+	}
+	objects, err := Parse(string(text))
+	if err == nil && len(objects) == 0 {
+		err = errEmpty
 	}
 	return string(text), err
 }
@@ -77,15 +86,15 @@ func Parse(text string) (objects []*unstructured.Unstructured, err error) {
 	if len(text) > api.MaxManifests {
 		return nil, fmt.Errorf("the manifests have more than %d MiB: apply the rest with kubectl", api.MaxManifests>>20)
 	}
-	documents := utilyaml.NewYAMLReader(bufio.NewReader(strings.NewReader(text)))
+	// Kubernetes' own reader splits only at "\n---", and loses a document that begins otherwise. This is the parser below it.
+	documents := yamlv2.NewDecoder(strings.NewReader(text))
+	documents.SetStrict(true)
 	for number := 1; ; number++ {
-		document, err := documents.Read()
+		document, err := nextAsJSON(documents)
 		if errors.Is(err, io.EOF) {
 			break
-		} else if err == nil {
-			document, err = yaml.YAMLToJSONStrict(document)
 		}
-		if err == nil && !bytes.Equal(document, []byte("null")) {
+		if err == nil && string(document) != "null" {
 			objects, err = appendObjects(objects, document)
 		}
 		if err != nil {
@@ -97,6 +106,18 @@ func Parse(text string) (objects []*unstructured.Unstructured, err error) {
 	}
 	slices.SortStableFunc(objects, func(a, b *unstructured.Unstructured) int { return rank(a) - rank(b) })
 	return objects, nil
+}
+
+func nextAsJSON(documents *yamlv2.Decoder) ([]byte, error) {
+	var value any
+	if err := documents.Decode(&value); err != nil {
+		return nil, err
+	}
+	alone, err := yamlv2.Marshal(value)
+	if err != nil {
+		return nil, err
+	}
+	return yaml.YAMLToJSON(alone)
 }
 
 const definitionKind = "CustomResourceDefinition"
