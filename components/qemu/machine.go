@@ -120,7 +120,8 @@ func cacheMode(disk string) string {
 
 func (m machine) args(cpus int, memory int64, cache string) []string {
 	// The emulated processor is x86-64-v2. One with more features is slower.
-	accelerator, cpu := "tcg,tb-size=256", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,-svm"
+	// With a thread for each processor, QEMU can run code that the guest's kernel has just patched away, which panics it.
+	accelerator, cpu := "tcg,thread=single,tb-size=256", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,-svm"
 	if m.accelerator == KVM {
 		// Nested virtualisation is not sold.
 		accelerator, cpu = "kvm", "host,-vmx,-svm"

@@ -103,7 +103,7 @@ func TestVMFromBootToPoweroff(t *testing.T) {
 		{"stat -c %a /etc/berth/berth.sha256; cat /etc/berth/berth.sha256", fmt.Sprintf("644\n%x", sha256.Sum256(program))},
 		{"modprobe --all " + nodeModules + "; echo $?", "0"},
 		{"mkdir /run/berth-node; ln -s /usr/lib/berth/node/runtime-1 /run/berth-node/runtime; /run/berth-node/runtime/bin/nft add table inet t; echo $?", "0"},
-		{"cd /usr/lib/berth/node/kubernetes-*; ./kubelet --version | cut -c -13; find . -perm 755 -type f | sort", "Kubernetes v1\n./kube-proxy\n./kubelet"},
+		{"cd /usr/lib/berth/node/kubernetes-*; (./kubelet --version; ./kube-proxy --version) | cut -c -13; find . -perm 755 -type f", "Kubernetes v1\nKubernetes v1\n./kubernetes"},
 		{"curl -sS " + open.String(), "hello"},
 		{"curl -s " + shut.String() + "; echo $?", "7"},
 		{fmt.Sprintf("curl -sS https://example.com:%d", front.Port()), "hello"},

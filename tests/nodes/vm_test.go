@@ -39,7 +39,6 @@ func killGuest(d *rig.Daemon) {
 func TestVMNodesComeAndGo(t *testing.T) {
 	net := rig.NewInternet(t)
 	h := net.Connect(rig.NewHost(t))
-	// A second CPU shortens each boot.
 	const config = "nodes: {hold: 5s, bidderPause: 10s, smallest: {cpus: 2}}"
 	d := h.Serve(config)
 	h.ShowGuests()
