@@ -53,6 +53,7 @@ func Read(path string) (string, error) {
 		if err != nil {
 			return "", err
 		}
+		// One empty file among others is usual, from a template that is turned off.
 		text, err := Decode(content)
 		if err == nil {
 			all = append(all, text)
@@ -60,7 +61,6 @@ func Read(path string) (string, error) {
 			return "", fmt.Errorf("%s: %w", path, err)
 		}
 	}
-	// One empty file among others is usual, from a template that is turned off.
 	if all == nil {
 		return "", fmt.Errorf("%s: %w", path, errEmpty)
 	}
