@@ -175,3 +175,65 @@ func TestMirrorOfEncryptedData(t *testing.T) {
 		m.awaitDaemon(t)
 	})
 }
+
+// The seed comes from a URL, so that it outlives the system disk.
+func TestMirrorOfADataDisk(t *testing.T) {
+	t.Parallel()
+	m, s := newMachine(t, 22), story{t}
+	m.serveDHCP(t)
+	m.flash(t, "system")
+	for _, name := range []string{"a", "b", "c"} {
+		m.blank(t, name, "2G")
+	}
+	userData := func(data, mirror string) string {
+		return m.userData(t, "store", fmt.Sprintf("ntp: {enabled: false}\nberth:\n  spares: 0\n"+
+			"  dataDisk: {device: /dev/disk/by-id/%s}\n  mirrorDisk: {device: /dev/disk/by-id/%s}\n", data, mirror))
+	}
+	url := m.serveSeed(t, userData("a", "b"))
+	boot := func(t *testing.T, disks ...string) (hostKey string) {
+		m.cutPower()
+		hardware := []string{url, m.drive("system", "virtio-blk-pci,bootindex=0")}
+		for _, name := range disks {
+			hardware = append(hardware, m.drive(name, "virtio-blk-pci"))
+		}
+		m.powerOn(t, hardware...)
+		hostKey = m.awaitSSH(t)
+		m.awaitDaemon(t)
+		return hostKey
+	}
+	awaitWhole := func(t *testing.T) {
+		m.eventually(t, 5*time.Second, func() error {
+			status := m.ssh("system status").must(t)
+			if !strings.Contains(status, "on /dev/vdb and /dev/vdc,") || strings.Contains(status, "Problem") {
+				return fmt.Errorf("the mirror is not whole:\n%s", status)
+			}
+			return nil
+		})
+	}
+	var hostKey string
+
+	s.step("the seed begins it", func(t *testing.T) {
+		hostKey = boot(t, "a", "b")
+		m.ssh("token create first").must(t)
+		awaitWhole(t)
+	})
+	s.step("the disk that the seed names is lost, and replaced", func(t *testing.T) {
+		if key := boot(t, "b", "c"); key != hostKey {
+			t.Fatalf("the host key is %s, want %s", key, hostKey)
+		}
+		m.expect(t, "Problem +The mirror has only /dev/vdb")
+		m.ssh("token create second").must(t)
+		m.ssh("system mirror /dev/disk/by-id/c").must(t)
+		awaitWhole(t)
+	})
+	s.step("a new system disk finds both", func(t *testing.T) {
+		m.cutPower()
+		m.flash(t, "system")
+		m.write(t, "user-data", userData("c", "b"))
+		if key := boot(t, "b", "c"); key != hostKey {
+			t.Fatalf("the host key is %s, want %s", key, hostKey)
+		}
+		rig.Contains(t, m.ssh("token list").must(t), "first", "second")
+		awaitWhole(t)
+	})
+}
