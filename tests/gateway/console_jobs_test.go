@@ -38,6 +38,8 @@ func TestConsoleSaysWhatBecomesOfAJob(t *testing.T) {
 	runJob(b, "hello", probe, "say\nhello")
 	b.Await("no bidder has been found: vouch for one under Account")
 	b.AwaitGone("berth market")
+	awaitStep(b, "Find a bid")
+	b.AwaitGone("Bid accepted")
 	b.Look("job-no-bidder")
 
 	t.Log("nor does a bidder that sells nothing give a record's error")

@@ -92,7 +92,7 @@ func TestVMTenant(t *testing.T) {
 	b.Await("demo\nReady")
 	w.Berth("cluster", "load-image", "demo", w.ProbeImage(probe), "--owner", w.alice.DID)
 	runJob(b, "hello", probe, "say\n"+markup)
-	awaitStep(b, "Joined")
+	awaitStep(b, "Join")
 	b.Await("Succeeded")
 	b.Await("the probe says " + markup)
 	b.Look("job")

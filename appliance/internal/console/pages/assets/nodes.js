@@ -3,8 +3,15 @@ import { call, poll } from "./app.js";
 import { h, live } from "./dom.js";
 import { badge, button, code, empty, link, problem, section, when } from "./widgets.js";
 
-const joining = { joinedAt: "Joined", readyAt: "Ready" };
-const renting = { requestedAt: "Request posted", acceptedAt: "Bid accepted", receiptAt: "Receipt signed", bootedAt: "VM booted", ...joining };
+// A step has a wording for before it is done and one for after, so that colour alone does not tell them apart.
+const joining = { joinedAt: ["Join", "Joined"], readyAt: ["Get ready", "Ready"] };
+const renting = {
+  requestedAt: ["Post the request", "Request posted"],
+  acceptedAt: ["Find a bid", "Bid accepted"],
+  receiptAt: ["Get the receipt", "Receipt signed"],
+  bootedAt: ["Boot the VM", "VM booted"],
+  ...joining,
+};
 
 function describe(claim) {
   const steps = claim.ownMachine ? joining : renting;
@@ -13,8 +20,9 @@ function describe(claim) {
   const reached = times.findLastIndex(Boolean);
   return h("div.stack",
     h("div.row", h("h3", claim.nodeName), badge(claim.phase), claim.ownMachine && h("small", "not rented"), claim.bidder && h("small", "from ", code(claim.bidder))),
-    h("ol.steps", Object.values(steps).map((label, i) =>
-      h(i <= reached ? "li.done" : "li", { "aria-current": i === reached + 1 && !ended && "step" }, label, h("small", when(times[i], { timeStyle: "medium" }))))),
+    h("ol.steps", Object.values(steps).map(([before, after], i) =>
+      h(i <= reached ? "li.done" : "li", { "aria-current": i === reached + 1 && !ended && "step" },
+        i <= reached ? after : before, h("small", when(times[i], { timeStyle: "medium" }))))),
     !claim.ready && claim.message && h("small", claim.message));
 }
 
