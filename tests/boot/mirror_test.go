@@ -18,13 +18,30 @@ const mirrorSize = "6G"
 func (m *machine) awaitMirror(t *testing.T) {
 	t.Helper()
 	m.expect(t, `Data +/dev/md0.* on /dev/vd. and /dev/vd.,`)
+	m.awaitWhole(t, func(string) bool { return strings.Contains(m.bootLog(t), "the mirror's other disk has this system") })
+}
+
+// awaitWhole waits until the mirror is filled and the system's status names no problem.
+func (m *machine) awaitWhole(t *testing.T, filled func(status string) bool) {
+	t.Helper()
 	m.eventually(t, 5*time.Second, func() error {
-		status := m.ssh("system status").must(t)
-		if _, since, _ := strings.Cut(m.bootLog(t), "the mirror's other disk has this system"); since == "" || strings.Contains(status, "Problem") {
+		if status := m.ssh("system status").must(t); !filled(status) || strings.Contains(status, "Problem") {
 			return fmt.Errorf("the mirror is not whole:\n%s", status)
 		}
 		return nil
 	})
+}
+
+// hasData checks that the machine came up with its host key and its tokens, and returns their list.
+func (m *machine) hasData(t *testing.T, hostKey string, tokens ...string) string {
+	t.Helper()
+	if key := m.awaitSSH(t); key != hostKey {
+		t.Fatalf("the host key is %s, want %s", key, hostKey)
+	}
+	m.awaitDaemon(t)
+	list := m.ssh("token list").must(t)
+	rig.Contains(t, list, tokens...)
+	return list
 }
 
 // bootLog returns what PID 1 has logged in this boot.
@@ -58,15 +75,6 @@ func TestMirror(t *testing.T) {
 		m.awaitDaemon(t)
 		m.ssh("token create " + name).must(t)
 	}
-	has := func(t *testing.T, names ...string) string {
-		if key := m.awaitSSH(t); key != hostKey {
-			t.Fatalf("the host key is %s, want %s", key, hostKey)
-		}
-		m.awaitDaemon(t)
-		list := m.ssh("token list").must(t)
-		rig.Contains(t, list, names...)
-		return list
-	}
 
 	s.step("the seed begins it, and an update reaches both disks", func(t *testing.T) {
 		boot(t, "a", "b")
@@ -83,7 +91,7 @@ func TestMirror(t *testing.T) {
 	})
 	s.step("the second disk boots alone, and takes a replacement", func(t *testing.T) {
 		boot(t, "b", "c", "small", "photos")
-		has(t, "first", "second")
+		m.hasData(t, hostKey, "first", "second")
 		rig.Contains(t, m.ssh("system status").must(t), "- Berth next")
 		rig.Contains(t, m.ssh("status").stdout, "The mirror has only /dev/vda")
 		write(t, "third")
@@ -100,13 +108,13 @@ func TestMirror(t *testing.T) {
 		m.skipPast(t, "BdsDxe: starting")
 		m.skipPast(t, "BdsDxe: starting")
 		m.mayCrash = false
-		has(t, "first", "second", "third", "fourth")
+		m.hasData(t, hostKey, "first", "second", "third", "fourth")
 		m.expect(t, "Problem +The mirror has only /dev/vdb")
 		write(t, "fifth")
 	})
 	s.step("a disk that returns is not taken for the data", func(t *testing.T) {
 		boot(t, "a", "c")
-		has(t, "fifth")
+		m.hasData(t, hostKey, "fifth")
 		m.expect(t, "Problem +The mirror has only /dev/vdb")
 		m.ssh("system mirror /dev/vda").must(t)
 		m.awaitMirror(t)
@@ -126,7 +134,7 @@ func TestMirror(t *testing.T) {
 		m.ssh("system accept-outdated").must(t)
 		m.awaitRestart(t)
 		m.forgetHostKey(t)
-		if list := has(t, "fifth"); strings.Contains(list, "sixth") {
+		if list := m.hasData(t, hostKey, "fifth"); strings.Contains(list, "sixth") {
 			t.Errorf("a disk that was dead has a later write:\n%s", list)
 		}
 		m.ssh("system accept-outdated").mustFail(t, "not waiting")
@@ -190,50 +198,38 @@ func TestMirrorOfADataDisk(t *testing.T) {
 			"  dataDisk: {device: /dev/disk/by-id/%s}\n  mirrorDisk: {device: /dev/disk/by-id/%s}\n", data, mirror))
 	}
 	url := m.serveSeed(t, userData("a", "b"))
-	boot := func(t *testing.T, disks ...string) (hostKey string) {
+	boot := func(t *testing.T, disks ...string) {
 		m.cutPower()
 		hardware := []string{url, m.drive("system", "virtio-blk-pci,bootindex=0")}
 		for _, name := range disks {
 			hardware = append(hardware, m.drive(name, "virtio-blk-pci"))
 		}
 		m.powerOn(t, hardware...)
-		hostKey = m.awaitSSH(t)
-		m.awaitDaemon(t)
-		return hostKey
 	}
-	awaitWhole := func(t *testing.T) {
-		m.eventually(t, 5*time.Second, func() error {
-			status := m.ssh("system status").must(t)
-			if !strings.Contains(status, "on /dev/vdb and /dev/vdc,") || strings.Contains(status, "Problem") {
-				return fmt.Errorf("the mirror is not whole:\n%s", status)
-			}
-			return nil
-		})
-	}
+	onBoth := func(status string) bool { return strings.Contains(status, "on /dev/vdb and /dev/vdc,") }
 	var hostKey string
 
 	s.step("the seed begins it", func(t *testing.T) {
-		hostKey = boot(t, "a", "b")
+		boot(t, "a", "b")
+		hostKey = m.awaitSSH(t)
+		m.awaitDaemon(t)
 		m.ssh("token create first").must(t)
-		awaitWhole(t)
+		m.awaitWhole(t, onBoth)
 	})
 	s.step("the disk that the seed names is lost, and replaced", func(t *testing.T) {
-		if key := boot(t, "b", "c"); key != hostKey {
-			t.Fatalf("the host key is %s, want %s", key, hostKey)
-		}
+		boot(t, "b", "c")
+		m.hasData(t, hostKey, "first")
 		m.expect(t, "Problem +The mirror has only /dev/vdb")
 		m.ssh("token create second").must(t)
 		m.ssh("system mirror /dev/disk/by-id/c").must(t)
-		awaitWhole(t)
+		m.awaitWhole(t, onBoth)
 	})
 	s.step("a new system disk finds both", func(t *testing.T) {
 		m.cutPower()
 		m.flash(t, "system")
 		m.write(t, "user-data", userData("c", "b"))
-		if key := boot(t, "b", "c"); key != hostKey {
-			t.Fatalf("the host key is %s, want %s", key, hostKey)
-		}
-		rig.Contains(t, m.ssh("token list").must(t), "first", "second")
-		awaitWhole(t)
+		boot(t, "b", "c")
+		m.hasData(t, hostKey, "first", "second")
+		m.awaitWhole(t, onBoth)
 	})
 }

@@ -190,7 +190,7 @@ func (w *world) download(b *browser.Browser, name string) *rig.Cluster {
 func awaitStep(b *browser.Browser, step string) {
 	b.T.Helper()
 	rig.Eventually(b.T, func() error {
-		if at, _ := b.Try(`document.querySelector("[aria-current=step]").innerText`); !strings.HasPrefix(at, step) {
+		if at, _ := b.Try(`document.querySelector("[aria-current=step]").innerText`); strings.TrimSpace(at) != step {
 			return fmt.Errorf("the rental is at %q, want %q:\n%s", at, step, b.Text())
 		}
 		return nil

@@ -3,7 +3,7 @@ import { call, poll } from "./app.js";
 import { h, live } from "./dom.js";
 import { badge, button, code, empty, link, problem, section, when } from "./widgets.js";
 
-// A step has a wording for before it is done and one for after, so that colour alone does not tell them apart.
+// A step has a wording for before it is done and one for after, so that a step under way never reads as done.
 const joining = { joinedAt: ["Join", "Joined"], readyAt: ["Get ready", "Ready"] };
 const renting = {
   requestedAt: ["Post the request", "Request posted"],
