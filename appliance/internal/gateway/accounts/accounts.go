@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/berth/berth/appliance/api"
 	"github.com/berth/berth/appliance/internal/grants"
@@ -23,6 +24,7 @@ import (
 	"github.com/berth/berth/components/atproto/xrpc"
 	"github.com/berth/berth/components/vault"
 	"github.com/berth/berth/internal/refusal"
+	"github.com/berth/berth/internal/sleep"
 )
 
 // InfraNSID is the collection to which a cluster's nodes are mirrored.
@@ -128,6 +130,13 @@ func (a *Accounts) Settings(ctx context.Context, did string) (quota.Settings, er
 
 // Repo returns the session that writes to an account's own repo.
 func (a *Accounts) Repo(ctx context.Context, did string) (*atproto.Session, error) {
+	return a.repo(ctx, did, 0)
+}
+
+// startPatience is how long an account's own request waits for its requester, which starts only after it has signed in.
+const startPatience = 5 * time.Second
+
+func (a *Accounts) repo(ctx context.Context, did string, patience time.Duration) (*atproto.Session, error) {
 	if err := a.CheckDeny(ctx, did); err != nil {
 		return nil, err
 	}
@@ -135,9 +144,20 @@ func (a *Accounts) Repo(ctx context.Context, did string) (*atproto.Session, erro
 	if err != nil {
 		return nil, err
 	}
-	session, err := a.Session(given.Nodes.Requester)
+	session, err := a.awaitSession(ctx, given.Nodes.Requester, patience)
 	if err == nil && session.DID != did {
 		return nil, xrpc.Forbidden("this gateway cannot write to the repo of %s", did)
 	}
 	return session, err
+}
+
+func (a *Accounts) awaitSession(ctx context.Context, requester api.RequesterRef, patience time.Duration) (*atproto.Session, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for {
+		session, err := a.Session(requester)
+		if err == nil || !sleep.For(ctx, 50*time.Millisecond) {
+			return session, err
+		}
+	}
 }

@@ -83,7 +83,7 @@ func (a *Accounts) AddSSHKeys(ctx context.Context, did, text string) (tenant.SSH
 	if err != nil {
 		return tenant.SSHKey{}, err
 	}
-	repo, err := a.Repo(ctx, did)
+	repo, err := a.repo(ctx, did, startPatience)
 	if err != nil {
 		return tenant.SSHKey{}, err
 	}
@@ -102,7 +102,7 @@ func (a *Accounts) RemoveSSHKey(ctx context.Context, did, id string) error {
 	if err != nil || !slices.ContainsFunc(keys.Items, func(key tenant.SSHKey) bool { return key.ID == id }) {
 		return err
 	}
-	repo, err := a.Repo(ctx, did)
+	repo, err := a.repo(ctx, did, startPatience)
 	if err != nil {
 		return err
 	}
@@ -124,7 +124,7 @@ func (a *Accounts) SetVouch(ctx context.Context, did string, bidder tenant.Bidde
 	if !slices.Contains(a.Gateway().Spec.BidderDIDs, bidder.DID) {
 		return xrpc.Invalid("%.160q is not one of this gateway's bidders", bidder.DID)
 	}
-	repo, err := a.Repo(ctx, did)
+	repo, err := a.repo(ctx, did, startPatience)
 	if err != nil {
 		return err
 	}
