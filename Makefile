@@ -43,8 +43,11 @@ test-unit:
 # so it takes six to keep two cores busy. Vetting is left to lint.
 END_TO_END := go test -count=1 -vet=off -timeout 40m
 
+# tests/previews runs afterwards, alone: it starts ten clusters with nodes at once, which takes both cores. Beside another
+# package that step is six times slower, and the tests of both come close to their time limits.
 test: old-kubernetes first-release test-tools reference-pds iroh-tools
-	$(END_TO_END) -p 2 -parallel 3 ./...
+	$(END_TO_END) -p 2 -parallel 3 $$(go list ./... | grep -v '/tests/previews$$')
+	$(END_TO_END) -parallel 3 ./tests/previews
 
 # The rig fails a test if any process of this binary reports a race. The binary is linked with the C library, and takes
 # several times the memory, which rules out TestBinaryIsStatic and tests/limits. RACE=./tests/e2e picks one package.

@@ -35,7 +35,7 @@ func seaweed(h *rig.Host) *minio.Client {
 		h.T.Fatalf("%v: `make test-tools` installs SeaweedFS", err)
 	}
 	users := h.File(`{"identities": [{"name": "berth", "credentials": [{"accessKey": "berth", "secretKey": "` + s3Secret + `"}], "actions": ["Admin", "Read", "Write", "List"]}]}`)
-	cmd := h.Command(weed, "server", "-s3", "-s3.config", users, "-dir", h.T.TempDir(), "-ip", "127.0.0.1", "-master.peers", "none",
+	cmd := h.Command(weed, "-logdir", h.T.TempDir(), "server", "-s3", "-s3.config", users, "-dir", h.T.TempDir(), "-ip", "127.0.0.1", "-master.peers", "none",
 		"-master.volumeSizeLimitMB", "16", "-volume.max", "32", "-volume.minFreeSpace", "1MiB")
 	h.Start(cmd)
 	h.T.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })

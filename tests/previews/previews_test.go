@@ -25,13 +25,17 @@ func TestPreviews(t *testing.T) {
 	if len(guide) != 4 {
 		t.Fatalf("the guide has %d blocks of commands, and this test knows 4", len(guide))
 	}
-	run := func(on *rig.Host, script string, env ...string) string {
+	// Several commands of a block wait for something, so each runs by itself and has a Patience of its own.
+	run := func(on *rig.Host, block string, env ...string) (output string) {
 		t.Helper()
-		got := w.shell(on, script, env...)
-		if got.Code != 0 {
-			t.Fatalf("%s\nends with %d:\n%s%s\n%s", script, got.Code, got.Stdout, got.Stderr, w.Berth("cluster", "get", "base")+w.ReachAtPort("base").Kubectl("events", "--types=Warning"))
+		for command := range strings.Lines(block) {
+			got := w.shell(on, command, env...)
+			if got.Code != 0 {
+				t.Fatalf("%sends with %d:\n%s%s\n%s", command, got.Code, got.Stdout, got.Stderr, w.Berth("cluster", "get", "base")+w.ReachAtPort("base").Kubectl("events", "--types=Warning"))
+			}
+			output += got.Stdout
 		}
-		return got.Stdout
+		return output
 	}
 	token := "BERTH_TOKEN=" + strings.TrimSpace(run(w.Host, strings.ReplaceAll(guide[0], "sudo ", "")))
 	run(w.visitor, guide[1], token)
