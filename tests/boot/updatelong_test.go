@@ -136,19 +136,24 @@ func TestUpdateDrains(t *testing.T) {
 	m.awaitDaemon(t)
 	m.ssh("market up --wait --timeout 15m").must(t)
 	m.ssh("vm rent inner --memory 512M --boot-timeout 1h --wait=false").must(t)
-	m.expect(t, "Bidder +.*1 guests")
+	awaitGuest := func() {
+		t.Helper()
+		m.eventually(t, 5*time.Second, func() error {
+			if status := m.ssh("market status -o json"); !strings.Contains(status.stdout, `"state": "Running"`) || strings.Contains(m.ssh("status").stdout, "is stopped") {
+				return errors.New("the guest does not run")
+			}
+			return nil
+		})
+	}
+	// These releases have no guest image, so a guest that is sold and has yet to start never would.
+	awaitGuest()
 	withQEMU := "cp -a " + imageAbsolute(t) + "/picked/root/usr/bin/qemu-* usr/bin"
 
 	// Without a flag, the guest outlives the update.
 	m.ssh("system update " + m.serve(t, m.build(t, release{version: "between", change: withQEMU}))).must(t)
 	m.awaitRestart(t)
 	m.expect(t, "Update +The update to between was kept")
-	m.eventually(t, 5*time.Second, func() error {
-		if status := m.ssh("market status -o json"); !strings.Contains(status.stdout, `"state": "Running"`) || strings.Contains(m.ssh("status").stdout, "is stopped") {
-			return errors.New("the guest does not run")
-		}
-		return nil
-	})
+	awaitGuest()
 
 	url, images := m.serve(t, m.build(t, release{version: "next", change: withQEMU})), kernelImages(t, m.path("disk"))
 	done := make(chan result, 1)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -39,6 +40,8 @@ func (b *Bidders) Observe(ctx context.Context, object *api.MarketBidder) app.Sta
 	if in := b.Registry.Get(bidderKey(object)); in != nil && state.UpToDate {
 		in.bidder.Describe(&object.Status)
 		object.Status.Accelerator = string(in.accelerator)
+	} else {
+		object.Status.Guests = b.Guests.machine.Refresh(object.Status.Guests)
 	}
 	return state
 }
@@ -121,6 +124,10 @@ func (b *Bidders) CheckGuests(ctx context.Context) error {
 		for _, object := range all.Items {
 			if object.DeletionTimestamp == nil && b.Registry.Get(bidderKey(&object)) == nil {
 				err = errors.Join(err, bidder.ReviveAll(ctx, b.Ledgers.Of(string(object.UID)), b.Guests.machine, b.Clock.Now()))
+				// Only a change is worth a reconcile, which may try a login that the PDS counts as failed.
+				if !slices.Equal(object.Status.Guests, b.Guests.machine.Refresh(object.Status.Guests)) {
+					b.Queue.Enqueue(client.ObjectKeyFromObject(&object))
+				}
 			}
 		}
 		if err != nil && ctx.Err() == nil {

@@ -3,6 +3,7 @@
 package trade_test
 
 import (
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -68,6 +69,20 @@ func TestGuestsRunAgainThoughTheirBidderDoesNot(t *testing.T) {
 		if err != nil || s.guests.revived != want {
 			t.Errorf("%s later, %d guests were started (%v), want %d", later, s.guests.revived, err, want)
 		}
+	}
+}
+
+func TestStatusFollowsTheGuestsOfABidderThatDoesNotRun(t *testing.T) {
+	t.Parallel()
+	guests := &quickGuests{guests: map[string]qemu.Status{
+		"stopped": {State: qemu.Stopped}, "started": {State: qemu.Running}, "ended": {End: &qemu.End{Reason: qemu.PoweredOff}},
+	}}
+	last := []api.SoldGuest{
+		{ID: "stopped", State: "Running"}, {ID: "started"}, {ID: "ended", State: "Running"}, {ID: "removed", State: "Running"}, {ID: "waiting"},
+	}
+	want := []api.SoldGuest{{ID: "stopped", State: "Stopped"}, {ID: "started", State: "Running"}, {ID: "waiting"}}
+	if got := bidder.NewMachine(guests, api.Capacity{}).Refresh(last); !slices.Equal(got, want) {
+		t.Errorf("got %+v, want %+v", got, want)
 	}
 }
 

@@ -230,3 +230,15 @@ func recent(createdAt, key string, window time.Duration, now time.Time) bool {
 	}
 	return now.Sub(at) <= window && at.Sub(now) <= clockSlack
 }
+
+// Refresh brings the guests in the last status of a bidder that does not run up to date. It leaves out those that have ended.
+func (m *Machine) Refresh(last []api.SoldGuest) (now []api.SoldGuest) {
+	for _, sold := range last {
+		guest, found := m.Get(sold.ID)
+		if waitsForStart := sold.State == "" && !found; waitsForStart || found && guest.End == nil {
+			sold.State = string(guest.State)
+			now = append(now, sold)
+		}
+	}
+	return now
+}
